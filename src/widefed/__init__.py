@@ -1,0 +1,35 @@
+"""Fast federated learning experiments on your own PyTorch models."""
+
+from typing import TYPE_CHECKING, Any
+
+from widefed.errors import Diverged, InputError, RunError, RunWarning
+from widefed.version import __version__
+
+if TYPE_CHECKING:
+    from widefed.api import load, resume, run
+    from widefed.runs.result import Result
+
+__all__ = [
+    "Diverged",
+    "InputError",
+    "Result",
+    "RunError",
+    "RunWarning",
+    "__version__",
+    "load",
+    "resume",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # PyTorch takes a second to import, which `widefed --help` should not wait for.
+    if name in __all__:
+        from widefed import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'widefed' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

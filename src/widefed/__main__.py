@@ -1,0 +1,4 @@
+from widefed.cli.app import main
+
+if __name__ == "__main__":
+    main()

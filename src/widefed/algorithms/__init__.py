@@ -1,0 +1,1 @@
+"""The mathematics of a round, on tensors. Nothing here reads files or prints."""

@@ -1,0 +1,150 @@
+"""Clients' optimisers, as `torch.optim` defines them, and the same step for a stack of clients.
+
+A stack has clients on its first axis. Rates are tensors, so that a captured step sees them change.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from widefed.errors import InputError
+from widefed.parts import BelowOne, Part, Positive, by_name
+
+
+class Product(NamedTuple):
+    """A dense layer's gradient, left as `left @ right` so that it need never be stored."""
+
+    left: Tensor
+    right: Tensor
+
+
+class Rates(NamedTuple):
+    """One value for each client. Without weight decay, `decay` and `shrink` are None."""
+
+    descent: Tensor  # −η
+    decay: Tensor | None  # λ
+    shrink: Tensor | None  # −ηλ
+
+
+def _along(per_client: Tensor, stack: Tensor) -> Tensor:
+    return per_client.view(-1, *[1] * (stack.ndim - 1))
+
+
+def _with_decay(gradient: Tensor | Product, weights: Tensor, rates: Rates) -> Tensor:
+    """g + λw."""
+    dense = torch.bmm(*gradient) if isinstance(gradient, Product) else gradient
+    return dense if rates.decay is None else dense.addcmul(weights, _along(rates.decay, weights))
+
+
+@dataclass(frozen=True)
+class Optimizer(Part):
+    @property
+    def default_lr(self) -> float:
+        raise NotImplementedError
+
+    def plain(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
+        """PyTorch's own optimiser, for one client."""
+        raise NotImplementedError
+
+    def new_state(self, weights: Tensor) -> list[Tensor]:
+        """What a stack of one parameter remembers between steps. Zeros mean a fresh start."""
+        raise NotImplementedError
+
+    def step(self, weights: Tensor, gradient: Tensor | Product, state: list[Tensor], rates: Rates) -> None:
+        """Update `weights` and `state` in place."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """v ← μv + g + λw, then w ← w − ηv. Nesterov's form steps by g + λw + μv."""
+
+    name = "sgd"
+    momentum: BelowOne = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        if self.nesterov and not self.momentum:
+            raise InputError("nesterov needs a momentum above 0")
+
+    @property
+    def default_lr(self) -> float:
+        return 0.01 if self.momentum else 0.05
+
+    def plain(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
+        return torch.optim.SGD(
+            parameters, lr, momentum=self.momentum, weight_decay=weight_decay, nesterov=self.nesterov
+        )
+
+    def new_state(self, weights: Tensor) -> list[Tensor]:
+        return [torch.zeros_like(weights)] if self.momentum else []
+
+    def step(self, weights: Tensor, gradient: Tensor | Product, state: list[Tensor], rates: Rates) -> None:
+        descent = _along(rates.descent, weights)
+        if self.nesterov:
+            dense = _with_decay(gradient, weights, rates)
+            torch.add(dense, state[0], alpha=self.momentum, out=state[0])
+            weights.addcmul_(dense.add(state[0], alpha=self.momentum), descent)
+        elif self.momentum:
+            velocity = state[0]
+            if isinstance(gradient, Product):
+                velocity.baddbmm_(*gradient, beta=self.momentum)
+            else:
+                torch.add(gradient, velocity, alpha=self.momentum, out=velocity)
+            if rates.decay is not None:
+                velocity.addcmul_(weights, _along(rates.decay, weights))
+            weights.addcmul_(velocity, descent)
+        else:
+            # Multiplying by 1 − ηλ instead would round a small decay away in float32.
+            if rates.shrink is not None:
+                weights.addcmul_(weights, _along(rates.shrink, weights))
+            if not isinstance(gradient, Product):
+                weights.addcmul_(gradient, descent)
+            elif gradient.left.numel() <= gradient.right.numel():
+                weights.baddbmm_(gradient.left * descent, gradient.right)
+            else:
+                weights.baddbmm_(gradient.left, gradient.right * descent)
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """With d = g + λw: m ← β₁m + (1−β₁)d, v ← β₂v + (1−β₂)d², w ← w − η·(m/(1−β₁ᵗ)) / (√(v/(1−β₂ᵗ)) + ε)."""
+
+    name = "adam"
+    beta1: BelowOne = 0.9
+    beta2: BelowOne = 0.999
+    eps: Positive = 1e-8
+
+    @property
+    def default_lr(self) -> float:
+        return 0.001
+
+    def plain(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
+        return torch.optim.Adam(parameters, lr, (self.beta1, self.beta2), self.eps, weight_decay)
+
+    def new_state(self, weights: Tensor) -> list[Tensor]:
+        steps = _along(weights.new_zeros(len(weights)), weights)
+        return [torch.zeros_like(weights), torch.zeros_like(weights), steps]
+
+    def step(self, weights: Tensor, gradient: Tensor | Product, state: list[Tensor], rates: Rates) -> None:
+        mean, square, steps = state
+        dense = _with_decay(gradient, weights, rates)
+        mean.lerp_(dense, 1 - self.beta1)
+        square.mul_(self.beta2).addcmul_(dense, dense, value=1 - self.beta2)
+        steps += 1
+        root = _one_minus_power(self.beta2, steps).sqrt_()
+        rate = _along(rates.descent, weights) * root / _one_minus_power(self.beta1, steps)
+        direction = square.sqrt().add_(root, alpha=self.eps)
+        weights.addcmul_(torch.div(mean, direction, out=direction), rate)
+
+
+def _one_minus_power(base: float, exponent: Tensor) -> Tensor:
+    """1 − base^exponent, without the cancellation that a base near 1 causes."""
+    return exponent.mul(math.log(base) if base else -math.inf).expm1_().neg_()
+
+
+OPTIMIZERS = by_name(SGD, Adam)

@@ -1,0 +1,171 @@
+"""The functions that `import widefed` offers. The commands call the same ones."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from widefed.errors import Diverged, InputError, RunError, one_line
+from widefed.models.builtin import architecture
+from widefed.progress import ProgressDisplay
+from widefed.runs import folder as files
+from widefed.runs.checkpoint import read_checkpoint
+from widefed.runs.config import read_config
+from widefed.runs.experiment import find_device, prepare, repeatable
+from widefed.runs.journal import Journal
+from widefed.runs.observer import Observer
+from widefed.runs.result import Result, read_result
+from widefed.runs.resuming import restore, settings_to_resume
+from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS, read_settings
+from widefed.runs.sources import copy_model
+from widefed.runs.training import Training
+
+PathLike = str | os.PathLike[str]
+
+
+def run(
+    config: PathLike | None = None,
+    *,
+    out: PathLike | None = None,
+    progress: bool | Observer = True,
+    **settings: Any,
+) -> Result:
+    """Train one model by federated learning.
+
+    Args:
+        config: A TOML file of settings. Keywords override it.
+        out: A new folder for the results. Without it, nothing is written.
+        progress: Whether to show a live bar, where there is a terminal or a notebook.
+        **settings: Any setting of `widefed run`. Four may also be objects. `model` is an
+            `nn.Module`, which is left untouched. `data` is a list or dict with an (inputs, targets)
+            pair or a Dataset for each client, or one such entry to be partitioned. `test` is one
+            such entry. `loss` maps (output, target) to the mean loss.
+
+    Raises:
+        InputError: A setting or object cannot be used. Nothing has been trained or written.
+        Diverged: Training left the finite numbers. Its `result` has the last finite model.
+        RunError: The folder could not be written.
+
+    Example:
+        >>> result = run(data="digits", clients=10, rounds=5, progress=False)
+        >>> len(result.metrics)
+        5
+    """
+    objects = _objects_among(settings)
+    values = settings | dict.fromkeys(objects, FROM_PYTHON)
+    if config is not None and not isinstance(config, str | os.PathLike):
+        raise InputError("run takes its settings as keywords, as in widefed.run(model=net, data=clients).")
+    checked = read_settings(values) if config is None else read_config(Path(config), values)
+    folder = None if out is None else Path(out).expanduser()
+    if folder:
+        files.require_unused(folder)
+    with _watching(progress) as observer, repeatable(find_device(checked)):
+        experiment = prepare(checked, objects, observer)
+        if folder is None:
+            return _unless_diverged(Training(experiment, experiment.start, [], None, observer).run())
+        with files.sole_writer(folder):
+            files.require_unused(folder)  # Another process may have taken it in the meantime.
+            journal = Journal(folder, experiment)
+            return _train_in(folder, Training(experiment, experiment.start, [], journal, observer))
+
+
+def resume(
+    folder: PathLike,
+    *,
+    rounds: int | None = None,
+    device: str | None = None,
+    model: nn.Module | None = None,
+    data: Any = None,
+    test: Any = None,
+    loss: Any = None,
+    progress: bool | Observer = True,
+) -> Result:
+    """Continue a run from its checkpoint, or extend it to a total of `rounds`.
+
+    Pass again whichever of `model`, `data`, `test` and `loss` the run was given as objects. The
+    model supplies only its code: all weights come from the checkpoint. Raises as `run` does.
+    """
+    folder = Path(folder).expanduser()
+    given = {"model": model, "data": data, "test": test, "loss": loss}
+    objects = {key: value for key, value in given.items() if value is not None}
+    files.require_run(folder)
+    with files.sole_writer(folder), _watching(progress) as observer:
+        checkpoint = read_checkpoint(folder / files.CHECKPOINT)
+        settings = settings_to_resume(folder, checkpoint, objects, {"rounds": rounds, "device": device})
+        # Sums are split among threads, so the same bits need the same number of them.
+        threads = checkpoint.threads if checkpoint.threads <= (os.cpu_count() or 1) else None
+        with repeatable(find_device(settings), threads):
+            experiment = prepare(settings, objects, observer)
+            journal = Journal(folder, experiment)
+            state = restore(experiment, checkpoint, journal.fingerprint)
+            return _train_in(folder, Training(experiment, state, checkpoint.history, journal, observer))
+
+
+def load(folder: PathLike, *, model: nn.Module | None = None) -> Result:
+    """Read a run's folder.
+
+    A built-in model comes back trained, on the CPU. For a model of your own, pass one to get a
+    trained copy; without it `result.model` is None, as it is for an unfinished run.
+    """
+    folder = Path(folder).expanduser()
+    result = read_result(folder)
+    name = result.settings["model"]
+    if result.summary["status"] == "unfinished" or (model is None and name == FROM_PYTHON):
+        return result
+    if model is None:
+        with torch.random.fork_rng(devices=[]):
+            trained = architecture(name)(result.summary["input_shape"], result.summary["outputs"])
+    else:
+        trained = copy_model(model)
+    trained.to(getattr(torch, result.settings["dtype"]))
+    try:
+        trained.load_state_dict(safetensors.torch.load_file(folder / files.MODEL))
+    except (OSError, safetensors.SafetensorError, RuntimeError) as error:
+        raise InputError(f"Cannot load {folder / files.MODEL} into the model ({one_line(error)}).") from error
+    return replace(result, model=trained)
+
+
+def _objects_among(settings: Mapping[str, Any]) -> dict[str, Any]:
+    objects = {key: settings.get(key) for key in OBJECT_SETTINGS}
+    return {key: value for key, value in objects.items() if not isinstance(value, str | None)}
+
+
+@contextmanager
+def _watching(progress: bool | Observer) -> Iterator[Observer]:
+    if isinstance(progress, Observer):
+        yield progress
+    elif progress:
+        with ProgressDisplay(log=False) as display:
+            yield display
+    else:
+        yield Observer()
+
+
+def _train_in(folder: Path, training: Training) -> Result:
+    from widefed.report.page import write_report  # Plotting is slow to import, and only a folder needs it.
+
+    try:
+        result = training.run()
+        write_report([result], folder / files.REPORT)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        remedy = "resume the run" if files.holds_a_run(folder) else "start the run again"
+        raise RunError(
+            f"Cannot write to {folder}: {error.strerror}. Once that is put right, {remedy}."
+        ) from error
+    return _unless_diverged(result)
+
+
+def _unless_diverged(result: Result) -> Result:
+    if result.summary["status"] == "diverged":
+        error = Diverged(result.summary["failure"])
+        error.result = result
+        raise error
+    return result

@@ -1,0 +1,148 @@
+"""The commands, and their exit statuses."""
+
+import secrets
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import App, CycloptsError, Group, Parameter
+from rich.console import Console
+from rich.text import Text
+
+from widefed.cli.flags import with_setting_flags
+from widefed.errors import Diverged, InputError, RunError, one_line
+from widefed.runs import folder as files
+from widefed.version import __version__
+
+if TYPE_CHECKING:
+    from widefed.runs.observer import Observer
+    from widefed.runs.result import Result
+
+DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+app = App(
+    name="widefed",
+    help="Fast federated learning experiments.",
+    help_format="plaintext",
+    version=__version__,
+    group_arguments=Group("Arguments", sort_key=-1),
+    group_parameters=Group("Options", sort_key=0),
+    default_parameter=Parameter(negative=()),
+    suppress_keyboard_interrupt=False,
+)
+
+
+@app.command(sort_key=1)
+@with_setting_flags
+def run(file: Path | None = None, /, *, out: Path | None = None, **settings: str | None) -> int:
+    """Train one model by federated learning.
+
+    Args:
+        file: A TOML file of settings. Flags override it.
+        out: A new folder for the results (default: one under runs/).
+    """
+    from widefed import api
+
+    folder = out or _new_folder()
+    return _train(folder, lambda display: api.run(file, out=folder, progress=display, **settings))
+
+
+@app.command(sort_key=2)
+def resume(folder: Path, /, *, rounds: int | None = None, device: str | None = None) -> int:
+    """Continue a run from its checkpoint, or extend it.
+
+    Args:
+        folder: The run's folder.
+        rounds: A new total number of rounds.
+        device: auto, cpu or cuda, to move the run.
+    """
+    from widefed import api
+
+    return _train(folder, lambda display: api.resume(folder, rounds=rounds, device=device, progress=display))
+
+
+@app.command(sort_key=3)
+def report(*folders: Annotated[Path, Parameter(required=True)], out: Path | None = None) -> int:
+    """Write one HTML page for one run or several.
+
+    Args:
+        folders: The runs' folders. A run may be unfinished.
+        out: An .html file, or a folder for report.html (default: the run's own folder, or for
+            several runs a new one under runs/).
+    """
+    from widefed.report.command import report_on
+
+    if not folders:
+        raise InputError("Name at least one run's folder.")
+    several = len({folder.resolve() for folder in folders}) > 1
+    _say(f"Report: {report_on(folders, out or (_new_folder() if several else folders[0]))}")
+    return DONE
+
+
+def _new_folder() -> Path:
+    return Path("runs") / f"{datetime.now():%Y-%m-%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
+def _train(folder: Path, training: "Callable[[Observer], Result]") -> int:
+    from widefed.progress import ProgressDisplay
+
+    try:
+        with ProgressDisplay(log=True) as display:
+            result = training(display)
+    except Diverged as error:
+        _complain(f"{error} Results so far: {folder / files.REPORT}")
+        return FAILED
+    except KeyboardInterrupt:
+        if not files.holds_a_run(folder):
+            raise
+        _complain(f"Interrupted. To go on: widefed resume {shlex.quote(str(folder))}")
+        return INTERRUPTED
+    _close(result, folder)
+    return DONE
+
+
+def _close(result: "Result", folder: Path) -> None:
+    from widefed.report import words
+
+    lines = words.headline(result) | {"Results": str(folder), "Report": str(folder / files.REPORT)}
+    width = max(map(len, lines))
+    for name, value in lines.items():
+        _say(Text.assemble((f"{name:<{width}}  ", "dim"), value))
+    for caution in words.cautions(result):
+        _say(Text(caution, style="yellow"))
+
+
+def _say(message: str | Text) -> None:
+    Console(soft_wrap=True).print(Text(message) if isinstance(message, str) else message)
+
+
+def _complain(message: str) -> None:
+    Console(stderr=True, soft_wrap=True).print(Text(message, style="red"))
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Run one command line, and return its exit status."""
+    try:
+        return app(arguments, exit_on_error=False, print_error=False, result_action="return_value") or DONE
+    except (CycloptsError, InputError) as error:
+        _complain(f"Error: {error}")
+        return BAD_INPUT
+    except RunError as error:
+        _complain(f"Error: {error}")
+        return FAILED
+    except (MemoryError, OSError) as error:
+        _complain(f"Error: {one_line(error)}.")
+        return FAILED
+    except KeyboardInterrupt:
+        _complain("Interrupted.")
+        return INTERRUPTED
+
+
+def main() -> None:
+    # Schedulers send SIGTERM before they kill, which leaves time for a checkpoint.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(execute(sys.argv[1:]))

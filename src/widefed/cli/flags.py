@@ -1,0 +1,35 @@
+"""A flag for every setting, made from the settings model."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from cyclopts import Group, Parameter
+
+from widefed.runs.settings import Settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def with_setting_flags(command: F) -> F:
+    """Replace a command's `**settings` by flags. They pass text on, for the settings model to judge."""
+    signature = inspect.signature(command)
+    parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    groups: dict[str, Group] = {}
+    for name, setting in Settings.model_fields.items():
+        if not isinstance(setting.json_schema_extra, dict):
+            continue  # Only Python can supply it.
+        heading = str(setting.json_schema_extra["group"])
+        flag = Parameter(
+            group=groups.setdefault(heading, Group(heading, sort_key=len(groups) + 1)),
+            help=setting.description,
+            show_default=setting.default is not None and str(setting.default),
+            metavar="",
+        )
+        annotation = Annotated[str | None, flag]
+        parameters.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        )
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command

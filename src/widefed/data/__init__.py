@@ -1,0 +1,1 @@
+"""Readers, partitions and the one container that holds every client's rows."""

@@ -1,0 +1,56 @@
+"""How much memory a model's training takes, estimated from shapes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from widefed.algorithms.optimizers import Optimizer
+from widefed.data.federation import Examples
+from widefed.engine.learner import Learner, named_tensors
+
+PROBE_ROWS = (2, 4)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes."""
+
+    weights: int
+    state: int  # One client's weights, buffers and optimiser state.
+    per_example: int  # What the backward pass holds for each row of a batch.
+
+    def client(self, batch_size: int) -> int:
+        return self.state + batch_size * self.per_example
+
+
+def measure_footprint(learner: Learner, data: Examples, optimizer: Optimizer) -> Footprint:
+    """Run two tiny batches, and extrapolate from the tensors that autograd saves."""
+    weights = sum(parameter.nbytes for parameter in learner.parameters)
+    remembered = sum(
+        tensor.nbytes
+        for parameter in learner.parameters
+        for tensor in optimizer.new_state(torch.empty_like(parameter, device="meta")[None])
+    )
+    buffers = sum(buffer.nbytes for buffer in learner.buffers().values())
+    small, large = (_working_bytes(learner, data, rows) for rows in PROBE_ROWS)
+    per_example = max(1, (large - small) // (PROBE_ROWS[1] - PROBE_ROWS[0]))
+    return Footprint(weights, weights + remembered + buffers, per_example)
+
+
+def _working_bytes(learner: Learner, data: Examples, count: int) -> int:
+    inputs, targets = data.first_rows(count)
+    saved = {inputs.untyped_storage().data_ptr(): inputs.nbytes}
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    learner.module.train()
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        learner.batch_loss(inputs, targets)
+    for tensor in named_tensors(learner.module).values():
+        saved.pop(tensor.untyped_storage().data_ptr(), None)
+    # The gradients on both sides of the widest layer exist at the same time.
+    return sum(saved.values()) + 2 * max(saved.values())

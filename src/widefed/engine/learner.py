@@ -1,0 +1,115 @@
+"""A private working copy of the user's module, with its loss."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+Loss = Callable[[Any, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """What a round changes: the trainable parameters as one vector, and the buffers by name."""
+
+    weights: Tensor
+    buffers: dict[str, Tensor]
+
+
+class Learner:
+    """`template` is never run, so it stays fit to copy whatever a forward pass leaves on `module`."""
+
+    def __init__(self, template: nn.Module, loss: Loss) -> None:
+        self.template = template
+        self.loss = loss
+        self.module = copy.deepcopy(template)
+        self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        self.buffer_names = [name for name, _ in self.module.named_buffers()]
+        # Buffers outside the state_dict are caches, which a real client would not send.
+        self.sent_buffers = self.module.state_dict().keys() & self.buffer_names
+        for layer in self.module.modules():
+            if isinstance(layer, _BatchNorm):
+                _tolerate_single_values(layer)
+
+    @property
+    def device(self) -> torch.device:
+        return self.parameters[0].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parameters[0].dtype
+
+    def converted(self, dtype: torch.dtype) -> Self:
+        """An independent learner that starts from the template."""
+        loss = copy.deepcopy(self.loss).to(dtype) if isinstance(self.loss, nn.Module) else self.loss
+        return type(self)(copy.deepcopy(self.template).to(dtype), loss)
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Looked up afresh, because a forward pass may replace a buffer rather than write into it."""
+        return {name: self.module.get_buffer(name) for name in self.buffer_names}
+
+    def unflatten(self, weights: Tensor) -> list[Tensor]:
+        """Views of flat `weights` in the parameters' shapes. Leading axes are kept."""
+        pieces = weights.split([parameter.numel() for parameter in self.parameters], dim=-1)
+        return [
+            piece.view((*weights.shape[:-1], *parameter.shape))
+            for piece, parameter in zip(pieces, self.parameters, strict=True)
+        ]
+
+    def state(self) -> ModelState:
+        weights = torch.cat([parameter.detach().flatten() for parameter in self.parameters])
+        return ModelState(weights, {name: buffer.detach().clone() for name, buffer in self.buffers().items()})
+
+    @torch.no_grad()
+    def load(self, state: ModelState) -> None:
+        for parameter, values in zip(self.parameters, self.unflatten(state.weights), strict=True):
+            parameter.copy_(values)
+        for name, buffer in self.buffers().items():
+            buffer.copy_(state.buffers[name])
+
+    def batch_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        return self.loss(self.module(inputs), targets).reshape(())
+
+    def gradients(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        """The loss on a batch, and its gradient for each parameter that took part."""
+        with torch.enable_grad():
+            loss = self.batch_loss(inputs, targets)
+            gradients = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        return loss.detach(), gradients
+
+    def export(self, state: ModelState) -> nn.Module:
+        """A copy of the user's module that holds `state`, and none of this class's hooks."""
+        self.load(state)
+        exported = copy.deepcopy(self.template)
+        values = named_tensors(self.module)
+        with torch.no_grad():
+            for name, tensor in named_tensors(exported).items():
+                tensor.copy_(values[name])
+        return exported
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Every parameter and buffer, a tied one once."""
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _tolerate_single_values(layer: _BatchNorm) -> None:
+    """Where a batch holds one value per channel, and PyTorch would raise, use the running statistics."""
+    suspended = False
+
+    def before(_layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        nonlocal suspended
+        suspended = layer.training and bool(inputs) and inputs[0].numel() == layer.num_features
+        if suspended:
+            layer.training = False
+
+    def after(*_call: object) -> None:
+        if suspended:
+            layer.training = True
+
+    layer.register_forward_pre_hook(before)
+    layer.register_forward_hook(after, always_call=True)

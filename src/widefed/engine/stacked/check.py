@@ -1,0 +1,107 @@
+"""Holding the stacked path against the reference, on the user's own model, before a run relies on it."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from widefed.algorithms.optimizers import SGD
+from widefed.data.federation import Examples, offsets_of
+from widefed.engine.learner import Learner
+from widefed.engine.reference import ReferenceExecutor
+from widefed.engine.stacked.executor import StackedExecutor
+from widefed.engine.stacked.recording import Intercept, Unsupported
+from widefed.engine.work import LocalWork, Trained
+
+aten = torch.ops.aten
+
+# Unequal clients, so that the whole stack, a part of it and an odd last batch all take steps.
+SIZES, BATCH_SIZE = (6, 5, 3), 3
+# Relative to the change that training makes. In float32 one ReLU that rounds the other way shows.
+TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-2}
+
+NOISE = {
+    *(aten.bernoulli, aten.bernoulli_, aten.normal, aten.normal_, aten.normal_functional),
+    *(aten.uniform, aten.uniform_, aten.rand, aten.rand_like, aten.randn, aten.randn_like),
+    *(aten.exponential, aten.exponential_),
+}
+
+
+def check_against_reference(learner: Learner, data: Examples, work: LocalWork, lr: float) -> None:
+    """Train three tiny clients both ways for two rounds, and raise `Unsupported` if they differ.
+
+    The second round has another rate and replays captured steps. The comparison is in float64,
+    where it is sharp, unless the model only runs in float32.
+    """
+    sample = _sample(data)
+    work = replace(work, batch_size=BATCH_SIZE, epochs=2, steps=None)
+    rate = min(lr, 1e-3) or 1e-3
+    with Intercept(_without_chance), sdpa_kernel(SDPBackend.MATH):
+        try:
+            _compare(learner, sample, work, rate, torch.float64)
+        except _NotInThisPrecision:
+            # Adam would magnify float32's rounding wherever a gradient should be zero.
+            _compare(learner, sample, replace(work, optimizer=SGD()), rate, torch.float32)
+
+
+class _NotInThisPrecision(Unsupported):
+    pass
+
+
+def _compare(learner: Learner, sample: Examples, work: LocalWork, rate: float, dtype: torch.dtype) -> None:
+    sample = sample.to(learner.device, dtype)
+    reference = ReferenceExecutor(learner.converted(dtype), sample, work)
+    start = reference.learner.state()
+    try:
+        next(reference.train(start, np.arange(1), 1, rate))
+    except (RuntimeError, ValueError) as error:
+        raise _NotInThisPrecision(f"the model cannot run a trial batch of {BATCH_SIZE}") from error
+    stacked = StackedExecutor(learner.converted(dtype), sample, work, len(SIZES), steps_before_capture=1)
+    stacked.trace(BATCH_SIZE)
+    origins = [start.weights, start.weights.new_zeros(()), *start.buffers.values()]
+    for round_number in (1, 2):
+        job = start, np.arange(len(SIZES)), round_number, rate / round_number
+        (together,) = stacked.train(*job)
+        for slot, alone in enumerate(reference.train(*job)):
+            for ours, theirs, origin in zip(_outcome(together), _outcome(alone), origins, strict=True):
+                if not _agree(ours[slot], theirs[0], origin, dtype):
+                    raise Unsupported("the stacked step did not match the reference in a trial")
+
+
+def _sample(data: Examples) -> Examples:
+    """A few rows from all over the data, finite ones first: a NaN would hide every difference."""
+    rows = torch.from_numpy(np.linspace(0, len(data) - 1, 8 * sum(SIZES)).astype(np.int64))
+    rows = rows.view(-1, 8).T.flatten().to(data.inputs.device)
+    values = torch.cat(
+        [tensor[rows].reshape(len(rows), -1).isfinite() for tensor in (data.inputs, data.targets)], 1
+    )
+    rows = rows[torch.argsort(~values.all(1), stable=True)[: sum(SIZES)]]
+    return Examples(data.inputs[rows], data.targets[rows], offsets_of(SIZES))
+
+
+def _outcome(trained: Trained) -> list[Tensor]:
+    return [trained.weights, trained.loss_sums, *trained.buffers.values()]
+
+
+def _agree(ours: Tensor, theirs: Tensor, origin: Tensor, dtype: torch.dtype) -> bool:
+    if not theirs.is_floating_point():
+        return torch.equal(ours, theirs)
+    if not torch.equal(ours.isfinite(), theirs.isfinite()):
+        return False
+
+    def size(tensor: Tensor) -> float:
+        return float(tensor.nan_to_num(0, 0, 0).norm())
+
+    rounding = 8 * torch.finfo(dtype).eps * size(theirs)
+    return size(ours - theirs) <= TOLERANCE[dtype] * size(theirs - origin) + rounding
+
+
+def _without_chance(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Executors draw dropout masks and noise differently, so in the trial every draw is one constant."""
+    if op is aten.native_dropout.default:
+        return op(args[0], 0.0, args[2])
+    result = op(*args, **kwargs)
+    return result.fill_(0.75) if op.overloadpacket in NOISE else result

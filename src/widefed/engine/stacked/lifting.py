@@ -1,0 +1,84 @@
+"""Running one client's graph on a whole stack of clients."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from widefed.engine.stacked.recording import Unsupported, Values, evaluate, is_random, run_graph
+from widefed.engine.stacked.rewrites import product
+from widefed.engine.stacked.rules import RULES
+
+aten = torch.ops.aten
+
+# With frozen weights, these are best left to `vmap`, which makes one large batch of the stack.
+WEIGHT_POSITION = {
+    aten.mm.default: 1,
+    aten.addmm.default: 2,
+    aten.convolution.default: 1,
+    aten.convolution_backward.default: 2,
+}
+# These address memory directly, and a stack's memory is not laid out as one client's.
+LAYOUT_BOUND = {aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default}
+
+
+class StackedGraph:
+    """A value has a leading client axis if it depends on an input or on chance. The rest are shared."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._stacked: set[fx.Node] = set()
+        for node in graph.nodes:
+            if node.target in LAYOUT_BOUND:
+                raise Unsupported(f"the model addresses memory by strides ({node.target})")
+            varies = node.op == "placeholder" or is_random(node.target) or node.target is product
+            if varies or self._stacked.intersection(node.all_input_nodes):
+                self._stacked.add(node)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Any]:
+        """The graph's results, each with a client axis, from inputs that each have one."""
+        clients = len(inputs[0])
+        results = run_graph(self._graph, inputs, lambda node, values: self._call(node, values, clients))
+        sources: Any = self._graph.output_node().args[0]
+        return [
+            source and self._stack(source, result, clients)
+            for source, result in zip(sources, results, strict=True)
+        ]
+
+    def _stack(self, source: fx.Node, value: Any, clients: int) -> Any:
+        return value if source in self._stacked else value.expand(clients, *value.shape)
+
+    def _call(self, node: fx.Node, values: Values, clients: int) -> Any:
+        op = node.target
+        if node not in self._stacked or op is operator.getitem:
+            return evaluate(node, values)
+        frozen = op in WEIGHT_POSITION and node.args[WEIGHT_POSITION[op]] not in self._stacked
+        if op in RULES and not frozen:
+            args = fx.map_arg(node.args, lambda source: self._stack(source, values[source], clients))
+            result = RULES[op](*args, **node.kwargs)
+            if result is not NotImplemented:
+                return result
+        return self._through_vmap(node, values, clients)
+
+    def _through_vmap(self, node: fx.Node, values: Values, clients: int) -> Any:
+        inputs = {source: values[source] for source in node.all_input_nodes}
+        # A random operation draws for each client even from a shared tensor.
+        mapped = [source for source in inputs if source in self._stacked or is_random(node.target)]
+        absent: list[bool] = []
+
+        def for_one_client(_sizer: Tensor, *rows: Tensor) -> Any:
+            result = evaluate(node, inputs | dict(zip(mapped, rows, strict=True)))
+            if isinstance(result, Tensor):
+                return result
+            # Backward operations return None for gradients that were not asked for, which vmap refuses.
+            absent.extend(item is None for item in result)
+            return [item for item in result if item is not None]
+
+        stacks = [self._stack(source, inputs[source], clients) for source in mapped]
+        result = torch.vmap(for_one_client, randomness="different")(torch.empty(clients, 0), *stacks)
+        if isinstance(result, Tensor):
+            return result
+        present = iter(result)
+        return [None if missing else next(present) for missing in absent]

@@ -1,0 +1,192 @@
+"""How the operations that matter most run on a stack. Every other one goes through `vmap`.
+
+A rule takes the operation's arguments with a leading client axis on each tensor, and returns its
+results likewise. Images keep the layout [batch, height, width, client, channel] in memory, so that
+convolution, pooling and BatchNorm see one channels-last image with every client's channels, uncopied.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from widefed.algorithms.optimizers import Product
+from widefed.engine.stacked.rewrites import product
+
+aten = torch.ops.aten
+NO_REDUCTION, MEAN = 0, 1
+
+# A rule returns NotImplemented to leave a case to `vmap`.
+RULES: dict[Any, Callable[..., Any]] = {
+    product: Product,
+    aten.mm.default: torch.bmm,
+    aten.t.default: lambda stack: stack.mT if stack.ndim == 3 else stack,
+    aten.relu.default: torch.relu,
+    aten.threshold_backward.default: aten.threshold_backward.default,
+    aten.copy_.default: aten.copy_.default,
+}
+
+
+def rule(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def empty_stack(like: Tensor, clients: int) -> Tensor:
+    """Room for a parameter of every client. Convolutions' filters are channels-last."""
+    if like.ndim != 4:
+        return like.new_empty((clients, *like.shape))
+    outputs, inputs, height, width = like.shape
+    return like.new_empty((clients, outputs, height, width, inputs)).permute(0, 1, 4, 2, 3)
+
+
+def _merge_channels(stack: Tensor) -> Tensor:
+    """[client, batch, channel, …] → [batch, client × channel, …], channels-last if these are images."""
+    if stack.ndim != 5:
+        return stack.transpose(0, 1).flatten(1, 2)
+    return stack.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
+
+
+def _split_channels(merged: Tensor, clients: int) -> Tensor:
+    return torch.unflatten(merged, 1, (clients, -1)).transpose(0, 1)
+
+
+def _merge_filters(stack: Tensor) -> Tensor:
+    return stack.permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
+
+
+def _flat(stack: Tensor | None) -> Tensor | None:
+    return None if stack is None else stack.contiguous().flatten(0, 1)
+
+
+def _by_client(merged: Tensor | None, clients: int) -> Tensor | None:
+    return None if merged is None else merged.unflatten(0, (clients, len(merged) // clients))
+
+
+@rule(aten.view.default, aten._unsafe_view.default)
+def _view(stack: Tensor, shape: Sequence[int]) -> Tensor:
+    return stack.reshape(len(stack), *shape)
+
+
+@rule(aten.addmm.default)
+def _dense(bias: Tensor, inputs: Tensor, weights: Tensor, **scales: Any) -> Tensor:
+    return torch.baddbmm(
+        bias.reshape(len(bias), *[1] * (3 - bias.ndim), *bias.shape[1:]), inputs, weights, **scales
+    )
+
+
+@rule(aten.convolution.default)
+def _convolution(images: Tensor, filters: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    if images.ndim != 5:
+        return NotImplemented
+    clients = len(images)
+    merged = aten.convolution.default(
+        _merge_channels(images), _merge_filters(filters), _flat(bias), *options[:-1], options[-1] * clients
+    )
+    return _split_channels(merged, clients)
+
+
+@rule(aten.convolution_backward.default)
+def _convolution_backward(
+    gradient: Tensor, images: Tensor, filters: Tensor, bias_shape: Sequence[int] | None, *options: Any
+) -> Any:
+    if images.ndim != 5:
+        return NotImplemented
+    clients = len(images)
+    *geometry, groups, wanted = options
+    of_images, of_filters, of_bias = aten.convolution_backward.default(
+        _merge_channels(gradient),
+        _merge_channels(images),
+        _merge_filters(filters),
+        bias_shape and [bias_shape[0] * clients],
+        *geometry,
+        groups * clients,
+        wanted,
+    )
+    return (
+        _split_channels(of_images, clients) if wanted[0] else None,
+        _by_client(of_filters, clients) if wanted[1] else None,
+        _by_client(of_bias, clients) if wanted[2] else None,
+    )
+
+
+def _channelwise(op: Any) -> Callable[..., Any]:
+    """The rule for an operation that treats each channel of an image alone."""
+
+    def apply(*args: Any) -> Any:
+        if args[0].ndim != 5:
+            return NotImplemented
+        clients = len(args[0])
+        result = op(*(_merge_channels(arg) if isinstance(arg, Tensor) else arg for arg in args))
+        if isinstance(result, Tensor):
+            return _split_channels(result, clients)
+        return tuple(_split_channels(merged, clients) for merged in result)
+
+    return apply
+
+
+RULES |= {
+    op: _channelwise(op)
+    for op in (
+        aten.max_pool2d_with_indices.default,
+        aten.max_pool2d_with_indices_backward.default,
+        aten.avg_pool2d.default,
+        aten.avg_pool2d_backward.default,
+    )
+}
+
+
+@rule(aten.native_batch_norm.default)
+def _batch_norm(inputs: Tensor, *args: Any) -> Any:
+    clients = len(inputs)
+    *per_channel, training, momentum, eps = args
+    # In training the running statistics are written in place, through these flat views.
+    flat = map(_flat, per_channel)
+    output, *saved = aten.native_batch_norm.default(_merge_channels(inputs), *flat, training, momentum, eps)
+    return _split_channels(output, clients), *(_by_client(statistic, clients) for statistic in saved)
+
+
+@rule(aten.native_batch_norm_backward.default)
+def _batch_norm_backward(gradient: Tensor, inputs: Tensor, *args: Any) -> Any:
+    clients = len(inputs)
+    *per_channel, training, eps, wanted = args
+    flat = map(_flat, per_channel)
+    of_inputs, *of_affine = aten.native_batch_norm_backward.default(
+        _merge_channels(gradient), _merge_channels(inputs), *flat, training, eps, wanted
+    )
+    return (
+        _split_channels(of_inputs, clients) if wanted[0] else None,
+        *(_by_client(merged, clients) for merged in of_affine),
+    )
+
+
+@rule(aten.nll_loss_forward.default)
+def _nll_loss(scores: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
+    if scores.ndim != 3 or weight is not None or reduction != MEAN:
+        return NotImplemented
+    each, _ = aten.nll_loss_forward.default(_flat(scores), _flat(labels), None, NO_REDUCTION, ignored)
+    counted = (labels != ignored).sum(1, dtype=scores.dtype)
+    return each.view_as(labels).sum(1) / counted, counted
+
+
+@rule(aten.nll_loss_backward.default)
+def _nll_loss_backward(
+    gradient: Tensor,
+    scores: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    counted: Tensor,
+) -> Any:
+    if scores.ndim != 3 or weight is not None or reduction != MEAN:
+        return NotImplemented
+    each = _flat((gradient / counted)[:, None].expand_as(labels))
+    merged = aten.nll_loss_backward.default(
+        each, _flat(scores), _flat(labels), None, NO_REDUCTION, ignored, counted[0]
+    )
+    return merged.view(scores.shape)

@@ -1,0 +1,38 @@
+"""The errors that users see. Each message stands alone and names its cause."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class InputError(ValueError):
+    """A setting, file or object cannot be used. Raised before training starts."""
+
+
+class RunError(RuntimeError):
+    """A run failed after it had started."""
+
+
+class Diverged(RunError):
+    """Training left the finite numbers. `result` holds the last finite model and the rounds before it."""
+
+    result: Any = None
+
+
+class RunWarning(UserWarning):
+    """The run goes on, but not quite as asked."""
+
+
+def unknown(kind: str, given: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest one or else all of them."""
+    names = list(known)
+    nearest = difflib.get_close_matches(given.lower(), names, n=1)
+    if nearest:
+        return InputError(f"Unknown {kind} {given!r}. Did you mean {nearest[0]!r}?")
+    return InputError(f"Unknown {kind} {given!r}. Choose from: {', '.join(names) or '(there are none)'}.")
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in a message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300].rstrip('.')}" if lines else type(error).__name__

@@ -1,0 +1,87 @@
+"""Settings that have parameters of their own, written `name:key=value,key=value`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+
+from widefed.errors import InputError, unknown
+
+
+def _refuse_booleans(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_refuse_booleans), Field(ge=0, lt=2**63)]
+Count = Annotated[int, BeforeValidator(_refuse_booleans), Field(ge=1, lt=2**63)]
+NonNegative = Annotated[float, BeforeValidator(_refuse_booleans), Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, BeforeValidator(_refuse_booleans), Field(gt=0, allow_inf_nan=False)]
+BelowOne = Annotated[float, BeforeValidator(_refuse_booleans), Field(ge=0, lt=1)]
+UpToOne = Annotated[float, BeforeValidator(_refuse_booleans), Field(gt=0, le=1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One choice for a setting. Its fields are its parameters."""
+
+    name: ClassVar[str]
+
+    def __str__(self) -> str:
+        """The spelling that `parse_part` reads back, with every parameter."""
+        pairs = [f"{key}={str(value).lower()}" for key, value in dataclasses.asdict(self).items()]
+        return f"{self.name}:{','.join(pairs)}" if pairs else self.name
+
+
+P = TypeVar("P", bound=Part)
+
+
+def by_name(*parts: type[P]) -> dict[str, type[P]]:
+    return {part.name: part for part in parts}
+
+
+def parse_part(setting: str, value: object, choices: Mapping[str, type[P]]) -> P:
+    """Build a part from its string, a table with a `name` key, or the part itself."""
+    if isinstance(value, Part):
+        value = str(value)
+    if isinstance(value, str):
+        name, parameters = _split(setting, value)
+    elif isinstance(value, Mapping) and "name" in value:
+        parameters = dict(value)
+        name = str(parameters.pop("name"))
+    else:
+        raise InputError(f"{setting} must be 'name:key=value' or a table with a 'name' key, not {value!r}.")
+    if name not in choices:
+        raise unknown(setting, name, choices)
+    known = [field.name for field in dataclasses.fields(choices[name])]
+    for key in parameters:
+        if key not in known:
+            raise unknown(f"{name} parameter", str(key), known)
+    try:
+        return TypeAdapter(choices[name]).validate_python(parameters)
+    except ValidationError as error:
+        raise invalid_value(error, f"{setting} {name}: ") from None
+
+
+def invalid_value(error: ValidationError, prefix: str = "") -> InputError:
+    """The first of pydantic's complaints, as one sentence."""
+    problem = error.errors()[0]
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if not problem["loc"]:
+        return InputError(f"{prefix}{reason}.")
+    return InputError(f"{prefix}{problem['loc'][0]} {reason} (got {problem['input']!r}).")
+
+
+def _split(setting: str, text: str) -> tuple[str, dict[str, Any]]:
+    name, _, rest = text.partition(":")
+    parameters = {}
+    for pair in filter(str.strip, rest.split(",")):
+        key, equals, value = (piece.strip() for piece in pair.partition("="))
+        if not equals:
+            raise InputError(f"{setting} {text!r}: write parameters as name:key=value,key=value.")
+        if key in parameters:
+            raise InputError(f"{setting} {text!r} gives {key} twice.")
+        parameters[key] = value
+    return name.strip(), parameters

@@ -1,0 +1,48 @@
+"""Random numbers keyed by (seed, purpose, round, client), so that no result depends on call order."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+
+class Purpose(IntEnum):
+    """What a stream is for. The numbers are part of every seeded result, so they never change."""
+
+    PARTITION = 1
+    VALIDATION = 2
+    INITIAL_WEIGHTS = 3
+    COHORT = 4
+    BATCHES = 5
+    LAYERS = 6
+    EVALUATION = 7
+    SETUP = 8
+
+
+def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *key)))
+
+
+def seed_globals(device: torch.device, seed: int, purpose: Purpose, *key: int) -> None:
+    """Key the global generators, from which users' modules draw. Call it inside `private_globals`."""
+    value = int(np.random.SeedSequence(seed, spawn_key=(purpose, *key)).generate_state(1)[0])
+    random.seed(value)
+    np.random.seed(value)
+    torch.default_generator.manual_seed(value)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(value)
+
+
+@contextmanager
+def private_globals(device: torch.device) -> Iterator[None]:
+    """Leave the global generators of Python, NumPy and PyTorch as they were found."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

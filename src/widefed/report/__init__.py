@@ -1,0 +1,1 @@
+"""Figures and pages, made from what runs leave in their folders."""

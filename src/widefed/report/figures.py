@@ -1,0 +1,160 @@
+"""A report's figures. Each is None where the runs hold nothing for it to show."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+
+from widefed.report.style import COLOURS, GREY, line_style, new_axes, shorten
+
+MOST_CLIENTS_NAMED = 20
+MOST_CLIENTS_DRAWN = 400
+MOST_LABELS_DRAWN = 100
+# A diverging run's last losses are too large to put on an axis.
+LARGEST_DRAWN = 1e30
+
+
+def learning_curves(runs: Mapping[str, pd.DataFrame], columns: list[str], ylabel: str) -> Figure | None:
+    """A line for each run and column that has values."""
+    curves = {}
+    for position, (name, metrics) in enumerate(runs.items()):
+        for column in columns:
+            points = metrics.loc[metrics[column].abs() < LARGEST_DRAWN, ["round", column]]
+            if len(points):
+                label = name if len(runs) > 1 else column.partition("_")[0]
+                style = position if len(runs) > 1 else ("test", "train", "validation").index(label)
+                curves[label] = points["round"], points[column], line_style(style)
+    if not curves:
+        return None
+    legend_rows = len(curves) if len(runs) > 1 else 1
+    figure, axes = new_axes("Round", ylabel, height=3.1 + 0.21 * legend_rows)
+    lines = [
+        axes.plot(rounds, values, marker="o" if len(rounds) <= 20 else None, markersize=3.5, **style)[0]
+        for rounds, values, style in curves.values()
+    ]
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    _scale_for(axes, columns[0], pd.concat([values for _, values, _ in curves.values()]))
+    labels = [shorten(label, 64) for label in curves]
+    figure.legend(lines, labels, loc="outside lower center", ncols=len(curves) // legend_rows)
+    return figure
+
+
+def label_shares(labels: pd.DataFrame) -> Figure:
+    """Each client's mix of labels, with clients ordered by their commonest label."""
+    clients = labels["client"].drop_duplicates()
+    drawn = _evenly(clients, MOST_CLIENTS_DRAWN)
+    commonest = labels.groupby("label")["examples"].sum().nlargest(MOST_LABELS_DRAWN).index
+    order = [label for label in labels["label"].unique() if label in commonest]
+    chosen = labels[labels["client"].isin(drawn)]
+    counts = chosen[chosen["label"].isin(order)].pivot_table("examples", "label", "client", aggfunc="sum")
+    shares = (counts / chosen.groupby("client")["examples"].sum()).reindex(order, columns=drawn).fillna(0)
+    values = shares.to_numpy()
+    shares = shares.iloc[:, np.lexsort((-values.max(0), values.argmax(0)))]
+
+    sample = f"{len(drawn):,} of {len(clients):,} clients" if len(drawn) < len(clients) else "Clients"
+    rarer = labels["label"].nunique() - len(order)
+    figure, axes = new_axes(
+        f"{sample}, by commonest label", f"Label ({rarer:,} rarer left out)" if rarer else "Label"
+    )
+    image = axes.imshow(shares, aspect="auto", cmap=colormaps["Blues"], vmin=0, interpolation="nearest")
+    axes.grid(visible=False)
+    _name_clients(axes, list(shares.columns))
+    every = -(-len(order) // 12)
+    axes.set_yticks(range(0, len(order), every), [shorten(label) for label in order[::every]])
+    figure.colorbar(image, label="Share of the client's examples", format=PercentFormatter(1, decimals=0))
+    return figure
+
+
+def client_sizes(sizes: "pd.Series[int]") -> Figure:
+    """`sizes` is indexed by client."""
+    figure, axes = new_axes("Clients, largest first", "Training examples")
+    _bars(axes, sizes.sort_values(ascending=False, kind="stable"))
+    held = sizes[sizes > 0]
+    if held.max() > 50 * held.min():
+        _log_scale(axes, held)
+    return figure
+
+
+def client_scores(clients: pd.DataFrame, column: str) -> Figure | None:
+    """The final model's score on each client, worst first."""
+    scores = clients.set_index("client")[column]
+    scores = scores[scores.abs() < LARGEST_DRAWN].sort_values(ascending=column.endswith("accuracy"))
+    if scores.empty:
+        return None
+    figure, axes = new_axes("Clients, worst first", _describe(column))
+    drawn = _evenly(scores, MOST_CLIENTS_DRAWN)
+    axes.plot(range(len(drawn)), drawn, "o", color=COLOURS[0], markersize=6 if len(drawn) <= 40 else 3)
+    axes.axhline(scores.median(), color=GREY, linestyle="--", linewidth=1, label="median")
+    axes.legend(loc="lower right" if column.endswith("accuracy") else "upper right")
+    _name_clients(axes, list(drawn.index))
+    _scale_for(axes, column, scores)
+    return figure
+
+
+def client_spread(runs: Mapping[str, pd.DataFrame | None], column: str) -> Figure | None:
+    """For several runs, the score that each share of the clients falls below."""
+    figure, axes = new_axes("Percentile of clients", _describe(column), height=3.1 + 0.21 * len(runs))
+    names, everything = [], []
+    for position, (name, clients) in enumerate(runs.items()):
+        if clients is not None and len(scores := clients.loc[clients[column].abs() < LARGEST_DRAWN, column]):
+            shares = np.linspace(0, 1, 101)
+            axes.plot(100 * shares, scores.quantile(shares), **line_style(position))
+            names.append(shorten(name, 64))
+            everything.append(scores)
+    if not names:
+        return None
+    _scale_for(axes, column, pd.concat(everything))
+    figure.legend(axes.lines, names, loc="outside lower center")
+    return figure
+
+
+def _describe(column: str) -> str:
+    rows = "validation" if column.startswith("validation") else "training"
+    return f"{column.rpartition('_')[2].capitalize()} on own {rows} rows"
+
+
+def _evenly(values: "pd.Series[Any]", most: int) -> "pd.Series[Any]":
+    return values.iloc[np.linspace(0, len(values) - 1, min(most, len(values))).round().astype(int)]
+
+
+def _bars(axes: Axes, values: "pd.Series[int]") -> None:
+    drawn = _evenly(values, MOST_CLIENTS_DRAWN)
+    if len(drawn) <= MOST_CLIENTS_NAMED:
+        axes.bar(range(len(drawn)), drawn, color=COLOURS[0])
+    else:
+        axes.stairs(drawn, np.arange(len(drawn) + 1) - 0.5, fill=True, color=COLOURS[0])
+    _name_clients(axes, list(drawn.index))
+
+
+def _name_clients(axes: Axes, names: list[str]) -> None:
+    axes.grid(visible=False, axis="x")
+    if len(names) > MOST_CLIENTS_NAMED:
+        axes.set_xticks([])
+    elif max(map(len, names)) <= 2:
+        axes.set_xticks(range(len(names)), [shorten(name) for name in names])
+    else:
+        axes.set_xticks(range(len(names)), [shorten(name) for name in names], rotation=45, ha="right")
+
+
+def _scale_for(axes: Axes, column: str, values: "pd.Series[float]") -> None:
+    if column.endswith("accuracy"):
+        low, high = axes.get_ylim()
+        margin = 0.02 * (high - low)
+        axes.set_ylim(max(low, -margin), min(high, 1 + margin))
+        axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:.4g}%"))
+    elif values.min() > 0 and values.max() > 10 * values.min():
+        _log_scale(axes, values)
+
+
+def _log_scale(axes: Axes, values: "pd.Series[Any]") -> None:
+    axes.set_yscale("log")
+    if values.max() < 1000 * values.min():
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())

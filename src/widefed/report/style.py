@@ -1,0 +1,64 @@
+"""One look for every figure."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+DASHES = ("-", "--", ":", "-.")
+GREY = "#5b6572"
+
+STYLE = {
+    "font.size": 10,
+    "axes.edgecolor": GREY,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e4e7eb",
+    "legend.frameon": False,
+    "lines.linewidth": 1.7,
+    "text.parse_math": False,  # Names come from users, and may hold dollar signs.
+    "svg.hashsalt": "widefed",
+}
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        # The page's tables show such names in full, in the browser's fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def new_axes(xlabel: str, ylabel: str, height: float = 3.3) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(5.4, height), layout="constrained")
+    return figure, figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
+
+
+def line_style(position: int) -> dict[str, Any]:
+    """A run keeps one look across all the figures of a page."""
+    turn, colour = divmod(position, len(COLOURS))
+    return {"color": COLOURS[colour], "linestyle": DASHES[turn % len(DASHES)]}
+
+
+def shorten(name: str, longest: int = 16) -> str:
+    printable = "".join(character if character.isprintable() else " " for character in name)
+    return printable if len(name) <= longest else printable[: longest - 1] + "…"
+
+
+def render(figure: Figure) -> dict[str, bytes]:
+    """The figure's files, by extension."""
+    png, svg = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=160)
+    figure.set_layout_engine("none")  # The first pass has settled it.
+    figure.savefig(svg, format="svg", dpi=160, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return {"png": png.getvalue(), "svg": svg.getvalue()}

@@ -1,0 +1,1 @@
+"""One federated run: its settings, its rounds, its folder and its checkpoints."""

@@ -1,0 +1,75 @@
+"""All that a run needs in order to continue, in one safetensors file with no pickles.
+
+Random numbers are keyed by round, and clients keep nothing between rounds, so neither is stored.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from widefed.errors import InputError, one_line
+from widefed.runs.folder import FORMAT, require_format, write_whole
+from widefed.runs.tables import COUNTS, METRICS_COLUMNS, Row, metrics_frame
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: dict[str, Any]
+    data_fingerprint: str
+    trained_names: list[str]
+    probe_loss: float  # On a few rows. It changes if the model's code or the loss does.
+    threads: int
+    tensors: dict[str, Tensor]  # Every parameter and buffer, frozen ones too.
+    history: list[Row]
+
+    def save(self, path: Path) -> None:
+        tensors = {
+            f"model/{name}": tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for name, tensor in self.tensors.items()
+        }
+        tensors["metrics"] = torch.tensor(metrics_frame(self.history).to_numpy("float64")).contiguous()
+        fields = {key: value for key, value in vars(self).items() if key not in ("tensors", "history")}
+        header = json.dumps({"format": FORMAT, "columns": METRICS_COLUMNS, **fields})
+        metadata = {"widefed": header, "sha256": _digest(header, tensors)}
+        write_whole(path, safetensors.torch.save(tensors, metadata))
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        header = json.loads(metadata["widefed"])
+        version = header.pop("format")
+    except (OSError, safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise InputError(
+            f"{path} is missing or damaged ({one_line(error)}), so the run cannot resume."
+        ) from None
+    require_format(version, path)
+    if metadata.get("sha256") != _digest(metadata["widefed"], tensors):
+        raise InputError(f"{path} is damaged: its checksum does not match, so the run cannot resume.")
+    columns = header.pop("columns")
+    history: list[Row] = [
+        {
+            column: int(value) if column in COUNTS else value
+            for column, value in zip(columns, row, strict=True)
+        }
+        for row in tensors.pop("metrics").tolist()
+    ]
+    model = {name.removeprefix("model/"): tensor for name, tensor in tensors.items()}
+    return Checkpoint(**header, tensors=model, history=history)
+
+
+def _digest(header: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,93 @@
+"""A run's folder: its file names, its one writer, and writes that are whole or absent."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from widefed.errors import InputError
+
+FORMAT = 1
+
+CONFIG = "config.toml"
+METRICS = "metrics.csv"
+CLIENTS = "clients.csv"
+LABELS = "labels.csv"
+SUMMARY = "summary.json"
+MODEL = "model.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+REPORT = "report.html"
+LOCK = ".lock"
+PARTIAL = ".partial"
+
+
+def holds_a_run(folder: Path) -> bool:
+    return (folder / CHECKPOINT).is_file() or (folder / SUMMARY).is_file()
+
+
+def require_run(folder: Path) -> None:
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder}.")
+    if not holds_a_run(folder):
+        raise InputError(f"{folder} holds no run: it has neither {CHECKPOINT} nor {SUMMARY}.")
+
+
+def require_format(version: object, path: Path) -> None:
+    if version != FORMAT:
+        raise InputError(
+            f"{path} has format {version!r}, and this widefed reads format {FORMAT}. Upgrade it."
+        )
+
+
+def require_unused(folder: Path) -> None:
+    """A run that was killed before its first checkpoint left nothing of value, so its folder is free."""
+    with _refusing_unusable(folder):
+        if holds_a_run(folder):
+            raise InputError(f"{folder} already holds a run. Resume that run, or choose another folder.")
+        if folder.exists() and any(p.name not in (LOCK, CHECKPOINT + PARTIAL) for p in folder.iterdir()):
+            raise InputError(f"{folder} is not empty. Choose a new or empty folder.")
+
+
+def make_folder(folder: Path) -> None:
+    with _refusing_unusable(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Create `folder` if need be, and hold its lock, which the system frees when a process dies."""
+    lock = filelock.FileLock(folder / LOCK)
+    make_folder(folder)
+    with _refusing_unusable(folder):
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"Another process is writing to {folder}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _refusing_unusable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot use {folder} as a folder to write in: {error.strerror}.") from None
+
+
+def write_whole(path: Path, content: bytes | str) -> None:
+    """Replace `path` in one step. Whatever happens, it holds either the old content or the new."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink(missing_ok=True)

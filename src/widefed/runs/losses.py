@@ -1,0 +1,38 @@
+"""The loss of a run: the caller's own, or the usual one for its targets."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from widefed.engine.learner import Loss
+from widefed.errors import InputError, unknown
+
+
+def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    """mean((outputs − targets)²), where [n, 1] and [n] are one shape rather than broadcast."""
+    if outputs.squeeze().shape != targets.squeeze().shape:
+        raise ValueError(f"outputs have shape {list(outputs.shape)} and targets {list(targets.shape)}")
+    return F.mse_loss(outputs.reshape(targets.shape), targets)
+
+
+LOSSES: dict[str, Loss] = {"cross-entropy": F.cross_entropy, "mse": squared_error}
+
+
+def usual_loss(targets: Tensor) -> str:
+    return "mse" if targets.is_floating_point() else "cross-entropy"
+
+
+def named_loss(name: str) -> Loss:
+    if name not in LOSSES:
+        raise unknown("loss", name, LOSSES)
+    return LOSSES[name]
+
+
+def own_loss(loss: object, device: torch.device, dtype: torch.dtype) -> Loss:
+    if isinstance(loss, nn.Module):
+        return copy.deepcopy(loss).to(device, dtype)
+    if isinstance(loss, type) or not callable(loss):
+        raise InputError(f"loss must be a function or an instance such as nn.MSELoss(), not {loss!r}.")
+    return loss

@@ -1,0 +1,22 @@
+"""What a run tells whoever is watching."""
+
+import warnings
+from collections.abc import Mapping
+
+from widefed.errors import RunWarning
+
+
+class Observer:
+    """Silent, except that notes become Python warnings."""
+
+    def downloading(self, name: str, received: int, total: int) -> None:
+        pass
+
+    def started(self, description: str, rounds_done: int, rounds: int) -> None:
+        pass
+
+    def round_done(self, metrics: Mapping[str, float]) -> None:
+        pass
+
+    def note(self, message: str) -> None:
+        warnings.warn(message, RunWarning, stacklevel=2)

@@ -1,0 +1,64 @@
+"""A run's tables, in memory and as CSV."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from widefed.errors import InputError, one_line
+
+Row = Mapping[str, float]
+
+COUNTS = ("round", "bytes_up", "bytes_down", "accepted", "rejected")
+METRICS_COLUMNS = (
+    *("round", "train_loss", "test_loss", "test_accuracy", "train_seconds", "bytes_up", "bytes_down"),
+    *("validation_loss", "validation_accuracy", "lr", "accepted", "rejected"),
+)
+TEXT_COLUMNS = ("client", "label")
+REMEDY = "Resuming the run writes it again."
+# A spreadsheet would run a cell that starts with one of these. An apostrophe in front keeps it text.
+_NEEDS_APOSTROPHE = r"^(?=[=+\-@\t\r'])"
+
+
+def metrics_frame(rows: Sequence[Row]) -> pd.DataFrame:
+    values = np.array([[row.get(column, math.nan) for column in METRICS_COLUMNS] for row in rows])
+    frame = pd.DataFrame(values.reshape(len(rows), len(METRICS_COLUMNS)), columns=METRICS_COLUMNS)
+    return frame.astype(dict.fromkeys(COUNTS, "int64"))
+
+
+def metrics_line(row: Row) -> str:
+    """One line of metrics.csv, as `to_csv` would write it."""
+    values = (row.get(column, math.nan) for column in METRICS_COLUMNS)
+    return ",".join("" if math.isnan(value) else str(value) for value in values) + "\n"
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    texts = {
+        column: frame[column].str.replace(_NEEDS_APOSTROPHE, "'", regex=True)
+        for column in TEXT_COLUMNS
+        if column in frame
+    }
+    # With CRLF as the terminator, the writer quotes a name that holds either character.
+    return frame.assign(**texts).to_csv(index=False, lineterminator="\r\n" if texts else "\n")
+
+
+def read_csv(path: Path, required: Sequence[str]) -> pd.DataFrame:
+    """Read back what `to_csv` wrote. A last line without its end is one that a live run is still writing."""
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+        frame = pd.read_csv(
+            io.StringIO(text[: text.rfind("\n") + 1]),
+            converters=dict.fromkeys(TEXT_COLUMNS, lambda cell: cell.removeprefix("'")),
+            float_precision="round_trip",
+        )
+        for column in frame.columns.difference(list(TEXT_COLUMNS)):
+            frame[column] = pd.to_numeric(frame[column])
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {REMEDY}") from None
+    for column in required:
+        if column not in frame:
+            raise InputError(f"{path} has no column {column!r}. {REMEDY}")
+    return frame
