@@ -76,8 +76,6 @@ def report(*folders: Annotated[Path, Parameter(required=True)], out: Path | None
     """
     from widefed.report.command import report_on
 
-    if not folders:
-        raise InputError("Name at least one run's folder.")
     several = len({folder.resolve() for folder in folders}) > 1
     _say(f"Report: {report_on(folders, out or (_new_folder() if several else folders[0]))}")
     return DONE

@@ -11,7 +11,7 @@ from widefed.engine.footprint import Footprint
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.check import check_against_reference
-from widefed.engine.stacked.executor import StackedExecutor
+from widefed.engine.stacked.executor import LARGEST_TRACED_ODD_BATCH, StackedExecutor
 from widefed.engine.stacked.recording import Unsupported
 from widefed.engine.work import Executor, LocalWork
 from widefed.errors import one_line
@@ -72,12 +72,14 @@ def choose_executor(
     )
     try:
         check_against_reference(learner, data, work, lr)
+        stacked = StackedExecutor(learner, data, work, chunk)
+        stacked.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
     except Unsupported as error:
         return Choice(reference, "reference", str(error), 1, fell_back=True)
     except Exception as error:  # The reference has run this model, so the fault lies in stacking it.
         return Choice(reference, "reference", f"the model could not be stacked ({one_line(error)})", 1, True)
     reason = "the model's operations stack, and a trial matched the reference"
-    return Choice(StackedExecutor(learner, data, work, chunk), "batched", reason, chunk)
+    return Choice(stacked, "batched", reason, chunk)
 
 
 def _chunk_size(bytes_per_client: int, cohort_size: int, device: torch.device) -> int:

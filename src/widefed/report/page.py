@@ -105,25 +105,21 @@ def _holdings(result: Result) -> Iterator[Section]:
     text += (
         f"{sizes.min():,} each." if sizes.nunique() == 1 else f"from {sizes.min():,} to {sizes.max():,} each."
     )
-    shares = None
+    pictures: dict[str, tuple[str, Figure | None]] = {}
     if result.labels is not None:
-        shares = figures.label_shares(result.labels)
+        pictures["labels"] = "Labels by client", figures.label_shares(result.labels)
         held = result.labels.groupby("client").size().median()
         text += f" The median client has {held:g} of the {result.labels['label'].nunique():,} labels."
-    yield Section(
-        "Who holds what",
-        text,
-        {
-            "labels": ("Labels by client", shares),
-            "sizes": ("Examples by client", figures.client_sizes(sizes)),
-        },
-    )
+    if sizes.max() > sizes.min() + 1:
+        pictures["sizes"] = "Examples by client", figures.client_sizes(sizes)
+    yield Section("Who holds what", text, pictures)
 
 
 def _by_client(clients: pd.DataFrame) -> Section:
     held_out = "validation_" if "validation_loss" in clients else ""
     column = held_out + ("accuracy" if clients[held_out + "accuracy"].notna().any() else "loss")
     worst = clients.sort_values(column, ascending=column.endswith("accuracy")).head(MOST_CLIENTS_LISTED)
+    worst = worst[["client", *(held_out + name for name in ("examples", "loss", "accuracy"))]]
     worst = worst.dropna(axis="columns", how="all")
     rows = [
         [value if key == "client" else words.number(str(key), value) for key, value in row.items()]
@@ -152,18 +148,17 @@ def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
         dict.fromkeys(key for headline in sorted(headlines, key=len, reverse=True) for key in headline)
     )
     rows = [
-        [
-            name,
-            *(result.settings.get(key, words.MISSING) for key in differing),
-            *(headline.get(column, words.MISSING) for column in columns),
-        ]
-        for (name, result), headline in zip(runs.items(), headlines, strict=True)
+        [name, *(headline.get(column, words.MISSING) for column in columns)]
+        for name, headline in zip(runs, headlines, strict=True)
     ]
-    yield Section(
-        "Results",
-        "The settings in which the runs differ, and each run's scores in its last round.",
-        table=Table("", ["Run", *differing, *columns], rows, numeric_from=1 + len(differing)),
-    )
+    yield Section("Results", "Each run's scores in its last round.", table=Table("", ["Run", *columns], rows))
+    if differing:
+        rows = [
+            [name, *(run.settings.get(key, words.MISSING) for key in differing)] for name, run in runs.items()
+        ]
+        yield Section(
+            "How the runs differ", "", table=Table("", ["Run", *differing], rows, 1 + len(differing))
+        )
     metrics = {name: result.metrics for name, result in runs.items()}
     curves = {}
     for column in ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss"):

@@ -44,7 +44,8 @@ def method(result: Result) -> str:
     split = f" ({settings['partition']})" if "partition" in settings else ""
     return (
         f"{settings['algorithm']} over {result.summary['clients']:,} clients{split}, "
-        f"{settings.get('per_round')} a round, with {count} local {unit}{'' if count == 1 else 's'} "
+        f"{settings.get('per_round')} of them each round, with {count} "
+        f"local {unit}{'' if count == 1 else 's'} "
         f"at batch size {settings.get('batch_size')} and rate {settings.get('lr')}."
     )
 

@@ -87,6 +87,9 @@ def prepare(settings: Settings, objects: Mapping[str, Any], observer: Observer) 
         architecture(settings.model)  # A wrong name is refused before any download.
     precision = settings.dtype or _own_precision(template)
     dtype = getattr(torch, precision)
+    for name in ("lr", "server_lr", "weight_decay"):
+        if (value := getattr(settings, name)) and value > torch.finfo(dtype).max:
+            raise InputError(f"{name} ({value:g}) is too large for {precision}.")
 
     seed_globals(device, settings.seed, Purpose.SETUP)
     federation, settings = load_federation(recipe.resolve(settings), objects, dtype, observer)

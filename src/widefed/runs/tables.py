@@ -51,11 +51,15 @@ def read_csv(path: Path, required: Sequence[str]) -> pd.DataFrame:
         text = path.read_bytes().decode("utf-8-sig")
         frame = pd.read_csv(
             io.StringIO(text[: text.rfind("\n") + 1]),
-            converters=dict.fromkeys(TEXT_COLUMNS, lambda cell: cell.removeprefix("'")),
-            float_precision="round_trip",
+            dtype=dict.fromkeys(TEXT_COLUMNS, str),
+            keep_default_na=False,
+            na_values=[""],
         )
-        for column in frame.columns.difference(list(TEXT_COLUMNS)):
-            frame[column] = pd.to_numeric(frame[column])
+        for column in frame.columns:
+            cells = frame[column]
+            frame[column] = (
+                cells.fillna("").str.removeprefix("'") if column in TEXT_COLUMNS else pd.to_numeric(cells)
+            )
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {REMEDY}") from None
     for column in required:

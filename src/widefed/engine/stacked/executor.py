@@ -13,7 +13,6 @@ from widefed.algorithms.optimizers import Rates
 from widefed.data.federation import Examples, Indices
 from widefed.engine.learner import Learner, ModelState
 from widefed.engine.stacked.lifting import StackedGraph
-from widefed.engine.stacked.recording import Unsupported
 from widefed.engine.stacked.replay import STEPS_BEFORE_CAPTURE, Replayer
 from widefed.engine.stacked.rewrites import simplify
 from widefed.engine.stacked.rules import empty_stack
@@ -124,7 +123,7 @@ class StackedExecutor:
         if batch_size not in self._graphs:
             try:
                 self.trace(batch_size)
-            except (Unsupported, RuntimeError):  # The model takes another branch at this size.
+            except Exception:  # The model takes another branch at this size.
                 self._graphs[batch_size] = None
         return self._graphs[batch_size]
 

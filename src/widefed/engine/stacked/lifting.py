@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from widefed.engine.stacked.recording import Unsupported, Values, evaluate, is_random, run_graph
+from widefed.engine.stacked.recording import Values, evaluate, is_random, run_graph
 from widefed.engine.stacked.rewrites import product
 from widefed.engine.stacked.rules import RULES
 
@@ -20,8 +20,6 @@ WEIGHT_POSITION = {
     aten.convolution.default: 1,
     aten.convolution_backward.default: 2,
 }
-# These address memory directly, and a stack's memory is not laid out as one client's.
-LAYOUT_BOUND = {aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default}
 
 
 class StackedGraph:
@@ -31,8 +29,6 @@ class StackedGraph:
         self._graph = graph
         self._stacked: set[fx.Node] = set()
         for node in graph.nodes:
-            if node.target in LAYOUT_BOUND:
-                raise Unsupported(f"the model addresses memory by strides ({node.target})")
             varies = node.op == "placeholder" or is_random(node.target) or node.target is product
             if varies or self._stacked.intersection(node.all_input_nodes):
                 self._stacked.add(node)

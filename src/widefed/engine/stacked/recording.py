@@ -105,6 +105,10 @@ class _GraphBuilder:
             if value.layout != torch.strided:
                 raise Unsupported("the model uses sparse or opaque tensors")
             self._nodes[value] = node
+            # Known only for a tensor that fills its memory, which is what strided addressing starts from.
+            node.meta["strides"] = (
+                value.stride() if value.nbytes == value.untyped_storage().nbytes() else None
+            )
             if storage_of(value) not in self._constant:
                 self._varying.add(storage_of(value))
         elif isinstance(value, tuple | list):

@@ -1,15 +1,19 @@
 """Exact simplifications of one client's graph, found from its operations alone."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from widefed.algorithms.optimizers import Product
-from widefed.engine.stacked.recording import mutates
+from widefed.engine.stacked.recording import Unsupported, mutates
 
 aten = torch.ops.aten
+
+# Autograd uses these where a model writes into a view.
+STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
 def simplify(graph: fx.Graph) -> None:
@@ -17,6 +21,9 @@ def simplify(graph: fx.Graph) -> None:
         if node.target in (aten.detach.default, aten.alias.default):
             node.replace_all_uses_with(node.args[0])
     _drop_unused(graph)
+    for node in list(graph.nodes):
+        if node.target in STRIDED:
+            _pin_layout(graph, node)
     for pool in graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices.default):
         _pool_before_relu(graph, pool)
     _keep_dense_gradients_factored(graph)
@@ -26,6 +33,20 @@ def simplify(graph: fx.Graph) -> None:
 def product(left: Tensor, right: Tensor) -> Product:
     """The graph operation for a matrix product that is left to the optimiser."""
     return Product(left, right)
+
+
+def laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """The graph operation for a copy with these strides."""
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _pin_layout(graph: fx.Graph, node: Any) -> None:
+    """A stack is laid out freely, so what is addressed by strides must first get the traced layout back."""
+    strides = node.args[0].meta["strides"]
+    if strides is None or 0 in strides:
+        raise Unsupported("the model addresses part of a tensor by strides")
+    with graph.inserting_before(node):
+        node.update_arg(0, graph.call_function(laid_out, (node.args[0], strides)))
 
 
 def _drop_unused(graph: fx.Graph) -> None:

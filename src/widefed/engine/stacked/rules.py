@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from widefed.algorithms.optimizers import Product
-from widefed.engine.stacked.rewrites import product
+from widefed.engine.stacked.rewrites import laid_out, product
 
 aten = torch.ops.aten
 NO_REDUCTION, MEAN = 0, 1
@@ -24,7 +24,6 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.t.default: lambda stack: stack.mT if stack.ndim == 3 else stack,
     aten.relu.default: torch.relu,
     aten.threshold_backward.default: aten.threshold_backward.default,
-    aten.copy_.default: aten.copy_.default,
 }
 
 
@@ -59,6 +58,11 @@ def _merge_filters(stack: Tensor) -> Tensor:
     return stack.permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
 
 
+def _aligned(stack: Tensor, ndim: int) -> Tensor:
+    """Add axes behind the clients', so that broadcasting works as it does for one client."""
+    return stack[(slice(None), *[None] * (ndim - stack.ndim))]
+
+
 def _flat(stack: Tensor | None) -> Tensor | None:
     return None if stack is None else stack.contiguous().flatten(0, 1)
 
@@ -72,11 +76,44 @@ def _view(stack: Tensor, shape: Sequence[int]) -> Tensor:
     return stack.reshape(len(stack), *shape)
 
 
+@rule(laid_out)
+def _laid_out(stack: Tensor, strides: Sequence[int]) -> Tensor:
+    return laid_out(stack, (stack[0].numel(), *strides))
+
+
+@rule(aten.as_strided.default)
+def _strided(
+    stack: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
+) -> Tensor:
+    return stack.as_strided((len(stack), *shape), (stack.stride(0), *strides), offset)
+
+
+@rule(aten.as_strided_scatter.default)
+def _strided_scatter(stack: Tensor, values: Tensor, *geometry: Any) -> Tensor:
+    # `stack` is the private copy that `laid_out` made. A shared one arrives expanded, and is copied again.
+    own = stack if stack.stride(0) else _laid_out(stack, stack.stride()[1:])
+    _strided(own, *geometry).copy_(values)
+    return own
+
+
+@rule(aten.slice_scatter.default)
+def _slice_scatter(stack: Tensor, values: Tensor, axis: int = 0, *bounds: Any) -> Any:
+    return aten.slice_scatter.default(stack.contiguous(), values, axis % (stack.ndim - 1) + 1, *bounds)
+
+
+@rule(aten.copy.default)
+def _copy(stack: Tensor, values: Tensor, *_non_blocking: bool) -> Tensor:
+    return stack.new_empty(stack.shape).copy_(_aligned(values, stack.ndim))
+
+
+@rule(aten.copy_.default)
+def _copy_into(stack: Tensor, values: Tensor, *_non_blocking: bool) -> Tensor:
+    return stack.copy_(_aligned(values, stack.ndim))
+
+
 @rule(aten.addmm.default)
 def _dense(bias: Tensor, inputs: Tensor, weights: Tensor, **scales: Any) -> Tensor:
-    return torch.baddbmm(
-        bias.reshape(len(bias), *[1] * (3 - bias.ndim), *bias.shape[1:]), inputs, weights, **scales
-    )
+    return torch.baddbmm(_aligned(bias, 3), inputs, weights, **scales)
 
 
 @rule(aten.convolution.default)

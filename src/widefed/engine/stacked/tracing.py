@@ -3,11 +3,12 @@
 import random
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widefed.engine.learner import Learner
@@ -31,11 +32,13 @@ def trace_gradients(learner: Learner, inputs: Tensor, targets: Tensor) -> fx.Gra
 
     arguments = [*learner.parameters, *buffers.values(), inputs, targets]
     before = _python_state(learner)
-    # Fused attention and cuDNN's own operations cannot be stacked; their general forms can.
+    recurrent = any(isinstance(module, nn.RNNBase) for module in learner.module.modules())
+    # Fused attention and the vendors' own fused layers cannot be stacked; their general forms can.
     with (
+        warnings.catch_warnings(action="ignore"),
+        torch.backends.mkldnn.flags(enabled=False) if recurrent else nullcontext(),
         sdpa_kernel(SDPBackend.MATH),
         torch.backends.cudnn.flags(enabled=False),
-        warnings.catch_warnings(action="ignore"),
     ):
         graph = record_graph(step, arguments)
         if any(mutates(node.target) for node in graph.nodes):

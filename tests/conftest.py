@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("widefed", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("widefed")
+
+
+@pytest.fixture
+def mnist_folder():
+    folder = Path(os.environ.get("WIDEFED_DATA", "nowhere")) / "mnist"
+    if len(list(folder.glob("*-ubyte*"))) < 4:
+        pytest.skip("WIDEFED_DATA does not hold mnist/")
+    return folder
+
+
+@pytest.fixture
+def without_reports(monkeypatch):
+    """Drawing takes longer than a tiny run, so tests of other things leave it out."""
+    monkeypatch.setattr("widefed.report.page.write_report", lambda results, path: None)

@@ -1,0 +1,77 @@
+"""Tiny problems whose answers can be worked out by hand."""
+
+import torch
+from torch import nn
+
+import widefed
+
+
+class Point(nn.Module):
+    """Outputs its one weight x, whatever the input."""
+
+    def __init__(self, start=0.0):
+        super().__init__()
+        self.x = nn.Parameter(torch.tensor([start], dtype=torch.float64))
+
+    def forward(self, inputs):
+        return self.x.expand(len(inputs))
+
+
+def half_square(outputs, targets):
+    """Its gradient for a Point is x − mean(targets)."""
+    return ((outputs - targets) ** 2).mean() / 2
+
+
+def slope(outputs, targets):
+    """Its gradient for a Point is mean(targets)."""
+    return (outputs * targets).mean()
+
+
+def holding(*targets):
+    return torch.zeros(len(targets), 1), torch.tensor(targets, dtype=torch.float64)
+
+
+def random_clients(sizes, shape=(6,), classes=3, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [
+        (
+            torch.randn(size, *shape, generator=generator, dtype=torch.float64),
+            torch.randint(classes, (size,), generator=generator),
+        )
+        for size in sizes
+    ]
+
+
+def seeded(build, seed=0):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return build()
+
+
+def run(**settings):
+    return widefed.run(**{"rounds": 1, "per_round": "all", "device": "cpu", "progress": False, **settings})
+
+
+def final_x(**settings):
+    return run(**{"model": Point(), "loss": half_square, "batch_size": "full", **settings}).model.x.item()
+
+
+def assert_same_model(first, second, tolerance=0.0):
+    torch.testing.assert_close(
+        first.state_dict(), second.state_dict(), rtol=0, atol=tolerance, check_device=False
+    )
+
+
+def assert_same_metrics(first, second):
+    assert first.drop(columns="train_seconds").equals(second.drop(columns="train_seconds"))
+
+
+def assert_agrees_with_reference(**settings):
+    """The batched executor takes the run, and matches the reference to 1e-9 in float64."""
+    settings = {"rounds": 3, "dtype": "float64", **settings}
+    batched, reference = run(**settings), run(**settings, executor="reference")
+    assert batched.summary["executor"] == "batched"
+    assert_same_model(batched.model, reference.model, 1e-9)
+    assert (batched.metrics["train_loss"] - reference.metrics["train_loss"]).abs().max() < 1e-9
+    assert batched.metrics["train_loss"].nunique() > 1
+    return batched

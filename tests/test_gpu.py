@@ -1,0 +1,50 @@
+"""What only a CUDA device can show. Run these alone with `pytest tests/test_gpu.py`."""
+
+import pytest
+import torch
+import zoo
+from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded
+from torch import nn
+
+import widefed
+from widefed.models.builtin import MODELS
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "sgd:momentum=0.9", "adam"])
+@pytest.mark.parametrize("model", MODELS)
+def test_captured_graphs_match_the_reference_and_the_cpu_under_a_schedule(model, optimizer, monkeypatch):
+    replays = []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    job = {
+        "model": model,
+        "data": random_clients([41, 20, 41], (1, 8, 8)),
+        "optimizer": optimizer,
+        "batch_size": 4,
+        "lr": 0.001,
+        "lr_schedule": "exponential:decay=0.5",
+        "weight_decay": 0.01,
+        "rounds": 3,
+        "dtype": "float64",
+    }
+    on_gpu = assert_agrees_with_reference(**job, device="cuda")
+    assert len(replays) > 20
+    assert_same_model(on_gpu.model, run(**job).model, 1e-9)
+
+
+@pytest.mark.parametrize("name", ["functional cnn", "normalised residual", "attention", "tied", "frozen"])
+def test_users_modules(name):
+    build, shape = zoo.STACKABLE[name]
+    assert_agrees_with_reference(model=seeded(build), data=random_clients([1, 31, 33], shape), device="cuda")
+
+
+def test_dropout_repeats_through_a_resume_and_leaves_the_generator_alone(tmp_path):
+    objects = {"model": nn.Sequential(nn.Dropout(0.5), nn.Linear(6, 3)), "data": random_clients([60, 60])}
+    before = torch.cuda.get_rng_state()
+    straight = run(**objects, rounds=4, device="cuda")
+    assert straight.summary["executor"] == "batched"
+    run(**objects, rounds=2, device="cuda", out=tmp_path)
+    assert_same_model(widefed.resume(tmp_path, rounds=4, **objects).model, straight.model, 1e-6)
+    assert torch.equal(torch.cuda.get_rng_state(), before)

@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from widefed import InputError
+from widefed.data.federation import Examples, Federation
+from widefed.data.partitions import IID, Dirichlet, Shards, Unbalanced
+
+SORTED_LABELS = np.repeat(np.arange(10), 600)
+
+
+def deal(partition, labels, clients, seed=0):
+    return partition.deal(labels, clients, np.random.default_rng(seed))
+
+
+def skew(labels, holdings):
+    """The mean total-variation distance between a client's labels and everyone's."""
+    overall = np.bincount(labels) / len(labels)
+    mixes = [np.bincount(labels[rows], minlength=len(overall)) / len(rows) for rows in holdings]
+    return np.abs(np.array(mixes) - overall).sum(1).mean() / 2
+
+
+@given(
+    partition=st.one_of(
+        st.just(IID()),
+        st.builds(Shards, st.integers(1, 4)),
+        st.builds(Dirichlet, st.sampled_from([1e-300, 1e-3, 0.5, 1e12]), st.integers(1, 5)),
+        st.builds(Unbalanced, st.sampled_from([1, 3, 100, 1e12])),
+    ),
+    rows=st.integers(1, 300),
+    clients=st.integers(1, 40),
+    seed=st.integers(0, 99),
+)
+@settings(max_examples=400)
+def test_every_row_is_used_once_and_no_client_goes_short(partition, rows, clients, seed):
+    assume(clients * partition.fewest_rows <= rows)
+    holdings = deal(partition, np.random.default_rng(seed).integers(7, size=rows), clients, seed)
+    assert len(holdings) == clients
+    assert sorted(np.concatenate(holdings)) == list(range(rows))
+    assert min(map(len, holdings)) >= partition.fewest_rows
+
+
+def test_iid_is_iid_even_on_sorted_rows():
+    # Sampling 600 rows from 10 equal classes gives a distance of about 0.046.
+    assert skew(SORTED_LABELS, deal(IID(), SORTED_LABELS, 10)) < 0.06
+
+
+def test_skew_falls_as_alpha_grows():
+    skews = [
+        skew(SORTED_LABELS, deal(Dirichlet(alpha), SORTED_LABELS, 20)) for alpha in (0.01, 0.1, 1, 10, 1000)
+    ]
+    assert skews == sorted(skews, reverse=True)
+    assert skews[0] > 0.8 > 0.1 > skews[-1]
+
+
+def test_dirichlet_shares_have_the_distributions_variance():
+    labels = np.repeat(np.arange(200), 2000)
+    shares = [np.bincount(labels[rows], minlength=200) / 2000 for rows in deal(Dirichlet(0.5), labels, 10)]
+    assert np.var(shares) == pytest.approx(0.1 * 0.9 / (10 * 0.5 + 1), rel=0.15)
+
+
+def test_dirichlet_ends_with_many_classes_and_clients():
+    holdings = deal(Dirichlet(0.3, minimum=95), np.repeat(np.arange(100), 500), 500)
+    assert min(map(len, holdings)) == 95
+
+
+def test_two_shards_give_at_most_two_labels():
+    holdings = deal(Shards(2), np.random.default_rng(0).permutation(SORTED_LABELS), 100)
+    assert {len(rows) for rows in holdings} == {60}
+    labels = np.random.default_rng(0).permutation(SORTED_LABELS)
+    assert {len(set(labels[rows])) for rows in holdings} == {1, 2}
+
+
+@pytest.mark.parametrize("ratio", [100, 1000])
+def test_unbalanced_sizes_span_the_ratio(ratio):
+    sizes = [len(rows) for rows in deal(Unbalanced(ratio), np.zeros(60_000, int), 20)]
+    assert max(sizes) / min(sizes) == pytest.approx(ratio, rel=0.06)
+
+
+def test_impossible_requests_are_refused():
+    rng = np.random.default_rng(0)
+    pool = Examples.pooled(torch.zeros(100, 1), torch.zeros(100).long())
+    with pytest.raises(InputError, match="at least 110 rows for 11 clients, and the data have 100"):
+        Dirichlet(minimum=10).split(pool, 11, rng)
+    with pytest.raises(InputError, match="class label"):
+        Shards().split(Examples.pooled(torch.zeros(100, 1), torch.zeros(100)), 2, rng)
+
+
+def test_validation_rows_stay_with_their_client_and_leave_it_something_to_train_on():
+    rows = torch.arange(21)
+    split = Federation(["a", "b", "c"], Examples(rows, rows, np.array([0, 1, 1, 21]))).hold_out(
+        0.9, np.random.default_rng(0)
+    )
+    assert split.train.sizes.tolist() == [1, 0, 2]
+    assert split.validation.sizes.tolist() == [0, 0, 18]
+    assert sorted(torch.cat([split.train.inputs[1:], split.validation.inputs]).tolist()) == list(range(1, 21))

@@ -1,0 +1,148 @@
+"""The parts of the batched executor that agreement alone cannot vouch for."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import random_clients, run, seeded
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+from widefed.algorithms.optimizers import SGD
+from widefed.data.arrays import read_clients
+from widefed.engine.learner import Learner
+from widefed.engine.reference import ReferenceExecutor
+from widefed.engine.stacked.executor import StackedExecutor, abreast
+from widefed.engine.stacked.recording import Intercept, tensors_in
+from widefed.engine.work import LocalWork
+from widefed.models.builtin import MODELS
+
+aten = torch.ops.aten
+
+
+def local_work(batch_size, epochs=None, steps=None):
+    return LocalWork(SGD(), 0.0, batch_size, epochs, steps, seed=0)
+
+
+def set_up(net, clients):
+    return Learner(net, F.cross_entropy), read_clients(clients)[1].to(torch.device("cpu"), torch.float32)
+
+
+def operations_of_one_step(model, clients):
+    learner, data = set_up(MODELS[model]((1, 8, 8), 3), random_clients([4] * clients, (1, 8, 8)))
+    executor = StackedExecutor(learner, data, local_work(4, steps=1), clients, steps_before_capture=0)
+    job = learner.state(), np.arange(clients), 1, 0.1
+    list(executor.train(*job))
+    seen = []
+
+    def note(op, args, kwargs):
+        result = op(*args, **kwargs)
+        seen.append((op, [tuple(tensor.shape) for tensor in tensors_in(result)]))
+        return result
+
+    with Intercept(note):
+        list(executor.train(*job))
+    return seen
+
+
+def test_a_dense_layers_gradient_is_never_stored():
+    makers = [
+        op for op, shapes in operations_of_one_step("mlp2", 5) if (5, 200, 200) in shapes and not op.is_view
+    ]
+    assert aten.baddbmm_.default in makers
+    assert all(op._schema.is_mutable for op in makers)
+
+
+def test_a_step_takes_as_many_operations_for_nine_clients_as_for_three():
+    few, many = ([op for op, _ in operations_of_one_step("cnn1", clients)] for clients in (3, 9))
+    assert few == many
+    assert few.count(aten.convolution.default) == 2
+
+
+@pytest.mark.parametrize("model", ["mlp2", "cnn1"])
+def test_a_replayed_step_has_the_bits_of_a_direct_one(model):
+    learner, data = set_up(MODELS[model]((1, 8, 8), 3), random_clients([13, 13, 6], (1, 8, 8)))
+    direct, replayed = (
+        next(
+            StackedExecutor(learner, data, local_work(4, 3), 3, patience).train(
+                learner.state(), np.arange(3), 1, 0.1
+            )
+        )
+        for patience in (1000, 0)
+    )
+    assert torch.equal(direct.weights, replayed.weights)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_clients_with_the_same_data_get_different_dropout_masks(stacked):
+    net = seeded(lambda: nn.Sequential(nn.Dropout(0.5), nn.Linear(64, 3)))
+    learner, data = set_up(net, random_clients([1], (64,)) * 2)
+    work = local_work(1, steps=1)
+    executor = (
+        StackedExecutor(learner, data, work, 2, 0) if stacked else ReferenceExecutor(learner, data, work)
+    )
+    start = learner.state()
+    # A weight moves exactly where its input was kept.
+    masks = [
+        tuple(row.tolist())
+        for round_number in (1, 2, 3)
+        for trained in executor.train(start, np.arange(2), round_number, 0.1)
+        for row in (trained.weights != start.weights)[:, :64]
+    ]
+    assert len(set(masks)) == 6
+    assert 0.4 < np.mean(masks) < 0.6
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.Dropout1d(0.3), nn.AlphaDropout(0.2)])
+def test_dropout_stacks_and_is_off_in_evaluation(layer):
+    data = random_clients([20, 20], (2, 3))
+    result = run(model=nn.Sequential(layer, nn.Flatten(), nn.Linear(6, 3)).double(), data=data, test=data[0])
+    assert result.summary["executor"] == "batched"
+    expected = F.cross_entropy(result.model.eval()(data[0][0]), data[0][1]).item()
+    assert result.summary["test_loss"] == pytest.approx(expected, abs=1e-12)
+
+
+@given(size=st.integers(1, 60), batch_size=st.integers(1, 70), epochs=st.integers(1, 3))
+def test_an_epoch_visits_each_row_once(size, batch_size, epochs):
+    span = range(7, 7 + size)
+    batches = [rows for block in local_work(batch_size, epochs).batches(1, 0, span) for rows in block]
+    assert len(batches) == epochs * -(-size // batch_size)
+    for epoch in np.concatenate(batches).reshape(epochs, size):
+        assert sorted(epoch) == list(span)
+
+
+@given(size=st.integers(1, 60), batch_size=st.integers(1, 70), steps=st.sampled_from([1, 5, 600]))
+def test_counted_steps_have_whole_batches_and_use_rows_evenly(size, batch_size, steps):
+    rows = np.concatenate(list(local_work(batch_size, steps=steps).batches(1, 0, range(size))))
+    assert rows.shape == (steps, min(size, batch_size))
+    assert np.ptp(np.bincount(rows.flatten(), minlength=size)) <= 1
+
+
+def test_rows_are_reshuffled_for_each_epoch_round_and_client():
+    orders = [
+        tuple(block.flatten())
+        for key in ((1, 0), (2, 0), (1, 1))
+        for block in local_work(10, epochs=2).batches(*key, range(30))
+        if block.size
+    ]
+    assert len(set(orders)) == 6
+
+
+@given(sizes=st.lists(st.integers(1, 40), min_size=1, max_size=8), batch_size=st.integers(1, 12))
+def test_stepping_abreast_gives_each_client_its_own_batches_in_order(sizes, batch_size):
+    work = local_work(batch_size, epochs=2)
+    plans = [list(work.batches(1, k, range(size))) for k, size in enumerate(sorted(sizes, reverse=True))]
+    taken = [[] for _ in sizes]
+    for blocks in zip(*plans, strict=True):
+        for first, rows in abreast(blocks):
+            for offset in range(rows.shape[1]):
+                taken[first + offset] += rows[:, offset].tolist()
+    assert taken == [[rows.tolist() for block in plan for rows in block] for plan in plans]
+
+
+def test_a_cohort_beyond_the_budget_is_chunked_and_the_size_recorded(monkeypatch):
+    job = {"model": "mlp2", "data": random_clients([4] * 12)}
+    assert run(**job).summary["chunk_size"] == 12
+    monkeypatch.setattr("widefed.engine.choice.CPU_CHUNK_BYTES", 1_000_000)
+    assert run(**job).summary["chunk_size"] == 4
