@@ -29,9 +29,10 @@ def measure(model, rounds, executor):
         whole = time.perf_counter() - began
     summary = result.summary
     print(
-        f"{model}, {summary['executor']} on {summary['device']}: {summary['test_accuracy']:.2%} after {rounds} rounds; "
-        f"training {summary['train_seconds']:.1f} s, median round {result.metrics['train_seconds'].median():.3f} s, "
-        f"whole run {whole:.1f} s, of which checkpoints {summary['checkpoint_seconds'] / whole:.1%}",
+        f"{model}, {summary['executor']} on {summary['device']}: {summary['test_accuracy']:.2%} after "
+        f"{rounds} rounds; training {summary['train_seconds']:.1f} s, median round "
+        f"{result.metrics['train_seconds'].median():.3f} s, whole run {whole:.1f} s, of which checkpoints "
+        f"{summary['checkpoint_seconds'] / whole:.1%}",
         flush=True,
     )
     return result
@@ -42,9 +43,8 @@ def main():
     speedup = reference["train_seconds"] / batched["train_seconds"]
     curve = measure("cnn1", 40, "auto").metrics
     passing = curve.loc[curve["test_accuracy"] > 0.98, "round"]
-    print(
-        f"mlp2 trains {speedup:.2f} times as fast as on the reference; cnn1 first passes 98% in round {passing.min()}"
-    )
+    print(f"mlp2 trains {speedup:.2f} times as fast as on the reference")
+    print(f"cnn1 first passes 98% in round {passing.min()}")
     return 0 if batched["test_accuracy"] >= 0.97 and speedup >= 3 and len(passing) else 1
 
 

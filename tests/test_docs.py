@@ -1,0 +1,54 @@
+"""The manual's examples run, and it names every setting and choice."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import widefed
+from widefed.algorithms.fedavg import ALGORITHMS
+from widefed.algorithms.optimizers import OPTIMIZERS
+from widefed.algorithms.schedules import SCHEDULES
+from widefed.data.named import NAMED_SETS
+from widefed.data.partitions import PARTITIONS
+from widefed.models.builtin import MODELS
+from widefed.runs.settings import Settings
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    path.name: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+}
+EXAMPLES = [
+    pytest.param(language, code, id=name)
+    for name, text in PAGES.items()
+    for language, code in re.findall(r"```(python|toml)\n(.*?)```", text, re.DOTALL)
+]
+CHOICES = {
+    "algorithm": ALGORITHMS,
+    "optimizer": OPTIMIZERS,
+    "lr_schedule": SCHEDULES,
+    "data": NAMED_SETS,
+    "partition": PARTITIONS,
+    "model": MODELS,
+}
+
+
+@pytest.mark.parametrize(("language", "code"), EXAMPLES)
+def test_examples_run_and_learn(language, code, tmp_path, monkeypatch, without_reports):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    if language == "toml":
+        Path("job.toml").write_text(code)
+        names["result"] = widefed.run("job.toml")
+    else:
+        exec(code, names)
+    losses = names["result"].metrics["train_loss"]
+    assert losses.iloc[-1] < losses.iloc[0]
+
+
+@pytest.mark.parametrize("setting", Settings.model_fields)
+def test_the_manual_and_the_help_name_every_setting_and_choice(setting):
+    assert f"`{setting}`" in PAGES["settings.md"]
+    for choice in CHOICES.get(setting, ()):
+        assert f"`{choice}" in PAGES["settings.md"]
+        assert choice in Settings.model_fields[setting].description
