@@ -39,10 +39,11 @@ def test_every_partition(partition, optimizer):
 
 
 @pytest.mark.parametrize("name", zoo.STACKABLE)
-def test_users_modules(name):
+def test_users_modules(name, capfd):
     build, shape = zoo.STACKABLE[name]
     data = random_clients([1, 31, 33, 16, 16], shape)
     assert_agrees_with_reference(model=seeded(build), data=data, batch_size=8, weight_decay=0.1)
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize(

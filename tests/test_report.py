@@ -10,6 +10,7 @@ import widefed
 from widefed.cli.app import execute
 from widefed.report import figures
 from widefed.runs import folder as files
+from widefed.runs.tables import METRICS_COLUMNS
 
 NAMES = [
     "<script>alert(1)</script>",
@@ -102,6 +103,10 @@ def test_an_unfinished_run_is_reported_as_such_without_its_torn_row(folder):
     [
         (files.SUMMARY, "{", "damaged"),
         (files.SUMMARY, '{"format": 2}', "format 2"),
+        (files.SUMMARY, '{"format": 1, "status": "finished"}', "damaged at 'rounds'"),
+        (files.CONFIG, "", "settings are missing"),
+        (files.METRICS, ",".join(METRICS_COLUMNS) + "\n" + ",".join("1" * 12), "rounds are missing"),
+        (files.LABELS, "client,label,examples\n7,0,1\n", "do not add up"),
         (files.METRICS, "", "damaged"),
         (files.METRICS, "round\n1\n", "no column 'train_loss'"),
         (files.CLIENTS, "client,examples,loss,accuracy\na,1,oops,1\n", "damaged"),

@@ -11,10 +11,10 @@ from torch.nn import functional as F
 
 from widefed.algorithms.optimizers import SGD
 from widefed.data.arrays import read_clients
+from widefed.engine.internals import Intercept, tensors_in
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.executor import StackedExecutor, abreast
-from widefed.engine.stacked.recording import Intercept, tensors_in
 from widefed.engine.work import LocalWork
 from widefed.models.builtin import MODELS
 

@@ -5,6 +5,8 @@ import random
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 
 class Functional(nn.Module):
@@ -47,7 +49,7 @@ class Layers(nn.Module):
         self.a, self.b, self.head = nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 3)
         self.register_buffer("memory", torch.ones(6))
         self.register_buffer("mask", torch.tensor([0, 0, 0, 0, 0, -torch.inf]), persistent=False)
-        self.calls = 0
+        self.calls, self.count, self.notes = 0, torch.zeros(()), {"calls": 0}
         self.wiring = wiring
 
     def forward(self, x):
@@ -83,6 +85,32 @@ def writes_into_slices(net, x):
 def counts_its_calls(net, x):
     net.calls += 1
     return net.a(x) * (2 if net.calls > 1000 else 1)
+
+
+def counts_in_a_tensor(net, x):
+    net.count = net.count + 1
+    return net.a(x) * (1 + (net.count > 1000))
+
+
+def counts_in_a_dict(net, x):
+    net.notes["calls"] += 1
+    return net.a(x) * (2 if net.notes["calls"] > 1000 else 1)
+
+
+def limits_its_weights(net, x):
+    net.a.weight.data = net.a.weight.data.clamp(-100, 100)
+    return net.a(x)
+
+
+def keeps_its_activations(net, x):
+    net.last = net.a(x)
+    return net.last
+
+
+def pruned():
+    net = Layers(lambda net, x: net.a(x))
+    prune.l1_unstructured(net.a, "weight", 0.5)
+    return net
 
 
 def branches_on_a_lone_row(net, x):
@@ -130,6 +158,10 @@ STACKABLE = {
     ),
     "lazy": (lambda: nn.Sequential(nn.LazyLinear(5), nn.LayerNorm(5), nn.SiLU(), nn.LazyLinear(3)), ROWS),
     "attention": (Attention, ROWS),
+    "pruned": (pruned, ROWS),
+    "activations kept": (lambda: Layers(keeps_its_activations), ROWS),
+    "recomputed": (lambda: Layers(lambda net, x: checkpoint(net.a, x, use_reentrant=False)), ROWS),
+    "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(6, 3)), ROWS),
     "tied": (tied, ROWS),
     "frozen": (frozen, ROWS),
     "reused and unused": (lambda: Layers(lambda net, x: net.a(net.a(x).tanh())), ROWS),
@@ -147,5 +179,16 @@ UNSTACKABLE = {
     "mask": (lambda net, x: net.a(x) + x[x > 0].sum(), "depend on the data"),
     "numpy": (lambda net, x: net.a(x) * float(x.detach().numpy().std()), "out of PyTorch"),
     "python chance": (lambda net, x: net.a(x) * (2 if random.random() < 0.001 else 1), "in Python"),
+    "tensor counter": (counts_in_a_tensor, "in Python"),
+    "dict counter": (counts_in_a_dict, "in Python"),
+    "max norm": (limits_its_weights, "own parameters"),
+    "recomputed dropout": (
+        lambda net, x: checkpoint(lambda x: F.dropout(net.a(x), 0.5, net.training), x, use_reentrant=False),
+        "rewinds",
+    ),
+    "fixed projection": (
+        lambda net, x: net.a(x) * torch.randn(6, generator=torch.Generator().manual_seed(0)),
+        "seeds",
+    ),
     "counter": (counts_its_calls, "in Python"),
 }

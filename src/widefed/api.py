@@ -125,7 +125,11 @@ def load(folder: PathLike, *, model: nn.Module | None = None) -> Result:
         trained = copy_model(model)
     trained.to(getattr(torch, result.settings["dtype"]))
     try:
-        trained.load_state_dict(safetensors.torch.load_file(folder / files.MODEL))
+        # A module's extra state need not be a tensor, and then the file cannot hold it.
+        extras = {
+            key: value for key, value in trained.state_dict().items() if not isinstance(value, torch.Tensor)
+        }
+        trained.load_state_dict(extras | safetensors.torch.load_file(folder / files.MODEL))
     except (OSError, safetensors.SafetensorError, RuntimeError) as error:
         raise InputError(f"Cannot load {folder / files.MODEL} into the model ({one_line(error)}).") from error
     return replace(result, model=trained)

@@ -34,5 +34,6 @@ def unknown(kind: str, given: str, known: Iterable[str]) -> InputError:
 
 def one_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in a message."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300].rstrip('.')}" if lines else type(error).__name__
+    lines = [line.strip() for line in str(error).strip().splitlines()]
+    text = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
+    return f"{type(error).__name__}: {text[:300].rstrip('.')}" if text else type(error).__name__

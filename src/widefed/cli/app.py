@@ -86,11 +86,15 @@ def _new_folder() -> Path:
 
 
 def _train(folder: Path, training: "Callable[[Observer], Result]") -> int:
+    from torch import OutOfMemoryError
+
     from widefed.progress import ProgressDisplay
 
     try:
         with ProgressDisplay(log=True) as display:
             result = training(display)
+    except OutOfMemoryError as error:
+        raise RunError("The GPU ran out of memory. Free some, or lower chunk_size or batch_size.") from error
     except Diverged as error:
         _complain(f"{error} Results so far: {folder / files.REPORT}")
         return FAILED

@@ -12,7 +12,7 @@ from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.check import check_against_reference
 from widefed.engine.stacked.executor import LARGEST_TRACED_ODD_BATCH, StackedExecutor
-from widefed.engine.stacked.recording import Unsupported
+from widefed.engine.stacked.graphs import Unsupported
 from widefed.engine.work import Executor, LocalWork
 from widefed.errors import one_line
 
@@ -76,6 +76,8 @@ def choose_executor(
         stacked.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
     except Unsupported as error:
         return Choice(reference, "reference", str(error), 1, fell_back=True)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
     except Exception as error:  # The reference has run this model, so the fault lies in stacking it.
         return Choice(reference, "reference", f"the model could not be stacked ({one_line(error)})", 1, True)
     reason = "the model's operations stack, and a trial matched the reference"

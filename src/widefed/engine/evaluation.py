@@ -1,5 +1,7 @@
 """Scoring a model on every holder's rows, in evaluation mode."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map_only
 
 from widefed.data.federation import Examples
 from widefed.engine.footprint import Footprint
-from widefed.engine.learner import Learner, Loss
+from widefed.engine.learner import Learner, Loss, ModelState
 
 BATCH_BYTES = {"cpu": 16 << 20, "cuda": 512 << 20}
+# Outputs beyond this are scored in blocks, whose mean losses are weighted by their rows.
+BLOCK_BYTES = 256 << 20
 # The target that PyTorch's classification losses skip.
 IGNORED_LABEL = -100
 
@@ -39,32 +42,62 @@ class Scores:
             return float(loss), float(self.right_answers.sum() / self.answers.sum())
 
 
-@torch.no_grad()
-def evaluate(learner: Learner, data: Examples, footprint: Footprint) -> Scores:
-    learner.module.eval()
-    sums = np.zeros((3, len(data.offsets) - 1))
-    batch_size = max(2, BATCH_BYTES[learner.device.type] // footprint.per_example)
-    first = 0
-    while first < len(data):
-        # A last row joins the batch before it: many models mishandle a batch of one.
-        last = len(data) if first + batch_size + 1 >= len(data) else first + batch_size
+class Evaluator:
+    """The loss sees all of a holder's outputs at once, so class weights and ignored labels count rightly."""
+
+    def __init__(self, learner: Learner, footprint: Footprint, data: Examples) -> None:
+        self._learner = learner
+        self._batch_size = max(2, BATCH_BYTES[learner.device.type] // footprint.per_example)
+        with torch.no_grad():
+            probes = {rows: learner.module.eval()(data.first_rows(rows)[0]) for rows in (2, 3)}
+        # Only a tensor with a row for each example can be joined across batches and cut between holders.
+        self._by_row = all(
+            isinstance(out, Tensor) and out.shape[:1] == (rows,) for rows, out in probes.items()
+        )
+        self._block_size = (
+            max(2, BLOCK_BYTES * 2 // max(1, probes[2].nbytes)) if self._by_row else self._batch_size
+        )
+
+    @torch.no_grad()
+    def score(self, model: ModelState, data: Examples) -> Scores:
+        self._learner.load(model)
+        self._learner.module.eval()
+        loss = self._learner.loss
+        sums = np.zeros((3, len(data.offsets) - 1))
+        for holder, outputs, targets in self._joined(data) if self._by_row else self._batch_by_batch(data):
+            sums[:, holder] += (
+                float(loss(outputs, targets)) * len(targets),
+                *_count_answers(outputs, targets, loss),
+            )
+        return Scores(data.sizes.astype(np.float64), *sums)
+
+    def _forward(self, data: Examples, rows: slice) -> Any:
         # The copy protects the data from a model that works in place.
-        outputs = learner.module(data.inputs[first:last].clone())
-        lowest, highest = np.searchsorted(data.offsets, [first, last - 1], side="right") - 1
-        for holder in range(lowest, highest + 1):
-            span = data.span(holder)
-            begin, end = max(span.start, first), min(span.stop, last)
-            if begin < end:
-                own = outputs if end - begin == last - first else _rows(outputs, begin - first, end - first)
-                targets = data.targets[begin:end].clone()
-                loss = float(learner.loss(own, targets))
-                sums[:, holder] += (loss * (end - begin), *_count_answers(own, targets, learner.loss))
-        first = last
-    return Scores(data.sizes.astype(np.float64), *sums)
+        return self._learner.module(data.inputs[rows].clone())
+
+    def _joined(self, data: Examples) -> Iterator[tuple[int, Tensor, Tensor]]:
+        for block in _cut(0, len(data), self._block_size):
+            outputs = torch.cat(
+                [self._forward(data, rows) for rows in _cut(block.start, block.stop, self._batch_size)]
+            )
+            targets = data.targets[block].clone()
+            bounds = np.clip(data.offsets, block.start, block.stop) - block.start
+            for holder in np.flatnonzero(np.diff(bounds)).tolist():
+                own = slice(bounds[holder], bounds[holder + 1])
+                yield holder, outputs[own], targets[own]
+
+    def _batch_by_batch(self, data: Examples) -> Iterator[tuple[int, Any, Tensor]]:
+        for holder, (first, last) in enumerate(itertools.pairwise(data.offsets.tolist())):
+            for rows in _cut(first, last, self._batch_size):
+                yield holder, self._forward(data, rows), data.targets[rows].clone()
 
 
-def _rows(outputs: Any, begin: int, end: int) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor[begin:end] if tensor.ndim else tensor, outputs)
+def _cut(first: int, last: int, size: int) -> Iterator[slice]:
+    """Runs of `size` rows. A lone last row joins the run before it: many models mishandle a batch of one."""
+    while first < last:
+        stop = last if first + size + 1 >= last else first + size
+        yield slice(first, stop)
+        first = stop
 
 
 def _count_answers(outputs: Any, targets: Tensor, loss: Loss) -> tuple[int, int]:

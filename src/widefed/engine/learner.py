@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from widefed.engine.internals import gradient_hooks
+
 Loss = Callable[[Any, Tensor], Tensor]
 
 
@@ -21,12 +23,12 @@ class ModelState:
 
 
 class Learner:
-    """`template` is never run, so it stays fit to copy whatever a forward pass leaves on `module`."""
+    """Training runs `module`. `template` stays as it was given, to make further copies from."""
 
     def __init__(self, template: nn.Module, loss: Loss) -> None:
         self.template = template
         self.loss = loss
-        self.module = copy.deepcopy(template)
+        self.module = copy_module(template)
         self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         self.buffer_names = [name for name, _ in self.module.named_buffers()]
         # Buffers outside the state_dict are caches, which a real client would not send.
@@ -46,11 +48,12 @@ class Learner:
     def converted(self, dtype: torch.dtype) -> Self:
         """An independent learner that starts from the template."""
         loss = copy.deepcopy(self.loss).to(dtype) if isinstance(self.loss, nn.Module) else self.loss
-        return type(self)(copy.deepcopy(self.template).to(dtype), loss)
+        return type(self)(copy_module(self.template).to(dtype), loss)
 
     def buffers(self) -> dict[str, Tensor]:
         """Looked up afresh, because a forward pass may replace a buffer rather than write into it."""
-        return {name: self.module.get_buffer(name) for name in self.buffer_names}
+        current = dict(self.module.named_buffers(remove_duplicate=False)) if self.buffer_names else {}
+        return {name: current[name] for name in self.buffer_names}
 
     def unflatten(self, weights: Tensor) -> list[Tensor]:
         """Views of flat `weights` in the parameters' shapes. Leading axes are kept."""
@@ -84,12 +87,26 @@ class Learner:
     def export(self, state: ModelState) -> nn.Module:
         """A copy of the user's module that holds `state`, and none of this class's hooks."""
         self.load(state)
-        exported = copy.deepcopy(self.template)
+        exported = copy_module(self.template)
         values = named_tensors(self.module)
         with torch.no_grad():
             for name, tensor in named_tensors(exported).items():
                 tensor.copy_(values[name])
         return exported
+
+
+def copy_module(module: nn.Module) -> nn.Module:
+    """A deep copy that keeps gradient hooks, and accepts the derived weights that pruning leaves behind."""
+    attributes = (value for layer in module.modules() for value in vars(layer).values())
+    derived = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
+    with torch.no_grad():  # A scripted module is copied by `clone`, which must not be recorded.
+        copied = copy.deepcopy(module, derived)
+    for original, parameter in zip(module.parameters(), copied.parameters(), strict=True):
+        if original.requires_grad and not parameter.requires_grad:
+            parameter.requires_grad_()
+        for hook in gradient_hooks(original):
+            parameter.register_hook(hook)
+    return copied
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:

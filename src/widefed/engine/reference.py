@@ -34,7 +34,7 @@ class ReferenceExecutor:
             for rows in torch.from_numpy(block).to(learner.device):
                 optimizer.zero_grad()
                 loss = learner.batch_loss(data.inputs[rows], data.targets[rows])
-                loss.backward()
+                loss.backward(inputs=learner.parameters)
                 optimizer.step()
                 loss_sum += loss.detach() * len(rows)
                 seen += len(rows)

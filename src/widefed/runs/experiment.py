@@ -1,7 +1,7 @@
 """Everything that a run needs, built from its settings and checked before the first round."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,16 @@ from torch import nn
 from widefed import memory
 from widefed.data.federation import Federation
 from widefed.engine.choice import Choice, choose_executor
-from widefed.engine.footprint import Footprint, measure_footprint
+from widefed.engine.evaluation import Evaluator
+from widefed.engine.footprint import measure_footprint
+from widefed.engine.internals import overridden
 from widefed.engine.learner import Learner, ModelState
 from widefed.errors import InputError
 from widefed.models.builtin import architecture
 from widefed.randomness import Purpose, private_globals, seed_globals
 from widefed.runs.losses import named_loss, own_loss, usual_loss
 from widefed.runs.observer import Observer
-from widefed.runs.preflight import materialise, preflight
+from widefed.runs.preflight import keeping_away_from, materialise, preflight
 from widefed.runs.recipe import Recipe, read_recipe
 from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, cohort_size
 from widefed.runs.sources import build_model, copy_model, load_federation
@@ -33,7 +35,7 @@ class Experiment:
     federation: Federation
     learner: Learner
     start: ModelState
-    footprint: Footprint
+    evaluator: Evaluator
     engine: Choice
     cohort_size: int
 
@@ -62,17 +64,16 @@ def find_device(settings: Settings) -> torch.device:
 @contextmanager
 def repeatable(device: torch.device, threads: int | None = None) -> Iterator[None]:
     """The process-wide state that a run's bits depend on. All of it is put back afterwards."""
-    threads_before = torch.get_num_threads()
-    # cuDNN would otherwise pick kernels by timing them, and round convolutions to TF32.
-    exact = torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False)
-    with private_globals(device), exact:
-        try:
-            if threads not in (None, threads_before):
-                torch.set_num_threads(threads)
-            yield
-        finally:
-            if torch.get_num_threads() != threads_before:
-                torch.set_num_threads(threads_before)
+    cudnn = torch.backends.cudnn
+    with private_globals(device), ExitStack() as undo:
+        if device.type == "cuda":  # cuDNN would otherwise pick kernels by timing them, and round to TF32.
+            undo.enter_context(overridden(cudnn, benchmark=False, deterministic=True))
+            for family in ("conv", "rnn"):
+                undo.enter_context(overridden(getattr(cudnn, family), fp32_precision="ieee"))
+        if threads is not None and threads != torch.get_num_threads():
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        yield
 
 
 def prepare(settings: Settings, objects: Mapping[str, Any], observer: Observer) -> Experiment:
@@ -102,12 +103,13 @@ def prepare(settings: Settings, objects: Mapping[str, Any], observer: Observer) 
     seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS)
     federation = _place(federation, device, dtype, real_inputs=template is None)
     template = (build_model(settings.model, federation) if template is None else template).to(device, dtype)
-    materialise(template, federation.train)
-    learner = Learner(template, loss)
-    if not learner.parameters:
-        raise InputError("The model has no parameters to train.")
-    start = learner.state()
-    preflight(learner, federation, recipe.work)
+    with keeping_away_from(objects.get("model")):
+        materialise(template, federation.train)
+        learner = Learner(template, loss)
+        if not learner.parameters:
+            raise InputError("The model has no parameters to train.")
+        start = learner.state()
+        preflight(learner, federation, recipe.work)
 
     footprint = measure_footprint(learner, federation.train, recipe.work.optimizer)
     engine = choose_executor(
@@ -123,7 +125,16 @@ def prepare(settings: Settings, objects: Mapping[str, Any], observer: Observer) 
     if engine.fell_back:
         observer.note(f"Training one client at a time, which is slower, because {engine.reason}.")
     settings = settings.changed(per_round=per_round, loss=loss_name, device=device.type, dtype=precision)
-    return Experiment(settings, recipe, federation, learner, start, footprint, engine, cohort)
+    return Experiment(
+        settings,
+        recipe,
+        federation,
+        learner,
+        start,
+        Evaluator(learner, footprint, federation.train),
+        engine,
+        cohort,
+    )
 
 
 def _require_objects(settings: Settings, objects: Mapping[str, Any]) -> None:

@@ -31,7 +31,13 @@ def named_loss(name: str) -> Loss:
 
 
 def own_loss(loss: object, device: torch.device, dtype: torch.dtype) -> Loss:
+    if getattr(loss, "keywords", {}).get("reduction", getattr(loss, "reduction", None)) == "sum":
+        raise InputError("The loss must return the mean over the batch, not the sum.")
     if isinstance(loss, nn.Module):
+        if any(parameter.requires_grad for parameter in loss.parameters()):
+            raise InputError(
+                "The loss has parameters, which would not be trained. Freeze them, or move them to the model."
+            )
         return copy.deepcopy(loss).to(device, dtype)
     if isinstance(loss, type) or not callable(loss):
         raise InputError(f"loss must be a function or an instance such as nn.MSELoss(), not {loss!r}.")

@@ -1,6 +1,9 @@
 """Trying the model, the loss and the data together, so that a misfit is named before training starts."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +11,8 @@ from torch.nn import functional as F
 
 from widefed.data.federation import Examples, Federation
 from widefed.engine.evaluation import IGNORED_LABEL
-from widefed.engine.learner import Learner
+from widefed.engine.internals import Intercept, mutates, storages_in
+from widefed.engine.learner import Learner, named_tensors
 from widefed.engine.work import LocalWork
 from widefed.errors import InputError, one_line
 
@@ -16,13 +20,33 @@ from widefed.errors import InputError, one_line
 BROADCAST_WARNING = "Using a target size"
 
 
+@contextmanager
+def keeping_away_from(original: object) -> Iterator[None]:
+    """Refuse, before it runs, any operation on the caller's own module: only its copies are trained."""
+    theirs = storages_in(named_tensors(original)) if isinstance(original, nn.Module) else set()
+
+    def guard(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if theirs & storages_in((args, kwargs)):
+            raise InputError(
+                "The model or the loss refers to your original module through a closure, but widefed trains "
+                "copies of it. Use methods in place of lambdas in the model, and have forward return "
+                "whatever the loss needs, such as a penalty."
+            )
+        return op(*args, **kwargs)
+
+    with Intercept(guard) if theirs else nullcontext():
+        yield
+
+
+@torch.no_grad()
 def materialise(template: nn.Module, data: Examples) -> None:
-    """Give lazy layers their shapes."""
-    if not any(nn.parameter.is_lazy(tensor) for tensor in (*template.parameters(), *template.buffers())):
-        return
+    """Run one batch, so that lazy layers and caches exist before copies are made, and are alike in all."""
     modes = {module: module.training for module in template.modules()}
-    with torch.no_grad():
-        _forward(template.eval(), data.first_rows(2)[0])
+    values = {name: t.clone() for name, t in named_tensors(template).items() if not nn.parameter.is_lazy(t)}
+    _forward(template.eval(), data.first_rows(2)[0])
+    for name, tensor in named_tensors(template).items():
+        if name in values and values[name].shape == tensor.shape:
+            tensor.copy_(values[name])
     for module, training in modes.items():
         module.training = training
 
@@ -49,6 +73,8 @@ def _check_parameters(learner: Learner) -> None:
 def _forward(module: nn.Module, inputs: Tensor) -> object:
     try:
         return module(inputs)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
             f"The model failed on a batch of shape {list(inputs.shape)} and type {inputs.dtype} "
@@ -80,7 +106,8 @@ def _check_labels(learner: Learner, federation: Federation, outputs: object) -> 
 @torch.enable_grad()
 def _try_a_step(learner: Learner, data: Examples, rows: int) -> None:
     inputs, targets = data.first_rows(rows)
-    outputs = _forward(learner.module.train(), inputs)
+    with _watching_state(learner):
+        outputs = _forward(learner.module.train(), inputs)
     shape = (
         f"of shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"in a {type(outputs).__name__}"
     )
@@ -89,9 +116,8 @@ def _try_a_step(learner: Learner, data: Examples, rows: int) -> None:
         warnings.filterwarnings("error" if rows > 1 else "ignore", BROADCAST_WARNING)
         try:
             loss = learner.loss(outputs, targets)
-            one_number = isinstance(loss, Tensor) and loss.numel() == 1
-            if one_number:
-                torch.autograd.grad(loss, learner.parameters, allow_unused=True)
+        except InputError:
+            raise
         except Exception as error:
             if str(error).startswith(BROADCAST_WARNING):
                 raise InputError(
@@ -99,5 +125,39 @@ def _try_a_step(learner: Learner, data: Examples, rows: int) -> None:
                     "targets. Give them the same shape."
                 ) from None
             raise InputError(f"The loss failed on {pairing} ({one_line(error)}).") from error
-    if not one_number or getattr(learner.loss, "reduction", None) == "sum":
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise InputError("The loss must return one number as a tensor: the mean over the batch.")
+    try:
+        torch.autograd.grad(loss, learner.parameters, allow_unused=True)
+    except RuntimeError as error:
+        raise InputError(f"The backward pass failed for {pairing} ({one_line(error)}).") from error
+
+
+@contextmanager
+def _watching_state(learner: Learner) -> Iterator[None]:
+    """Refuse changes to the module that could be neither reset for each client nor averaged."""
+
+    def frozen() -> set[Any]:
+        return storages_in([p for p in learner.module.parameters() if not p.requires_grad])
+
+    def shapes() -> dict[str, torch.Size]:
+        return {name: tensor.shape for name, tensor in named_tensors(learner.module).items()}
+
+    def note(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        written.update(storages_in(args[0]) if mutates(op) else ())
+        return op(*args, **kwargs)
+
+    written: set[Any] = set()
+    frozen_before, shapes_before = frozen(), shapes()
+    with Intercept(note) if frozen_before else nullcontext():
+        yield
+    if frozen() != frozen_before - written:
+        raise InputError(
+            "The model changes a frozen parameter in its forward pass. Register it as a buffer instead."
+        )
+    for name, shape in shapes().items():
+        if shapes_before.get(name) != shape:
+            raise InputError(
+                f"The model creates or resizes {name!r} as it trains, so it cannot be averaged. "
+                "Give it a fixed shape, or keep a cache in a plain attribute."
+            )

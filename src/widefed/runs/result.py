@@ -4,9 +4,10 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
+from pydantic import BaseModel, ValidationError
 
 from widefed.errors import InputError, one_line
 from widefed.runs import folder as files
@@ -16,7 +17,24 @@ from widefed.runs.tables import METRICS_COLUMNS, REMEDY, read_csv
 if TYPE_CHECKING:
     from torch import nn
 
-SUMMARY_KEYS = ("status", "rounds", "parameters", "clients", "executor", "executor_reason", "versions")
+# A config.toml without these is not one that a run wrote.
+RESOLVED_SETTINGS = ("clients", "per_round", "batch_size", "lr", "dtype")
+
+
+class _SummaryKeys(BaseModel):
+    """What readers rely on in summary.json."""
+
+    status: Literal["unfinished", "finished", "diverged"]
+    rounds: int
+    parameters: int
+    clients: int
+    examples: int
+    input_shape: list[int]
+    outputs: int
+    executor: str
+    executor_reason: str
+    versions: dict[str, str]
+    failure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,28 +55,33 @@ def read_result(folder: Path) -> Result:
     files.require_run(folder)
     summary = _read_summary(folder / files.SUMMARY)
     ended = summary["status"] != "unfinished"
-    labels = folder / files.LABELS
-    return Result(
-        settings=as_table(read_config(folder / files.CONFIG)),
-        summary=summary,
-        metrics=read_csv(folder / files.METRICS, METRICS_COLUMNS),
-        clients=read_csv(folder / files.CLIENTS, ["client", "examples", "loss", "accuracy"])
-        if ended
-        else None,
-        labels=read_csv(labels, ["client", "label", "examples"]) if labels.exists() else None,
-        model=None,
-        folder=folder,
-    )
+    settings = as_table(read_config(folder / files.CONFIG))
+    if not settings.keys() >= set(RESOLVED_SETTINGS):
+        raise InputError(f"{folder / files.CONFIG} is damaged: settings are missing. Delete it. {REMEDY}")
+    metrics = read_csv(folder / files.METRICS, METRICS_COLUMNS, growing=not ended)
+    if metrics["round"].tolist() != list(range(1, 1 + (summary["rounds"] if ended else len(metrics)))):
+        raise InputError(f"{folder / files.METRICS} is damaged: rounds are missing or out of order. {REMEDY}")
+    clients = labels = None
+    if ended:
+        clients = read_csv(folder / files.CLIENTS, ["client", "examples", "loss", "accuracy"])
+        if len(clients) != summary["clients"]:
+            raise InputError(f"{folder / files.CLIENTS} should list {summary['clients']:,} clients. {REMEDY}")
+    if (folder / files.LABELS).exists():
+        labels = read_csv(folder / files.LABELS, ["client", "label", "examples"])
+        if labels["examples"].sum() != summary["examples"]:
+            raise InputError(f"{folder / files.LABELS} is damaged: its counts do not add up. {REMEDY}")
+    return Result(settings, summary, metrics, clients, labels, None, folder)
 
 
 def _read_summary(path: Path) -> dict[str, Any]:
     try:
         summary = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
+        version = summary["format"]
+    except (OSError, ValueError, TypeError, KeyError) as error:
         raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {REMEDY}") from None
-    if "format" in summary:
-        files.require_format(summary["format"], path)
-    for key in ("format", *SUMMARY_KEYS):
-        if key not in summary:
-            raise InputError(f"{path} has no {key!r}. {REMEDY}")
+    files.require_format(version, path)
+    try:
+        _SummaryKeys.model_validate(summary, strict=True)
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged at {error.errors()[0]['loc'][0]!r}. {REMEDY}") from None
     return summary

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from widefed.data.federation import Examples, Federation
-from widefed.engine.evaluation import Scores, evaluate
+from widefed.engine.evaluation import Scores
 from widefed.engine.learner import ModelState
 from widefed.randomness import Purpose, seed_globals
 from widefed.runs.experiment import Experiment
@@ -21,9 +21,8 @@ HELD_OUT_SCORES = ("test_loss", "test_accuracy", "validation_loss", "validation_
 
 
 def _score(experiment: Experiment, model: ModelState, data: Examples) -> Scores:
-    experiment.learner.load(model)
     seed_globals(experiment.learner.device, experiment.settings.seed, Purpose.EVALUATION)
-    return evaluate(experiment.learner, data, experiment.footprint)
+    return experiment.evaluator.score(model, data)
 
 
 def held_out_scores(experiment: Experiment, model: ModelState) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """The data and the first model of a run, from names or from the caller's own objects."""
 
-import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,6 +13,8 @@ from widefed.data.arrays import is_one_set, read_clients, read_one_set, require_
 from widefed.data.federation import Examples, Federation
 from widefed.data.named import named_set
 from widefed.data.partitions import PARTITIONS
+from widefed.engine.internals import has_accumulation_hooks
+from widefed.engine.learner import copy_module
 from widefed.errors import InputError, one_line
 from widefed.models.builtin import architecture
 from widefed.parts import parse_part
@@ -98,7 +99,11 @@ def copy_model(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise InputError(f"model must be a built-in model's name or an nn.Module instance, not {given}.")
+    if any(has_accumulation_hooks(parameter) for parameter in model.parameters()):
+        raise InputError(
+            "Hooks that run after a gradient is accumulated are not supported. Use register_hook."
+        )
     try:
-        return copy.deepcopy(model)
+        return copy_module(model)
     except (RuntimeError, TypeError) as error:
         raise InputError(f"The model cannot be copied ({one_line(error)}).") from error

@@ -45,16 +45,17 @@ def to_csv(frame: pd.DataFrame) -> str:
     return frame.assign(**texts).to_csv(index=False, lineterminator="\r\n" if texts else "\n")
 
 
-def read_csv(path: Path, required: Sequence[str]) -> pd.DataFrame:
-    """Read back what `to_csv` wrote. A last line without its end is one that a live run is still writing."""
+def read_csv(path: Path, required: Sequence[str], growing: bool = False) -> pd.DataFrame:
+    """Read back what `to_csv` wrote. A `growing` file's last line may still be half written."""
     try:
         text = path.read_bytes().decode("utf-8-sig")
         frame = pd.read_csv(
-            io.StringIO(text[: text.rfind("\n") + 1]),
+            io.StringIO(text[: text.rfind("\n") + 1] if growing else text),
             dtype=dict.fromkeys(TEXT_COLUMNS, str),
             keep_default_na=False,
             na_values=[""],
         )
+        frame = frame.dropna(how="all").reset_index(drop=True)
         for column in frame.columns:
             cells = frame[column]
             frame[column] = (
@@ -65,4 +66,6 @@ def read_csv(path: Path, required: Sequence[str]) -> pd.DataFrame:
     for column in required:
         if column not in frame:
             raise InputError(f"{path} has no column {column!r}. {REMEDY}")
+        if column in (*COUNTS, "examples") and frame[column].isna().any():
+            raise InputError(f"{path} is damaged: column {column!r} has gaps. {REMEDY}")
     return frame

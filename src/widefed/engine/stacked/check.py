@@ -10,10 +10,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widefed.algorithms.optimizers import SGD
 from widefed.data.federation import Examples, offsets_of
+from widefed.engine.internals import Intercept
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.executor import StackedExecutor
-from widefed.engine.stacked.recording import Intercept, Unsupported
+from widefed.engine.stacked.graphs import Unsupported
 from widefed.engine.work import LocalWork, Trained
 
 aten = torch.ops.aten

@@ -123,6 +123,8 @@ class StackedExecutor:
         if batch_size not in self._graphs:
             try:
                 self.trace(batch_size)
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
             except Exception:  # The model takes another branch at this size.
                 self._graphs[batch_size] = None
         return self._graphs[batch_size]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from widefed.engine.stacked.recording import Values, evaluate, is_random, run_graph
+from widefed.engine.internals import is_random, quiet_vmap
+from widefed.engine.stacked.graphs import Values, evaluate, run_graph
 from widefed.engine.stacked.rewrites import product
 from widefed.engine.stacked.rules import RULES
 
@@ -36,7 +37,8 @@ class StackedGraph:
     def __call__(self, inputs: Sequence[Tensor]) -> list[Any]:
         """The graph's results, each with a client axis, from inputs that each have one."""
         clients = len(inputs[0])
-        results = run_graph(self._graph, inputs, lambda node, values: self._call(node, values, clients))
+        with quiet_vmap():
+            results = run_graph(self._graph, inputs, lambda node, values: self._call(node, values, clients))
         sources: Any = self._graph.output_node().args[0]
         return [
             source and self._stack(source, result, clients)

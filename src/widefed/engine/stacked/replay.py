@@ -56,9 +56,15 @@ class _CudaGraphs:
     def capture(self, step: Step) -> Step:
         graph = torch.cuda.CUDAGraph()
         pool = None if self._first is None else self._first.pool()
-        # The outer context restores the stream even when a failed capture's own exit does not.
-        with torch.cuda.stream(self._stream), torch.cuda.graph(graph, pool, self._stream):
+        try:
+            # The outer context restores the stream even when a failed capture's own exit does not.
+            with torch.cuda.stream(self._stream), torch.cuda.graph(graph, pool, self._stream):
+                step()
+        except (
+            RuntimeError
+        ):  # An operation cannot be captured. Nothing has run, and the plain step still can.
             step()
+            return step
         self._first = self._first or graph
         graph.replay()  # Capturing records kernels without running them.
         return graph.replay

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from widefed.algorithms.optimizers import Product
-from widefed.engine.stacked.recording import Unsupported, mutates
+from widefed.engine.internals import mutates
+from widefed.engine.stacked.graphs import Unsupported
 
 aten = torch.ops.aten
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widefed.engine.stacked.recording import Intercept, Unsupported, mutates, storage_of, tensors_in
+from widefed.engine.internals import Intercept, mutates, storage_of, tensors_in
+from widefed.engine.stacked.graphs import Unsupported
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 

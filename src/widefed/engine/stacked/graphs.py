@@ -1,4 +1,4 @@
-"""Watching PyTorch's operations as they run. This is the one module that leans on its internals.
+"""Recording a function's operations as a graph, and running such a graph.
 
 `make_fx` builds the same graph, but takes so much longer that a graph for each batch size would not pay.
 """
@@ -11,45 +11,17 @@ import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
+
+from widefed.engine.internals import Intercept, is_random, mutates, storage_of, tensors_in
 
 aten = torch.ops.aten
 
-# Called in place of each operation, with its arguments. It runs the operation and returns the result.
-Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 Values = dict[fx.Node, Any]
 
 
 class Unsupported(Exception):
     """The stacked path cannot serve this model. The message completes "because …"."""
-
-
-class Intercept(TorchDispatchMode):
-    def __init__(self, handler: Handler) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._handler = handler
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handler(func, args, kwargs or {})
-
-
-def tensors_in(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-
-
-def storage_of(tensor: Tensor) -> StorageWeakRef:
-    """A key that tensors share exactly when they share memory. It does not keep that memory alive."""
-    return StorageWeakRef(tensor.untyped_storage())
-
-
-def mutates(op: Any) -> bool:
-    return hasattr(op, "_schema") and bool(op._schema.is_mutable)
-
-
-def is_random(op: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def constant(tensor: Tensor) -> Tensor:
@@ -72,6 +44,8 @@ class _GraphBuilder:
         self._nodes = WeakIdKeyDictionary()
         self._varying: set[StorageWeakRef] = set()
         self._constant: set[StorageWeakRef] = set()
+        self._device = inputs[0].device
+        self._generators = self._generator_states()
         for position, tensor in enumerate(inputs):
             self._bind(tensor, self.graph.placeholder(f"input_{position}"))
 
@@ -96,9 +70,24 @@ class _GraphBuilder:
         node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self.node_for)
         if mutates(op) and any(storage_of(tensor) in self._constant for tensor in tensors_in(args[0])):
             raise Unsupported("the model changes a tensor that is neither a buffer nor trained")
+        if is_random(op):
+            self.require_one_stream(
+                own_generator=any(isinstance(v, torch.Generator) for v in (*args, *kwargs.values()))
+            )
         result = op(*args, **kwargs)
+        if is_random(op):
+            self._generators = self._generator_states()
         self._bind(result, self.graph.call_function(op, tuple(node_args), dict(node_kwargs)))
         return result
+
+    def require_one_stream(self, own_generator: bool = False) -> None:
+        """A graph draws afresh at each random operation, so the model must not seed or rewind a generator."""
+        if own_generator or not all(map(torch.equal, self._generators, self._generator_states())):
+            raise Unsupported("the model seeds or rewinds a random number generator")
+
+    def _generator_states(self) -> list[Tensor]:
+        on_gpu = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
+        return [torch.get_rng_state(), *on_gpu]
 
     def _bind(self, value: Any, node: fx.Node) -> None:
         if isinstance(value, Tensor):
@@ -121,6 +110,7 @@ def record_graph(function: Callable[..., Sequence[Tensor | None]], inputs: Seque
     builder = _GraphBuilder(inputs)
     with _RefuseExports(), Intercept(builder.handle):
         results = function(*inputs)
+    builder.require_one_stream()
     builder.graph.output([builder.node_for(result) for result in results])
     return builder.graph
 

@@ -1,0 +1,77 @@
+"""The few things that widefed needs from below PyTorch's public surface, kept in one place."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+# Called in place of each operation, with its arguments. It runs the operation and returns the result.
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Intercept(TorchDispatchMode):
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handler = handler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(func, args, kwargs or {})
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def storage_of(tensor: Tensor) -> StorageWeakRef:
+    """A key that tensors share exactly when they share memory. It does not keep that memory alive."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def storages_in(values: Any) -> set[StorageWeakRef]:
+    dense = (t for t in tensors_in(values) if not torch.nn.parameter.is_lazy(t) and t.layout == torch.strided)
+    return {storage_of(tensor) for tensor in dense}
+
+
+def mutates(op: Any) -> bool:
+    return hasattr(op, "_schema") and bool(op._schema.is_mutable)
+
+
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Where `vmap` has to loop it prints to stderr, past Python's warning filters."""
+    switch = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
+
+
+@contextmanager
+def overridden(backend: Any, **values: Any) -> Iterator[None]:
+    """Set a backend's switches for a while. `cudnn.flags` raises once `fp32_precision` has been used."""
+    before = {name: getattr(backend, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(backend, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(backend, name, value)
