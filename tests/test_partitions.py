@@ -5,7 +5,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from widefed import InputError
-from widefed.data.federation import Examples, Federation
+from widefed.data.federation import Examples, Federation, Source
 from widefed.data.partitions import IID, Dirichlet, Shards, Unbalanced
 
 SORTED_LABELS = np.repeat(np.arange(10), 600)
@@ -81,18 +81,17 @@ def test_unbalanced_sizes_span_the_ratio(ratio):
 
 def test_impossible_requests_are_refused():
     rng = np.random.default_rng(0)
-    pool = Examples.pooled(torch.zeros(100, 1), torch.zeros(100).long())
+    pool = Examples.in_order(torch.zeros(100, 1), torch.zeros(100).long())
     with pytest.raises(InputError, match="at least 110 rows for 11 clients, and the data have 100"):
         Dirichlet(minimum=10).split(pool, 11, rng)
     with pytest.raises(InputError, match="class label"):
-        Shards().split(Examples.pooled(torch.zeros(100, 1), torch.zeros(100)), 2, rng)
+        Shards().split(Examples.in_order(torch.zeros(100, 1), torch.zeros(100)), 2, rng)
 
 
 def test_validation_rows_stay_with_their_client_and_leave_it_something_to_train_on():
     rows = torch.arange(21)
-    split = Federation(["a", "b", "c"], Examples(rows, rows, np.array([0, 1, 1, 21]))).hold_out(
-        0.9, np.random.default_rng(0)
-    )
+    train = Examples.in_order(rows, rows, [1, 0, 20])
+    split = Federation(Source(train), ["a", "b", "c"], train).hold_out(0.9, np.random.default_rng(0))
     assert split.train.sizes.tolist() == [1, 0, 2]
     assert split.validation.sizes.tolist() == [0, 0, 18]
-    assert sorted(torch.cat([split.train.inputs[1:], split.validation.inputs]).tolist()) == list(range(1, 21))
+    assert sorted([*split.train.held_by(2), *split.validation.held_by(2)]) == list(range(1, 21))

@@ -129,8 +129,8 @@ def test_an_interrupt_keeps_every_finished_round(tmp_path):
 
 
 def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("widefed.runs.journal.SHORTEST_INTERVAL_SECONDS", 0)
-    monkeypatch.setattr("widefed.runs.journal.WORK_PER_CHECKPOINT", 0)
+    monkeypatch.setattr("widefed.runs.loop.SHORTEST_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr("widefed.runs.loop.WORK_PER_CHECKPOINT", 0)
     job = {**JOB, "rounds": 4, "model": "linear", "executor": "reference"}
     straight = run(**job)
     for room in itertools.count():
@@ -171,7 +171,7 @@ def wait_for_rounds(process, folder, rounds):
 def test_a_real_process_is_killed_terminated_and_interrupted_and_shuts_others_out(tmp_path):
     # Checkpoints follow every round here, so that a kill is likely to land in one.
     program = (
-        "import signal, widefed.runs.journal as j; j.SHORTEST_INTERVAL_SECONDS = j.WORK_PER_CHECKPOINT = 0; "
+        "import signal, widefed.runs.loop as j; j.SHORTEST_INTERVAL_SECONDS = j.WORK_PER_CHECKPOINT = 0; "
         "signal.signal(signal.SIGINT, signal.default_int_handler); import widefed.cli.app as a; a.main()"
     )
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in JOB.items()]

@@ -15,14 +15,25 @@ from widefed.engine.internals import Intercept, tensors_in
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.executor import StackedExecutor, abreast
-from widefed.engine.work import LocalWork
+from widefed.engine.stacked.stack import Stack
+from widefed.engine.work import Assignment, LocalWork
 from widefed.models.builtin import MODELS
 
 aten = torch.ops.aten
 
 
 def local_work(batch_size, epochs=None, steps=None):
-    return LocalWork(SGD(), 0.0, batch_size, epochs, steps, seed=0)
+    return LocalWork(SGD(), batch_size, epochs, steps)
+
+
+def stacked_executor(learner, data, work, steps_before_capture):
+    return StackedExecutor(
+        Stack(learner, data, work, len(data.sizes), work.batch_size, steps_before_capture), work
+    )
+
+
+def everyone(start, data, round_number=1):
+    return [Assignment(start, data, np.arange(len(data.sizes)), 0, round_number, 0.1, 0.0)]
 
 
 def set_up(net, clients):
@@ -31,9 +42,9 @@ def set_up(net, clients):
 
 def operations_of_one_step(model, clients):
     learner, data = set_up(MODELS[model]((1, 8, 8), 3), random_clients([4] * clients, (1, 8, 8)))
-    executor = StackedExecutor(learner, data, local_work(4, steps=1), clients, steps_before_capture=0)
-    job = learner.state(), np.arange(clients), 1, 0.1
-    list(executor.train(*job))
+    executor = stacked_executor(learner, data, local_work(4, steps=1), 0)
+    job = everyone(learner.state(), data)
+    list(executor.train(job))
     seen = []
 
     def note(op, args, kwargs):
@@ -42,7 +53,7 @@ def operations_of_one_step(model, clients):
         return result
 
     with Intercept(note):
-        list(executor.train(*job))
+        list(executor.train(job))
     return seen
 
 
@@ -63,13 +74,9 @@ def test_a_step_takes_as_many_operations_for_nine_clients_as_for_three():
 @pytest.mark.parametrize("model", ["mlp2", "cnn1"])
 def test_a_replayed_step_has_the_bits_of_a_direct_one(model):
     learner, data = set_up(MODELS[model]((1, 8, 8), 3), random_clients([13, 13, 6], (1, 8, 8)))
+    job = everyone(learner.state(), data)
     direct, replayed = (
-        next(
-            StackedExecutor(learner, data, local_work(4, 3), 3, patience).train(
-                learner.state(), np.arange(3), 1, 0.1
-            )
-        )
-        for patience in (1000, 0)
+        next(stacked_executor(learner, data, local_work(4, 3), patience).train(job)) for patience in (1000, 0)
     )
     assert torch.equal(direct.weights, replayed.weights)
 
@@ -79,15 +86,13 @@ def test_clients_with_the_same_data_get_different_dropout_masks(stacked):
     net = seeded(lambda: nn.Sequential(nn.Dropout(0.5), nn.Linear(64, 3)))
     learner, data = set_up(net, random_clients([1], (64,)) * 2)
     work = local_work(1, steps=1)
-    executor = (
-        StackedExecutor(learner, data, work, 2, 0) if stacked else ReferenceExecutor(learner, data, work)
-    )
+    executor = stacked_executor(learner, data, work, 0) if stacked else ReferenceExecutor(learner, work)
     start = learner.state()
     # A weight moves exactly where its input was kept.
     masks = [
         tuple(row.tolist())
         for round_number in (1, 2, 3)
-        for trained in executor.train(start, np.arange(2), round_number, 0.1)
+        for trained in executor.train(everyone(start, data, round_number))
         for row in (trained.weights != start.weights)[:, :64]
     ]
     assert len(set(masks)) == 6
@@ -105,8 +110,8 @@ def test_dropout_stacks_and_is_off_in_evaluation(layer):
 
 @given(size=st.integers(1, 60), batch_size=st.integers(1, 70), epochs=st.integers(1, 3))
 def test_an_epoch_visits_each_row_once(size, batch_size, epochs):
-    span = range(7, 7 + size)
-    batches = [rows for block in local_work(batch_size, epochs).batches(1, 0, span) for rows in block]
+    span = np.arange(7, 7 + size)
+    batches = [rows for block in local_work(batch_size, epochs).batches(span, 0, 1, 0) for rows in block]
     assert len(batches) == epochs * -(-size // batch_size)
     for epoch in np.concatenate(batches).reshape(epochs, size):
         assert sorted(epoch) == list(span)
@@ -114,7 +119,7 @@ def test_an_epoch_visits_each_row_once(size, batch_size, epochs):
 
 @given(size=st.integers(1, 60), batch_size=st.integers(1, 70), steps=st.sampled_from([1, 5, 600]))
 def test_counted_steps_have_whole_batches_and_use_rows_evenly(size, batch_size, steps):
-    rows = np.concatenate(list(local_work(batch_size, steps=steps).batches(1, 0, range(size))))
+    rows = np.concatenate(list(local_work(batch_size, steps=steps).batches(np.arange(size), 0, 1, 0)))
     assert rows.shape == (steps, min(size, batch_size))
     assert np.ptp(np.bincount(rows.flatten(), minlength=size)) <= 1
 
@@ -123,7 +128,7 @@ def test_rows_are_reshuffled_for_each_epoch_round_and_client():
     orders = [
         tuple(block.flatten())
         for key in ((1, 0), (2, 0), (1, 1))
-        for block in local_work(10, epochs=2).batches(*key, range(30))
+        for block in local_work(10, epochs=2).batches(np.arange(30), 0, *key)
         if block.size
     ]
     assert len(set(orders)) == 6
@@ -132,7 +137,9 @@ def test_rows_are_reshuffled_for_each_epoch_round_and_client():
 @given(sizes=st.lists(st.integers(1, 40), min_size=1, max_size=8), batch_size=st.integers(1, 12))
 def test_stepping_abreast_gives_each_client_its_own_batches_in_order(sizes, batch_size):
     work = local_work(batch_size, epochs=2)
-    plans = [list(work.batches(1, k, range(size))) for k, size in enumerate(sorted(sizes, reverse=True))]
+    plans = [
+        list(work.batches(np.arange(size), 0, 1, k)) for k, size in enumerate(sorted(sizes, reverse=True))
+    ]
     taken = [[] for _ in sizes]
     for blocks in zip(*plans, strict=True):
         for first, rows in abreast(blocks):

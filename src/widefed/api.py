@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,19 +11,20 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from widefed.errors import Diverged, InputError, RunError, one_line
+from widefed.engine.choice import Engine
+from widefed.errors import Diverged, InputError, one_line
 from widefed.models.builtin import architecture
 from widefed.progress import ProgressDisplay
 from widefed.runs import folder as files
-from widefed.runs.checkpoint import read_checkpoint
+from widefed.runs.checkpoint import Checkpoint, read_checkpoint
 from widefed.runs.config import read_config
-from widefed.runs.experiment import find_device, prepare, repeatable
-from widefed.runs.journal import Journal
+from widefed.runs.experiment import Experiment, engine_for, find_device, prepare, repeatable
+from widefed.runs.loop import train_together
 from widefed.runs.observer import Observer
 from widefed.runs.result import Result, read_result
-from widefed.runs.resuming import restore, settings_to_resume
+from widefed.runs.resuming import settings_to_resume
 from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS, read_settings
-from widefed.runs.sources import copy_model
+from widefed.runs.sources import Sources, copy_model
 from widefed.runs.training import Training
 
 PathLike = str | os.PathLike[str]
@@ -66,13 +67,13 @@ def run(
     if folder:
         files.require_unused(folder)
     with _watching(progress) as observer, repeatable(find_device(checked)):
-        experiment = prepare(checked, objects, observer)
+        experiment = prepare(checked, objects, Sources(objects, observer))
+        engine = engine_for([experiment], observer)
         if folder is None:
-            return _unless_diverged(Training(experiment, experiment.start, [], None, observer).run())
+            return _train(experiment, engine, observer, None, None)
         with files.sole_writer(folder):
             files.require_unused(folder)  # Another process may have taken it in the meantime.
-            journal = Journal(folder, experiment)
-            return _train_in(folder, Training(experiment, experiment.start, [], journal, observer))
+            return _train(experiment, engine, observer, folder, None)
 
 
 def resume(
@@ -98,13 +99,9 @@ def resume(
     with files.sole_writer(folder), _watching(progress) as observer:
         checkpoint = read_checkpoint(folder / files.CHECKPOINT)
         settings = settings_to_resume(folder, checkpoint, objects, {"rounds": rounds, "device": device})
-        # Sums are split among threads, so the same bits need the same number of them.
-        threads = checkpoint.threads if checkpoint.threads <= (os.cpu_count() or 1) else None
-        with repeatable(find_device(settings), threads):
-            experiment = prepare(settings, objects, observer)
-            journal = Journal(folder, experiment)
-            state = restore(experiment, checkpoint, journal.fingerprint)
-            return _train_in(folder, Training(experiment, state, checkpoint.history, journal, observer))
+        with repeatable(find_device(settings), checkpoint.threads):
+            experiment = prepare(settings, objects, Sources(objects, observer))
+            return _train(experiment, engine_for([experiment], observer), observer, folder, checkpoint)
 
 
 def load(folder: PathLike, *, model: nn.Module | None = None) -> Result:
@@ -151,25 +148,23 @@ def _watching(progress: bool | Observer) -> Iterator[Observer]:
         yield Observer()
 
 
-def _train_in(folder: Path, training: Training) -> Result:
-    from widefed.report.page import write_report  # Plotting is slow to import, and only a folder needs it.
+def _train(
+    experiment: Experiment,
+    engine: Engine,
+    observer: Observer,
+    folder: Path | None,
+    checkpoint: Checkpoint | None,
+) -> Result:
+    training = Training(experiment, engine, folder, checkpoint)
+    observer.started(experiment.describe(engine), training.rounds_done, experiment.settings.rounds)
+    with files.explaining_write_errors(folder) if folder else nullcontext():
+        (result,) = train_together([training], engine, observer)
+        if folder:
+            from widefed.report.page import write_report  # Plotting is slow to import.
 
-    try:
-        result = training.run()
-        write_report([result], folder / files.REPORT)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        remedy = "resume the run" if files.holds_a_run(folder) else "start the run again"
-        raise RunError(
-            f"Cannot write to {folder}: {error.strerror}. Once that is put right, {remedy}."
-        ) from error
-    return _unless_diverged(result)
-
-
-def _unless_diverged(result: Result) -> Result:
-    if result.summary["status"] == "diverged":
-        error = Diverged(result.summary["failure"])
+            write_report([result], folder / files.REPORT)
+    if training.failure:
+        error = Diverged(training.failure)
         error.result = result
         raise error
     return result

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from widefed import memory
-from widefed.data.federation import Examples, offsets_of
+from widefed.data.federation import Examples
 from widefed.errors import InputError, one_line
 
 Pair = tuple[Tensor, Tensor]
@@ -114,4 +114,4 @@ def _join(pairs: list[Pair]) -> Examples:
     _require_room(sum(inputs.nbytes + targets.nbytes for inputs, targets in filled))
 
     inputs, targets = (torch.cat(tensors) for tensors in zip(*filled, strict=True))
-    return Examples(inputs, targets, offsets_of([len(pair[0]) for pair in pairs]))
+    return Examples.in_order(inputs, targets, [len(pair[0]) for pair in pairs])

@@ -1,8 +1,11 @@
-"""Every client's rows, concatenated once, with offsets that say who holds which."""
+"""All clients' examples, held once, with row numbers that say who holds which."""
 
 import hashlib
+import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -19,36 +22,61 @@ def offsets_of(sizes: Sequence[int] | Indices) -> Indices:
 
 @dataclass(frozen=True)
 class Examples:
-    """Inputs and targets. Holder k has the rows from `offsets[k]` up to `offsets[k + 1]`."""
+    """A pool of inputs and targets, and who holds which: holder k has `rows[offsets[k]:offsets[k + 1]]`.
+
+    Dealing rows out copies no data, so the runs of a sweep share one pool.
+    """
 
     inputs: Tensor
     targets: Tensor
+    rows: Indices
     offsets: Indices
 
     @classmethod
-    def pooled(cls, inputs: Tensor, targets: Tensor) -> Self:
-        return cls(inputs, targets, offsets_of([len(inputs)]))
+    def in_order(cls, inputs: Tensor, targets: Tensor, sizes: Sequence[int] | None = None) -> Self:
+        """Holders of these sizes, one after another. By default one holder has everything."""
+        return cls(inputs, targets, np.arange(len(inputs)), offsets_of(sizes or [len(inputs)]))
 
     def __len__(self) -> int:
-        return len(self.inputs)
+        return len(self.rows)
 
     @property
     def sizes(self) -> Indices:
         return np.diff(self.offsets)
+
+    def sizes_of(self, holders: Indices) -> Indices:
+        """At a cost that does not grow with the number of other holders."""
+        sizes: Indices = self.offsets[holders + 1] - self.offsets[holders]
+        return sizes
 
     @property
     def has_labels(self) -> bool:
         """Whether each row's target is one class number."""
         return self.targets.dtype == torch.int64 and self.targets.ndim == 1
 
-    def span(self, holder: int) -> range:
-        return range(self.offsets[holder], self.offsets[holder + 1])
+    def labels(self) -> Indices:
+        return self.targets.cpu().numpy()[self.rows]
+
+    def held_by(self, holder: int) -> Indices:
+        return self.rows[self.offsets[holder] : self.offsets[holder + 1]]
+
+    def take(self, rows: Indices) -> tuple[Tensor, Tensor]:
+        """A copy of these rows of the pool."""
+        index = torch.from_numpy(rows).to(self.inputs.device)
+        return self.inputs.index_select(0, index), self.targets.index_select(0, index)
+
+    def first_rows(self, count: int) -> tuple[Tensor, Tensor]:
+        """A batch to try a model on. Rows repeat if there are too few."""
+        return self.take(self.rows[np.arange(count) % len(self)])
 
     def regroup(self, holdings: Sequence[Indices]) -> Self:
-        """New holders, each with the listed rows."""
-        rows = torch.from_numpy(np.concatenate(holdings)).to(self.inputs.device)
-        offsets = offsets_of([len(held) for held in holdings])
-        return type(self)(self.inputs[rows], self.targets[rows], offsets)
+        """New holders, each with the listed rows of the pool."""
+        return replace(
+            self, rows=np.concatenate(holdings), offsets=offsets_of([len(held) for held in holdings])
+        )
+
+    def pooled(self) -> Self:
+        return replace(self, offsets=offsets_of([len(self)]))
 
     def to(self, device: torch.device, dtype: torch.dtype, real_inputs: bool = False) -> Self:
         """Move to `device`. Real numbers take `dtype`; labels and, unless asked, integer inputs do not."""
@@ -57,39 +85,53 @@ class Examples:
         inputs, targets = self.inputs.to(device, input_type), self.targets.to(device, target_type)
         return replace(self, inputs=inputs.contiguous(), targets=targets.contiguous())
 
-    def first_rows(self, count: int) -> tuple[Tensor, Tensor]:
-        """A copy of a batch to try a model on. Rows repeat if there are too few."""
-        rows = torch.arange(count, device=self.inputs.device) % len(self)
-        return self.inputs[rows], self.targets[rows]
-
 
 @dataclass(frozen=True)
-class Federation:
-    """All the data of a run. `train` and `validation` have a holder for each of `names`."""
+class Source:
+    """Data as they were read. With `names` they have clients already; without, they await a partition."""
 
-    names: list[str]
     train: Examples
     test: Examples | None = None
-    validation: Examples | None = None
+    names: list[str] | None = None
     class_names: Sequence[str] | None = None
 
     @property
     def splits(self) -> list[Examples]:
-        return [split for split in (self.train, self.validation, self.test) if split is not None]
+        return [self.train] if self.test is None else [self.train, self.test]
 
-    def to(self, device: torch.device, dtype: torch.dtype, real_inputs: bool) -> Self:
-        def move(split: Examples) -> Examples:
-            return split.to(device, dtype, real_inputs)
+    @cached_property
+    def outputs(self) -> int:
+        """Classes run from 0 to the largest label in any split, so train and test always agree on them."""
+        if self.train.targets.is_floating_point():
+            return math.prod(self.train.targets.shape[1:])
+        return len(self.class_names or ()) or max(
+            2, 1 + max(int(split.targets.max()) for split in self.splits)
+        )
 
-        test, validation = (split and move(split) for split in (self.test, self.validation))
-        return replace(self, train=move(self.train), test=test, validation=validation)
+    @cached_property
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for split in self.splits:
+            for tensor in (split.inputs, split.targets):
+                digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+                digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        return digest.digest()
+
+
+@dataclass(frozen=True)
+class Federation:
+    """A source as one run uses it. `train` and `validation` have a holder for each of `names`."""
+
+    source: Source
+    names: list[str]
+    train: Examples
+    validation: Examples | None = None
 
     def hold_out(self, share: float, rng: np.random.Generator) -> Self:
         """Move `share` of each client's rows to validation, leaving each at least one to train on."""
         kept, held = [], []
         for client in range(len(self.names)):
-            span = self.train.span(client)
-            rows = span.start + rng.permutation(len(span))
+            rows = rng.permutation(self.train.held_by(client))
             count = max(0, min(round(share * len(rows)), len(rows) - 1))
             held.append(rows[:count])
             kept.append(rows[count:])
@@ -97,10 +139,6 @@ class Federation:
 
     def fingerprint(self) -> str:
         """A digest that changes with any value, name or assignment of rows."""
-        digest = hashlib.sha256(repr(self.names).encode())
-        for split in self.splits:
-            digest.update(split.offsets.tobytes())
-            for tensor in (split.inputs, split.targets):
-                digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-                digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        digest = hashlib.sha256(self.source.digest + json.dumps(self.names).encode())
+        digest.update(self.train.offsets.tobytes() + self.train.rows.tobytes())
         return digest.hexdigest()

@@ -48,7 +48,7 @@ class NamedSet:
     def load(self, dtype: torch.dtype, report: OnDownload) -> tuple[Examples, Examples]:
         def standardise(images: NDArray[Any], labels: NDArray[Any]) -> Examples:
             pixels = torch.tensor(images).to(dtype).div_(self.brightest).sub_(self.mean).div_(self.deviation)
-            return Examples.pooled(pixels.unsqueeze(1), torch.tensor(labels, dtype=torch.int64))
+            return Examples.in_order(pixels.unsqueeze(1), torch.tensor(labels, dtype=torch.int64))
 
         train, test = self.read(report)
         return standardise(*train), standardise(*test)

@@ -32,8 +32,8 @@ class Partition(Part):
             )
         if self.needs_labels and not pool.has_labels:
             raise InputError(f"Partition {self.name} needs one integer class label for each row.")
-        labels = pool.targets.cpu().numpy() if pool.has_labels else np.zeros(len(pool), np.int64)
-        return pool.regroup(self.deal(labels, clients, rng))
+        labels = pool.labels() if pool.has_labels else np.zeros(len(pool), np.int64)
+        return pool.regroup([pool.rows[held] for held in self.deal(labels, clients, rng)])
 
 
 @dataclass(frozen=True)

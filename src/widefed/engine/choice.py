@@ -7,12 +7,14 @@ import torch
 
 from widefed import memory
 from widefed.data.federation import Examples
-from widefed.engine.footprint import Footprint
+from widefed.engine.evaluation import Evaluator
+from widefed.engine.footprint import measure_footprint
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.check import check_against_reference
-from widefed.engine.stacked.executor import LARGEST_TRACED_ODD_BATCH, StackedExecutor
+from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.graphs import Unsupported
+from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack
 from widefed.engine.work import Executor, LocalWork
 from widefed.errors import one_line
 
@@ -28,60 +30,62 @@ TRIAL_COPIES = 50
 
 
 @dataclass(frozen=True)
-class Choice:
+class Demand:
+    """What the runs that train together will ask of an executor."""
+
+    work: LocalWork
+    runs: int
+    clients: int  # In all their cohorts.
+    largest_batch: int
+    smallest_lr: float
+    decays: bool
+
+
+@dataclass(frozen=True)
+class Engine:
     executor: Executor
+    evaluator: Evaluator
     name: str
     reason: str
-    chunk_size: int
+    chunk_size: int = 1
     fell_back: bool = False
 
 
-def choose_executor(
-    learner: Learner,
-    data: Examples,
-    work: LocalWork,
-    footprint: Footprint,
-    *,
-    requested: str,
-    cohort_size: int,
-    chunk_size: int | None,
-    lr: float,
-) -> Choice:
-    batch = work.largest_batch(int(data.sizes.max()))
-    server = SERVER_COPIES * footprint.weights
-    memory.require(
-        server + footprint.client(batch),
-        learner.device,
-        f"training one client on batches of {batch:,}",
-        "Use a smaller batch_size or a smaller model.",
-    )
-    reference = ReferenceExecutor(learner, data, work)
-    if requested == "reference":
-        return Choice(reference, "reference", "it was asked for", 1)
+def choose_engine(
+    learner: Learner, data: Examples, demand: Demand, requested: str, chunk_size: int | None
+) -> Engine:
+    work, batch, device = demand.work, demand.largest_batch, learner.device
+    footprint = measure_footprint(learner, data, work.optimizer)
+    server = SERVER_COPIES * demand.runs * footprint.weights
+    purpose = f"training one client on batches of {batch:,}"
+    memory.require(server + footprint.client(batch), device, purpose, "Use a smaller batch_size or model.")
 
-    if TRIAL_COPIES * footprint.weights > memory.total(learner.device) // 2:
-        return Choice(reference, "reference", "the model is too large to stack", 1, fell_back=True)
-    chunk = min(cohort_size, chunk_size or _chunk_size(footprint.client(batch), cohort_size, learner.device))
+    def reference(reason: str) -> Engine:
+        executor, evaluator = ReferenceExecutor(learner, work), Evaluator(learner, footprint, data)
+        return Engine(executor, evaluator, "reference", reason, fell_back=requested != "reference")
+
+    if requested == "reference":
+        return reference("it was asked for")
+    trial = TRIAL_COPIES * footprint.weights
+    if trial > memory.total(device) // 2:
+        return reference("the model is too large to stack")
+    chunk = min(demand.clients, chunk_size or _chunk_size(footprint.client(batch), demand.clients, device))
     # Each client of a chunk also has a gradient, its flat weights and its update.
-    memory.require(
-        server
-        + max(chunk * (footprint.client(batch) + 3 * footprint.weights), TRIAL_COPIES * footprint.weights),
-        learner.device,
-        f"training {chunk:,} clients at once",
-        "Use a smaller chunk_size, or the reference executor.",
-    )
+    needed = server + max(trial, chunk * (footprint.client(batch) + 3 * footprint.weights))
+    remedy = "Use a smaller chunk_size, or the reference executor."
+    memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
     try:
-        check_against_reference(learner, data, work, lr)
-        stacked = StackedExecutor(learner, data, work, chunk)
-        stacked.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
+        check_against_reference(learner, data, work, demand.smallest_lr, demand.decays)
+        stack = Stack(learner, data, work, chunk, batch)
+        stack.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
     except Unsupported as error:
-        return Choice(reference, "reference", str(error), 1, fell_back=True)
+        return reference(str(error))
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The reference has run this model, so the fault lies in stacking it.
-        return Choice(reference, "reference", f"the model could not be stacked ({one_line(error)})", 1, True)
+        return reference(f"the model could not be stacked ({one_line(error)})")
     reason = "the model's operations stack, and a trial matched the reference"
-    return Choice(stacked, "batched", reason, chunk)
+    return Engine(StackedExecutor(stack, work), Evaluator(learner, footprint, data), "batched", reason, chunk)
 
 
 def _chunk_size(bytes_per_client: int, cohort_size: int, device: torch.device) -> int:

@@ -71,16 +71,11 @@ class Evaluator:
             )
         return Scores(data.sizes.astype(np.float64), *sums)
 
-    def _forward(self, data: Examples, rows: slice) -> Any:
-        # The copy protects the data from a model that works in place.
-        return self._learner.module(data.inputs[rows].clone())
-
     def _joined(self, data: Examples) -> Iterator[tuple[int, Tensor, Tensor]]:
         for block in _cut(0, len(data), self._block_size):
-            outputs = torch.cat(
-                [self._forward(data, rows) for rows in _cut(block.start, block.stop, self._batch_size)]
-            )
-            targets = data.targets[block].clone()
+            batches = (data.take(data.rows[rows]) for rows in _cut(block.start, block.stop, self._batch_size))
+            pairs = [(self._learner.module(inputs), targets) for inputs, targets in batches]
+            outputs, targets = (torch.cat(tensors) for tensors in zip(*pairs, strict=True))
             bounds = np.clip(data.offsets, block.start, block.stop) - block.start
             for holder in np.flatnonzero(np.diff(bounds)).tolist():
                 own = slice(bounds[holder], bounds[holder + 1])
@@ -89,7 +84,8 @@ class Evaluator:
     def _batch_by_batch(self, data: Examples) -> Iterator[tuple[int, Any, Tensor]]:
         for holder, (first, last) in enumerate(itertools.pairwise(data.offsets.tolist())):
             for rows in _cut(first, last, self._batch_size):
-                yield holder, self._forward(data, rows), data.targets[rows].clone()
+                inputs, targets = data.take(data.rows[rows])
+                yield holder, self._learner.module(inputs), targets
 
 
 def _cut(first: int, last: int, size: int) -> Iterator[slice]:

@@ -1,6 +1,6 @@
 """What an executor is asked to do, and what it hands back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from widefed.algorithms.optimizers import Optimizer
-from widefed.data.federation import Indices
+from widefed.data.federation import Examples, Indices
 from widefed.engine.learner import ModelState
 from widefed.randomness import Purpose, stream
 
@@ -18,64 +18,80 @@ STEPS_PER_BLOCK = 512
 
 @dataclass(frozen=True)
 class LocalWork:
-    """One client's training in one round. Exactly one of `epochs` and `steps` is set."""
+    """The shape of a client's training, which runs must share to be stacked."""
 
     optimizer: Optimizer
-    weight_decay: float
     batch_size: int | None  # None is the client's whole data.
-    epochs: int | None
+    epochs: int | None  # Exactly one of these two is set.
     steps: int | None
-    seed: int
 
     def largest_batch(self, examples: int) -> int:
         return min(self.batch_size or examples, examples)
 
-    def batches(self, round_number: int, client: int, span: range) -> Iterator[Indices]:
+    def examples_seen(self, examples: int) -> int:
+        return self.epochs * examples if self.epochs else (self.steps or 0) * self.largest_batch(examples)
+
+    def batches(self, held: Indices, seed: int, round_number: int, client: int) -> Iterator[Indices]:
         """A client's batches in order, as blocks of row numbers with shape [steps, batch size].
 
         Every client yields equally many blocks, some perhaps empty, so a stack can take them abreast.
         An epoch is a block of whole batches and a block with the smaller last one. Counted steps run
         on from one shuffle into the next, so their batches are all whole.
         """
-        size = self.largest_batch(len(span))
-        shuffles = self._shuffles(round_number, client, span)
+        size = self.largest_batch(len(held))
+        shuffles = self._shuffles(held, seed, round_number, client)
         if self.epochs is not None:
-            whole = len(span) // size * size
+            whole = len(held) // size * size
             for _ in range(self.epochs):
                 rows = next(shuffles)
                 yield rows[:whole].reshape(-1, size)
-                yield rows[whole:].reshape(int(whole < len(span)), len(span) - whole)
+                yield rows[whole:].reshape(int(whole < len(held)), len(held) - whole)
             return
         assert self.steps is not None
         rows = np.empty(0, np.int64)
         for taken in range(0, self.steps, STEPS_PER_BLOCK):
             steps = min(STEPS_PER_BLOCK, self.steps - taken)
-            missing = -((len(rows) - steps * size) // len(span))
+            missing = -((len(rows) - steps * size) // len(held))
             rows = np.concatenate([rows, *(next(shuffles) for _ in range(missing))])
             yield rows[: steps * size].reshape(steps, size)
             rows = rows[steps * size :]
 
-    def _shuffles(self, round_number: int, client: int, span: range) -> Iterator[Indices]:
-        rows = np.arange(span.start, span.stop)
-        if self.largest_batch(len(span)) == len(span):
+    def _shuffles(self, held: Indices, seed: int, round_number: int, client: int) -> Iterator[Indices]:
+        if self.largest_batch(len(held)) == len(held):
             while True:
-                yield rows
-        rng = stream(self.seed, Purpose.BATCHES, round_number, client)
+                yield held
+        rng = stream(seed, Purpose.BATCHES, round_number, client)
         while True:
-            yield rng.permutation(rows)
+            yield rng.permutation(held)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One run's round. The runs that an executor trains together share the pool of `data`."""
+
+    start: ModelState
+    data: Examples
+    cohort: Indices  # None of its members is empty.
+    seed: int
+    round_number: int
+    lr: float
+    weight_decay: float
+
+    def batches(self, work: LocalWork, client: int) -> Iterator[Indices]:
+        return work.batches(self.data.held_by(client), self.seed, self.round_number, client)
 
 
 @dataclass(frozen=True)
 class Trained:
-    """Some clients after local training, one to a row. Valid until the executor yields again."""
+    """Some clients of one assignment after local training, one to a row. Valid until the next is yielded."""
 
+    assignment: int  # Its position among those given.
     clients: Indices
     weights: Tensor
     buffers: dict[str, Tensor]
     loss_sums: Tensor  # Σ over steps of batch size × batch loss
-    examples_seen: Indices
 
 
 class Executor(Protocol):
-    def train(self, start: ModelState, cohort: Indices, round_number: int, lr: float) -> Iterator[Trained]:
-        """Train each member of `cohort`, none of them empty, from `start`."""
+    def train(self, assignments: Sequence[Assignment]) -> Iterator[Trained]:
+        """Train every member of every cohort."""

@@ -1,6 +1,7 @@
 """Everything that a run needs, built from its settings and checked before the first round."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from widefed import memory
 from widefed.data.federation import Federation
-from widefed.engine.choice import Choice, choose_executor
-from widefed.engine.evaluation import Evaluator
-from widefed.engine.footprint import measure_footprint
+from widefed.engine.choice import Demand, Engine, choose_engine
 from widefed.engine.internals import overridden
 from widefed.engine.learner import Learner, ModelState
 from widefed.errors import InputError
@@ -23,9 +21,14 @@ from widefed.runs.observer import Observer
 from widefed.runs.preflight import keeping_away_from, materialise, preflight
 from widefed.runs.recipe import Recipe, read_recipe
 from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, cohort_size
-from widefed.runs.sources import build_model, copy_model, load_federation
+from widefed.runs.sources import Sources, build_model, copy_model, federate, read_partition
 
 DEFAULT_COHORT = 10
+# Runs that agree on these take steps of the same shape, so they can share a stack.
+SHAPE_SETTINGS = (
+    *("data", "model", "loss", "optimizer", "batch_size", "local_epochs", "local_steps"),
+    *("device", "dtype", "executor", "chunk_size"),
+)
 
 
 @dataclass(frozen=True)
@@ -35,21 +38,19 @@ class Experiment:
     federation: Federation
     learner: Learner
     start: ModelState
-    evaluator: Evaluator
-    engine: Choice
     cohort_size: int
 
     @property
     def parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.learner.template.parameters())
 
-    def describe(self) -> str:
+    def describe(self, engine: Engine) -> str:
         settings = self.settings
         model = type(self.learner.template).__name__ if settings.model == FROM_PYTHON else settings.model
         data = "your data" if settings.data == FROM_PYTHON else settings.data
         return (
             f"{model} ({self.parameters:,} parameters) on {data}: {settings.clients:,} clients, "
-            f"{self.cohort_size:,} a round, {self.engine.name} executor on {settings.device}"
+            f"{self.cohort_size:,} a round, {engine.name} executor on {settings.device}"
         )
 
 
@@ -70,30 +71,31 @@ def repeatable(device: torch.device, threads: int | None = None) -> Iterator[Non
             undo.enter_context(overridden(cudnn, benchmark=False, deterministic=True))
             for family in ("conv", "rnn"):
                 undo.enter_context(overridden(getattr(cudnn, family), fp32_precision="ieee"))
-        if threads is not None and threads != torch.get_num_threads():
+        # Sums are split among threads, so the same bits need the same number of them.
+        if threads and threads != torch.get_num_threads() and threads <= (os.cpu_count() or 1):
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         yield
 
 
-def prepare(settings: Settings, objects: Mapping[str, Any], observer: Observer) -> Experiment:
+def prepare(settings: Settings, objects: Mapping[str, Any], sources: Sources) -> Experiment:
     """`objects` holds the settings that were given as Python objects. Call this inside `repeatable`."""
     _require_objects(settings, objects)
     recipe = read_recipe(settings)
     device = find_device(settings)
-    if "model" in objects:
-        template: nn.Module | None = copy_model(objects["model"])
-    else:
-        template = None
-        architecture(settings.model)  # A wrong name is refused before any download.
+    template = copy_model(objects["model"]) if "model" in objects else None
+    # Wrong names are refused before any download.
+    read_partition(settings)
+    if template is None:
+        architecture(settings.model)
     precision = settings.dtype or _own_precision(template)
     dtype = getattr(torch, precision)
     for name in ("lr", "server_lr", "weight_decay"):
         if (value := getattr(settings, name)) and value > torch.finfo(dtype).max:
             raise InputError(f"{name} ({value:g}) is too large for {precision}.")
 
-    seed_globals(device, settings.seed, Purpose.SETUP)
-    federation, settings = load_federation(recipe.resolve(settings), objects, dtype, observer)
+    source = sources.get(settings, device, dtype)
+    federation, settings = federate(source, recipe.resolve(settings))
     clients = len(federation.names)
     per_round = settings.per_round or min(clients, DEFAULT_COHORT)
     cohort = cohort_size(per_round, clients)
@@ -101,8 +103,7 @@ def prepare(settings: Settings, objects: Mapping[str, Any], observer: Observer) 
     loss = own_loss(objects["loss"], device, dtype) if "loss" in objects else named_loss(loss_name)
 
     seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS)
-    federation = _place(federation, device, dtype, real_inputs=template is None)
-    template = (build_model(settings.model, federation) if template is None else template).to(device, dtype)
+    template = (build_model(settings.model, source) if template is None else template).to(device, dtype)
     with keeping_away_from(objects.get("model")):
         materialise(template, federation.train)
         learner = Learner(template, loss)
@@ -111,30 +112,29 @@ def prepare(settings: Settings, objects: Mapping[str, Any], observer: Observer) 
         start = learner.state()
         preflight(learner, federation, recipe.work)
 
-    footprint = measure_footprint(learner, federation.train, recipe.work.optimizer)
-    engine = choose_executor(
-        learner,
-        federation.train,
-        recipe.work,
-        footprint,
-        requested=settings.executor,
-        cohort_size=cohort,
-        chunk_size=settings.chunk_size,
-        lr=recipe.lr,
+    settings = settings.changed(per_round=per_round, loss=loss_name, device=device.type, dtype=precision)
+    return Experiment(settings, recipe, federation, learner, start, cohort)
+
+
+def engine_for(experiments: Sequence[Experiment], observer: Observer) -> Engine:
+    """One engine for experiments that differ in none of `SHAPE_SETTINGS`."""
+    first = experiments[0]
+    work = first.recipe.work
+    demand = Demand(
+        work=work,
+        runs=len(experiments),
+        clients=sum(each.cohort_size for each in experiments),
+        largest_batch=work.largest_batch(max(int(each.federation.train.sizes.max()) for each in experiments)),
+        smallest_lr=min(each.recipe.lr for each in experiments),
+        decays=any(each.settings.weight_decay for each in experiments),
+    )
+    settings = first.settings
+    engine = choose_engine(
+        first.learner, first.federation.train, demand, settings.executor, settings.chunk_size
     )
     if engine.fell_back:
         observer.note(f"Training one client at a time, which is slower, because {engine.reason}.")
-    settings = settings.changed(per_round=per_round, loss=loss_name, device=device.type, dtype=precision)
-    return Experiment(
-        settings,
-        recipe,
-        federation,
-        learner,
-        start,
-        Evaluator(learner, footprint, federation.train),
-        engine,
-        cohort,
-    )
+    return engine
 
 
 def _require_objects(settings: Settings, objects: Mapping[str, Any]) -> None:
@@ -150,16 +150,3 @@ def _own_precision(template: nn.Module | None) -> str:
     """A module that its author made float64 is not rounded down unasked."""
     double = template is not None and any(p.dtype == torch.float64 for p in template.parameters())
     return "float64" if double else "float32"
-
-
-def _place(federation: Federation, device: torch.device, dtype: torch.dtype, real_inputs: bool) -> Federation:
-    """Put the data on the device once. Built-in models take whole-number inputs as reals."""
-    tensors = [split.inputs for split in federation.splits]
-    moving = [
-        t
-        for t in tensors
-        if t.device != device or (t.dtype != dtype and (real_inputs or t.is_floating_point()))
-    ]
-    needed = sum(tensor.numel() for tensor in moving) * dtype.itemsize
-    memory.require(needed, device, "holding the data", "Use fewer or smaller examples.")
-    return federation.to(device, dtype, real_inputs)

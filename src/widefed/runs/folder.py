@@ -1,13 +1,15 @@
 """A run's folder: its file names, its one writer, and writes that are whole or absent."""
 
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 
-from widefed.errors import InputError
+from widefed.errors import InputError, RunError
 
 FORMAT = 1
 
@@ -77,6 +79,23 @@ def _refusing_unusable(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"Cannot use {folder} as a folder to write in: {error.strerror}.") from None
+
+
+@contextmanager
+def explaining_write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        remedy = "resume the run" if holds_a_run(folder) else "start the run again"
+        raise RunError(
+            f"Cannot write to {folder}: {error.strerror}. Once that is put right, {remedy}."
+        ) from error
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_whole(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
 def write_whole(path: Path, content: bytes | str) -> None:

@@ -3,16 +3,15 @@
 The checkpoint is the record. Every other file can be written again from it, and `resume` does so.
 """
 
-import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import safetensors.torch
 import torch
 
+from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
 from widefed.runs import folder as files
 from widefed.runs.config import as_toml
@@ -21,10 +20,6 @@ from widefed.runs.result import Result
 from widefed.runs.resuming import take_checkpoint
 from widefed.runs.scoring import summarise
 from widefed.runs.tables import Row, metrics_frame, metrics_line, to_csv
-
-# After a checkpoint, training goes on for this many times its cost, so checkpoints take about 2% of a run.
-WORK_PER_CHECKPOINT = 50
-SHORTEST_INTERVAL_SECONDS = 1.0
 
 
 class Journal:
@@ -35,33 +30,32 @@ class Journal:
         self.fingerprint = experiment.federation.fingerprint()
         self.checkpoint_seconds = 0.0
         self._experiment = experiment
-        self._next_checkpoint = 0.0
 
-    def begin(self, model: ModelState, history: Sequence[Row], labels: pd.DataFrame | None) -> None:
+    def begin(
+        self, engine: Engine, model: ModelState, history: Sequence[Row], labels: pd.DataFrame | None
+    ) -> None:
         """Also drops any rows of metrics.csv that came after the checkpoint."""
         # A new run starts with its checkpoint, so that a folder with anything in it can resume.
         self.checkpoint(model, history)
         metrics = metrics_frame(history)
         files.write_whole(self.folder / files.CONFIG, as_toml(self._experiment.settings))
-        self._write_summary(summarise(self._experiment, metrics, "unfinished"))
+        files.write_json(
+            self.folder / files.SUMMARY, summarise(self._experiment, engine, metrics, "unfinished")
+        )
         files.write_whole(self.folder / files.METRICS, to_csv(metrics))
         if labels is not None:
             files.write_whole(self.folder / files.LABELS, to_csv(labels))
 
-    def round_done(self, model: ModelState, history: Sequence[Row]) -> None:
+    def append(self, row: Row) -> None:
         with (self.folder / files.METRICS).open("a", encoding="utf-8", newline="") as file:
-            file.write(metrics_line(history[-1]))
-        if time.monotonic() >= self._next_checkpoint and len(history) < self._experiment.settings.rounds:
-            self.checkpoint(model, history)
+            file.write(metrics_line(row))
 
     def checkpoint(self, model: ModelState, history: Sequence[Row]) -> None:
         began = time.monotonic()
         take_checkpoint(self._experiment, self.fingerprint, model, history).save(
             self.folder / files.CHECKPOINT
         )
-        cost = time.monotonic() - began
-        self.checkpoint_seconds += cost
-        self._next_checkpoint = time.monotonic() + max(SHORTEST_INTERVAL_SECONDS, WORK_PER_CHECKPOINT * cost)
+        self.checkpoint_seconds += time.monotonic() - began
 
     def finish(self, result: Result) -> None:
         assert result.model is not None
@@ -75,7 +69,6 @@ class Journal:
         files.write_whole(self.folder / files.MODEL, safetensors.torch.save(tensors))
         files.write_whole(self.folder / files.METRICS, to_csv(result.metrics))
         files.write_whole(self.folder / files.CLIENTS, to_csv(result.clients))
-        self._write_summary(result.summary)  # Last, because it declares the others complete.
-
-    def _write_summary(self, summary: Mapping[str, Any]) -> None:
-        files.write_whole(self.folder / files.SUMMARY, json.dumps(summary, indent=2) + "\n")
+        files.write_json(
+            self.folder / files.SUMMARY, result.summary
+        )  # Last, because it declares the others complete.

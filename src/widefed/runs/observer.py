@@ -18,5 +18,9 @@ class Observer:
     def round_done(self, metrics: Mapping[str, float]) -> None:
         pass
 
+    def mishap(self, message: str) -> None:
+        """Something went amiss in a round, which the metrics also count."""
+        self.note(message)
+
     def note(self, message: str) -> None:
         warnings.warn(message, RunWarning, stacklevel=2)

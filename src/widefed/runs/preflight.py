@@ -93,7 +93,7 @@ def _check_labels(learner: Learner, federation: Federation, outputs: object) -> 
             "Integer targets are class labels, but the model has one output. Give it one for each class, "
             "or pass real-valued targets or your own loss."
         )
-    for split in federation.splits:
+    for split in federation.source.splits:
         labels = split.targets[split.targets != getattr(loss, "ignore_index", IGNORED_LABEL)]
         strays = labels[(labels < 0) | (labels >= classes)]
         if len(strays):

@@ -52,11 +52,9 @@ def read_recipe(settings: Settings) -> Recipe:
         epochs, steps = None, 1
     work = LocalWork(
         optimizer=optimizer,
-        weight_decay=settings.weight_decay,
         batch_size=batch_size if isinstance(batch_size, int) else None,
         epochs=None if steps else epochs or 1,
         steps=steps,
-        seed=settings.seed,
     )
     lr = optimizer.default_lr if settings.lr is None else settings.lr
     return Recipe(algorithm, work, lr, _read_schedule(settings))

@@ -10,6 +10,7 @@ from torch import Tensor
 from widefed.algorithms.aggregation import BufferMerge, WeightedMean, finite_rows
 from widefed.data.federation import Indices
 from widefed.engine.learner import ModelState
+from widefed.engine.work import Assignment, Trained
 from widefed.errors import Diverged
 from widefed.randomness import Purpose, stream
 from widefed.runs.experiment import Experiment
@@ -30,63 +31,81 @@ def draw_cohort(seed: int, round_number: int, clients: int, size: int) -> Indice
     return np.sort(stream(seed, Purpose.COHORT, round_number).choice(clients, size, replace=False))
 
 
-def play_round(experiment: Experiment, model: ModelState, round_number: int) -> Round:
-    """`model` is left as it is, so a round that is cut short changes nothing."""
-    settings, algorithm = experiment.settings, experiment.recipe.algorithm
-    offsets = experiment.federation.train.offsets
-    drawn = draw_cohort(settings.seed, round_number, len(offsets) - 1, experiment.cohort_size)
-    cohort = drawn[offsets[drawn + 1] > offsets[drawn]]
-    message_bytes = model.weights.nbytes + sum(
-        model.buffers[name].nbytes for name in experiment.learner.sent_buffers
-    )
-    traffic = len(cohort) * message_bytes, len(drawn) * message_bytes
-    if not len(cohort):
-        return Round(model, math.nan, 0, [], *traffic)
+class OpenRound:
+    """Collects a cohort's updates. `model` is left as it is, so a round cut short changes nothing."""
 
-    def importance(clients: Indices) -> Indices:
-        by_examples = settings.weighting == "examples"
-        return offsets[clients + 1] - offsets[clients] if by_examples else np.ones_like(clients)
+    def __init__(self, experiment: Experiment, model: ModelState, round_number: int) -> None:
+        self._experiment, self._model, self._number = experiment, model, round_number
+        settings, train = experiment.settings, experiment.federation.train
+        self._drawn = draw_cohort(settings.seed, round_number, len(train.offsets) - 1, experiment.cohort_size)
+        self._cohort = self._drawn[train.sizes_of(self._drawn) > 0]
+        lr = experiment.recipe.lr_at(round_number)
+        self.assignment = Assignment(
+            model, train, self._cohort, settings.seed, round_number, lr, settings.weight_decay
+        )
+        self._total = self._importance(self._cohort).sum()
+        self._mean = WeightedMean(model.weights)
+        self._merges = {name: BufferMerge(buffer) for name, buffer in model.buffers.items()}
+        self._loss_sum, self._seen = 0.0, 0
+        self._rejected: list[int] = []
 
-    total = importance(cohort).sum()
-    mean = WeightedMean(model.weights)
-    merges = {name: BufferMerge(buffer) for name, buffer in model.buffers.items()}
-    loss_sum, seen, rejected = 0.0, 0, []
-    lr = experiment.recipe.lr_at(round_number)
-    for trained in experiment.engine.executor.train(model, cohort, round_number, lr):
-        updates = algorithm.client_update(model.weights, trained.weights)
+    def _importance(self, clients: Indices) -> Indices:
+        by_examples = self._experiment.settings.weighting == "examples"
+        return self.assignment.data.sizes_of(clients) if by_examples else np.ones_like(clients)
+
+    def add(self, trained: Trained) -> None:
+        recipe = self._experiment.recipe
+        updates = recipe.algorithm.client_update(self._model.weights, trained.weights)
         sound = finite_rows(updates)
-        for name, merge in merges.items():
+        for name, merge in self._merges.items():
             sound &= merge.sound_rows(trained.buffers[name])
         kept = sound.cpu().numpy()
-        rejected += trained.clients[~kept].tolist()
+        self._rejected += trained.clients[~kept].tolist()
         if not kept.any():
-            continue
+            return
         # A zero share would not remove a NaN, so rejected rows are left out.
         rows: slice | Tensor = slice(None) if kept.all() else sound
-        shares = torch.from_numpy(importance(trained.clients[kept]) / total).to(updates)
-        mean.add(updates[rows], shares)
-        for name, merge in merges.items():
+        shares = torch.from_numpy(self._importance(trained.clients[kept]) / self._total).to(updates)
+        self._mean.add(updates[rows], shares)
+        for name, merge in self._merges.items():
             merge.add(trained.buffers[name][rows], shares)
-        loss_sum += float(trained.loss_sums[rows].double().sum())
-        seen += int(trained.examples_seen[kept].sum())
+        self._loss_sum += float(trained.loss_sums[rows].sum(dtype=torch.float64))
+        self._seen += sum(
+            map(recipe.work.examples_seen, self.assignment.data.sizes_of(trained.clients[kept]).tolist())
+        )
 
-    if len(rejected) == len(cohort):
-        raise _diverged(experiment, round_number, cohort, "no client's update was finite")
-    weights = algorithm.server_update(model.weights, mean.result(), settings.server_lr)
-    if not finite_rows(weights):
-        raise _diverged(experiment, round_number, cohort, "the updated model was not finite")
-    buffers = {name: merge.result() for name, merge in merges.items()}
-    return Round(
-        ModelState(weights, buffers), loss_sum / seen, len(cohort) - len(rejected), sorted(rejected), *traffic
-    )
+    def close(self) -> Round:
+        """Update the global model, or raise `Diverged`."""
+        experiment, model = self._experiment, self._model
+        message = model.weights.nbytes + sum(
+            model.buffers[name].nbytes for name in experiment.learner.sent_buffers
+        )
+        traffic = len(self._cohort) * message, len(self._drawn) * message
+        if not len(self._cohort):
+            return Round(model, math.nan, 0, [], *traffic)
+        accepted = len(self._cohort) - len(self._rejected)
+        if not accepted:
+            raise _diverged(experiment, self._number, self._cohort, "no client's update was finite")
+        weights = experiment.recipe.algorithm.server_update(
+            model.weights, self._mean.result(), experiment.settings.server_lr
+        )
+        if not finite_rows(weights):
+            raise _diverged(experiment, self._number, self._cohort, "the updated model was not finite")
+        buffers = {name: merge.result() for name, merge in self._merges.items()}
+        return Round(
+            ModelState(weights, buffers),
+            self._loss_sum / self._seen,
+            accepted,
+            sorted(self._rejected),
+            *traffic,
+        )
 
 
 def likely_cause(experiment: Experiment, round_number: int, clients: Indices | list[int]) -> str:
     """Why these clients' updates were not finite."""
     train = experiment.federation.train
     for client in clients:
-        rows = slice(train.offsets[client], train.offsets[client + 1])
-        if not (train.inputs[rows].isfinite().all() and train.targets[rows].isfinite().all()):
+        if not all(tensor.isfinite().all() for tensor in train.take(train.held_by(client))):
             return f"the data of client {experiment.federation.names[client]!r} hold NaN or infinite values"
     rate = f"lr ({experiment.recipe.lr_at(round_number):g})"
     if experiment.settings.server_lr > 1:

@@ -9,40 +9,44 @@ import pandas as pd
 import torch
 
 from widefed.data.federation import Examples, Federation
+from widefed.engine.choice import Engine
 from widefed.engine.evaluation import Scores
 from widefed.engine.learner import ModelState
 from widefed.randomness import Purpose, seed_globals
 from widefed.runs.experiment import Experiment
 from widefed.runs.folder import FORMAT
-from widefed.runs.sources import count_outputs
 from widefed.version import __version__
 
 HELD_OUT_SCORES = ("test_loss", "test_accuracy", "validation_loss", "validation_accuracy")
 
 
-def _score(experiment: Experiment, model: ModelState, data: Examples) -> Scores:
+def _score(experiment: Experiment, engine: Engine, model: ModelState, data: Examples) -> Scores:
     seed_globals(experiment.learner.device, experiment.settings.seed, Purpose.EVALUATION)
-    return experiment.evaluator.score(model, data)
+    return engine.evaluator.score(model, data)
 
 
-def held_out_scores(experiment: Experiment, model: ModelState) -> dict[str, float]:
+def held_out_scores(experiment: Experiment, engine: Engine, model: ModelState) -> dict[str, float]:
     scores = dict.fromkeys(HELD_OUT_SCORES, math.nan)
     for name, data in (
-        ("test", experiment.federation.test),
+        ("test", experiment.federation.source.test),
         ("validation", experiment.federation.validation),
     ):
         if data is not None:
-            scores[f"{name}_loss"], scores[f"{name}_accuracy"] = _score(experiment, model, data).pooled()
+            scores[f"{name}_loss"], scores[f"{name}_accuracy"] = _score(
+                experiment, engine, model, data.pooled()
+            ).pooled()
     return scores
 
 
-def clients_table(experiment: Experiment, model: ModelState) -> pd.DataFrame:
+def clients_table(experiment: Experiment, engine: Engine, model: ModelState) -> pd.DataFrame:
     federation = experiment.federation
     table = pd.DataFrame({"client": federation.names})
     for prefix, data in (("", federation.train), ("validation_", federation.validation)):
         if data is not None:
             table[f"{prefix}examples"] = data.sizes
-            table[f"{prefix}loss"], table[f"{prefix}accuracy"] = _score(experiment, model, data).by_holder()
+            table[f"{prefix}loss"], table[f"{prefix}accuracy"] = _score(
+                experiment, engine, model, data
+            ).by_holder()
     return table
 
 
@@ -51,12 +55,15 @@ def labels_table(federation: Federation) -> pd.DataFrame | None:
     train = federation.train
     if not train.has_labels:
         return None
-    labels, codes = np.unique(train.targets.cpu().numpy(), return_inverse=True)
+    labels, codes = np.unique(train.labels(), return_inverse=True)
     clients = len(federation.names)
     pairs, counts = np.unique(
         codes * clients + np.repeat(np.arange(clients), train.sizes), return_counts=True
     )
-    names = [federation.class_names[label] if federation.class_names else str(label) for label in labels]
+    names = [
+        federation.source.class_names[label] if federation.source.class_names else str(label)
+        for label in labels
+    ]
     return pd.DataFrame(
         {
             "client": [federation.names[client] for client in pairs % clients],
@@ -66,9 +73,11 @@ def labels_table(federation: Federation) -> pd.DataFrame | None:
     )
 
 
-def summarise(experiment: Experiment, metrics: pd.DataFrame, status: str, **extra: Any) -> dict[str, Any]:
+def summarise(
+    experiment: Experiment, engine: Engine, metrics: pd.DataFrame, status: str, **extra: Any
+) -> dict[str, Any]:
     """The content of summary.json. Scores are the last round's, never the best."""
-    federation, engine, device = experiment.federation, experiment.engine, experiment.learner.device
+    federation, device = experiment.federation, experiment.learner.device
     summary = {
         "format": FORMAT,
         "status": status,
@@ -79,7 +88,7 @@ def summarise(experiment: Experiment, metrics: pd.DataFrame, status: str, **extr
         **extra,
         "examples": len(federation.train),
         "input_shape": list(federation.train.inputs.shape[1:]),
-        "outputs": count_outputs(federation),
+        "outputs": federation.source.outputs,
         "rejected_updates": int(metrics["rejected"].sum()),
         "empty_rounds": int((metrics["accepted"] == 0).sum()),
         "train_seconds": float(metrics["train_seconds"].sum()),

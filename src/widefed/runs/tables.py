@@ -56,16 +56,18 @@ def read_csv(path: Path, required: Sequence[str], growing: bool = False) -> pd.D
             na_values=[""],
         )
         frame = frame.dropna(how="all").reset_index(drop=True)
-        for column in frame.columns:
-            cells = frame[column]
-            frame[column] = (
-                cells.fillna("").str.removeprefix("'") if column in TEXT_COLUMNS else pd.to_numeric(cells)
-            )
+        for column in frame.columns:  # A column that a reader added is left as it is.
+            if column in TEXT_COLUMNS:
+                frame[column] = frame[column].fillna("").str.removeprefix("'")
+            elif column.removeprefix("validation_") in required:
+                frame[column] = pd.to_numeric(frame[column])
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {REMEDY}") from None
     for column in required:
         if column not in frame:
             raise InputError(f"{path} has no column {column!r}. {REMEDY}")
-        if column in (*COUNTS, "examples") and frame[column].isna().any():
-            raise InputError(f"{path} is damaged: column {column!r} has gaps. {REMEDY}")
+        if column in (*COUNTS, "examples"):
+            if (frame[column] % 1 != 0).any():
+                raise InputError(f"{path} is damaged: column {column!r} should hold whole numbers. {REMEDY}")
+            frame[column] = frame[column].astype("int64")
     return frame

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widefed.algorithms.optimizers import SGD
-from widefed.data.federation import Examples, offsets_of
+from widefed.data.federation import Examples
 from widefed.engine.internals import Intercept
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.graphs import Unsupported
-from widefed.engine.work import LocalWork, Trained
+from widefed.engine.stacked.stack import Stack
+from widefed.engine.work import Assignment, LocalWork, Trained
 
 aten = torch.ops.aten
 
@@ -31,7 +32,9 @@ NOISE = {
 }
 
 
-def check_against_reference(learner: Learner, data: Examples, work: LocalWork, lr: float) -> None:
+def check_against_reference(
+    learner: Learner, data: Examples, work: LocalWork, lr: float, decays: bool
+) -> None:
     """Train three tiny clients both ways for two rounds, and raise `Unsupported` if they differ.
 
     The second round has another rate and replays captured steps. The comparison is in float64,
@@ -39,34 +42,38 @@ def check_against_reference(learner: Learner, data: Examples, work: LocalWork, l
     """
     sample = _sample(data)
     work = replace(work, batch_size=BATCH_SIZE, epochs=2, steps=None)
-    rate = min(lr, 1e-3) or 1e-3
+    rates = min(lr, 1e-3) or 1e-3, 0.1 * decays
     with Intercept(_without_chance), sdpa_kernel(SDPBackend.MATH):
         try:
-            _compare(learner, sample, work, rate, torch.float64)
+            _compare(learner, sample, work, rates, torch.float64)
         except _NotInThisPrecision:
             # Adam would magnify float32's rounding wherever a gradient should be zero.
-            _compare(learner, sample, replace(work, optimizer=SGD()), rate, torch.float32)
+            _compare(learner, sample, replace(work, optimizer=SGD()), rates, torch.float32)
 
 
 class _NotInThisPrecision(Unsupported):
     pass
 
 
-def _compare(learner: Learner, sample: Examples, work: LocalWork, rate: float, dtype: torch.dtype) -> None:
+def _compare(
+    learner: Learner, sample: Examples, work: LocalWork, rates: tuple[float, float], dtype: torch.dtype
+) -> None:
     sample = sample.to(learner.device, dtype)
-    reference = ReferenceExecutor(learner.converted(dtype), sample, work)
+    reference = ReferenceExecutor(learner.converted(dtype), work)
     start = reference.learner.state()
+    rate, decay = rates
     try:
-        next(reference.train(start, np.arange(1), 1, rate))
+        next(reference.train([Assignment(start, sample, np.arange(1), 0, 1, rate, decay)]))
     except (RuntimeError, ValueError) as error:
         raise _NotInThisPrecision(f"the model cannot run a trial batch of {BATCH_SIZE}") from error
-    stacked = StackedExecutor(learner.converted(dtype), sample, work, len(SIZES), steps_before_capture=1)
-    stacked.trace(BATCH_SIZE)
+    stack = Stack(learner.converted(dtype), sample, work, len(SIZES), BATCH_SIZE, steps_before_capture=1)
+    stack.trace(BATCH_SIZE)
+    stacked = StackedExecutor(stack, work)
     origins = [start.weights, start.weights.new_zeros(()), *start.buffers.values()]
     for round_number in (1, 2):
-        job = start, np.arange(len(SIZES)), round_number, rate / round_number
-        (together,) = stacked.train(*job)
-        for slot, alone in enumerate(reference.train(*job)):
+        job = [Assignment(start, sample, np.arange(len(SIZES)), 0, round_number, rate / round_number, decay)]
+        (together,) = stacked.train(job)
+        for slot, alone in enumerate(reference.train(job)):
             for ours, theirs, origin in zip(_outcome(together), _outcome(alone), origins, strict=True):
                 if not _agree(ours[slot], theirs[0], origin, dtype):
                     raise Unsupported("the stacked step did not match the reference in a trial")
@@ -74,13 +81,11 @@ def _compare(learner: Learner, sample: Examples, work: LocalWork, rate: float, d
 
 def _sample(data: Examples) -> Examples:
     """A few rows from all over the data, finite ones first: a NaN would hide every difference."""
-    rows = torch.from_numpy(np.linspace(0, len(data) - 1, 8 * sum(SIZES)).astype(np.int64))
-    rows = rows.view(-1, 8).T.flatten().to(data.inputs.device)
-    values = torch.cat(
-        [tensor[rows].reshape(len(rows), -1).isfinite() for tensor in (data.inputs, data.targets)], 1
-    )
-    rows = rows[torch.argsort(~values.all(1), stable=True)[: sum(SIZES)]]
-    return Examples(data.inputs[rows], data.targets[rows], offsets_of(SIZES))
+    spread = np.linspace(0, len(data.inputs) - 1, 8 * sum(SIZES)).astype(np.int64)
+    batch = data.take(spread.reshape(-1, 8).T.flatten())
+    finite = torch.cat([tensor.reshape(len(spread), -1).isfinite() for tensor in batch], 1).all(1)
+    chosen = torch.argsort(~finite, stable=True)[: sum(SIZES)]
+    return Examples.in_order(batch[0][chosen], batch[1][chosen], SIZES)
 
 
 def _outcome(trained: Trained) -> list[Tensor]:

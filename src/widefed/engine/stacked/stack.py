@@ -1,0 +1,154 @@
+"""The weights, buffers and optimiser state of many clients, with a slot for each, and their steps."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from widefed.algorithms.optimizers import Rates
+from widefed.data.federation import Examples, Indices
+from widefed.engine.learner import Learner
+from widefed.engine.stacked.lifting import StackedGraph
+from widefed.engine.stacked.replay import STEPS_BEFORE_CAPTURE, Replayer
+from widefed.engine.stacked.rewrites import simplify
+from widefed.engine.stacked.rules import empty_stack
+from widefed.engine.stacked.tracing import trace_gradients
+from widefed.engine.work import Assignment, LocalWork
+from widefed.randomness import private_globals
+
+# A lone client's odd-sized batch is traced up to this size. Beyond it there may be as many sizes as
+# clients, and a step is long enough to hide PyTorch's overhead.
+LARGEST_TRACED_ODD_BATCH = 32
+
+Member = tuple[Assignment, int]
+
+
+class Stack:
+    """Every tensor that a step reads or writes is allocated once, so that the step can be replayed."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        pool: Examples,
+        work: LocalWork,
+        slots: int,
+        largest_batch: int,
+        steps_before_capture: int = STEPS_BEFORE_CAPTURE,
+    ) -> None:
+        self.slots, self.device = slots, learner.device
+        self._learner, self._pool, self._work = learner, pool, work
+        self._weights = [empty_stack(parameter.detach(), slots) for parameter in learner.parameters]
+        self._optimizer_state = [work.optimizer.new_state(stack) for stack in self._weights]
+        self._buffers = {
+            name: buffer.new_empty((slots, *buffer.shape)) for name, buffer in learner.buffers().items()
+        }
+        like = self._weights[0]
+        self._flat_weights = like.new_empty((slots, sum(p.numel() for p in learner.parameters)))
+        self._loss_sums = like.new_empty(slots)
+        self._rates = like.new_empty((len(Rates._fields), slots))
+        self._decays = False
+        self._rows = torch.empty(slots * largest_batch, dtype=torch.int64, device=self.device)
+        self._graphs: dict[int, StackedGraph | None] = {}
+        self._replayer = Replayer(self.device, steps_before_capture)
+
+    def trace(self, batch_size: int) -> None:
+        """Make the graph for batches of this size. Raises if the model cannot be traced."""
+        learner, batch = self._learner, self._pool.first_rows(batch_size)
+        with private_globals(self.device):
+            graph = trace_gradients(learner, *batch)
+            simplify(graph)
+            stacked = StackedGraph(graph)
+            # A dry run finds an operation that cannot be stacked, before a client is halfway through a step.
+            spare_buffers = [buffer.clone() for buffer in learner.buffers().values()]
+            stacked([tensor.detach()[None] for tensor in (*learner.parameters, *spare_buffers, *batch)])
+        self._graphs[batch_size] = stacked
+
+    @contextmanager
+    def training(self, members: Sequence[Member]) -> Iterator[None]:
+        """Give the first slots to `members`, each at its run's start."""
+        first = 0
+        for _, neighbours in itertools.groupby(members, key=lambda member: id(member[0])):
+            start, slots = members[first][0].start, slice(first, first + len(list(neighbours)))
+            for stack, values in zip(self._weights, self._learner.unflatten(start.weights), strict=True):
+                stack[slots] = values
+            for name, stack in self._buffers.items():
+                stack[slots] = start.buffers[name]
+            first = slots.stop
+        for stack in (self._loss_sums, *itertools.chain(*self._optimizer_state)):
+            stack[: len(members)].zero_()
+        rates = [(-run.lr, run.weight_decay, -run.lr * run.weight_decay) for run, _ in members]
+        self._rates[:, : len(members)] = torch.tensor(rates, dtype=torch.float64).T
+        self._decays = any(run.weight_decay for run, _ in members)
+        yield
+
+    def results(self, count: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+        """The flat weights, the buffers and the loss sums. The first `count` slots are filled in."""
+        for piece, stack in zip(
+            self._learner.unflatten(self._flat_weights[:count]), self._weights, strict=True
+        ):
+            piece.copy_(stack[:count])
+        return self._flat_weights, self._buffers, self._loss_sums
+
+    def take_steps(self, first_slot: int, rows: Indices) -> None:
+        """`rows` are the pool's, with shape [steps, clients, batch size]."""
+        _, count, batch_size = rows.shape
+        schedule = torch.from_numpy(rows).to(self.device)
+        graph = self._graph_for(count, batch_size)
+        if graph is None:
+            for batches in schedule:
+                for offset in range(count):
+                    self._plain_step(first_slot + offset, batches[offset])
+            return
+        current = self._rows[: count * batch_size].view(count, batch_size)
+        step = partial(self._stacked_step, graph, slice(first_slot, first_slot + count), current)
+        for batches in schedule:
+            current.copy_(batches)
+            self._replayer.run((first_slot, count, batch_size, self._decays), step)
+
+    def _graph_for(self, clients: int, batch_size: int) -> StackedGraph | None:
+        """Decided by shapes alone, never by what ran before, so that a resumed run takes the same steps."""
+        if clients == 1 and LARGEST_TRACED_ODD_BATCH < batch_size != self._work.batch_size:
+            return None
+        if batch_size not in self._graphs:
+            try:
+                self.trace(batch_size)
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception:  # The model takes another branch at this size.
+                self._graphs[batch_size] = None
+        return self._graphs[batch_size]
+
+    def _stacked_step(self, graph: StackedGraph, slots: slice, rows: Tensor) -> None:
+        batch = [
+            tensor.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+            for tensor in (self._pool.inputs, self._pool.targets)
+        ]
+        state = [stack[slots] for stack in (*self._weights, *self._buffers.values())]
+        loss, *gradients = graph([*state, *batch])
+        self._descend(slots, loss, gradients, rows.shape[1])
+
+    def _plain_step(self, slot: int, rows: Tensor) -> None:
+        """One client's step through the module itself."""
+        learner = self._learner
+        for parameter, stack in zip(learner.parameters, self._weights, strict=True):
+            parameter.copy_(stack[slot])
+        for name, buffer in learner.buffers().items():
+            buffer.copy_(self._buffers[name][slot])
+        learner.module.train()
+        loss, gradients = learner.gradients(self._pool.inputs[rows], self._pool.targets[rows])
+        for name, buffer in learner.buffers().items():
+            self._buffers[name][slot] = buffer
+        stacked = [None if gradient is None else gradient[None] for gradient in gradients]
+        self._descend(slice(slot, slot + 1), loss, stacked, len(rows))
+
+    def _descend(self, slots: slice, loss: Tensor, gradients: Sequence[Any], batch_size: int) -> None:
+        self._loss_sums[slots].add_(loss, alpha=batch_size)
+        descent, decay, shrink = self._rates[:, slots]
+        rates = Rates(descent, decay, shrink) if self._decays else Rates(descent, None, None)
+        for weights, gradient, state in zip(self._weights, gradients, self._optimizer_state, strict=True):
+            if gradient is not None:
+                self._work.optimizer.step(weights[slots], gradient, [stack[slots] for stack in state], rates)
