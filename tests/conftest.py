@@ -19,4 +19,5 @@ def mnist_folder():
 @pytest.fixture
 def without_reports(monkeypatch):
     """Drawing takes longer than a tiny run, so tests of other things leave it out."""
-    monkeypatch.setattr("widefed.report.page.write_report", lambda results, path: None)
+    monkeypatch.setattr("widefed.report.run_report.write_page", lambda *page: None)
+    monkeypatch.setattr("widefed.studies.sweep_report.write_page", lambda *page: None)

@@ -28,7 +28,7 @@ def local_work(batch_size, epochs=None, steps=None):
 
 def stacked_executor(learner, data, work, steps_before_capture):
     return StackedExecutor(
-        Stack(learner, data, work, len(data.sizes), work.batch_size, steps_before_capture), work
+        Stack(learner, data, work, len(data.sizes), work.batch_size, None, steps_before_capture), work
     )
 
 
@@ -149,7 +149,7 @@ def test_stepping_abreast_gives_each_client_its_own_batches_in_order(sizes, batc
 
 
 def test_a_cohort_beyond_the_budget_is_chunked_and_the_size_recorded(monkeypatch):
-    job = {"model": "mlp2", "data": random_clients([4] * 12)}
+    job = {"model": "mlp1", "data": random_clients([4] * 12)}
     assert run(**job).summary["chunk_size"] == 12
-    monkeypatch.setattr("widefed.engine.choice.CPU_CHUNK_BYTES", 1_000_000)
-    assert run(**job).summary["chunk_size"] == 4
+    monkeypatch.setattr("widefed.engine.choice.STATE_BYTES_PER_THREAD", 1)
+    assert run(**job).summary["chunk_size"] == 1

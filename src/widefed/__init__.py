@@ -6,8 +6,9 @@ from widefed.errors import Diverged, InputError, RunError, RunWarning
 from widefed.version import __version__
 
 if TYPE_CHECKING:
-    from widefed.api import load, resume, run
+    from widefed.api import load, resume, run, sweep
     from widefed.runs.result import Result
+    from widefed.studies.sweep_result import SweepResult
 
 __all__ = [
     "Diverged",
@@ -15,10 +16,12 @@ __all__ = [
     "Result",
     "RunError",
     "RunWarning",
+    "SweepResult",
     "__version__",
     "load",
     "resume",
     "run",
+    "sweep",
 ]
 
 

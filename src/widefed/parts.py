@@ -31,8 +31,12 @@ class Part:
 
     def __str__(self) -> str:
         """The spelling that `parse_part` reads back, with every parameter."""
-        pairs = [f"{key}={str(value).lower()}" for key, value in dataclasses.asdict(self).items()]
-        return f"{self.name}:{','.join(pairs)}" if pairs else self.name
+        return spell_part(self.name, dataclasses.asdict(self))
+
+
+def spell_part(name: str, parameters: Mapping[str, Any]) -> str:
+    pairs = [f"{key}={str(value).lower()}" for key, value in parameters.items()]
+    return f"{name}:{','.join(pairs)}" if pairs else name
 
 
 P = TypeVar("P", bound=Part)
@@ -44,15 +48,7 @@ def by_name(*parts: type[P]) -> dict[str, type[P]]:
 
 def parse_part(setting: str, value: object, choices: Mapping[str, type[P]]) -> P:
     """Build a part from its string, a table with a `name` key, or the part itself."""
-    if isinstance(value, Part):
-        value = str(value)
-    if isinstance(value, str):
-        name, parameters = _split(setting, value)
-    elif isinstance(value, Mapping) and "name" in value:
-        parameters = dict(value)
-        name = str(parameters.pop("name"))
-    else:
-        raise InputError(f"{setting} must be 'name:key=value' or a table with a 'name' key, not {value!r}.")
+    name, parameters = name_and_parameters(setting, value)
     if name not in choices:
         raise unknown(setting, name, choices)
     known = [field.name for field in dataclasses.fields(choices[name])]
@@ -74,7 +70,13 @@ def invalid_value(error: ValidationError, prefix: str = "") -> InputError:
     return InputError(f"{prefix}{problem['loc'][0]} {reason} (got {problem['input']!r}).")
 
 
-def _split(setting: str, text: str) -> tuple[str, dict[str, Any]]:
+def name_and_parameters(setting: str, value: object) -> tuple[str, dict[str, Any]]:
+    """A part as it was written, taken apart but not yet checked."""
+    if isinstance(value, Mapping) and "name" in value:
+        return str(value["name"]), {key: item for key, item in value.items() if key != "name"}
+    if not isinstance(value, str | Part):
+        raise InputError(f"{setting} must be 'name:key=value' or a table with a 'name' key, not {value!r}.")
+    text = str(value)
     name, _, rest = text.partition(":")
     parameters = {}
     for pair in filter(str.strip, rest.split(",")):

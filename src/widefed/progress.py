@@ -58,11 +58,11 @@ class ProgressDisplay(Observer):
     def round_done(self, metrics: Mapping[str, float]) -> None:
         held_out = _held_out_score(metrics)
         self._score = held_out or self._score
-        status = self._score or f"train loss {metrics['train_loss']:.4g}"
+        status = self._score or (f"train loss {metrics['train_loss']:.4g}" if "train_loss" in metrics else "")
         self._advance(metrics["round"], status)
         if not self._live and time.monotonic() - self._logged >= SECONDS_BETWEEN_LOG_LINES:
             self._logged = time.monotonic()
-            self._say(f"Round {metrics['round']}/{self._rounds}: {status}{self._time_left()}")
+            self._say(f"Round {metrics['round']}/{self._rounds}{status and ': '}{status}{self._time_left()}")
 
     def note(self, message: str) -> None:
         if self._log:

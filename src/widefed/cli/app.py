@@ -21,6 +21,7 @@ from widefed.version import __version__
 if TYPE_CHECKING:
     from widefed.runs.observer import Observer
     from widefed.runs.result import Result
+    from widefed.studies.sweep_result import SweepResult
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -52,11 +53,42 @@ def run(file: Path | None = None, /, *, out: Path | None = None, **settings: str
 
 
 @app.command(sort_key=2)
-def resume(folder: Path, /, *, rounds: int | None = None, device: str | None = None) -> int:
-    """Continue a run from its checkpoint, or extend it.
+@with_setting_flags
+def sweep(
+    file: Path | None = None,
+    /,
+    *,
+    vary: Annotated[list[str] | None, Parameter(json_list=False, metavar="SETTING=A,B")] = None,
+    target_accuracy: float | None = None,
+    out: Path | None = None,
+    **settings: str | None,
+) -> int:
+    """Train a grid of runs as one job.
 
     Args:
-        folder: The run's folder.
+        file: A TOML file of settings, perhaps with a [vary] table. Flags override it.
+        vary: A setting and its values, such as lr=0.01,0.1 or optimizer.momentum=0,0.9. Repeat it for a grid.
+        target_accuracy: The test accuracy to count rounds to, such as 0.95 (default: what half reach).
+        out: A new folder for the results (default: one under runs/).
+    """
+    from widefed import api
+    from widefed.studies.grid import read_vary_flags
+
+    folder, grid = out or _new_folder(), read_vary_flags(vary or ())
+    return _train(
+        folder,
+        lambda display: api.sweep(
+            file, vary=grid, target_accuracy=target_accuracy, out=folder, progress=display, **settings
+        ),
+    )
+
+
+@app.command(sort_key=3)
+def resume(folder: Path, /, *, rounds: int | None = None, device: str | None = None) -> int:
+    """Continue a run or a sweep, or extend it.
+
+    Args:
+        folder: The folder of the run or the sweep.
         rounds: A new total number of rounds.
         device: auto, cpu or cuda, to move the run.
     """
@@ -65,19 +97,25 @@ def resume(folder: Path, /, *, rounds: int | None = None, device: str | None = N
     return _train(folder, lambda display: api.resume(folder, rounds=rounds, device=device, progress=display))
 
 
-@app.command(sort_key=3)
-def report(*folders: Annotated[Path, Parameter(required=True)], out: Path | None = None) -> int:
-    """Write one HTML page for one run or several.
+@app.command(sort_key=4)
+def report(
+    *folders: Annotated[Path, Parameter(required=True)],
+    out: Path | None = None,
+    target_accuracy: float | None = None,
+) -> int:
+    """Write one HTML page for a run, several runs or a sweep.
 
     Args:
         folders: The runs' folders. A run may be unfinished.
         out: An .html file, or a folder for report.html (default: the run's own folder, or for
             several runs a new one under runs/).
+        target_accuracy: For a sweep, the test accuracy to count rounds to.
     """
-    from widefed.report.command import report_on
+    from widefed.cli.reporting import report_on
 
     several = len({folder.resolve() for folder in folders}) > 1
-    _say(f"Report: {report_on(folders, out or (_new_folder() if several else folders[0]))}")
+    page = report_on(folders, out or (_new_folder() if several else folders[0]), target_accuracy)
+    print(f"Report: {page}")
     return DONE
 
 
@@ -85,9 +123,10 @@ def _new_folder() -> Path:
     return Path("runs") / f"{datetime.now():%Y-%m-%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-def _train(folder: Path, training: "Callable[[Observer], Result]") -> int:
+def _train(folder: Path, training: "Callable[[Observer], Result | SweepResult]") -> int:
     from torch import OutOfMemoryError
 
+    from widefed.cli.summary import print_summary
     from widefed.progress import ProgressDisplay
 
     try:
@@ -103,23 +142,8 @@ def _train(folder: Path, training: "Callable[[Observer], Result]") -> int:
             raise
         _complain(f"Interrupted. To go on: widefed resume {shlex.quote(str(folder))}")
         return INTERRUPTED
-    _close(result, folder)
+    print_summary(result, folder)
     return DONE
-
-
-def _close(result: "Result", folder: Path) -> None:
-    from widefed.report import words
-
-    lines = words.headline(result) | {"Results": str(folder), "Report": str(folder / files.REPORT)}
-    width = max(map(len, lines))
-    for name, value in lines.items():
-        _say(Text.assemble((f"{name:<{width}}  ", "dim"), value))
-    for caution in words.cautions(result):
-        _say(Text(caution, style="yellow"))
-
-
-def _say(message: str | Text) -> None:
-    Console(soft_wrap=True).print(Text(message) if isinstance(message, str) else message)
 
 
 def _complain(message: str) -> None:

@@ -6,20 +6,23 @@ from dataclasses import dataclass
 import torch
 
 from widefed import memory
-from widefed.data.federation import Examples
+from widefed.algorithms.optimizers import SGD
+from widefed.data.federation import Examples, Indices
 from widefed.engine.evaluation import Evaluator
-from widefed.engine.footprint import measure_footprint
+from widefed.engine.footprint import Footprint, measure_footprint
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.check import check_against_reference
 from widefed.engine.stacked.executor import StackedExecutor
+from widefed.engine.stacked.gram import GramPlan, find_first_layer, gram_form_pays
 from widefed.engine.stacked.graphs import Unsupported
-from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack
+from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, step_graph
 from widefed.engine.work import Executor, LocalWork
 from widefed.errors import one_line
 
-# A CPU chunk is kept to about a last-level cache; a GPU chunk to a share of the card's total memory.
-CPU_CHUNK_BYTES = 32 << 20
+# For each CPU thread: every step passes over the clients' state, which should stay in cache.
+STATE_BYTES_PER_THREAD = 4 << 20
+ACTIVATION_BYTES_PER_THREAD = 32 << 20
 GPU_CHUNK_SHARE = 0.2
 
 # Beside a client's own state: the template, the working copy and its gradient, the global weights
@@ -36,7 +39,7 @@ class Demand:
     work: LocalWork
     runs: int
     clients: int  # In all their cohorts.
-    largest_batch: int
+    sizes: Indices  # Of every client of every run.
     smallest_lr: float
     decays: bool
 
@@ -48,13 +51,15 @@ class Engine:
     name: str
     reason: str
     chunk_size: int = 1
+    gram_form: bool = False
     fell_back: bool = False
 
 
 def choose_engine(
     learner: Learner, data: Examples, demand: Demand, requested: str, chunk_size: int | None
 ) -> Engine:
-    work, batch, device = demand.work, demand.largest_batch, learner.device
+    work, device = demand.work, learner.device
+    batch = work.largest_batch(int(demand.sizes.max()))
     footprint = measure_footprint(learner, data, work.optimizer)
     server = SERVER_COPIES * demand.runs * footprint.weights
     purpose = f"training one client on batches of {batch:,}"
@@ -69,27 +74,67 @@ def choose_engine(
     trial = TRIAL_COPIES * footprint.weights
     if trial > memory.total(device) // 2:
         return reference("the model is too large to stack")
-    chunk = min(demand.clients, chunk_size or _chunk_size(footprint.client(batch), demand.clients, device))
+    gram = _plan_gram_form(learner, data, demand)
+    extra = gram.bytes_per_slot(learner.parameters[gram.parameter]) if gram else 0
+    chunk = min(demand.clients, chunk_size or _chunk_size(footprint, batch, demand.clients, device))
     # Each client of a chunk also has a gradient, its flat weights and its update.
-    needed = server + max(trial, chunk * (footprint.client(batch) + 3 * footprint.weights))
+    needed = server + max(trial, chunk * (footprint.client(batch) + 3 * footprint.weights + extra))
     remedy = "Use a smaller chunk_size, or the reference executor."
     memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
     try:
-        check_against_reference(learner, data, work, demand.smallest_lr, demand.decays)
-        stack = Stack(learner, data, work, chunk, batch)
-        stack.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
+        check_against_reference(learner, data, work, demand.smallest_lr, demand.decays, gram)
+        stack = Stack(learner, data, work, chunk, batch, gram)
+        # The Gram form has no plain step to fall back on, so all its graphs must exist.
+        for size in (
+            work.batch_sizes(demand.sizes)
+            if gram
+            else [min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH)]
+        ):
+            stack.trace(size)
     except Unsupported as error:
         return reference(str(error))
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The reference has run this model, so the fault lies in stacking it.
         return reference(f"the model could not be stacked ({one_line(error)})")
+    evaluator = Evaluator(learner, footprint, data)
+    evaluator.speed_up(data)
     reason = "the model's operations stack, and a trial matched the reference"
-    return Engine(StackedExecutor(stack, work), Evaluator(learner, footprint, data), "batched", reason, chunk)
+    return Engine(
+        StackedExecutor(stack, work), evaluator, "batched", reason, chunk, gram_form=gram is not None
+    )
 
 
-def _chunk_size(bytes_per_client: int, cohort_size: int, device: torch.device) -> int:
-    """The cohort in the fewest equal chunks that fit the device's budget."""
-    budget = int(GPU_CHUNK_SHARE * memory.total(device)) if device.type == "cuda" else CPU_CHUNK_BYTES
-    chunks = math.ceil(cohort_size / max(1, budget // bytes_per_client))
-    return math.ceil(cohort_size / chunks)
+def _plan_gram_form(learner: Learner, data: Examples, demand: Demand) -> GramPlan | None:
+    """For plain SGD on small batches on the CPU, where the model starts with a dense layer and it pays."""
+    work, features = demand.work, data.inputs[0].numel()
+    batch_sizes = work.batch_sizes(demand.sizes)
+    if learner.device.type != "cpu" or work.optimizer != SGD() or max(batch_sizes) > LARGEST_TRACED_ODD_BATCH:
+        return None
+    seen = work.examples_seen(demand.sizes)
+    dense = [p for p in learner.parameters if p.ndim == 2 and p.shape[1] == features]
+    if not any(gram_form_pays(demand.sizes, seen, weight) for weight in dense):
+        return None
+    try:
+        graphs = [step_graph(learner, data, size) for size in batch_sizes]
+    except Exception:  # The trial will say why.
+        return None
+    position, *others = {find_first_layer(graph, learner.parameters, features) for graph in graphs}
+    if others or position is None or not gram_form_pays(demand.sizes, seen, learner.parameters[position]):
+        return None
+    return GramPlan(position, int(demand.sizes.max()))
+
+
+def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: torch.device) -> int:
+    """The clients in the fewest equal chunks that fit the device's budget."""
+    if device.type == "cuda":
+        fitting = int(GPU_CHUNK_SHARE * memory.total(device)) // footprint.client(batch_size)
+        return math.ceil(clients / math.ceil(clients / max(1, fitting)))
+    threads = torch.get_num_threads()
+    fitting = min(
+        threads * STATE_BYTES_PER_THREAD // footprint.state,
+        threads * ACTIVATION_BYTES_PER_THREAD // (batch_size * footprint.per_example),
+    )
+    chunk = math.ceil(clients / math.ceil(clients / max(1, fitting)))
+    # Products are shared among threads a client at a time.
+    return chunk if chunk < threads else math.ceil(chunk / threads) * threads

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,9 @@ from torch.nn import functional as F
 from widefed.data.federation import Examples
 from widefed.engine.footprint import Footprint
 from widefed.engine.learner import Learner, Loss, ModelState
+from widefed.engine.stacked.forward import StackedForward
 
-BATCH_BYTES = {"cpu": 16 << 20, "cuda": 512 << 20}
+BATCH_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
 # Outputs beyond this are scored in blocks, whose mean losses are weighted by their rows.
 BLOCK_BYTES = 256 << 20
 # The target that PyTorch's classification losses skip.
@@ -47,6 +49,7 @@ class Evaluator:
 
     def __init__(self, learner: Learner, footprint: Footprint, data: Examples) -> None:
         self._learner = learner
+        self._fast: StackedForward | None = None
         self._batch_size = max(2, BATCH_BYTES[learner.device.type] // footprint.per_example)
         with torch.no_grad():
             probes = {rows: learner.module.eval()(data.first_rows(rows)[0]) for rows in (2, 3)}
@@ -59,9 +62,26 @@ class Evaluator:
         )
 
     @torch.no_grad()
+    def speed_up(self, data: Examples) -> None:
+        """Where it serves, use the stacked path's kernels for whole batches on the CPU."""
+        if self._by_row and self._learner.device.type == "cpu" and len(data.inputs) >= 2 * self._batch_size:
+            with suppress(Exception):  # The module itself gives the same scores.
+                self._fast = StackedForward(self._learner, data, self._batch_size)
+                self._batch_size = self._fast.batch_size
+
+    def _outputs(self, inputs: Tensor) -> Any:
+        return (
+            self._fast(inputs)
+            if self._fast and len(inputs) == self._batch_size
+            else self._learner.module(inputs)
+        )
+
+    @torch.no_grad()
     def score(self, model: ModelState, data: Examples) -> Scores:
         self._learner.load(model)
         self._learner.module.eval()
+        if self._fast:
+            self._fast.refresh()
         loss = self._learner.loss
         sums = np.zeros((3, len(data.offsets) - 1))
         for holder, outputs, targets in self._joined(data) if self._by_row else self._batch_by_batch(data):
@@ -74,7 +94,7 @@ class Evaluator:
     def _joined(self, data: Examples) -> Iterator[tuple[int, Tensor, Tensor]]:
         for block in _cut(0, len(data), self._block_size):
             batches = (data.take(data.rows[rows]) for rows in _cut(block.start, block.stop, self._batch_size))
-            pairs = [(self._learner.module(inputs), targets) for inputs, targets in batches]
+            pairs = [(self._outputs(inputs), targets) for inputs, targets in batches]
             outputs, targets = (torch.cat(tensors) for tensors in zip(*pairs, strict=True))
             bounds = np.clip(data.offsets, block.start, block.stop) - block.start
             for holder in np.flatnonzero(np.diff(bounds)).tolist():

@@ -75,7 +75,8 @@ class Learner:
             buffer.copy_(state.buffers[name])
 
     def batch_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return self.loss(self.module(inputs), targets).reshape(())
+        loss = self.loss(self.module(inputs), targets)
+        return loss.reshape(()) if loss.ndim else loss
 
     def gradients(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, tuple[Tensor | None, ...]]:
         """The loss on a batch, and its gradient for each parameter that took part."""

@@ -33,7 +33,9 @@ class ReferenceExecutor:
         learner.module.train()
         optimizer = self.work.optimizer.plain(learner.parameters, assignment.lr, assignment.weight_decay)
         loss_sum = assignment.start.weights.new_zeros(1)
-        for block in assignment.batches(self.work, client):
+        for block in self.work.batches(
+            data.held_by(client), assignment.seed, assignment.round_number, client
+        ):
             for rows in torch.from_numpy(block).to(learner.device):
                 optimizer.zero_grad()
                 loss = learner.batch_loss(data.inputs[rows], data.targets[rows])

@@ -28,8 +28,20 @@ class LocalWork:
     def largest_batch(self, examples: int) -> int:
         return min(self.batch_size or examples, examples)
 
-    def examples_seen(self, examples: int) -> int:
-        return self.epochs * examples if self.epochs else (self.steps or 0) * self.largest_batch(examples)
+    def examples_seen(self, sizes: Indices) -> Indices:
+        """For clients of these sizes."""
+        seen: Indices = (
+            self.epochs * sizes
+            if self.epochs
+            else (self.steps or 0) * np.minimum(sizes, sizes if self.batch_size is None else self.batch_size)
+        )
+        return seen
+
+    def batch_sizes(self, sizes: Indices) -> list[int]:
+        """Every size of batch that clients of these sizes take."""
+        whole = np.minimum(sizes, sizes if self.batch_size is None else self.batch_size)
+        last = sizes % np.maximum(whole, 1) if self.epochs else whole
+        return sorted(set(np.union1d(whole, last).tolist()) - {0})
 
     def batches(self, held: Indices, seed: int, round_number: int, client: int) -> Iterator[Indices]:
         """A client's batches in order, as blocks of row numbers with shape [steps, batch size].
@@ -76,9 +88,6 @@ class Assignment:
     round_number: int
     lr: float
     weight_decay: float
-
-    def batches(self, work: LocalWork, client: int) -> Iterator[Indices]:
-        return work.batches(self.data.held_by(client), self.seed, self.round_number, client)
 
 
 @dataclass(frozen=True)

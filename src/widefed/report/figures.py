@@ -1,6 +1,6 @@
 """A report's figures. Each is None where the runs hold nothing for it to show."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
+from widefed.report.intervals import mean_and_margin
 from widefed.report.style import COLOURS, GREY, line_style, new_axes, shorten
 
 MOST_CLIENTS_NAMED = 20
@@ -38,9 +39,42 @@ def learning_curves(runs: Mapping[str, pd.DataFrame], columns: list[str], ylabel
         for rounds, values, style in curves.values()
     ]
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-    _scale_for(axes, columns[0], pd.concat([values for _, values, _ in curves.values()]))
+    _scale_for_curves(axes, columns[0], [values for _, values, _ in curves.values()], cap=len(runs) > 1)
     labels = [shorten(label, 64) for label in curves]
     figure.legend(lines, labels, loc="outside lower center", ncols=len(curves) // legend_rows)
+    return figure
+
+
+def seed_bands(
+    groups: Mapping[str, Sequence[pd.DataFrame]], column: str, ylabel: str, target: float | None
+) -> Figure | None:
+    """For each group of runs' metrics, the mean by round and its confidence band."""
+    columns = 2 if len(groups) > 3 and max(map(len, groups)) <= 26 else 1
+    figure, axes = new_axes("Round", ylabel, height=3.1 + 0.21 * -(-len(groups) // columns))
+    bands = {}
+    for position, (name, runs) in enumerate(groups.items()):
+        samples = pd.DataFrame(
+            {seed: metrics.set_index("round")[column] for seed, metrics in enumerate(runs)}
+        )
+        mean, margin = mean_and_margin(samples.where(samples.abs() < LARGEST_DRAWN).dropna())
+        if len(mean):
+            (line,) = axes.plot(
+                mean.index, mean, marker="o" if len(mean) <= 3 else None, **line_style(position)
+            )
+            bands[name] = line, mean, margin.fillna(0)
+    if not bands:
+        return None
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    _scale_for_curves(axes, column, [mean for _, mean, _ in bands.values()])
+    axes.set_ylim(axes.get_ylim())  # A wide early band must not squash the curves.
+    for line, mean, margin in bands.values():
+        axes.fill_between(
+            mean.index, mean - margin, mean + margin, color=line.get_color(), alpha=0.16, linewidth=0
+        )
+    if target:
+        axes.axhline(target, color=GREY, linestyle=":", linewidth=1)
+    lines = [line for line, _, _ in bands.values()]
+    figure.legend(lines, [shorten(name, 64) for name in bands], loc="outside lower center", ncols=columns)
     return figure
 
 
@@ -139,6 +173,18 @@ def _name_clients(axes: Axes, names: list[str]) -> None:
         axes.set_xticks(range(len(names)), [shorten(name) for name in names])
     else:
         axes.set_xticks(range(len(names)), [shorten(name) for name in names], rotation=45, ha="right")
+
+
+def _scale_for_curves(axes: Axes, column: str, curves: "list[pd.Series[float]]", cap: bool = True) -> None:
+    """With `cap`, a loss that explodes runs off the top, rather than flattening the others."""
+    values = pd.concat(curves)
+    ceiling = 100 * min(curve.max() for curve in curves)
+    if not cap or column.endswith("accuracy") or not 0 < values.min() < ceiling < values.max():
+        _scale_for(axes, column, values)
+        return
+    shown = values[values <= ceiling]
+    _log_scale(axes, shown)
+    axes.set_ylim(shown.min() / 1.2, shown.max() * 1.5)
 
 
 def _scale_for(axes: Axes, column: str, values: "pd.Series[float]") -> None:

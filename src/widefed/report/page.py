@@ -1,30 +1,17 @@
-"""One self-contained HTML page for one run or several, with its figures also saved as files."""
+"""One self-contained HTML page, with its figures also saved as files."""
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import jinja2
-import pandas as pd
 from matplotlib.figure import Figure
 
-from widefed.report import figures, words
+from widefed.report.paper import Table
 from widefed.report.style import house_style, render
 from widefed.runs.folder import REPORT, write_whole
-from widefed.runs.result import Result
 from widefed.version import __version__
-
-MOST_CLIENTS_LISTED = 10
-
-
-@dataclass(frozen=True)
-class Table:
-    caption: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[Any]]
-    numeric_from: int = 1  # Columns from this one on are aligned right.
 
 
 @dataclass(frozen=True)
@@ -36,15 +23,21 @@ class Section:
     table: Table | None = None
 
 
-def write_report(results: Sequence[Result], path: Path) -> None:
-    runs = dict(zip(words.run_names(results), results, strict=True))
-    only = results[0] if len(results) == 1 else None
+def write_page(
+    path: Path,
+    title: str,
+    subtitle: str,
+    sections: Iterator[Section],
+    cautions: Sequence[str],
+    headline: Mapping[str, str],
+) -> None:
+    """`sections` is a generator, so that its figures are made in the house style."""
     figure_folder = path.with_name("figures" if path.name == REPORT else f"{path.stem}-figures")
     figure_folder.mkdir(exist_ok=True)
     images = {}
     with house_style():
-        sections = list(_one_run(only) if only else _several_runs(runs))
-        for section in sections:
+        made = list(sections)
+        for section in made:
             for name, (_, figure) in section.figures.items():
                 for extension, content in (render(figure) if figure else {}).items():
                     write_whole(figure_folder / f"{name}.{extension}", content)
@@ -58,132 +51,12 @@ def write_report(results: Sequence[Result], path: Path) -> None:
         lstrip_blocks=True,
     )
     page = environment.get_template("page.html").render(
-        title=words.title(only) if only else f"{len(runs)} runs compared",
-        subtitle=words.method(only) if only else "",
-        headline=words.headline(only) if only else {},
-        cautions=[
-            note if only else f"{name}: {note}" for name, run in runs.items() for note in words.cautions(run)
-        ],
-        sections=sections,
+        title=title,
+        subtitle=subtitle,
+        headline=headline,
+        cautions=cautions,
+        sections=made,
         images=images,
         version=__version__,
     )
     write_whole(path, page)
-
-
-def _one_run(result: Result) -> Iterator[Section]:
-    metrics, summary = {"": result.metrics}, result.summary
-    accuracy = figures.learning_curves(metrics, ["test_accuracy", "validation_accuracy"], "Accuracy")
-    loss = figures.learning_curves(metrics, ["test_loss", "train_loss", "validation_loss"], "Loss")
-    if accuracy or loss:
-        yield Section(
-            "Learning curves",
-            "Held-out scores are the global model's after each round. Train loss is the mean over the "
-            "cohort's local steps, so under label skew it can lie far below the global model's loss.",
-            {"accuracy": ("Accuracy by round", accuracy), "loss": ("Loss by round", loss)},
-        )
-    yield from _holdings(result)
-    if result.clients is not None:
-        yield _by_client(result.clients)
-    versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
-    yield Section(
-        "Settings",
-        f"The model has {summary['parameters']:,} parameters. The {summary['executor']} executor ran it, "
-        f"because {summary['executor_reason']}. Versions: {versions}.",
-        table=Table("", ["Setting", "Value"], list(result.settings.items()), numeric_from=2),
-    )
-
-
-def _holdings(result: Result) -> Iterator[Section]:
-    if result.clients is not None:
-        sizes = result.clients.set_index("client")["examples"]
-    elif result.labels is not None:
-        sizes = result.labels.groupby("client", sort=False)["examples"].sum()
-    else:
-        return
-    text = f"Clients hold {sizes.sum():,} training examples: "
-    text += (
-        f"{sizes.min():,} each." if sizes.nunique() == 1 else f"from {sizes.min():,} to {sizes.max():,} each."
-    )
-    pictures: dict[str, tuple[str, Figure | None]] = {}
-    if result.labels is not None:
-        pictures["labels"] = "Labels by client", figures.label_shares(result.labels)
-        held = result.labels.groupby("client").size().median()
-        text += f" The median client has {held:g} of the {result.labels['label'].nunique():,} labels."
-    if sizes.max() > sizes.min() + 1:
-        pictures["sizes"] = "Examples by client", figures.client_sizes(sizes)
-    yield Section("Who holds what", text, pictures)
-
-
-def _by_client(clients: pd.DataFrame) -> Section:
-    held_out = "validation_" if "validation_loss" in clients else ""
-    column = held_out + ("accuracy" if clients[held_out + "accuracy"].notna().any() else "loss")
-    worst = clients.sort_values(column, ascending=column.endswith("accuracy")).head(MOST_CLIENTS_LISTED)
-    worst = worst[["client", *(held_out + name for name in ("examples", "loss", "accuracy"))]]
-    worst = worst.dropna(axis="columns", how="all")
-    rows = [
-        [value if key == "client" else words.number(str(key), value) for key, value in row.items()]
-        for row in worst.to_dict("records")
-    ]
-    return Section(
-        "How the final model does on each client",
-        "Scored on the rows that each client held out for validation."
-        if held_out
-        else "Scored on each client's own training rows, which flatters the model. "
-        "Set validation to score rows that were held out.",
-        {"clients": ("Score by client", figures.client_scores(clients, column))},
-        Table(
-            "Every client" if len(worst) == len(clients) else f"The {len(worst)} clients served worst",
-            [name.replace("_", " ").capitalize() for name in worst.columns],
-            rows,
-        ),
-    )
-
-
-def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
-    results = list(runs.values())
-    differing = words.differing_settings(results)
-    headlines = [words.headline(result) for result in results]
-    columns = list(
-        dict.fromkeys(key for headline in sorted(headlines, key=len, reverse=True) for key in headline)
-    )
-    rows = [
-        [name, *(headline.get(column, words.MISSING) for column in columns)]
-        for name, headline in zip(runs, headlines, strict=True)
-    ]
-    yield Section("Results", "Each run's scores in its last round.", table=Table("", ["Run", *columns], rows))
-    if differing:
-        rows = [
-            [name, *(run.settings.get(key, words.MISSING) for key in differing)] for name, run in runs.items()
-        ]
-        yield Section(
-            "How the runs differ", "", table=Table("", ["Run", *differing], rows, 1 + len(differing))
-        )
-    metrics = {name: result.metrics for name, result in runs.items()}
-    curves = {}
-    for column in ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss"):
-        caption = column.replace("_", " ").capitalize()
-        curves[column] = caption, figures.learning_curves(metrics, [column], caption)
-    yield Section("Learning curves", "", curves)
-    clients = {name: result.clients for name, result in runs.items()}
-    yield Section(
-        "How the final models do across clients",
-        "Scored on each client's own training rows.",
-        {
-            f"clients_{column}": (f"{column.capitalize()} by client", figures.client_spread(clients, column))
-            for column in ("accuracy", "loss")
-        },
-    )
-    # Runs that share a split share its picture.
-    splits: dict[str, tuple[pd.DataFrame, list[str]]] = {}
-    for name, result in runs.items():
-        if result.labels is not None:
-            splits.setdefault(result.labels.to_csv(), (result.labels, []))[1].append(name)
-    if splits:
-        pictures = {
-            f"labels_{position}": (", ".join(names), figures.label_shares(labels))
-            for position, (labels, names) in enumerate(splits.values(), 1)
-        }
-        yield Section("Who holds which labels", "", dict(pictures))
-    shared = [(key, value) for key, value in results[0].settings.items() if key not in differing]
-    yield Section("Shared settings", "", table=Table("", ["Setting", "Value"], shared, numeric_from=2))

@@ -15,18 +15,28 @@ LOCAL_WORK = ("local_epochs", "local_steps")
 
 def read_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Settings:
     """A file's settings, with `overrides` in their place where given."""
+    values = read_toml(path)
+    if "vary" in values:
+        raise InputError(f"{path} has a [vary] table, so it describes a sweep. Give it to sweep.")
+    return read_settings(overlay(values, overrides or {}))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
-    given = {key: value for key, value in (overrides or {}).items() if value is not None}
-    if given.keys() & LOCAL_WORK:
-        values = {key: value for key, value in values.items() if key not in LOCAL_WORK}
-    return read_settings(values | given)
+
+
+def overlay(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """An override of None is not given. One kind of local work replaces the other."""
+    given = {key: value for key, value in overrides.items() if value is not None}
+    replaced = LOCAL_WORK if given.keys() & LOCAL_WORK else ()
+    return {key: value for key, value in values.items() if key not in replaced} | given
 
 
 def as_table(settings: Settings) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -124,7 +125,7 @@ def engine_for(experiments: Sequence[Experiment], observer: Observer) -> Engine:
         work=work,
         runs=len(experiments),
         clients=sum(each.cohort_size for each in experiments),
-        largest_batch=work.largest_batch(max(int(each.federation.train.sizes.max()) for each in experiments)),
+        sizes=np.concatenate([each.federation.train.sizes for each in experiments]),
         smallest_lr=min(each.recipe.lr for each in experiments),
         decays=any(each.settings.weight_decay for each in experiments),
     )

@@ -21,12 +21,18 @@ SUMMARY = "summary.json"
 MODEL = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 REPORT = "report.html"
+SWEEP = "sweep.json"
 LOCK = ".lock"
 PARTIAL = ".partial"
 
 
 def holds_a_run(folder: Path) -> bool:
-    return (folder / CHECKPOINT).is_file() or (folder / SUMMARY).is_file()
+    """One run, or a sweep of them."""
+    return any((folder / name).is_file() for name in (CHECKPOINT, SUMMARY, SWEEP))
+
+
+def holds_a_sweep(folder: Path) -> bool:
+    return (folder / SWEEP).is_file()
 
 
 def require_run(folder: Path) -> None:
@@ -48,7 +54,9 @@ def require_unused(folder: Path) -> None:
     with _refusing_unusable(folder):
         if holds_a_run(folder):
             raise InputError(f"{folder} already holds a run. Resume that run, or choose another folder.")
-        if folder.exists() and any(p.name not in (LOCK, CHECKPOINT + PARTIAL) for p in folder.iterdir()):
+        if folder.exists() and any(
+            p.name not in (LOCK, CHECKPOINT + PARTIAL, SWEEP + PARTIAL) for p in folder.iterdir()
+        ):
             raise InputError(f"{folder} is not empty. Choose a new or empty folder.")
 
 

@@ -58,9 +58,7 @@ def preflight(learner: Learner, federation: Federation, work: LocalWork) -> None
         outputs = _forward(learner.module.eval(), train.first_rows(2)[0])
     _check_labels(learner, federation, outputs)
     _try_a_step(learner, train, 3)
-    sizes = train.sizes[train.sizes > 0]
-    last_of_one = work.epochs and work.batch_size and (sizes % work.batch_size == 1).any()
-    if last_of_one or work.largest_batch(sizes.min()) == 1:
+    if 1 in work.batch_sizes(train.sizes):
         _try_a_step(learner, train, 1)
 
 

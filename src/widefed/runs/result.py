@@ -53,6 +53,8 @@ class Result:
 def read_result(folder: Path) -> Result:
     """A folder's tables, without its model. The run may be unfinished. Nothing in it is executed."""
     files.require_run(folder)
+    if files.holds_a_sweep(folder):
+        raise InputError(f"{folder} holds a sweep. Report on it alone, or name runs under {folder / 'runs'}.")
     summary = _read_summary(folder / files.SUMMARY)
     ended = summary["status"] != "unfinished"
     settings = as_table(read_config(folder / files.CONFIG))

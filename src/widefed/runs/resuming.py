@@ -14,11 +14,9 @@ from widefed.runs.checkpoint import Checkpoint
 from widefed.runs.config import as_table, read_config
 from widefed.runs.experiment import Experiment
 from widefed.runs.folder import CONFIG
-from widefed.runs.settings import FROM_PYTHON, Settings, read_settings
+from widefed.runs.settings import ADJUSTABLE, FROM_PYTHON, Settings, read_settings
 from widefed.runs.tables import Row
 
-# What may differ between a run and its continuation.
-ADJUSTABLE = ("rounds", "device")
 PROBE_ROWS = 8
 
 
@@ -48,9 +46,7 @@ def settings_to_resume(
                     f"{folder / CONFIG} was edited: {key} was {value!r} when the run started. Put it back "
                     "to resume, or start a new run from that file."
                 )
-    for key in objects:
-        if getattr(saved, key) != FROM_PYTHON:
-            raise InputError(f"This run was not given its {key} as a Python object, so resume takes none.")
+    require_were_objects(saved, objects)
     settings = settings.changed(**{key: value for key, value in changes.items() if value is not None})
     if settings.rounds < len(checkpoint.history):
         raise InputError(
@@ -58,6 +54,12 @@ def settings_to_resume(
             "Give the new total, not the number to add."
         )
     return settings
+
+
+def require_were_objects(saved: Settings, objects: Mapping[str, Any]) -> None:
+    for key in objects:
+        if getattr(saved, key) != FROM_PYTHON:
+            raise InputError(f"This run was not given its {key} as a Python object, so resume takes none.")
 
 
 def restore(experiment: Experiment, checkpoint: Checkpoint, fingerprint: str) -> ModelState:

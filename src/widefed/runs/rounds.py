@@ -70,8 +70,8 @@ class OpenRound:
         for name, merge in self._merges.items():
             merge.add(trained.buffers[name][rows], shares)
         self._loss_sum += float(trained.loss_sums[rows].sum(dtype=torch.float64))
-        self._seen += sum(
-            map(recipe.work.examples_seen, self.assignment.data.sizes_of(trained.clients[kept]).tolist())
+        self._seen += int(
+            recipe.work.examples_seen(self.assignment.data.sizes_of(trained.clients[kept])).sum()
         )
 
     def close(self) -> Round:

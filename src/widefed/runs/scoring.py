@@ -15,9 +15,8 @@ from widefed.engine.learner import ModelState
 from widefed.randomness import Purpose, seed_globals
 from widefed.runs.experiment import Experiment
 from widefed.runs.folder import FORMAT
+from widefed.runs.tables import HELD_OUT_SCORES
 from widefed.version import __version__
-
-HELD_OUT_SCORES = ("test_loss", "test_accuracy", "validation_loss", "validation_accuracy")
 
 
 def _score(experiment: Experiment, engine: Engine, model: ModelState, data: Examples) -> Scores:
@@ -95,6 +94,7 @@ def summarise(
         "executor": engine.name,
         "executor_reason": engine.reason,
         "chunk_size": engine.chunk_size,
+        "gram_form": engine.gram_form,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "threads": torch.get_num_threads(),
         "versions": {

@@ -18,6 +18,10 @@ from widefed.parts import BelowOne, Count, NonNegative, Whole, invalid_value
 # Stands in a run's settings for an object that a file cannot hold.
 FROM_PYTHON = "<python>"
 OBJECT_SETTINGS = ("model", "data", "test", "loss")
+PART_SETTINGS = ("partition", "algorithm", "optimizer", "lr_schedule")
+# What may differ between a run and its continuation.
+ADJUSTABLE = ("rounds", "device")
+DEFAULT_PARTITION = "iid"
 
 
 def _as_count(value: object) -> int | None:

@@ -19,10 +19,9 @@ from widefed.models.builtin import architecture
 from widefed.parts import parse_part
 from widefed.randomness import Purpose, seed_globals, stream
 from widefed.runs.observer import Observer
-from widefed.runs.settings import FROM_PYTHON, Settings
+from widefed.runs.settings import DEFAULT_PARTITION, FROM_PYTHON, Settings
 
 DEFAULT_CLIENTS = 10
-DEFAULT_PARTITION = "iid"
 
 
 class Sources:

@@ -17,6 +17,7 @@ METRICS_COLUMNS = (
     *("round", "train_loss", "test_loss", "test_accuracy", "train_seconds", "bytes_up", "bytes_down"),
     *("validation_loss", "validation_accuracy", "lr", "accepted", "rejected"),
 )
+HELD_OUT_SCORES = ("test_loss", "test_accuracy", "validation_loss", "validation_accuracy")
 TEXT_COLUMNS = ("client", "label")
 REMEDY = "Resuming the run writes it again."
 # A spreadsheet would run a cell that starts with one of these. An apostrophe in front keeps it text.

@@ -12,8 +12,8 @@ from widefed.runs.observer import Observer
 from widefed.runs.result import Result
 from widefed.runs.resuming import restore
 from widefed.runs.rounds import OpenRound, Round, likely_cause
-from widefed.runs.scoring import HELD_OUT_SCORES, clients_table, held_out_scores, labels_table, summarise
-from widefed.runs.tables import Row, metrics_frame
+from widefed.runs.scoring import clients_table, held_out_scores, labels_table, summarise
+from widefed.runs.tables import HELD_OUT_SCORES, Row, metrics_frame
 
 
 class Training:

@@ -14,6 +14,7 @@ from widefed.engine.internals import Intercept
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.executor import StackedExecutor
+from widefed.engine.stacked.gram import GramPlan
 from widefed.engine.stacked.graphs import Unsupported
 from widefed.engine.stacked.stack import Stack
 from widefed.engine.work import Assignment, LocalWork, Trained
@@ -33,7 +34,7 @@ NOISE = {
 
 
 def check_against_reference(
-    learner: Learner, data: Examples, work: LocalWork, lr: float, decays: bool
+    learner: Learner, data: Examples, work: LocalWork, lr: float, decays: bool, gram: GramPlan | None
 ) -> None:
     """Train three tiny clients both ways for two rounds, and raise `Unsupported` if they differ.
 
@@ -43,12 +44,13 @@ def check_against_reference(
     sample = _sample(data)
     work = replace(work, batch_size=BATCH_SIZE, epochs=2, steps=None)
     rates = min(lr, 1e-3) or 1e-3, 0.1 * decays
+    gram = gram and replace(gram, capacity=max(SIZES))
     with Intercept(_without_chance), sdpa_kernel(SDPBackend.MATH):
         try:
-            _compare(learner, sample, work, rates, torch.float64)
+            _compare(learner, sample, work, rates, gram, torch.float64)
         except _NotInThisPrecision:
             # Adam would magnify float32's rounding wherever a gradient should be zero.
-            _compare(learner, sample, replace(work, optimizer=SGD()), rates, torch.float32)
+            _compare(learner, sample, replace(work, optimizer=SGD()), rates, gram, torch.float32)
 
 
 class _NotInThisPrecision(Unsupported):
@@ -56,7 +58,12 @@ class _NotInThisPrecision(Unsupported):
 
 
 def _compare(
-    learner: Learner, sample: Examples, work: LocalWork, rates: tuple[float, float], dtype: torch.dtype
+    learner: Learner,
+    sample: Examples,
+    work: LocalWork,
+    rates: tuple[float, float],
+    gram: GramPlan | None,
+    dtype: torch.dtype,
 ) -> None:
     sample = sample.to(learner.device, dtype)
     reference = ReferenceExecutor(learner.converted(dtype), work)
@@ -66,7 +73,9 @@ def _compare(
         next(reference.train([Assignment(start, sample, np.arange(1), 0, 1, rate, decay)]))
     except (RuntimeError, ValueError) as error:
         raise _NotInThisPrecision(f"the model cannot run a trial batch of {BATCH_SIZE}") from error
-    stack = Stack(learner.converted(dtype), sample, work, len(SIZES), BATCH_SIZE, steps_before_capture=1)
+    stack = Stack(
+        learner.converted(dtype), sample, work, len(SIZES), BATCH_SIZE, gram, steps_before_capture=1
+    )
     stack.trace(BATCH_SIZE)
     stacked = StackedExecutor(stack, work)
     origins = [start.weights, start.weights.new_zeros(()), *start.buffers.values()]

@@ -39,8 +39,12 @@ class StackedExecutor:
         first = assignments[0]
         seed_globals(self._stack.device, first.seed, Purpose.LAYERS, first.round_number, clients[0])
         members = list(zip(assignments, clients, strict=True))
-        with self._stack.training(members):
-            for blocks in zip(*(each.batches(self._work, client) for each, client in members), strict=True):
+        with self._stack.training(members) as holdings:
+            plans = [
+                self._work.batches(held, run.seed, run.round_number, client)
+                for held, (run, client) in zip(holdings, members, strict=True)
+            ]
+            for blocks in zip(*plans, strict=True):
                 for first_slot, rows in abreast(blocks):
                     self._stack.take_steps(first_slot, rows)
 

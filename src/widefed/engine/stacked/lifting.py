@@ -34,7 +34,7 @@ class StackedGraph:
             if varies or self._stacked.intersection(node.all_input_nodes):
                 self._stacked.add(node)
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Any]:
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """The graph's results, each with a client axis, from inputs that each have one."""
         clients = len(inputs[0])
         with quiet_vmap():
@@ -66,8 +66,8 @@ class StackedGraph:
         mapped = [source for source in inputs if source in self._stacked or is_random(node.target)]
         absent: list[bool] = []
 
-        def for_one_client(_sizer: Tensor, *rows: Tensor) -> Any:
-            result = evaluate(node, inputs | dict(zip(mapped, rows, strict=True)))
+        def for_one_client(*rows: Tensor) -> Any:
+            result = evaluate(node, inputs | dict(zip(mapped, rows, strict=False)))
             if isinstance(result, Tensor):
                 return result
             # Backward operations return None for gradients that were not asked for, which vmap refuses.
@@ -75,7 +75,7 @@ class StackedGraph:
             return [item for item in result if item is not None]
 
         stacks = [self._stack(source, inputs[source], clients) for source in mapped]
-        result = torch.vmap(for_one_client, randomness="different")(torch.empty(clients, 0), *stacks)
+        result = torch.vmap(for_one_client, randomness="different")(*stacks or [torch.empty(clients, 0)])
         if isinstance(result, Tensor):
             return result
         present = iter(result)

@@ -12,18 +12,25 @@ import torch
 from torch import Tensor
 
 from widefed.algorithms.optimizers import Product
-from widefed.engine.stacked.rewrites import laid_out, product
+from widefed.engine.stacked.products import matrix_product
+from widefed.engine.stacked.rewrites import (
+    MEAN,
+    NO_REDUCTION,
+    as_images,
+    cross_entropy_and_gradient,
+    laid_out,
+    product,
+)
 
 aten = torch.ops.aten
-NO_REDUCTION, MEAN = 0, 1
 
 # A rule returns NotImplemented to leave a case to `vmap`.
 RULES: dict[Any, Callable[..., Any]] = {
     product: Product,
-    aten.mm.default: torch.bmm,
+    cross_entropy_and_gradient: cross_entropy_and_gradient,
+    aten.mm.default: matrix_product,
     aten.t.default: lambda stack: stack.mT if stack.ndim == 3 else stack,
     aten.relu.default: torch.relu,
-    aten.threshold_backward.default: aten.threshold_backward.default,
 }
 
 
@@ -113,7 +120,22 @@ def _copy_into(stack: Tensor, values: Tensor, *_non_blocking: bool) -> Tensor:
 
 @rule(aten.addmm.default)
 def _dense(bias: Tensor, inputs: Tensor, weights: Tensor, **scales: Any) -> Tensor:
-    return torch.baddbmm(_aligned(bias, 3), inputs, weights, **scales)
+    if scales:
+        return torch.baddbmm(_aligned(bias, 3), inputs, weights, **scales)
+    return matrix_product(inputs, weights, _aligned(bias, 3))
+
+
+@rule(aten.threshold_backward.default)
+def _relu_backward(gradient: Tensor, outputs: Tensor, threshold: float) -> Any:
+    # A copy and a vectorised kernel are faster than one kernel over two layouts.
+    if gradient.ndim == 5 and gradient.stride() != outputs.stride() and gradient.shape == outputs.shape:
+        gradient = torch.empty_like(outputs).copy_(gradient)
+    return aten.threshold_backward.default(gradient, outputs, threshold)
+
+
+@rule(as_images)
+def _as_images(stack: Tensor) -> Tensor:
+    return _split_channels(_merge_channels(stack), len(stack)) if stack.ndim == 5 else stack
 
 
 @rule(aten.convolution.default)

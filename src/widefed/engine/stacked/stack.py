@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from widefed.algorithms.optimizers import Rates
 from widefed.data.federation import Examples, Indices
 from widefed.engine.learner import Learner
+from widefed.engine.stacked.gram import GramLayer, GramPlan, use_gram_form
 from widefed.engine.stacked.lifting import StackedGraph
 from widefed.engine.stacked.replay import STEPS_BEFORE_CAPTURE, Replayer
 from widefed.engine.stacked.rewrites import simplify
@@ -27,6 +28,12 @@ LARGEST_TRACED_ODD_BATCH = 32
 Member = tuple[Assignment, int]
 
 
+def step_graph(learner: Learner, pool: Examples, batch_size: int) -> fx.Graph:
+    graph = trace_gradients(learner, *pool.first_rows(batch_size))
+    simplify(graph, pool.targets)
+    return graph
+
+
 class Stack:
     """Every tensor that a step reads or writes is allocated once, so that the step can be replayed."""
 
@@ -37,6 +44,7 @@ class Stack:
         work: LocalWork,
         slots: int,
         largest_batch: int,
+        gram: GramPlan | None = None,
         steps_before_capture: int = STEPS_BEFORE_CAPTURE,
     ) -> None:
         self.slots, self.device = slots, learner.device
@@ -52,24 +60,29 @@ class Stack:
         self._rates = like.new_empty((len(Rates._fields), slots))
         self._decays = False
         self._rows = torch.empty(slots * largest_batch, dtype=torch.int64, device=self.device)
+        self._gram = None if gram is None else GramLayer(gram, self._weights[gram.parameter], pool)
         self._graphs: dict[int, StackedGraph | None] = {}
         self._replayer = Replayer(self.device, steps_before_capture)
 
     def trace(self, batch_size: int) -> None:
         """Make the graph for batches of this size. Raises if the model cannot be traced."""
-        learner, batch = self._learner, self._pool.first_rows(batch_size)
+        learner = self._learner
         with private_globals(self.device):
-            graph = trace_gradients(learner, *batch)
-            simplify(graph)
+            graph = step_graph(learner, self._pool, batch_size)
+            spare_buffers = [buffer.clone() for buffer in learner.buffers().values()]
+            arguments = [*learner.parameters, *spare_buffers, *self._pool.first_rows(batch_size)]
+            if self._gram:
+                use_gram_form(graph, self._gram.plan)
+                weight = arguments[self._gram.plan.parameter]
+                arguments[self._gram.plan.parameter] = weight.new_zeros((batch_size, len(weight)))
             stacked = StackedGraph(graph)
             # A dry run finds an operation that cannot be stacked, before a client is halfway through a step.
-            spare_buffers = [buffer.clone() for buffer in learner.buffers().values()]
-            stacked([tensor.detach()[None] for tensor in (*learner.parameters, *spare_buffers, *batch)])
+            stacked([tensor.detach()[None] for tensor in arguments])
         self._graphs[batch_size] = stacked
 
     @contextmanager
-    def training(self, members: Sequence[Member]) -> Iterator[None]:
-        """Give the first slots to `members`, each at its run's start."""
+    def training(self, members: Sequence[Member]) -> Iterator[list[Indices]]:
+        """Start `members` in the first slots. Yields each one's rows, as `take_steps` numbers them."""
         first = 0
         for _, neighbours in itertools.groupby(members, key=lambda member: id(member[0])):
             start, slots = members[first][0].start, slice(first, first + len(list(neighbours)))
@@ -83,7 +96,13 @@ class Stack:
         rates = [(-run.lr, run.weight_decay, -run.lr * run.weight_decay) for run, _ in members]
         self._rates[:, : len(members)] = torch.tensor(rates, dtype=torch.float64).T
         self._decays = any(run.weight_decay for run, _ in members)
-        yield
+        holdings = [run.data.held_by(client) for run, client in members]
+        if self._gram is None:
+            yield holdings
+            return
+        yield [self._gram.load(slot, held) for slot, held in enumerate(holdings)]
+        for slot, held in enumerate(holdings):
+            self._gram.store(slot, held)
 
     def results(self, count: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         """The flat weights, the buffers and the loss sums. The first `count` slots are filled in."""
@@ -94,7 +113,7 @@ class Stack:
         return self._flat_weights, self._buffers, self._loss_sums
 
     def take_steps(self, first_slot: int, rows: Indices) -> None:
-        """`rows` are the pool's, with shape [steps, clients, batch size]."""
+        """`rows` has shape [steps, clients, batch size]."""
         _, count, batch_size = rows.shape
         schedule = torch.from_numpy(rows).to(self.device)
         graph = self._graph_for(count, batch_size)
@@ -123,12 +142,18 @@ class Stack:
         return self._graphs[batch_size]
 
     def _stacked_step(self, graph: StackedGraph, slots: slice, rows: Tensor) -> None:
-        batch = [
-            tensor.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-            for tensor in (self._pool.inputs, self._pool.targets)
-        ]
+        def batch_of(tensor: Tensor) -> Tensor:
+            return torch.unflatten(tensor.index_select(0, rows.flatten()), 0, rows.shape)
+
         state = [stack[slots] for stack in (*self._weights, *self._buffers.values())]
-        loss, *gradients = graph([*state, *batch])
+        if self._gram is None:
+            loss, *gradients = graph([*state, batch_of(self._pool.inputs), batch_of(self._pool.targets)])
+        else:
+            position = self._gram.plan.parameter
+            state[position] = self._gram.outputs(rows)
+            loss, *gradients = graph([*state, None, batch_of(self._gram.targets)])
+            self._gram.step(slots, rows, gradients[position], self._rates_of(slots))
+            gradients[position] = None
         self._descend(slots, loss, gradients, rows.shape[1])
 
     def _plain_step(self, slot: int, rows: Tensor) -> None:
@@ -145,10 +170,13 @@ class Stack:
         stacked = [None if gradient is None else gradient[None] for gradient in gradients]
         self._descend(slice(slot, slot + 1), loss, stacked, len(rows))
 
+    def _rates_of(self, slots: slice) -> Rates:
+        descent, decay, shrink = self._rates[:, slots]
+        return Rates(descent, decay, shrink) if self._decays else Rates(descent, None, None)
+
     def _descend(self, slots: slice, loss: Tensor, gradients: Sequence[Any], batch_size: int) -> None:
         self._loss_sums[slots].add_(loss, alpha=batch_size)
-        descent, decay, shrink = self._rates[:, slots]
-        rates = Rates(descent, decay, shrink) if self._decays else Rates(descent, None, None)
+        rates = self._rates_of(slots)
         for weights, gradient, state in zip(self._weights, gradients, self._optimizer_state, strict=True):
             if gradient is not None:
                 self._work.optimizer.step(weights[slots], gradient, [stack[slots] for stack in state], rates)

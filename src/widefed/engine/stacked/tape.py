@@ -15,6 +15,19 @@ from torch import Tensor
 from widefed.engine.internals import Intercept, mutates, storage_of, tensors_in
 from widefed.engine.stacked.graphs import Unsupported
 
+aten = torch.ops.aten
+
+# The commonest small operations are replayed through their tensor methods, which cost less to call.
+METHODS = {
+    op: getattr(Tensor, op.overloadpacket.__name__)
+    for op in (
+        *(aten.add.Tensor, aten.add_.Tensor, aten.mul.Tensor, aten.div_.Tensor, aten.addcmul_.default),
+        *(aten.bmm.default, aten.baddbmm.default, aten.baddbmm_.default, aten.sum.dim_IntList),
+        *(aten.index_select.default, aten.index_add_.default, aten.gather.default),
+        *(aten.scatter_.value_reduce, aten.relu.default, aten.exp_.default, aten.copy_.default),
+    )
+}
+
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
@@ -69,8 +82,9 @@ class Tape:
         only_views = all(storage_of(tensor) in given for tensor in tensors_in(result))
         if only_views and (not mutates(op) or torch.Tag.inplace_view in op.tags):
             return result
+        function = METHODS.get(op, op) if args and isinstance(args[0], Tensor) else op
         slot = self._emit(
-            op, [self._refer(arg) for arg in args], {k: self._refer(v) for k, v in kwargs.items()}
+            function, [self._refer(arg) for arg in args], {k: self._refer(v) for k, v in kwargs.items()}
         )
         if isinstance(result, Tensor) and not only_views:
             self._own(result, slot)

@@ -1,7 +1,7 @@
 """One client's forward and backward pass, as a graph of PyTorch's basic operations."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -27,7 +27,19 @@ def trace_gradients(learner: Learner, inputs: Tensor, targets: Tensor) -> fx.Gra
         _write_back_replaced_buffers(learner, buffers)
         return loss, *gradients
 
-    arguments = [*learner.parameters, *buffers.values(), inputs, targets]
+    return _trace(learner, step, [*learner.parameters, *buffers.values(), inputs, targets])
+
+
+def trace_outputs(learner: Learner, inputs: Tensor) -> fx.Graph:
+    """The graph from (*parameters, *buffers, inputs) to (outputs,) in evaluation mode."""
+    learner.module.eval()
+    arguments = [*learner.parameters, *learner.buffers().values(), inputs]
+    return _trace(learner, lambda *_arguments: [learner.module(inputs)], arguments)
+
+
+def _trace(
+    learner: Learner, step: Callable[..., Sequence[Tensor | None]], arguments: list[Tensor]
+) -> fx.Graph:
     before = PythonState(learner)
     recurrent = any(isinstance(module, nn.RNNBase) for module in learner.module.modules())
     # Fused attention and the vendors' own fused layers cannot be stacked; their general forms can.

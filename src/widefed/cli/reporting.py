@@ -5,15 +5,24 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from widefed.errors import InputError
-from widefed.report.page import write_report
+from widefed.report.run_report import write_report
 from widefed.runs import folder as files
 from widefed.runs.result import read_result
+from widefed.studies.sweep_folder import read_sweep
+from widefed.studies.sweep_report import write_sweep_files, write_sweep_page
 
 
-def report_on(folders: Sequence[Path], out: Path) -> Path:
+def report_on(folders: Sequence[Path], out: Path, target_accuracy: float | None) -> Path:
     """Write the page to `out`, an .html file or a folder, and return its path."""
     distinct = {folder.resolve(): folder for folder in folders}
-    results = [read_result(folder) for folder in distinct.values()]
+    sweep = (
+        read_sweep(folders[0], target_accuracy)
+        if len(distinct) == 1 and files.holds_a_sweep(folders[0])
+        else None
+    )
+    if sweep is None and target_accuracy is not None:
+        raise InputError("target_accuracy applies to the report on one sweep.")
+    results = [] if sweep else [read_result(folder) for folder in distinct.values()]
     page = out if out.suffix.lower() == ".html" and not out.is_dir() else out / files.REPORT
     home = page.parent
     replaces_a_runs_page = page.name == files.REPORT and files.holds_a_run(home)
@@ -24,7 +33,12 @@ def report_on(folders: Sequence[Path], out: Path) -> Path:
     files.make_folder(home)
     try:
         with files.sole_writer(home) if replaces_a_runs_page else nullcontext():
-            write_report(results, page)
+            if sweep is None:
+                write_report(results, page)
+            elif replaces_a_runs_page:
+                write_sweep_files(sweep, home)
+            else:
+                write_sweep_page(sweep, page)
     except InputError as error:
         raise InputError(f"{error} Use --out to write the report elsewhere.") from None
     return page

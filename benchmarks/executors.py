@@ -1,0 +1,113 @@
+"""Where stacking is hardest, `auto` against `reference`; and users' own modules against the built-in ones.
+
+    python benchmarks/executors.py [--device cuda]
+
+It exits 1 if `auto` is over 10% slower than `reference`, or an own module over 20% slower than its twin.
+"""
+
+import argparse
+import math
+import sys
+
+from torch import nn
+from torch.nn import functional as F
+
+import widefed
+from widefed.runs.observer import Observer
+
+ROUNDS, REPEATS = 4, 2
+SKEWED = "dirichlet:alpha=0.05"
+HARD_CASES = [
+    {"model": "resnet1"},
+    {"model": "resnet2", "clients": 1000},
+    {"model": "mlp2", "optimizer": "adam"},
+    {"model": "cnn2", "optimizer": "adam", "clients": 1000},
+    {"model": "mlp2", "optimizer": "sgd:momentum=0.9", "weight_decay": 1e-4},
+    {"model": "mlp2", "batch_size": "full"},
+    {"model": "cnn1", "batch_size": "full"},
+    {"model": "cnn2", "batch_size": "full", "per_round": 2},
+    {"model": "mlp2", "partition": SKEWED},
+    {"model": "cnn1", "partition": SKEWED},
+    {"model": "mlp2", "partition": SKEWED, "batch_size": "full"},
+    {"model": "cnn1", "partition": SKEWED, "batch_size": "full"},
+    {"model": "mlp2", "partition": SKEWED, "batch_size": 64, "optimizer": "adam"},
+    {"model": "mlp2", "per_round": 1},
+]
+
+
+class OwnPerceptron(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc1, self.fc2, self.fc3 = nn.Linear(784, 200), nn.Linear(200, 200), nn.Linear(200, 10)
+
+    def forward(self, x):
+        return self.fc3(F.relu(self.fc2(F.relu(self.fc1(x.view(-1, 784))))))
+
+
+class OwnConvolutional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(1, 5, 5, padding=2), nn.Conv2d(5, 10, 5, padding=2)
+        self.fc1, self.fc2 = nn.Linear(490, 50), nn.Linear(50, 10)
+
+    def forward(self, x):
+        for convolution in (self.conv1, self.conv2):
+            x = F.max_pool2d(F.relu(convolution(x), inplace=True), 2)
+        return self.fc2(F.relu(self.fc1(x.view(-1, 490))))
+
+
+class Rounds(Observer):
+    """Collects the rounds' times, and stops the run before its closing evaluation."""
+
+    def __init__(self):
+        self.seconds = []
+
+    def round_done(self, metrics):
+        self.seconds.append(metrics["train_seconds"])
+        if len(self.seconds) == ROUNDS:
+            raise KeyboardInterrupt
+
+
+def seconds_per_round(*variants):
+    """For each variant, the mean of rounds 2 onwards, each at its best over interleaved repeats."""
+    best = [[math.inf] * ROUNDS for _ in variants]
+    for _ in range(REPEATS):
+        for position, settings in enumerate(variants):
+            watch = Rounds()
+            try:
+                widefed.run(
+                    **{"data": "mnist", "clients": 100, "lr": 0.001, "eval_every": 99} | settings,
+                    progress=watch,
+                )
+            except KeyboardInterrupt:
+                if len(watch.seconds) < ROUNDS:
+                    raise
+            best[position] = list(map(min, best[position], watch.seconds))
+    return [sum(seconds[1:]) / (ROUNDS - 1) for seconds in best]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = vars(parser.parse_args())
+    passed = True
+    print("| Settings | `auto` (s) | `reference` (s) | Speed-up |\n| --- | --- | --- | --- |")
+    for case in HARD_CASES:
+        auto, reference = seconds_per_round(case | device, case | device | {"executor": "reference"})
+        passed &= auto <= 1.1 * reference
+        described = ", ".join(f"{key}={value}" for key, value in case.items()).removeprefix("model=")
+        print(f"| {described} | {auto:.3g} | {reference:.3g} | {reference / auto:.1f}× |", flush=True)
+    for name, module in (("mlp2", OwnPerceptron()), ("cnn1", OwnConvolutional())):
+        built_in, own = seconds_per_round(
+            *({"model": model, "local_epochs": 5} | device for model in (name, module))
+        )
+        passed &= own <= 1.2 * built_in
+        print(
+            f"An own module with the layers of {name} takes {own / built_in:.2f} times as long a round.",
+            flush=True,
+        )
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

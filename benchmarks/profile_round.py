@@ -1,0 +1,43 @@
+"""Where one round of the MNIST workload spends its time, by operation.
+
+python benchmarks/profile_round.py cnn1 [--local-epochs 5] [--device cuda]
+"""
+
+import argparse
+
+from torch.profiler import profile, schedule
+
+import widefed
+from widefed.runs.observer import Observer
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--local-epochs", type=int, default=5)
+    parser.add_argument("--device", default="cpu")
+    settings = vars(parser.parse_args())
+
+    with profile(schedule=schedule(wait=1, warmup=1, active=1, repeat=1)) as profiler:
+
+        class Stepper(Observer):
+            def round_done(self, metrics):
+                profiler.step()
+
+        result = widefed.run(
+            **settings, data="mnist", clients=100, lr=0.01, rounds=3, eval_every=99, progress=Stepper()
+        )
+    seconds = result.metrics["train_seconds"].iloc[-1]
+    clock = "self_device_time_total" if settings["device"] == "cuda" else "self_cpu_time_total"
+    times = {
+        event.key: getattr(event, clock) / 1e6
+        for event in profiler.key_averages()
+        if "ProfilerStep" not in event.key
+    }
+    print(f"The round took {seconds:.3f} s under the profiler.")
+    for name in sorted(times, key=times.get, reverse=True)[:12]:
+        print(f"{times[name] / seconds:6.1%}  {name}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""FedAvg in pfl-research, in one process or as one of torchrun's."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from pfl.aggregate.simulate import SimulatedBackend
+from pfl.aggregate.weighting import WeightByDatapoints
+from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
+from pfl.callback.base import TrainingProcessCallback
+from pfl.data.dataset import Dataset
+from pfl.data.federated_dataset import FederatedDataset
+from pfl.data.sampling import get_user_sampler
+from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
+from pfl.metrics import Metrics, Weighted
+from pfl.model.pytorch import PyTorchModel
+from torch.nn import functional as F
+from workload import DEVICE, JOB, Stopwatch, accuracy, build_model, client_data
+
+torch.set_num_threads(JOB.threads)
+np.random.seed(0)
+net = build_model()
+net.loss = lambda x, y: F.cross_entropy(net(x), y)
+# pfl scores clients in its first round whatever the settings. The test set is scored below instead.
+net.metrics = lambda x, y: {"examples": Weighted(len(y), 1)}
+watch = Stopwatch()
+
+
+def make_dataset(client):
+    inputs, targets = client_data(client)
+    order = torch.randperm(len(inputs), device=DEVICE)
+    return Dataset((inputs[order], targets[order]), user_id=str(client))
+
+
+class Score(TrainingProcessCallback):
+    def after_central_iteration(self, aggregate_metrics, model, *, central_iteration):
+        watch.end_round()
+        if dist.is_initialized():
+            share = torch.tensor(accuracy(net, dist.get_rank(), dist.get_world_size()), device=DEVICE)
+            dist.all_reduce(share)
+            watch.accuracies = [share.item()]
+        else:
+            watch.accuracies = [accuracy(net)]
+        watch.start_round()
+        return False, Metrics()
+
+
+model = PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), 1.0))
+clients = FederatedDataset(make_dataset, get_user_sampler("minimize_reuse", list(range(JOB.clients))))
+watch.start_round()
+FederatedAveraging().run(
+    algorithm_params=NNAlgorithmParams(JOB.rounds, JOB.rounds + 1, JOB.per_round, None),
+    backend=SimulatedBackend(clients, None, postprocessors=[WeightByDatapoints()]),
+    model=model,
+    model_train_params=NNTrainHyperParams(
+        local_num_epochs=JOB.local_epochs, local_learning_rate=JOB.rates[0], local_batch_size=JOB.batch_size
+    ),
+    model_eval_params=NNEvalHyperParams(local_batch_size=None),
+    callbacks=[Score()],
+    send_metrics_to_platform=False,
+)
+if not dist.is_initialized() or dist.get_rank() == 0:
+    watch.save()

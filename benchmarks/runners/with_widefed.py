@@ -1,0 +1,37 @@
+"""The same job in widefed, from its own data files to a written folder and report."""
+
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import widefed
+from widefed.runs.observer import Observer
+
+job = json.loads(os.environ["BENCHMARK_JOB"])
+names = ("data", "model", "clients", "per_round", "rounds", "local_epochs", "batch_size", "device")
+settings = {name: job[name] for name in names}
+
+
+class FirstRound(Observer):
+    began = None
+
+    def started(self, description, rounds_done, rounds):
+        self.began = self.began or time.time()
+
+
+watch = FirstRound()
+with tempfile.TemporaryDirectory() as folder:
+    if len(job["rates"]) * len(job["seeds"]) == 1:
+        results = [widefed.run(**settings, lr=job["rates"][0], out=folder, progress=watch)]
+    else:
+        vary = {"lr": job["rates"], "seed": job["seeds"]}
+        results = widefed.sweep(**settings, vary=vary, out=folder, progress=watch).results
+seconds = [value for result in results for value in result.metrics["train_seconds"]]
+figures = {
+    "seconds": seconds,
+    "accuracies": [result.summary["test_accuracy"] for result in results],
+    "first_round_end": watch.began + seconds[0],
+}
+Path(job["figures"]).write_text(json.dumps(figures))

@@ -1,0 +1,136 @@
+"""widefed beside a plain PyTorch loop, pfl-research and Flower, back to back on this machine.
+
+    python benchmarks/speed.py [mlp2 cnn1 cnn2 sweep mnist-sweep] [--device cuda] [--repeats 2]
+
+It prints Markdown tables. docs/performance.md explains the method. The peers need Linux.
+"""
+
+import argparse
+import math
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from contenders import Contender, Timings, measure
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from widefed.data.named import NAMED_SETS
+from widefed.models.builtin import MODELS
+
+MNIST = {"data": "mnist", "clients": 100, "per_round": 10, "batch_size": 10, "rates": [0.01], "seeds": [0]}
+GRID = {"rates": [0.003, 0.01, 0.02, 0.03, 0.05, 0.1], "seeds": [0, 1, 2, 3, 4]}
+JOBS = {
+    "mlp2": MNIST | {"model": "mlp2", "local_epochs": 5, "rounds": 10},
+    "cnn1": MNIST | {"model": "cnn1", "local_epochs": 5, "rounds": 5},
+    "cnn2": MNIST | {"model": "cnn2", "local_epochs": 1, "rounds": 5},
+    "sweep": MNIST
+    | GRID
+    | {"data": "digits", "model": "mlp1", "clients": 10, "local_epochs": 5, "rounds": 50},
+    "mnist-sweep": MNIST | GRID | {"model": "mlp2", "local_epochs": 5, "rounds": 10},
+}
+
+
+def contenders_for(name, job):
+    """Each peer with its cores as processes where it can use them so, and as threads."""
+    cores = len(os.sched_getaffinity(0))
+    workers = min(cores, job["per_round"])
+    if name == "sweep":
+        return [Contender("widefed"), Contender("plain_loop", 1, 1)]
+    if job["device"] == "cuda":
+        peers = [("plain_loop", 1, 1), ("pfl", 1, 1), ("flower", workers, 1)]
+    else:
+        threads = cores // workers
+        peers = [("plain_loop", 1, cores), ("pfl", workers, threads), ("flower", workers, threads)]
+    layouts = [False, True] if job["model"].startswith("cnn") else [False]
+    return [Contender("widefed"), *(Contender(*peer, layout) for layout in layouts for peer in peers)]
+
+
+def save_arrays(data, folder):
+    """The peers get the same standardised pixels, shuffled so that equal cuts are IID."""
+    for name, split in zip(
+        ("train", "test"), NAMED_SETS[data].load(torch.float32, lambda *_: None), strict=True
+    ):
+        order = np.random.default_rng(0).permutation(len(split))
+        np.save(folder / f"{name}-inputs.npy", split.inputs.numpy()[order])
+        np.save(folder / f"{name}-targets.npy", split.targets.numpy()[order])
+    return np.load(folder / "train-inputs.npy", mmap_mode="r").shape
+
+
+def matrix_product_rate(device):
+    """The best of several large float32 products, in operations a second."""
+    size = 8192 if device == "cuda" else 2048
+    matrix = torch.randn(size, size, device=device)
+    best = math.inf
+    for _ in range(5):
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        best = min(best, time.perf_counter() - began)
+    return 2 * size**3 / best
+
+
+def operations_per_round(job, shape):
+    """The multiplications and additions in one round's matrix products and convolutions."""
+    net = MODELS[job["model"]](shape[1:], 10)
+    with FlopCounterMode(display=False) as counter:
+        F.cross_entropy(net(torch.zeros(1, *shape[1:])), torch.zeros(1).long()).backward()
+    return counter.get_total_flops() * shape[0] * job["per_round"] / job["clients"] * job["local_epochs"]
+
+
+def compare(name, job, repeats):
+    with tempfile.TemporaryDirectory() as folder:
+        shape = save_arrays(job["data"], Path(folder))
+        rate = 0
+        timings = {contender: Timings() for contender in contenders_for(name, job)}
+        # Repeats are interleaved, so that a slow spell of the machine falls on all alike.
+        for _ in range(repeats):
+            for contender, timing in timings.items():
+                one_run = (
+                    {"rates": [0.01], "seeds": [0]}
+                    if name == "mnist-sweep" and contender.name != "widefed"
+                    else {}
+                )
+                rate = max(rate, matrix_product_rate(job["device"]))
+                measure(contender, job | one_run | {"arrays": folder}, timing)
+
+    ours = timings[Contender("widefed")]
+    runs = len(job["rates"]) * len(job["seeds"])
+    print(
+        f"\n{name}: {runs} × {job['rounds']} rounds of {job['model']}, E={job['local_epochs']}, {job['device']}\n"
+    )
+    print(
+        "| Simulator | Round (s) | Against widefed | Start-up (s) | Whole job (s) | Memory (GB) | Accuracy |"
+    )
+    print("| --- | --- | --- | --- | --- | --- | --- |")
+    for contender, timing in timings.items():
+        round_, whole = timing.median("rounds"), timing.median("whole")
+        cells = [contender, f"{round_:.3g}", f"{round_ / ours.median('rounds'):.1f}×"]
+        cells += [f"{timing.median('start_up'):.1f}", f"{whole:.1f}", f"{timing.peak_bytes / 1e9:.2f}"]
+        print("|", " | ".join(map(str, cells)), f"| {statistics.mean(timing.accuracies):.1%} |")
+    floor = operations_per_round(job, shape) / rate
+    share = floor / ours.median("rounds")
+    print(f"| floor at {rate / 1e9:.0f} GFLOP/s | {floor:.3g} | {share:.2f}× | | | | |", flush=True)
+    if name == "mnist-sweep":
+        print(f"\nA peer's row is one run. Doing all of them in turn takes it {runs} times as long.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--repeats", type=int, default=2)
+    arguments = parser.parse_args()
+    on_gpu = arguments.device == "cuda"
+    if unknown := set(arguments.jobs) - JOBS.keys():
+        parser.error(f"unknown jobs: {', '.join(unknown)}")
+    for name in arguments.jobs or ["mlp2", "cnn1", "cnn2", "mnist-sweep" if on_gpu else "sweep"]:
+        job = JOBS[name] | {"device": arguments.device} | ({"local_epochs": 5} if on_gpu else {})
+        compare(name, job, arguments.repeats)
+
+
+if __name__ == "__main__":
+    main()

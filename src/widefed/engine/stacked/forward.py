@@ -1,0 +1,53 @@
+"""A model's forward pass for evaluation, with the layouts and kernels of the stacked path."""
+
+import torch
+from torch import Tensor
+
+from widefed.data.federation import Examples
+from widefed.engine.internals import is_random, mutates
+from widefed.engine.learner import Learner
+from widefed.engine.stacked.graphs import Unsupported
+from widefed.engine.stacked.lifting import StackedGraph
+from widefed.engine.stacked.rewrites import simplify_forward
+from widefed.engine.stacked.rules import empty_stack
+from widefed.engine.stacked.tracing import trace_outputs
+
+# Pooling and convolution are vectorised along channels. A narrower model is run as several copies
+# side by side, each on a part of the batch, until there are this many.
+CHANNELS_WANTED = 32
+MOST_COPIES = 16
+
+
+class StackedForward:
+    """Serves batches of exactly `batch_size` rows. Raises if it cannot match the module on a first one."""
+
+    def __init__(self, learner: Learner, data: Examples, batch_size: int) -> None:
+        narrowest = min((len(p) for p in learner.parameters if p.ndim == 4), default=CHANNELS_WANTED)
+        self._copies = min(-(-CHANNELS_WANTED // narrowest), MOST_COPIES, max(1, batch_size // 2))
+        self.batch_size = batch_size - batch_size % self._copies
+        self._learner = learner
+        graph = trace_outputs(learner, data.first_rows(self.batch_size // self._copies)[0])
+        if any(is_random(node.target) or mutates(node.target) for node in graph.nodes):
+            raise Unsupported("the model draws random numbers or changes state in evaluation")
+        simplify_forward(graph)
+        self._graph = StackedGraph(graph)
+        self._state = [empty_stack(tensor.detach(), self._copies) for tensor in self._sources()]
+        self.refresh()
+        ours, theirs = (
+            self(data.first_rows(self.batch_size)[0]),
+            learner.module(data.first_rows(self.batch_size)[0]),
+        )
+        if not (ours - theirs).norm() <= 1000 * torch.finfo(theirs.dtype).eps * theirs.norm():
+            raise Unsupported("the stacked forward pass did not match the module")
+
+    def _sources(self) -> list[Tensor]:
+        return [*self._learner.parameters, *self._learner.buffers().values()]
+
+    def refresh(self) -> None:
+        """Take over the learner's present weights and buffers."""
+        for stack, tensor in zip(self._state, self._sources(), strict=True):
+            stack.copy_(tensor)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self._graph([*self._state, torch.unflatten(inputs, 0, (self._copies, -1))])[0]
+        return outputs.flatten(0, 1)

@@ -1,0 +1,125 @@
+"""A grid over any settings."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from widefed.errors import InputError, unknown
+from widefed.parts import Part, name_and_parameters, spell_part
+from widefed.runs.config import overlay
+from widefed.runs.settings import DEFAULT_PARTITION, PART_SETTINGS, Settings, read_settings
+
+MOST_RUNS = 10_000
+
+
+def read_vary_flags(flags: Iterable[str]) -> dict[str, list[str]]:
+    """`key=a,b`. In `dirichlet:alpha=1,minimum=5`, the second piece continues the part before it."""
+    vary: dict[str, list[str]] = {}
+    for flag in flags:
+        key, equals, rest = flag.partition("=")
+        key = key.strip().replace("-", "_")
+        if not equals:
+            raise InputError(f"Write --vary as setting=value,value, not {flag!r}.")
+        if key in vary:
+            raise InputError(f"{key} is varied twice. List all its values in one --vary.")
+        values = vary[key] = []
+        for piece in filter(None, map(str.strip, rest.split(","))):
+            if values and ":" in values[-1] and "=" in piece and ":" not in piece:
+                values[-1] += f",{piece}"
+            else:
+                values.append(piece)
+    return vary
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Every combination of `vary`, over `base`. Both hold only what a TOML file can."""
+
+    base: dict[str, Any]
+    vary: dict[str, list[Any]]
+
+    @classmethod
+    def read(cls, base: Mapping[str, Any], vary: object) -> Self:
+        if not isinstance(vary, Mapping) or not vary:
+            raise InputError(
+                "A sweep needs settings to vary, as in --vary lr=0.01,0.1 or vary={'lr': [0.01, 0.1]}."
+            )
+        lists = {key: _read_values(key, values) for key, values in _dotted(vary).items()}
+        if (runs := math.prod(map(len, lists.values()))) > MOST_RUNS:
+            raise InputError(f"The grid has {runs:,} runs, and a sweep takes at most {MOST_RUNS:,}.")
+        checked = read_settings(base)
+        return cls({key: _plain(key, getattr(checked, key)) for key in base if base[key] is not None}, lists)
+
+    def points(self) -> list[dict[str, Any]]:
+        """Each run's varied settings. The last one listed changes fastest."""
+        return [
+            dict(zip(self.vary, values, strict=True)) for values in itertools.product(*self.vary.values())
+        ]
+
+    def settings_at(self, point: Mapping[str, Any]) -> Settings:
+        values = overlay(self.base, {key: value for key, value in point.items() if "." not in key})
+        for key, value in point.items():
+            setting, _, parameter = key.partition(".")
+            if parameter:
+                part = values.get(setting) or Settings.model_fields[setting].default or DEFAULT_PARTITION
+                name, parameters = name_and_parameters(setting, part)
+                values[setting] = {"name": name, **parameters, parameter: value}
+        return read_settings(values)
+
+
+def _dotted(vary: Mapping[Any, Any]) -> dict[str, Any]:
+    """TOML reads an unquoted `partition.alpha` as a table inside a table."""
+    flat: dict[str, Any] = {}
+    for key, values in vary.items():
+        nested = values if isinstance(values, Mapping) else {None: values}
+        flat |= {str(key) if inner is None else f"{key}.{inner}": items for inner, items in nested.items()}
+    return flat
+
+
+def _read_values(key: str, values: object) -> list[Any]:
+    setting, _, parameter = key.partition(".")
+    if setting not in Settings.model_fields:
+        raise unknown("setting", setting, Settings.model_fields)
+    if parameter and setting not in PART_SETTINGS:
+        raise InputError(f"{setting} has no parameters, so {key} cannot be varied.")
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if isinstance(values, str) or not isinstance(values, Sequence) or not values:
+        raise InputError(f"vary needs a list of values for {key}, not {values!r}.")
+    if len(values[: MOST_RUNS + 1]) > MOST_RUNS:
+        raise InputError(f"{key} has over {MOST_RUNS:,} values, which is the most runs that a sweep takes.")
+    plain = [_plain(key, value) for value in values]
+    typed = [
+        _number_if_one(value) if parameter else getattr(read_settings({key: value}), key) for value in plain
+    ]
+    for value, count in Counter(map(str, typed)).items():
+        if count > 1:
+            raise InputError(f"{key} is given the value {value} twice.")
+    return typed
+
+
+def _plain(key: str, value: Any) -> Any:
+    if isinstance(value, Mapping) and key in PART_SETTINGS:
+        return spell_part(*name_and_parameters(key, value))
+    if isinstance(value, Part):
+        return str(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if not isinstance(value, str | int | float):
+        raise InputError(
+            f"{key} can be varied over names and numbers, but not over a {type(value).__name__}."
+        )
+    return value
+
+
+def _number_if_one(value: Any) -> Any:
+    for kind in (int, float) if isinstance(value, str) else ():
+        with suppress(ValueError):
+            return kind(value)
+    return value

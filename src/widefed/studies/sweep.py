@@ -1,0 +1,183 @@
+"""Training a grid of runs. Those whose steps have the same shape train as one stack; the stacks queue."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from widefed import memory
+from widefed.engine.choice import Engine
+from widefed.engine.learner import named_tensors
+from widefed.errors import InputError
+from widefed.runs import folder as files
+from widefed.runs.checkpoint import read_checkpoint
+from widefed.runs.experiment import SHAPE_SETTINGS, Experiment, engine_for, find_device, prepare, repeatable
+from widefed.runs.loop import train_together
+from widefed.runs.observer import Observer
+from widefed.runs.recipe import read_recipe
+from widefed.runs.result import Result, read_result
+from widefed.runs.resuming import restore, settings_to_resume
+from widefed.runs.settings import ADJUSTABLE
+from widefed.runs.sources import Sources
+from widefed.runs.training import Training
+from widefed.studies.grid import Grid
+from widefed.studies.sweep_folder import run_folder
+
+# Each run of a stack keeps a lock file open, and a few copies of its model.
+MOST_RUNS_TOGETHER = 128
+COPIES_PER_RUN = 8
+MEMORY_SHARE = 0.25
+
+
+class Sweep:
+    """Building one checks every run, so that a wrong setting anywhere is refused before any training.
+
+    With `resuming`, it also checks the runs in that folder, and will go on from where they are.
+    """
+
+    def __init__(
+        self, grid: Grid, objects: Mapping[str, Any], observer: Observer, resuming: Path | None = None
+    ) -> None:
+        self._objects, self._points = objects, grid.points()
+        self._settings = [grid.settings_at(point) for point in self._points]
+        self._progress = _Progress(observer)
+        self._sources = Sources(objects, observer)
+        self._resuming = resuming
+        self._ended: dict[int, Result] = {}
+        self._unstarted = self._past_horizon = False
+        # The first stack's experiments and engine are kept from the checks. The others' are made again.
+        self._kept: dict[int, Experiment] = {}
+        self._kept_engine: Engine | None = None
+        self._stacks = self._plan_stacks()
+        if self._unstarted and self._past_horizon:
+            raise InputError(
+                "Finish this sweep before extending it, or its runs would get unequal cosine schedules."
+            )
+        for stack in reversed(self._stacks):
+            with repeatable(find_device(self._settings[stack[0]])):
+                engine = engine_for([self._prepare(position) for position in stack], self._progress)
+            if self._kept and stack is self._stacks[0]:
+                self._kept_engine = engine
+
+    def train(self, folder: Path | None) -> list[Result]:
+        """Every run's result, in the grid's order."""
+        stacks = f"{len(self._stacks):,} stack{'s' * (len(self._stacks) > 1)}"
+        self._progress.begin(f"{len(self._points):,} runs in {stacks}", sum(s.rounds for s in self._settings))
+        results = dict(self._ended)
+        for stack in self._stacks:
+            if going := [position for position in stack if position not in results]:
+                results |= dict(zip(going, self._train_stack(stack, going, folder), strict=True))
+        return [results[position] for position in range(len(self._points))]
+
+    def _prepare(self, position: int) -> Experiment:
+        if position in self._kept:
+            return self._kept[position]
+        try:
+            return prepare(self._settings[position], self._objects, self._sources)
+        except InputError as error:
+            if position == 0:
+                raise
+            point = ", ".join(f"{key}={value}" for key, value in self._points[position].items())
+            raise InputError(f"With {point}: {error}") from error.__cause__
+
+    def _plan_stacks(self) -> list[list[int]]:
+        """The runs' positions, grouped by shapes alone, so that a resumed sweep has the same stacks."""
+        alike: dict[tuple[Any, ...], list[list[int]]] = defaultdict(lambda: [[]])
+        kept_bytes = 0
+        for position, settings in enumerate(self._settings):
+            device = find_device(settings)
+            with repeatable(device):
+                experiment = self._prepare(position)
+                if self._resuming:
+                    self._take_stock(position, experiment, run_folder(self._resuming, position))
+            size = sum(tensor.nbytes for tensor in named_tensors(experiment.learner.template).values())
+            kept_bytes += size
+            memory.require(kept_bytes, device, f"keeping {position + 1:,} runs' models", "Split the sweep.")
+            fitting = int(MEMORY_SHARE * memory.total(device)) // (COPIES_PER_RUN * size)
+            stacks = alike[tuple(getattr(experiment.settings, key) for key in SHAPE_SETTINGS)]
+            if len(stacks[-1]) >= max(1, min(MOST_RUNS_TOGETHER, fitting)):
+                stacks.append([])
+            stacks[-1].append(position)
+            if stacks[-1][0] == 0 and not self._resuming:
+                self._kept[position] = experiment
+        return [stack for stacks in alike.values() for stack in stacks]
+
+    def _take_stock(self, position: int, experiment: Experiment, folder: Path) -> None:
+        """Check that a run on disk is this one, and count what it has done."""
+        if not files.holds_a_run(folder):
+            self._unstarted = True
+            return
+        checkpoint = read_checkpoint(folder / files.CHECKPOINT)
+        settings = experiment.settings
+        # A cosine schedule keeps the horizon that it started with.
+        resumed = settings_to_resume(
+            folder, checkpoint, self._objects, {key: getattr(settings, key) for key in ADJUSTABLE}
+        )
+        if resumed != settings.changed(lr_schedule=resumed.lr_schedule):
+            raise InputError(f"{folder} holds a run with other settings than this sweep gives it.")
+        read_recipe(resumed)
+        self._past_horizon |= resumed != settings
+        self._settings[position] = resumed
+        model = restore(experiment, checkpoint, experiment.federation.fingerprint())
+        done = len(checkpoint.history)
+        with suppress(InputError):  # Files that are missing or damaged are written again from the checkpoint.
+            result = read_result(folder)
+            status = result.summary["status"]
+            complete = status == "diverged" or (status == "finished" and done == settings.rounds)
+            if complete and len(result.metrics) == done and (folder / files.MODEL).exists():
+                self._ended[position] = replace(result, model=experiment.learner.export(model))
+                done = settings.rounds
+        self._progress.done += done
+
+    def _train_stack(self, stack: Sequence[int], going: Sequence[int], folder: Path | None) -> list[Result]:
+        with ExitStack() as held:
+            folders = {position: run_folder(folder, position) for position in going} if folder else {}
+            for each in folders.values():
+                held.enter_context(files.sole_writer(each))
+            checkpoints = {
+                position: read_checkpoint(each / files.CHECKPOINT)
+                for position, each in folders.items()
+                if files.holds_a_run(each)
+            }
+            threads = next((checkpoint.threads for checkpoint in checkpoints.values()), None)
+            held.enter_context(repeatable(find_device(self._settings[stack[0]]), threads))
+            experiments = {position: self._prepare(position) for position in stack}
+            engine = self._kept_engine or engine_for(list(experiments.values()), self._progress)
+            self._kept, self._kept_engine = {}, None
+            trainings = [
+                Training(experiments[position], engine, folders.get(position), checkpoints.get(position))
+                for position in going
+            ]
+            results = train_together(trainings, engine, self._progress)
+        self._progress.skip(sum(result.settings["rounds"] - len(result.metrics) for result in results))
+        return results
+
+
+class _Progress(Observer):
+    """Shows all the runs' rounds as one count. The runs' mishaps go into the tables instead."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.done = 0
+        self._observer = observer
+        self._noted: set[str] = set()
+
+    def begin(self, description: str, rounds: int) -> None:
+        self._observer.started(description, self.done, rounds)
+
+    def skip(self, rounds: int) -> None:
+        if rounds:
+            self.done += rounds
+            self._observer.round_done({"round": self.done})
+
+    def round_done(self, metrics: Mapping[str, float]) -> None:
+        self.skip(1)
+
+    def mishap(self, message: str) -> None:
+        pass
+
+    def note(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            self._observer.note(message)

@@ -1,0 +1,82 @@
+"""A sweep's folder. Under `runs/` it holds an ordinary run folder for each point of the grid."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from widefed.errors import InputError, one_line
+from widefed.runs import folder as files
+from widefed.runs.config import read_toml
+from widefed.runs.result import read_result
+from widefed.runs.settings import ADJUSTABLE
+from widefed.studies.grid import Grid
+from widefed.studies.sweep_result import SweepResult, conclude, read_target
+
+RUNS_TABLE = "runs.csv"
+
+
+def run_folder(folder: Path, position: int) -> Path:
+    return folder / "runs" / f"{position + 1:03}"
+
+
+def read_sweep_file(path: Path) -> tuple[dict[str, Any], dict[str, Any], Any]:
+    """A settings file's base settings, [vary] table and target accuracy."""
+    values = read_toml(path)
+    vary, target = values.pop("vary", {}), values.pop("target_accuracy", None)
+    if not isinstance(vary, dict):
+        raise InputError(f"In {path}, vary must be a table, as in [vary] followed by lr = [0.01, 0.1].")
+    return values, vary, read_target(target)
+
+
+def write_plan(folder: Path, grid: Grid, target_accuracy: float | None) -> None:
+    """The record comes first, so that a folder with anything in it can resume."""
+    target = {} if target_accuracy is None else {"target_accuracy": target_accuracy}
+    files.write_json(
+        folder / files.SWEEP, {"format": files.FORMAT, "base": grid.base, "vary": grid.vary, **target}
+    )
+    files.write_whole(folder / files.CONFIG, tomli_w.dumps({**grid.base, **target, "vary": grid.vary}))
+
+
+def read_plan(folder: Path) -> tuple[Grid, float | None]:
+    path = folder / files.SWEEP
+    try:
+        record: Mapping[str, Any] = dict(json.loads(path.read_bytes()))
+        version, base, vary = record["format"], dict(record["base"]), record["vary"]
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path} is damaged or unreadable ({one_line(error)}).") from None
+    files.require_format(version, path)
+    return Grid.read(base, vary), record.get("target_accuracy")
+
+
+def read_sweep(folder: Path, target_accuracy: float | None = None) -> SweepResult:
+    """The tables of a sweep, finished or not, without its models."""
+    grid, target = read_plan(folder)
+    folders = (run_folder(folder, position) for position in range(len(grid.points())))
+    # metrics.csv is the last file that a starting run must have.
+    results = [read_result(each) if (each / files.METRICS).exists() else None for each in folders]
+    return conclude(grid, results, target if target_accuracy is None else target_accuracy, folder)
+
+
+def plan_to_resume(folder: Path, changes: Mapping[str, Any]) -> tuple[Grid, float | None]:
+    """The recorded plan, with `changes` and any permitted edits of config.toml."""
+    grid, target = read_plan(folder)
+    if (folder / files.CONFIG).exists():
+        base, vary, target = read_sweep_file(folder / files.CONFIG)
+        edited = Grid.read(base, vary)
+        fixed = [
+            {key: value for key, value in each.base.items() if key not in ADJUSTABLE}
+            for each in (grid, edited)
+        ]
+        if fixed[0] != fixed[1] or list(grid.vary.items()) != list(edited.vary.items()):
+            raise InputError(
+                f"{folder / files.CONFIG} was edited. Delete it to resume the sweep as it started, "
+                "or start a new sweep from that file."
+            )
+        grid = edited
+    given = {key: value for key, value in changes.items() if value is not None}
+    for key in given.keys() & grid.vary.keys():
+        raise InputError(f"This sweep varies {key}, so resume cannot set it.")
+    return Grid.read(grid.base | given, grid.vary), target

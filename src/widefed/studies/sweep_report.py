@@ -1,0 +1,95 @@
+"""A sweep's files: its tables and its page."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from widefed.report import figures, words
+from widefed.report.intervals import CONFIDENCE
+from widefed.report.page import Section, write_page
+from widefed.report.paper import Table
+from widefed.runs import folder as files
+from widefed.runs.tables import to_csv
+from widefed.studies import sweep_words
+from widefed.studies.sweep_folder import RUNS_TABLE
+from widefed.studies.sweep_result import SweepResult
+
+MOST_CURVES = 14
+MOST_FIGURES = 8
+MOST_RUNS_LISTED = 200
+
+
+def write_sweep_files(sweep: SweepResult, folder: Path) -> None:
+    paper = sweep_words.paper_table(sweep)
+    files.write_whole(folder / RUNS_TABLE, to_csv(sweep.runs))
+    files.write_whole(folder / "table.csv", to_csv(sweep.table))
+    files.write_whole(folder / "table.md", paper.markdown())
+    files.write_whole(folder / "table.tex", paper.latex())
+    write_sweep_page(sweep, folder / files.REPORT)
+
+
+def write_sweep_page(sweep: SweepResult, path: Path) -> None:
+    subtitle = f"{len(sweep.runs):,} runs. {sweep_words.verdict(sweep)}"
+    write_page(
+        path,
+        f"Sweep over {', '.join(sweep.vary)}",
+        subtitle,
+        _sections(sweep),
+        sweep_words.cautions(sweep),
+        {},
+    )
+
+
+def _sections(sweep: SweepResult) -> Iterator[Section]:
+    paper = sweep_words.paper_table(sweep)
+    yield Section("Results", paper.caption, table=replace(paper, caption=""))
+    yield _curves(sweep)
+
+    listed = sweep.runs.head(MOST_RUNS_LISTED)
+    numbers = [
+        name
+        for name in ("rounds_done", "test_accuracy", "test_loss", "train_loss")
+        if listed[name].notna().any()
+    ]
+    texts = ["run", *sweep.vary, "status"]
+    rows = [
+        [*(row[key] for key in texts), *(words.number(name, row[name]) for name in numbers)]
+        for row in listed.to_dict("records")
+    ]
+    header = ["Run", *sweep.vary, "Status", *(name.replace("_", " ").capitalize() for name in numbers)]
+    yield Section(
+        "Every run" if len(listed) == len(sweep.runs) else f"The first {len(listed)} runs",
+        f"{RUNS_TABLE} has them all, and each has a folder of its own under runs/.",
+        table=Table("", header, rows, len(texts)),
+    )
+    if started := [result for result in sweep.results if result]:
+        differing = words.differing_settings(started)
+        shared = [(key, value) for key, value in started[0].settings.items() if key not in differing]
+        yield Section("Shared settings", "", table=Table("", ["Setting", "Value"], shared, numeric_from=2))
+
+
+def _curves(sweep: SweepResult) -> Section:
+    groups = {
+        sweep_words.label(sweep, row): [
+            result.metrics
+            for position in members
+            if (result := sweep.results[position]) and result.summary["status"] == "finished"
+        ]
+        for row, members in zip(sweep.table.to_dict("records"), sweep.members(), strict=True)
+    }
+    labels = [name for name, runs in groups.items() if runs]
+    pictures = {}
+    # A large grid gets several figures for its main score, rather than one that nobody could read.
+    pages = [labels[first : first + MOST_CURVES] for first in range(0, len(labels), MOST_CURVES)]
+    columns = ["test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss"]
+    columns = [name for name in columns if sweep.table[name].notna().any()][: 4 if len(pages) == 1 else 1]
+    for column in columns:
+        caption = column.replace("_", " ").capitalize()
+        target = sweep.target_accuracy if column == "test_accuracy" else None
+        for number, page in enumerate(pages[:MOST_FIGURES], 1):
+            figure = figures.seed_bands({name: groups[name] for name in page}, column, caption, target)
+            pictures[column if len(pages) == 1 else f"{column}_{number}"] = caption, figure
+    text = f"The mean over the seeds that finished, with its {CONFIDENCE:.0%} confidence band."
+    text += " The dotted line is the target accuracy." * bool(sweep.target_accuracy)
+    text += f" Only the first {MOST_FIGURES * MOST_CURVES} settings are drawn." * (len(pages) > MOST_FIGURES)
+    return Section("Learning curves", text, pictures)

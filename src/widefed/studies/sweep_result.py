@@ -1,0 +1,133 @@
+"""What a sweep shows: a row for each run, a row for each setting over its seeds, and perhaps a best."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from widefed.errors import InputError
+from widefed.report.intervals import mean_and_margin
+from widefed.runs.result import Result
+from widefed.runs.tables import HELD_OUT_SCORES
+from widefed.studies.grid import Grid
+
+# These decide what the validation rows are or how they are scored, so no best is chosen across them.
+PROBLEM_SETTINGS = ("data", "partition", "clients", "validation", "loss")
+SCORES = (*HELD_OUT_SCORES, "train_loss")
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    """`runs` has the columns of runs.csv, and `table` those of table.csv."""
+
+    runs: pd.DataFrame = field(repr=False)
+    table: pd.DataFrame
+    results: Sequence[Result | None] = field(repr=False)  # None for a run that has not started.
+    settings: Mapping[str, Any] = field(repr=False)
+    vary: Mapping[str, Sequence[Any]] = field(repr=False)
+    target_accuracy: float | None
+    folder: Path | None
+
+    @property
+    def compared(self) -> list[str]:
+        """The varied settings, apart from the seed."""
+        return [key for key in self.vary if key != "seed"]
+
+    @property
+    def best(self) -> pd.DataFrame:
+        """The rows of `table` that validation data choose: one for each problem, and none without them."""
+        return self.table[self.table["best"]]
+
+    def members(self) -> list[list[int]]:
+        """For each row of `table`, the positions of its runs."""
+        return _members(self.runs, self.compared)
+
+
+def read_target(value: Any) -> float | None:
+    try:
+        if value is None or (not isinstance(value, bool) and 0 < float(value) <= 1):
+            return value and float(value)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"target_accuracy should be above 0 and at most 1, such as 0.95 (got {value!r}).")
+
+
+def conclude(
+    grid: Grid, results: Sequence[Result | None], target: float | None, folder: Path | None
+) -> SweepResult:
+    target = read_target(target) or _usual_target(results)
+    runs = pd.DataFrame(
+        {"run": position + 1, **point, **_outcome(result, target)}
+        for position, (point, result) in enumerate(zip(grid.points(), results, strict=True))
+    )
+    runs["rounds_to_target"] = runs["rounds_to_target"].astype("Int64")
+    compared = [key for key in grid.vary if key != "seed"]
+    table = pd.DataFrame(_over_seeds(runs.iloc[rows], compared) for rows in _members(runs, compared))
+    table["best"] = _choose_best(table, compared)
+    return SweepResult(runs, table, results, grid.base, grid.vary, target, folder)
+
+
+def _members(runs: pd.DataFrame, compared: list[str]) -> list[list[int]]:
+    if not compared:
+        return [list(runs.index)]
+    return [list(group.index) for _, group in runs.groupby(compared, sort=False)]
+
+
+def _usual_target(results: Sequence[Result | None]) -> float | None:
+    """The highest whole percent that half of the runs reach."""
+    peaks = pd.Series(
+        [result.metrics["test_accuracy"].max() for result in results if result], dtype=float
+    ).dropna()
+    if peaks.empty:
+        return None
+    return math.floor(round(100 * peaks.quantile(0.5, interpolation="lower"), 9)) / 100 or None
+
+
+def _outcome(result: Result | None, target: float | None) -> dict[str, Any]:
+    """Only a finished run has scores: a diverged one's last finite model is not its result."""
+    outcome: dict[str, Any] = dict.fromkeys(SCORES, math.nan) | {"status": "unfinished", "rounds_done": 0}
+    outcome |= {"rounds_to_target": None, "rejected_updates": 0, "train_seconds": 0.0}
+    if result is None:
+        return outcome
+    metrics, status = result.metrics, result.summary["status"]
+    if status == "finished":
+        outcome |= {name: float(metrics[name].iloc[-1]) for name in SCORES}
+    reaching = metrics.loc[metrics["test_accuracy"] >= (target or math.inf), "round"]
+    return outcome | {
+        "status": status,
+        "rounds_done": len(metrics),
+        "rounds_to_target": reaching.min() if len(reaching) else None,
+        "rejected_updates": metrics["rejected"].sum(),
+        "train_seconds": metrics["train_seconds"].sum(),
+    }
+
+
+def _over_seeds(runs: pd.DataFrame, compared: list[str]) -> dict[str, Any]:
+    row = {key: runs[key].iloc[0] for key in compared}
+    row |= {
+        "seeds": len(runs),
+        "finished": (runs["status"] == "finished").sum(),
+        "diverged": (runs["status"] == "diverged").sum(),
+    }
+    means, margins = mean_and_margin(runs.loc[runs["status"] == "finished", list(SCORES)].T)
+    for name in SCORES:
+        row |= {name: means[name], f"{name}_margin": margins[name]}
+    # A run that never gets there counts as slower than any that does.
+    median = runs["rounds_to_target"].astype(float).fillna(math.inf).median()
+    return row | {"rounds_to_target": median if math.isfinite(median) else math.nan}
+
+
+def _choose_best(table: pd.DataFrame, compared: list[str]) -> "pd.Series[bool]":
+    """By mean validation accuracy and then loss, among settings whose every seed finished."""
+    best = pd.Series(False, table.index)
+    problem = [key for key in compared if key.partition(".")[0] in PROBLEM_SETTINGS]
+    for rivals in [group for _, group in table.groupby(problem)] if problem else [table]:
+        ended = (rivals["finished"] + rivals["diverged"] == rivals["seeds"]).all()
+        eligible = rivals[(rivals["finished"] == rivals["seeds"]) & rivals["validation_loss"].notna()]
+        if ended and len(rivals) > 1 and len(eligible):
+            ranked = eligible.sort_values(["validation_accuracy", "validation_loss"], ascending=[False, True])
+            best[ranked.index[0]] = True
+    return best
