@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test install
+.PHONY: demo test benchmark gpu install
 
 demo: $(READY)
 	$(BIN)/widefed run examples/demo.toml
@@ -13,6 +13,14 @@ test: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/speed.py
+
+gpu: $(READY)
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no CUDA GPU'"
+	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/python benchmarks/speed.py --device cuda
 
 install: $(READY)
 

@@ -26,7 +26,7 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-MEMORY_SAMPLE_SECONDS = 2.0
+MEMORY_SAMPLE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,6 @@ class Timings:
     """Pooled over repeats."""
 
     rounds: list = field(default_factory=list)
-    training: list = field(default_factory=list)
     start_up: list = field(default_factory=list)
     whole: list = field(default_factory=list)
     accuracies: list = field(default_factory=list)
@@ -102,7 +101,6 @@ def measure(contender, job, timings):
         measured = json.loads(figures.read_text())
     later_rounds = measured["seconds"][1:]
     timings.rounds += later_rounds
-    timings.training.append(sum(measured["seconds"]))
     timings.start_up.append(measured["first_round_end"] - began - statistics.median(later_rounds))
     timings.whole.append(whole)
     timings.accuracies += measured["accuracies"]

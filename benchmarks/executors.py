@@ -15,7 +15,7 @@ from torch.nn import functional as F
 import widefed
 from widefed.runs.observer import Observer
 
-ROUNDS, REPEATS = 4, 2
+ROUNDS = 4
 SKEWED = "dirichlet:alpha=0.05"
 HARD_CASES = [
     {"model": "resnet1"},
@@ -68,10 +68,10 @@ class Rounds(Observer):
             raise KeyboardInterrupt
 
 
-def seconds_per_round(*variants):
+def seconds_per_round(*variants, repeats=2):
     """For each variant, the mean of rounds 2 onwards, each at its best over interleaved repeats."""
     best = [[math.inf] * ROUNDS for _ in variants]
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         for position, settings in enumerate(variants):
             watch = Rounds()
             try:
@@ -99,7 +99,7 @@ def main():
         print(f"| {described} | {auto:.3g} | {reference:.3g} | {reference / auto:.1f}× |", flush=True)
     for name, module in (("mlp2", OwnPerceptron()), ("cnn1", OwnConvolutional())):
         built_in, own = seconds_per_round(
-            *({"model": model, "local_epochs": 5} | device for model in (name, module))
+            *({"model": model, "local_epochs": 5} | device for model in (name, module)), repeats=5
         )
         passed &= own <= 1.2 * built_in
         print(

@@ -6,9 +6,11 @@ It prints Markdown tables. docs/performance.md explains the method. The peers ne
 """
 
 import argparse
+import itertools
 import math
 import os
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,9 +22,13 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from widefed.data.named import NAMED_SETS
+from widefed.engine.stacked.products import matrix_product
 from widefed.models.builtin import MODELS
 
-MNIST = {"data": "mnist", "clients": 100, "per_round": 10, "batch_size": 10, "rates": [0.01], "seeds": [0]}
+PRODUCTS = {"torch.bmm": torch.bmm, "the best kernel": matrix_product}
+# Accuracy is reported for the runs at this rate.
+ONE_RUN = {"rates": [0.01], "seeds": [0]}
+MNIST = ONE_RUN | {"data": "mnist", "clients": 100, "per_round": 10, "batch_size": 10}
 GRID = {"rates": [0.003, 0.01, 0.02, 0.03, 0.05, 0.1], "seeds": [0, 1, 2, 3, 4]}
 JOBS = {
     "mlp2": MNIST | {"model": "mlp2", "local_epochs": 5, "rounds": 10},
@@ -36,12 +42,12 @@ JOBS = {
 
 
 def contenders_for(name, job):
-    """Each peer with its cores as processes where it can use them so, and as threads."""
+    """Each peer with its cores as processes where it can use them so, and otherwise as threads."""
     cores = len(os.sched_getaffinity(0))
     workers = min(cores, job["per_round"])
-    if name == "sweep":
-        return [Contender("widefed"), Contender("plain_loop", 1, 1)]
-    if job["device"] == "cuda":
+    if name == "sweep":  # The loop as it is, and with its independent runs shared among processes.
+        peers = [("plain_loop", 1, cores), ("plain_loop", cores, 1)]
+    elif job["device"] == "cuda":
         peers = [("plain_loop", 1, 1), ("pfl", 1, 1), ("flower", workers, 1)]
     else:
         threads = cores // workers
@@ -61,14 +67,14 @@ def save_arrays(data, folder):
     return np.load(folder / "train-inputs.npy", mmap_mode="r").shape
 
 
-def matrix_product_rate(device):
+def rate_of(multiply, device):
     """The best of several large float32 products, in operations a second."""
     size = 8192 if device == "cuda" else 2048
-    matrix = torch.randn(size, size, device=device)
+    matrix = torch.randn(1, size, size, device=device)
     best = math.inf
-    for _ in range(5):
+    for _ in range(3):
         began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        multiply(matrix, matrix)[0, 0, 0].item()
         best = min(best, time.perf_counter() - began)
     return 2 * size**3 / best
 
@@ -81,41 +87,34 @@ def operations_per_round(job, shape):
     return counter.get_total_flops() * shape[0] * job["per_round"] / job["clients"] * job["local_epochs"]
 
 
-def compare(name, job, repeats):
+def compare(name, job, repeats, without):
+    timings = {each: Timings() for each in contenders_for(name, job) if each.name not in without}
+    rates = dict.fromkeys(PRODUCTS, 0.0)
     with tempfile.TemporaryDirectory() as folder:
-        shape = save_arrays(job["data"], Path(folder))
-        rate = 0
-        timings = {contender: Timings() for contender in contenders_for(name, job)}
+        operations = operations_per_round(job, save_arrays(job["data"], Path(folder)))
         # Repeats are interleaved, so that a slow spell of the machine falls on all alike.
-        for _ in range(repeats):
-            for contender, timing in timings.items():
-                one_run = (
-                    {"rates": [0.01], "seeds": [0]}
-                    if name == "mnist-sweep" and contender.name != "widefed"
-                    else {}
-                )
-                rate = max(rate, matrix_product_rate(job["device"]))
-                measure(contender, job | one_run | {"arrays": folder}, timing)
+        for _, (contender, timing) in itertools.product(range(repeats), timings.items()):
+            rates = {key: max(rate, rate_of(PRODUCTS[key], job["device"])) for key, rate in rates.items()}
+            one_run = name == "mnist-sweep" and contender.name != "widefed"
+            measure(contender, job | (ONE_RUN if one_run else {}) | {"arrays": folder}, timing)
 
-    ours = timings[Contender("widefed")]
     runs = len(job["rates"]) * len(job["seeds"])
-    print(
-        f"\n{name}: {runs} × {job['rounds']} rounds of {job['model']}, E={job['local_epochs']}, {job['device']}\n"
-    )
-    print(
-        "| Simulator | Round (s) | Against widefed | Start-up (s) | Whole job (s) | Memory (GB) | Accuracy |"
-    )
-    print("| --- | --- | --- | --- | --- | --- | --- |")
+    print(f"\n{name}: {runs} × {job['rounds']} rounds of {job['model']}", end=", ")
+    print(f"E={job['local_epochs']}, on {job['device']}\n")
+    print("| Simulator | Round (s) | Ratio | Start-up (s) | Whole job (s) | Memory (GB) | Accuracy |")
+    print("| --- " * 7 + "|")
+    ours = timings[Contender("widefed")].median("rounds")
     for contender, timing in timings.items():
-        round_, whole = timing.median("rounds"), timing.median("whole")
-        cells = [contender, f"{round_:.3g}", f"{round_ / ours.median('rounds'):.1f}×"]
-        cells += [f"{timing.median('start_up'):.1f}", f"{whole:.1f}", f"{timing.peak_bytes / 1e9:.2f}"]
-        print("|", " | ".join(map(str, cells)), f"| {statistics.mean(timing.accuracies):.1%} |")
-    floor = operations_per_round(job, shape) / rate
-    share = floor / ours.median("rounds")
-    print(f"| floor at {rate / 1e9:.0f} GFLOP/s | {floor:.3g} | {share:.2f}× | | | | |", flush=True)
+        cells = [str(contender), f"{timing.median('rounds'):.3g}", f"{timing.median('rounds') / ours:.1f}×"]
+        cells += [f"{timing.median(key):.1f}" for key in ("start_up", "whole")]
+        cells += [f"{timing.peak_bytes / 1e9:.2f}", f"{statistics.mean(timing.accuracies):.1%}"]
+        print("|", " | ".join(cells), "|")
+    for key, rate in rates.items():
+        floor = operations / rate
+        print(f"| floor at {key}, {rate / 1e9:.0f} GFLOP/s | {floor:.3g} | {floor / ours:.2f}× | | | | |")
     if name == "mnist-sweep":
         print(f"\nA peer's row is one run. Doing all of them in turn takes it {runs} times as long.")
+    sys.stdout.flush()
 
 
 def main():
@@ -123,13 +122,14 @@ def main():
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--without", nargs="*", default=[], choices=["pfl", "flower"])
     arguments = parser.parse_args()
     on_gpu = arguments.device == "cuda"
     if unknown := set(arguments.jobs) - JOBS.keys():
         parser.error(f"unknown jobs: {', '.join(unknown)}")
     for name in arguments.jobs or ["mlp2", "cnn1", "cnn2", "mnist-sweep" if on_gpu else "sweep"]:
         job = JOBS[name] | {"device": arguments.device} | ({"local_epochs": 5} if on_gpu else {})
-        compare(name, job, arguments.repeats)
+        compare(name, job, arguments.repeats, arguments.without)
 
 
 if __name__ == "__main__":

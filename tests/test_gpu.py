@@ -48,3 +48,13 @@ def test_dropout_repeats_through_a_resume_and_leaves_the_generator_alone(tmp_pat
     run(**objects, rounds=2, device="cuda", out=tmp_path)
     assert_same_model(widefed.resume(tmp_path, rounds=4, **objects).model, straight.model, 1e-6)
     assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+def test_a_run_inside_a_sweep_equals_the_same_run_alone_on_the_cpu():
+    job = {"model": "cnn1", "partition": "dirichlet", "rounds": 3, "dtype": "float64", "per_round": "all"}
+    sweep = widefed.sweep(
+        **job, vary={"lr": [0.01, 0.05], "weight_decay": [0, 0.1], "seed": [0, 1]}, device="cuda"
+    )
+    for inside in sweep.results:
+        assert inside.summary["executor"] == "batched"
+        assert_same_model(inside.model, run(**{**inside.settings, "device": "cpu"}).model, 1e-9)

@@ -109,3 +109,21 @@ def test_stacked_evaluation_gives_the_modules_own_scores(name, monkeypatch):
     assert len(calls) > 3
     expected = F.cross_entropy(result.model.eval()(inputs), labels).item()
     assert result.summary["test_loss"] == pytest.approx(expected, abs=1e-12)
+
+
+def test_evaluation_keeps_its_batches_where_a_model_mixes_rows(monkeypatch):
+    monkeypatch.setitem(evaluation.BATCH_BYTES, "cpu", 500_000)
+    layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4, track_running_stats=False), nn.Flatten(), nn.Linear(144, 3)
+    for parameter in layers[-1].parameters():
+        nn.init.zeros_(parameter)
+    train, test = random_clients([600, 500], zoo.IMAGES)
+    job = {"model": nn.Sequential(*layers).double(), "data": [train], "test": test, "local_steps": 5}
+    assert run(**job).summary["test_loss"] == pytest.approx(
+        run(**job, executor="reference").summary["test_loss"], abs=1e-9
+    )
+
+
+def test_the_gram_form_is_not_used_on_inputs_far_from_centred():
+    (inputs, labels), job = random_clients([20], WIDE)[0], {"model": "mlp1", "local_epochs": 3, "lr": 1e-6}
+    assert run(**job, data=[(inputs + 1, labels)]).summary["gram_form"]
+    assert not run(**job, data=[(inputs + 100, labels)]).summary["gram_form"]

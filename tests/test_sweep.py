@@ -76,7 +76,7 @@ def test_a_run_inside_a_sweep_equals_the_same_run_alone(vary, stacks):
     }
     watcher = Watcher()
     result = sweep(**base, vary=vary, progress=watcher)
-    assert (watcher.description, watcher.count) == (stacks, watcher.total)
+    assert (watcher.description.partition(",")[0], watcher.count) == (stacks, watcher.total)
     for position, values in enumerate(itertools.product(*vary.values())):
         alone, inside = run(**base | dict(zip(vary, values, strict=True))), result.results[position]
         assert inside.settings == alone.settings
@@ -263,3 +263,26 @@ def test_the_command_succeeds_with_a_diverged_run_and_writes_tables_a_page_and_a
     assert again.target_accuracy == 0.5
     assert execute(["run", str(first / files.CONFIG)]) == 2
     assert execute(["sweep", *flags.split(), "--out", str(first)]) == 2
+
+
+def test_runs_of_unequal_length_are_never_compared(tmp_path, without_reports):
+    sweep(vary={"batch_size": [50, 10]}, validation=0.2, out=tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        widefed.resume(tmp_path, rounds=6, progress=Watcher(stop_at=9))
+    (tmp_path / "runs/002/summary.json").write_text("{")
+    widefed.resume(tmp_path / "runs/002", rounds=3)
+    halfway = widefed.load(tmp_path)
+    assert halfway.runs["status"].tolist() == ["finished", "unfinished"]
+    assert halfway.best.empty
+    widefed.resume(tmp_path / "runs/002", rounds=7)
+    assert widefed.load(tmp_path).runs["status"].tolist() == ["finished", "extended"]
+    with pytest.raises(widefed.InputError, match=r"002: rounds is 6, but the run has already done 7"):
+        widefed.resume(tmp_path)
+    (tmp_path / "runs/002/model.safetensors").write_bytes(b"cut")
+    widefed.resume(tmp_path, rounds=7)
+    assert len(widefed.load(tmp_path).best) == 1
+
+
+def test_a_default_that_follows_a_varied_setting_is_shown():
+    assert sweep(vary={"optimizer": ["sgd", "adam"]}, model="linear").table["lr"].tolist() == [0.05, 0.001]
+    assert "lr" not in sweep(vary={"optimizer": ["sgd", "adam"]}, model="linear", lr=0.01).table

@@ -1,14 +1,15 @@
-"""FedAvg as a researcher would write it in PyTorch alone. A sweep is its runs, one after another."""
+"""FedAvg as a researcher would write it in PyTorch alone. A sweep's runs go in turn, or to a pool."""
 
 import itertools
+import multiprocessing
 
 import torch
 from workload import JOB, Stopwatch, accuracy, build_model, train_client
 
-torch.set_num_threads(JOB.threads)
-watch = Stopwatch()
-for lr, seed in itertools.product(JOB.rates, JOB.seeds):
-    net = build_model(seed)
+
+def train(lr, seed):
+    torch.set_num_threads(JOB.threads)
+    net, watch = build_model(seed), Stopwatch()
     weights = [parameter.detach() for parameter in net.parameters()]
     shared = [tensor.clone() for tensor in weights]
     for _ in range(JOB.rounds):
@@ -22,6 +23,23 @@ for lr, seed in itertools.product(JOB.rates, JOB.seeds):
         shared = torch._foreach_div(sums, examples)
         watch.end_round()
         torch._foreach_copy_(weights, shared)
-        score = accuracy(net)
-    watch.accuracies.append(score)
-watch.save()
+        watch.accuracies = [accuracy(net)]
+    return watch
+
+
+if __name__ == "__main__":
+    grid = list(itertools.product(JOB.rates, JOB.seeds))
+    if JOB.workers == 1:
+        watches = list(itertools.starmap(train, grid))
+    else:
+        with multiprocessing.get_context("spawn" if JOB.device == "cuda" else "fork").Pool(
+            JOB.workers
+        ) as pool:
+            watches = pool.starmap(train, grid, chunksize=1)
+    total = watches[0]
+    # Runs side by side share the time, as those in one of widefed's stacks do.
+    total.seconds = [seconds / JOB.workers for watch in watches for seconds in watch.seconds]
+    total.accuracies = [
+        watch.accuracies[0] for watch, (lr, _) in zip(watches, grid, strict=True) if lr == 0.01
+    ]
+    total.save()

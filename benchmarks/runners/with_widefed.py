@@ -15,10 +15,12 @@ settings = {name: job[name] for name in names}
 
 
 class FirstRound(Observer):
-    began = None
+    """It hears of a round after the evaluation, which only lengthens widefed's start-up."""
 
-    def started(self, description, rounds_done, rounds):
-        self.began = self.began or time.time()
+    ended = None
+
+    def round_done(self, metrics):
+        self.ended = self.ended or time.time()
 
 
 watch = FirstRound()
@@ -31,7 +33,7 @@ with tempfile.TemporaryDirectory() as folder:
 seconds = [value for result in results for value in result.metrics["train_seconds"]]
 figures = {
     "seconds": seconds,
-    "accuracies": [result.summary["test_accuracy"] for result in results],
-    "first_round_end": watch.began + seconds[0],
+    "accuracies": [result.summary["test_accuracy"] for result in results if result.settings["lr"] == 0.01],
+    "first_round_end": watch.ended,
 }
 Path(job["figures"]).write_text(json.dumps(figures))

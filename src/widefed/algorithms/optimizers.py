@@ -73,7 +73,8 @@ class SGD(Optimizer):
 
     @property
     def default_lr(self) -> float:
-        return 0.01 if self.momentum else 0.05
+        # Momentum multiplies a steady step by 1/(1 − μ).
+        return round(0.05 * (1 - self.momentum), 12)
 
     def plain(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
         return torch.optim.SGD(

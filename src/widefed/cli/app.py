@@ -68,7 +68,7 @@ def sweep(
     Args:
         file: A TOML file of settings, perhaps with a [vary] table. Flags override it.
         vary: A setting and its values, such as lr=0.01,0.1 or optimizer.momentum=0,0.9. Repeat it for a grid.
-        target_accuracy: The test accuracy to count rounds to, such as 0.95 (default: what half reach).
+        target_accuracy: The test accuracy to count rounds to, such as 0.95 (default: near the best).
         out: A new folder for the results (default: one under runs/).
     """
     from widefed import api

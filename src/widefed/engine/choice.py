@@ -14,7 +14,7 @@ from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.check import check_against_reference
 from widefed.engine.stacked.executor import StackedExecutor
-from widefed.engine.stacked.gram import GramPlan, find_first_layer, gram_form_pays
+from widefed.engine.stacked.gram import GramPlan, find_first_layer, gram_form_pays, roughly_centred
 from widefed.engine.stacked.graphs import Unsupported
 from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, step_graph
 from widefed.engine.work import Executor, LocalWork
@@ -23,6 +23,8 @@ from widefed.errors import one_line
 # For each CPU thread: every step passes over the clients' state, which should stay in cache.
 STATE_BYTES_PER_THREAD = 4 << 20
 ACTIVATION_BYTES_PER_THREAD = 32 << 20
+# Clients too large for the cache still go two to a thread, which was measured faster, up to this size.
+LARGEST_STATE = 256 << 20
 GPU_CHUNK_SHARE = 0.2
 
 # Beside a client's own state: the template, the working copy and its gradient, the global weights
@@ -113,7 +115,7 @@ def _plan_gram_form(learner: Learner, data: Examples, demand: Demand) -> GramPla
         return None
     seen = work.examples_seen(demand.sizes)
     dense = [p for p in learner.parameters if p.ndim == 2 and p.shape[1] == features]
-    if not any(gram_form_pays(demand.sizes, seen, weight) for weight in dense):
+    if not any(gram_form_pays(demand.sizes, seen, weight) for weight in dense) or not roughly_centred(data):
         return None
     try:
         graphs = [step_graph(learner, data, size) for size in batch_sizes]
@@ -132,7 +134,10 @@ def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: tor
         return math.ceil(clients / math.ceil(clients / max(1, fitting)))
     threads = torch.get_num_threads()
     fitting = min(
-        threads * STATE_BYTES_PER_THREAD // footprint.state,
+        max(
+            threads * STATE_BYTES_PER_THREAD // footprint.state,
+            min(2 * threads, LARGEST_STATE // footprint.state),
+        ),
         threads * ACTIVATION_BYTES_PER_THREAD // (batch_size * footprint.per_example),
     )
     chunk = math.ceil(clients / math.ceil(clients / max(1, fitting)))

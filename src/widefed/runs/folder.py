@@ -39,7 +39,7 @@ def require_run(folder: Path) -> None:
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
     if not holds_a_run(folder):
-        raise InputError(f"{folder} holds no run: it has neither {CHECKPOINT} nor {SUMMARY}.")
+        raise InputError(f"{folder} holds no run: it has no {CHECKPOINT}, {SUMMARY} or {SWEEP}.")
 
 
 def require_format(version: object, path: Path) -> None:

@@ -106,7 +106,7 @@ class Settings(BaseModel):
     )
     optimizer: Any = _setting("Clients", "sgd", "sgd, sgd:momentum=0.9 or adam.")
     lr: NonNegative | None = _setting(
-        "Clients", None, "Learning rate (default 0.05; 0.01 with momentum; 0.001 for adam)."
+        "Clients", None, "Learning rate (default 0.05 × (1 − momentum); 0.001 for adam)."
     )
     lr_schedule: Any = _setting(
         "Clients",

@@ -60,15 +60,15 @@ def read_csv(path: Path, required: Sequence[str], growing: bool = False) -> pd.D
         for column in frame.columns:  # A column that a reader added is left as it is.
             if column in TEXT_COLUMNS:
                 frame[column] = frame[column].fillna("").str.removeprefix("'")
-            elif column.removeprefix("validation_") in required:
-                frame[column] = pd.to_numeric(frame[column])
+            elif column in required or column.removeprefix("validation_") in required:
+                frame[column] = pd.to_numeric(frame[column]).astype("float64")
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {REMEDY}") from None
     for column in required:
         if column not in frame:
             raise InputError(f"{path} has no column {column!r}. {REMEDY}")
-        if column in (*COUNTS, "examples"):
-            if (frame[column] % 1 != 0).any():
-                raise InputError(f"{path} is damaged: column {column!r} should hold whole numbers. {REMEDY}")
-            frame[column] = frame[column].astype("int64")
+    for column in frame.columns.intersection([*COUNTS, "examples", "validation_examples"]):
+        if (frame[column] % 1 != 0).any():
+            raise InputError(f"{path} is damaged: column {column!r} should hold whole numbers. {REMEDY}")
+        frame[column] = frame[column].astype("int64")
     return frame

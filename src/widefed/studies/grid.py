@@ -54,7 +54,14 @@ class Grid:
         if (runs := math.prod(map(len, lists.values()))) > MOST_RUNS:
             raise InputError(f"The grid has {runs:,} runs, and a sweep takes at most {MOST_RUNS:,}.")
         checked = read_settings(base)
-        return cls({key: _plain(key, getattr(checked, key)) for key in base if base[key] is not None}, lists)
+        return cls(
+            {
+                key: _plain(key, getattr(checked, key))
+                for key in base
+                if base[key] is not None and key not in lists
+            },
+            lists,
+        )
 
     def points(self) -> list[dict[str, Any]]:
         """Each run's varied settings. The last one listed changes fastest."""
@@ -86,6 +93,8 @@ def _read_values(key: str, values: object) -> list[Any]:
     setting, _, parameter = key.partition(".")
     if setting not in Settings.model_fields:
         raise unknown("setting", setting, Settings.model_fields)
+    if setting == "test":
+        raise InputError("test is an object, so it cannot be varied.")
     if parameter and setting not in PART_SETTINGS:
         raise InputError(f"{setting} has no parameters, so {key} cannot be varied.")
     if hasattr(values, "tolist"):

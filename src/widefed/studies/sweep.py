@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+
 from widefed import memory
 from widefed.engine.choice import Engine
 from widefed.engine.learner import named_tensors
@@ -64,7 +66,8 @@ class Sweep:
     def train(self, folder: Path | None) -> list[Result]:
         """Every run's result, in the grid's order."""
         stacks = f"{len(self._stacks):,} stack{'s' * (len(self._stacks) > 1)}"
-        self._progress.begin(f"{len(self._points):,} runs in {stacks}", sum(s.rounds for s in self._settings))
+        rounds = sum(settings.rounds for settings in self._settings)
+        self._progress.begin(f"{len(self._points):,} runs in {stacks}, {rounds:,} rounds in all", rounds)
         results = dict(self._ended)
         for stack in self._stacks:
             if going := [position for position in stack if position not in results]:
@@ -91,7 +94,13 @@ class Sweep:
             with repeatable(device):
                 experiment = self._prepare(position)
                 if self._resuming:
-                    self._take_stock(position, experiment, run_folder(self._resuming, position))
+                    folder = run_folder(self._resuming, position)
+                    try:
+                        self._take_stock(position, experiment, folder)
+                    except InputError as error:
+                        raise InputError(
+                            f"{folder}: {error} (Without that folder, the run is trained afresh.)"
+                        ) from None
             size = sum(tensor.nbytes for tensor in named_tensors(experiment.learner.template).values())
             kept_bytes += size
             memory.require(kept_bytes, device, f"keeping {position + 1:,} runs' models", "Split the sweep.")
@@ -116,17 +125,19 @@ class Sweep:
             folder, checkpoint, self._objects, {key: getattr(settings, key) for key in ADJUSTABLE}
         )
         if resumed != settings.changed(lr_schedule=resumed.lr_schedule):
-            raise InputError(f"{folder} holds a run with other settings than this sweep gives it.")
+            raise InputError("It holds a run with other settings than this sweep gives it.")
         read_recipe(resumed)
         self._past_horizon |= resumed != settings
         self._settings[position] = resumed
         model = restore(experiment, checkpoint, experiment.federation.fingerprint())
         done = len(checkpoint.history)
-        with suppress(InputError):  # Files that are missing or damaged are written again from the checkpoint.
+        # Files that are missing or damaged are written again from the checkpoint.
+        with suppress(InputError, OSError, safetensors.SafetensorError):
+            safetensors.torch.load_file(folder / files.MODEL)
             result = read_result(folder)
             status = result.summary["status"]
             complete = status == "diverged" or (status == "finished" and done == settings.rounds)
-            if complete and len(result.metrics) == done and (folder / files.MODEL).exists():
+            if complete and len(result.metrics) == done:
                 self._ended[position] = replace(result, model=experiment.learner.export(model))
                 done = settings.rounds
         self._progress.done += done

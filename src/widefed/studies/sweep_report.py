@@ -51,12 +51,13 @@ def _sections(sweep: SweepResult) -> Iterator[Section]:
         for name in ("rounds_done", "test_accuracy", "test_loss", "train_loss")
         if listed[name].notna().any()
     ]
-    texts = ["run", *sweep.vary, "status"]
+    settings = dict.fromkeys([*sweep.vary, *sweep.compared])
+    texts = ["run", *settings, "status"]
     rows = [
         [*(row[key] for key in texts), *(words.number(name, row[name]) for name in numbers)]
         for row in listed.to_dict("records")
     ]
-    header = ["Run", *sweep.vary, "Status", *(name.replace("_", " ").capitalize() for name in numbers)]
+    header = ["Run", *settings, "Status", *(name.replace("_", " ").capitalize() for name in numbers)]
     yield Section(
         "Every run" if len(listed) == len(sweep.runs) else f"The first {len(listed)} runs",
         f"{RUNS_TABLE} has them all, and each has a folder of its own under runs/.",
@@ -73,7 +74,7 @@ def _curves(sweep: SweepResult) -> Section:
         sweep_words.label(sweep, row): [
             result.metrics
             for position in members
-            if (result := sweep.results[position]) and result.summary["status"] == "finished"
+            if (result := sweep.results[position]) and sweep.runs["status"][position] == "finished"
         ]
         for row, members in zip(sweep.table.to_dict("records"), sweep.members(), strict=True)
     }

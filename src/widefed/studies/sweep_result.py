@@ -10,12 +10,15 @@ import pandas as pd
 
 from widefed.errors import InputError
 from widefed.report.intervals import mean_and_margin
+from widefed.runs.recipe import read_recipe
 from widefed.runs.result import Result
 from widefed.runs.tables import HELD_OUT_SCORES
 from widefed.studies.grid import Grid
 
 # These decide what the validation rows are or how they are scored, so no best is chosen across them.
 PROBLEM_SETTINGS = ("data", "partition", "clients", "validation", "loss")
+DEPENDENT_DEFAULTS = ("lr", "batch_size")
+TARGET_SHARE = 0.97
 SCORES = (*HELD_OUT_SCORES, "train_loss")
 
 
@@ -28,13 +31,9 @@ class SweepResult:
     results: Sequence[Result | None] = field(repr=False)  # None for a run that has not started.
     settings: Mapping[str, Any] = field(repr=False)
     vary: Mapping[str, Sequence[Any]] = field(repr=False)
+    compared: Sequence[str] = field(repr=False)  # The settings that tell the rows of `table` apart.
     target_accuracy: float | None
     folder: Path | None
-
-    @property
-    def compared(self) -> list[str]:
-        """The varied settings, apart from the seed."""
-        return [key for key in self.vary if key != "seed"]
 
     @property
     def best(self) -> pd.DataFrame:
@@ -43,7 +42,7 @@ class SweepResult:
 
     def members(self) -> list[list[int]]:
         """For each row of `table`, the positions of its runs."""
-        return _members(self.runs, self.compared)
+        return _members(self.runs, list(self.compared))
 
 
 def read_target(value: Any) -> float | None:
@@ -59,15 +58,28 @@ def conclude(
     grid: Grid, results: Sequence[Result | None], target: float | None, folder: Path | None
 ) -> SweepResult:
     target = read_target(target) or _usual_target(results)
+    points = grid.points()
+    resolved = [read_recipe(settings).resolve(settings) for settings in map(grid.settings_at, points)]
+    # A default can follow a varied setting. It is shown, lest its effect be put down to that setting.
+    implied = [
+        key
+        for key in DEPENDENT_DEFAULTS
+        if key not in grid.vary and len({getattr(each, key) for each in resolved}) > 1
+    ]
     runs = pd.DataFrame(
-        {"run": position + 1, **point, **_outcome(result, target)}
-        for position, (point, result) in enumerate(zip(grid.points(), results, strict=True))
+        {
+            "run": position + 1,
+            **point,
+            **{key: getattr(settings, key) for key in implied},
+            **_outcome(result, settings.rounds, target),
+        }
+        for position, (point, settings, result) in enumerate(zip(points, resolved, results, strict=True))
     )
     runs["rounds_to_target"] = runs["rounds_to_target"].astype("Int64")
-    compared = [key for key in grid.vary if key != "seed"]
+    compared = [key for key in (*grid.vary, *implied) if key != "seed"]
     table = pd.DataFrame(_over_seeds(runs.iloc[rows], compared) for rows in _members(runs, compared))
     table["best"] = _choose_best(table, compared)
-    return SweepResult(runs, table, results, grid.base, grid.vary, target, folder)
+    return SweepResult(runs, table, results, grid.base, grid.vary, compared, target, folder)
 
 
 def _members(runs: pd.DataFrame, compared: list[str]) -> list[list[int]]:
@@ -77,22 +89,22 @@ def _members(runs: pd.DataFrame, compared: list[str]) -> list[list[int]]:
 
 
 def _usual_target(results: Sequence[Result | None]) -> float | None:
-    """The highest whole percent that half of the runs reach."""
-    peaks = pd.Series(
+    """A whole percent a little below the highest accuracy of any run."""
+    peak = pd.Series(
         [result.metrics["test_accuracy"].max() for result in results if result], dtype=float
-    ).dropna()
-    if peaks.empty:
-        return None
-    return math.floor(round(100 * peaks.quantile(0.5, interpolation="lower"), 9)) / 100 or None
+    ).max()
+    return None if math.isnan(peak) else math.floor(100 * TARGET_SHARE * peak) / 100 or None
 
 
-def _outcome(result: Result | None, target: float | None) -> dict[str, Any]:
+def _outcome(result: Result | None, rounds: int, target: float | None) -> dict[str, Any]:
     """Only a finished run has scores: a diverged one's last finite model is not its result."""
     outcome: dict[str, Any] = dict.fromkeys(SCORES, math.nan) | {"status": "unfinished", "rounds_done": 0}
     outcome |= {"rounds_to_target": None, "rejected_updates": 0, "train_seconds": 0.0}
     if result is None:
         return outcome
     metrics, status = result.metrics, result.summary["status"]
+    if status == "finished" and len(metrics) != rounds:  # The sweep, or this run alone, was extended.
+        status = "unfinished" if len(metrics) < rounds else "extended"
     if status == "finished":
         outcome |= {name: float(metrics[name].iloc[-1]) for name in SCORES}
     reaching = metrics.loc[metrics["test_accuracy"] >= (target or math.inf), "round"]

@@ -58,9 +58,17 @@ def verdict(sweep: SweepResult) -> str:
 
 def cautions(sweep: SweepResult) -> list[str]:
     runs, notes = sweep.runs, []
-    for status, phrase in (("diverged", "diverged"), ("unfinished", "are unfinished")):
+    for status, phrase in (
+        ("diverged", "diverged"),
+        ("unfinished", "are unfinished"),
+        ("extended", "were extended on their own"),
+    ):
         if count := (runs["status"] == status).sum():
             notes.append(f"{count:,} of {len(runs):,} runs {phrase}, and are left out of the means.")
     if count := ((runs["status"] == "finished") & (runs["rejected_updates"] > 0)).sum():
         notes.append(f"Finished runs that rejected updates which were not finite: {count:,}.")
+    if implied := [key for key in sweep.compared if key not in sweep.vary]:
+        notes.append(
+            f"The runs also differ in {' and '.join(implied)}, by default. Set a value to hold it fixed."
+        )
     return notes

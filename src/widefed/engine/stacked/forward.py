@@ -1,5 +1,7 @@
 """A model's forward pass for evaluation, with the layouts and kernels of the stacked path."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -32,12 +34,22 @@ class StackedForward:
         simplify_forward(graph)
         self._graph = StackedGraph(graph)
         self._state = [empty_stack(tensor.detach(), self._copies) for tensor in self._sources()]
-        self.refresh()
-        ours, theirs = (
-            self(data.first_rows(self.batch_size)[0]),
-            learner.module(data.first_rows(self.batch_size)[0]),
-        )
-        if not (ours - theirs).norm() <= 1000 * torch.finfo(theirs.dtype).eps * theirs.norm():
+        self._require_agreement(data)
+
+    def _require_agreement(self, data: Examples) -> None:
+        """At shaken weights, because a layer that starts at zero would hide every difference before it."""
+        learner = self._learner
+        state = learner.state()
+        shake = torch.randn(state.weights.shape, generator=torch.Generator().manual_seed(0)).to(state.weights)
+        try:
+            learner.load(replace(state, weights=state.weights + 0.05 * shake))
+            self.refresh()
+            ours, theirs = (
+                forward(data.first_rows(self.batch_size)[0]) for forward in (self, learner.module)
+            )
+        finally:
+            learner.load(state)
+        if not (ours - theirs).norm() <= 200 * torch.finfo(theirs.dtype).eps * theirs.norm():
             raise Unsupported("the stacked forward pass did not match the module")
 
     def _sources(self) -> list[Tensor]:

@@ -28,6 +28,8 @@ aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 # Measured: the Gram form's products are larger, and run at least this much faster per multiplication.
 GRAM_ADVANTAGE = 1.2
+# The limit on mean‖x‖² / mean‖x − x̄‖².
+LARGEST_OFFSET = 10
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,12 @@ def gram_form_pays(sizes: Indices, examples_seen: Indices, weight: Tensor) -> bo
     rows, seen = sizes.astype(np.float64), examples_seen.sum(dtype=np.float64)
     through_gram = (rows * (rows + 2 * outputs)).sum() * features + seen * rows.max() * outputs
     return bool(through_gram < GRAM_ADVANTAGE * 2 * seen * features * outputs)
+
+
+def roughly_centred(pool: Examples) -> bool:
+    """A large offset common to all rows would swamp, in G's rounding, what tells the rows apart."""
+    inputs = pool.inputs[:: max(1, len(pool.inputs) // 1000)].double().nan_to_num(0, 0, 0)
+    return bool(inputs.square().sum() <= LARGEST_OFFSET * (inputs - inputs.mean(0)).square().sum())
 
 
 def find_first_layer(graph: fx.Graph, parameters: Sequence[Tensor], features: int) -> int | None:

@@ -164,7 +164,8 @@ class Stack:
         for name, buffer in learner.buffers().items():
             buffer.copy_(self._buffers[name][slot])
         learner.module.train()
-        loss, gradients = learner.gradients(self._pool.inputs[rows], self._pool.targets[rows])
+        batch = (tensor.index_select(0, rows) for tensor in (self._pool.inputs, self._pool.targets))
+        loss, gradients = learner.gradients(*batch)
         for name, buffer in learner.buffers().items():
             self._buffers[name][slot] = buffer
         stacked = [None if gradient is None else gradient[None] for gradient in gradients]
