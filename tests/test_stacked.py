@@ -152,5 +152,5 @@ def test_a_cohort_beyond_the_budget_is_chunked_and_the_size_recorded(monkeypatch
     job = {"model": "mlp1", "data": random_clients([4] * 12)}
     assert run(**job).summary["chunk_size"] == 12
     monkeypatch.setattr("widefed.engine.choice.STATE_BYTES_PER_THREAD", 1)
-    monkeypatch.setattr("widefed.engine.choice.LARGEST_STATE", 1)
+    monkeypatch.setattr("widefed.engine.choice.LARGEST_CHUNK_BYTES", 1)
     assert run(**job).summary["chunk_size"] == 1

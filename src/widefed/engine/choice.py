@@ -24,7 +24,7 @@ from widefed.errors import one_line
 STATE_BYTES_PER_THREAD = 4 << 20
 ACTIVATION_BYTES_PER_THREAD = 32 << 20
 # Clients too large for the cache still go two to a thread, which was measured faster, up to this size.
-LARGEST_STATE = 256 << 20
+LARGEST_CHUNK_BYTES = 256 << 20
 GPU_CHUNK_SHARE = 0.2
 
 # Beside a client's own state: the template, the working copy and its gradient, the global weights
@@ -133,13 +133,11 @@ def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: tor
         fitting = int(GPU_CHUNK_SHARE * memory.total(device)) // footprint.client(batch_size)
         return math.ceil(clients / math.ceil(clients / max(1, fitting)))
     threads = torch.get_num_threads()
-    fitting = min(
-        max(
-            threads * STATE_BYTES_PER_THREAD // footprint.state,
-            min(2 * threads, LARGEST_STATE // footprint.state),
-        ),
+    in_cache = min(
+        threads * STATE_BYTES_PER_THREAD // footprint.state,
         threads * ACTIVATION_BYTES_PER_THREAD // (batch_size * footprint.per_example),
     )
+    fitting = max(in_cache, min(2 * threads, LARGEST_CHUNK_BYTES // footprint.client(batch_size)))
     chunk = math.ceil(clients / math.ceil(clients / max(1, fitting)))
     # Products are shared among threads a client at a time.
     return chunk if chunk < threads else math.ceil(chunk / threads) * threads
