@@ -2,7 +2,7 @@
 
     python benchmarks/mnist.py
 
-It takes about six minutes on two cores, and exits 1 if a target is missed.
+It takes about five minutes on two cores, and exits 1 if a target is missed.
 """
 
 import sys
