@@ -86,12 +86,9 @@ def choose_engine(
     try:
         check_against_reference(learner, data, work, demand.smallest_lr, demand.decays, gram)
         stack = Stack(learner, data, work, chunk, batch, gram)
+        usual_size = min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH)
         # The Gram form has no plain step to fall back on, so all its graphs must exist.
-        for size in (
-            work.batch_sizes(demand.sizes)
-            if gram
-            else [min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH)]
-        ):
+        for size in work.batch_sizes(demand.sizes) if gram else [usual_size]:
             stack.trace(size)
     except Unsupported as error:
         return reference(str(error))
@@ -131,13 +128,17 @@ def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: tor
     """The clients in the fewest equal chunks that fit the device's budget."""
     if device.type == "cuda":
         fitting = int(GPU_CHUNK_SHARE * memory.total(device)) // footprint.client(batch_size)
-        return math.ceil(clients / math.ceil(clients / max(1, fitting)))
+        return _equal_share(clients, fitting)
     threads = torch.get_num_threads()
     in_cache = min(
         threads * STATE_BYTES_PER_THREAD // footprint.state,
         threads * ACTIVATION_BYTES_PER_THREAD // (batch_size * footprint.per_example),
     )
     fitting = max(in_cache, min(2 * threads, LARGEST_CHUNK_BYTES // footprint.client(batch_size)))
-    chunk = math.ceil(clients / math.ceil(clients / max(1, fitting)))
+    chunk = _equal_share(clients, fitting)
     # Products are shared among threads a client at a time.
     return chunk if chunk < threads else math.ceil(chunk / threads) * threads
+
+
+def _equal_share(clients: int, most: int) -> int:
+    return math.ceil(clients / math.ceil(clients / max(1, most)))

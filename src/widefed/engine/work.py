@@ -28,18 +28,16 @@ class LocalWork:
     def largest_batch(self, examples: int) -> int:
         return min(self.batch_size or examples, examples)
 
+    def _largest_batches(self, sizes: Indices) -> Indices:
+        return sizes if self.batch_size is None else np.minimum(sizes, self.batch_size)
+
     def examples_seen(self, sizes: Indices) -> Indices:
         """For clients of these sizes."""
-        seen: Indices = (
-            self.epochs * sizes
-            if self.epochs
-            else (self.steps or 0) * np.minimum(sizes, sizes if self.batch_size is None else self.batch_size)
-        )
-        return seen
+        return self.epochs * sizes if self.epochs else (self.steps or 0) * self._largest_batches(sizes)
 
     def batch_sizes(self, sizes: Indices) -> list[int]:
         """Every size of batch that clients of these sizes take."""
-        whole = np.minimum(sizes, sizes if self.batch_size is None else self.batch_size)
+        whole = self._largest_batches(sizes)
         last = sizes % np.maximum(whole, 1) if self.epochs else whole
         return sorted(set(np.union1d(whole, last).tolist()) - {0})
 

@@ -38,7 +38,6 @@ def learning_curves(runs: Mapping[str, pd.DataFrame], columns: list[str], ylabel
         axes.plot(rounds, values, marker="o" if len(rounds) <= 20 else None, markersize=3.5, **style)[0]
         for rounds, values, style in curves.values()
     ]
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     _scale_for_curves(axes, columns[0], [values for _, values, _ in curves.values()], cap=len(runs) > 1)
     labels = [shorten(label, 64) for label in curves]
     figure.legend(lines, labels, loc="outside lower center", ncols=len(curves) // legend_rows)
@@ -64,7 +63,6 @@ def seed_bands(
             bands[name] = line, mean, margin.fillna(0)
     if not bands:
         return None
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     _scale_for_curves(axes, column, [mean for _, mean, _ in bands.values()])
     axes.set_ylim(axes.get_ylim())  # A wide early band must not squash the curves.
     for line, mean, margin in bands.values():
@@ -176,7 +174,8 @@ def _name_clients(axes: Axes, names: list[str]) -> None:
 
 
 def _scale_for_curves(axes: Axes, column: str, curves: "list[pd.Series[float]]", cap: bool = True) -> None:
-    """With `cap`, a loss that explodes runs off the top, rather than flattening the others."""
+    """Both axes of curves by round. With `cap`, an exploding loss runs off the top of the others."""
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     values = pd.concat(curves)
     ceiling = 100 * min(curve.max() for curve in curves)
     if not cap or column.endswith("accuracy") or not 0 < values.min() < ceiling < values.max():

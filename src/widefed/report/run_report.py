@@ -94,7 +94,7 @@ def _by_client(clients: pd.DataFrame) -> Section:
         {"clients": ("Score by client", figures.client_scores(clients, column))},
         Table(
             "Every client" if len(worst) == len(clients) else f"The {len(worst)} clients served worst",
-            [name.replace("_", " ").capitalize() for name in worst.columns],
+            [words.heading(name) for name in worst.columns],
             rows,
         ),
     )
@@ -121,8 +121,8 @@ def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
         )
     metrics = {name: result.metrics for name, result in runs.items()}
     curves = {}
-    for column in ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss"):
-        caption = column.replace("_", " ").capitalize()
+    for column in words.SHOWN_SCORES:
+        caption = words.heading(column)
         curves[column] = caption, figures.learning_curves(metrics, [column], caption)
     yield Section("Learning curves", "", curves)
     clients = {name: result.clients for name, result in runs.items()}
@@ -145,5 +145,10 @@ def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
             for position, (labels, names) in enumerate(splits.values(), 1)
         }
         yield Section("Who holds which labels", "", dict(pictures))
+    yield shared_settings(results)
+
+
+def shared_settings(results: Sequence[Result]) -> Section:
+    differing = words.differing_settings(results)
     shared = [(key, value) for key, value in results[0].settings.items() if key not in differing]
-    yield Section("Shared settings", "", table=Table("", ["Setting", "Value"], shared, numeric_from=2))
+    return Section("Shared settings", "", table=Table("", ["Setting", "Value"], shared, numeric_from=2))

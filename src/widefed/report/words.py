@@ -11,6 +11,12 @@ from widefed.runs.result import Result
 from widefed.runs.settings import FROM_PYTHON
 
 MISSING = "–"
+# In the order in which pages show them.
+SHOWN_SCORES = ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss")
+
+
+def heading(column: str) -> str:
+    return column.replace("_", " ").capitalize()
 
 
 def number(column: str, value: Any) -> str:
@@ -44,9 +50,9 @@ def method(result: Result) -> str:
     split = f" ({settings['partition']})" if "partition" in settings else ""
     return (
         f"{settings['algorithm']} over {result.summary['clients']:,} clients{split}, "
-        f"{settings.get('per_round')} of them each round, with {count} "
+        f"{settings['per_round']} of them each round, with {count} "
         f"local {unit}{'' if count == 1 else 's'} "
-        f"at batch size {settings.get('batch_size')} and rate {settings.get('lr')}."
+        f"at batch size {settings['batch_size']} and rate {settings['lr']}."
     )
 
 
@@ -54,9 +60,9 @@ def headline(result: Result) -> dict[str, str]:
     """The last round's scores, and what the run cost."""
     metrics = result.metrics
     figures = {}
-    for column in ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss"):
+    for column in SHOWN_SCORES:
         if len(values := metrics[column].dropna()):
-            figures[column.replace("_", " ").capitalize()] = number(column, values.iloc[-1])
+            figures[heading(column)] = number(column, values.iloc[-1])
     return figures | {
         "Rounds": f"{len(metrics):,}",
         "Training time": duration(metrics["train_seconds"].sum()),

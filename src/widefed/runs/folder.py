@@ -9,7 +9,7 @@ from typing import Any
 
 import filelock
 
-from widefed.errors import InputError, RunError
+from widefed.errors import InputError, RunError, one_line
 
 FORMAT = 1
 
@@ -47,6 +47,17 @@ def require_format(version: object, path: Path) -> None:
         raise InputError(
             f"{path} has format {version!r}, and this widefed reads format {FORMAT}. Upgrade it."
         )
+
+
+def read_record(path: Path, remedy: str = "") -> dict[str, Any]:
+    """A JSON object whose `format` this widefed reads."""
+    try:
+        record = dict(json.loads(path.read_bytes()))
+        version = record["format"]
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {remedy}".rstrip()) from None
+    require_format(version, path)
+    return record
 
 
 def require_unused(folder: Path) -> None:

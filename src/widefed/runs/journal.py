@@ -69,6 +69,5 @@ class Journal:
         files.write_whole(self.folder / files.MODEL, safetensors.torch.save(tensors))
         files.write_whole(self.folder / files.METRICS, to_csv(result.metrics))
         files.write_whole(self.folder / files.CLIENTS, to_csv(result.clients))
-        files.write_json(
-            self.folder / files.SUMMARY, result.summary
-        )  # Last, because it declares the others complete.
+        # Last, because it declares the others complete.
+        files.write_json(self.folder / files.SUMMARY, result.summary)

@@ -1,6 +1,5 @@
 """What a run leaves: in memory as a `Result`, and in its folder as the same thing in files."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import pandas as pd
 from pydantic import BaseModel, ValidationError
 
-from widefed.errors import InputError, one_line
+from widefed.errors import InputError
 from widefed.runs import folder as files
 from widefed.runs.config import as_table, read_config
 from widefed.runs.tables import METRICS_COLUMNS, REMEDY, read_csv
@@ -76,12 +75,7 @@ def read_result(folder: Path) -> Result:
 
 
 def _read_summary(path: Path) -> dict[str, Any]:
-    try:
-        summary = dict(json.loads(path.read_bytes()))
-        version = summary["format"]
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {REMEDY}") from None
-    files.require_format(version, path)
+    summary = files.read_record(path, REMEDY)
     try:
         _SummaryKeys.model_validate(summary, strict=True)
     except ValidationError as error:

@@ -10,7 +10,7 @@ from typing import Any
 import safetensors.torch
 
 from widefed import memory
-from widefed.engine.choice import Engine
+from widefed.engine.choice import SERVER_COPIES, Engine
 from widefed.engine.learner import named_tensors
 from widefed.errors import InputError
 from widefed.runs import folder as files
@@ -29,7 +29,6 @@ from widefed.studies.sweep_folder import run_folder
 
 # Each run of a stack keeps a lock file open, and a few copies of its model.
 MOST_RUNS_TOGETHER = 128
-COPIES_PER_RUN = 8
 MEMORY_SHARE = 0.25
 
 
@@ -58,6 +57,8 @@ class Sweep:
                 "Finish this sweep before extending it, or its runs would get unequal cosine schedules."
             )
         for stack in reversed(self._stacks):
+            if self._ended.keys() >= set(stack):
+                continue
             with repeatable(find_device(self._settings[stack[0]])):
                 engine = engine_for([self._prepare(position) for position in stack], self._progress)
             if self._kept and stack is self._stacks[0]:
@@ -104,7 +105,7 @@ class Sweep:
             size = sum(tensor.nbytes for tensor in named_tensors(experiment.learner.template).values())
             kept_bytes += size
             memory.require(kept_bytes, device, f"keeping {position + 1:,} runs' models", "Split the sweep.")
-            fitting = int(MEMORY_SHARE * memory.total(device)) // (COPIES_PER_RUN * size)
+            fitting = int(MEMORY_SHARE * memory.total(device)) // (SERVER_COPIES * size)
             stacks = alike[tuple(getattr(experiment.settings, key) for key in SHAPE_SETTINGS)]
             if len(stacks[-1]) >= max(1, min(MOST_RUNS_TOGETHER, fitting)):
                 stacks.append([])

@@ -1,13 +1,12 @@
 """A sweep's folder. Under `runs/` it holds an ordinary run folder for each point of the grid."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from widefed.errors import InputError, one_line
+from widefed.errors import InputError
 from widefed.runs import folder as files
 from widefed.runs.config import read_toml
 from widefed.runs.result import read_result
@@ -42,13 +41,10 @@ def write_plan(folder: Path, grid: Grid, target_accuracy: float | None) -> None:
 
 def read_plan(folder: Path) -> tuple[Grid, float | None]:
     path = folder / files.SWEEP
-    try:
-        record: Mapping[str, Any] = dict(json.loads(path.read_bytes()))
-        version, base, vary = record["format"], dict(record["base"]), record["vary"]
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{path} is damaged or unreadable ({one_line(error)}).") from None
-    files.require_format(version, path)
-    return Grid.read(base, vary), record.get("target_accuracy")
+    record = files.read_record(path)
+    if not isinstance(record.get("base"), dict) or "vary" not in record:
+        raise InputError(f"{path} is damaged: it lacks the base settings or the grid.")
+    return Grid.read(record["base"], record["vary"]), record.get("target_accuracy")
 
 
 def read_sweep(folder: Path, target_accuracy: float | None = None) -> SweepResult:

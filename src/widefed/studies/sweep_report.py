@@ -8,6 +8,7 @@ from widefed.report import figures, words
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.page import Section, write_page
 from widefed.report.paper import Table
+from widefed.report.run_report import shared_settings
 from widefed.runs import folder as files
 from widefed.runs.tables import to_csv
 from widefed.studies import sweep_words
@@ -57,16 +58,14 @@ def _sections(sweep: SweepResult) -> Iterator[Section]:
         [*(row[key] for key in texts), *(words.number(name, row[name]) for name in numbers)]
         for row in listed.to_dict("records")
     ]
-    header = ["Run", *settings, "Status", *(name.replace("_", " ").capitalize() for name in numbers)]
+    header = ["Run", *settings, "Status", *map(words.heading, numbers)]
     yield Section(
         "Every run" if len(listed) == len(sweep.runs) else f"The first {len(listed)} runs",
         f"{RUNS_TABLE} has them all, and each has a folder of its own under runs/.",
         table=Table("", header, rows, len(texts)),
     )
     if started := [result for result in sweep.results if result]:
-        differing = words.differing_settings(started)
-        shared = [(key, value) for key, value in started[0].settings.items() if key not in differing]
-        yield Section("Shared settings", "", table=Table("", ["Setting", "Value"], shared, numeric_from=2))
+        yield shared_settings(started)
 
 
 def _curves(sweep: SweepResult) -> Section:
@@ -82,10 +81,9 @@ def _curves(sweep: SweepResult) -> Section:
     pictures = {}
     # A large grid gets several figures for its main score, rather than one that nobody could read.
     pages = [labels[first : first + MOST_CURVES] for first in range(0, len(labels), MOST_CURVES)]
-    columns = ["test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss"]
-    columns = [name for name in columns if sweep.table[name].notna().any()][: 4 if len(pages) == 1 else 1]
-    for column in columns:
-        caption = column.replace("_", " ").capitalize()
+    measured = [name for name in words.SHOWN_SCORES if sweep.table[name].notna().any()]
+    for column in measured[: 4 if len(pages) == 1 else 1]:
+        caption = words.heading(column)
         target = sweep.target_accuracy if column == "test_accuracy" else None
         for number, page in enumerate(pages[:MOST_FIGURES], 1):
             figure = figures.seed_bands({name: groups[name] for name in page}, column, caption, target)

@@ -19,7 +19,7 @@ def paper_table(sweep: SweepResult) -> Table:
     scored = [name for name in ("test_accuracy", "test_loss") if table[name].notna().any()] or ["train_loss"]
     scored += [name for name in ("validation_accuracy", "validation_loss") if table[name].notna().any()][:1]
     header = [*sweep.compared, "Seeds"]
-    header += [name.replace("_", " ").capitalize() + " (%)" * name.endswith("accuracy") for name in scored]
+    header += [words.heading(name) + " (%)" * name.endswith("accuracy") for name in scored]
     caption = f"Last-round scores: the mean over the seeds that finished, ± its {CONFIDENCE:.0%} interval."
     if sweep.target_accuracy:
         header.append(f"Rounds to {100 * sweep.target_accuracy:g}%")

@@ -23,6 +23,7 @@ from widefed.data.federation import Examples, Indices
 from widefed.engine.stacked.graphs import Unsupported
 from widefed.engine.stacked.products import matrix_product
 from widefed.engine.stacked.rewrites import drop_unused, product
+from widefed.engine.stacked.rules import rows_at
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
@@ -125,7 +126,7 @@ class GramLayer:
         return first + np.arange(count)
 
     def outputs(self, positions: Tensor) -> Tensor:
-        return _rows_at(self._outputs, positions)
+        return rows_at(self._outputs.flatten(0, 1), positions)
 
     def step(self, slots: slice, positions: Tensor, gradient: Tensor, rates: Rates) -> None:
         """`gradient` is δᵀ, with shape [clients, outputs, batch size]."""
@@ -134,7 +135,7 @@ class GramLayer:
                 stack.addcmul_(stack, rates.shrink[:, None, None])
             self._remaining[slots].addcmul_(self._remaining[slots], rates.shrink)
         change = gradient.mT * rates.descent[:, None, None]
-        self._outputs[slots].baddbmm_(_rows_at(self._gram, positions).mT, change)
+        self._outputs[slots].baddbmm_(rows_at(self._gram.flatten(0, 1), positions).mT, change)
         # A batch can hold a row twice, so this is an addition at each index, not an assignment.
         self._coefficients.flatten(0, 1).index_add_(0, positions.flatten(), change.flatten(0, 1))
 
@@ -143,7 +144,3 @@ class GramLayer:
         rows = self._pool.take(held)[0].reshape(1, len(held), -1)
         change = matrix_product(self._coefficients[slot, None, : len(held)].mT, rows)[0]
         torch.add(change, self._weights[slot], alpha=self._remaining[slot].item(), out=self._weights[slot])
-
-
-def _rows_at(stack: Tensor, positions: Tensor) -> Tensor:
-    return torch.unflatten(stack.flatten(0, 1).index_select(0, positions.flatten()), 0, positions.shape)

@@ -60,9 +60,8 @@ class _CudaGraphs:
             # The outer context restores the stream even when a failed capture's own exit does not.
             with torch.cuda.stream(self._stream), torch.cuda.graph(graph, pool, self._stream):
                 step()
-        except (
-            RuntimeError
-        ):  # An operation cannot be captured. Nothing has run, and the plain step still can.
+        except RuntimeError:
+            # An operation cannot be captured. Nothing has run, and the plain step still can.
             step()
             return step
         self._first = self._first or graph

@@ -50,6 +50,11 @@ def empty_stack(like: Tensor, clients: int) -> Tensor:
     return like.new_empty((clients, outputs, height, width, inputs)).permute(0, 1, 4, 2, 3)
 
 
+def rows_at(table: Tensor, positions: Tensor) -> Tensor:
+    """table[positions], through `index_select`, which is faster than indexing."""
+    return torch.unflatten(table.index_select(0, positions.flatten()), 0, positions.shape)
+
+
 def _merge_channels(stack: Tensor) -> Tensor:
     """[client, batch, channel, …] → [batch, client × channel, …], channels-last if these are images."""
     if stack.ndim != 5:

@@ -16,7 +16,7 @@ from widefed.engine.stacked.gram import GramLayer, GramPlan, use_gram_form
 from widefed.engine.stacked.lifting import StackedGraph
 from widefed.engine.stacked.replay import STEPS_BEFORE_CAPTURE, Replayer
 from widefed.engine.stacked.rewrites import simplify
-from widefed.engine.stacked.rules import empty_stack
+from widefed.engine.stacked.rules import empty_stack, rows_at
 from widefed.engine.stacked.tracing import trace_gradients
 from widefed.engine.work import Assignment, LocalWork
 from widefed.randomness import private_globals
@@ -142,16 +142,15 @@ class Stack:
         return self._graphs[batch_size]
 
     def _stacked_step(self, graph: StackedGraph, slots: slice, rows: Tensor) -> None:
-        def batch_of(tensor: Tensor) -> Tensor:
-            return torch.unflatten(tensor.index_select(0, rows.flatten()), 0, rows.shape)
-
         state = [stack[slots] for stack in (*self._weights, *self._buffers.values())]
         if self._gram is None:
-            loss, *gradients = graph([*state, batch_of(self._pool.inputs), batch_of(self._pool.targets)])
+            loss, *gradients = graph(
+                [*state, rows_at(self._pool.inputs, rows), rows_at(self._pool.targets, rows)]
+            )
         else:
             position = self._gram.plan.parameter
             state[position] = self._gram.outputs(rows)
-            loss, *gradients = graph([*state, None, batch_of(self._gram.targets)])
+            loss, *gradients = graph([*state, None, rows_at(self._gram.targets, rows)])
             self._gram.step(slots, rows, gradients[position], self._rates_of(slots))
             gradients[position] = None
         self._descend(slots, loss, gradients, rows.shape[1])
