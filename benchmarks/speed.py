@@ -45,8 +45,8 @@ def contenders_for(name, job):
     """Each peer with its cores as processes where it can use them so, and otherwise as threads."""
     cores = len(os.sched_getaffinity(0))
     workers = min(cores, job["per_round"])
-    if name == "sweep":  # The loop as it is, and with its independent runs shared among processes.
-        peers = [("plain_loop", 1, cores), ("plain_loop", cores, 1)]
+    if name == "sweep":  # Runs in turn, and shared among processes. Steps this small lose by threads.
+        peers = [("plain_loop", 1, 1), ("plain_loop", cores, 1)]
     elif job["device"] == "cuda":
         peers = [("plain_loop", 1, 1), ("pfl", 1, 1), ("flower", workers, 1)]
     else:
