@@ -66,9 +66,11 @@ def seed_bands(
     _scale_for_curves(axes, column, [mean for _, mean, _ in bands.values()])
     axes.set_ylim(axes.get_ylim())  # A wide early band must not squash the curves.
     for line, mean, margin in bands.values():
-        axes.fill_between(
-            mean.index, mean - margin, mean + margin, color=line.get_color(), alpha=0.16, linewidth=0
-        )
+        band = mean.index, mean - margin, mean + margin
+        in_view = mean.between(
+            *axes.get_ylim()
+        ).tolist()  # The band of a curve off the axis is a stray stripe.
+        axes.fill_between(*band, where=in_view, color=line.get_color(), alpha=0.16, linewidth=0)
     if target:
         axes.axhline(target, color=GREY, linestyle=":", linewidth=1)
     lines = [line for line, _, _ in bands.values()]

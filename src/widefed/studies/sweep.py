@@ -2,12 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-
-import safetensors.torch
 
 from widefed import memory
 from widefed.engine.choice import SERVER_COPIES, Engine
@@ -18,14 +15,12 @@ from widefed.runs.checkpoint import read_checkpoint
 from widefed.runs.experiment import SHAPE_SETTINGS, Experiment, engine_for, find_device, prepare, repeatable
 from widefed.runs.loop import train_together
 from widefed.runs.observer import Observer
-from widefed.runs.recipe import read_recipe
-from widefed.runs.result import Result, read_result
-from widefed.runs.resuming import restore, settings_to_resume
-from widefed.runs.settings import ADJUSTABLE
+from widefed.runs.result import Result
 from widefed.runs.sources import Sources
 from widefed.runs.training import Training
 from widefed.studies.grid import Grid
 from widefed.studies.sweep_folder import run_folder
+from widefed.studies.sweep_stock import Stock, take_stock
 
 # Each run of a stack keeps a lock file open, and a few copies of its model.
 MOST_RUNS_TOGETHER = 128
@@ -96,12 +91,7 @@ class Sweep:
                 experiment = self._prepare(position)
                 if self._resuming:
                     folder = run_folder(self._resuming, position)
-                    try:
-                        self._take_stock(position, experiment, folder)
-                    except InputError as error:
-                        raise InputError(
-                            f"{folder}: {error} (Without that folder, the run is trained afresh.)"
-                        ) from None
+                    self._go_on_from(take_stock(experiment, folder, self._objects), position, experiment)
             size = sum(tensor.nbytes for tensor in named_tensors(experiment.learner.template).values())
             kept_bytes += size
             memory.require(kept_bytes, device, f"keeping {position + 1:,} runs' models", "Split the sweep.")
@@ -114,34 +104,15 @@ class Sweep:
                 self._kept[position] = experiment
         return [stack for stacks in alike.values() for stack in stacks]
 
-    def _take_stock(self, position: int, experiment: Experiment, folder: Path) -> None:
-        """Check that a run on disk is this one, and count what it has done."""
-        if not files.holds_a_run(folder):
+    def _go_on_from(self, stock: Stock | None, position: int, experiment: Experiment) -> None:
+        if stock is None:
             self._unstarted = True
             return
-        checkpoint = read_checkpoint(folder / files.CHECKPOINT)
-        settings = experiment.settings
-        # A cosine schedule keeps the horizon that it started with.
-        resumed = settings_to_resume(
-            folder, checkpoint, self._objects, {key: getattr(settings, key) for key in ADJUSTABLE}
-        )
-        if resumed != settings.changed(lr_schedule=resumed.lr_schedule):
-            raise InputError("It holds a run with other settings than this sweep gives it.")
-        read_recipe(resumed)
-        self._past_horizon |= resumed != settings
-        self._settings[position] = resumed
-        model = restore(experiment, checkpoint, experiment.federation.fingerprint())
-        done = len(checkpoint.history)
-        # Files that are missing or damaged are written again from the checkpoint.
-        with suppress(InputError, OSError, safetensors.SafetensorError):
-            safetensors.torch.load_file(folder / files.MODEL)
-            result = read_result(folder)
-            status = result.summary["status"]
-            complete = status == "diverged" or (status == "finished" and done == settings.rounds)
-            if complete and len(result.metrics) == done:
-                self._ended[position] = replace(result, model=experiment.learner.export(model))
-                done = settings.rounds
-        self._progress.done += done
+        self._past_horizon |= stock.settings != experiment.settings
+        self._settings[position] = stock.settings
+        self._progress.done += stock.rounds_done
+        if stock.result:
+            self._ended[position] = stock.result
 
     def _train_stack(self, stack: Sequence[int], going: Sequence[int], folder: Path | None) -> list[Result]:
         with ExitStack() as held:

@@ -1,0 +1,52 @@
+"""What a resumed sweep finds on disk for one of its runs."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from widefed.errors import InputError
+from widefed.runs import folder as files
+from widefed.runs.checkpoint import read_checkpoint
+from widefed.runs.experiment import Experiment
+from widefed.runs.recipe import read_recipe
+from widefed.runs.result import Result, read_result
+from widefed.runs.resuming import restore, settings_to_resume
+from widefed.runs.settings import ADJUSTABLE, Settings
+
+
+@dataclass(frozen=True)
+class Stock:
+    settings: Settings  # A cosine schedule keeps the horizon that it started with.
+    rounds_done: int
+    result: Result | None  # Set if nothing is left to train or to write.
+
+
+def take_stock(experiment: Experiment, folder: Path, objects: Mapping[str, Any]) -> Stock | None:
+    """Check that the run in `folder` is this one. None if it has not started."""
+    if not files.holds_a_run(folder):
+        return None
+    settings = experiment.settings
+    try:
+        checkpoint = read_checkpoint(folder / files.CHECKPOINT)
+        changes = {key: getattr(settings, key) for key in ADJUSTABLE}
+        resumed = settings_to_resume(folder, checkpoint, objects, changes)
+        if resumed != settings.changed(lr_schedule=resumed.lr_schedule):
+            raise InputError("It holds a run with other settings than this sweep gives it.")
+        read_recipe(resumed)
+        model = restore(experiment, checkpoint, experiment.federation.fingerprint())
+    except InputError as error:
+        raise InputError(f"{folder}: {error} (Without that folder, the run is trained afresh.)") from None
+    done = len(checkpoint.history)
+    # Files that are missing or damaged are written again from the checkpoint.
+    with suppress(InputError, OSError, safetensors.SafetensorError):
+        safetensors.torch.load_file(folder / files.MODEL)
+        result = read_result(folder)
+        status = result.summary["status"]
+        complete = status == "diverged" or (status == "finished" and done == settings.rounds)
+        if complete and len(result.metrics) == done:
+            return Stock(resumed, settings.rounds, replace(result, model=experiment.learner.export(model)))
+    return Stock(resumed, done, None)
