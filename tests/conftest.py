@@ -2,7 +2,11 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
+
+if not torch.cuda.is_available():  # Triton then runs its kernels in NumPy, so they are tested everywhere.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("widefed", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("widefed")

@@ -106,7 +106,7 @@ def test_recurrent_layers_stack_step_by_step(kind, dtype, tolerance):
 def test_the_trial_catches_a_rule_that_is_slightly_wrong(monkeypatch):
     monkeypatch.setitem(RULES, torch.ops.aten.relu.default, lambda stack: stack.relu() * 1.0001)
     with pytest.warns(widefed.RunWarning, match="did not match the reference"):
-        assert run(model="mlp1", data=random_clients([5, 5])).summary["executor"] == "reference"
+        assert run(model="cnn1", data=random_clients([5, 5], (1, 8, 8))).summary["executor"] == "reference"
 
 
 def test_a_model_that_only_runs_in_float32_still_stacks():

@@ -7,6 +7,7 @@ from helpers import assert_agrees_with_reference, assert_same_model, random_clie
 from torch import nn
 
 import widefed
+from widefed.engine.stacked.kernels import kernel_rules
 from widefed.models.builtin import MODELS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -20,7 +21,7 @@ def test_captured_graphs_match_the_reference_and_the_cpu_under_a_schedule(model,
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     job = {
         "model": model,
-        "data": random_clients([41, 20, 41], (1, 8, 8)),
+        "data": random_clients([81, 28, 81], (1, 8, 8)),
         "optimizer": optimizer,
         "batch_size": 4,
         "lr": 0.001,
@@ -58,3 +59,14 @@ def test_a_run_inside_a_sweep_equals_the_same_run_alone_on_the_cpu():
     for inside in sweep.results:
         assert inside.summary["executor"] == "batched"
         assert_same_model(inside.model, run(**{**inside.settings, "device": "cpu"}).model, 1e-9)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_kernels_match_the_cpu_in_float32_and_repeat_their_bits(model):
+    job = {"model": model, "data": random_clients([203, 90, 203], (1, 8, 8)), "batch_size": 4, "lr": 0.002}
+    job |= {"rounds": 2, "weight_decay": 0.01}
+    first, second = (run(**job, device="cuda") for _ in range(2))
+    assert kernel_rules(torch.device("cuda", 0))
+    assert first.summary["executor"] == "batched"
+    assert_same_model(first.model, second.model)
+    assert_same_model(first.model, run(**job, executor="reference").model, 1e-4)

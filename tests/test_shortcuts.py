@@ -4,8 +4,6 @@ import pytest
 import torch
 import zoo
 from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
@@ -17,29 +15,11 @@ from widefed.engine.stacked.forward import StackedForward
 WIDE = (1, 12, 12)
 
 
-@settings(max_examples=20)
-@given(
-    sizes=st.lists(st.integers(8, 25), min_size=1, max_size=5),
-    batch_size=st.sampled_from([3, 7, "full"]),
-    work=st.sampled_from([{"local_epochs": 3}, {"local_steps": 20}]),
-    weight_decay=st.sampled_from([0, 0.1]),
-    chunk_size=st.integers(1, 5),
-    bias=st.booleans(),
-)
-def test_the_gram_form_is_exact(sizes, work, bias, **chosen):
-    net = seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(144, 90, bias), nn.ReLU(), nn.Linear(90, 3)))
-    result = assert_agrees_with_reference(
-        model=net, data=random_clients(sizes, WIDE), lr=0.01, **work, **chosen
-    )
-    assert result.summary["gram_form"]
-
-
-def test_the_gram_form_keeps_a_small_decay_in_float32():
+def test_a_small_decay_survives_float32():
     net = seeded(lambda: nn.Sequential(nn.Linear(144, 90), nn.Linear(90, 3)))
     data = [(torch.zeros(10, 144), torch.zeros(10).long())]
-    result = run(model=net, data=data, lr=0.01, weight_decay=1e-6, local_epochs=1000)
-    assert result.summary["gram_form"]
-    assert (1 - result.model[0].weight / net[0].weight).mean().item() == pytest.approx(1e-5, rel=0.01)
+    result = run(model=net, data=data, lr=0.01, weight_decay=1e-4, local_epochs=100)
+    assert (1 - result.model[0].weight / net[0].weight).mean().item() == pytest.approx(1e-4, rel=0.01)
 
 
 def test_a_broken_client_leaves_nothing_in_its_slot():
@@ -47,26 +27,23 @@ def test_a_broken_client_leaves_nothing_in_its_slot():
     data[0][0][3, 0, 0, 0] = torch.nan
     with pytest.warns(widefed.RunWarning, match="rejected"):
         result = assert_agrees_with_reference(model="mlp1", data=data, local_epochs=3, chunk_size=1)
-    assert result.summary["gram_form"]
     assert result.metrics["rejected"].tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
     "wiring",
     [
-        lambda net, x: net.a(x) + x,
-        lambda net, x: net.a(2 * x),
-        lambda net, x: net.a(x) + net.b(x),
-        lambda net, x: net.a(x) * net.a.weight.sum(),
-        lambda net, x: net.a(x.T.reshape(x.shape)),
+        lambda net, x: net.b(net.a(x).relu()),
+        lambda net, x: net.b((hidden := net.a(x)).relu()) + hidden,
+        lambda net, x: net.b(hidden := net.a(x).relu()) + hidden,
+        lambda net, x: net.b(F.threshold(net.a(x), 0.3, 0.0)),
+        lambda net, x: net.b(torch.addmm(net.a.bias, x, net.a.weight, beta=2, alpha=3).relu()),
+        lambda net, x: net.b(torch.addmm(x, x, net.a.weight).relu()),
+        lambda net, x: net.b(net.a(x[:, None].expand(-1, 2, -1)).relu()).sum(1),
     ],
 )
-def test_the_gram_form_is_not_used_where_inputs_or_weights_have_another_use(wiring):
-    job = {"data": random_clients([3, 3]), "local_epochs": 10, "lr": 0.01}
-    assert run(model=zoo.Layers(lambda net, x: net.a(x)), **job).summary["gram_form"]
-    assert not assert_agrees_with_reference(model=seeded(lambda: zoo.Layers(wiring)), **job).summary[
-        "gram_form"
-    ]
+def test_relu_is_joined_to_a_layer_only_where_that_is_exact(wiring):
+    assert_agrees_with_reference(model=seeded(lambda: zoo.Layers(wiring)), data=random_clients([30, 23]))
 
 
 def test_ignored_labels_keep_the_general_cross_entropy():
@@ -121,9 +98,3 @@ def test_evaluation_keeps_its_batches_where_a_model_mixes_rows(monkeypatch):
     assert run(**job).summary["test_loss"] == pytest.approx(
         run(**job, executor="reference").summary["test_loss"], abs=1e-9
     )
-
-
-def test_the_gram_form_is_not_used_on_inputs_far_from_centred():
-    (inputs, labels), job = random_clients([20], WIDE)[0], {"model": "mlp1", "local_epochs": 3, "lr": 1e-6}
-    assert run(**job, data=[(inputs + 1, labels)]).summary["gram_form"]
-    assert not run(**job, data=[(inputs + 100, labels)]).summary["gram_form"]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import random_clients, run, seeded
+from helpers import assert_agrees_with_reference, random_clients, run, seeded
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -28,7 +28,7 @@ def local_work(batch_size, epochs=None, steps=None):
 
 def stacked_executor(learner, data, work, steps_before_capture):
     return StackedExecutor(
-        Stack(learner, data, work, len(data.sizes), work.batch_size, None, steps_before_capture), work
+        Stack(learner, data, work, len(data.sizes), work.batch_size, steps_before_capture), work
     )
 
 
@@ -57,6 +57,19 @@ def operations_of_one_step(model, clients):
     return seen
 
 
+@pytest.fixture
+def without_own_kernels(monkeypatch):
+    """PyTorch's dispatcher then sees every operation."""
+    monkeypatch.setattr("widefed.engine.stacked.stack.kernel_rules", lambda device: {})
+
+
+@pytest.mark.usefixtures("without_own_kernels")
+@pytest.mark.parametrize("model", MODELS)
+def test_pytorchs_kernels_alone_match_the_reference(model):
+    assert_agrees_with_reference(model=model, data=random_clients([13, 13, 6], (1, 8, 8)), batch_size=4)
+
+
+@pytest.mark.usefixtures("without_own_kernels")
 def test_a_dense_layers_gradient_is_never_stored():
     makers = [
         op for op, shapes in operations_of_one_step("mlp2", 5) if (5, 200, 200) in shapes and not op.is_view
@@ -65,6 +78,7 @@ def test_a_dense_layers_gradient_is_never_stored():
     assert all(op._schema.is_mutable for op in makers)
 
 
+@pytest.mark.usefixtures("without_own_kernels")
 def test_a_step_takes_as_many_operations_for_nine_clients_as_for_three():
     few, many = ([op for op, _ in operations_of_one_step("cnn1", clients)] for clients in (3, 9))
     assert few == many

@@ -21,6 +21,13 @@ class Product(NamedTuple):
     left: Tensor
     right: Tensor
 
+    def add_to(self, stack: Tensor, scales: Tensor) -> None:
+        """stack += scales · left @ right, with a scale for each client."""
+        if self.left.numel() <= self.right.numel():
+            stack.baddbmm_(self.left * _along(scales, stack), self.right)
+        else:
+            stack.baddbmm_(self.left, self.right * _along(scales, stack))
+
 
 class Rates(NamedTuple):
     """One value for each client. Without weight decay, `decay` and `shrink` are None."""
@@ -103,12 +110,10 @@ class SGD(Optimizer):
             # Multiplying by 1 − ηλ instead would round a small decay away in float32.
             if rates.shrink is not None:
                 weights.addcmul_(weights, _along(rates.shrink, weights))
-            if not isinstance(gradient, Product):
-                weights.addcmul_(gradient, descent)
-            elif gradient.left.numel() <= gradient.right.numel():
-                weights.baddbmm_(gradient.left * descent, gradient.right)
+            if isinstance(gradient, Product):
+                gradient.add_to(weights, rates.descent)
             else:
-                weights.baddbmm_(gradient.left, gradient.right * descent)
+                weights.addcmul_(gradient, descent)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 
 from widefed import memory
-from widefed.algorithms.optimizers import SGD
 from widefed.data.federation import Examples, Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.footprint import Footprint, measure_footprint
@@ -14,16 +13,15 @@ from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.check import check_against_reference
 from widefed.engine.stacked.executor import StackedExecutor
-from widefed.engine.stacked.gram import GramPlan, find_first_layer, gram_form_pays, roughly_centred
 from widefed.engine.stacked.graphs import Unsupported
-from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, step_graph
+from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack
 from widefed.engine.work import Executor, LocalWork
 from widefed.errors import one_line
 
 # For each CPU thread: every step passes over the clients' state, which should stay in cache.
 STATE_BYTES_PER_THREAD = 4 << 20
 ACTIVATION_BYTES_PER_THREAD = 32 << 20
-# Clients too large for the cache still go two to a thread, which was measured faster, up to this size.
+# Clients too large for the cache still go several to a thread, which was measured faster, up to this size.
 LARGEST_CHUNK_BYTES = 256 << 20
 GPU_CHUNK_SHARE = 0.2
 
@@ -53,7 +51,6 @@ class Engine:
     name: str
     reason: str
     chunk_size: int = 1
-    gram_form: bool = False
     fell_back: bool = False
 
 
@@ -76,20 +73,15 @@ def choose_engine(
     trial = TRIAL_COPIES * footprint.weights
     if trial > memory.total(device) // 2:
         return reference("the model is too large to stack")
-    gram = _plan_gram_form(learner, data, demand)
-    extra = gram.bytes_per_slot(learner.parameters[gram.parameter]) if gram else 0
     chunk = min(demand.clients, chunk_size or _chunk_size(footprint, batch, demand.clients, device))
     # Each client of a chunk also has a gradient, its flat weights and its update.
-    needed = server + max(trial, chunk * (footprint.client(batch) + 3 * footprint.weights + extra))
+    needed = server + max(trial, chunk * (footprint.client(batch) + 3 * footprint.weights))
     remedy = "Use a smaller chunk_size, or the reference executor."
     memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
     try:
-        check_against_reference(learner, data, work, demand.smallest_lr, demand.decays, gram)
-        stack = Stack(learner, data, work, chunk, batch, gram)
-        usual_size = min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH)
-        # The Gram form has no plain step to fall back on, so all its graphs must exist.
-        for size in work.batch_sizes(demand.sizes) if gram else [usual_size]:
-            stack.trace(size)
+        check_against_reference(learner, data, work, demand.smallest_lr, demand.decays)
+        stack = Stack(learner, data, work, chunk, batch)
+        stack.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
     except Unsupported as error:
         return reference(str(error))
     except (MemoryError, torch.OutOfMemoryError):
@@ -99,29 +91,7 @@ def choose_engine(
     evaluator = Evaluator(learner, footprint, data)
     evaluator.speed_up(data)
     reason = "the model's operations stack, and a trial matched the reference"
-    return Engine(
-        StackedExecutor(stack, work), evaluator, "batched", reason, chunk, gram_form=gram is not None
-    )
-
-
-def _plan_gram_form(learner: Learner, data: Examples, demand: Demand) -> GramPlan | None:
-    """For plain SGD on small batches on the CPU, where the model starts with a dense layer and it pays."""
-    work, features = demand.work, data.inputs[0].numel()
-    batch_sizes = work.batch_sizes(demand.sizes)
-    if learner.device.type != "cpu" or work.optimizer != SGD() or max(batch_sizes) > LARGEST_TRACED_ODD_BATCH:
-        return None
-    seen = work.examples_seen(demand.sizes)
-    dense = [p for p in learner.parameters if p.ndim == 2 and p.shape[1] == features]
-    if not any(gram_form_pays(demand.sizes, seen, weight) for weight in dense) or not roughly_centred(data):
-        return None
-    try:
-        graphs = [step_graph(learner, data, size) for size in batch_sizes]
-    except Exception:  # The trial will say why.
-        return None
-    position, *others = {find_first_layer(graph, learner.parameters, features) for graph in graphs}
-    if others or position is None or not gram_form_pays(demand.sizes, seen, learner.parameters[position]):
-        return None
-    return GramPlan(position, int(demand.sizes.max()))
+    return Engine(StackedExecutor(stack, work), evaluator, "batched", reason, chunk)
 
 
 def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: torch.device) -> int:
@@ -130,11 +100,12 @@ def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: tor
         fitting = int(GPU_CHUNK_SHARE * memory.total(device)) // footprint.client(batch_size)
         return _equal_share(clients, fitting)
     threads = torch.get_num_threads()
-    in_cache = min(
-        threads * STATE_BYTES_PER_THREAD // footprint.state,
-        threads * ACTIVATION_BYTES_PER_THREAD // (batch_size * footprint.per_example),
+    past_cache = LARGEST_CHUNK_BYTES // footprint.client(batch_size)
+    by_state = threads * STATE_BYTES_PER_THREAD // footprint.state
+    by_activations = threads * ACTIVATION_BYTES_PER_THREAD // (batch_size * footprint.per_example)
+    fitting = min(
+        max(by_state, min(5 * threads, past_cache)), max(by_activations, min(2 * threads, past_cache))
     )
-    fitting = max(in_cache, min(2 * threads, LARGEST_CHUNK_BYTES // footprint.client(batch_size)))
     chunk = _equal_share(clients, fitting)
     # Products are shared among threads a client at a time.
     return chunk if chunk < threads else math.ceil(chunk / threads) * threads

@@ -41,6 +41,15 @@ def mutates(op: Any) -> bool:
     return hasattr(op, "_schema") and bool(op._schema.is_mutable)
 
 
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that `op` changes."""
+    if op is torch.ops.aten.native_batch_norm.default:  # It does not declare its running statistics.
+        return list(args[3:5])
+    declared = op._schema.arguments
+    values = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return [values.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+
+
 def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 

@@ -94,7 +94,6 @@ def summarise(
         "executor": engine.name,
         "executor_reason": engine.reason,
         "chunk_size": engine.chunk_size,
-        "gram_form": engine.gram_form,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "threads": torch.get_num_threads(),
         "versions": {

@@ -14,7 +14,6 @@ from widefed.engine.internals import Intercept
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.executor import StackedExecutor
-from widefed.engine.stacked.gram import GramPlan
 from widefed.engine.stacked.graphs import Unsupported
 from widefed.engine.stacked.stack import Stack
 from widefed.engine.work import Assignment, LocalWork, Trained
@@ -34,23 +33,25 @@ NOISE = {
 
 
 def check_against_reference(
-    learner: Learner, data: Examples, work: LocalWork, lr: float, decays: bool, gram: GramPlan | None
+    learner: Learner, data: Examples, work: LocalWork, lr: float, decays: bool
 ) -> None:
     """Train three tiny clients both ways for two rounds, and raise `Unsupported` if they differ.
 
-    The second round has another rate and replays captured steps. The comparison is in float64,
-    where it is sharp, unless the model only runs in float32.
+    The second round has another rate and replays captured steps. The comparison is in float64, where it
+    is sharp. It is made in float32 for a model that runs in nothing else, and for the GPU's kernels.
     """
     sample = _sample(data)
     work = replace(work, batch_size=BATCH_SIZE, epochs=2, steps=None)
     rates = min(lr, 1e-3) or 1e-3, 0.1 * decays
-    gram = gram and replace(gram, capacity=max(SIZES))
     with Intercept(_without_chance), sdpa_kernel(SDPBackend.MATH):
         try:
-            _compare(learner, sample, work, rates, gram, torch.float64)
+            _compare(learner, sample, work, rates, torch.float64)
+            sufficient = not (learner.device.type == "cuda" and learner.dtype == torch.float32)
         except _NotInThisPrecision:
+            sufficient = False
+        if not sufficient:
             # Adam would magnify float32's rounding wherever a gradient should be zero.
-            _compare(learner, sample, replace(work, optimizer=SGD()), rates, gram, torch.float32)
+            _compare(learner, sample, replace(work, optimizer=SGD()), rates, torch.float32)
 
 
 class _NotInThisPrecision(Unsupported):
@@ -62,7 +63,6 @@ def _compare(
     sample: Examples,
     work: LocalWork,
     rates: tuple[float, float],
-    gram: GramPlan | None,
     dtype: torch.dtype,
 ) -> None:
     sample = sample.to(learner.device, dtype)
@@ -73,9 +73,7 @@ def _compare(
         next(reference.train([Assignment(start, sample, np.arange(1), 0, 1, rate, decay)]))
     except (RuntimeError, ValueError) as error:
         raise _NotInThisPrecision(f"the model cannot run a trial batch of {BATCH_SIZE}") from error
-    stack = Stack(
-        learner.converted(dtype), sample, work, len(SIZES), BATCH_SIZE, gram, steps_before_capture=1
-    )
+    stack = Stack(learner.converted(dtype), sample, work, len(SIZES), BATCH_SIZE, steps_before_capture=1)
     stack.trace(BATCH_SIZE)
     stacked = StackedExecutor(stack, work)
     origins = [start.weights, start.weights.new_zeros(()), *start.buffers.values()]

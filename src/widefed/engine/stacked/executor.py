@@ -38,15 +38,14 @@ class StackedExecutor:
         """Both lists have an entry for each slot."""
         first = assignments[0]
         seed_globals(self._stack.device, first.seed, Purpose.LAYERS, first.round_number, clients[0])
-        members = list(zip(assignments, clients, strict=True))
-        with self._stack.training(members) as holdings:
-            plans = [
-                self._work.batches(held, run.seed, run.round_number, client)
-                for held, (run, client) in zip(holdings, members, strict=True)
-            ]
-            for blocks in zip(*plans, strict=True):
-                for first_slot, rows in abreast(blocks):
-                    self._stack.take_steps(first_slot, rows)
+        self._stack.start(assignments)
+        plans = [
+            self._work.batches(run.data.held_by(client), run.seed, run.round_number, client)
+            for run, client in zip(assignments, clients, strict=True)
+        ]
+        for blocks in zip(*plans, strict=True):
+            for first_slot, rows in abreast(blocks):
+                self._stack.take_steps(first_slot, rows)
 
     def _hand_over(self, runs: Indices, clients: Indices) -> Iterator[Trained]:
         weights, buffers, loss_sums = self._stack.results(len(runs))

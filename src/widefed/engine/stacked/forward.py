@@ -9,6 +9,7 @@ from widefed.data.federation import Examples
 from widefed.engine.internals import is_random, mutates
 from widefed.engine.learner import Learner
 from widefed.engine.stacked.graphs import Unsupported
+from widefed.engine.stacked.kernels import kernel_rules
 from widefed.engine.stacked.lifting import StackedGraph
 from widefed.engine.stacked.rewrites import simplify_forward
 from widefed.engine.stacked.rules import empty_stack
@@ -32,7 +33,7 @@ class StackedForward:
         if any(is_random(node.target) or mutates(node.target) for node in graph.nodes):
             raise Unsupported("the model draws random numbers or changes state in evaluation")
         simplify_forward(graph)
-        self._graph = StackedGraph(graph)
+        self._graph = StackedGraph(graph, kernel_rules(learner.device))
         self._state = [empty_stack(tensor.detach(), self._copies) for tensor in self._sources()]
         self._require_agreement(data)
 

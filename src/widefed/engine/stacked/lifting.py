@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from widefed.engine.internals import is_random, quiet_vmap
 from widefed.engine.stacked.graphs import Values, evaluate, run_graph
+from widefed.engine.stacked.kernels import Rules
 from widefed.engine.stacked.rewrites import product
 from widefed.engine.stacked.rules import RULES
 
@@ -26,8 +27,9 @@ WEIGHT_POSITION = {
 class StackedGraph:
     """A value has a leading client axis if it depends on an input or on chance. The rest are shared."""
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, kernels: Rules) -> None:
         self._graph = graph
+        self._rule_books = kernels, RULES
         self._stacked: set[fx.Node] = set()
         for node in graph.nodes:
             varies = node.op == "placeholder" or is_random(node.target) or node.target is product
@@ -53,11 +55,12 @@ class StackedGraph:
         if node not in self._stacked or op is operator.getitem:
             return evaluate(node, values)
         frozen = op in WEIGHT_POSITION and node.args[WEIGHT_POSITION[op]] not in self._stacked
-        if op in RULES and not frozen:
-            args = fx.map_arg(node.args, lambda source: self._stack(source, values[source], clients))
-            result = RULES[op](*args, **node.kwargs)
-            if result is not NotImplemented:
-                return result
+        for rules in self._rule_books:
+            if op in rules and not frozen:
+                args = fx.map_arg(node.args, lambda source: self._stack(source, values[source], clients))
+                result = rules[op](*args, **node.kwargs)
+                if result is not NotImplemented:
+                    return result
         return self._through_vmap(node, values, clients)
 
     def _through_vmap(self, node: fx.Node, values: Values, clients: int) -> Any:

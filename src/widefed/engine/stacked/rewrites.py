@@ -137,11 +137,14 @@ def _pin_layout(graph: fx.Graph, node: Any) -> None:
         node.update_arg(0, graph.call_function(laid_out, (node.args[0], strides)))
 
 
+def writes(node: fx.Node) -> bool:
+    """BatchNorm writes its running statistics without declaring so."""
+    return mutates(node.target) or node.target is aten.native_batch_norm.default
+
+
 def drop_unused(graph: fx.Graph) -> None:
     for node in reversed(list(graph.nodes)):
-        # BatchNorm writes its running statistics without declaring so.
-        writes = mutates(node.target) or node.target is aten.native_batch_norm.default
-        if node.op == "call_function" and not node.users and not writes:
+        if node.op == "call_function" and not node.users and not writes(node):
             graph.erase_node(node)
 
 

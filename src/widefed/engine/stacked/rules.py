@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from widefed.algorithms.optimizers import Product
+from widefed.engine.stacked.fusions import gated_product, rectified_dense
 from widefed.engine.stacked.products import matrix_product
 from widefed.engine.stacked.rewrites import (
     MEAN,
@@ -128,6 +129,16 @@ def _dense(bias: Tensor, inputs: Tensor, weights: Tensor, **scales: Any) -> Tens
     if scales:
         return torch.baddbmm(_aligned(bias, 3), inputs, weights, **scales)
     return matrix_product(inputs, weights, _aligned(bias, 3))
+
+
+@rule(rectified_dense)
+def _rectified_dense(bias: Tensor, inputs: Tensor, weights: Tensor) -> Any:
+    return _dense(bias, inputs, weights).relu_()
+
+
+@rule(gated_product)
+def _gated_product(gradient: Tensor, weights: Tensor, outputs: Tensor) -> Any:
+    return _relu_backward(matrix_product(gradient, weights), outputs, 0)
 
 
 @rule(aten.threshold_backward.default)

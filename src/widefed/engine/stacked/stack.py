@@ -1,18 +1,18 @@
 """The weights, buffers and optimiser state of many clients, with a slot for each, and their steps."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from widefed.algorithms.optimizers import Rates
 from widefed.data.federation import Examples, Indices
 from widefed.engine.learner import Learner
-from widefed.engine.stacked.gram import GramLayer, GramPlan, use_gram_form
+from widefed.engine.stacked.fusions import fuse_rectifiers
+from widefed.engine.stacked.kernels import Rules, kernel_rules
 from widefed.engine.stacked.lifting import StackedGraph
 from widefed.engine.stacked.replay import STEPS_BEFORE_CAPTURE, Replayer
 from widefed.engine.stacked.rewrites import simplify
@@ -24,14 +24,8 @@ from widefed.randomness import private_globals
 # A lone client's odd-sized batch is traced up to this size. Beyond it there may be as many sizes as
 # clients, and a step is long enough to hide PyTorch's overhead.
 LARGEST_TRACED_ODD_BATCH = 32
-
-Member = tuple[Assignment, int]
-
-
-def step_graph(learner: Learner, pool: Examples, batch_size: int) -> fx.Graph:
-    graph = trace_gradients(learner, *pool.first_rows(batch_size))
-    simplify(graph, pool.targets)
-    return graph
+# Launching a CUDA graph takes about as long as a small step, so one graph holds several.
+STEPS_PER_GPU_GRAPH = 10
 
 
 class Stack:
@@ -44,7 +38,6 @@ class Stack:
         work: LocalWork,
         slots: int,
         largest_batch: int,
-        gram: GramPlan | None = None,
         steps_before_capture: int = STEPS_BEFORE_CAPTURE,
     ) -> None:
         self.slots, self.device = slots, learner.device
@@ -58,9 +51,9 @@ class Stack:
         self._flat_weights = like.new_empty((slots, sum(p.numel() for p in learner.parameters)))
         self._loss_sums = like.new_empty(slots)
         self._rates = like.new_empty((len(Rates._fields), slots))
-        self._decays = False
-        self._rows = torch.empty(slots * largest_batch, dtype=torch.int64, device=self.device)
-        self._gram = None if gram is None else GramLayer(gram, self._weights[gram.parameter], pool)
+        self._decays, self._largest_batch = False, largest_batch
+        self._stride = STEPS_PER_GPU_GRAPH if self.device.type == "cuda" else 1
+        self._rows = torch.empty(self._stride * slots * largest_batch, dtype=torch.int64, device=self.device)
         self._graphs: dict[int, StackedGraph | None] = {}
         self._replayer = Replayer(self.device, steps_before_capture)
 
@@ -68,41 +61,31 @@ class Stack:
         """Make the graph for batches of this size. Raises if the model cannot be traced."""
         learner = self._learner
         with private_globals(self.device):
-            graph = step_graph(learner, self._pool, batch_size)
+            graph = trace_gradients(learner, *self._pool.first_rows(batch_size))
+            simplify(graph, self._pool.targets)
+            fuse_rectifiers(graph)
             spare_buffers = [buffer.clone() for buffer in learner.buffers().values()]
             arguments = [*learner.parameters, *spare_buffers, *self._pool.first_rows(batch_size)]
-            if self._gram:
-                use_gram_form(graph, self._gram.plan)
-                weight = arguments[self._gram.plan.parameter]
-                arguments[self._gram.plan.parameter] = weight.new_zeros((batch_size, len(weight)))
-            stacked = StackedGraph(graph)
+            stacked = StackedGraph(graph, self._kernels_for(batch_size))
             # A dry run finds an operation that cannot be stacked, before a client is halfway through a step.
             stacked([tensor.detach()[None] for tensor in arguments])
         self._graphs[batch_size] = stacked
 
-    @contextmanager
-    def training(self, members: Sequence[Member]) -> Iterator[list[Indices]]:
-        """Start `members` in the first slots. Yields each one's rows, as `take_steps` numbers them."""
+    def start(self, runs: Sequence[Assignment]) -> None:
+        """Start a client of each of `runs` in the first slots."""
         first = 0
-        for _, neighbours in itertools.groupby(members, key=lambda member: id(member[0])):
-            start, slots = members[first][0].start, slice(first, first + len(list(neighbours)))
+        for _, neighbours in itertools.groupby(runs, key=id):
+            start, slots = runs[first].start, slice(first, first + len(list(neighbours)))
             for stack, values in zip(self._weights, self._learner.unflatten(start.weights), strict=True):
                 stack[slots] = values
             for name, stack in self._buffers.items():
                 stack[slots] = start.buffers[name]
             first = slots.stop
         for stack in (self._loss_sums, *itertools.chain(*self._optimizer_state)):
-            stack[: len(members)].zero_()
-        rates = [(-run.lr, run.weight_decay, -run.lr * run.weight_decay) for run, _ in members]
-        self._rates[:, : len(members)] = torch.tensor(rates, dtype=torch.float64).T
-        self._decays = any(run.weight_decay for run, _ in members)
-        holdings = [run.data.held_by(client) for run, client in members]
-        if self._gram is None:
-            yield holdings
-            return
-        yield [self._gram.load(slot, held) for slot, held in enumerate(holdings)]
-        for slot, held in enumerate(holdings):
-            self._gram.store(slot, held)
+            stack[: len(runs)].zero_()
+        rates = [(-run.lr, run.weight_decay, -run.lr * run.weight_decay) for run in runs]
+        self._rates[:, : len(runs)] = torch.tensor(rates, dtype=torch.float64).T
+        self._decays = any(run.weight_decay for run in runs)
 
     def results(self, count: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         """The flat weights, the buffers and the loss sums. The first `count` slots are filled in."""
@@ -115,18 +98,20 @@ class Stack:
     def take_steps(self, first_slot: int, rows: Indices) -> None:
         """`rows` has shape [steps, clients, batch size]."""
         _, count, batch_size = rows.shape
-        schedule = torch.from_numpy(rows).to(self.device)
+        schedule = torch.from_numpy(rows).to(self.device, non_blocking=True)
         graph = self._graph_for(count, batch_size)
         if graph is None:
             for batches in schedule:
                 for offset in range(count):
                     self._plain_step(first_slot + offset, batches[offset])
             return
-        current = self._rows[: count * batch_size].view(count, batch_size)
-        step = partial(self._stacked_step, graph, slice(first_slot, first_slot + count), current)
-        for batches in schedule:
-            current.copy_(batches)
-            self._replayer.run((first_slot, count, batch_size, self._decays), step)
+        slots, together = slice(first_slot, first_slot + count), len(rows) - len(rows) % self._stride
+        for stride, part in ((self._stride, schedule[:together]), (1, schedule[together:])):
+            current = self._rows[: stride * count * batch_size].view(stride, count, batch_size)
+            steps = partial(self._stacked_steps, graph, slots, current)
+            for batches in part.view(-1, *current.shape):
+                current.copy_(batches)
+                self._replayer.run((first_slot, current.shape, self._decays), steps)
 
     def _graph_for(self, clients: int, batch_size: int) -> StackedGraph | None:
         """Decided by shapes alone, never by what ran before, so that a resumed run takes the same steps."""
@@ -141,19 +126,17 @@ class Stack:
                 self._graphs[batch_size] = None
         return self._graphs[batch_size]
 
-    def _stacked_step(self, graph: StackedGraph, slots: slice, rows: Tensor) -> None:
+    def _kernels_for(self, batch_size: int) -> Rules:
+        """The CPU's kernels are compiled for each size of batch, which only the usual size repays."""
+        repaid = self.device.type == "cuda" or batch_size == self._largest_batch
+        return kernel_rules(self.device) if repaid else {}
+
+    def _stacked_steps(self, graph: StackedGraph, slots: slice, schedule: Tensor) -> None:
         state = [stack[slots] for stack in (*self._weights, *self._buffers.values())]
-        if self._gram is None:
-            loss, *gradients = graph(
-                [*state, rows_at(self._pool.inputs, rows), rows_at(self._pool.targets, rows)]
-            )
-        else:
-            position = self._gram.plan.parameter
-            state[position] = self._gram.outputs(rows)
-            loss, *gradients = graph([*state, None, rows_at(self._gram.targets, rows)])
-            self._gram.step(slots, rows, gradients[position], self._rates_of(slots))
-            gradients[position] = None
-        self._descend(slots, loss, gradients, rows.shape[1])
+        for rows in schedule:
+            batch = rows_at(self._pool.inputs, rows), rows_at(self._pool.targets, rows)
+            loss, *gradients = graph([*state, *batch])
+            self._descend(slots, loss, gradients, rows.shape[1])
 
     def _plain_step(self, slot: int, rows: Tensor) -> None:
         """One client's step through the module itself."""

@@ -5,7 +5,8 @@ Any chain of views of a temporary becomes one `as_strided`. A replay gives the s
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,9 @@ METHODS = {
     )
 }
 
+# A kernel's result up to this size is allocated once, and then counts as a tensor from outside.
+LARGEST_KEPT_BYTES = 128 << 10
+
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
@@ -48,14 +52,28 @@ class _Call:
     frees: list[int] = field(default_factory=list)
 
 
+_recording: ContextVar["Tape | None"] = ContextVar("recording", default=None)
+
+
+def launch(kernel: Callable[..., None], *tensors: Tensor) -> None:
+    """Call a kernel that PyTorch's dispatcher does not see, so that a tape being made still has it."""
+    kernel(*tensors)
+    if (tape := _recording.get()) is not None:
+        tape.append(kernel, tensors)
+
+
 class Tape:
     def __init__(self, step: Callable[[], None]) -> None:
         """Run `step` once, for real, and remember its calls."""
         self._calls: list[_Call] = []
         self._owners: dict[object, tuple[_Slot, torch.dtype]] = {}
         self._views: dict[tuple[_Slot, Geometry], _Slot] = {}
-        with Intercept(self._record):
-            step()
+        token = _recording.set(self)
+        try:
+            with Intercept(self._record):
+                step()
+        finally:
+            _recording.reset(token)
         self._owners.clear()
         self._views.clear()
         last_use = {call.result: call for call in self._calls}
@@ -76,11 +94,16 @@ class Tape:
             for slot in call.frees:
                 values[slot] = None
 
+    def append(self, function: Callable[..., None], tensors: Sequence[Tensor]) -> None:
+        self._emit(function, [self._refer(tensor) for tensor in tensors], {})
+
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         given = {storage_of(tensor) for tensor in tensors_in((args, kwargs))}
         only_views = all(storage_of(tensor) in given for tensor in tensors_in(result))
         if only_views and (not mutates(op) or torch.Tag.inplace_view in op.tags):
+            return result
+        if op is aten.new_empty.default and result.nbytes <= LARGEST_KEPT_BYTES:
             return result
         function = METHODS.get(op, op) if args and isinstance(args[0], Tensor) else op
         slot = self._emit(

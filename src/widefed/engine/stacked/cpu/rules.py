@@ -1,0 +1,186 @@
+"""Stacking rules that call widefed's CPU kernels. They decline what the libraries do as well.
+
+Images of few channels are contiguous here, so that their rows fill the vectors.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from widefed.algorithms.optimizers import Product
+from widefed.engine.stacked.cpu import loss, planes
+from widefed.engine.stacked.cpu.contraction import contract
+from widefed.engine.stacked.fusions import gated_product, rectified_dense
+from widefed.engine.stacked.rewrites import as_images, cross_entropy_and_gradient, product
+from widefed.engine.stacked.windows import Pair, Sliding, plain_convolution, tiling_window
+
+aten = torch.ops.aten
+
+MOST_ROWS, MOST_CLASSES = 64, 32
+# Beyond this many multiplications, a product that has one thread for each client must keep all busy.
+LARGEST_FOR_ONE_THREAD = 4_000_000
+# From here on oneDNN, whose vectors lie along the channels, has enough of them.
+MANY_CHANNELS = 16
+# The image kernels unroll a row.
+WIDEST_IMAGE = 256
+
+
+def _suits(*stacks: Tensor) -> bool:
+    """The kernels read raw memory, so nothing else checks that the types agree."""
+    dtype = stacks[0].dtype
+    return dtype in (torch.float32, torch.float64) and all(s.dtype == dtype and s.numel() for s in stacks)
+
+
+def _matrix_product(left: Tensor, right: Tensor, **finish: Any) -> Any:
+    clients, rows, _ = left.shape
+    if rows > MOST_ROWS or not _suits(left, right):
+        return NotImplemented
+    result = left.new_empty((clients, rows, right.shape[2]))
+    if right.stride(1) == 1:
+        return contract("cmk,ckn->cmn", result, left.contiguous(), right, lanes="k", tiled="mn", **finish)
+    shared_out = clients >= torch.get_num_threads() or rows * right[0].numel() <= LARGEST_FOR_ONE_THREAD
+    if right.stride(2) == 1 and shared_out:
+        return contract("cmk,ckn->cmn", result, left, right, lanes="n", tiled="m", **finish)
+    return NotImplemented
+
+
+def _dense(bias: Tensor, inputs: Tensor, weights: Tensor, rectify: bool = False, **scales: Any) -> Any:
+    if scales or bias.shape[1:] != weights.shape[2:] or not _suits(bias, inputs):
+        return NotImplemented
+    return _matrix_product(inputs, weights, base=bias.contiguous()[:, None], rectify=rectify)
+
+
+def _gated_product(gradient: Tensor, weights: Tensor, outputs: Tensor) -> Any:
+    if outputs.shape != (*gradient.shape[:2], weights.shape[2]) or not _suits(gradient, outputs):
+        return NotImplemented
+    return _matrix_product(gradient, weights, gate=outputs.contiguous())
+
+
+class _ThinProduct(Product):
+    def add_to(self, stack: Tensor, scales: Tensor) -> None:
+        left, right = self
+        if right.shape[1] <= MOST_ROWS and stack.stride(2) == 1 and _suits(stack, left, right, scales):
+            contract(
+                "cmk,ckn->cmn",
+                stack,
+                left,
+                right.contiguous(),
+                lanes="n",
+                tiled="m",
+                base=stack,
+                scales=scales,
+            )
+        else:
+            super().add_to(stack, scales)
+
+
+def _cross_entropy(scores: Tensor, labels: Tensor) -> Any:
+    if scores.shape[2] > MOST_CLASSES or labels.dtype != torch.int64 or not _suits(scores):
+        return NotImplemented
+    return loss.cross_entropy(scores.contiguous(), labels.contiguous())
+
+
+def _narrow(images: Tensor) -> bool:
+    return (
+        images.ndim == 5
+        and images.shape[2] < MANY_CHANNELS
+        and images.shape[4] <= WIDEST_IMAGE
+        and _suits(images)
+    )
+
+
+def _as_images(stack: Tensor) -> Any:
+    return stack.contiguous() if _narrow(stack) else NotImplemented
+
+
+def _sliding(images: Tensor, filters: Tensor, options: Sequence[Any]) -> Sliding | None:
+    sliding = plain_convolution(images, options)
+    if (
+        sliding is None
+        or not (_narrow(images) and _suits(images, filters))
+        or filters.shape[1] >= MANY_CHANNELS
+    ):
+        return None
+    return sliding if sliding.stride == (1, 1) and min(_backward_margins(filters, sliding)) >= 0 else None
+
+
+def _backward_margins(filters: Tensor, sliding: Sliding) -> Pair:
+    down, across = (
+        gap * (taps - 1) - pad
+        for taps, gap, pad in zip(filters.shape[3:], sliding.dilation, sliding.padding, strict=True)
+    )
+    return down, across
+
+
+def _patches(images: Tensor, margins: Pair, taps: Sequence[int], dilation: Pair) -> Tensor:
+    """A view with axes [client, batch, channel, y, x, tap down, tap across]."""
+    patches = planes.padded(images.contiguous(), margins)
+    for axis, count, gap in zip((3, 4), taps, dilation, strict=True):
+        patches = patches.unfold(axis, gap * (count - 1) + 1, 1)[..., ::gap]
+    return patches
+
+
+def _correlate(images: Tensor, filters: Tensor, bias: Tensor | None, margins: Pair, dilation: Pair) -> Tensor:
+    patches = _patches(images, margins, filters.shape[3:], dilation)
+    result = images.new_empty((*images.shape[:2], filters.shape[1], *patches.shape[3:5]))
+    base = None if bias is None else bias[:, None, :, None, None]
+    return contract("coikl,cbiyxkl->cboyx", result, filters, patches, lanes="x", tiled="oy", base=base)
+
+
+def _convolution(images: Tensor, filters: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    sliding = _sliding(images, filters, options)
+    if sliding is None or (bias is not None and not _suits(images, bias)):
+        return NotImplemented
+    return _correlate(images, filters, bias, sliding.padding, sliding.dilation)
+
+
+def _convolution_backward(
+    gradient: Tensor, images: Tensor, filters: Tensor, _bias: Any, *options: Any
+) -> Any:
+    sliding, wanted = _sliding(images, filters, options[:-1]), options[-1]
+    if sliding is None or not _suits(gradient, images):
+        return NotImplemented
+    gradient = gradient.contiguous()
+    of_images = of_filters = None
+    if wanted[0]:
+        reversed_filters = filters.flip(3, 4).transpose(1, 2)
+        of_images = _correlate(
+            gradient, reversed_filters, None, _backward_margins(filters, sliding), sliding.dilation
+        )
+    if wanted[1]:
+        patches = _patches(images, sliding.padding, filters.shape[3:], sliding.dilation)
+        of_filters = filters.new_empty(filters.shape)
+        contract("cboyx,cbiyxkl->coikl", of_filters, gradient, patches, lanes="x", tiled="ol")
+    return of_images, of_filters, gradient.sum((1, 3, 4)) if wanted[2] else None
+
+
+def _pools_planes(images: Tensor, options: Sequence[Any]) -> bool:
+    return tiling_window(images, *options) == planes.WINDOW and _narrow(images) and images.is_contiguous()
+
+
+def _pool(images: Tensor, *options: Any) -> Any:
+    return planes.pool(images) if _pools_planes(images, options) else NotImplemented
+
+
+def _unpool(gradient: Tensor, images: Tensor, *options: Any) -> Any:
+    if not _pools_planes(images, options[:-1]) or not _suits(gradient, images):
+        return NotImplemented
+    return planes.unpool(gradient.contiguous(), options[-1].contiguous(), images.shape)
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    product: _ThinProduct,
+    as_images: _as_images,
+    cross_entropy_and_gradient: _cross_entropy,
+    aten.mm.default: _matrix_product,
+    aten.addmm.default: _dense,
+    rectified_dense: partial(_dense, rectify=True),
+    gated_product: _gated_product,
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
+    aten.max_pool2d_with_indices.default: _pool,
+    aten.max_pool2d_with_indices_backward.default: _unpool,
+}
