@@ -1,6 +1,8 @@
 """The manual's examples run, and it names every setting and choice."""
 
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import widefed
 from widefed.algorithms.fedavg import ALGORITHMS
 from widefed.algorithms.optimizers import OPTIMIZERS
 from widefed.algorithms.schedules import SCHEDULES
+from widefed.cli.app import execute
 from widefed.data.named import NAMED_SETS
 from widefed.data.partitions import PARTITIONS
 from widefed.models.builtin import MODELS
@@ -44,6 +47,21 @@ def test_examples_run_and_learn(language, code, tmp_path, monkeypatch, without_r
         exec(code, names)
     losses = names["result"].metrics["train_loss"]
     assert losses.iloc[-1] < losses.iloc[0]
+
+
+@pytest.mark.parametrize("page", ["your-table.md", "your-model.md"])
+def test_the_tutorials_commands_run(page, tmp_path, monkeypatch, without_reports):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    blocks = re.findall(r"```sh\n(.*?)```", PAGES[page], re.DOTALL)
+    commands = "".join(blocks).replace("\\\n", "").splitlines()
+    assert len(commands) >= 4
+    for program, *arguments in map(shlex.split, commands):
+        assert (program, execute(arguments)) == ("widefed", 0)
+    for summary in Path("runs").glob("*/summary.json"):
+        result = widefed.load(summary.parent)
+        assert result.summary["executor"] == "batched"
+        assert result.summary["test_accuracy"] > 0.75
 
 
 @pytest.mark.parametrize("setting", Settings.model_fields)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from widefed import InputError
 from widefed.data.federation import Examples, Federation, Source
-from widefed.data.partitions import IID, Dirichlet, Shards, Unbalanced
+from widefed.data.partitions import IID, Dirichlet, Features, Labels, Shards, Unbalanced
 
 SORTED_LABELS = np.repeat(np.arange(10), 600)
 
@@ -25,6 +25,7 @@ def skew(labels, holdings):
 @given(
     partition=st.one_of(
         st.just(IID()),
+        st.just(Features()),
         st.builds(Shards, st.integers(1, 4)),
         st.builds(Dirichlet, st.sampled_from([1e-300, 1e-3, 0.5, 1e12]), st.integers(1, 5)),
         st.builds(Unbalanced, st.sampled_from([1, 3, 100, 1e12])),
@@ -95,3 +96,35 @@ def test_validation_rows_stay_with_their_client_and_leave_it_something_to_train_
     assert split.train.sizes.tolist() == [1, 0, 2]
     assert split.validation.sizes.tolist() == [0, 0, 18]
     assert sorted([*split.train.held_by(2), *split.validation.held_by(2)]) == list(range(1, 21))
+
+
+@given(
+    st.lists(st.integers(1, 40), min_size=2, max_size=8),
+    st.integers(1, 12),
+    st.integers(1, 8),
+    st.integers(0, 99),
+)
+@settings(max_examples=200)
+def test_each_client_holds_exactly_its_number_of_labels_or_the_request_is_refused(
+    counts, clients, per_client, seed
+):
+    labels = np.repeat(np.arange(len(counts)), counts)
+    if not len(counts) <= clients * per_client <= np.minimum(counts, clients).sum():
+        with pytest.raises(InputError, match="labels"):
+            deal(Labels(per_client), labels, clients, seed)
+        return
+    holdings = deal(Labels(per_client), labels, clients, seed)
+    assert sorted(np.concatenate(holdings)) == list(range(len(labels)))
+    assert [len(set(labels[rows])) for rows in holdings] == [per_client] * clients
+
+
+def test_feature_skew_parts_the_inputs_and_leaves_the_labels_even():
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(6000, 3)) * [1, 3, 1] + np.outer(SORTED_LABELS, [50, 0, 0])
+    pool = Examples.in_order(torch.tensor(inputs), torch.tensor(SORTED_LABELS))
+    for strength in (0, 0.6, 1):
+        dealt = Features(strength).split(pool, 20, rng)
+        holdings = [dealt.held_by(client) for client in range(20)]
+        assert skew(SORTED_LABELS, holdings) < 0.005
+        between_clients = np.var([inputs[rows, 1].mean() for rows in holdings]) / inputs[:, 1].var()
+        assert between_clients == pytest.approx(strength**2, abs=0.04)

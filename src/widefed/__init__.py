@@ -6,11 +6,10 @@ from widefed.errors import Diverged, InputError, RunError, RunWarning
 from widefed.version import __version__
 
 if TYPE_CHECKING:
-    from widefed.api import load, resume, run, sweep
-    from widefed.runs.result import Result
-    from widefed.studies.sweep_result import SweepResult
+    from widefed.api import CompareResult, Result, SweepResult, compare, load, predict, resume, run, sweep
 
 __all__ = [
+    "CompareResult",
     "Diverged",
     "InputError",
     "Result",
@@ -18,7 +17,9 @@ __all__ = [
     "RunWarning",
     "SweepResult",
     "__version__",
+    "compare",
     "load",
+    "predict",
     "resume",
     "run",
     "sweep",

@@ -37,3 +37,8 @@ def one_line(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).strip().splitlines()]
     text = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
     return f"{type(error).__name__}: {text[:300].rstrip('.')}" if text else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name from the data cannot drive the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)

@@ -18,6 +18,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
+from widefed.errors import printable
 from widefed.runs.observer import Observer
 
 SECONDS_BETWEEN_LOG_LINES = 10.0
@@ -49,6 +50,9 @@ class ProgressDisplay(Observer):
                 self._say(f"Downloading {name}")
         self._advance(received, "")
 
+    def inform(self, message: str) -> None:
+        self._say(message)
+
     def started(self, description: str, rounds_done: int, rounds: int) -> None:
         self._close_bar()
         self._say(description)
@@ -66,13 +70,13 @@ class ProgressDisplay(Observer):
 
     def note(self, message: str) -> None:
         if self._log:
-            self._console.print(Text(message, style="yellow"))
+            self._console.print(Text(printable(message), style="yellow"))
         else:
             super().note(message)
 
     def _say(self, message: str) -> None:
         if self._live or self._log:
-            self._console.print(Text(message))
+            self._console.print(Text(printable(message)))
 
     def _time_left(self) -> str:
         seconds = self._bar.tasks[0].time_remaining if self._bar else None

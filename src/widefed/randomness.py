@@ -20,6 +20,7 @@ class Purpose(IntEnum):
     LAYERS = 6
     EVALUATION = 7
     SETUP = 8
+    TEST = 9
 
 
 def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:

@@ -14,13 +14,14 @@ from rich.console import Console
 from rich.text import Text
 
 from widefed.cli.flags import with_setting_flags
-from widefed.errors import Diverged, InputError, RunError, one_line
+from widefed.errors import Diverged, InputError, RunError, one_line, printable
 from widefed.runs import folder as files
 from widefed.version import __version__
 
 if TYPE_CHECKING:
     from widefed.runs.observer import Observer
     from widefed.runs.result import Result
+    from widefed.studies.compare.result import CompareResult
     from widefed.studies.sweep_result import SweepResult
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
@@ -54,6 +55,26 @@ def run(file: Path | None = None, /, *, out: Path | None = None, **settings: str
 
 @app.command(sort_key=2)
 @with_setting_flags
+def compare(
+    file: Path | None = None, /, *, seeds: int | None = None, out: Path | None = None, **settings: str | None
+) -> int:
+    """Is federating worth it? Train federated, pooled, and each client alone.
+
+    Args:
+        file: A TOML file of settings. Flags override it.
+        seeds: How many seeds to repeat it all for (default 10, or 5 for large data).
+        out: A new folder for the results (default: one under runs/).
+    """
+    from widefed import api
+
+    folder = out or _new_folder()
+    return _train(
+        folder, lambda display: api.compare(file, seeds=seeds, out=folder, progress=display, **settings)
+    )
+
+
+@app.command(sort_key=3)
+@with_setting_flags
 def sweep(
     file: Path | None = None,
     /,
@@ -83,7 +104,7 @@ def sweep(
     )
 
 
-@app.command(sort_key=3)
+@app.command(sort_key=4)
 def resume(folder: Path, /, *, rounds: int | None = None, device: str | None = None) -> int:
     """Continue a run or a sweep, or extend it.
 
@@ -97,13 +118,50 @@ def resume(folder: Path, /, *, rounds: int | None = None, device: str | None = N
     return _train(folder, lambda display: api.resume(folder, rounds=rounds, device=device, progress=display))
 
 
-@app.command(sort_key=4)
+@app.command(sort_key=5)
+def predict(
+    folder: Path,
+    file: Path,
+    /,
+    *,
+    out: Path,
+    model: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
+    missing: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+) -> int:
+    """Apply a trained model to a new file.
+
+    Args:
+        folder: The folder of a run or a comparison.
+        file: The new examples, in the format of the training data. Columns may come in any order.
+        out: The CSV file to write, with the answer in column prediction.
+        model: file.py:name, if the model's code has moved or the run was given it from Python.
+        encoding: Of a CSV or TSV file, such as cp1252 (default utf-8).
+        sheet: Of a workbook.
+        decimal: point or comma, where the file leaves it open.
+        dates: day-first or month-first, where the file leaves it open.
+        missing: What else means no value in this file.
+    """
+    from widefed import api
+    from widefed.progress import ProgressDisplay
+
+    reading = {"encoding": encoding, "sheet": sheet, "decimal": decimal, "dates": dates, "missing": missing}
+    with ProgressDisplay(log=True) as display:
+        table = api.predict(folder, file, out=out, model=model, progress=display, **reading)
+    print(f"{len(table):,} prediction{'s' * (len(table) > 1)}: {out}")
+    return DONE
+
+
+@app.command(sort_key=6)
 def report(
     *folders: Annotated[Path, Parameter(required=True)],
     out: Path | None = None,
     target_accuracy: float | None = None,
 ) -> int:
-    """Write one HTML page for a run, several runs or a sweep.
+    """Write one HTML page for a run, several runs, a sweep or a comparison.
 
     Args:
         folders: The runs' folders. A run may be unfinished.
@@ -123,7 +181,7 @@ def _new_folder() -> Path:
     return Path("runs") / f"{datetime.now():%Y-%m-%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-def _train(folder: Path, training: "Callable[[Observer], Result | SweepResult]") -> int:
+def _train(folder: Path, training: "Callable[[Observer], Result | SweepResult | CompareResult]") -> int:
     from torch import OutOfMemoryError
 
     from widefed.cli.summary import print_summary
@@ -135,7 +193,8 @@ def _train(folder: Path, training: "Callable[[Observer], Result | SweepResult]")
     except OutOfMemoryError as error:
         raise RunError("The GPU ran out of memory. Free some, or lower chunk_size or batch_size.") from error
     except Diverged as error:
-        _complain(f"{error} Results so far: {folder / files.REPORT}")
+        page = folder / files.REPORT
+        _complain(f"{error} Results so far: {page if page.exists() else folder}")
         return FAILED
     except KeyboardInterrupt:
         if not files.holds_a_run(folder):
@@ -147,7 +206,7 @@ def _train(folder: Path, training: "Callable[[Observer], Result | SweepResult]")
 
 
 def _complain(message: str) -> None:
-    Console(stderr=True, soft_wrap=True).print(Text(message, style="red"))
+    Console(stderr=True, soft_wrap=True).print(Text(printable(message), style="red"))
 
 
 def execute(arguments: Sequence[str]) -> int:

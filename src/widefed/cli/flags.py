@@ -17,14 +17,14 @@ def with_setting_flags(command: F) -> F:
     parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     groups: dict[str, Group] = {}
     for name, setting in Settings.model_fields.items():
-        if not isinstance(setting.json_schema_extra, dict):
-            continue  # Only Python can supply it.
+        assert isinstance(setting.json_schema_extra, dict)
         heading = str(setting.json_schema_extra["group"])
         flag = Parameter(
             group=groups.setdefault(heading, Group(heading, sort_key=len(groups) + 1)),
             help=setting.description,
             show_default=setting.default is not None and str(setting.default),
             metavar="",
+            allow_leading_hyphen=name == "missing",
         )
         annotation = Annotated[str | None, flag]
         parameters.append(

@@ -8,6 +8,8 @@ from widefed.errors import InputError
 from widefed.report.run_report import write_report
 from widefed.runs import folder as files
 from widefed.runs.result import read_result
+from widefed.studies.compare.report import write_comparison_files, write_comparison_page
+from widefed.studies.compare.result import read_comparison
 from widefed.studies.sweep_folder import read_sweep
 from widefed.studies.sweep_report import write_sweep_files, write_sweep_page
 
@@ -15,14 +17,12 @@ from widefed.studies.sweep_report import write_sweep_files, write_sweep_page
 def report_on(folders: Sequence[Path], out: Path, target_accuracy: float | None) -> Path:
     """Write the page to `out`, an .html file or a folder, and return its path."""
     distinct = {folder.resolve(): folder for folder in folders}
-    sweep = (
-        read_sweep(folders[0], target_accuracy)
-        if len(distinct) == 1 and files.holds_a_sweep(folders[0])
-        else None
-    )
+    only = folders[0] if len(distinct) == 1 else None
+    sweep = read_sweep(only, target_accuracy) if only and files.holds_a_sweep(only) else None
+    comparison = read_comparison(only) if only and files.holds_a_comparison(only) else None
     if sweep is None and target_accuracy is not None:
         raise InputError("target_accuracy applies to the report on one sweep.")
-    results = [] if sweep else [read_result(folder) for folder in distinct.values()]
+    results = [] if sweep or comparison else [read_result(folder) for folder in distinct.values()]
     page = out if out.suffix.lower() == ".html" and not out.is_dir() else out / files.REPORT
     home = page.parent
     replaces_a_runs_page = page.name == files.REPORT and files.holds_a_run(home)
@@ -33,7 +33,11 @@ def report_on(folders: Sequence[Path], out: Path, target_accuracy: float | None)
     files.make_folder(home)
     try:
         with files.sole_writer(home) if replaces_a_runs_page else nullcontext():
-            if sweep is None:
+            if comparison and replaces_a_runs_page:
+                write_comparison_files(comparison, home)
+            elif comparison:
+                write_comparison_page(comparison, page)
+            elif sweep is None:
                 write_report(results, page)
             elif replaces_a_runs_page:
                 write_sweep_files(sweep, home)

@@ -7,22 +7,36 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
+from widefed.errors import printable
 from widefed.report import words
+from widefed.report.paper import Table
 from widefed.runs.folder import REPORT
 from widefed.runs.result import Result
 from widefed.studies import sweep_words
+from widefed.studies.compare import words as compare_words
+from widefed.studies.compare.result import CompareResult
 from widefed.studies.sweep_result import SweepResult
 
-MOST_ROWS = 40
+MOST_ROWS, MOST_CLIENTS = 40, 12
 WIDEST_TABLE = 240  # Folding figures to fit a narrow terminal would make them unreadable.
 
 
-def print_summary(result: Result | SweepResult, folder: Path) -> None:
+def print_summary(result: Result | SweepResult | CompareResult, folder: Path) -> None:
     console = Console()
-    if isinstance(result, SweepResult):
-        Console(width=WIDEST_TABLE).print(_sweep_table(result))
+    lines: dict[str, str]
+    if isinstance(result, CompareResult):
+        overall = compare_words.overall_table(result)
+        for table in (overall, *(compare_words.client_table(result, rows) for rows in ("own", "everyone"))):
+            console.print(Text(f"\n{table.caption}", style="bold"), soft_wrap=True)
+            _print_table(table, MOST_CLIENTS)
+        for sentence in compare_words.verdict(result):
+            console.print(Text(printable(sentence)), soft_wrap=True)
+        console.print()
+        lines, cautions = {}, result.summary["cautions"]
+    elif isinstance(result, SweepResult):
+        _print_table(sweep_words.paper_table(result), MOST_ROWS)
         if verdict := sweep_words.verdict(result):
-            console.print(Text(verdict), soft_wrap=True)
+            console.print(Text(printable(verdict)), soft_wrap=True)
         lines, cautions = {}, sweep_words.cautions(result)
     else:
         lines, cautions = words.headline(result), words.cautions(result)
@@ -31,21 +45,23 @@ def print_summary(result: Result | SweepResult, folder: Path) -> None:
     for name, value in lines.items():
         console.print(Text.assemble((f"{name:<{width}}  ", "dim"), value), soft_wrap=True)
     for caution in cautions:
-        console.print(Text(caution, style="yellow"), soft_wrap=True)
+        console.print(Text(printable(caution), style="yellow"), soft_wrap=True)
 
 
-def _sweep_table(sweep: SweepResult) -> rich.table.Table:
-    paper = sweep_words.paper_table(sweep)
-    more = len(paper.rows) - MOST_ROWS
+def _print_table(paper: Table, most: int) -> None:
+    more = len(paper.rows) - most
     table = rich.table.Table(
         box=rich.box.SIMPLE_HEAD, pad_edge=False, caption=f"and {more:,} more" if more > 0 else None
     )
     for position, heading in enumerate(paper.header):
         table.add_column(
-            Text(heading), justify="right" if position >= paper.numeric_from else "left", overflow="fold"
+            Text(heading.replace(", ", ",\n")),
+            justify="right" if position >= paper.numeric_from else "left",
+            overflow="fold",
         )
-    for position, row in enumerate(paper.rows[:MOST_ROWS]):
+    for position, row in enumerate(paper.rows[:most]):
         table.add_row(
-            *(Text(str(cell)) for cell in row), style="bold" if position in paper.bold_rows else None
+            *(Text(printable(" ".join(str(cell).split()))) for cell in row),
+            style="bold" if position in paper.bold_rows else None,
         )
-    return table
+    Console(width=WIDEST_TABLE).print(table)

@@ -3,15 +3,17 @@
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from widefed.data.preprocessing import Preprocessing
 
 Indices = NDArray[np.int64]
 
@@ -75,6 +77,21 @@ class Examples:
             self, rows=np.concatenate(holdings), offsets=offsets_of([len(held) for held in holdings])
         )
 
+    def over(self, inputs: Tensor, targets: Tensor) -> Self:
+        """The same rows of another pool."""
+        return replace(self, inputs=inputs, targets=targets)
+
+    def divided(
+        self, share: float, choose: Callable[[Indices, int], tuple[Indices, Indices]]
+    ) -> tuple[Self, Self]:
+        """What each holder keeps, which is at least a row, and the `share` that it holds out.
+
+        `choose` splits a holder's rows into those two, given how many to hold out.
+        """
+        holdings = (self.held_by(holder) for holder in range(len(self.offsets) - 1))
+        halves = [choose(rows, max(0, min(round(share * len(rows)), len(rows) - 1))) for rows in holdings]
+        return self.regroup([kept for kept, _ in halves]), self.regroup([held for _, held in halves])
+
     def pooled(self) -> Self:
         return replace(self, offsets=offsets_of([len(self)]))
 
@@ -94,6 +111,10 @@ class Source:
     test: Examples | None = None
     names: list[str] | None = None
     class_names: Sequence[str] | None = None
+    own_test: Examples | None = None  # The rows of `test` that belong to each of `names`.
+    row_numbers: Indices | None = None  # Each row's place in its table, if some were left out.
+    preprocessing: Preprocessing | None = None
+    notes: Sequence[str] = ()  # What was inferred or left out in reading, in sentences.
 
     @property
     def splits(self) -> list[Examples]:
@@ -111,31 +132,70 @@ class Source:
     @cached_property
     def digest(self) -> bytes:
         digest = hashlib.sha256()
-        for split in self.splits:
-            for tensor in (split.inputs, split.targets):
-                digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-                digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        tensors = {id(tensor): tensor for split in self.splits for tensor in (split.inputs, split.targets)}
+        for tensor in tensors.values():
+            digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
         return digest.digest()
 
 
 @dataclass(frozen=True)
 class Federation:
-    """A source as one run uses it. `train` and `validation` have a holder for each of `names`."""
+    """A source as one run uses it. Each set of examples has a holder for each of `names`."""
 
     source: Source
     names: list[str]
     train: Examples
     validation: Examples | None = None
+    own_test: Examples | None = None
+    dealt: Examples | None = None  # What a partition gave each client, before any row was held out.
+
+    @property
+    def test(self) -> Examples | None:
+        """The test set that came with the data, or else all the clients' test rows."""
+        test = self.source.test or self.own_test
+        return test and test.pooled()
 
     def hold_out(self, share: float, rng: np.random.Generator) -> Self:
-        """Move `share` of each client's rows to validation, leaving each at least one to train on."""
-        kept, held = [], []
-        for client in range(len(self.names)):
-            rows = rng.permutation(self.train.held_by(client))
-            count = max(0, min(round(share * len(rows)), len(rows) - 1))
-            held.append(rows[:count])
-            kept.append(rows[count:])
-        return replace(self, train=self.train.regroup(kept), validation=self.train.regroup(held))
+        """Move `share` of each client's rows to validation."""
+
+        def at_random(rows: Indices, count: int) -> tuple[Indices, Indices]:
+            shuffled = rng.permutation(rows)
+            return shuffled[count:], shuffled[:count]
+
+        train, validation = self.train.divided(share, at_random)
+        return replace(self, train=train, validation=validation)
+
+    def hold_out_test(self, share: float, rng: np.random.Generator) -> Self:
+        """Move `share` of each client's rows to its test set, evenly over its labels."""
+        labels = (
+            self.train.targets.cpu().numpy() if self.train.has_labels else np.zeros(len(self.train.targets))
+        )
+
+        def evenly_by_label(rows: Indices, count: int) -> tuple[Indices, Indices]:
+            shuffled = rng.permutation(rows)
+            ordered = shuffled[np.argsort(labels[shuffled], kind="stable")]
+            chosen = ((np.arange(count) + rng.random()) * len(rows) / max(1, count)).astype(np.int64)
+            return np.delete(ordered, chosen), ordered[chosen]
+
+        train, own_test = self.train.divided(share, evenly_by_label)
+        return replace(self, train=train, own_test=own_test)
+
+    def over(self, inputs: Tensor, targets: Tensor, preprocessing: Preprocessing) -> Self:
+        """The same clients and rows, in the pool that `preprocessing` made."""
+
+        def moved(holder: Any) -> dict[str, Any]:
+            return {
+                name: each.over(inputs, targets)
+                for name, each in vars(holder).items()
+                if isinstance(each, Examples)
+            }
+
+        return replace(
+            self,
+            **moved(self),
+            source=replace(self.source, **moved(self.source), preprocessing=preprocessing),
+        )
 
     def fingerprint(self) -> str:
         """A digest that changes with any value, name or assignment of rows."""

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from widefed.data.download import OnDownload, download
 from widefed.data.federation import Examples
-from widefed.data.idx import read_published_idx
-from widefed.errors import unknown
+from widefed.data.files.idx import read_published_idx
 
 Images = tuple[NDArray[Any], NDArray[Any]]
 
@@ -142,9 +141,3 @@ NAMED_SETS = {
         ),
     )
 }
-
-
-def named_set(name: str) -> NamedSet:
-    if name not in NAMED_SETS:
-        raise unknown("data set", name, NAMED_SETS)
-    return NAMED_SETS[name]

@@ -1,5 +1,6 @@
 """Ways to deal one data set out to clients. Each uses every row exactly once."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
@@ -8,12 +9,15 @@ from pydantic import Field
 
 from widefed.data.federation import Examples, Indices
 from widefed.errors import InputError
-from widefed.parts import Count, Part, Positive, by_name
+from widefed.parts import Count, NonNegative, Part, Positive, by_name
+
+ROWS_FOR_DIRECTION, POWER_ITERATIONS = 5_000, 50
 
 
 @dataclass(frozen=True)
 class Partition(Part):
     needs_labels: ClassVar[bool] = False
+    needs_inputs: ClassVar[bool] = False
 
     @property
     def fewest_rows(self) -> int:
@@ -24,6 +28,10 @@ class Partition(Part):
         """Each client's row numbers."""
         raise NotImplementedError
 
+    def order(self, pool: Examples, rng: np.random.Generator) -> Indices:
+        """The order in which `deal` sees the rows."""
+        return np.arange(len(pool))
+
     def split(self, pool: Examples, clients: int, rng: np.random.Generator) -> Examples:
         if clients * self.fewest_rows > len(pool):
             raise InputError(
@@ -33,7 +41,8 @@ class Partition(Part):
         if self.needs_labels and not pool.has_labels:
             raise InputError(f"Partition {self.name} needs one integer class label for each row.")
         labels = pool.labels() if pool.has_labels else np.zeros(len(pool), np.int64)
-        return pool.regroup([pool.rows[held] for held in self.deal(labels, clients, rng)])
+        order = self.order(pool, rng)
+        return pool.regroup([pool.rows[order[held]] for held in self.deal(labels[order], clients, rng)])
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,77 @@ class Shards(Partition):
         shards = np.array_split(_shuffled_within(labels, rng), clients * self.per_client)
         hands = rng.permutation(len(shards)).reshape(clients, self.per_client)
         return [np.concatenate([shards[shard] for shard in hand]) for hand in hands]
+
+
+@dataclass(frozen=True)
+class Labels(Partition):
+    """Each client holds exactly `per_client` labels, and a label's rows are shared equally by its holders."""
+
+    name = "labels"
+    needs_labels = True
+    per_client: Count = 2
+
+    @property
+    def fewest_rows(self) -> int:
+        return self.per_client
+
+    def deal(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
+        counts = np.unique(labels, return_counts=True)[1]
+        if self.per_client > len(counts) or clients * self.per_client < len(counts):
+            raise InputError(
+                f"The data have {len(counts):,} labels, so for {clients:,} clients per_client must be from "
+                f"{math.ceil(len(counts) / clients):,} to {len(counts):,}."
+            )
+        if np.minimum(counts, clients).sum() < clients * self.per_client:
+            raise InputError(
+                f"Some labels have too few rows for {clients:,} clients to hold {self.per_client} each."
+            )
+        # Each label's number of holders is as even as its rows allow.
+        holders = np.zeros_like(counts)
+        while spare := clients * self.per_client - holders.sum():
+            holders[rng.permutation(np.flatnonzero(holders < np.minimum(counts, clients)))[:spare]] += 1
+        by_label = np.split(_shuffled_within(labels, rng), np.cumsum(counts)[:-1])
+        pieces = [np.array_split(rows, count) for rows, count in zip(by_label, holders, strict=True)]
+        hands = []
+        for _ in range(clients):  # Taking the labels with the most pieces left never runs into a corner.
+            chosen = np.argsort(-(holders + rng.random(len(holders))))[: self.per_client]
+            holders[chosen] -= 1
+            hands.append(np.concatenate([pieces[label].pop() for label in chosen]))
+        return hands
+
+
+@dataclass(frozen=True)
+class Features(Partition):
+    """Every client gets the same mix of labels, but from its own stretch of the inputs.
+
+    Each label's rows are ordered by ρ·z + √(1 − ρ²)·ε and cut into equal runs. Here ρ is the strength, ε is
+    noise, and z is a row's standard score on the first principal component of the inputs within labels.
+    """
+
+    name = "features"
+    needs_inputs = True
+    strength: Annotated[NonNegative, Field(le=1)] = 1.0
+
+    def order(self, pool: Examples, rng: np.random.Generator) -> Indices:
+        inputs = pool.take(pool.rows)[0].reshape(len(pool), -1).float().nan_to_num(0, 0, 0).cpu().numpy()
+        labels = pool.labels() if pool.has_labels else np.zeros(len(pool), np.int64)
+        for label in np.unique(labels):
+            inputs[labels == label] -= inputs[labels == label].mean(0)
+        sample = inputs[rng.permutation(len(inputs))[:ROWS_FOR_DIRECTION]].astype(np.float64)
+        direction: np.ndarray = rng.standard_normal((sample.shape[1],))
+        for _ in range(POWER_ITERATIONS):
+            direction = sample.T @ (sample @ direction)
+            direction /= np.linalg.norm(direction) or 1
+        scores = inputs @ direction.astype(np.float32)
+        noise = math.sqrt(1 - self.strength**2) * rng.standard_normal(len(scores))
+        return np.argsort(self.strength * scores / (scores.std() or 1) + noise, kind="stable")
+
+    def deal(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
+        rank = np.empty(len(labels))
+        for label in np.unique(labels):
+            count = int((labels == label).sum())
+            rank[labels == label] = (np.arange(count) + rng.random()) / count
+        return np.array_split(np.argsort(rank, kind="stable"), clients)
 
 
 @dataclass(frozen=True)
@@ -121,4 +201,4 @@ def _shuffled_within(groups: Indices, rng: np.random.Generator) -> Indices:
     return order[np.argsort(groups[order], kind="stable")]
 
 
-PARTITIONS = by_name(IID, Shards, Dirichlet, Unbalanced)
+PARTITIONS = by_name(IID, Shards, Labels, Dirichlet, Unbalanced, Features)

@@ -1,6 +1,7 @@
 """Choosing the executor and its chunk size. Both follow from shapes and settings, never from a timing."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.check import check_against_reference
 from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.graphs import Unsupported
+from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack
 from widefed.engine.work import Executor, LocalWork
 from widefed.errors import one_line
@@ -55,9 +57,10 @@ class Engine:
 
 
 def choose_engine(
-    learner: Learner, data: Examples, demand: Demand, requested: str, chunk_size: int | None
+    learner: Learner, sets: Sequence[Examples], demand: Demand, requested: str, chunk_size: int | None
 ) -> Engine:
-    work, device = demand.work, learner.device
+    """`sets` has each run's training rows."""
+    work, device, data = demand.work, learner.device, sets[0]
     batch = work.largest_batch(int(demand.sizes.max()))
     footprint = measure_footprint(learner, data, work.optimizer)
     server = SERVER_COPIES * demand.runs * footprint.weights
@@ -78,9 +81,10 @@ def choose_engine(
     needed = server + max(trial, chunk * (footprint.client(batch) + 3 * footprint.weights))
     remedy = "Use a smaller chunk_size, or the reference executor."
     memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
+    pools = Pools(sets)
     try:
         check_against_reference(learner, data, work, demand.smallest_lr, demand.decays)
-        stack = Stack(learner, data, work, chunk, batch)
+        stack = Stack(learner, pools.joined, work, chunk, batch)
         stack.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
     except Unsupported as error:
         return reference(str(error))
@@ -91,7 +95,7 @@ def choose_engine(
     evaluator = Evaluator(learner, footprint, data)
     evaluator.speed_up(data)
     reason = "the model's operations stack, and a trial matched the reference"
-    return Engine(StackedExecutor(stack, work), evaluator, "batched", reason, chunk)
+    return Engine(StackedExecutor(stack, work, pools.held_by), evaluator, "batched", reason, chunk)
 
 
 def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: torch.device) -> int:

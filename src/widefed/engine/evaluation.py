@@ -76,12 +76,21 @@ class Evaluator:
             else self._learner.module(inputs)
         )
 
-    @torch.no_grad()
-    def score(self, model: ModelState, data: Examples) -> Scores:
+    def _load(self, model: ModelState) -> None:
         self._learner.load(model)
         self._learner.module.eval()
         if self._fast:
             self._fast.refresh()
+
+    @torch.no_grad()
+    def outputs(self, model: ModelState, data: Examples) -> Tensor | None:
+        """A row for each of the rows of `data`, if that is the form of the model's outputs."""
+        self._load(model)
+        return torch.cat([outputs for _, outputs, _ in self._joined(data.pooled())]) if self._by_row else None
+
+    @torch.no_grad()
+    def score(self, model: ModelState, data: Examples) -> Scores:
+        self._load(model)
         loss = self._learner.loss
         sums = np.zeros((3, len(data.offsets) - 1))
         for holder, outputs, targets in self._joined(data) if self._by_row else self._batch_by_batch(data):

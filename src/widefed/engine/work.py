@@ -77,7 +77,7 @@ class LocalWork:
 
 @dataclass(frozen=True)
 class Assignment:
-    """One run's round. The runs that an executor trains together share the pool of `data`."""
+    """One run's round."""
 
     start: ModelState
     data: Examples

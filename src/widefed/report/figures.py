@@ -148,7 +148,7 @@ def client_spread(runs: Mapping[str, pd.DataFrame | None], column: str) -> Figur
 
 
 def _describe(column: str) -> str:
-    rows = "validation" if column.startswith("validation") else "training"
+    rows = column.rpartition("_")[0] or "training"
     return f"{column.rpartition('_')[2].capitalize()} on own {rows} rows"
 
 

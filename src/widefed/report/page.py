@@ -17,16 +17,17 @@ from widefed.version import __version__
 @dataclass(frozen=True)
 class Section:
     heading: str
-    text: str
+    text: str | Sequence[str]  # One paragraph or several.
     # By file name, a caption and the figure.
     figures: dict[str, tuple[str, Figure | None]] = field(default_factory=dict)
     table: Table | None = None
+    wide: bool = False  # Whether the table gets a row of its own below the figures.
 
 
 def write_page(
     path: Path,
     title: str,
-    subtitle: str,
+    subtitle: str | Sequence[str],
     sections: Iterator[Section],
     cautions: Sequence[str],
     headline: Mapping[str, str],

@@ -11,6 +11,7 @@ LATEX_SPELLING = {
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
     "[": "{[}",
+    "*": "{*}",
     "<": "$<$",
     ">": "$>$",
     "|": "$|$",

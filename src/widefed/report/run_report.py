@@ -1,7 +1,8 @@
 """What the report on one run, or on several side by side, says and shows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -42,6 +43,7 @@ def _one_run(result: Result) -> Iterator[Section]:
             "cohort's local steps, so under label skew it can lie far below the global model's loss.",
             {"accuracy": ("Accuracy by round", accuracy), "loss": ("Loss by round", loss)},
         )
+    yield from data_section(summary.get("data_notes", []))
     yield from _holdings(result)
     if result.clients is not None:
         yield _by_client(result.clients)
@@ -50,8 +52,17 @@ def _one_run(result: Result) -> Iterator[Section]:
         "Settings",
         f"The model has {summary['parameters']:,} parameters. The {summary['executor']} executor ran it, "
         f"because {summary['executor_reason']}. Versions: {versions}.",
-        table=Table("", ["Setting", "Value"], list(result.settings.items()), numeric_from=2),
+        table=settings_table(result.settings),
     )
+
+
+def data_section(notes: Sequence[str]) -> Iterator[Section]:
+    if notes:
+        yield Section("How the data were read", notes)
+
+
+def settings_table(settings: Mapping[str, Any]) -> Table:
+    return Table("", ["Setting", "Value"], list(settings.items()), numeric_from=2)
 
 
 def _holdings(result: Result) -> Iterator[Section]:
@@ -76,7 +87,7 @@ def _holdings(result: Result) -> Iterator[Section]:
 
 
 def _by_client(clients: pd.DataFrame) -> Section:
-    held_out = "validation_" if "validation_loss" in clients else ""
+    held_out = next((rows for rows in ("test_", "validation_") if rows + "loss" in clients), "")
     column = held_out + ("accuracy" if clients[held_out + "accuracy"].notna().any() else "loss")
     worst = clients.sort_values(column, ascending=column.endswith("accuracy")).head(MOST_CLIENTS_LISTED)
     worst = worst[["client", *(held_out + name for name in ("examples", "loss", "accuracy"))]]
@@ -87,10 +98,10 @@ def _by_client(clients: pd.DataFrame) -> Section:
     ]
     return Section(
         "How the final model does on each client",
-        "Scored on the rows that each client held out for validation."
+        f"Scored on each client's own {held_out.rstrip('_')} rows."
         if held_out
         else "Scored on each client's own training rows, which flatters the model. "
-        "Set validation to score rows that were held out.",
+        "Set test_share or validation to score rows that were held out.",
         {"clients": ("Score by client", figures.client_scores(clients, column))},
         Table(
             "Every client" if len(worst) == len(clients) else f"The {len(worst)} clients served worst",
@@ -151,4 +162,4 @@ def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
 def shared_settings(results: Sequence[Result]) -> Section:
     differing = words.differing_settings(results)
     shared = [(key, value) for key, value in results[0].settings.items() if key not in differing]
-    return Section("Shared settings", "", table=Table("", ["Setting", "Value"], shared, numeric_from=2))
+    return Section("Shared settings", "", table=settings_table(dict(shared)))

@@ -8,7 +8,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from widefed.runs.result import Result
-from widefed.runs.settings import FROM_PYTHON
+from widefed.runs.settings import FROM_PYTHON, short_name
 
 MISSING = "–"
 # In the order in which pages show them.
@@ -35,8 +35,8 @@ def duration(seconds: float) -> str:
 
 def title(result: Result) -> str:
     settings = result.settings
-    model = "Your model" if settings["model"] == FROM_PYTHON else settings["model"]
-    data = "your data" if settings["data"] == FROM_PYTHON else settings["data"]
+    model = "Your model" if settings["model"] == FROM_PYTHON else short_name(settings["model"])
+    data = "your data" if settings["data"] == FROM_PYTHON else short_name(settings["data"])
     return f"{model} on {data}"
 
 
@@ -47,7 +47,7 @@ def method(result: Result) -> str:
         if "local_steps" in settings
         else (settings.get("local_epochs"), "epoch")
     )
-    split = f" ({settings['partition']})" if "partition" in settings else ""
+    split = f" ({short_name(str(settings['partition']))})" if "partition" in settings else ""
     return (
         f"{settings['algorithm']} over {result.summary['clients']:,} clients{split}, "
         f"{settings['per_round']} of them each round, with {count} "

@@ -15,10 +15,15 @@ LOCAL_WORK = ("local_epochs", "local_steps")
 
 def read_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Settings:
     """A file's settings, with `overrides` in their place where given."""
-    values = read_toml(path)
+    return one_run_settings(read_toml(path), overrides or {}, path)
+
+
+def one_run_settings(values: Mapping[str, Any], overrides: Mapping[str, Any], file: object) -> Settings:
     if "vary" in values:
-        raise InputError(f"{path} has a [vary] table, so it describes a sweep. Give it to sweep.")
-    return read_settings(overlay(values, overrides or {}))
+        raise InputError(f"{file} has a [vary] table, so it describes a sweep. Give it to sweep.")
+    if "seeds" in values:
+        raise InputError(f"{file} has a number of seeds, so it describes a comparison. Give it to compare.")
+    return read_settings(overlay(values, overrides))
 
 
 def read_toml(path: Path) -> dict[str, Any]:

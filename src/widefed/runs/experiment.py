@@ -14,15 +14,18 @@ from widefed.data.federation import Federation
 from widefed.engine.choice import Demand, Engine, choose_engine
 from widefed.engine.internals import overridden
 from widefed.engine.learner import Learner, ModelState
+from widefed.engine.stacked.side_effects import constants_digest
 from widefed.errors import InputError
-from widefed.models.builtin import architecture
+from widefed.models.imported import is_reference
 from widefed.randomness import Purpose, private_globals, seed_globals
-from widefed.runs.losses import named_loss, own_loss, usual_loss
+from widefed.runs.dealing import read_partition
+from widefed.runs.losses import usual_loss
 from widefed.runs.observer import Observer
 from widefed.runs.preflight import keeping_away_from, materialise, preflight
 from widefed.runs.recipe import Recipe, read_recipe
-from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, cohort_size
-from widefed.runs.sources import Sources, build_model, copy_model, federate, read_partition
+from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, cohort_size, short_name
+from widefed.runs.sources import Sources
+from widefed.runs.table_defaults import with_table_defaults
 
 DEFAULT_COHORT = 10
 # Runs that agree on these take steps of the same shape, so they can share a stack.
@@ -45,13 +48,24 @@ class Experiment:
     def parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.learner.template.parameters())
 
-    def describe(self, engine: Engine) -> str:
+    @property
+    def loss_unit(self) -> float:
+        """What turns a loss on a standardised target into one in the target's own units."""
+        fitted = self.federation.source.preprocessing
+        return fitted.target.deviation**2 if fitted else 1.0
+
+    def describe(self, engine: Engine | None = None) -> str:
         settings = self.settings
-        model = type(self.learner.template).__name__ if settings.model == FROM_PYTHON else settings.model
-        data = "your data" if settings.data == FROM_PYTHON else settings.data
+        model = (
+            type(self.learner.template).__name__
+            if settings.model == FROM_PYTHON
+            else short_name(settings.model)
+        )
+        data = "your data" if settings.data == FROM_PYTHON else short_name(settings.data)
+        executor = f"{engine.name} executor " if engine else ""
         return (
             f"{model} ({self.parameters:,} parameters) on {data}: {settings.clients:,} clients, "
-            f"{self.cohort_size:,} a round, {engine.name} executor on {settings.device}"
+            f"{self.cohort_size:,} a round, {executor}on {settings.device}"
         )
 
 
@@ -82,29 +96,31 @@ def repeatable(device: torch.device, threads: int | None = None) -> Iterator[Non
 def prepare(settings: Settings, objects: Mapping[str, Any], sources: Sources) -> Experiment:
     """`objects` holds the settings that were given as Python objects. Call this inside `repeatable`."""
     _require_objects(settings, objects)
-    recipe = read_recipe(settings)
-    device = find_device(settings)
-    template = copy_model(objects["model"]) if "model" in objects else None
+    device, makers = find_device(settings), sources.makers
     # Wrong names are refused before any download.
+    read_recipe(settings)
     read_partition(settings)
-    if template is None:
-        architecture(settings.model)
-    precision = settings.dtype or _own_precision(template)
+    makers.check("model", settings.model)
+    makers.check("loss", settings.loss)
+    precision = settings.dtype or _own_precision(objects.get("model"))
     dtype = getattr(torch, precision)
     for name in ("lr", "server_lr", "weight_decay"):
         if (value := getattr(settings, name)) and value > torch.finfo(dtype).max:
             raise InputError(f"{name} ({value:g}) is too large for {precision}.")
 
-    source = sources.get(settings, device, dtype)
-    federation, settings = federate(source, recipe.resolve(settings))
+    federation, settings = sources.federate(settings, device, dtype)
+    settings = with_table_defaults(settings, federation)
+    recipe = read_recipe(settings)
+    settings = recipe.resolve(settings)
     clients = len(federation.names)
     per_round = settings.per_round or min(clients, DEFAULT_COHORT)
     cohort = cohort_size(per_round, clients)
     loss_name = settings.loss or usual_loss(federation.train.targets)
-    loss = own_loss(objects["loss"], device, dtype) if "loss" in objects else named_loss(loss_name)
+    loss = makers.loss(loss_name, device, dtype)
 
     seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS)
-    template = (build_model(settings.model, source) if template is None else template).to(device, dtype)
+    shape = federation.train.inputs.shape[1:]
+    template = makers.model(settings.model, shape, federation.source.outputs).to(device, dtype)
     with keeping_away_from(objects.get("model")):
         materialise(template, federation.train)
         learner = Learner(template, loss)
@@ -117,8 +133,17 @@ def prepare(settings: Settings, objects: Mapping[str, Any], sources: Sources) ->
     return Experiment(settings, recipe, federation, learner, start, cohort)
 
 
+def stack_key(experiment: Experiment) -> tuple[Any, ...]:
+    """What runs must share to train as one stack."""
+    settings, federation = experiment.settings, experiment.federation
+    shapes = federation.train.inputs.shape[1:], federation.train.targets.shape[1:], federation.source.outputs
+    # An engine takes frozen weights and attributes from its first run, and a seed can change those.
+    constants = constants_digest(experiment.learner) if is_reference(settings.model) else None
+    return *(getattr(settings, key) for key in SHAPE_SETTINGS), *shapes, constants
+
+
 def engine_for(experiments: Sequence[Experiment], observer: Observer) -> Engine:
-    """One engine for experiments that differ in none of `SHAPE_SETTINGS`."""
+    """One engine for experiments with the same `stack_key`."""
     first = experiments[0]
     work = first.recipe.work
     demand = Demand(
@@ -131,7 +156,11 @@ def engine_for(experiments: Sequence[Experiment], observer: Observer) -> Engine:
     )
     settings = first.settings
     engine = choose_engine(
-        first.learner, first.federation.train, demand, settings.executor, settings.chunk_size
+        first.learner,
+        [each.federation.train for each in experiments],
+        demand,
+        settings.executor,
+        settings.chunk_size,
     )
     if engine.fell_back:
         observer.note(f"Training one client at a time, which is slower, because {engine.reason}.")
@@ -147,7 +176,7 @@ def _require_objects(settings: Settings, objects: Mapping[str, Any]) -> None:
         )
 
 
-def _own_precision(template: nn.Module | None) -> str:
+def _own_precision(template: object) -> str:
     """A module that its author made float64 is not rounded down unasked."""
-    double = template is not None and any(p.dtype == torch.float64 for p in template.parameters())
+    double = isinstance(template, nn.Module) and any(p.dtype == torch.float64 for p in template.parameters())
     return "float64" if double else "float32"

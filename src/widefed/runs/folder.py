@@ -22,24 +22,33 @@ MODEL = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 REPORT = "report.html"
 SWEEP = "sweep.json"
+COMPARISON = "compare.json"
+PREPROCESSING = "preprocessing.json"
+PARTITION = "partition.csv"
 LOCK = ".lock"
 PARTIAL = ".partial"
 
 
 def holds_a_run(folder: Path) -> bool:
-    """One run, or a sweep of them."""
-    return any((folder / name).is_file() for name in (CHECKPOINT, SUMMARY, SWEEP))
+    """One run, a sweep of them, or a comparison."""
+    return any((folder / name).is_file() for name in (CHECKPOINT, SUMMARY, SWEEP, COMPARISON))
 
 
 def holds_a_sweep(folder: Path) -> bool:
     return (folder / SWEEP).is_file()
 
 
+def holds_a_comparison(folder: Path) -> bool:
+    return (folder / COMPARISON).is_file()
+
+
 def require_run(folder: Path) -> None:
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
     if not holds_a_run(folder):
-        raise InputError(f"{folder} holds no run: it has no {CHECKPOINT}, {SUMMARY} or {SWEEP}.")
+        raise InputError(
+            f"{folder} holds no run: it has no {CHECKPOINT}, {SUMMARY}, {SWEEP} or {COMPARISON}."
+        )
 
 
 def require_format(version: object, path: Path) -> None:

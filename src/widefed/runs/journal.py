@@ -11,6 +11,7 @@ import pandas as pd
 import safetensors.torch
 import torch
 
+from widefed.data.assignment import assignment_table
 from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
 from widefed.runs import folder as files
@@ -42,6 +43,14 @@ class Journal:
         files.write_json(
             self.folder / files.SUMMARY, summarise(self._experiment, engine, metrics, "unfinished")
         )
+        federation = self._experiment.federation
+        if fitted := federation.source.preprocessing:
+            files.write_json(
+                self.folder / files.PREPROCESSING, {"format": files.FORMAT, **fitted.model_dump()}
+            )
+        if federation.dealt:
+            assignment = assignment_table(federation.source, federation.names, federation.dealt)
+            files.write_whole(self.folder / files.PARTITION, to_csv(assignment))
         files.write_whole(self.folder / files.METRICS, to_csv(metrics))
         if labels is not None:
             files.write_whole(self.folder / files.LABELS, to_csv(labels))

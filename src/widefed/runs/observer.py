@@ -12,6 +12,9 @@ class Observer:
     def downloading(self, name: str, received: int, total: int) -> None:
         pass
 
+    def inform(self, message: str) -> None:
+        """What was inferred from the data, which the summary also holds."""
+
     def started(self, description: str, rounds_done: int, rounds: int) -> None:
         pass
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import pandas as pd
 from pydantic import BaseModel, ValidationError
 
+from widefed.data.preprocessing import Preprocessing
 from widefed.errors import InputError
 from widefed.runs import folder as files
 from widefed.runs.config import as_table, read_config
@@ -34,6 +35,7 @@ class _SummaryKeys(BaseModel):
     executor_reason: str
     versions: dict[str, str]
     failure: str | None = None
+    data_notes: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,17 @@ class Result:
     labels: pd.DataFrame | None = field(repr=False)
     model: "nn.Module | None" = field(repr=False)
     folder: Path | None
+    preprocessing: Preprocessing | None = field(default=None, repr=False)
 
 
 def read_result(folder: Path) -> Result:
     """A folder's tables, without its model. The run may be unfinished. Nothing in it is executed."""
     files.require_run(folder)
-    if files.holds_a_sweep(folder):
-        raise InputError(f"{folder} holds a sweep. Report on it alone, or name runs under {folder / 'runs'}.")
+    if files.holds_a_sweep(folder) or files.holds_a_comparison(folder):
+        kind = "sweep" if files.holds_a_sweep(folder) else "comparison"
+        raise InputError(
+            f"{folder} holds a {kind}. Report on it alone, or name runs under {folder / 'runs'}."
+        )
     summary = _read_summary(folder / files.SUMMARY)
     ended = summary["status"] != "unfinished"
     settings = as_table(read_config(folder / files.CONFIG))
@@ -71,7 +77,18 @@ def read_result(folder: Path) -> Result:
         labels = read_csv(folder / files.LABELS, ["client", "label", "examples"])
         if labels["examples"].sum() != summary["examples"]:
             raise InputError(f"{folder / files.LABELS} is damaged: its counts do not add up. {REMEDY}")
-    return Result(settings, summary, metrics, clients, labels, None, folder)
+    return Result(settings, summary, metrics, clients, labels, None, folder, _read_preprocessing(folder))
+
+
+def _read_preprocessing(folder: Path) -> Preprocessing | None:
+    path = folder / files.PREPROCESSING
+    if not path.exists():
+        return None
+    record = files.read_record(path, REMEDY)
+    try:
+        return Preprocessing.model_validate({key: value for key, value in record.items() if key != "format"})
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged at {error.errors()[0]['loc'][0]!r}. {REMEDY}") from None
 
 
 def _read_summary(path: Path) -> dict[str, Any]:

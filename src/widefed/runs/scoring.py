@@ -2,6 +2,7 @@
 
 import math
 import platform
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,19 +20,20 @@ from widefed.runs.tables import HELD_OUT_SCORES
 from widefed.version import __version__
 
 
-def _score(experiment: Experiment, engine: Engine, model: ModelState, data: Examples) -> Scores:
+def score(experiment: Experiment, engine: Engine, model: ModelState, data: Examples) -> Scores:
     seed_globals(experiment.learner.device, experiment.settings.seed, Purpose.EVALUATION)
-    return engine.evaluator.score(model, data)
+    scores = engine.evaluator.score(model, data)
+    return replace(scores, loss_sums=scores.loss_sums * experiment.loss_unit)
 
 
 def held_out_scores(experiment: Experiment, engine: Engine, model: ModelState) -> dict[str, float]:
     scores = dict.fromkeys(HELD_OUT_SCORES, math.nan)
     for name, data in (
-        ("test", experiment.federation.source.test),
+        ("test", experiment.federation.test),
         ("validation", experiment.federation.validation),
     ):
         if data is not None:
-            scores[f"{name}_loss"], scores[f"{name}_accuracy"] = _score(
+            scores[f"{name}_loss"], scores[f"{name}_accuracy"] = score(
                 experiment, engine, model, data.pooled()
             ).pooled()
     return scores
@@ -40,10 +42,14 @@ def held_out_scores(experiment: Experiment, engine: Engine, model: ModelState) -
 def clients_table(experiment: Experiment, engine: Engine, model: ModelState) -> pd.DataFrame:
     federation = experiment.federation
     table = pd.DataFrame({"client": federation.names})
-    for prefix, data in (("", federation.train), ("validation_", federation.validation)):
+    for prefix, data in (
+        ("", federation.train),
+        ("validation_", federation.validation),
+        ("test_", federation.own_test),
+    ):
         if data is not None:
             table[f"{prefix}examples"] = data.sizes
-            table[f"{prefix}loss"], table[f"{prefix}accuracy"] = _score(
+            table[f"{prefix}loss"], table[f"{prefix}accuracy"] = score(
                 experiment, engine, model, data
             ).by_holder()
     return table
@@ -88,6 +94,7 @@ def summarise(
         "examples": len(federation.train),
         "input_shape": list(federation.train.inputs.shape[1:]),
         "outputs": federation.source.outputs,
+        "data_notes": list(federation.source.notes),
         "rejected_updates": int(metrics["rejected"].sum()),
         "empty_rounds": int((metrics["accepted"] == 0).sum()),
         "train_seconds": float(metrics["train_seconds"].sum()),

@@ -3,11 +3,14 @@
 It loads without PyTorch, so parts stay as they were written until `recipe` builds them.
 """
 
+import csv
+import io
 import math
 import numbers
 import re
 from collections.abc import Mapping
 from fractions import Fraction
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
@@ -52,6 +55,31 @@ def _per_round(value: object) -> int | str:
     return count
 
 
+def _name(value: object) -> str:
+    """A column may be named by a number."""
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError("should be a name")
+    return str(value)
+
+
+def _names(value: object) -> str:
+    """As one line of CSV, so that a name may hold a comma."""
+    if isinstance(value, str):
+        return value
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(value if isinstance(value, list | tuple) else [value])
+    return line.getvalue()
+
+
+Name = Annotated[str, PlainValidator(_name)]
+Names = Annotated[str, PlainValidator(_names)]
+
+
+def short_name(setting: str) -> str:
+    """A path without its folders."""
+    return PurePath(setting).name
+
+
 def cohort_size(per_round: int | str, clients: int) -> int:
     """A share C of K clients is max(⌊CK⌋, 1)."""
     if per_round == "all":
@@ -72,25 +100,79 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    data: str = _setting("Data", "digits", "digits, mnist or fashion-mnist.")
-    test: Literal["<python>"] | None = None
+    data: str = _setting(
+        "Data",
+        "digits",
+        "digits, mnist, fashion-mnist, or a path: a table (CSV, TSV, Parquet, xlsx), a folder with one for "
+        "each client, .npz, IDX files, a folder of images, or LEAF's JSON.",
+    )
+    test: str | None = _setting("Data", None, "A test set, in the format of data.")
+    test_share: BelowOne | None = _setting(
+        "Data",
+        None,
+        "Share of each client's rows held out to test on (default 0.2 for files without a test set).",
+    )
+    validation: BelowOne = _setting(
+        "Data", 0.0, "Share of each client's other rows held out for choosing settings."
+    )
     partition: Any = _setting(
         "Data",
         None,
-        "How rows are dealt to clients: iid (default), shards:per_client=2, dirichlet:alpha=0.5 "
-        "or unbalanced:ratio=100.",
+        "How rows are dealt to clients: iid (default), shards:per_client=2, labels:per_client=2, "
+        "dirichlet:alpha=0.5, unbalanced:ratio=100, features:strength=1, or a run's partition.csv.",
     )
     clients: Count | None = _setting("Data", None, "How many clients to make (default 10).")
-    validation: BelowOne = _setting(
-        "Data", 0.0, "Share of each client's rows held out for choosing settings."
+    partition_seed: Whole | None = _setting(
+        "Data", None, "Fixes the partition while seed varies (default: seed)."
     )
 
-    model: str = _setting("Model", "mlp1", "linear, mlp1, mlp2, cnn1, cnn2, resnet1 or resnet2.")
-    loss: str | None = None
+    target: Name | None = _setting("Files", None, "The column to predict.")
+    client_column: Name | None = _setting("Files", None, "The column that names each row's client.")
+    task: Literal["classification", "regression"] | None = _setting(
+        "Files", None, "classification or regression (default: inferred from the target)."
+    )
+    drop: Names | None = _setting("Files", None, "Columns to leave out, as in a,b.")
+    categorical: Names | None = _setting(
+        "Files", None, "Columns whose values are categories, even if numbers."
+    )
+    numeric: Names | None = _setting(
+        "Files", None, "Columns to keep as numbers, even if they look like identifiers."
+    )
+    missing: Names | None = _setting(
+        "Files", None, "What else means no value, beside empty, NA and ?, as in -999,n.d."
+    )
+    decimal: Literal["point", "comma"] | None = _setting(
+        "Files", None, "point or comma, where a file leaves it open."
+    )
+    dates: Literal["day-first", "month-first"] | None = _setting(
+        "Files", None, "day-first or month-first, where a file leaves it open."
+    )
+    letter_case: Literal["ignore", "keep"] | None = _setting(
+        "Files", None, "ignore or keep, where values differ only as Yes and yes do."
+    )
+    encoding: str | None = _setting("Files", None, "Of a CSV or TSV file, such as cp1252 (default utf-8).")
+    sheet: Name | None = _setting("Files", None, "Of a workbook (default: the one that has the target).")
+    scale: Literal["standard", "none"] | None = _setting(
+        "Files", None, "standard (default) scales numbers by the training rows; none leaves them as they are."
+    )
+    image_size: Annotated[Count, Field(le=4096)] | None = _setting(
+        "Files", None, "The side that images are resized to (default: their own up to 64, else 64)."
+    )
+
+    model: str = _setting(
+        "Model",
+        "mlp1",
+        "linear, mlp1, mlp2, cnn1, cnn2, resnet1, resnet2, or your own: file.py:name or package.module:name.",
+    )
+    loss: str | None = _setting(
+        "Model", None, "cross-entropy, mse, or your own, named as a model is (default: by task)."
+    )
 
     rounds: Count = _setting("Server", 50, "Rounds of communication.")
     per_round: Annotated[int | str, PlainValidator(_per_round)] | None = _setting(
-        "Server", None, "Clients a round: a count, a share such as 10%, or all (default: all, up to 10)."
+        "Server",
+        None,
+        "Clients a round: a count, a share such as 10%, or all (default: all, up to 10; 100 for a table).",
     )
     algorithm: Any = _setting("Server", "fedavg", "fedavg or fedsgd.")
     server_lr: NonNegative = _setting("Server", 1.0, "What the averaged update is multiplied by.")
@@ -99,14 +181,20 @@ class Settings(BaseModel):
     )
     eval_every: Count = _setting("Server", 1, "Rounds between evaluations. The last is always evaluated.")
 
-    local_epochs: Count | None = _setting("Clients", None, "Passes over its data in a round (default 1).")
-    local_steps: Count | None = _setting("Clients", None, "Steps in a round, in place of epochs.")
+    local_epochs: Count | None = _setting(
+        "Clients", None, "Passes over its data in a round (default 1, except for a table)."
+    )
+    local_steps: Count | None = _setting(
+        "Clients", None, "Steps in a round, in place of epochs (default for a table: by its rows)."
+    )
     batch_size: Annotated[int | str, PlainValidator(_batch_size)] | None = _setting(
-        "Clients", None, "A count, or full (default 10; full for fedsgd)."
+        "Clients", None, "A count, or full (default 10; 32 for a table; full for fedsgd)."
     )
     optimizer: Any = _setting("Clients", "sgd", "sgd, sgd:momentum=0.9 or adam.")
     lr: NonNegative | None = _setting(
-        "Clients", None, "Learning rate (default 0.05 × (1 − momentum); 0.001 for adam)."
+        "Clients",
+        None,
+        "Learning rate (default 0.05 × (1 − momentum); 0.001 for adam; for a table, by its task).",
     )
     lr_schedule: Any = _setting(
         "Clients",
@@ -115,7 +203,9 @@ class Settings(BaseModel):
     )
     weight_decay: NonNegative = _setting("Clients", 0.0, "L2 penalty, as torch.optim applies it.")
 
-    seed: Whole = _setting("Engine", 0, "Decides the partition, first weights, cohorts and batches.")
+    seed: Whole = _setting(
+        "Engine", 0, "Decides the partition, held-out rows, first weights, cohorts and batches."
+    )
     device: Literal["auto", "cpu", "cuda"] = _setting("Engine", "auto", "auto, cpu or cuda.")
     dtype: Literal["float32", "float64"] | None = _setting("Engine", None, "float32 (default) or float64.")
     executor: Literal["auto", "reference"] = _setting(

@@ -2,8 +2,10 @@
 
 import io
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,8 +22,8 @@ METRICS_COLUMNS = (
 HELD_OUT_SCORES = ("test_loss", "test_accuracy", "validation_loss", "validation_accuracy")
 TEXT_COLUMNS = ("client", "label")
 REMEDY = "Resuming the run writes it again."
-# A spreadsheet would run a cell that starts with one of these. An apostrophe in front keeps it text.
-_NEEDS_APOSTROPHE = r"^(?=[=+\-@\t\r'])"
+# A spreadsheet would run a cell that starts with one of these, unless it is a plain number.
+_RUNS_AS_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z) *[=+\-@\t\r\n']")
 
 
 def metrics_frame(rows: Sequence[Row]) -> pd.DataFrame:
@@ -37,13 +39,18 @@ def metrics_line(row: Row) -> str:
 
 
 def to_csv(frame: pd.DataFrame) -> str:
-    texts = {
-        column: frame[column].str.replace(_NEEDS_APOSTROPHE, "'", regex=True)
-        for column in TEXT_COLUMNS
-        if column in frame
-    }
+    """An apostrophe in front keeps text from being run as a formula."""
+    guarded = frame.rename(columns=_as_text)
+    texts = guarded.select_dtypes(["object", "str"]).columns
+    for column in texts:
+        if any(_as_text(cell) is not cell for cell in guarded[column].unique()):
+            guarded[column] = guarded[column].map(_as_text)
     # With CRLF as the terminator, the writer quotes a name that holds either character.
-    return frame.assign(**texts).to_csv(index=False, lineterminator="\r\n" if texts else "\n")
+    return guarded.to_csv(index=False, lineterminator="\r\n" if len(texts) else "\n")
+
+
+def _as_text(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and _RUNS_AS_FORMULA.match(cell) else cell
 
 
 def read_csv(path: Path, required: Sequence[str], growing: bool = False) -> pd.DataFrame:
@@ -60,14 +67,14 @@ def read_csv(path: Path, required: Sequence[str], growing: bool = False) -> pd.D
         for column in frame.columns:  # A column that a reader added is left as it is.
             if column in TEXT_COLUMNS:
                 frame[column] = frame[column].fillna("").str.removeprefix("'")
-            elif column in required or column.removeprefix("validation_") in required:
+            elif column in required or column.removeprefix("validation_").removeprefix("test_") in required:
                 frame[column] = pd.to_numeric(frame[column]).astype("float64")
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {REMEDY}") from None
     for column in required:
         if column not in frame:
             raise InputError(f"{path} has no column {column!r}. {REMEDY}")
-    for column in frame.columns.intersection([*COUNTS, "examples", "validation_examples"]):
+    for column in frame.columns.intersection([*COUNTS, "examples", "validation_examples", "test_examples"]):
         if (frame[column] % 1 != 0).any():
             raise InputError(f"{path} is damaged: column {column!r} should hold whole numbers. {REMEDY}")
         frame[column] = frame[column].astype("int64")

@@ -47,6 +47,10 @@ class Training:
         return self._reached[0]
 
     @property
+    def model(self) -> ModelState:
+        return self._reached[1]
+
+    @property
     def rounds_left(self) -> int:
         return 0 if self.failure else self._experiment.settings.rounds - self.rounds_done
 
@@ -129,6 +133,7 @@ class Training:
             labels=self._labels,
             model=experiment.learner.export(model),
             folder=self._journal.folder if self._journal else None,
+            preprocessing=experiment.federation.source.preprocessing,
         )
         if self._journal:
             self._journal.finish(result)

@@ -94,7 +94,7 @@ def _read_values(key: str, values: object) -> list[Any]:
     if setting not in Settings.model_fields:
         raise unknown("setting", setting, Settings.model_fields)
     if setting == "test":
-        raise InputError("test is an object, so it cannot be varied.")
+        raise InputError("test cannot be varied: the runs of a sweep are scored alike.")
     if parameter and setting not in PART_SETTINGS:
         raise InputError(f"{setting} has no parameters, so {key} cannot be varied.")
     if hasattr(values, "tolist"):

@@ -12,7 +12,8 @@ from widefed.engine.learner import named_tensors
 from widefed.errors import InputError
 from widefed.runs import folder as files
 from widefed.runs.checkpoint import read_checkpoint
-from widefed.runs.experiment import SHAPE_SETTINGS, Experiment, engine_for, find_device, prepare, repeatable
+from widefed.runs.experiment import Experiment, engine_for, find_device, prepare, repeatable, stack_key
+from widefed.runs.file_data import from_files
 from widefed.runs.loop import train_together
 from widefed.runs.observer import Observer
 from widefed.runs.result import Result
@@ -21,6 +22,7 @@ from widefed.runs.training import Training
 from widefed.studies.grid import Grid
 from widefed.studies.sweep_folder import run_folder
 from widefed.studies.sweep_stock import Stock, take_stock
+from widefed.studies.tally import Tally
 
 # Each run of a stack keeps a lock file open, and a few copies of its model.
 MOST_RUNS_TOGETHER = 128
@@ -38,7 +40,7 @@ class Sweep:
     ) -> None:
         self._objects, self._points = objects, grid.points()
         self._settings = [grid.settings_at(point) for point in self._points]
-        self._progress = _Progress(observer)
+        self._progress = Tally(observer)
         self._sources = Sources(objects, observer)
         self._resuming = resuming
         self._ended: dict[int, Result] = {}
@@ -95,8 +97,10 @@ class Sweep:
             size = sum(tensor.nbytes for tensor in named_tensors(experiment.learner.template).values())
             kept_bytes += size
             memory.require(kept_bytes, device, f"keeping {position + 1:,} runs' models", "Split the sweep.")
-            fitting = int(MEMORY_SHARE * memory.total(device)) // (SERVER_COPIES * size)
-            stacks = alike[tuple(getattr(experiment.settings, key) for key in SHAPE_SETTINGS)]
+            # Data from files are encoded for each split, and a stack holds those twice.
+            own_data = from_files(settings, self._objects) * 2 * experiment.federation.train.inputs.nbytes
+            fitting = int(MEMORY_SHARE * memory.total(device)) // (SERVER_COPIES * size + own_data)
+            stacks = alike[stack_key(experiment)]
             if len(stacks[-1]) >= max(1, min(MOST_RUNS_TOGETHER, fitting)):
                 stacks.append([])
             stacks[-1].append(position)
@@ -136,31 +140,3 @@ class Sweep:
             results = train_together(trainings, engine, self._progress)
         self._progress.skip(sum(result.settings["rounds"] - len(result.metrics) for result in results))
         return results
-
-
-class _Progress(Observer):
-    """Shows all the runs' rounds as one count. The runs' mishaps go into the tables instead."""
-
-    def __init__(self, observer: Observer) -> None:
-        self.done = 0
-        self._observer = observer
-        self._noted: set[str] = set()
-
-    def begin(self, description: str, rounds: int) -> None:
-        self._observer.started(description, self.done, rounds)
-
-    def skip(self, rounds: int) -> None:
-        if rounds:
-            self.done += rounds
-            self._observer.round_done({"round": self.done})
-
-    def round_done(self, metrics: Mapping[str, float]) -> None:
-        self.skip(1)
-
-    def mishap(self, message: str) -> None:
-        pass
-
-    def note(self, message: str) -> None:
-        if message not in self._noted:
-            self._noted.add(message)
-            self._observer.note(message)

@@ -21,9 +21,8 @@ def run_folder(folder: Path, position: int) -> Path:
     return folder / "runs" / f"{position + 1:03}"
 
 
-def read_sweep_file(path: Path) -> tuple[dict[str, Any], dict[str, Any], Any]:
+def split_plan(values: dict[str, Any], path: object) -> tuple[dict[str, Any], dict[str, Any], Any]:
     """A settings file's base settings, [vary] table and target accuracy."""
-    values = read_toml(path)
     vary, target = values.pop("vary", {}), values.pop("target_accuracy", None)
     if not isinstance(vary, dict):
         raise InputError(f"In {path}, vary must be a table, as in [vary] followed by lr = [0.01, 0.1].")
@@ -60,7 +59,7 @@ def plan_to_resume(folder: Path, changes: Mapping[str, Any]) -> tuple[Grid, floa
     """The recorded plan, with `changes` and any permitted edits of config.toml."""
     grid, target = read_plan(folder)
     if (folder / files.CONFIG).exists():
-        base, vary, target = read_sweep_file(folder / files.CONFIG)
+        base, vary, target = split_plan(read_toml(folder / files.CONFIG), folder / files.CONFIG)
         edited = Grid.read(base, vary)
         fixed = [
             {key: value for key, value in each.base.items() if key not in ADJUSTABLE}

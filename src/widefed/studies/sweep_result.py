@@ -16,7 +16,10 @@ from widefed.runs.tables import HELD_OUT_SCORES
 from widefed.studies.grid import Grid
 
 # These decide what the validation rows are or how they are scored, so no best is chosen across them.
-PROBLEM_SETTINGS = ("data", "partition", "clients", "validation", "loss")
+PROBLEM_SETTINGS = (
+    *("data", "partition", "partition_seed", "clients", "validation", "loss"),
+    *("test_share", "target", "client_column", "task", "missing"),
+)
 DEPENDENT_DEFAULTS = ("lr", "batch_size")
 TARGET_SHARE = 0.97
 SCORES = (*HELD_OUT_SCORES, "train_loss")
@@ -60,6 +63,11 @@ def conclude(
     target = read_target(target) or _usual_target(results)
     points = grid.points()
     resolved = [read_recipe(settings).resolve(settings) for settings in map(grid.settings_at, points)]
+    if all(results):  # A table has defaults of its own, which only its runs know.
+        resolved = [
+            each.changed(**{key: result.settings[key] for key in DEPENDENT_DEFAULTS})
+            for each, result in zip(resolved, filter(None, results), strict=True)
+        ]
     # A default can follow a varied setting. It is shown, lest its effect be put down to that setting.
     implied = [
         key

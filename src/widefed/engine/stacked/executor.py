@@ -1,12 +1,12 @@
 """Training the cohorts of one run or many as one stack, a chunk of clients at a time."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 
-from widefed.data.federation import Indices
+from widefed.data.federation import Examples, Indices
 from widefed.engine.stacked.stack import Stack
 from widefed.engine.work import Assignment, LocalWork, Trained
 from widefed.randomness import Purpose, seed_globals
@@ -19,8 +19,11 @@ class StackedExecutor:
     client outside it is frozen whole. Nothing is padded or masked.
     """
 
-    def __init__(self, stack: Stack, work: LocalWork) -> None:
-        self._stack, self._work = stack, work
+    def __init__(
+        self, stack: Stack, work: LocalWork, held_by: Callable[[Examples, int], Indices] = Examples.held_by
+    ) -> None:
+        """`held_by` gives a client's rows as the stack's pool numbers them."""
+        self._stack, self._work, self._held_by = stack, work, held_by
 
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Trained]:
         runs = np.repeat(np.arange(len(assignments)), [len(each.cohort) for each in assignments])
@@ -40,7 +43,7 @@ class StackedExecutor:
         seed_globals(self._stack.device, first.seed, Purpose.LAYERS, first.round_number, clients[0])
         self._stack.start(assignments)
         plans = [
-            self._work.batches(run.data.held_by(client), run.seed, run.round_number, client)
+            self._work.batches(self._held_by(run.data, client), run.seed, run.round_number, client)
             for run, client in zip(assignments, clients, strict=True)
         ]
         for blocks in zip(*plans, strict=True):

@@ -1,5 +1,6 @@
 """What a forward pass can do in Python, which a graph of its operations would silently leave out."""
 
+import hashlib
 import inspect
 import logging
 import random
@@ -9,6 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, fx, nn
 
 from widefed.engine.internals import storages_in
@@ -47,6 +49,20 @@ class PythonState:
             raise Unsupported("the model keeps state or draws random numbers in Python, outside PyTorch")
         if now._state != self._state:
             raise Unsupported("the model replaces its own parameters' data in the forward pass")
+
+
+def constants_digest(learner: Learner) -> bytes:
+    """It changes with anything in the model that is neither trained nor a buffer."""
+    frozen = [parameter for parameter in learner.template.parameters() if not parameter.requires_grad]
+    digest = hashlib.sha256()
+    for leaf in (*frozen, *_leaves(learner.template, set())):
+        values = (
+            leaf.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy()
+            if isinstance(leaf, Tensor)
+            else leaf
+        )
+        digest.update(values.tobytes() if isinstance(values, np.ndarray) else repr(values).encode())
+    return digest.digest()
 
 
 def _leaves(value: Any, seen: set[int]) -> Iterator[Any]:

@@ -1,0 +1,111 @@
+"""Reading a large table, and how well the defaults do on ordinary ones.
+
+python benchmarks/tables.py [reading defaults]
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn import datasets, linear_model, metrics, neural_network
+
+import widefed
+from widefed.runs.observer import Observer
+from widefed.runs.settings import read_settings
+from widefed.runs.sources import Sources
+
+ROWS = 1_000_000
+
+
+def large_table():
+    """A client, a target, 38 numbers (a quarter with gaps), 8 categories, a boolean and a date."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(50, 20, (ROWS, 38)).round(4)).add_prefix("x")
+    frame.iloc[::10, ::4] = np.nan
+    for number in range(8):
+        frame[f"kind{number}"] = rng.choice(["red", "green", "blue", "other"], ROWS)
+    days = pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(0, 2000, ROWS), "D")
+    return frame.assign(flag=frame["x1"] > 50, day=days, site=rng.integers(0, 20, ROWS), y=frame["x2"] > 55)
+
+
+def timed(work, *arguments, **options):
+    began = time.perf_counter()
+    work(*arguments, **options)
+    return time.perf_counter() - began
+
+
+def reading():
+    frame = large_table()
+    print(
+        "| A million rows, 50 columns | widefed (s) | pandas, reading alone (s) | Ratio |\n"
+        + "| --- " * 4
+        + "|"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for name, suffix, options in (
+            ("CSV", "csv", {}),
+            ("CSV with semicolons and decimal commas", "csv", {"sep": ";", "decimal": ","}),
+            ("Parquet", "parquet", {}),
+        ):
+            path = Path(folder) / f"table.{suffix}"
+            getattr(frame, f"to_{suffix}")(path, index=False, **options)
+            settings = read_settings({"data": str(path), "target": "y", "client_column": "site"})
+            ours = timed(Sources({}, Observer()).federate, settings, torch.device("cpu"), torch.float32)
+            theirs = timed(getattr(pd, f"read_{suffix}"), path, **options)
+            print(f"| {name} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.1f}× |", flush=True)
+
+
+def ordinary_tables():
+    rng = np.random.default_rng(0)
+    for name in ("iris", "wine", "breast_cancer", "digits", "diabetes"):
+        yield name.replace("_", " "), *getattr(datasets, f"load_{name}")(return_X_y=True)
+    yield "two moons", *datasets.make_moons(2000, noise=0.2, random_state=0)
+    yield "Friedman 1", *datasets.make_friedman1(5000, noise=1, random_state=0)
+    yield (
+        "five classes",
+        *datasets.make_classification(50_000, 30, n_informative=12, n_classes=5, random_state=0),
+    )
+    skewed = rng.lognormal(0, 1, (3000, 1)) * rng.lognormal(0, 0.3, (3000, 40))
+    yield "skewed, correlated", skewed, 1e4 * (np.log(skewed[:, 0]) + rng.normal(0, 0.2, 3000))
+
+
+def defaults():
+    print("| Table | Rows × columns | Score | widefed | Linear | MLP |\n" + "| --- " * 6 + "|")
+    for name, inputs, targets in ordinary_tables():
+        frame, scores = pd.DataFrame(inputs).assign(y=targets), []
+        for seed in range(3):
+            test = frame.sample(frac=0.2, random_state=seed)
+            train = frame.drop(index=test.index)
+            result = widefed.run(data=train, test=test, target="y", clients=5, seed=seed, progress=False)
+            standard = ((frame - train.mean()) / train.std().replace(0, 1)).clip(-10, 10)
+            if classifies := result.settings["task"] == "classification":
+                rivals = linear_model.LogisticRegression(max_iter=1000), neural_network.MLPClassifier
+                ours, score, answers = result.summary["test_accuracy"], metrics.accuracy_score, frame["y"]
+            else:
+                rivals = linear_model.Ridge(), neural_network.MLPRegressor
+                ours = 1 - result.summary["test_loss"] / test["y"].var(ddof=0)
+                score, answers = metrics.r2_score, standard["y"]
+            x = standard.drop(columns="y")
+            network = rivals[1](
+                hidden_layer_sizes=(200,),
+                early_stopping=len(train) > 1000,
+                n_iter_no_change=30,
+                max_iter=500,
+                random_state=seed,
+            )
+            fitted = [each.fit(x.loc[train.index], answers[train.index]) for each in (rivals[0], network)]
+            scores.append(
+                [ours, *(score(answers[test.index], each.predict(x.loc[test.index])) for each in fitted)]
+            )
+        cells = [name, "{:,} × {}".format(*inputs.shape), "accuracy" if classifies else "R²"]
+        print("|", " | ".join([*cells, *(f"{each:.3f}" for each in np.mean(scores, 0))]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ["reading", "defaults"]:
+        {"reading": reading, "defaults": defaults}[part]()
+        print()

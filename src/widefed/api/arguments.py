@@ -1,0 +1,77 @@
+"""The arguments that the public functions share."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from widefed.errors import InputError
+from widefed.progress import ProgressDisplay
+from widefed.runs import folder as files
+from widefed.runs.config import read_toml
+from widefed.runs.locations import anchor, anchored
+from widefed.runs.observer import Observer
+from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS
+
+PathLike = str | os.PathLike[str]
+
+
+def split_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings as a file could hold them, and those of them that are Python objects."""
+    given = {key: settings.get(key) for key in OBJECT_SETTINGS}
+    objects = {key: value for key, value in given.items() if not isinstance(value, str | os.PathLike | None)}
+    return anchored({**settings, **dict.fromkeys(objects, FROM_PYTHON)}), objects
+
+
+def settings_file(config: object) -> dict[str, Any]:
+    """A TOML file's keys, if there is one, with its paths made absolute."""
+    if config is None:
+        return {}
+    if not isinstance(config, str | os.PathLike):
+        raise InputError("Settings are given as keywords, as in widefed.run(model=net, data=clients).")
+    path = Path(config).expanduser()
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".npz") or path.is_dir():
+        raise InputError(
+            f"The first argument is a TOML file of settings. To train on {path}, give it as data."
+        )
+    values = anchored(read_toml(path), path.parent)
+    return values | ({"vary": anchored_grid(values["vary"], path.parent)} if "vary" in values else {})
+
+
+def anchored_grid(vary: Any, home: Path | None = None) -> Any:
+    if not isinstance(vary, Mapping):
+        return vary
+    return {
+        key: [anchor(key, value, home) for value in values] if isinstance(values, list | tuple) else values
+        for key, values in vary.items()
+    }
+
+
+def unused_folder(out: PathLike | None) -> Path | None:
+    folder = None if out is None else Path(out).expanduser()
+    if folder:
+        files.require_unused(folder)
+    return folder
+
+
+@contextmanager
+def claiming(folder: Path | None) -> Iterator[None]:
+    """Hold a new folder's lock. Another process may have taken the folder since it was first checked."""
+    if folder is None:
+        yield
+        return
+    with files.sole_writer(folder):
+        files.require_unused(folder)
+        yield
+
+
+@contextmanager
+def watching(progress: bool | Observer) -> Iterator[Observer]:
+    if isinstance(progress, Observer):
+        yield progress
+    elif progress:
+        with ProgressDisplay(log=False) as display:
+            yield display
+    else:
+        yield Observer()

@@ -1,0 +1,114 @@
+"""Using what was trained."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from torch import nn
+
+from widefed.api.arguments import PathLike, watching
+from widefed.data.reading import Reading
+from widefed.errors import InputError
+from widefed.models.builtin import MODELS
+from widefed.runs import folder as files
+from widefed.runs.locations import anchor, require_code_outside
+from widefed.runs.observer import Observer
+from widefed.runs.result import Result, read_result
+from widefed.runs.settings import FROM_PYTHON, read_settings
+from widefed.runs.trained import with_model
+from widefed.studies.compare.result import CompareResult, read_comparison
+from widefed.studies.sweep_folder import read_sweep, run_folder
+from widefed.studies.sweep_result import SweepResult
+
+# How a new file is written, which need not be how the training file was.
+FILE_SETTINGS = ("encoding", "sheet", "decimal", "dates", "missing")
+
+
+def load(folder: PathLike, *, model: nn.Module | str | None = None) -> Result | SweepResult | CompareResult:
+    """Read the folder of a run, a sweep or a comparison. No code that it names is run.
+
+    A built-in model comes back trained, on the CPU. For a model of your own, pass one, or its
+    `file.py:name`, to get a trained copy; without it `result.model` is None, as it is for an unfinished run.
+    """
+    folder, model = Path(folder).expanduser(), anchor("model", model)
+    if files.holds_a_comparison(folder):
+        comparison = read_comparison(folder)
+        return replace(comparison, results=[with_model(result, model) for result in comparison.results])
+    if files.holds_a_sweep(folder):
+        sweep = read_sweep(folder)
+        return replace(sweep, results=[result and with_model(result, model) for result in sweep.results])
+    return with_model(read_result(folder), model)
+
+
+def predict(
+    trained: PathLike | Result | CompareResult,
+    data: Any,
+    *,
+    out: PathLike | None = None,
+    model: nn.Module | str | None = None,
+    progress: bool | Observer = True,
+    **settings: Any,
+) -> pd.DataFrame:
+    """Apply a run's preprocessing and model to new examples.
+
+    Args:
+        trained: A run's result or folder. Of a comparison, the first seed's federated model is used.
+        data: A file or folder in the format of the training data, a DataFrame, or an array.
+        out: A CSV file to write the answers to.
+        model: As for `load`. A run that named its model as `file.py:name` imports that by default.
+        progress: As for `run`.
+        **settings: `encoding`, `sheet`, `decimal`, `dates` and `missing`, for this file.
+
+    Returns:
+        A row for each example, with its identifiers, `prediction` and `probability_<class>`.
+    """
+    from widefed.runs import prediction  # Its readers are slow to import.
+
+    if strays := settings.keys() - set(FILE_SETTINGS):
+        raise InputError(f"predict takes the settings {', '.join(FILE_SETTINGS)}, not {min(strays)}.")
+    checked = read_settings(settings)
+    reading = Reading(**{name: getattr(checked, name) for name in FILE_SETTINGS})
+    source = Path(data).expanduser() if isinstance(data, str | os.PathLike) else data
+    path = None if out is None else Path(out).expanduser()
+    if path:
+        prediction.require_replaceable(path)
+        if isinstance(source, Path) and path.resolve() == source.resolve():
+            raise InputError(f"out is the file to predict from, {path}. Choose another name.")
+    with watching(progress) as observer:
+        table = prediction.predictions(_ready(trained, model, observer), source, reading, observer)
+    if path:
+        prediction.write_predictions(table, path)
+    return table
+
+
+def _ready(trained: object, model: nn.Module | str | None, observer: Observer) -> Result:
+    """The run, with its model."""
+    if isinstance(trained, CompareResult):
+        trained = trained.results[0]
+    if isinstance(trained, str | os.PathLike):
+        folder = Path(trained).expanduser()
+        if files.holds_a_sweep(folder):
+            raise InputError(
+                f"{folder} holds a sweep. Name one of its runs, such as {run_folder(folder, 0)}."
+            )
+        trained = read_result(run_folder(folder, 0) if files.holds_a_comparison(folder) else folder)
+    if not isinstance(trained, Result):
+        raise InputError(f"predict needs a run's result or folder, not a {type(trained).__name__}.")
+    if trained.summary["status"] == "unfinished":
+        raise InputError(f"The run in {trained.folder} is unfinished. Resume it first.")
+    if trained.summary["status"] == "diverged":
+        raise InputError(f"There is no model to trust. {trained.summary['failure']}")
+    if trained.model is not None:
+        return trained
+    name = trained.settings["model"]
+    if model is None and name == FROM_PYTHON:
+        raise InputError(
+            "This run's model was a Python object. Give its code as model, such as file.py:name."
+        )
+    if model is None and name not in MODELS:
+        assert trained.folder is not None
+        require_code_outside(trained.folder, {"model": name})
+        observer.inform(f"Importing the model from {name}.")
+    return with_model(trained, name if model is None else anchor("model", model))

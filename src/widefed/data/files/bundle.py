@@ -1,0 +1,49 @@
+"""Examples from files of arrays or images, in the one form that every such reader gives."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widefed.data.records import natural_order
+from widefed.errors import InputError, one_line
+
+
+@dataclass(frozen=True)
+class Bundle:
+    origin: Path
+    inputs: NDArray[Any]
+    targets: NDArray[Any] | None  # A file that is only to be predicted needs none.
+    clients: NDArray[np.str_] | None = None  # For each row.
+    tested: bool = False
+
+    def __post_init__(self) -> None:
+        for role, values in (("targets", self.targets), ("clients", self.clients)):
+            if not self.inputs.ndim or (values is not None and values.shape[:1] != self.inputs.shape[:1]):
+                shape = [] if values is None else list(values.shape)
+                raise InputError(
+                    f"{self.origin} has inputs of shape {list(self.inputs.shape)}, but {role} of {shape}."
+                )
+
+
+def visible(folder: Path) -> list[Path]:
+    """Without what systems and editors leave behind: hidden entries, macOS's archives and Office's locks."""
+    hidden = (".", "__MACOSX", "__pycache__", "~$", "@eaDir")
+    names = (entry.name for entry in folder.iterdir() if not entry.name.startswith(hidden))
+    return [folder / name for name in natural_order(names)]
+
+
+@contextmanager
+def reading_as(kind: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError, RecursionError, BadZipFile, zlib.error) as error:
+        raise InputError(f"Cannot read {path} as {kind} ({one_line(error)}).") from None

@@ -1,0 +1,78 @@
+"""The IDX format of MNIST and its relatives."""
+
+import gzip
+import hashlib
+import math
+import re
+import zlib
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widefed.data.files.bundle import Bundle, reading_as
+from widefed.data.reading import require_size
+from widefed.errors import InputError, one_line
+
+# Well above the largest published file, so that a wrong archive is refused before it fills memory.
+LARGEST_PUBLISHED = 1 << 27
+TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+IMAGES_NAME = re.compile(r"images([-.])idx\d(-ubyte)?(\.gz)?$")
+
+
+def _open(path: Path) -> IO[bytes] | gzip.GzipFile:
+    return gzip.open(path) if path.suffix == ".gz" else path.open("rb")
+
+
+def read_idx(path: Path) -> NDArray[Any]:
+    """Two zero bytes, a type, a number of axes, their sizes as big-endian 32-bit integers, and the values."""
+    with reading_as("IDX", path), _open(path) as file:
+        start = file.read(4)
+        if len(start) < 4 or start[:2] != b"\0\0" or start[2] not in TYPES:
+            raise ValueError("it does not start as IDX files do")
+        kind, shape = (
+            np.dtype(TYPES[start[2]]),
+            np.frombuffer(file.read(4 * start[3]), ">u4", start[3]).tolist(),
+        )
+        size = math.prod(shape) * kind.itemsize
+        require_size(size, path)
+        content = file.read(size + 1)
+        if len(content) != size:
+            raise ValueError(f"its length does not fit its shape, {shape}")
+    return np.frombuffer(content, kind).reshape(shape).astype(kind.newbyteorder("="))
+
+
+def read_published_idx(path: Path, md5: str) -> NDArray[Any]:
+    """A file, gzipped or not, whose decompressed content has a known checksum."""
+    remedy = "Delete it to download it again, or replace it with a sound copy."
+    try:
+        with _open(path) as file:
+            content = file.read(LARGEST_PUBLISHED)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {remedy}") from None
+    if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
+        raise InputError(f"{path} is damaged: its checksum differs from the published file's. {remedy}")
+    shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
+    return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+
+
+def read_idx_images(path: Path, tested: bool = False) -> Bundle:
+    """With the labels from the file of the matching name, if that exists."""
+    images = read_idx(path)
+    if "emnist" in path.name.lower() and images.ndim == 3:  # It stores each image column by column.
+        images = images.transpose(0, 2, 1)
+    labels = _existing(path.with_name(IMAGES_NAME.sub(r"labels\1idx1\2", path.name)))
+    return Bundle(path, images, None if labels is None else read_idx(labels), tested=tested)
+
+
+def read_idx_pair(path: Path) -> list[Bundle]:
+    """Training images, and the test images of the matching name if those exist."""
+    names = [path.name.replace("train", word) for word in ("t10k", "test") if "train" in path.name]
+    tests = [found for name in names if (found := _existing(path.with_name(name)))]
+    return [read_idx_images(path), *(read_idx_images(test, tested=True) for test in tests[:1])]
+
+
+def _existing(path: Path) -> Path | None:
+    plain = path.with_name(path.name.removesuffix(".gz"))
+    return next((each for each in (plain, plain.with_name(plain.name + ".gz")) if each.is_file()), None)

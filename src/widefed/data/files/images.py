@@ -1,0 +1,90 @@
+"""Folders of images: class/image, or client/class/image."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from widefed import memory
+from widefed.data.files.bundle import Bundle, visible
+from widefed.errors import InputError, one_line
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B")
+# Images that are larger, or that differ in size, are resized to this square by default.
+USUAL_SIDE = 64
+DEEPEST = 4
+
+Shape = tuple[int, int, int]
+
+
+def image_files(folder: Path, depth: int = DEEPEST) -> Iterator[Path]:
+    for entry in visible(folder):
+        if entry.is_dir() and depth:
+            yield from image_files(entry, depth - 1)
+        elif entry.suffix.lower() in SUFFIXES:
+            yield entry
+
+
+def read_image_tree(folder: Path, shape: Shape) -> Bundle:
+    files = list(image_files(folder))
+    parts = [file.relative_to(folder).parts for file in files]
+    for file, each in zip(files, parts, strict=True):
+        if len(each) != len(parts[0]) or len(each) not in (2, 3):
+            other = f", as does {files[0]}" if len(parts[0]) in (2, 3) else ""
+            raise InputError(f"{file} should lie in {folder} as class/image or as client/class/image{other}.")
+    clients = np.array([each[0] for each in parts]) if len(parts[0]) == 3 else None
+    return Bundle(folder, read_images(files, shape), np.array([each[-2] for each in parts]), clients)
+
+
+def common_shape(files: list[Path], side: int | None) -> Shape:
+    """Channels, height and width. Only the files' headers are read."""
+    sizes, modes = set(), set()
+    for file in files:
+        with _opened(file) as image:
+            sizes.add(image.size)
+            modes.add(image.mode)
+    width, height = sizes.pop()
+    if side or sizes or max(width, height) > USUAL_SIDE:
+        width = height = side or USUAL_SIDE
+    return 1 if modes <= set(GREY_MODES) else 3, height, width
+
+
+def read_images(files: list[Path], shape: Shape) -> NDArray[np.uint8]:
+    channels, height, width = shape
+    purpose = f"holding {len(files):,} images of {width}×{height}"
+    memory.require(
+        6 * len(files) * channels * height * width, torch.device("cpu"), purpose, "Lower image_size."
+    )
+    pixels = np.empty((len(files), height, width, channels), np.uint8)
+    for row, file in zip(pixels, files, strict=True):
+        with _opened(file) as image:
+            plain = _eight_bits(ImageOps.exif_transpose(image)).convert("L" if channels == 1 else "RGB")
+            row[:] = np.asarray(plain.resize((width, height), Image.Resampling.BILINEAR)).reshape(row.shape)
+    return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would turn most of a 16-bit image white, and show what transparency hides."""
+    if image.mode == "F":
+        raise ValueError("its pixels are real numbers of unknown range; save such images in an .npz")
+    if image.mode.startswith("I"):
+        return Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    try:
+        with Image.open(file, formats=FORMATS) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot read {file} as an image ({one_line(error)}).") from None

@@ -1,0 +1,52 @@
+"""NumPy's .npz archives, whose arrays are known by their usual names."""
+
+import re
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from widefed.data.files.bundle import Bundle, reading_as
+from widefed.data.reading import Reading, require_size
+from widefed.data.records import listed
+from widefed.errors import InputError
+
+INPUTS = ("x", "inputs", "features", "images", "data")
+TARGETS = ("y", "targets", "target", "labels", "label")
+CLIENTS = ("client", "clients")
+
+
+def read_npz(path: Path, reading: Reading) -> list[Bundle]:
+    """A name may have train or test before or after it, as in x_train and test_images."""
+    with reading_as("an .npz archive", path):
+        with zipfile.ZipFile(path) as entries:
+            require_size(sum(entry.file_size for entry in entries.infolist()), path)
+        with np.load(path, allow_pickle=False) as archive:
+            keys = {_role(key): key for key in archive.files}
+
+            def array(names: tuple[str, ...], chosen: str | None, tested: bool) -> np.ndarray | None:
+                options = [_role(chosen)[0]] if chosen else names
+                key = next((keys[name, tested] for name in options if (name, tested) in keys), None)
+                if key is None and chosen and not tested:
+                    raise InputError(f"{path} has no array {chosen!r}. It has {listed(archive.files)}.")
+                return None if key is None else np.asarray(archive[key])
+
+            bundles = []
+            for tested in (False, True):
+                if (inputs := array(INPUTS, None, tested)) is not None:
+                    clients = array(CLIENTS, reading.client_column, tested)
+                    names = None if clients is None else clients.astype(str).ravel()
+                    bundles.append(
+                        Bundle(path, inputs, array(TARGETS, reading.target, tested), names, tested)
+                    )
+            if not bundles:
+                raise InputError(
+                    f"{path} needs its inputs in an array named x. It has {listed(archive.files)}."
+                )
+    return bundles
+
+
+def _role(key: str) -> tuple[str, bool]:
+    """The name without its split, and whether that is the test set."""
+    name = re.sub(r"^(train|test)_|_(train|test)$", "", key.lower())
+    return name, key.lower() in (f"test_{name}", f"{name}_test")

@@ -1,0 +1,120 @@
+"""A user's files as they were read: every row, before any is held out or anything is fitted."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from widefed.data.federation import Examples, Indices, Source, offsets_of
+from widefed.data.preprocessing import ArrayInputs, TableInputs, Target
+from widefed.errors import InputError
+
+NO_CLIENT = -1
+
+
+class Features(Protocol):
+    """The inputs of every row, in the form in which they were read."""
+
+    def fit(self, rows: Indices, standardise: bool) -> TableInputs | ArrayInputs: ...
+
+    def encode(self, fitted: Any, dtype: torch.dtype) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Targets:
+    name: str
+    values: NDArray[Any]  # Class numbers or reals.
+    classes: list[str] | None
+
+    @property
+    def task(self) -> str:
+        return "regression" if self.values.dtype.kind == "f" else "classification"
+
+    def fit(self, rows: Indices, standardise: bool) -> Target:
+        if self.task == "classification":
+            return Target(name=self.name, labels=True, classes=tuple(self.classes) if self.classes else None)
+        mean, deviation = moments(self.values[rows].ravel(), self.name) if standardise else (0.0, 1.0)
+        return Target(name=self.name, labels=False, mean=mean, deviation=deviation)
+
+    def encode(self, fitted: Target) -> Tensor:
+        return torch.tensor(self.values if fitted.labels else (self.values - fitted.mean) / fitted.deviation)
+
+    def describe(self) -> str:
+        if self.task == "regression":
+            return (
+                f"Task: regression of {self.name!r}, from {self.values.min():.4g} to {self.values.max():.4g}."
+            )
+        classes = f" into {len(self.classes):,} classes: {listed(self.classes)}" if self.classes else ""
+        return f"Task: classification of {self.name!r}{classes}."
+
+
+@dataclass(frozen=True)
+class Records:
+    features: Features
+    targets: Targets
+    tested: NDArray[np.bool_]  # The rows of a test set that was given.
+    clients: list[str] | None  # In their natural order.
+    owners: Indices | None  # For each row, its position in `clients` or NO_CLIENT.
+    notes: list[str]  # What was inferred or left out, in sentences.
+    row_numbers: Indices | None = None  # Each row's place in its table, if some were left out.
+
+    def outline(self) -> Source:
+        """The rows and their clients, without inputs: those depend on which rows end up in training."""
+        pool = Examples.in_order(torch.empty(len(self.tested), 0), torch.tensor(self.targets.values))
+        train, test = (pool.regroup([np.flatnonzero(self.tested == side)]) for side in (False, True))
+        names = own_test = None
+        if self.clients is not None and self.owners is not None:
+            # A client that only the test set names trains nothing. Its rows still count in the whole.
+            training = np.unique(self.owners[train.rows])
+            names = [self.clients[client] for client in training]
+            train, own_test = (_by_owner(split, self.owners, training) for split in (train, test))
+        return Source(train, test or None, names, self.targets.classes, own_test or None, self.row_numbers)
+
+
+def _by_owner(split: Examples, owners: Indices, clients: Indices) -> Examples:
+    rows = split.rows[np.isin(owners[split.rows], clients)]
+    positions = np.searchsorted(clients, owners[rows])
+    sizes = np.bincount(positions, minlength=len(clients))
+    return Examples(
+        split.inputs, split.targets, rows[np.argsort(positions, kind="stable")], offsets_of(sizes)
+    )
+
+
+def moments(values: NDArray[Any], name: str) -> tuple[float, float]:
+    """The mean and deviation, from sums that clients could send: n and Σx, then Σ(x − mean)².
+
+    NaNs are skipped. Values that are all equal get the deviation 1.
+    """
+    known = values[~np.isnan(values)]
+    if not len(known):
+        return 0.0, 1.0
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean, deviation = float(known.mean(dtype=np.float64)), float(known.std(dtype=np.float64))
+    if not np.isfinite(deviation):
+        raise InputError(f"The values of {name!r} are infinite, or too large to be scaled.")
+    return mean, deviation if deviation > 1e-14 * abs(mean) else 1.0
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Site 2 before site 10, whatever order the files or rows came in."""
+
+    def key(name: str) -> tuple[list[Any], str]:
+        pieces = re.split(r"([0-9]{1,18})", name.casefold())
+        return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)], name
+
+    return sorted(names, key=key)
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    everything = list(names)
+    more = f" and {len(everything) - most:,} more" if len(everything) > most else ""
+    return ", ".join(quoted(name) for name in everything[:most]) + more
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:59] + "…")

@@ -1,0 +1,1 @@
+"""Tables as people save them: finding the cells, reading what they hold, and encoding that for a model."""

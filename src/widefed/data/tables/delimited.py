@@ -1,0 +1,144 @@
+"""CSV and TSV. Every cell is kept as text, so that 007 stays 007 until its column's role is known."""
+
+import csv
+import io
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from widefed.data.reading import require_size
+from widefed.data.records import quoted
+from widefed.data.tables.header import ROWS_SEARCHED, find_header
+from widefed.data.tables.table import Origin, Table, flags, require_shape
+from widefed.errors import InputError, one_line
+
+SEPARATORS = ",;\t|"
+# The header lies within this many characters, and no row is longer.
+BLOCK = 1 << 22
+
+
+def read_delimited(path: Path, wanted: Collection[str], encoding: str | None) -> Table:
+    with _explaining(path, encoding):
+        with io.TextIOWrapper(pa.input_stream(path), encoding or "utf-8-sig", newline="") as file:
+            lines = list(itertools.islice(iter(lambda: file.readline(BLOCK), ""), ROWS_SEARCHED))
+        if any("\0" in line for line in lines):
+            raise UnicodeError
+        rows = {separator: _first_rows(lines, separator) for separator in SEPARATORS}
+        headers = {key: find_header([cells for cells, _ in each], wanted) for key, each in rows.items()}
+        separator = max(SEPARATORS, key=lambda key: headers[key][:2])
+        if not headers[separator].width:
+            raise InputError(f"{path} is empty.")
+        names, line = rows[separator][headers[separator].position]
+        require_shape(1, len(names), path)
+        columns, numbers = _read_body(path, encoding, separator, len(names), line)
+    table = Table.of(names, columns, Origin(str(path), semicolons=separator == ";"), numbers)
+    _require_closed_quotes(table, separator)
+    return table
+
+
+@contextmanager
+def _explaining(path: Path, encoding: str | None) -> Iterator[None]:
+    try:
+        yield
+    except LookupError:
+        raise InputError(f"Unknown encoding {encoding!r}. Usual ones are utf-8, cp1252 and utf-16.") from None
+    except (UnicodeError, pa.ArrowException, csv.Error, OSError) as error:
+        if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
+            raise InputError(
+                f"{path} is not {encoding or 'UTF-8'} text. Save it as UTF-8, or set encoding: "
+                "cp1252 for Excel's CSV in Western languages, utf-16 for its Unicode text."
+            ) from None
+        raise InputError(f"Cannot read {path} as a table ({one_line(error)}).") from None
+
+
+def _first_rows(lines: list[str], separator: str) -> list[tuple[list[str], int]]:
+    """Each row's cells, and the line on which it ends."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows = []
+    try:
+        for cells in reader:
+            rows.append((cells, reader.line_num))
+    except csv.Error:  # Under the wrong separator, a wide row is one overlong cell.
+        pass
+    return rows
+
+
+def _read_body(path: Path, encoding: str | None, separator: str, width: int, skipped: int) -> tuple[Any, Any]:
+    """The columns below line `skipped`, and each row's number."""
+    ragged: list[Any] = []
+
+    def set_aside(row: Any) -> str:
+        ragged.append(row)
+        return "skip"
+
+    keys = [str(position) for position in range(width)]
+    batches, mended, size = [], {}, 0
+    with pyarrow.csv.open_csv(
+        path,
+        pyarrow.csv.ReadOptions(
+            use_threads=False,
+            block_size=BLOCK,
+            skip_rows=skipped,
+            column_names=keys,
+            encoding=encoding or "utf8",
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string())),
+    ) as reader:
+        for batch in itertools.chain(reader, [pa.RecordBatch.from_pylist([], reader.schema)]):
+            batches.append(batch)
+            size += batch.nbytes - 8 * width * len(batch)
+            require_size(size, path)
+            require_shape(sum(map(len, batches)), width, path)
+            while ragged:
+                row = ragged.pop(0)
+                mended[row.number] = _mend(row, path, separator, width)
+    body = pa.Table.from_batches(batches)
+    numbers = skipped + 1 + np.arange(len(body) + len(mended))
+    if mended:
+        extra = pa.Table.from_arrays(list(zip(*mended.values(), strict=True)), schema=body.schema)
+        order = np.argsort(np.concatenate([np.setdiff1d(numbers, list(mended)), list(mended)]))
+        body = pa.concat_tables([body, extra]).take(order)
+    return body.columns, numbers
+
+
+def _mend(row: Any, path: Path, separator: str, width: int) -> list[str]:
+    """A row may be blank, end in spare separators, or have spaces before its quotes."""
+    cells = next(
+        csv.reader(io.StringIO(row.text, newline=""), delimiter=separator, skipinitialspace=True), []
+    )
+    if not "".join(cells).strip() or (len(cells) == 1 and row.text.lstrip().startswith("#")):
+        return [""] * width
+    if len(cells) < width or "".join(cells[width:]).strip():
+        raise InputError(
+            f"Row {row.number:,} of {path} has {len(cells):,} cells, and the header has {width:,}: "
+            f"{quoted(row.text)}. Mend or delete that row."
+        )
+    return cells[:width]
+
+
+def _require_closed_quotes(table: Table, separator: str) -> None:
+    """A quote that is never closed would turn the rows after it into one cell, without any other sign."""
+    for name, cells in table.columns.items():
+        broken = np.flatnonzero(flags(pc.match_substring(cells, "\n")))
+        if len(broken):
+            counts = np.asarray(pc.count_substring(cells.take(broken), separator))
+            swallowing = broken[counts >= max(2, len(table.columns) - 1)]
+            lines = [cells[int(row)].as_py().splitlines()[1:] for row in swallowing[:100]]
+            for row, later in zip(swallowing, lines, strict=False):
+                if any(line.count(separator) >= len(table.columns) - 1 for line in later):
+                    raise InputError(
+                        f"In {table.where(row)}, {name!r} opens a quote that takes in the next rows."
+                    )

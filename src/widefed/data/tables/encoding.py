@@ -1,0 +1,107 @@
+"""Fitting a table's scaling and categories on its training rows, and applying them to any rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from widefed import memory
+from widefed.data.federation import Indices
+from widefed.data.preprocessing import MOST_DEVIATIONS, CategoryColumn, NumberColumn, TableInputs
+from widefed.data.reading import Reading
+from widefed.data.records import moments
+from widefed.data.tables.columns import Column
+from widefed.data.tables.table import fold
+from widefed.errors import InputError
+
+MOST_FEATURES = 20_000
+UNSEEN = -1
+
+
+@dataclass(frozen=True)
+class TableFeatures:
+    columns: list[Column]
+    identifiers: list[str]
+    reading: Reading
+
+    def fit(self, rows: Indices, standardise: bool) -> TableInputs:
+        return TableInputs(
+            columns=tuple(_fit(column, rows, standardise) for column in self.columns),
+            standardised=standardise,
+            identifiers=tuple(self.identifiers),
+            missing=self.reading.missing,
+            letter_case=self.reading.letter_case,
+        )
+
+    def encode(self, fitted: TableInputs, dtype: torch.dtype) -> Tensor:
+        rows, width = len(self.columns[0].values), sum(each.width for each in fitted.columns)
+        remedy = "Name columns with many categories in drop."
+        if width > MOST_FEATURES:
+            raise InputError(
+                f"The columns make {width:,} inputs, and the limit is {MOST_FEATURES:,}. {remedy}"
+            )
+        purpose = f"holding {rows:,} rows of {width:,} inputs"
+        memory.require(2 * rows * width * dtype.itemsize, torch.device("cpu"), purpose, remedy)
+        inputs = torch.empty((width, rows), dtype=dtype)
+        blocks = inputs.split([each.width for each in fitted.columns])
+        for column, each, block in zip(self.columns, fitted.columns, blocks, strict=True):
+            if isinstance(each, CategoryColumn):
+                _fill_categories(block.numpy(), category_places(column, each, fitted.letter_case), each)
+            else:
+                _fill_numbers(block.numpy(), column.values, each, fitted.standardised)
+        return inputs.T.contiguous()
+
+
+def _fit(column: Column, rows: Indices, standardise: bool) -> NumberColumn | CategoryColumn:
+    values = column.values[rows]
+    if column.levels is not None:
+        counts = np.bincount(values, minlength=len(column.levels))
+        seen = np.flatnonzero(counts)
+        categories = tuple(column.levels[level] for level in seen)
+        return CategoryColumn(name=column.name, categories=categories, shares=tuple(counts[seen] / len(rows)))
+    assert column.kind in ("number", "boolean", "date")
+    mean, deviation = moments(values, column.name)
+    return NumberColumn(
+        kind=column.kind,
+        name=column.name,
+        mean=mean,
+        deviation=deviation,
+        missing_share=float(np.isnan(values).mean()),
+        convention=column.convention,
+    )
+
+
+def category_places(column: Column, fitted: CategoryColumn, letter_case: str | None) -> Indices:
+    """Each row's position among the fitted categories, or UNSEEN."""
+
+    def key(text: str) -> str | float:
+        try:  # A code is the same in a file that writes 3 and in one that writes 3.0.
+            return float(text) if "." in text or str(int(text)) == text else text
+        except ValueError:
+            return text if letter_case == "keep" else fold(text)
+
+    assert column.levels is not None
+    exact = {text: place for place, text in enumerate(fitted.categories)}
+    loose = {key(text): place for text, place in exact.items()}
+    places = [exact.get(text, loose.get(key(text), UNSEEN)) for text in column.levels]
+    result: Indices = np.array(places, np.int64)[column.values]
+    return result
+
+
+def _fill_categories(block: NDArray[Any], places: Indices, fitted: CategoryColumn) -> None:
+    seen = places != UNSEEN
+    np.multiply(-np.array(fitted.shares, block.dtype)[:, None], seen, out=block)
+    block[places[seen], np.flatnonzero(seen)] += 1
+
+
+def _fill_numbers(block: NDArray[Any], values: NDArray[Any], fitted: NumberColumn, standardise: bool) -> None:
+    absent = np.isnan(values)
+    filled = np.where(absent, fitted.mean, values)
+    with np.errstate(over="ignore"):
+        scaled = ((filled - fitted.mean) / fitted.deviation).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+        block[0] = scaled if standardise else filled
+    if fitted.missing_share:
+        block[1] = absent - fitted.missing_share

@@ -1,0 +1,165 @@
+"""Numbers as people write them. Only a cell such as 1,234 or 1.234 can be read in two ways."""
+
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from widefed.data.reading import Reading, names_in
+from widefed.data.records import quoted
+from widefed.data.tables.table import Cells, Table, flags, is_text
+from widefed.data.tables.words import Quantities, Words
+from widefed.errors import InputError
+
+# For each convention, its decimal mark and the mark between thousands.
+MARKS = {"point": (".", ","), "comma": (",", ".")}
+POINT, COMMA = 1, -1
+CURRENCY = r"(?:\p{Sc}|USD|EUR|GBP|CHF)"
+ROWS_SAMPLED = 500
+
+
+def _pattern(convention: str) -> str:
+    decimal, group = MARKS[convention]
+    grouped = rf"[1-9]\d{{0,2}}(?:[{group} '’]\d{{3}})+|[1-9]\d?(?:[{group}]\d\d)+[{group}]\d{{3}}"
+    return rf"^[+-]?(?:(?:\d+|{grouped})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?$"
+
+
+class NumberReader:
+    """The columns of a table share one reader, because one column can show how another is written."""
+
+    def __init__(self, table: Table, reading: Reading) -> None:
+        self._table, self._reading = table, reading
+
+    def plain(self, name: str) -> Quantities | None:
+        """The column, if it holds only numbers that need no second look. This is the fast way."""
+        cells = self._table.columns[name]
+        convention = self._table_convention if is_text(cells) else "point"
+        if convention is None:
+            return None
+        with suppress(pa.ArrowInvalid):
+            for part in (cells[:ROWS_SAMPLED], cells):  # A failing cast is slow, so a few rows go first.
+                values = self._cast(part, convention)
+            if not np.isinf(values).any():
+                return Quantities(self._without_marked(values), np.zeros(len(values), bool), convention)
+        return None
+
+    def _cast(self, cells: Cells, convention: str) -> NDArray[np.float64]:
+        if is_text(cells):
+            if convention == "comma":
+                cells = pc.replace_substring(pc.replace_substring(cells, ".", "!"), ",", ".")
+            absent = pc.is_in(cells, pa.array(["", "?", "NA"], cells.type))
+            cells = pc.if_else(absent, None, cells) if pc.any(absent).as_py() else cells
+        return np.asarray(cells.cast(pa.float64(), safe=False).fill_null(np.nan))
+
+    def _without_marked(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """A number such as -999 can stand for a missing one, however it is spelled."""
+        markers = _values(pa.array(names_in(self._reading.missing), pa.large_string()), "point")
+        return np.where(np.isin(values, markers), np.nan, values) if len(markers) else values
+
+    def careful(self, name: str, words: Words, remembered: str | None = None) -> Quantities:
+        """`remembered` is the convention that training met, for a file that does not show its own."""
+        texts, factors = _bare(words.texts)
+        by_point, by_comma = (factors * _values(texts, convention) for convention in MARKS)
+        absent = words.missing(self._reading, quantity=True)
+        by_point[absent] = by_comma[absent] = np.nan
+        shown = (np.isnan(by_comma).astype(np.int8) - np.isnan(by_point))[words.codes]
+        if self._reading.decimal:
+            sides = np.full(len(shown), POINT if self._reading.decimal == "point" else COMMA)
+        else:
+            unsure = (by_point != by_comma) & ~np.isnan(by_point + by_comma)
+            sides = self._settle(name, words, shown, unsure[words.codes], remembered)
+        values = np.where(sides == COMMA, by_comma[words.codes], by_point[words.codes])
+        met = {POINT: "point", COMMA: "comma"}.get(_one_sided(sides))
+        return Quantities(self._without_marked(values), np.isnan(values) & ~absent[words.codes], met)
+
+    def _settle(
+        self,
+        name: str,
+        words: Words,
+        shown: NDArray[np.int8],
+        unsure: NDArray[np.bool_],
+        remembered: str | None,
+    ) -> NDArray[np.int8]:
+        """Each row's convention: its own, else its column's in its file, else its file's, else the usual."""
+        table = self._table
+        if not unsure.any():
+            return shown
+        with_point = flags(pc.match_substring(words.texts, "."))[words.codes]
+        semicolons = np.array([origin.semicolons for origin in table.origins])[table.origin_of]
+        clues = (
+            _by_origin(shown, table.origin_of, len(table.origins))[table.origin_of],
+            self._sides_of_origins[table.origin_of],
+            _one_sided(shown),
+            np.where(with_point & ~semicolons, POINT, 0),
+            {"point": POINT, "comma": COMMA, None: 0}[remembered],
+        )
+        sides = shown
+        for clue in clues:
+            sides = np.where(unsure & (sides == 0), clue, sides)
+        if (open_rows := np.flatnonzero(unsure & (sides == 0))).size:
+            raise InputError(
+                f"In {table.where(open_rows[0])}, {name!r} holds {quoted(words.text_at(open_rows[0]))}, "
+                "whose mark could set off decimals or thousands. Set decimal to point or to comma."
+            )
+        return sides
+
+    @cached_property
+    def _sides_of_origins(self) -> NDArray[np.int8]:
+        """For each file, the convention that its first rows show, or 0."""
+        table = self._table
+        starts = np.searchsorted(table.origin_of, table.origin_of)
+        rows = np.flatnonzero(np.arange(len(table)) - starts < ROWS_SAMPLED)
+        shown = [np.zeros(len(rows), np.int8)]
+        for cells in filter(is_text, table.columns.values()):
+            sample = pc.utf8_trim_whitespace(cells.take(rows))
+            point, comma = (flags(pc.match_substring_regex(sample, _pattern(each))) for each in MARKS)
+            shown.append(point.astype(np.int8) - comma)
+        return _by_origin(
+            np.concatenate(shown), np.tile(table.origin_of[rows], len(shown)), len(table.origins)
+        )
+
+    @cached_property
+    def _table_convention(self) -> str | None:
+        if self._reading.decimal:
+            return self._reading.decimal
+        sides, semicolons = (
+            self._sides_of_origins,
+            np.array([each.semicolons for each in self._table.origins]),
+        )
+        if ((sides == POINT) | ((sides == 0) & ~semicolons)).all():
+            return "point"
+        return "comma" if (sides == COMMA).all() else None
+
+
+def _by_origin(shown: NDArray[np.int8], origins: NDArray[np.int64], count: int) -> NDArray[np.int8]:
+    point, comma = (np.bincount(origins[shown == side], minlength=count) > 0 for side in (POINT, COMMA))
+    sides: NDArray[np.int8] = point.astype(np.int8) - comma
+    return sides
+
+
+def _one_sided(shown: NDArray[np.int8]) -> int:
+    return int((shown == POINT).any()) - int((shown == COMMA).any())
+
+
+def _bare(texts: Cells) -> tuple[Cells, NDArray[np.float64]]:
+    """The texts without a percent sign, accountants' brackets or their one currency, and what those mean."""
+    texts = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKC"), r"^'|^=\"(.*)\"$", r"\1")
+    texts = pc.replace_substring_regex(texts, "[−–]", "-")
+    currencies = pc.extract_regex(texts, f"(?P<sign>{CURRENCY})").drop_null().field("sign").unique()
+    if len(currencies) == 1:
+        texts = pc.replace_substring_regex(texts, rf"^([-+(]?) ?{CURRENCY} ?| ?{CURRENCY}(\)?)$", r"\1\2")
+    texts = pc.replace_substring_regex(texts, r"^\((.*)\)$|^([\d., ]+)-$", r"-\1\2")
+    percent = flags(pc.ends_with(texts, "%"))
+    return pc.replace_substring_regex(texts, " ?%$", ""), np.where(percent, 0.01, 1.0)
+
+
+def _values(texts: Cells, convention: str) -> NDArray[np.float64]:
+    """NaN for a text that is no finite number under this convention."""
+    decimal, group = MARKS[convention]
+    digits = pc.replace_substring(pc.replace_substring_regex(texts, f"[{group} '’]", ""), decimal, ".")
+    numbers = pc.if_else(pc.match_substring_regex(texts, _pattern(convention)), digits, None)
+    values = np.asarray(numbers.cast(pa.float64()).fill_null(np.nan))
+    return np.where(np.isinf(values), np.nan, values)

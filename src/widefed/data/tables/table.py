@@ -1,0 +1,165 @@
+"""A table's cells under their columns' names, and where each row came from."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from widefed.data.federation import Indices
+from widefed.data.records import listed
+from widefed.errors import InputError, unknown
+
+MOST_COLUMNS = 5_000
+MOST_CELLS = 500_000_000
+
+Cells = Any  # One of Arrow's arrays: text as it was written, or values that the file gave a type.
+
+
+def tidy(name: object) -> str:
+    """Without stray or invisible spaces, and with each accented letter spelled one way."""
+    text = "" if name is None else unicodedata.normalize("NFC", str(name))
+    return " ".join(text.replace("\ufeff", "").replace("\u200b", "").split())
+
+
+def fold(name: object) -> str:
+    """What two spellings of one name share."""
+    return unicodedata.normalize("NFKC", tidy(name)).casefold()
+
+
+@dataclass(frozen=True)
+class Origin:
+    label: str
+    semicolons: bool = False  # Such a file is likely to have decimal commas.
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: dict[str, Cells]
+    origins: list[Origin]
+    origin_of: Indices  # For each row.
+    line_of: Indices  # For each row, its number as a spreadsheet shows it.
+
+    @classmethod
+    def of(cls, names: Sequence[object], columns: Sequence[Cells], origin: Origin, lines: Indices) -> Self:
+        """One file's table, without its empty rows, its repeated headers and its empty unnamed columns."""
+        named: dict[str, Cells] = {}
+        for position, (name, cells) in enumerate(zip(map(tidy, names), columns, strict=True), 1):
+            if name in named:
+                raise InputError(f"{origin.label} has two columns named {name!r}. Rename one.")
+            if name or not _blank(cells).all():
+                named[name or f"column {position}"] = cells
+        table = cls(named, [origin], np.zeros(len(lines), np.int64), lines)
+        empty, headers = np.arange(len(lines)), np.arange(len(lines))
+        for name, cells in named.items():
+            empty = empty[_blank(cells.take(empty))] if len(empty) else empty
+            if len(headers) and name in map(tidy, names):
+                headers = headers[_equal(cells.take(headers), name)]
+        return table.without(np.union1d(empty, headers) if len(named) > 1 else empty)
+
+    def __len__(self) -> int:
+        return len(self.line_of)
+
+    @cached_property
+    def _by_fold(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in self.columns:
+            names.setdefault(fold(name), []).append(name)
+        return names
+
+    def find(self, name: str) -> str | None:
+        """The column that `name` means, in any letter case."""
+        if tidy(name) in self.columns:
+            return tidy(name)
+        matches = self._by_fold.get(fold(name), [])
+        if len(matches) > 1:
+            raise InputError(f"{name!r} could mean the columns {listed(matches)}. Spell it exactly.")
+        return matches[0] if matches else None
+
+    def require(self, name: str, setting: str) -> str:
+        if (found := self.find(name)) is None:
+            problem = unknown("column", name, list(self.columns)[:200])
+            raise InputError(f"{setting} names a column that {self.origins[0].label} lacks. {problem}")
+        return found
+
+    def where(self, row: int) -> str:
+        return f"row {self.line_of[row]:,} of {self.origins[self.origin_of[row]].label}"
+
+    def without(self, rows: Indices) -> Self:
+        if not len(rows):
+            return self
+        kept = np.ones(len(self), bool)
+        kept[rows] = False
+        columns = {name: cells.filter(kept) for name, cells in self.columns.items()}
+        return replace(self, columns=columns, origin_of=self.origin_of[kept], line_of=self.line_of[kept])
+
+
+def join(tables: Sequence[Table], optional: Iterable[str] = ()) -> Table:
+    """The rows of all, under the first one's names. Only `optional` columns may be absent from some."""
+    first, may_lack = tables[0], set(map(fold, optional))
+    if len(tables) == 1:
+        return first
+    require_shape(sum(map(len, tables)), len(first.columns), "The data")
+    for table in tables[1:]:
+        for has, lacks in ((first, table), (table, first)):
+            absent = [name for name in has.columns if fold(name) not in may_lack and lacks.find(name) is None]
+            if absent:
+                raise InputError(
+                    f"{lacks.origins[0].label} lacks {listed(absent)}, which {has.origins[0].label} has. "
+                    "Add that, or name it in drop."
+                )
+    columns = {}
+    for name in first.columns:
+        pieces = [table.columns.get(table.find(name) or "", pa.nulls(len(table))) for table in tables]
+        if len({piece.type for piece in pieces}) > 1:
+            pieces = [as_text(piece) for piece in pieces]
+        columns[name] = pa.chunked_array(
+            [chunk for piece in pieces for chunk in _chunks(piece)], pieces[0].type
+        )
+    firsts = np.cumsum([0, *(len(table.origins) for table in tables)])
+    return Table(
+        columns,
+        [origin for table in tables for origin in table.origins],
+        np.concatenate([table.origin_of + start for table, start in zip(tables, firsts, strict=False)]),
+        np.concatenate([table.line_of for table in tables]),
+    )
+
+
+def require_shape(rows: int, columns: int, label: object) -> None:
+    if columns > MOST_COLUMNS:
+        raise InputError(f"{label} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}.")
+    if rows * columns > MOST_CELLS:
+        raise InputError(f"{label} has more than {MOST_CELLS:,} cells, which is the limit.")
+
+
+def is_text(cells: Cells) -> bool:
+    return bool(pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type))
+
+
+def as_text(cells: Cells) -> Cells:
+    return cells.cast(pa.large_string()).fill_null("")
+
+
+def flags(condition: Cells) -> NDArray[np.bool_]:
+    return np.asarray(condition.fill_null(False))
+
+
+def _chunks(cells: Cells) -> list[Cells]:
+    return list(getattr(cells, "chunks", [cells]))
+
+
+def _blank(cells: Cells) -> NDArray[np.bool_]:
+    return flags(cells.is_null(nan_is_null=True)) | _equal(cells, "")
+
+
+def _equal(cells: Cells, text: str) -> NDArray[np.bool_]:
+    return (
+        flags(pc.equal(pc.utf8_trim_whitespace(cells), text))
+        if is_text(cells)
+        else np.zeros(len(cells), bool)
+    )

@@ -1,0 +1,148 @@
+"""Tables to train on: which column is the target, which names the client, and what the others are."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widefed.data.federation import Indices
+from widefed.data.reading import Reading, names_in
+from widefed.data.records import NO_CLIENT, Records, Targets, listed, natural_order
+from widefed.data.tables.columns import ColumnReader, numbers_its_rows
+from widefed.data.tables.encoding import TableFeatures
+from widefed.data.tables.formats import TableSource, open_table
+from widefed.data.tables.numbers import NumberReader
+from widefed.data.tables.table import Table, join
+from widefed.data.tables.words import Words
+from widefed.data.tasks import names_classes, require_classes, spell_number
+from widefed.errors import InputError
+
+# Each table under its client's name, or one table under None.
+Tables = Mapping[str | None, TableSource]
+
+
+def read_tables(train: Tables, test: Tables, reading: Reading) -> Records:
+    wanted = [name for name in (reading.target, reading.client_column) if name]
+    sources = [*train.items(), *test.items()]
+    opened = [open_table(source, wanted, reading) for _, source in sources]
+    if reading.target is None:
+        raise InputError(f"Set target to the column to predict: one of {listed(opened[0].columns, 40)}.")
+    for each in opened:
+        each.require(reading.target, "target")
+    dropped = names_in(reading.drop)
+    for name in dropped:
+        next((each for each in opened if each.find(name)), opened[0]).require(name, "drop")
+    for each in opened[: len(train)] if reading.client_column else ():
+        each.require(reading.client_column or "", "client_column")
+    whole = join(opened, optional=[*dropped, reading.client_column or ""])
+    target = whole.require(reading.target, "target")
+    client = reading.client_column and whole.require(reading.client_column, "client_column")
+    if target == client or target in map(whole.find, dropped):
+        raise InputError(f"{target!r} is the target, so it cannot also be client_column or be dropped.")
+
+    unanswered = _unanswered(whole, target, reading)
+    table, notes = whole.without(np.flatnonzero(unanswered)), []
+    if unanswered.any():
+        notes.append(f"Rows left out for having no {target!r}: {unanswered.sum():,}.")
+    tested = table.origin_of >= len(train)
+    for rows, origin in ((~tested, 0), (tested, len(train))):
+        if origin < len(sources) and not rows.any():
+            raise InputError(f"{table.origins[origin].label} has no rows with a value for {target!r}.")
+    clients, owners = (
+        _clients_by_column(table, client, tested, reading)
+        if client
+        else _clients_by_file(table, [name for name, _ in sources])
+    )
+    reader = ColumnReader(table, reading)
+    targets = _read_targets(table, reader, target, reading)
+    names = [name for name in table.columns if name not in (target, client, *map(table.find, dropped))]
+    groups = table.origin_of if owners is None else table.origin_of * (len(table) + 2) + owners
+    features, remarks = _read_features(table, reader, names, groups, reading)
+    numbers = np.flatnonzero(~unanswered) if unanswered.any() else None
+    return Records(features, targets, tested, clients, owners, [*remarks, *notes], numbers)
+
+
+def _unanswered(table: Table, target: str, reading: Reading) -> NDArray[np.bool_]:
+    if plain := NumberReader(table, reading).plain(target):
+        return np.isnan(plain.values)
+    words = Words.of(table.columns[target])
+    return words.missing(reading)[words.codes]
+
+
+def _clients_by_column(
+    table: Table, name: str, tested: NDArray[np.bool_], reading: Reading
+) -> tuple[list[str], Indices]:
+    """Names are text: 007 is not 7, and NA may be North America."""
+    words = Words.of(table.columns[name])
+    blank = words.among(["", "nan"])
+    unnamed = blank[words.codes]
+    if (rows := np.flatnonzero(unnamed & ~tested)).size:
+        raise InputError(f"{name!r} is empty in {table.where(rows[0])}. Every training row needs a client.")
+    clients, owners = words.levels(name, reading.letter_case, blank)
+    return clients, np.where(unnamed, NO_CLIENT, owners)
+
+
+def _clients_by_file(table: Table, names: list[str | None]) -> tuple[list[str] | None, Indices | None]:
+    if names[0] is None:
+        return None, None
+    clients = natural_order({name for name in names if name is not None})
+    places: dict[str | None, int] = {name: place for place, name in enumerate(clients)}
+    return clients, np.array([places.get(name, NO_CLIENT) for name in names])[table.origin_of]
+
+
+def _read_targets(table: Table, reader: ColumnReader, name: str, reading: Reading) -> Targets:
+    if column := reader.numeric_target(name):
+        if (rows := np.flatnonzero(np.isnan(column.values))).size:
+            text = Words.of(table.columns[name]).text_at(rows[0])
+            raise InputError(f"{name!r} is {text!r} in {table.where(rows[0])}. Name that text in missing.")
+        if not names_classes(column.values, reading.task):
+            return Targets(name, column.values, None)
+        distinct, first_rows, codes = np.unique(column.values, return_index=True, return_inverse=True)
+        require_classes(len(distinct), name)
+        return Targets(name, codes, _spellings(table, name, distinct, first_rows))
+    words = Words.of(table.columns[name])
+    require_classes(len(words.texts), name)
+    classes, codes = words.levels(name, reading.letter_case, words.missing(reading))
+    require_classes(len(classes), name)
+    return Targets(name, codes, classes)
+
+
+def _spellings(table: Table, name: str, numbers: NDArray[np.float64], rows: Indices) -> list[str]:
+    """Numeric labels as the table writes them, except that 1.0 is 1."""
+    written = Words.of(table.columns[name].take(rows))
+    texts = [written.text_at(row) for row in range(len(rows))]
+    return [
+        text if text.isdigit() else spell_number(number) for text, number in zip(texts, numbers, strict=True)
+    ]
+
+
+def _read_features(
+    table: Table, reader: ColumnReader, names: list[str], groups: Indices, reading: Reading
+) -> tuple[TableFeatures, list[str]]:
+    categorical = {table.require(name, "categorical") for name in names_in(reading.categorical)}
+    numeric = {table.require(name, "numeric") for name in names_in(reading.numeric)}
+    if both := categorical & numeric:
+        raise InputError(f"{listed(both)} cannot be both categorical and numeric.")
+    kept, identifiers, empty = [], [], []
+    for name in names:
+        if name in categorical:
+            kept.append(reader.categories(name))
+        elif name in numeric:
+            kept.append(reader.read_as(name, "number"))
+        elif (column := reader.infer(name)).kind == "empty":
+            empty.append(name)
+        elif column.kind == "identifier" or numbers_its_rows(column, groups):
+            identifiers.append(name)
+        else:
+            kept.append(column)
+    notes = [f"Left out as row identifiers: {listed(identifiers, 40)}."] * bool(identifiers)
+    notes += [f"Left out as empty: {listed(empty, 40)}."] * bool(empty)
+    if not kept:
+        remedy = "To keep a column, name it in numeric or categorical."
+        raise InputError(
+            " ".join([f"{table.origins[0].label} has no column to predict from.", *notes, remedy])
+        )
+    kinds = Counter(column.kind for column in kept)
+    by_kind = [f"{kind} {listed((c.name for c in kept if c.kind == kind), 30)}" for kind in kinds]
+    return TableFeatures(kept, identifiers, reading), [f"Columns: {'; '.join(by_kind)}.", *notes]

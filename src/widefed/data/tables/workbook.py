@@ -1,0 +1,82 @@
+"""Excel's xlsx. A formula gives the value that Excel last stored for it."""
+
+import datetime
+import itertools
+import warnings
+import zipfile
+from collections.abc import Collection, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openpyxl
+import pyarrow as pa
+
+from widefed.data.reading import require_size
+from widefed.data.records import listed
+from widefed.data.tables.header import ROWS_SEARCHED, Header, find_header
+from widefed.data.tables.table import Cells, Origin, Table, fold, require_shape
+from widefed.errors import InputError, one_line, unknown
+
+# Unpacked. This much takes about a minute.
+MOST_BYTES = 300_000_000
+
+
+def read_workbook(path: Path, wanted: Collection[str], sheet: str | None) -> Table:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(entry.file_size for entry in archive.infolist())
+        require_size(size, path, MOST_BYTES, "Save it as CSV or Parquet.")
+        with (
+            warnings.catch_warnings(action="ignore"),  # They concern styles and extensions.
+            closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
+        ):
+            chosen, header = _choose_sheet(book.worksheets, path, wanted, sheet)
+            names, *rows = list(chosen.iter_rows(min_row=header.position + 1, values_only=True)) or [()]
+    except InputError:
+        raise
+    except Exception as error:  # A damaged workbook fails in the zip, the XML or openpyxl itself.
+        raise InputError(f"Cannot read {path} as a workbook ({one_line(error)}).") from None
+    if not header.width:
+        raise InputError(f"{path} is empty.")
+    require_shape(len(rows), len(names), path)
+    columns = list(itertools.zip_longest(names, *rows))
+    lines = header.position + 2 + np.arange(len(rows))
+    cells = [python_cells(column[1:]) for column in columns]
+    return Table.of([column[0] for column in columns], cells, Origin(str(path)), lines)
+
+
+def _choose_sheet(
+    sheets: list[Any], path: Path, wanted: Collection[str], name: str | None
+) -> tuple[Any, Header]:
+    candidates = [each for each in sheets if each.sheet_state == "visible"]
+    if name is not None:
+        candidates = [each for each in sheets if fold(each.title) == fold(name)]
+        if not candidates:
+            raise unknown("sheet", name, [each.title for each in sheets])
+    headers = {}
+    for each in candidates:
+        each.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
+        headers[each] = find_header(list(each.iter_rows(max_row=ROWS_SEARCHED, values_only=True)), wanted)
+    best = max(headers, key=lambda each: headers[each][:2])
+    rivals = [each.title for each, header in headers.items() if header[:2] == headers[best][:2]]
+    if len(rivals) > 1 and headers[best].matches:
+        raise InputError(f"The sheets {listed(rivals)} of {path} could each be the table. Set sheet to one.")
+    return best, headers[best]
+
+
+def python_cells(values: Sequence[Any]) -> Cells:
+    """Numbers if all are, and otherwise text, which the readers of numbers and dates take from there."""
+    if all(
+        value is None or type(value) is float or (type(value) is int and abs(value) < 2**53)
+        for value in values
+    ):
+        return pa.array(values, pa.float64())
+    return pa.array([_spell(value) for value in values], pa.large_string())
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    return "" if value is None else str(value)

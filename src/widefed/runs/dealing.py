@@ -1,0 +1,67 @@
+"""Who holds which rows, and which of them are held out."""
+
+from pathlib import Path
+
+from widefed.data.assignment import names_a_file, read_assignment
+from widefed.data.federation import Federation, Source
+from widefed.data.partitions import PARTITIONS, Partition
+from widefed.errors import InputError
+from widefed.parts import parse_part
+from widefed.randomness import Purpose, stream
+from widefed.runs.settings import DEFAULT_PARTITION, Settings
+
+DEFAULT_CLIENTS = 10
+DEFAULT_TEST_SHARE = 0.2
+
+
+def read_partition(settings: Settings) -> Partition | None:
+    """None if a file says who holds which row."""
+    if names_a_file(settings.partition):
+        return None
+    return parse_part("partition", settings.partition or DEFAULT_PARTITION, PARTITIONS)
+
+
+def federate(source: Source, settings: Settings, wants_test: bool) -> tuple[Federation, Settings]:
+    """Every client's rows, and the settings with what that decided spelled out.
+
+    With `wants_test`, clients hold test rows out unless `test_share` says otherwise.
+    """
+    federation, settings = _deal(source, settings)
+    if settings.test_share is None and wants_test:
+        settings = settings.changed(test_share=DEFAULT_TEST_SHARE)
+    if settings.test_share:
+        if source.own_test:
+            raise InputError("The test set already has rows for each client, so test_share does not apply.")
+        federation = federation.hold_out_test(settings.test_share, stream(settings.seed, Purpose.TEST))
+        if not federation.own_test:
+            raise InputError(f"test_share={settings.test_share} holds out no rows from clients this small.")
+    if settings.validation:
+        federation = federation.hold_out(settings.validation, stream(settings.seed, Purpose.VALIDATION))
+        if not federation.validation:
+            raise InputError(f"validation={settings.validation} holds out no rows from clients this small.")
+    return federation, settings
+
+
+def _deal(source: Source, settings: Settings) -> tuple[Federation, Settings]:
+    if source.names is not None:
+        if settings.partition is not None or settings.clients not in (None, len(source.names)):
+            raise InputError(
+                f"data already holds {len(source.names):,} clients, so partition and clients do not "
+                "apply. To have rows dealt out, pass one table without client_column, or one "
+                "(inputs, targets) pair."
+            )
+        federation = Federation(source, source.names, source.train, own_test=source.own_test)
+        return federation, settings.changed(clients=len(source.names))
+    if partition := read_partition(settings):
+        clients = settings.clients or DEFAULT_CLIENTS
+        seed = settings.seed if settings.partition_seed is None else settings.partition_seed
+        dealt = partition.split(source.train, clients, stream(seed, Purpose.PARTITION))
+        names = [str(client) for client in range(clients)]
+        settings = settings.changed(partition=str(partition))
+    else:
+        names, dealt = read_assignment(Path(settings.partition), source)
+        if settings.clients not in (None, len(names)):
+            raise InputError(
+                f"{settings.partition} names {len(names):,} clients, and clients is {settings.clients:,}."
+            )
+    return Federation(source, names, dealt, dealt=dealt), settings.changed(clients=len(names))

@@ -1,0 +1,49 @@
+"""Settings that name files. They are made absolute, so that a run resumes and repeats from anywhere."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from widefed.data.assignment import names_a_file
+from widefed.data.named import NAMED_SETS
+from widefed.errors import InputError
+from widefed.models.imported import file_of
+from widefed.runs.settings import FROM_PYTHON
+
+
+def anchored(values: Mapping[str, Any], home: Path | None = None) -> dict[str, Any]:
+    """A relative path is looked for in `home`, the folder of a settings file, and then in the current one."""
+    return {key: anchor(key, value, home) for key, value in values.items()}
+
+
+def anchor(key: str, value: Any, home: Path | None = None) -> Any:
+    if isinstance(value, os.PathLike):
+        return _absolute(Path(value), home)
+    if not isinstance(value, str) or value in ("", FROM_PYTHON):
+        return value
+    if key in ("model", "loss") and (file := file_of(value)):
+        return f"{_absolute(file, home)}:{value.rpartition(':')[2]}"
+    is_path = (
+        key == "test"
+        or (key == "data" and value not in NAMED_SETS)
+        or (key == "partition" and names_a_file(value))
+    )
+    return _absolute(Path(value), home) if is_path else value
+
+
+def _absolute(path: Path, home: Path | None) -> str:
+    """A path that does not exist stays as it was written, for the message about it."""
+    places = [folder / os.path.expanduser(path) for folder in (home, Path.cwd()) if folder]  # noqa: PTH111
+    # Links are kept, because a file's own name tells its format and its client.
+    return next((os.path.abspath(place) for place in places if os.path.exists(place)), str(path))  # noqa: PTH100, PTH110
+
+
+def require_code_outside(folder: Path, settings: Mapping[str, Any]) -> None:
+    """A run starts in an empty folder, so code that lies in one did not come from widefed."""
+    for key in ("model", "loss"):
+        file = file_of(str(settings.get(key)))
+        if file and (not file.is_absolute() or file.resolve().is_relative_to(folder.resolve())):
+            raise InputError(
+                f"{folder} names code of its own, {file}, as its {key}. widefed does not run that."
+            )

@@ -1,0 +1,72 @@
+"""A run's first model and its loss: built in, handed over as objects, or imported from the user's code."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from widefed import memory
+from widefed.engine.internals import has_accumulation_hooks
+from widefed.engine.learner import Loss, copy_module
+from widefed.errors import InputError, one_line
+from widefed.models.builtin import architecture
+from widefed.models.imported import build_imported, build_imported_loss, import_object, is_reference
+from widefed.randomness import Purpose, seed_globals
+from widefed.runs.losses import named_loss, own_loss
+from widefed.runs.settings import FROM_PYTHON
+
+
+class Makers:
+    """Imports the user's code once, however many runs ask for it."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._objects = objects
+        self._imported: dict[str, Any] = {}
+
+    def check(self, setting: str, name: str | None) -> None:
+        """Refuse a wrong name at once, before any data are read."""
+        if is_reference(name):
+            assert name is not None
+            if name not in self._imported:
+                # What a file draws as it is imported must not depend on the run that came first.
+                seed_globals(torch.device("cpu"), 0, Purpose.SETUP)
+                self._imported[name] = import_object(name, setting)
+        elif name not in (None, FROM_PYTHON):
+            (architecture if setting == "model" else named_loss)(str(name))
+
+    def model(self, name: str, shape: Sequence[int], outputs: int) -> nn.Module:
+        """A copy of the user's module, or a new one whose weights are drawn from the global generator."""
+        if name == FROM_PYTHON:
+            return copy_model(self._objects["model"])
+        if is_reference(name):
+            return copy_model(build_imported(name, self._imported[name], shape, outputs))
+        build = architecture(name)
+        with torch.device("meta"):
+            needed = sum(parameter.nbytes for parameter in build(shape, outputs).parameters())
+        purpose = f"{name} with inputs of shape {list(shape)} and {outputs:,} outputs"
+        memory.require(
+            4 * needed, torch.device("cpu"), purpose, "Use smaller inputs, and labels that count from 0."
+        )
+        return build(shape, outputs)
+
+    def loss(self, name: str, device: torch.device, dtype: torch.dtype) -> Loss:
+        if name == FROM_PYTHON:
+            return own_loss(self._objects["loss"], device, dtype)
+        if is_reference(name):
+            return own_loss(build_imported_loss(name, self._imported[name]), device, dtype)
+        return named_loss(name)
+
+
+def copy_model(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise InputError(f"model must be a built-in model's name or an nn.Module instance, not {given}.")
+    if any(has_accumulation_hooks(parameter) for parameter in model.parameters()):
+        raise InputError(
+            "Hooks that run after a gradient is accumulated are not supported. Use register_hook."
+        )
+    try:
+        return copy_module(model)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"The model cannot be copied ({one_line(error)}).") from error

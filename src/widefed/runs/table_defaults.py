@@ -1,0 +1,44 @@
+"""The cohort, batch, local work and rate with which an ordinary table converges, where none is given.
+
+They follow from counts of rows and columns alone, so no held-out row has a say in them.
+"""
+
+import math
+
+from widefed.algorithms.optimizers import SGD
+from widefed.data.federation import Federation
+from widefed.data.preprocessing import TableInputs
+from widefed.runs.recipe import read_recipe
+from widefed.runs.settings import Settings
+
+LARGEST_COHORT = 100
+BATCH_SIZE = 32
+
+
+def with_table_defaults(settings: Settings, federation: Federation) -> Settings:
+    fitted = federation.source.preprocessing
+    if fitted is None or not isinstance(fitted.inputs, TableInputs):
+        return settings
+    recipe, classifies = read_recipe(settings), fitted.target.classes is not None
+    defaults: dict[str, float] = {"per_round": min(len(federation.names), LARGEST_COHORT)}
+    if isinstance(recipe.work.optimizer, SGD):
+        defaults["lr"] = round(
+            _rate(len(fitted.inputs.columns), classifies) * (1 - recipe.work.optimizer.momentum), 12
+        )
+    if not recipe.algorithm.single_gradient:
+        defaults["batch_size"] = BATCH_SIZE
+        if settings.local_epochs is None:
+            defaults["local_steps"] = _local_steps(len(federation.source.train), classifies)
+    return settings.changed(
+        **{key: value for key, value in defaults.items() if getattr(settings, key) is None}
+    )
+
+
+def _rate(columns: int, classifies: bool) -> float:
+    """A column's variance is at most 1, so the curvature that d columns bring is at most of order d."""
+    return float(f"{min(0.1, 10 / columns) if classifies else min(0.01, 0.5 / columns):.1g}")
+
+
+def _local_steps(rows: int, classifies: bool) -> int:
+    """Few rows bear few steps before a network fits their noise. Regression's lower rate needs more."""
+    return min(300, max(5, math.ceil(rows / (150 if classifies else 25))))

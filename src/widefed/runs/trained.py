@@ -1,0 +1,40 @@
+"""A finished run's model, rebuilt from its folder."""
+
+from dataclasses import replace
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from widefed.errors import InputError, one_line
+from widefed.models.builtin import MODELS
+from widefed.randomness import Purpose, private_globals, seed_globals
+from widefed.runs import folder as files
+from widefed.runs.makers import Makers
+from widefed.runs.result import Result
+from widefed.runs.settings import FROM_PYTHON
+
+
+def with_model(result: Result, model: nn.Module | str | None) -> Result:
+    """Only a built-in model is rebuilt unasked. For any other, `model` supplies the code."""
+    assert result.folder is not None
+    summary, path, cpu = result.summary, result.folder / files.MODEL, torch.device("cpu")
+    if summary["status"] == "unfinished" or (model is None and result.settings["model"] not in MODELS):
+        return result
+    name = result.settings["model"] if model is None else model if isinstance(model, str) else FROM_PYTHON
+    makers = Makers({"model": model})
+    with private_globals(cpu):
+        makers.check("model", name)
+        # What a model draws and keeps outside its state_dict comes out as it did in the run.
+        seed_globals(cpu, result.settings["seed"], Purpose.INITIAL_WEIGHTS)
+        trained = makers.model(name, summary["input_shape"], summary["outputs"])
+    trained.to(getattr(torch, result.settings["dtype"]))
+    try:
+        # A module's extra state need not be a tensor, and then the file cannot hold it.
+        extras = {
+            key: value for key, value in trained.state_dict().items() if not isinstance(value, torch.Tensor)
+        }
+        trained.load_state_dict(extras | safetensors.torch.load_file(path))
+    except (OSError, safetensors.SafetensorError, RuntimeError) as error:
+        raise InputError(f"Cannot load {path} into the model ({one_line(error)}).") from error
+    return replace(result, model=trained)

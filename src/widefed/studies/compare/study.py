@@ -1,0 +1,163 @@
+"""Training a comparison: for each seed one split, and on it the federated run and its two baselines."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from widefed.engine.choice import Engine
+from widefed.engine.learner import ModelState
+from widefed.errors import Diverged, InputError
+from widefed.runs import folder as files
+from widefed.runs.config import as_table
+from widefed.runs.experiment import Experiment, engine_for, prepare, stack_key
+from widefed.runs.loop import train_together
+from widefed.runs.observer import Observer
+from widefed.runs.result import Result
+from widefed.runs.settings import Settings
+from widefed.runs.sources import Sources
+from widefed.runs.training import Training
+from widefed.studies.compare import ways
+from widefed.studies.compare.result import Client, CompareResult, Record, summarise, tabulate
+from widefed.studies.compare.scoring import SeedScores, score_seed
+from widefed.studies.sweep_folder import run_folder
+from widefed.studies.tally import Tally
+
+MOST_SEEDS = 100
+# Small data have noisier splits, and cost less to repeat.
+FEW_ROWS, SEEDS_FOR_FEW, SEEDS_FOR_MANY = 10_000, 10, 5
+# Each client that trains alone is a model to train, and to score on everyone's rows.
+MOST_ALONE = 100
+# Seeds train as one stack while their data and lone models take no more than this.
+STACK_BYTES = 1 << 30
+
+
+class Comparison:
+    """Building one checks the settings, the data and the model. Use it inside `repeatable`."""
+
+    def __init__(
+        self, settings: Settings, seeds: object, objects: Mapping[str, Any], observer: Observer
+    ) -> None:
+        if seeds is not None and (type(seeds) is not int or not 1 <= seeds <= MOST_SEEDS):
+            raise InputError(f"seeds should be a count from 1 to {MOST_SEEDS} (got {seeds!r}).")
+        self._objects, self._tally = objects, Tally(observer)
+        self._sources = Sources(objects, observer, wants_own_test=True)
+        self._first = first = prepare(settings, objects, self._sources)
+        federation = first.federation
+        if federation.own_test is None:
+            raise InputError(
+                "compare scores each client on test rows of its own, so test_share must be above 0."
+            )
+        holding = np.flatnonzero(federation.train.sizes)
+        if len(holding) < 2:
+            raise InputError("compare needs at least two clients with training rows.")
+        usual = SEEDS_FOR_FEW if len(federation.train) <= FEW_ROWS else SEEDS_FOR_MANY
+        self.seeds = [settings.seed + offset for offset in range(seeds or usual)]
+        # Dealt rows go to the same clients under every seed, or a client's figures would mean nothing.
+        fixed = federation.dealt is not None and settings.partition_seed is None
+        self.settings = first.settings.changed(partition_seed=settings.seed) if fixed else first.settings
+        self._lone = np.sort(np.random.default_rng(0).permutation(holding)[:MOST_ALONE]).tolist()
+        self._cautions = []
+        if len(self._lone) < len(holding):
+            self._cautions.append(
+                f"Figures for training alone and on own rows are from {MOST_ALONE} of the "
+                f"{len(holding):,} clients, drawn at random."
+            )
+        self._failed: set[int] = set()
+
+    def train(self, folder: Path | None) -> CompareResult:
+        first = self._first
+        seeds = f"{len(self.seeds)} seed{'s' * (len(self.seeds) > 1)}"
+        description = f"Federated, pooled and alone, for {seeds}. {first.describe()}"
+        self._tally.begin(description, 3 * len(self.seeds) * self.settings.rounds)
+        outcomes: dict[int, tuple[Result, SeedScores]] = {}
+        for stack in self._stacks():
+            outcomes |= self._train_stack(stack, folder)
+        results, scores = zip(*(outcomes[position] for position in sorted(outcomes)), strict=True)
+        federation, work = first.federation, ways.pooled(first).recipe.work
+        assert federation.own_test is not None
+        clients = {
+            k: Client(
+                client=federation.names[k],
+                examples=len(federation.train.held_by(k)),
+                test_examples=len(federation.own_test.held_by(k)),
+            )
+            for k in self._lone
+            if k not in self._failed
+        }
+        if self._failed:
+            names = ", ".join(repr(federation.names[k]) for k in sorted(self._failed))
+            self._cautions.append(f"Training alone diverged for {names}. Their figures are left out.")
+        if rejected := sum(result.summary["rejected_updates"] for result in results):
+            self._cautions.append(f"Client updates rejected because they were not finite: {rejected:,}.")
+        record = Record(
+            settings=as_table(self.settings),
+            seeds=self.seeds,
+            clients=list(clients.values()),
+            scores=tabulate(scores, clients),
+            data_notes=list(federation.source.notes),
+            cautions=self._cautions,
+            pooled_work=f"{work.steps:,} steps a round at batch size {work.batch_size or 'full'}",
+        )
+        return CompareResult(summarise(record), results, folder)
+
+    def _stacks(self) -> Iterator[dict[int, Experiment]]:
+        first = self._first
+        size = first.federation.train.inputs.nbytes + 4 * len(self._lone) * first.start.weights.nbytes
+        together = max(1, STACK_BYTES // size)
+        for start in range(0, len(self.seeds), together):
+            stacks: dict[object, dict[int, Experiment]] = {}
+            for position, seed in list(enumerate(self.seeds))[start : start + together]:
+                experiment = prepare(self.settings.changed(seed=seed), self._objects, self._sources)
+                stacks.setdefault(stack_key(experiment), {})[position] = experiment
+            yield from stacks.values()
+
+    def _train_stack(
+        self, stack: dict[int, Experiment], folder: Path | None
+    ) -> dict[int, tuple[Result, SeedScores]]:
+        experiments = list(stack.values())
+        lone = [ways.alone(experiment, client) for experiment in experiments for client in self._lone]
+        # A lone client's steps have the shape of a member's, so one engine serves both.
+        engine = engine_for(lone, self._tally)
+        with ExitStack() as held:
+            folders = {position: run_folder(folder, position) for position in stack} if folder else {}
+            for each in folders.values():
+                held.enter_context(files.sole_writer(each))
+            federated_engine = (
+                engine if self._serves_all(experiments[0]) else engine_for(experiments, self._tally)
+            )
+            trainings = [
+                Training(each, federated_engine, folders.get(position)) for position, each in stack.items()
+            ]
+            results = train_together(trainings, federated_engine, self._tally)
+        for experiment, training, result in zip(experiments, trainings, results, strict=True):
+            if training.failure:
+                error = Diverged(f"Federated, seed {experiment.settings.seed}: {training.failure}")
+                error.result = result
+                raise error
+        pooled = [ways.pooled(experiment) for experiment in experiments]
+        pooled_models = self._baselines(pooled, engine_for(pooled, self._tally), len(stack))
+        lone_models = iter(self._baselines(lone, engine, len(stack)))
+        outcomes = {}
+        for position, training, result, model in zip(stack, trainings, results, pooled_models, strict=True):
+            experiment = stack[position]
+            if isinstance(model, Diverged):
+                raise Diverged(f"Pooled, seed {experiment.settings.seed}: {model}")
+            ended = {client: next(lone_models) for client in self._lone}
+            sound = {client: each for client, each in ended.items() if isinstance(each, ModelState)}
+            self._failed |= ended.keys() - sound.keys()
+            if len(self._failed) == len(self._lone):
+                raise Diverged("Every client diverged when it trained alone. Most likely lr is too high.")
+            shared = {"federated": training.model, "pooled": model}
+            outcomes[position] = result, score_seed(experiment, engine, shared, sound)
+        return outcomes
+
+    def _serves_all(self, experiment: Experiment) -> bool:
+        return len(self._lone) == np.count_nonzero(experiment.federation.train.sizes)
+
+    def _baselines(
+        self, experiments: list[Experiment], engine: Engine, seeds: int
+    ) -> list[ModelState | Diverged]:
+        return ways.train_baselines(experiments, engine, lambda: self._tally.skip(seeds))

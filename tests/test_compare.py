@@ -1,0 +1,233 @@
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import Point, half_square, holding, random_clients, seeded
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
+from tables import COLUMNS, federation_of, patients
+
+import widefed
+from widefed.cli.app import execute
+from widefed.studies.compare import estimates, study
+
+
+def compare(**settings):
+    return widefed.compare(**{"progress": False, "device": "cpu"} | settings)
+
+
+def figure(comparison, client, way, rows, metric):
+    (found,) = [
+        each
+        for each in comparison.summary["scores"]
+        if (each["client"], each["way"], each["rows"], each["metric"]) == (client, way, rows, metric)
+    ]
+    return found
+
+
+def test_the_three_ways_reach_the_values_worked_out_by_hand():
+    """At rate 1 a step lands on its batch's mean: 0 and 4 alone, and 3 for 5 and 15 examples together."""
+    data = {"few": holding(*[0] * 10), "many": holding(*[4] * 30)}
+    found = compare(
+        model=Point(), loss=half_square, data=data, test_share=0.5, batch_size="full", lr=1, rounds=2
+    )
+    for way in ("federated", "pooled"):
+        assert found.summary[way]["test_loss"] == pytest.approx((5 * 9 + 15 * 1) / 20 / 2)
+        assert figure(found, "few", way, "own", "loss")["value"] == pytest.approx(9 / 2)
+    assert found.summary["local"]["own_loss"] == 0
+    assert figure(found, "few", "local", "everyone", "loss")["value"] == pytest.approx(15 * 8 / 20)
+    assert found.summary["local"]["test_loss"] == pytest.approx((6 + 2) / 2)
+
+
+def test_each_way_is_an_ordinary_run_on_the_same_split():
+    frame, job = (
+        patients(200),
+        {"rounds": 4, "dtype": "float64", "seed": 3, "local_steps": 5, "batch_size": 8, "lr": 0.1},
+    )
+    found = compare(data=frame, **COLUMNS, **job, seeds=1)
+    federated = widefed.run(data=frame, **COLUMNS, **job, progress=False)
+    assert found.summary["federated"]["test_loss"] == pytest.approx(federated.summary["test_loss"], abs=1e-9)
+    split = federation_of(frame, **COLUMNS, seed=3)
+    test = split.test.take(split.test.rows)
+    tested = frame.loc[split.test.rows]
+    shares = widefed.predict(federated, tested)["probability_yes"]
+    assert found.summary["federated"]["test_auroc"] == pytest.approx(
+        roc_auc_score(tested["ill"] == "yes", shares)
+    )
+
+    def loss_of(rows, **changes):
+        return widefed.run(data=[split.train.take(rows)], test=test, **job | changes, progress=False).summary[
+            "test_loss"
+        ]
+
+    assert found.summary["pooled"]["test_loss"] == pytest.approx(
+        loss_of(split.train.rows, batch_size=24), abs=1e-9
+    )
+    south = figure(found, "South", "local", "everyone", "loss")["value"]
+    assert south == pytest.approx(loss_of(split.train.held_by(1)), abs=1e-9)
+
+
+def test_it_says_who_gains_who_loses_and_where_it_cannot_tell():
+    rng = np.random.default_rng(0)
+    rule = rng.normal(size=100)
+
+    def site(name, rows, sign):
+        inputs = rng.normal(size=(rows, 100))
+        return pd.DataFrame(inputs).assign(site=name, y=sign * inputs @ rule > 0)
+
+    def verdicts(*sites):
+        found = compare(data=pd.concat(sites), target="y", client_column="site", model="linear", rounds=15)
+        names = [each["client"] for each in found.summary["clients"]]
+        gains = {name: figure(found, name, "federated_minus_local", "own", "accuracy") for name in names}
+        return {name: gain["verdict"] for name, gain in gains.items()}, found.verdict
+
+    big = site("big", 3000, 1)
+    judged, words = verdicts(big, site("small", 120, 1), site("tiny", 4, 1))
+    assert judged == {"big": "within noise", "small": "better", "tiny": "too few rows"}
+    assert "joining helps 'small' (+" in words
+    assert "for 'big' the difference is within the noise" in words
+    judged, words = verdicts(big, site("contrary", 200, -1))
+    assert judged["contrary"] == "worse"
+    assert "'contrary' (-" in words.partition("joining hurts")[2]
+
+
+def test_dealt_clients_keep_their_rows_under_every_seed(tmp_path, without_reports):
+    found = compare(
+        partition="labels:per_client=2", clients=5, model="linear", rounds=5, seeds=2, out=tmp_path
+    )
+    first, second = ((result.folder / "partition.csv").read_text() for result in found.results)
+    assert first == second
+    assert found.summary["local"]["test_accuracy"] < 0.25 < 0.7 < found.summary["federated"]["test_accuracy"]
+    assert found.summary["local"]["own_accuracy"] > 0.95
+    assert found.summary["federated"]["test_auroc"] is None
+
+
+def test_regression_reports_errors_in_the_targets_units():
+    frame = patients(300).eval("cost = 1000 * age").drop(columns="ill")
+    found = compare(data=frame, target="cost", client_column="site", seeds=1, rounds=10)
+    federated = found.summary["federated"]
+    assert federated["test_rmse"] ** 2 == pytest.approx(found.results[0].summary["test_loss"], rel=1e-5)
+    assert federated["test_accuracy"] is None
+    assert "RMS error" in found.verdict
+
+
+def test_a_sample_of_many_clients_trains_alone_and_one_that_diverges_is_left_out(monkeypatch):
+    monkeypatch.setattr(study, "MOST_ALONE", 4)
+    data = random_clients([20] * 5)
+    for inputs, _ in data[1:3]:
+        inputs[:] = 1e200
+    job = {"model": seeded(lambda: torch.nn.Linear(6, 3).double()), "rounds": 2, "seeds": 1}
+    with pytest.raises(widefed.Diverged, match="Pooled, seed 0"):
+        compare(data=data, **job)
+    found = compare(data=random_clients([20] * 5), **job)
+    assert len(found.summary["clients"]) == 4
+    assert "4 of the 5 clients" in found.summary["cautions"][0]
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.booleans()), min_size=2, max_size=50))
+def test_auroc_is_scikit_learns_with_ties(rows):
+    scores, positive = (np.array(column) for column in zip(*rows, strict=True))
+    found = estimates.auroc(scores.astype(float), positive, estimates.groups_of(len(rows))).value
+    assert (
+        found == pytest.approx(roc_auc_score(positive, scores))
+        if len(set(positive)) == 2
+        else np.isnan(found)
+    )
+
+
+@pytest.mark.parametrize("same_rows", [True, False])
+def test_intervals_cover_the_truth_where_the_spread_over_seeds_would_not(same_rows):
+    """Each of 200 rows is answered rightly with chance 0.8, once for all. Ten seeds test on 20% or all."""
+    rng, groups = np.random.default_rng(0), estimates.groups_of(200)
+    margins, covered = [], []
+    for _ in range(300):
+        right = rng.random(200) < 0.8
+        tests = [rng.permutation(200)[: 200 if same_rows else 40] for _ in range(10)]
+        value, margin, _ = estimates.over_seeds(
+            [
+                estimates.ratio(*(np.bincount(groups[t], w, 40) for w in (right[t], np.ones(len(t)))))
+                for t in tests
+            ]
+        )
+        margins.append(margin)
+        covered.append(abs(value - 0.8) <= margin)
+    assert np.mean(covered) >= 0.92
+    binomial = 1.96 * np.sqrt(0.8 * 0.2 / 200)
+    assert (
+        np.mean(margins) == pytest.approx(binomial, rel=0.1)
+        if same_rows
+        else np.mean(margins) < 1.6 * binomial
+    )
+
+
+def test_the_command_shows_figures_and_keeps_names_as_text_everywhere(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = {"North": "<script>alert(1)</script>", "South": "=1+1 $x_1$ 50%", "Zürich": "[bold]\x1b[2Jred"}
+    patients().replace({"site": names}).to_csv("rows.csv", index=False)
+    assert (
+        execute(
+            [
+                "compare",
+                "--data",
+                "rows.csv",
+                "--target",
+                "ill",
+                "--client-column",
+                "site",
+                "--seeds",
+                "2",
+                "--rounds",
+                "3",
+                "--out",
+                "c",
+            ]
+        )
+        == 0
+    )
+    summary, printed = json.loads(Path("c/compare.json").read_text()), capsys.readouterr()
+    assert all(
+        f"{summary[way]['test_accuracy']:.1%} ±" in printed.out for way in ("federated", "pooled", "local")
+    )
+    assert "Task: classification" in printed.err
+    assert "[bold]" in printed.out
+    assert "\x1b" not in printed.out + printed.err
+    page = Path("c/report.html").read_text(encoding="utf-8")
+    assert "<script>" not in page
+    assert "&lt;script&gt;" in page
+    assert r"=1+1 \$x\_1\$ 50\%" in Path("c/table.tex").read_text(encoding="utf-8")
+    assert "'=1+1 $x_1$ 50%" in set(pd.read_csv("c/scores.csv")["client"])
+
+    assert widefed.load("c").summary == summary
+    assert execute(["report", "c", "--out", "again.html"]) == 0
+    assert Path("again.html").read_text(encoding="utf-8") == page
+    assert widefed.compare("c/config.toml").summary == summary
+    assert widefed.predict("c", "rows.csv").equals(widefed.predict("c/runs/001", "rows.csv"))
+    for arguments in ("resume c", "run c/config.toml", "compare c/config.toml --out c"):
+        assert execute(arguments.split()) == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"clients": 1}, "two clients"), ({"test_share": 0}, "test_share"), ({"seeds": 0}, "seeds should be")],
+)
+def test_what_cannot_be_compared_is_refused(settings, message):
+    with pytest.raises(widefed.InputError, match=message):
+        compare(**settings)
+
+
+def test_on_the_heart_data_federating_matches_pooling_and_the_published_figures():
+    path = Path(os.environ.get("WIDEFED_DATA", "nowhere")) / "heart/heart.csv"
+    if not path.exists():
+        pytest.skip("WIDEFED_DATA does not hold heart/heart.csv")
+    summary = compare(data=path, target="disease", client_column="hospital").summary
+    assert summary["pooled"]["test_accuracy"] == pytest.approx(0.82, abs=0.02)
+    assert summary["federated"]["test_accuracy"] == pytest.approx(
+        summary["pooled"]["test_accuracy"], abs=0.03
+    )
+    assert summary["local"]["own_accuracy"] == pytest.approx(0.83, abs=0.03)
+    assert summary["local"]["test_accuracy"] == pytest.approx(0.71, abs=0.03)
