@@ -145,6 +145,25 @@ def test_images_of_any_size_and_depth_become_one_shape(tmp_path):
         federation_of(tmp_path)
 
 
+def test_sixteen_bit_images_keep_their_values(tmp_path):
+    for name, pixels in zip("ab", PIXELS, strict=False):
+        (tmp_path / name).mkdir()
+        Image.fromarray(pixels.astype(np.uint16)).save(tmp_path / name / "1.png")
+    expected = (PIXELS[:2] - PIXELS[:2].mean()) / PIXELS[:2].std()
+    np.testing.assert_allclose(federation_of(tmp_path, **WHOLE).train.inputs[:, 0], expected, atol=1e-6)
+
+
+def test_several_targets_are_each_scaled_and_scored_in_their_own_units(tmp_path):
+    x = RNG.normal(size=(200, 2))
+    y = x * [1, 1000] + [0, 1e4]
+    np.savez(tmp_path / "d.npz", xtrain=x, ytrain=y, xtest=x, ytest=y, extra=[1])
+    result = widefed.run(data=tmp_path / "d.npz", model="linear", rounds=20, dtype="float64", progress=False)
+    errors = widefed.predict(result, x).to_numpy() - y
+    assert (errors.std(0) < 0.05 * y.std(0)).all()
+    assert result.summary["test_loss"] == pytest.approx(np.square(errors).mean())
+    assert "Not read: 'extra'." in result.summary["data_notes"]
+
+
 def write_leaf(path, users):
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps({"users": list(users), "user_data": users}))

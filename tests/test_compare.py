@@ -165,6 +165,20 @@ def test_intervals_cover_the_truth_where_the_spread_over_seeds_would_not(same_ro
     )
 
 
+def test_clients_with_one_test_row_each_still_have_sampling_noise():
+    right, groups = np.random.default_rng(0).random(400) < 0.5, np.eye(40)[estimates.groups_of(400)]
+    whole = estimates.mean(
+        [estimates.ratio(row * value, row) for row, value in zip(groups, right, strict=True)]
+    )
+    assert estimates.over_seeds([whole] * 5)[1] == pytest.approx(1.96 * np.sqrt(0.25 / 400), rel=0.25)
+
+
+def test_pooling_takes_the_steps_that_the_weighted_clients_do():
+    """Clients of 90 and 10 rows take 9 steps and 1, which average to 8.2, on 100 examples."""
+    found = compare(data=random_clients([180, 20]), test_share=0.5, model="linear", rounds=1, seeds=1)
+    assert found.summary["pooled_work"] == "8 steps a round at batch size 13"
+
+
 def test_the_command_shows_figures_and_keeps_names_as_text_everywhere(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {"North": "<script>alert(1)</script>", "South": "=1+1 $x_1$ 50%", "Zürich": "[bold]\x1b[2Jred"}

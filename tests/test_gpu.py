@@ -70,3 +70,10 @@ def test_the_kernels_match_the_cpu_in_float32_and_repeat_their_bits(model):
     assert first.summary["executor"] == "batched"
     assert_same_model(first.model, second.model)
     assert_same_model(first.model, run(**job, executor="reference").model, 1e-4)
+
+
+def test_graphs_may_be_dropped_while_others_live(monkeypatch):
+    monkeypatch.setattr("widefed.engine.stacked.replay.MOST_SHAPES", 3)
+    data = random_clients([400, 300, 200, 100])
+    job = {"model": "mlp1", "data": data, "batch_size": 2, "optimizer": "sgd:momentum=0.9", "lr": 0.001}
+    assert_agrees_with_reference(**job, device="cuda")

@@ -144,6 +144,12 @@ def test_cross_entropy(kernels, count, rows, classes, scale):
     kernels.assert_matches(cross_entropy_and_gradient, scores, labels, plain=by_autograd)
 
 
+def test_an_axis_of_one_may_have_any_stride(kernels):
+    one = kernels.random(1).as_strided((1,) * 5, (0,) * 5)
+    options = [1], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True] * 3
+    kernels.assert_matches(aten.convolution_backward.default, one, one, one.clone(), *options)
+
+
 def test_the_triton_kernels_compile_in_full_precision(tmp_path):
     """The interpreter accepts Python that the compiler does not."""
     pytest.importorskip("triton")

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
+from helpers import seeded
 from PIL import Image
 from sklearn.datasets import load_digits
 from tables import COLUMNS, federation_of, patients
@@ -91,6 +92,32 @@ def test_regression_is_scored_and_predicted_in_the_targets_own_units():
     assert (errors[240:] ** 2).mean() == pytest.approx(result.summary["test_loss"], rel=1e-4)
     assert result.summary["test_loss"] < 0.03 * price.var()
     assert result.metrics["train_loss"].iloc[-1] == pytest.approx((errors[:240] ** 2).mean(), rel=0.2)
+
+
+def test_a_frame_keeps_its_index_and_its_empty_rows(folder):
+    rows = FRAME[5:9].reindex([5, 99, 8])
+    with pytest.warns(widefed.RunWarning, match="never saw"):
+        answers = widefed.predict(folder, rows)
+    assert answers.index.tolist() == [5, 99, 8]
+    pd.testing.assert_frame_equal(answers.loc[[5, 8]], widefed.predict(folder, FRAME.loc[[5, 8]]), atol=1e-6)
+
+
+@pytest.mark.parametrize(("last", "loss"), [(nn.Identity(), "BCEWithLogitsLoss"), (nn.Sigmoid(), "BCELoss")])
+def test_one_output_can_tell_two_classes_apart(last, loss):
+    net = nn.Sequential(seeded(lambda: nn.Linear(8, 1)), last)
+    job = {
+        "data": FRAME[:200],
+        "test": FRAME[200:],
+        "model": net,
+        "loss": f"torch.nn:{loss}",
+        "progress": False,
+    }
+    result = widefed.run(**job, **COLUMNS)
+    answers = widefed.predict(result, FRAME[200:])
+    assert (answers["prediction"] == FRAME["ill"][200:]).mean() == result.summary["test_accuracy"] > 0.8
+    shares = np.where(FRAME["ill"][200:] == "yes", answers["probability_yes"], answers["probability_no"])
+    assert -np.log(shares).mean() == pytest.approx(result.summary["test_loss"], rel=1e-4)
+    assert result.summary["executor"] == "batched"
 
 
 def test_labels_stay_text_in_a_spreadsheet_and_numbers_stay_numbers(tmp_path):

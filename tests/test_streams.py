@@ -44,8 +44,7 @@ def capture(additions, count, held_bytes=1 << 30):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "stream", on)
-        patch.setattr(streams, "MOST_HELD_BYTES", held_bytes)
-        spread = streams.Spread(pool)
+        spread = streams.Spread(pool, held_bytes)
         with Intercept(launch), Intercept(spread):
             for target, source in additions:
                 tensors[target][:2].add_(tensors[source][2:] * 2)

@@ -286,3 +286,14 @@ def test_runs_of_unequal_length_are_never_compared(tmp_path, without_reports):
 def test_a_default_that_follows_a_varied_setting_is_shown():
     assert sweep(vary={"optimizer": ["sgd", "adam"]}, model="linear").table["lr"].tolist() == [0.05, 0.001]
     assert "lr" not in sweep(vary={"optimizer": ["sgd", "adam"]}, model="linear", lr=0.01).table
+
+
+def test_a_flag_for_a_part_keeps_the_files_varied_parameter_and_a_new_target_is_kept(
+    tmp_path, without_reports
+):
+    (tmp_path / "job.toml").write_text("rounds = 2\n[vary]\npartition.alpha = [0.1, 1]")
+    out = str(tmp_path / "sweep")
+    assert execute(["sweep", str(tmp_path / "job.toml"), "--partition", "dirichlet", "--out", out]) == 0
+    assert execute(["report", out, "--target-accuracy", "0.25"]) == 0
+    found = widefed.load(out)
+    assert (found.runs["partition.alpha"].tolist(), found.target_accuracy) == ([0.1, 1], 0.25)

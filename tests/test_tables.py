@@ -40,6 +40,8 @@ SAVED_AS = {
     "empty columns": CLEAN.replace("\n", ",,\n"),
     "repeated header": CLEAN.replace("\nNorth", f"\n{HEADER}\nNorth", 1),
     "row without a target": CLEAN + "Total,5000,,,,,\n",
+    "total": CLEAN + "Total,5000,,,,,61\n",
+    "separator after the header": HEADER + ",\n" + BODY,
     "pandas' index": FRAME.to_csv(),
     "missing markers": FRAME.to_csv(index=False, na_rep="?").replace("?", "N/A", 3),
     "day first": FRAME.to_csv(index=False, date_format="%d.%m.%Y"),
@@ -142,7 +144,7 @@ def test_client_names_are_text(tmp_path):
     federation = from_text(
         tmp_path, "c,x,y\n007,1,a\n7,5,b\nNA,2,a\n10,9,b\n7.0,3,a", client_column="c", clients=None
     )
-    assert federation.names == ["007", "7", "7.0", "10", "NA"]
+    assert federation.names == ["007", "7", "10", "NA"]
 
 
 @pytest.mark.parametrize(
@@ -215,6 +217,9 @@ def test_labels_that_differ_in_letter_case_are_ambiguous(tmp_path):
     [
         (["1.0", "0", "1"], None, ["0", "1"]),
         (["-1", "10", "2"], None, ["-1", "2", "10"]),
+        (["01", "1", "001"], None, ["001", "01", "1"]),
+        (["+", "-", "0"], "classification", ["0", "+", "-"]),
+        (["1", "-", "0"], None, ["0", "1"]),
         (["None", "Mild", "None"], None, ["Mild", "None"]),
         (["0.5", "1.5", "2.5"], None, None),
         (["0.5", "1.5", "2.5"], "classification", ["0.5", "1.5", "2.5"]),
@@ -239,14 +244,16 @@ def test_row_identifiers_are_left_out_and_named():
         "code": [f"P-{n}" for n in rng.permutation(120)],
         "income": rng.permutation(120) * 317,
         "ward_id": rng.integers(0, 4, 120),
+        "Platelet number": rng.permutation(120) * 7,
+        "patient": rng.permutation(120) + 1001,
         "blank": None,
     }
     source = federation_of(FRAME.assign(**extra), **COLUMNS).source
-    assert source.preprocessing.inputs.identifiers == ("count", "PatientID", "code")
-    assert "Left out as row identifiers: 'count', 'PatientID', 'code'." in source.notes
+    assert source.preprocessing.inputs.identifiers == ("count", "PatientID", "code", "patient")
+    assert "Left out as row identifiers: 'count', 'PatientID', 'code', 'patient'." in source.notes
     assert "Left out as empty: 'blank'." in source.notes
     kept = federation_of(FRAME.assign(**extra), **COLUMNS, numeric="count").source
-    assert kept.preprocessing.inputs.identifiers == ("PatientID", "code")
+    assert kept.preprocessing.inputs.identifiers == ("PatientID", "code", "patient")
 
 
 def test_one_wild_value_is_capped():
@@ -310,3 +317,58 @@ def test_workbooks(tmp_path):
         (tmp_path / name).write_text(CLEAN)
         with pytest.raises(InputError, match="Cannot read"):
             federation_of(tmp_path / name, **job)
+
+
+def test_a_number_that_the_file_typed_is_never_read_by_a_decimal_mark(tmp_path):
+    job = {"target": "y", "test_share": 0, "scale": "none"}
+    pd.DataFrame({"x": [1.234, "n/a", "2,5"], "y": [0, 1, 0]}).to_excel(tmp_path / "a.xlsx", index=False)
+    pd.DataFrame({"x": [2.345], "y": [1]}).to_parquet(tmp_path / "b.parquet")
+    (tmp_path / "c.csv").write_text("x;y\n1.234;0\n0,5;1")
+    for decimal in (None, "comma"):
+        inputs = federation_of(tmp_path, **job, decimal=decimal).train.inputs
+        assert inputs[[0, 2, 3, 4, 5], 0].tolist() == [1.234, 2.5, 2.345, 1234, 0.5]
+
+
+def test_a_dropped_column_does_not_decide_the_decimal_mark(tmp_path):
+    with pytest.raises(InputError, match="Set decimal"):
+        from_text(tmp_path, 'x,rooms,y\n"50,657","1,2",a\n900,3,b', drop="rooms")
+
+
+def test_na_can_be_a_label_and_intervals_are_categories():
+    frame = pd.DataFrame({"x": pd.cut([1, 5, 9, 2], 2), "y": ["NA", "EU", "AS", "NA"]})
+    federation = federation_of(frame, target="y", categorical="y", clients=1, test_share=0)
+    assert (federation.source.class_names, federation.train.inputs.shape) == (["AS", "EU", "NA"], (4, 2))
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "chosen"),
+    [
+        ("{}_train.csv", "{}_test.csv", {}),
+        ("{}/train.csv", "{}/Test.csv", {}),
+        ("Training/{}.csv", "Testing/{}.csv", {}),
+        ("{}.csv", "held.csv", {"test": "held.csv", "client_column": "site"}),
+    ],
+)
+def test_a_test_set_within_the_folder_is_not_trained_on(train, test, chosen, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for pattern, rows in ((train, FRAME[:90]), (test, FRAME[90:])):
+        for name, own in rows.groupby("site") if "{}" in pattern else [("", rows)]:
+            path = tmp_path / pattern.format(name)
+            path.parent.mkdir(exist_ok=True)
+            own.drop(columns=["site"] if name else []).to_csv(path, index=False)
+    federation = federation_of(tmp_path, target="ill", **chosen)
+    assert federation.names == ["North", "South", "Zürich"]
+    assert federation.train.sizes.tolist() == FRAME[:90].groupby("site").size().tolist()
+    assert federation.own_test.sizes.tolist() == FRAME[90:].groupby("site").size().tolist()
+
+
+def test_nothing_in_a_folder_is_passed_over_in_silence(tmp_path):
+    for name in ("a.csv", "b.csv", "c.xls"):
+        (tmp_path / name).write_text(CLEAN, encoding="utf-8")
+    assert "Not read: 'c.xls'." in federation_of(tmp_path, target="ill").source.notes
+    with pytest.raises(InputError, match="part of the training data"):
+        federation_of(tmp_path / "a.csv", test=tmp_path / "a.csv", target="ill")
+    for name, message in (("test.csv", "give it as test"), ("train.csv", "'a.csv', 'b.csv' beside")):
+        (tmp_path / name).write_text(CLEAN, encoding="utf-8")
+        with pytest.raises(InputError, match=message):
+            federation_of(tmp_path, target="ill")

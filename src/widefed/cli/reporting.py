@@ -10,7 +10,7 @@ from widefed.runs import folder as files
 from widefed.runs.result import read_result
 from widefed.studies.compare.report import write_comparison_files, write_comparison_page
 from widefed.studies.compare.result import read_comparison
-from widefed.studies.sweep_folder import read_sweep
+from widefed.studies.sweep_folder import plan_to_resume, read_sweep, write_plan
 from widefed.studies.sweep_report import write_sweep_files, write_sweep_page
 
 
@@ -40,6 +40,8 @@ def report_on(folders: Sequence[Path], out: Path, target_accuracy: float | None)
             elif sweep is None:
                 write_report(results, page)
             elif replaces_a_runs_page:
+                if target_accuracy is not None:  # The folder's tables will count rounds to it from now on.
+                    write_plan(home, plan_to_resume(home, {})[0], target_accuracy)
                 write_sweep_files(sweep, home)
             else:
                 write_sweep_page(sweep, page)

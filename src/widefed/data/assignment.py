@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from widefed.data.federation import Examples, Source, offsets_of
+from widefed.data.federation import Examples, Indices, Source, offsets_of
 from widefed.data.reading import Reading
 from widefed.errors import InputError
 
@@ -16,9 +16,15 @@ def names_a_file(partition: object) -> bool:
     return isinstance(partition, str) and partition.lower().endswith(SUFFIXES)
 
 
+def _places(source: Source) -> Indices:
+    """The place in its table of each row of the pool."""
+    left_out = np.empty(0, np.int64) if source.left_out is None else source.left_out
+    return np.delete(np.arange(len(source.train.inputs) + len(left_out)), left_out)
+
+
 def assignment_table(source: Source, names: list[str], dealt: Examples) -> pd.DataFrame:
     """In the order in which the rows were dealt, so that reading it back repeats the run."""
-    rows = dealt.rows if source.row_numbers is None else source.row_numbers[dealt.rows]
+    rows = _places(source)[dealt.rows]
     return pd.DataFrame({"row": rows, "client": np.repeat(np.array(names, object), dealt.sizes)})
 
 
@@ -39,11 +45,11 @@ def read_assignment(path: Path, source: Source) -> tuple[list[str], Examples]:
         ColumnReader(table, Reading()).read_as(column, "number").values if column else np.arange(len(table))
     )
     pool = source.train
-    wanted = pool.rows if source.row_numbers is None else source.row_numbers[pool.rows]
+    wanted = _places(source)[pool.rows]
     # A table's rows that were left out for having no target may be listed or not.
-    limit = wanted.max() + 1 if source.row_numbers is None else np.inf
+    allowed = np.union1d(wanted, [] if source.left_out is None else source.left_out)
     for faulty, problem in (
-        (~((given >= 0) & (given < limit) & (given % 1 == 0)), f"is not one of 0 to {wanted.max():,}"),
+        (~np.isin(given, allowed), f"is not one of 0 to {wanted.max():,}"),
         (pd.Series(given).duplicated().to_numpy(), "is listed twice"),
     ):
         if faulty.any():

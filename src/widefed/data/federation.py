@@ -112,7 +112,7 @@ class Source:
     names: list[str] | None = None
     class_names: Sequence[str] | None = None
     own_test: Examples | None = None  # The rows of `test` that belong to each of `names`.
-    row_numbers: Indices | None = None  # Each row's place in its table, if some were left out.
+    left_out: Indices | None = None  # The places in its table of rows that are not in the pool.
     preprocessing: Preprocessing | None = None
     notes: Sequence[str] = ()  # What was inferred or left out in reading, in sentences.
 

@@ -58,6 +58,7 @@ class ArrayInputs(_Record):
     shape: tuple[int, ...]
     mean: tuple[FiniteFloat, ...] | None = None
     deviation: tuple[Positive, ...] | None = None
+    pixels: bool = False  # Whether the values are images' bytes.
     alphabet: str | None = None  # For text: a character is its position here plus 1, or 0 if unseen.
 
 
@@ -67,8 +68,8 @@ class Target(_Record):
     name: str
     labels: bool
     classes: tuple[str, ...] | None = None
-    mean: FiniteFloat = 0.0
-    deviation: Positive = 1.0
+    mean: tuple[FiniteFloat, ...] = (0.0,)  # Along the last axis.
+    deviation: tuple[Positive, ...] = (1.0,)
 
 
 class Preprocessing(_Record):

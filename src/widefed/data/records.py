@@ -38,7 +38,10 @@ class Targets:
     def fit(self, rows: Indices, standardise: bool) -> Target:
         if self.task == "classification":
             return Target(name=self.name, labels=True, classes=tuple(self.classes) if self.classes else None)
-        mean, deviation = moments(self.values[rows].ravel(), self.name) if standardise else (0.0, 1.0)
+        if not standardise:
+            return Target(name=self.name, labels=False)
+        columns = self.values[rows].T if self.values.ndim == 2 else [self.values[rows].ravel()]
+        mean, deviation = zip(*(moments(column, self.name) for column in columns), strict=True)
         return Target(name=self.name, labels=False, mean=mean, deviation=deviation)
 
     def encode(self, fitted: Target) -> Tensor:
@@ -61,7 +64,7 @@ class Records:
     clients: list[str] | None  # In their natural order.
     owners: Indices | None  # For each row, its position in `clients` or NO_CLIENT.
     notes: list[str]  # What was inferred or left out, in sentences.
-    row_numbers: Indices | None = None  # Each row's place in its table, if some were left out.
+    left_out: Indices | None = None  # The places in the table of rows that are not among these.
 
     def outline(self) -> Source:
         """The rows and their clients, without inputs: those depend on which rows end up in training."""
@@ -73,7 +76,7 @@ class Records:
             training = np.unique(self.owners[train.rows])
             names = [self.clients[client] for client in training]
             train, own_test = (_by_owner(split, self.owners, training) for split in (train, test))
-        return Source(train, test or None, names, self.targets.classes, own_test or None, self.row_numbers)
+        return Source(train, test or None, names, self.targets.classes, own_test or None, self.left_out)
 
 
 def _by_owner(split: Examples, owners: Indices, clients: Indices) -> Examples:

@@ -13,7 +13,8 @@ from torch import Tensor
 from widefed.data.files import images
 from widefed.data.files.features import ArrayFeatures, arranged
 from widefed.data.files.idx import read_idx_images
-from widefed.data.paths import format_of, read_bundles
+from widefed.data.layout import format_of
+from widefed.data.paths import read_bundles
 from widefed.data.preprocessing import ArrayInputs, TableInputs
 from widefed.data.reading import Reading
 from widefed.data.tables.applying import read_new_table
@@ -39,13 +40,14 @@ def read_unlabelled(
         return Unlabelled(features.encode(fitted, dtype), identifiers, notes)
     shape, names = list(fitted.shape), {}
     if kind == "table" or (
-        kind == "images" and (len(shape) != 3 or shape[0] not in (1, 3) or not fitted.mean)
+        kind == "images"
+        and (len(shape) != 3 or shape[0] not in (1, 1 + 2 * fitted.pixels) or not fitted.mean)
     ):
         raise InputError(f"The model takes arrays of shape {shape}, so give it those, as x in an .npz file.")
     values: NDArray[Any]
     if kind == "images":
         files = list(images.image_files(data)) if data.is_dir() else [data]
-        values = images.read_images(files, (shape[0], shape[1], shape[2]))
+        values = images.read_images(files, images.Form(shape[0], shape[1], shape[2], deep=not fitted.pixels))
         names = {
             "file": [file.relative_to(data if data.is_dir() else data.parent).as_posix() for file in files]
         }

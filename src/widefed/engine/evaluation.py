@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from widefed.data.federation import Examples
+from widefed.engine.binary import threshold_of
 from widefed.engine.footprint import Footprint
 from widefed.engine.learner import Learner, Loss, ModelState
 from widefed.engine.stacked.forward import StackedForward
@@ -89,11 +90,15 @@ class Evaluator:
         return torch.cat([outputs for _, outputs, _ in self._joined(data.pooled())]) if self._by_row else None
 
     @torch.no_grad()
-    def score(self, model: ModelState, data: Examples) -> Scores:
+    def score(self, model: ModelState, data: Examples, units: tuple[float, ...] = (1.0,)) -> Scores:
+        """Outputs and targets are multiplied by `units` along their last axis before the loss sees them."""
         self._load(model)
         loss = self._learner.loss
         sums = np.zeros((3, len(data.offsets) - 1))
         for holder, outputs, targets in self._joined(data) if self._by_row else self._batch_by_batch(data):
+            if set(units) != {1.0}:
+                scale = targets.new_tensor(units, dtype=torch.float64)
+                outputs, targets = outputs.reshape(targets.shape) * scale, targets * scale
             sums[:, holder] += (
                 float(loss(outputs, targets)) * len(targets),
                 *_count_answers(outputs, targets, loss),
@@ -129,10 +134,8 @@ def _count_answers(outputs: Any, targets: Tensor, loss: Loss) -> tuple[int, int]
     """How many targets are classes to be named, and how many of those the model names rightly."""
     if not isinstance(outputs, Tensor):
         return 0, 0
-    if loss is F.binary_cross_entropy_with_logits or isinstance(loss, nn.BCEWithLogitsLoss):
-        return targets.numel(), int(((outputs > 0) == (targets > 0.5)).sum())
-    if loss is F.binary_cross_entropy or isinstance(loss, nn.BCELoss):
-        return targets.numel(), int(((outputs > 0.5) == (targets > 0.5)).sum())
+    if (threshold := threshold_of(loss)) is not None:
+        return targets.numel(), int(((outputs.reshape(targets.shape) > threshold) == (targets > 0.5)).sum())
     if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
         return 0, 0
     # Classes lie on axis 1, as PyTorch's losses have them, or last, as sequence models do.

@@ -25,7 +25,8 @@ ASKS_FOR = {
         ("outputs", "num_outputs", "n_outputs", "num_classes", "n_classes", "classes"), "outputs"
     ),
     **dict.fromkeys(("out_features", "output_dim", "output_size"), "outputs"),
-    **dict.fromkeys(("in_features", "num_features", "n_features", "input_dim", "input_size"), "features"),
+    **dict.fromkeys(("in_features", "num_features", "n_features", "input_dim"), "features"),
+    "input_size": "step",
     "in_channels": "channels",
 }
 
@@ -78,6 +79,7 @@ def build_imported_loss(reference: str, found: Any) -> Any:
 
 def _with_arguments(reference: str, maker: Any, shape: tuple[int, ...], outputs: int) -> Callable[[], Any]:
     facts = {"shape": shape, "outputs": outputs, "features": math.prod(shape), "channels": (*shape, 1)[0]}
+    facts["step"] = shape[1] if len(shape) == 2 else facts["features"]  # As recurrent layers mean it.
     parameters = [
         each
         for each in inspect.signature(maker).parameters.values()

@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from widefed.errors import printable
+
 LATEX_SPELLING = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -30,7 +32,9 @@ class Table:
 
     def markdown(self) -> str:
         def line(cells: Sequence[Any], mark: str = "") -> str:
-            texts = (re.sub(r"([\\`*_\[\]<>|])", r"\\\1", " ".join(str(cell).split())) for cell in cells)
+            texts = (
+                re.sub(r"([\\`*_\[\]<>|])", r"\\\1", printable(" ".join(str(cell).split()))) for cell in cells
+            )
             return "| " + " | ".join(f"{mark}{text}{mark}" for text in texts) + " |"
 
         rule = ["---:" if column >= self.numeric_from else "---" for column in range(len(self.header))]
@@ -41,7 +45,7 @@ class Table:
         """It needs the booktabs package."""
 
         def spell(cell: Any) -> str:
-            return " ".join(str(cell).split()).translate(str.maketrans(LATEX_SPELLING))
+            return printable(" ".join(str(cell).split())).translate(str.maketrans(LATEX_SPELLING))
 
         def line(cells: Sequence[Any], bold: bool = False) -> str:
             return (

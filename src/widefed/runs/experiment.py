@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from widefed.data.federation import Federation
+from widefed.engine.binary import OnLabels, threshold_of
 from widefed.engine.choice import Demand, Engine, choose_engine
 from widefed.engine.internals import overridden
 from widefed.engine.learner import Learner, ModelState
@@ -49,10 +50,10 @@ class Experiment:
         return sum(parameter.numel() for parameter in self.learner.template.parameters())
 
     @property
-    def loss_unit(self) -> float:
-        """What turns a loss on a standardised target into one in the target's own units."""
+    def target_units(self) -> tuple[float, ...]:
+        """What a standardised target, or each of several, is multiplied by to be in its own units."""
         fitted = self.federation.source.preprocessing
-        return fitted.target.deviation**2 if fitted else 1.0
+        return fitted.target.deviation if fitted else (1.0,)
 
     def describe(self, engine: Engine | None = None) -> str:
         settings = self.settings
@@ -117,6 +118,8 @@ def prepare(settings: Settings, objects: Mapping[str, Any], sources: Sources) ->
     cohort = cohort_size(per_round, clients)
     loss_name = settings.loss or usual_loss(federation.train.targets)
     loss = makers.loss(loss_name, device, dtype)
+    if threshold_of(loss) is not None and federation.train.has_labels and federation.source.outputs == 2:
+        loss = OnLabels(loss)
 
     seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS)
     shape = federation.train.inputs.shape[1:]

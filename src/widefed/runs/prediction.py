@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from widefed.data.preprocessing import Target
 from widefed.data.reading import Reading
 from widefed.data.unlabelled import read_unlabelled
+from widefed.engine.binary import ends_in_sigmoid
 from widefed.engine.learner import copy_module
 from widefed.errors import InputError, one_line
 from widefed.models.builtin import MODELS
@@ -34,12 +35,16 @@ def predictions(result: Result, data: Any, reading: Reading, observer: Observer)
     for note in examples.notes:
         observer.note(note)
     inputs = examples.inputs.to(dtype) if result.settings["model"] in MODELS else examples.inputs
-    answers = _answers(_outputs(result.model, inputs), result.preprocessing.target)
-    return pd.concat([examples.identifiers.drop(columns=answers.columns, errors="ignore"), answers], axis=1)
+    answers = _answers(
+        _outputs(result.model, inputs, result.preprocessing.target), result.preprocessing.target
+    )
+    table = pd.concat([examples.identifiers.drop(columns=answers.columns, errors="ignore"), answers], axis=1)
+    return table.set_axis(data.index) if isinstance(data, pd.DataFrame) else table
 
 
 @torch.no_grad()
-def _outputs(model: nn.Module, inputs: Tensor) -> Tensor:
+def _outputs(model: nn.Module, inputs: Tensor, target: Target) -> Tensor:
+    """For classes, logits."""
     model, device = copy_module(model).eval(), next(model.parameters()).device
     outputs = []
     with private_globals(device):
@@ -53,13 +58,17 @@ def _outputs(model: nn.Module, inputs: Tensor) -> Tensor:
             if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
                 raise InputError("To predict, the model must return one tensor with a row for each example.")
             outputs.append(output[: len(batch)].double().cpu())
-    return torch.cat(outputs)
+        joined = torch.cat(outputs)
+        probabilities = (
+            target.labels and joined[0].numel() == 1 and ends_in_sigmoid(model, inputs[[0, 0]].to(device))
+        )
+    return joined.logit(1e-12) if probabilities else joined
 
 
 def _answers(outputs: Tensor, target: Target) -> pd.DataFrame:
     """Outputs for classes are logits. A single one is the second class's."""
     if not target.labels:
-        values = (outputs.reshape(len(outputs), -1) * target.deviation + target.mean).numpy()
+        values = outputs.reshape(len(outputs), -1).numpy() * target.deviation + target.mean
         names = [f"{PREDICTION}_{column}" for column in range(values.shape[1])]
         return pd.DataFrame(values, columns=names if len(names) > 1 else [PREDICTION])
     if outputs.ndim > 2:

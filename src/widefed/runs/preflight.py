@@ -89,7 +89,7 @@ def _check_labels(learner: Learner, federation: Federation, outputs: object) -> 
     if classes < 2:
         raise InputError(
             "Integer targets are class labels, but the model has one output. Give it one for each class, "
-            "or pass real-valued targets or your own loss."
+            "set loss to torch.nn:BCEWithLogitsLoss for two classes, or pass real-valued targets."
         )
     for split in federation.source.splits:
         labels = split.targets[split.targets != getattr(loss, "ignore_index", IGNORED_LABEL)]

@@ -94,7 +94,7 @@ class OpenRound:
         buffers = {name: merge.result() for name, merge in self._merges.items()}
         return Round(
             ModelState(weights, buffers),
-            experiment.loss_unit * self._loss_sum / self._seen,
+            float(np.square(experiment.target_units).mean()) * self._loss_sum / self._seen,
             accepted,
             sorted(self._rejected),
             *traffic,

@@ -2,7 +2,6 @@
 
 import math
 import platform
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,7 @@ from widefed.version import __version__
 
 def score(experiment: Experiment, engine: Engine, model: ModelState, data: Examples) -> Scores:
     seed_globals(experiment.learner.device, experiment.settings.seed, Purpose.EVALUATION)
-    scores = engine.evaluator.score(model, data)
-    return replace(scores, loss_sums=scores.loss_sums * experiment.loss_unit)
+    return engine.evaluator.score(model, data, experiment.target_units)
 
 
 def held_out_scores(experiment: Experiment, engine: Engine, model: ModelState) -> dict[str, float]:

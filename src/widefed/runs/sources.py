@@ -72,7 +72,8 @@ class Sources:
         if data is None:
             named = NAMED_SETS[settings.data]
             source = Source(*named.load(dtype, self._observer.downloading), class_names=named.class_names)
-            scaling = {
+            scaling: dict[str, Any] = {
+                "pixels": True,
                 "mean": (named.mean * named.brightest,),
                 "deviation": (named.deviation * named.brightest,),
             }

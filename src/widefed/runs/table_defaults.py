@@ -7,7 +7,7 @@ import math
 
 from widefed.algorithms.optimizers import SGD
 from widefed.data.federation import Federation
-from widefed.data.preprocessing import TableInputs
+from widefed.data.preprocessing import ArrayInputs, TableInputs
 from widefed.runs.recipe import read_recipe
 from widefed.runs.settings import Settings
 
@@ -17,14 +17,12 @@ BATCH_SIZE = 32
 
 def with_table_defaults(settings: Settings, federation: Federation) -> Settings:
     fitted = federation.source.preprocessing
-    if fitted is None or not isinstance(fitted.inputs, TableInputs):
+    if fitted is None or not (columns := _columns(fitted.inputs)):
         return settings
-    recipe, classifies = read_recipe(settings), fitted.target.classes is not None
+    recipe, classifies = read_recipe(settings), fitted.target.labels
     defaults: dict[str, float] = {"per_round": min(len(federation.names), LARGEST_COHORT)}
     if isinstance(recipe.work.optimizer, SGD):
-        defaults["lr"] = round(
-            _rate(len(fitted.inputs.columns), classifies) * (1 - recipe.work.optimizer.momentum), 12
-        )
+        defaults["lr"] = round(_rate(columns, classifies) * (1 - recipe.work.optimizer.momentum), 12)
     if not recipe.algorithm.single_gradient:
         defaults["batch_size"] = BATCH_SIZE
         if settings.local_epochs is None:
@@ -32,6 +30,13 @@ def with_table_defaults(settings: Settings, federation: Federation) -> Settings:
     return settings.changed(
         **{key: value for key, value in defaults.items() if getattr(settings, key) is None}
     )
+
+
+def _columns(inputs: TableInputs | ArrayInputs) -> int:
+    """Flat rows that were standardised are a table, whatever file they came from. Other arrays get 0."""
+    if isinstance(inputs, TableInputs):
+        return len(inputs.columns)
+    return inputs.shape[0] if len(inputs.shape) == 1 and inputs.mean else 0
 
 
 def _rate(columns: int, classifies: bool) -> float:

@@ -50,7 +50,7 @@ class Grid:
             raise InputError(
                 "A sweep needs settings to vary, as in --vary lr=0.01,0.1 or vary={'lr': [0.01, 0.1]}."
             )
-        lists = {key: _read_values(key, values) for key, values in _dotted(vary).items()}
+        lists = {key: _read_values(key, values) for key, values in dotted(vary).items()}
         if (runs := math.prod(map(len, lists.values()))) > MOST_RUNS:
             raise InputError(f"The grid has {runs:,} runs, and a sweep takes at most {MOST_RUNS:,}.")
         checked = read_settings(base)
@@ -80,7 +80,7 @@ class Grid:
         return read_settings(values)
 
 
-def _dotted(vary: Mapping[Any, Any]) -> dict[str, Any]:
+def dotted(vary: Mapping[Any, Any]) -> dict[str, Any]:
     """TOML reads an unquoted `partition.alpha` as a table inside a table."""
     flat: dict[str, Any] = {}
     for key, values in vary.items():

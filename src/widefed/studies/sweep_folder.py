@@ -11,7 +11,7 @@ from widefed.runs import folder as files
 from widefed.runs.config import read_toml
 from widefed.runs.result import read_result
 from widefed.runs.settings import ADJUSTABLE
-from widefed.studies.grid import Grid
+from widefed.studies.grid import Grid, dotted
 from widefed.studies.sweep_result import SweepResult, conclude, read_target
 
 RUNS_TABLE = "runs.csv"
@@ -26,7 +26,7 @@ def split_plan(values: dict[str, Any], path: object) -> tuple[dict[str, Any], di
     vary, target = values.pop("vary", {}), values.pop("target_accuracy", None)
     if not isinstance(vary, dict):
         raise InputError(f"In {path}, vary must be a table, as in [vary] followed by lr = [0.01, 0.1].")
-    return values, vary, read_target(target)
+    return values, dotted(vary), read_target(target)
 
 
 def write_plan(folder: Path, grid: Grid, target_accuracy: float | None) -> None:

@@ -24,6 +24,8 @@ def paper_table(sweep: SweepResult) -> Table:
     if sweep.target_accuracy:
         header.append(f"Rounds to {100 * sweep.target_accuracy:g}%")
         caption += " Rounds to the target test accuracy: the median over all seeds, or a dash if not reached."
+    if table[scored].isna().any(axis=None):
+        caption += " A score is a dash if no seed finished, or if one's was not finite."
     if len(sweep.best):
         caption += " Bold is best on validation data."
     rows = []

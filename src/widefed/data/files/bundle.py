@@ -1,7 +1,7 @@
 """Examples from files of arrays or images, in the one form that every such reader gives."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ class Bundle:
     targets: NDArray[Any] | None  # A file that is only to be predicted needs none.
     clients: NDArray[np.str_] | None = None  # For each row.
     tested: bool = False
+    unread: Sequence[str] = ()  # The names of arrays or files beside these.
 
     def __post_init__(self) -> None:
         for role, values in (("targets", self.targets), ("clients", self.clients)):

@@ -54,7 +54,7 @@ class ArrayFeatures:
             return ArrayInputs(shape=shape, alphabet="".join(np.unique(values[rows])))
         if _are_pixels(values):
             mean, deviation = (MID_GREY, MID_GREY) if standardise else (0, 255)
-            return ArrayInputs(shape=shape, mean=(mean,), deviation=(deviation,))
+            return ArrayInputs(shape=shape, mean=(mean,), deviation=(deviation,), pixels=True)
         if values.dtype.kind != "f" or not standardise:
             return ArrayInputs(shape=shape)
         # Flat rows are a table's, with a unit for each column. Images and series have one for all.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +16,18 @@ from widefed.errors import InputError, one_line
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B")
+DEEP_MODES = {"I", "I;16", "I;16B", "F"}
+GREY_MODES = {"1", "L", "LA", *DEEP_MODES}
 # Images that are larger, or that differ in size, are resized to this square by default.
 USUAL_SIDE = 64
 DEEPEST = 4
 
-Shape = tuple[int, int, int]
+
+class Form(NamedTuple):
+    channels: int
+    height: int
+    width: int
+    deep: bool  # Whether pixels keep their own values, rather than becoming bytes.
 
 
 def image_files(folder: Path, depth: int = DEEPEST) -> Iterator[Path]:
@@ -32,7 +38,7 @@ def image_files(folder: Path, depth: int = DEEPEST) -> Iterator[Path]:
             yield entry
 
 
-def read_image_tree(folder: Path, shape: Shape) -> Bundle:
+def read_image_tree(folder: Path, form: Form) -> Bundle:
     files = list(image_files(folder))
     parts = [file.relative_to(folder).parts for file in files]
     for file, each in zip(files, parts, strict=True):
@@ -40,11 +46,11 @@ def read_image_tree(folder: Path, shape: Shape) -> Bundle:
             other = f", as does {files[0]}" if len(parts[0]) in (2, 3) else ""
             raise InputError(f"{file} should lie in {folder} as class/image or as client/class/image{other}.")
     clients = np.array([each[0] for each in parts]) if len(parts[0]) == 3 else None
-    return Bundle(folder, read_images(files, shape), np.array([each[-2] for each in parts]), clients)
+    return Bundle(folder, read_images(files, form), np.array([each[-2] for each in parts]), clients)
 
 
-def common_shape(files: list[Path], side: int | None) -> Shape:
-    """Channels, height and width. Only the files' headers are read."""
+def common_form(files: list[Path], side: int | None) -> Form:
+    """Only the files' headers are read."""
     sizes, modes = set(), set()
     for file in files:
         with _opened(file) as image:
@@ -53,19 +59,24 @@ def common_shape(files: list[Path], side: int | None) -> Shape:
     width, height = sizes.pop()
     if side or sizes or max(width, height) > USUAL_SIDE:
         width = height = side or USUAL_SIDE
-    return 1 if modes <= set(GREY_MODES) else 3, height, width
+    return Form(1 if modes <= GREY_MODES else 3, height, width, modes <= DEEP_MODES)
 
 
-def read_images(files: list[Path], shape: Shape) -> NDArray[np.uint8]:
-    channels, height, width = shape
+def read_images(files: list[Path], form: Form) -> NDArray[Any]:
+    channels, height, width, deep = form
     purpose = f"holding {len(files):,} images of {width}×{height}"
     memory.require(
         6 * len(files) * channels * height * width, torch.device("cpu"), purpose, "Lower image_size."
     )
-    pixels = np.empty((len(files), height, width, channels), np.uint8)
+    pixels = np.empty((len(files), height, width, channels), np.float32 if deep else np.uint8)
     for row, file in zip(pixels, files, strict=True):
         with _opened(file) as image:
-            plain = _eight_bits(ImageOps.exif_transpose(image)).convert("L" if channels == 1 else "RGB")
+            upright = ImageOps.exif_transpose(image)
+            plain = (
+                upright.convert("F")
+                if deep
+                else _eight_bits(upright).convert("L" if channels == 1 else "RGB")
+            )
             row[:] = np.asarray(plain.resize((width, height), Image.Resampling.BILINEAR)).reshape(row.shape)
     return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
 
@@ -73,7 +84,7 @@ def read_images(files: list[Path], shape: Shape) -> NDArray[np.uint8]:
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion would turn most of a 16-bit image white, and show what transparency hides."""
     if image.mode == "F":
-        raise ValueError("its pixels are real numbers of unknown range; save such images in an .npz")
+        raise ValueError("its pixels are real numbers, and those of other images are not")
     if image.mode.startswith("I"):
         return Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:

@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from widefed.errors import InputError
 
 INPUTS = ("x", "inputs", "features", "images", "data")
 TARGETS = ("y", "targets", "target", "labels", "label")
-CLIENTS = ("client", "clients")
+CLIENTS = ("client", "clients", "client_id", "client_ids")
 
 
 def read_npz(path: Path, reading: Reading) -> list[Bundle]:
@@ -22,6 +23,7 @@ def read_npz(path: Path, reading: Reading) -> list[Bundle]:
         with zipfile.ZipFile(path) as entries:
             require_size(sum(entry.file_size for entry in entries.infolist()), path)
         with np.load(path, allow_pickle=False) as archive:
+            unread = list(archive.files)
             keys = {_role(key): key for key in archive.files}
 
             def array(names: tuple[str, ...], chosen: str | None, tested: bool) -> np.ndarray | None:
@@ -29,7 +31,10 @@ def read_npz(path: Path, reading: Reading) -> list[Bundle]:
                 key = next((keys[name, tested] for name in options if (name, tested) in keys), None)
                 if key is None and chosen and not tested:
                     raise InputError(f"{path} has no array {chosen!r}. It has {listed(archive.files)}.")
-                return None if key is None else np.asarray(archive[key])
+                if key is None:
+                    return None
+                unread[:] = [each for each in unread if each != key]
+                return np.asarray(archive[key])
 
             bundles = []
             for tested in (False, True):
@@ -43,10 +48,10 @@ def read_npz(path: Path, reading: Reading) -> list[Bundle]:
                 raise InputError(
                     f"{path} needs its inputs in an array named x. It has {listed(archive.files)}."
                 )
-    return bundles
+    return [replace(bundle, unread=unread) for bundle in bundles]
 
 
 def _role(key: str) -> tuple[str, bool]:
     """The name without its split, and whether that is the test set."""
-    name = re.sub(r"^(train|test)_|_(train|test)$", "", key.lower())
-    return name, key.lower() in (f"test_{name}", f"{name}_test")
+    marked = re.fullmatch(r"(?:(train|test)_?)?(.+?)(?:_?(train|test))?", key.lower())
+    return (marked[2], "test" in (marked[1], marked[3])) if marked else (key, False)

@@ -38,6 +38,8 @@ def read_new_table(
         else:
             columns.append(reader.read_as(name, each.kind, each.convention))
             notes += _far_out(columns[-1], each) if fitted.standardised else []
+    if skipped := int((np.diff(table.line_of) - 1).sum()):
+        notes.append(f"Empty rows and repeated headers, which get no prediction: {skipped:,}.")
     present = filter(None, map(table.find, fitted.identifiers))
     identifiers = {name: pd.Series(as_text(table.columns[name]), dtype="str") for name in present}
     return TableFeatures(columns, [], reading), pd.DataFrame(identifiers, index=range(len(table))), notes

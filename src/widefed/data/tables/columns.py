@@ -20,8 +20,10 @@ TRUE, FALSE = ("true", "yes", "1"), ("false", "no", "0")
 # Fewer rows than this can all differ by chance.
 FEWEST_TO_IDENTIFY = 20
 IDENTIFIER_NAME = re.compile(
-    r"(?i:(?:^|[\W_])(?:id|uuid|guid|index|idx|key|mrn|row|no|nr|number)\.?$"
-    r"|^id[\W_]|^unnamed|^column \d+$|^#$)|[a-z]I[Dd]$"
+    r"(?i:(?:^|[\W_])(?:id|uuid|guid|mrn)$|^id[\W_]|^unnamed|^column \d+$"
+    r"|^(?:#|index|idx|key|row|no\.?|nr\.?)$"
+    r"|^(?:patient|record|case|subject|customer|account|serial|sample|row)[\W_]?(?:id|no|nr|num|number)\.?$)"
+    r"|[a-z]I[Dd]$"
 )
 
 Kind = Literal["number", "boolean", "date", "category", "identifier", "empty"]
@@ -130,16 +132,22 @@ def _quantities(name: str, kind: Kind, read: Quantities) -> Column:
 
 
 def numbers_its_rows(column: Column, groups: NDArray[np.int64]) -> bool:
-    """Whether whole numbers count the rows, or differ in nearly all under a name such as id.
+    """Whether whole numbers count the rows in any order, or differ in nearly all under a name such as id.
 
     The count may start again in each of the `groups`, which are the files and clients.
     """
-    values = column.values
-    if column.kind != "number" or len(values) < FEWEST_TO_IDENTIFY // 2 or (values[:1000] % 1 > 0).any():
+    values, named = column.values, IDENTIFIER_NAME.search(column.name)
+    fewest = FEWEST_TO_IDENTIFY // 2 if named else FEWEST_TO_IDENTIFY
+    if column.kind != "number" or (values[:1000] % 1 > 0).any() or "year" in column.name.lower():
         return False
-    if IDENTIFIER_NAME.search(column.name):
-        order = np.lexsort((values, groups))
-        return bool(((np.diff(values[order]) != 0) | (np.diff(groups[order]) != 0)).mean() >= 0.9)
-    # A count from 2001 is more likely a year.
-    counting = (np.diff(values) == 1) | (np.diff(groups) != 0)
-    return bool(values[0] in (0, 1) and (np.diff(values) == 1).mean() >= 0.9 and counting.mean() >= 0.98)
+    for within in (np.zeros_like(groups), groups):
+        order = np.lexsort((values, within))
+        gaps = np.diff(values[order])[np.diff(within[order]) == 0]
+        counts = (
+            len(gaps) and (gaps > 0).mean() >= 0.9
+            if named
+            else gaps.all() and 10 * (gaps == 1).sum() >= 9 * len(gaps)
+        )
+        if counts and len(values) >= fewest * (len(values) - len(gaps)):
+            return True
+    return False

@@ -37,10 +37,10 @@ def read_delimited(path: Path, wanted: Collection[str], encoding: str | None) ->
             raise InputError(f"{path} is empty.")
         names, line = rows[separator][headers[separator].position]
         require_shape(1, len(names), path)
-        columns, numbers = _read_body(path, encoding, separator, len(names), line)
+        columns, numbers = _read_body(path, encoding, separator, names, line)
     table = Table.of(names, columns, Origin(str(path), semicolons=separator == ";"), numbers)
     _require_closed_quotes(table, separator)
-    return table
+    return table.without_layout()
 
 
 @contextmanager
@@ -70,7 +70,9 @@ def _first_rows(lines: list[str], separator: str) -> list[tuple[list[str], int]]
     return rows
 
 
-def _read_body(path: Path, encoding: str | None, separator: str, width: int, skipped: int) -> tuple[Any, Any]:
+def _read_body(
+    path: Path, encoding: str | None, separator: str, names: list[str], skipped: int
+) -> tuple[Any, Any]:
     """The columns below line `skipped`, and each row's number."""
     ragged: list[Any] = []
 
@@ -78,6 +80,7 @@ def _read_body(path: Path, encoding: str | None, separator: str, width: int, ski
         ragged.append(row)
         return "skip"
 
+    width = len(names)
     keys = [str(position) for position in range(width)]
     batches, mended, size = [], {}, 0
     with pyarrow.csv.open_csv(
@@ -104,7 +107,7 @@ def _read_body(path: Path, encoding: str | None, separator: str, width: int, ski
             require_shape(sum(map(len, batches)), width, path)
             while ragged:
                 row = ragged.pop(0)
-                mended[row.number] = _mend(row, path, separator, width)
+                mended[row.number] = _mend(row, path, separator, names)
     body = pa.Table.from_batches(batches)
     numbers = skipped + 1 + np.arange(len(body) + len(mended))
     if mended:
@@ -114,19 +117,20 @@ def _read_body(path: Path, encoding: str | None, separator: str, width: int, ski
     return body.columns, numbers
 
 
-def _mend(row: Any, path: Path, separator: str, width: int) -> list[str]:
-    """A row may be blank, end in spare separators, or have spaces before its quotes."""
+def _mend(row: Any, path: Path, separator: str, names: list[str]) -> list[str]:
+    """A row may be blank, have spaces before its quotes, or differ from the header in spare separators."""
+    width = len(names)
     cells = next(
         csv.reader(io.StringIO(row.text, newline=""), delimiter=separator, skipinitialspace=True), []
     )
     if not "".join(cells).strip() or (len(cells) == 1 and row.text.lstrip().startswith("#")):
         return [""] * width
-    if len(cells) < width or "".join(cells[width:]).strip():
+    if "".join([*names[len(cells) :], *cells[width:]]).strip():
         raise InputError(
             f"Row {row.number:,} of {path} has {len(cells):,} cells, and the header has {width:,}: "
-            f"{quoted(row.text)}. Mend or delete that row."
+            f"{quoted(row.text)}. Mend that row or the header, or delete the row."
         )
-    return cells[:width]
+    return [*cells, *[""] * width][:width]
 
 
 def _require_closed_quotes(table: Table, separator: str) -> None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from widefed.data.reading import Reading, require_size
 from widefed.data.tables.delimited import read_delimited
-from widefed.data.tables.table import Cells, Origin, Table, require_shape
+from widefed.data.tables.table import Cells, Mixed, Origin, Table, python_cells, require_shape
 from widefed.errors import InputError, one_line
 
 TableSource = Path | pd.DataFrame
@@ -47,20 +47,25 @@ def _read_parquet(path: Path) -> Table:
 
 def _from_frame(frame: pd.DataFrame) -> Table:
     require_shape(*frame.shape, "The table")
-    columns = [_plain(_from_series(series)) for _, series in frame.items()]
+    columns = [_from_series(series) for _, series in frame.items()]
     return Table.of(list(frame.columns), columns, Origin("the table"), 1 + np.arange(len(frame)))
 
 
-def _from_series(series: "pd.Series[Any]") -> Cells:
+def _from_series(series: "pd.Series[Any]") -> Cells | Mixed:
     try:
-        return pa.array(series)
-    except (pa.ArrowException, OverflowError):  # Its objects are of several types.
-        return pa.array(series.map(str, na_action="ignore"), pa.large_string(), from_pandas=True)
+        return _plain(pa.array(series))
+    except (
+        pa.ArrowException,
+        OverflowError,
+    ):  # Its objects are of several types, or of none that Arrow casts.
+        return python_cells(
+            [None if absent else cell for cell, absent in zip(series, series.isna(), strict=True)]
+        )
 
 
 def _plain(cells: Cells) -> Cells:
     """Numbers keep their type. Everything else is read from its text, as in any other table."""
-    if pa.types.is_dictionary(cells.type):
+    if pa.types.is_dictionary(cells.type) and pa.types.is_primitive(cells.type.value_type):
         cells = cells.cast(cells.type.value_type)
     if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
         return cells

@@ -37,7 +37,7 @@ class NumberReader:
         """The column, if it holds only numbers that need no second look. This is the fast way."""
         cells = self._table.columns[name]
         convention = self._table_convention if is_text(cells) else "point"
-        if convention is None:
+        if convention is None or (convention == "comma" and name in self._table.typed):
             return None
         with suppress(pa.ArrowInvalid):
             for part in (cells[:ROWS_SAMPLED], cells):  # A failing cast is slow, so a few rows go first.
@@ -66,12 +66,14 @@ class NumberReader:
         absent = words.missing(self._reading, quantity=True)
         by_point[absent] = by_comma[absent] = np.nan
         shown = (np.isnan(by_comma).astype(np.int8) - np.isnan(by_point))[words.codes]
+        typed = self._table.typed.get(name, np.zeros(len(shown), bool))
+        shown[typed] = 0
         if self._reading.decimal:
             sides = np.full(len(shown), POINT if self._reading.decimal == "point" else COMMA)
         else:
             unsure = (by_point != by_comma) & ~np.isnan(by_point + by_comma)
-            sides = self._settle(name, words, shown, unsure[words.codes], remembered)
-        values = np.where(sides == COMMA, by_comma[words.codes], by_point[words.codes])
+            sides = self._settle(name, words, shown, unsure[words.codes] & ~typed, remembered)
+        values = np.where((sides == COMMA) & ~typed, by_comma[words.codes], by_point[words.codes])
         met = {POINT: "point", COMMA: "comma"}.get(_one_sided(sides))
         return Quantities(self._without_marked(values), np.isnan(values) & ~absent[words.codes], met)
 
@@ -113,10 +115,21 @@ class NumberReader:
         starts = np.searchsorted(table.origin_of, table.origin_of)
         rows = np.flatnonzero(np.arange(len(table)) - starts < ROWS_SAMPLED)
         shown = [np.zeros(len(rows), np.int8)]
-        for cells in filter(is_text, table.columns.values()):
-            sample = pc.utf8_trim_whitespace(cells.take(rows))
-            point, comma = (flags(pc.match_substring_regex(sample, _pattern(each))) for each in MARKS)
-            shown.append(point.astype(np.int8) - comma)
+        reading = self._reading
+        not_numbers = set(
+            map(
+                table.find,
+                [*names_in(reading.drop), *names_in(reading.categorical), reading.client_column or ""],
+            )
+        )
+        for name, cells in table.columns.items():
+            if is_text(cells) and name not in not_numbers:
+                sample = pc.utf8_trim_whitespace(cells.take(rows))
+                point, comma = (flags(pc.match_substring_regex(sample, _pattern(each))) for each in MARKS)
+                written = ~table.typed[name][rows] if name in table.typed else True
+                # A stray number in a column of text shows nothing.
+                mostly_numbers = 2 * (point | comma).sum() >= flags(pc.not_equal(sample, "")).sum()
+                shown.append((point.astype(np.int8) - comma) * (written & mostly_numbers))
         return _by_origin(
             np.concatenate(shown), np.tile(table.origin_of[rows], len(shown)), len(table.origins)
         )

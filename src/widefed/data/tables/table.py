@@ -1,8 +1,10 @@
 """A table's cells under their columns' names, and where each row came from."""
 
+import datetime
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -39,28 +41,62 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Mixed:
+    """A column of numbers and other things, all as text."""
+
+    texts: Cells
+    typed: NDArray[np.bool_]  # Which were numbers.
+
+
+def python_cells(values: Sequence[Any]) -> Cells | Mixed:
+    """None is an empty cell."""
+    typed = np.array(
+        [isinstance(value, float) or (type(value) is int and abs(value) < 2**53) for value in values], bool
+    )
+    if all(is_number or value is None for value, is_number in zip(values, typed, strict=True)):
+        return pa.array(values, pa.float64())
+    texts = (
+        "" if value is None else value.isoformat() if isinstance(value, datetime.date) else str(value)
+        for value in values
+    )
+    return Mixed(pa.array(list(texts), pa.large_string()), typed)
+
+
+@dataclass(frozen=True)
 class Table:
     columns: dict[str, Cells]
     origins: list[Origin]
     origin_of: Indices  # For each row.
     line_of: Indices  # For each row, its number as a spreadsheet shows it.
+    # In a column of text, the rows that were typed numbers. Their decimal mark is a point.
+    typed: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, names: Sequence[object], columns: Sequence[Cells], origin: Origin, lines: Indices) -> Self:
-        """One file's table, without its empty rows, its repeated headers and its empty unnamed columns."""
-        named: dict[str, Cells] = {}
-        for position, (name, cells) in enumerate(zip(map(tidy, names), columns, strict=True), 1):
-            if name in named:
+    def of(
+        cls, names: Sequence[object], columns: Sequence[Cells | Mixed], origin: Origin, lines: Indices
+    ) -> Self:
+        """One file's table, without its empty unnamed columns."""
+        table = cls({}, [origin], np.zeros(len(lines), np.int64), lines)
+        for position, (name, column) in enumerate(zip(map(tidy, names), columns, strict=True), 1):
+            cells = column.texts if isinstance(column, Mixed) else column
+            if name in table.columns:
                 raise InputError(f"{origin.label} has two columns named {name!r}. Rename one.")
             if name or not _blank(cells).all():
-                named[name or f"column {position}"] = cells
-        table = cls(named, [origin], np.zeros(len(lines), np.int64), lines)
-        empty, headers = np.arange(len(lines)), np.arange(len(lines))
-        for name, cells in named.items():
+                table.columns[name or f"column {position}"] = cells
+                if isinstance(column, Mixed):
+                    table.typed[name or f"column {position}"] = column.typed
+        return table
+
+    def without_layout(self) -> Self:
+        """Without the empty rows and repeated headers of a table that was laid out for reading."""
+        empty = headers = np.arange(len(self))
+        for name, cells in self.columns.items():
             empty = empty[_blank(cells.take(empty))] if len(empty) else empty
-            if len(headers) and name in map(tidy, names):
+            if len(headers) and not re.fullmatch(r"column \d+", name):
                 headers = headers[_equal(cells.take(headers), name)]
-        return table.without(np.union1d(empty, headers) if len(named) > 1 else empty)
+        return self.without(
+            np.union1d(empty, headers) if len(self.columns) > 1 and len(headers) < len(self) else empty
+        )
 
     def __len__(self) -> int:
         return len(self.line_of)
@@ -96,7 +132,10 @@ class Table:
         kept = np.ones(len(self), bool)
         kept[rows] = False
         columns = {name: cells.filter(kept) for name, cells in self.columns.items()}
-        return replace(self, columns=columns, origin_of=self.origin_of[kept], line_of=self.line_of[kept])
+        typed = {name: rows[kept] for name, rows in self.typed.items()}
+        return replace(
+            self, columns=columns, typed=typed, origin_of=self.origin_of[kept], line_of=self.line_of[kept]
+        )
 
 
 def join(tables: Sequence[Table], optional: Iterable[str] = ()) -> Table:
@@ -113,9 +152,15 @@ def join(tables: Sequence[Table], optional: Iterable[str] = ()) -> Table:
                     f"{lacks.origins[0].label} lacks {listed(absent)}, which {has.origins[0].label} has. "
                     "Add that, or name it in drop."
                 )
-    columns = {}
+    columns, typed = {}, {}
     for name in first.columns:
         pieces = [table.columns.get(table.find(name) or "", pa.nulls(len(table))) for table in tables]
+        numbers = [
+            table.typed.get(table.find(name) or "", np.full(len(table), not is_text(piece)))
+            for table, piece in zip(tables, pieces, strict=True)
+        ]
+        if any(rows.any() for rows in numbers):
+            typed[name] = np.concatenate(numbers)
         if len({piece.type for piece in pieces}) > 1:
             pieces = [as_text(piece) for piece in pieces]
         columns[name] = pa.chunked_array(
@@ -127,6 +172,7 @@ def join(tables: Sequence[Table], optional: Iterable[str] = ()) -> Table:
         [origin for table in tables for origin in table.origins],
         np.concatenate([table.origin_of + start for table, start in zip(tables, firsts, strict=False)]),
         np.concatenate([table.line_of for table in tables]),
+        typed,
     )
 
 

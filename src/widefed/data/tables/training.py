@@ -1,9 +1,13 @@
 """Tables to train on: which column is the target, which names the client, and what the others are."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
@@ -13,13 +17,14 @@ from widefed.data.tables.columns import ColumnReader, numbers_its_rows
 from widefed.data.tables.encoding import TableFeatures
 from widefed.data.tables.formats import TableSource, open_table
 from widefed.data.tables.numbers import NumberReader
-from widefed.data.tables.table import Table, join
+from widefed.data.tables.table import Table, flags, is_text, join
 from widefed.data.tables.words import Words
-from widefed.data.tasks import names_classes, require_classes, spell_number
+from widefed.data.tasks import names_classes, require_classes
 from widefed.errors import InputError
 
 # Each table under its client's name, or one table under None.
 Tables = Mapping[str | None, TableSource]
+TOTAL = r"^\s*(grand )?(totals?|sum|mean|average):?\s*$"
 
 
 def read_tables(train: Tables, test: Tables, reading: Reading) -> Records:
@@ -33,16 +38,20 @@ def read_tables(train: Tables, test: Tables, reading: Reading) -> Records:
     dropped = names_in(reading.drop)
     for name in dropped:
         next((each for each in opened if each.find(name)), opened[0]).require(name, "drop")
-    for each in opened[: len(train)] if reading.client_column else ():
-        each.require(reading.client_column or "", "client_column")
+    if reading.client_column:
+        _add_client_column(opened, [name for name, _ in sources], len(train), reading.client_column)
     whole = join(opened, optional=[*dropped, reading.client_column or ""])
     target = whole.require(reading.target, "target")
     client = reading.client_column and whole.require(reading.client_column, "client_column")
     if target == client or target in map(whole.find, dropped):
         raise InputError(f"{target!r} is the target, so it cannot also be client_column or be dropped.")
 
-    unanswered = _unanswered(whole, target, reading)
-    table, notes = whole.without(np.flatnonzero(unanswered)), []
+    unanswered, totals = _unanswered(whole, target, reading), _totals(whole)
+    left_out = np.union1d(np.flatnonzero(unanswered), totals)
+    table, notes = (
+        whole.without(left_out),
+        [f"Left out as a total: {whole.where(row)}." for row in totals[:3]],
+    )
     if unanswered.any():
         notes.append(f"Rows left out for having no {target!r}: {unanswered.sum():,}.")
     tested = table.origin_of >= len(train)
@@ -59,15 +68,47 @@ def read_tables(train: Tables, test: Tables, reading: Reading) -> Records:
     names = [name for name in table.columns if name not in (target, client, *map(table.find, dropped))]
     groups = table.origin_of if owners is None else table.origin_of * (len(table) + 2) + owners
     features, remarks = _read_features(table, reader, names, groups, reading)
-    numbers = np.flatnonzero(~unanswered) if unanswered.any() else None
-    return Records(features, targets, tested, clients, owners, [*remarks, *notes], numbers)
+    return Records(features, targets, tested, clients, owners, [*remarks, *notes], left_out)
+
+
+def _add_client_column(tables: list[Table], names: list[str | None], training: int, column: str) -> None:
+    """A client's own file need not name it, and a test set need not name any."""
+    if not any(table.find(column) for table in tables):
+        tables[0].require(column, "client_column")
+    for position, (table, name) in enumerate(zip(tables, names, strict=True)):
+        if name is not None and not table.find(column):
+            tables[position] = replace(table, columns=table.columns | {column: pa.repeat(name, len(table))})
+        elif position < training:
+            table.require(column, "client_column")
+
+
+def _totals(table: Table) -> Indices:
+    """Each file's last row, if its first cell calls it a total and no other row's does."""
+    first = next(iter(table.columns.values()))
+    if not len(table) or not is_text(first):
+        return np.empty(0, np.int64)
+    called = np.flatnonzero(flags(pc.match_substring_regex(first, TOTAL, ignore_case=True)))
+    last = np.flatnonzero(np.diff(table.origin_of, append=-1))
+    return called if np.isin(called, last).all() else called[:0]
 
 
 def _unanswered(table: Table, target: str, reading: Reading) -> NDArray[np.bool_]:
-    if plain := NumberReader(table, reading).plain(target):
+    numbers = NumberReader(table, reading)
+    if _is_categorical(table, target, reading):  # Then NA is a label like any other.
+        words = Words.of(table.columns[target])
+        return words.among(["", *names_in(reading.missing)])[words.codes]
+    if plain := numbers.plain(target):
         return np.isnan(plain.values)
     words = Words.of(table.columns[target])
+    attempt = numbers.careful(target, words)
+    # A dash is no value among numbers, and a label beside a plus.
+    if not attempt.odd.any() and len(np.unique(attempt.values[~np.isnan(attempt.values)])) > 1:
+        return np.isnan(attempt.values)
     return words.missing(reading)[words.codes]
+
+
+def _is_categorical(table: Table, name: str, reading: Reading) -> bool:
+    return name in map(table.find, names_in(reading.categorical))
 
 
 def _clients_by_column(
@@ -92,29 +133,23 @@ def _clients_by_file(table: Table, names: list[str | None]) -> tuple[list[str] |
 
 
 def _read_targets(table: Table, reader: ColumnReader, name: str, reading: Reading) -> Targets:
-    if column := reader.numeric_target(name):
-        if (rows := np.flatnonzero(np.isnan(column.values))).size:
-            text = Words.of(table.columns[name]).text_at(rows[0])
-            raise InputError(f"{name!r} is {text!r} in {table.where(rows[0])}. Name that text in missing.")
-        if not names_classes(column.values, reading.task):
-            return Targets(name, column.values, None)
-        distinct, first_rows, codes = np.unique(column.values, return_index=True, return_inverse=True)
-        require_classes(len(distinct), name)
-        return Targets(name, codes, _spellings(table, name, distinct, first_rows))
+    column = None if _is_categorical(table, name, reading) else reader.numeric_target(name)
+    if column and np.isnan(column.values).any():
+        raise InputError(f"{name!r} is no number in {table.where(int(np.isnan(column.values).argmax()))}.")
+    if column and not names_classes(column.values, reading.task):
+        return Targets(name, column.values, None)
     words = Words.of(table.columns[name])
+    if column:
+        distinct, first_rows, codes = np.unique(column.values, return_index=True, return_inverse=True)
+        # 1.0 is 1, but 01 and 1, or 250.1 and 250.10, are different codes.
+        spelled = [re.sub(r"\.0+$", "", text.replace(",", ".")) for text in words.texts.to_pylist()]
+        if len(set(spelled)) == len(distinct):
+            require_classes(len(distinct), name)
+            return Targets(name, codes, [spelled[code] for code in words.codes[first_rows]])
     require_classes(len(words.texts), name)
-    classes, codes = words.levels(name, reading.letter_case, words.missing(reading))
+    classes, codes = words.levels(name, reading.letter_case, words.among([]))
     require_classes(len(classes), name)
     return Targets(name, codes, classes)
-
-
-def _spellings(table: Table, name: str, numbers: NDArray[np.float64], rows: Indices) -> list[str]:
-    """Numeric labels as the table writes them, except that 1.0 is 1."""
-    written = Words.of(table.columns[name].take(rows))
-    texts = [written.text_at(row) for row in range(len(rows))]
-    return [
-        text if text.isdigit() else spell_number(number) for text, number in zip(texts, numbers, strict=True)
-    ]
 
 
 def _read_features(

@@ -55,6 +55,9 @@ class Words:
     ) -> tuple[list[str], Indices]:
         """The different values in their natural order, and each row's. The `absent` texts all become ""."""
         texts = ["" if gone else text for text, gone in zip(self.texts.to_pylist(), absent, strict=True)]
+        # pandas writes 7 as 7.0 in a file where the column has a gap.
+        whole = {text for text in texts if text.removeprefix("-").isdigit()}
+        texts = [text[:-2] if text.endswith(".0") and text[:-2] in whole else text for text in texts]
         if letter_case != "keep":
             spellings: dict[str, str] = {}
             # The commonest spelling stands for the others.

@@ -1,22 +1,20 @@
 """Excel's xlsx. A formula gives the value that Excel last stored for it."""
 
-import datetime
 import itertools
 import warnings
 import zipfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openpyxl
-import pyarrow as pa
 
 from widefed.data.reading import require_size
 from widefed.data.records import listed
 from widefed.data.tables.header import ROWS_SEARCHED, Header, find_header
-from widefed.data.tables.table import Cells, Origin, Table, fold, require_shape
+from widefed.data.tables.table import Origin, Table, fold, python_cells, require_shape
 from widefed.errors import InputError, one_line, unknown
 
 # Unpacked. This much takes about a minute.
@@ -44,7 +42,7 @@ def read_workbook(path: Path, wanted: Collection[str], sheet: str | None) -> Tab
     columns = list(itertools.zip_longest(names, *rows))
     lines = header.position + 2 + np.arange(len(rows))
     cells = [python_cells(column[1:]) for column in columns]
-    return Table.of([column[0] for column in columns], cells, Origin(str(path)), lines)
+    return Table.of([column[0] for column in columns], cells, Origin(str(path)), lines).without_layout()
 
 
 def _choose_sheet(
@@ -60,23 +58,13 @@ def _choose_sheet(
         each.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
         headers[each] = find_header(list(each.iter_rows(max_row=ROWS_SEARCHED, values_only=True)), wanted)
     best = max(headers, key=lambda each: headers[each][:2])
-    rivals = [each.title for each, header in headers.items() if header[:2] == headers[best][:2]]
+    # A narrow sheet that names the target is a list of the columns.
+    matches, width, _ = headers[best]
+    rivals = [
+        each.title
+        for each, header in headers.items()
+        if header.matches == matches and 2 * header.width > width
+    ]
     if len(rivals) > 1 and headers[best].matches:
         raise InputError(f"The sheets {listed(rivals)} of {path} could each be the table. Set sheet to one.")
     return best, headers[best]
-
-
-def python_cells(values: Sequence[Any]) -> Cells:
-    """Numbers if all are, and otherwise text, which the readers of numbers and dates take from there."""
-    if all(
-        value is None or type(value) is float or (type(value) is int and abs(value) < 2**53)
-        for value in values
-    ):
-        return pa.array(values, pa.float64())
-    return pa.array([_spell(value) for value in values], pa.large_string())
-
-
-def _spell(value: Any) -> str:
-    if isinstance(value, datetime.date):
-        return value.isoformat()
-    return "" if value is None else str(value)

@@ -12,6 +12,7 @@ from widefed.engine.stacked.gpu.capture import CudaGraphs, Step
 STEPS_BEFORE_CAPTURE = 3
 # Bounds the memory that cohorts of ever new shapes can take.
 MOST_SHAPES = 512
+MOST_BYTES_KEPT_BY_TAPES = 16 << 20
 
 
 class Replayer:
@@ -20,6 +21,7 @@ class Replayer:
     def __init__(self, device: torch.device, steps_before_capture: int = STEPS_BEFORE_CAPTURE) -> None:
         self._patience = steps_before_capture
         self._known: OrderedDict[Hashable, int | Step] = OrderedDict()
+        self._room = MOST_BYTES_KEPT_BY_TAPES
         self._gpu = CudaGraphs(device) if device.type == "cuda" else None
 
     def run(self, key: Hashable, step: Step) -> None:
@@ -29,9 +31,14 @@ class Replayer:
         if not isinstance(known, int):
             known()
         elif known >= self._patience:
-            self._known[key] = self._gpu.capture(step) if self._gpu else Tape(step)
+            self._known[key] = self._gpu.capture(step) if self._gpu else self._tape(step)
         else:
             self._known[key] = known + 1
             step()
         if len(self._known) > MOST_SHAPES:
             self._known.popitem(last=False)
+
+    def _tape(self, step: Step) -> Step:
+        tape = Tape(step, self._room)
+        self._room = tape.room
+        return tape

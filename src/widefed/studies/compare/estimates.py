@@ -30,13 +30,13 @@ def groups_of(rows: int) -> Indices:
 class Estimate:
     value: float
     pulls: Reals  # For a mean of n rows, Σ (xᵢ − x̄)/n over the group's rows.
-    met: NDArray[np.bool_]  # Which groups have rows.
+    shares: Reals  # Of the rows, in each group.
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.value - other.value, self.pulls - other.pulls, self.met | other.met)
+        return Estimate(self.value - other.value, self.pulls - other.pulls, self.shares)
 
 
-UNKNOWN = Estimate(math.nan, np.zeros(GROUPS), np.zeros(GROUPS, bool))
+UNKNOWN = Estimate(math.nan, np.zeros(GROUPS), np.zeros(GROUPS))
 
 
 def ratio(sums: Reals, counts: Reals) -> Estimate:
@@ -44,7 +44,7 @@ def ratio(sums: Reals, counts: Reals) -> Estimate:
     if not counts.any() or not np.isfinite(sums).all():
         return UNKNOWN
     value = sums.sum() / counts.sum()
-    return Estimate(float(value), (sums - value * counts) / counts.sum(), counts > 0)
+    return Estimate(float(value), (sums - value * counts) / counts.sum(), counts / counts.sum())
 
 
 def auroc(scores: Reals, positive: NDArray[np.bool_], groups: Indices) -> Estimate:
@@ -59,27 +59,25 @@ def auroc(scores: Reals, positive: NDArray[np.bool_], groups: Indices) -> Estima
         )
         sums, counts = (np.bincount(groups[side], weights, GROUPS) for weights in (beaten, np.ones(len(own))))
         sides.append(ratio(sums.astype(float), counts.astype(float)))
-    return Estimate(sides[0].value, sides[0].pulls + sides[1].pulls, sides[0].met | sides[1].met)
+    return Estimate(sides[0].value, sides[0].pulls + sides[1].pulls, (sides[0].shares + sides[1].shares) / 2)
 
 
 def square_root(estimate: Estimate) -> Estimate:
     """By the delta method, d√x = dx/(2√x)."""
     root = math.sqrt(estimate.value) if estimate.value >= 0 else math.nan
-    return Estimate(root, estimate.pulls / (2 * root) if root > 0 else estimate.pulls, estimate.met)
+    return Estimate(root, estimate.pulls / (2 * root) if root > 0 else estimate.pulls, estimate.shares)
 
 
 def mean(estimates: Sequence[Estimate], weights: Sequence[float] | None = None) -> Estimate:
-    """Over those that are known."""
+    """Over those that are known. Rows then pull against the overall value, as a lone row must."""
     pairs = zip(estimates, weights or [1.0] * len(estimates), strict=True)
     known = [(each, weight) for each, weight in pairs if weight and not math.isnan(each.value)]
     if not known:
         return UNKNOWN
-    shares = np.array([weight for _, weight in known]) / sum(weight for _, weight in known)
-    return Estimate(
-        float(shares @ [each.value for each, _ in known]),
-        shares @ np.array([each.pulls for each, _ in known]),
-        np.any([each.met for each, _ in known], axis=0),
-    )
+    parts = np.array([weight for _, weight in known]) / sum(weight for _, weight in known)
+    value = float(parts @ [each.value for each, _ in known])
+    pulls = np.array([each.pulls + each.shares * (each.value - value) for each, _ in known])
+    return Estimate(value, parts @ pulls, parts @ np.array([each.shares for each, _ in known]))
 
 
 def over_seeds(estimates: Sequence[Estimate]) -> tuple[float, float, int]:
@@ -89,7 +87,10 @@ def over_seeds(estimates: Sequence[Estimate]) -> tuple[float, float, int]:
     t²_{J−1}·s²/J + t²_{g−1}·g/(g−1)·Σp². Both terms hold the luck of the split, so it errs on the wide side.
     """
     whole = mean(estimates)
-    values, groups = [each.value for each in estimates if not math.isnan(each.value)], int(whole.met.sum())
+    values, groups = (
+        [each.value for each in estimates if not math.isnan(each.value)],
+        int(np.count_nonzero(whole.shares)),
+    )
     if groups < 2:
         return whole.value, math.nan, groups
     squared = _student(groups) ** 2 * groups / (groups - 1) * np.square(whole.pulls).sum()

@@ -65,6 +65,10 @@ class Comparison:
                 f"Figures for training alone and on own rows are from {MOST_ALONE} of the "
                 f"{len(holding):,} clients, drawn at random."
             )
+        if len(self.seeds) == 1:
+            self._cautions.append(
+                "With one seed, the intervals leave out the luck of training. Use more seeds."
+            )
         self._failed: set[int] = set()
 
     def train(self, folder: Path | None) -> CompareResult:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from widefed.data.federation import Examples
 from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
@@ -19,9 +21,13 @@ def pooled(experiment: Experiment) -> Experiment:
     steps, batch_size = work.steps or work.epochs or 1, "full"
     if work.batch_size is not None:
         sizes = train.sizes[train.sizes > 0]
-        seen = work.examples_seen(sizes).mean()
-        steps = work.steps or math.ceil(steps * sizes.mean() / min(work.batch_size, sizes.mean()))
-        batch_size = str(math.ceil(experiment.cohort_size * seen / steps))
+        seen = work.examples_seen(sizes)
+        each = np.full(len(sizes), steps) if work.steps else steps * np.ceil(sizes / work.batch_size)
+        # Clients' steps move the global model as far as their weights in the average let them.
+        steps = round(
+            np.average(each, weights=sizes if experiment.settings.weighting == "examples" else None)
+        )
+        batch_size = str(math.ceil(experiment.cohort_size * seen.mean() / steps))
     return _one_holder(
         experiment, train.pooled(), "all", local_epochs=None, local_steps=steps, batch_size=batch_size
     )

@@ -71,6 +71,11 @@ def contract(
     finish = Finish(include(kept, base), include(kept[0], scales), include(kept, gate), rectify)
     sizes = {name: size for names, tensor in named for name, size in zip(names, tensor.shape, strict=True)}
     strides = [dict(zip(names, tensor.stride(), strict=True)) for names, tensor in named]
+    for each in strides:
+        # PyTorch leaves any stride on an axis of one, and 0 would fill every lane.
+        if sizes[lanes] == 1 and lanes in each:
+            each[lanes] = 1
+        assert each.get(lanes, 0) <= 1
     axes = {name: Axis(size, tuple(each.get(name, 0) for each in strides)) for name, size in sizes.items()}
     clients = Axis(0, axes.pop(kept[0]).strides)
     problem = _Problem(result.dtype, clients, tuple(axes.items()), kept[1:], lanes, tiled, finish)

@@ -63,8 +63,9 @@ def launch(kernel: Callable[..., None], *tensors: Tensor) -> None:
 
 
 class Tape:
-    def __init__(self, step: Callable[[], None]) -> None:
-        """Run `step` once, for real, and remember its calls."""
+    def __init__(self, step: Callable[[], None], room: int) -> None:
+        """Run `step` once, for real, and remember its calls. Kept results take their bytes from `room`."""
+        self.room = room
         self._calls: list[_Call] = []
         self._owners: dict[object, tuple[_Slot, torch.dtype]] = {}
         self._views: dict[tuple[_Slot, Geometry], _Slot] = {}
@@ -103,7 +104,8 @@ class Tape:
         only_views = all(storage_of(tensor) in given for tensor in tensors_in(result))
         if only_views and (not mutates(op) or torch.Tag.inplace_view in op.tags):
             return result
-        if op is aten.new_empty.default and result.nbytes <= LARGEST_KEPT_BYTES:
+        if op is aten.new_empty.default and result.nbytes <= min(LARGEST_KEPT_BYTES, self.room):
+            self.room -= result.nbytes
             return result
         function = METHODS.get(op, op) if args and isinstance(args[0], Tensor) else op
         slot = self._emit(

@@ -1,12 +1,15 @@
 """Capturing steps as CUDA graphs."""
 
 import functools
+import warnings
 from collections.abc import Callable
 
 import torch
 
+from widefed import memory
 from widefed.engine.internals import Intercept
 from widefed.engine.stacked.gpu.streams import Spread
+from widefed.errors import RunWarning, one_line
 
 Step = Callable[[], None]
 
@@ -15,9 +18,9 @@ STREAMS = 6
 
 @functools.cache
 def _streams_of(device: torch.device) -> list[torch.cuda.Stream]:
-    streams = [torch.cuda.Stream(device) for _ in range(STREAMS)]
+    streams = [torch.cuda.Stream(device) for _ in range(1 + STREAMS)]
     # cuBLAS keeps a workspace for each stream from its first use, which must not lie in a graph's memory.
-    for stream in streams:
+    for stream in streams[1:]:
         with torch.cuda.stream(stream):
             square = torch.ones(2, 2, device=device)
             torch.addmm(square[0], square, square @ square)
@@ -26,27 +29,37 @@ def _streams_of(device: torch.device) -> list[torch.cuda.Stream]:
 
 class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
-        self._streams = _streams_of(device)
+        # Destroying a graph frees its capturing stream's cuBLAS workspace, so that stream runs nothing.
+        self._origin, *self._streams = _streams_of(device)
+        self._most_held = memory.total(device) // 64
         # All graphs share the first one's memory, which is safe because no temporary outlives a step.
         self._first: torch.cuda.CUDAGraph | None = None
 
     def capture(self, step: Step) -> Step:
         """Take `step`, and return what takes it again."""
-        graph, main = torch.cuda.CUDAGraph(), self._streams[0]
+        graph, origin = torch.cuda.CUDAGraph(), self._origin
         pool = None if self._first is None else self._first.pool()
         try:
             # The outer context restores the stream even when a failed capture's own exit does not.
-            with torch.cuda.stream(main), torch.cuda.graph(graph, pool, main):
-                spread = Spread(self._streams)
-                try:
-                    with Intercept(spread):
-                        step()
-                finally:
-                    spread.join()
-        except RuntimeError:
+            with torch.cuda.stream(origin), torch.cuda.graph(graph, pool, origin):
+                self._record(step)
+        except RuntimeError as error:
             # An operation cannot be captured. Nothing has run, and the plain step still can.
+            message = f"A step could not be captured, so it runs more slowly ({one_line(error)})."
+            warnings.warn(message, RunWarning, stacklevel=1)
             step()
             return step
         self._first = self._first or graph
         graph.replay()  # Capturing records kernels without running them.
         return graph.replay
+
+    def _record(self, step: Step) -> None:
+        first = self._streams[0]
+        first.wait_stream(self._origin)
+        spread = Spread(self._streams, self._most_held)
+        try:
+            with torch.cuda.stream(first), Intercept(spread):
+                step()
+        finally:
+            spread.join()
+            self._origin.wait_stream(first)

@@ -2,6 +2,7 @@
 would not speed up. Images keep the layout [client, batch, height, width, channel] in memory.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
@@ -21,6 +22,7 @@ aten = torch.ops.aten
 # From here on cuBLAS has enough rows to fill its tiles.
 MOST_ROWS = 32
 MOST_CLASSES = 1024
+LARGEST_WINDOW = 16  # The pooling kernel unrolls it.
 # The kernels count a tensor's values in 32 bits, and CUDA a grid's later axes in 16.
 MOST_VALUES, LONGEST_AXIS = 1 << 30, (1 << 16) - 1
 
@@ -124,14 +126,14 @@ def _convolution_backward(
 
 def _pool(images: Tensor, *options: Any) -> Any:
     window = tiling_window(images, *options)
-    if window is None or not _suits(images):
+    if window is None or math.prod(window) > LARGEST_WINDOW or not _suits(images):
         return NotImplemented
     return tuple(result.movedim(4, 2) for result in pool(_channels_last(images), window))
 
 
 def _unpool(gradient: Tensor, images: Tensor, *options: Any) -> Any:
     window, places = tiling_window(images, *options[:-1]), options[-1]
-    if window is None or not _suits(images):
+    if window is None or math.prod(window) > LARGEST_WINDOW or not _suits(images):
         return NotImplemented
     return unpool(_channels_last(gradient), _channels_last(places), images.shape[3:], window).movedim(4, 2)
 

@@ -14,10 +14,6 @@ from torch import Tensor
 
 from widefed.engine.internals import storage_of, storages_in, tensors_in, written_by
 
-# Another stream may still be reading a temporary, so none is freed until all streams have met.
-# Past this size they meet and stay together: kernels that large fill the GPU alone.
-MOST_HELD_BYTES = 1 << 30
-
 
 @dataclass(frozen=True, eq=False)
 class _Launch:
@@ -31,10 +27,14 @@ class _Launch:
 
 
 class Spread:
-    """A handler for `Intercept`. The first stream is the current one. Call `join` at the end."""
+    """A handler for `Intercept`. The first stream is the current one. Call `join` at the end.
 
-    def __init__(self, streams: Sequence[Any]) -> None:
-        self._streams = streams
+    Another stream may still be reading a temporary, so none is freed until all streams have met. Once
+    `most_held` bytes are waiting, they meet and stay together: kernels that large fill the GPU alone.
+    """
+
+    def __init__(self, streams: Sequence[Any], most_held: int) -> None:
+        self._streams, self._most_held = streams, most_held
         self._start = _Launch(0, streams[0].record_event(), (0,) * len(streams))
         self._latest: dict[int, _Launch] = {0: self._start}
         self._writer: dict[object, _Launch] = {}
@@ -63,7 +63,7 @@ class Spread:
         self._writer |= dict.fromkeys(written | made.keys(), launch)
         self._held += made.values()
         self._held_bytes += sum(tensor.untyped_storage().nbytes() for tensor in made.values())
-        if self._held_bytes > MOST_HELD_BYTES:
+        if self._held_bytes > self._most_held:
             self.join()
         return result
 

@@ -1,0 +1,38 @@
+"""Models that tell two classes apart with one output."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from widefed.engine.learner import Loss
+
+
+class OnLabels(nn.Module):
+    """A binary cross-entropy that takes class numbers, where PyTorch's want reals in the outputs' shape."""
+
+    def __init__(self, loss: Loss) -> None:
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return self.loss(outputs, labels.reshape(outputs.shape).to(outputs.dtype))
+
+
+def threshold_of(loss: Loss) -> float | None:
+    """For a binary cross-entropy, the output above which the second class is named."""
+    if isinstance(loss, OnLabels):
+        return threshold_of(loss.loss)
+    if loss is F.binary_cross_entropy_with_logits or isinstance(loss, nn.BCEWithLogitsLoss):
+        return 0.0
+    return 0.5 if loss is F.binary_cross_entropy or isinstance(loss, nn.BCELoss) else None
+
+
+def ends_in_sigmoid(model: nn.Module, inputs: Tensor) -> bool:
+    """Whether the outputs are probabilities already. Told from the operations, not the values."""
+    with torch.enable_grad():
+        node = model(inputs).grad_fn
+    while node is not None and node.name().startswith(
+        ("Squeeze", "Unsqueeze", "View", "Reshape", "Select", "Clamp")
+    ):
+        node = node.next_functions[0][0]
+    return node is not None and node.name().startswith("Sigmoid")
