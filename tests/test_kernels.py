@@ -11,9 +11,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from widefed.algorithms.optimizers import Product, add_scaled
 from widefed.engine.stacked.fusions import gated_product, rectified_dense
 from widefed.engine.stacked.kernels import kernel_rules
-from widefed.engine.stacked.rewrites import cross_entropy_and_gradient, product
+from widefed.engine.stacked.rewrites import cross_entropy_and_gradient
 
 aten = torch.ops.aten
 
@@ -88,7 +89,9 @@ def test_an_update_changes_its_own_slots_alone(kernels, count, rows, outputs, in
     left, right = kernels.random(count, rows, outputs).mT, kernels.random(count, rows, inputs)
     expected = exact(stack).clone()
     expected[1:-1] += exact(scales)[:, None, None] * (exact(left) @ exact(right))
-    kernels.rules[product](left, right).add_to(stack[1:-1], scales)
+    expected[1:-1] += exact(scales)[:, None, None] * exact(dense := kernels.random(count, outputs, inputs))
+    for term in (Product(left, right), dense):
+        kernels.rules[add_scaled](stack[1:-1], term, scales)
     kernels.assert_close(stack, expected)
 
 

@@ -15,6 +15,7 @@ from widefed.engine.internals import Intercept, tensors_in
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.executor import StackedExecutor, abreast
+from widefed.engine.stacked.kernels import kernel_rules
 from widefed.engine.stacked.stack import Stack
 from widefed.engine.work import Assignment, LocalWork
 from widefed.models.builtin import MODELS
@@ -93,6 +94,19 @@ def test_a_replayed_step_has_the_bits_of_a_direct_one(model):
         next(stacked_executor(learner, data, local_work(4, 3), patience).train(job)) for patience in (1000, 0)
     )
     assert torch.equal(direct.weights, replayed.weights)
+    assert torch.equal(direct.loss_sums, replayed.loss_sums)
+
+
+def test_a_perceptrons_epoch_is_one_call_even_with_weight_decay(monkeypatch):
+    if not kernel_rules(torch.device("cpu")):
+        pytest.skip("needs widefed's own kernels")
+    from widefed.engine.stacked.cpu.marathon import Marathon
+
+    lengths, call = [], Marathon.__call__
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(Marathon, "__call__", lambda *given: lengths.append(len(given[2])) or call(*given))
+    assert_agrees_with_reference(model="mlp2", data=random_clients([40] * 3), batch_size=4, weight_decay=0.1)
+    assert lengths[-3:] == [6, 10, 10]
 
 
 @pytest.mark.parametrize("stacked", [False, True])

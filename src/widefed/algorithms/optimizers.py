@@ -4,7 +4,7 @@ A stack has clients on its first axis. Rates are tensors, so that a captured ste
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,13 +21,6 @@ class Product(NamedTuple):
     left: Tensor
     right: Tensor
 
-    def add_to(self, stack: Tensor, scales: Tensor) -> None:
-        """stack += scales · left @ right, with a scale for each client."""
-        if self.left.numel() <= self.right.numel():
-            stack.baddbmm_(self.left * _along(scales, stack), self.right)
-        else:
-            stack.baddbmm_(self.left, self.right * _along(scales, stack))
-
 
 class Rates(NamedTuple):
     """One value for each client. Without weight decay, `decay` and `shrink` are None."""
@@ -39,6 +32,21 @@ class Rates(NamedTuple):
 
 def _along(per_client: Tensor, stack: Tensor) -> Tensor:
     return per_client.view(-1, *[1] * (stack.ndim - 1))
+
+
+def add_scaled(stack: Tensor, term: Tensor | Product, scales: Tensor) -> None:
+    """stack += scales · term, with a scale for each client."""
+    along = _along(scales, stack)
+    if not isinstance(term, Product):
+        stack.addcmul_(term, along)
+    elif term.left.numel() <= term.right.numel():
+        stack.baddbmm_(term.left * along, term.right)
+    else:
+        stack.baddbmm_(term.left, term.right * along)
+
+
+# `add_scaled`, or an executor's faster form of it.
+Add = Callable[[Tensor, Tensor | Product, Tensor], None]
 
 
 def _with_decay(gradient: Tensor | Product, weights: Tensor, rates: Rates) -> Tensor:
@@ -61,7 +69,9 @@ class Optimizer(Part):
         """What a stack of one parameter remembers between steps. Zeros mean a fresh start."""
         raise NotImplementedError
 
-    def step(self, weights: Tensor, gradient: Tensor | Product, state: list[Tensor], rates: Rates) -> None:
+    def step(
+        self, weights: Tensor, gradient: Tensor | Product, state: list[Tensor], rates: Rates, add: Add
+    ) -> None:
         """Update `weights` and `state` in place."""
         raise NotImplementedError
 
@@ -91,12 +101,13 @@ class SGD(Optimizer):
     def new_state(self, weights: Tensor) -> list[Tensor]:
         return [torch.zeros_like(weights)] if self.momentum else []
 
-    def step(self, weights: Tensor, gradient: Tensor | Product, state: list[Tensor], rates: Rates) -> None:
-        descent = _along(rates.descent, weights)
+    def step(
+        self, weights: Tensor, gradient: Tensor | Product, state: list[Tensor], rates: Rates, add: Add
+    ) -> None:
         if self.nesterov:
             dense = _with_decay(gradient, weights, rates)
             torch.add(dense, state[0], alpha=self.momentum, out=state[0])
-            weights.addcmul_(dense.add(state[0], alpha=self.momentum), descent)
+            add(weights, dense.add(state[0], alpha=self.momentum), rates.descent)
         elif self.momentum:
             velocity = state[0]
             if isinstance(gradient, Product):
@@ -105,15 +116,12 @@ class SGD(Optimizer):
                 torch.add(gradient, velocity, alpha=self.momentum, out=velocity)
             if rates.decay is not None:
                 velocity.addcmul_(weights, _along(rates.decay, weights))
-            weights.addcmul_(velocity, descent)
+            add(weights, velocity, rates.descent)
         else:
             # Multiplying by 1 − ηλ instead would round a small decay away in float32.
             if rates.shrink is not None:
-                weights.addcmul_(weights, _along(rates.shrink, weights))
-            if isinstance(gradient, Product):
-                gradient.add_to(weights, rates.descent)
-            else:
-                weights.addcmul_(gradient, descent)
+                add(weights, weights, rates.shrink)
+            add(weights, gradient, rates.descent)
 
 
 @dataclass(frozen=True)
@@ -136,7 +144,9 @@ class Adam(Optimizer):
         steps = _along(weights.new_zeros(len(weights)), weights)
         return [torch.zeros_like(weights), torch.zeros_like(weights), steps]
 
-    def step(self, weights: Tensor, gradient: Tensor | Product, state: list[Tensor], rates: Rates) -> None:
+    def step(
+        self, weights: Tensor, gradient: Tensor | Product, state: list[Tensor], rates: Rates, add: Add
+    ) -> None:
         mean, square, steps = state
         dense = _with_decay(gradient, weights, rates)
         mean.lerp_(dense, 1 - self.beta1)

@@ -22,7 +22,9 @@ def with_table_defaults(settings: Settings, federation: Federation) -> Settings:
     recipe, classifies = read_recipe(settings), fitted.target.labels
     defaults: dict[str, float] = {"per_round": min(len(federation.names), LARGEST_COHORT)}
     if isinstance(recipe.work.optimizer, SGD):
-        defaults["lr"] = round(_rate(columns, classifies) * (1 - recipe.work.optimizer.momentum), 12)
+        defaults["lr"] = round(
+            _rate(columns, classifies, settings.model) * (1 - recipe.work.optimizer.momentum), 12
+        )
     if not recipe.algorithm.single_gradient:
         defaults["batch_size"] = BATCH_SIZE
         if settings.local_epochs is None:
@@ -39,9 +41,11 @@ def _columns(inputs: TableInputs | ArrayInputs) -> int:
     return inputs.shape[0] if len(inputs.shape) == 1 and inputs.mean else 0
 
 
-def _rate(columns: int, classifies: bool) -> float:
+def _rate(columns: int, classifies: bool, model: str) -> float:
     """A column's variance is at most 1, so the curvature that d columns bring is at most of order d."""
-    return float(f"{min(0.1, 10 / columns) if classifies else min(0.01, 0.5 / columns):.1g}")
+    # A hidden layer adds curvature of its own, which a squared error does not damp.
+    highest = 0.1 if classifies or model == "linear" else 0.01
+    return float(f"{min(highest, (10 if classifies else 0.5) / columns):.1g}")
 
 
 def _local_steps(rows: int, classifies: bool) -> int:

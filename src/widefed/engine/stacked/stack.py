@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widefed.algorithms.optimizers import Rates
+from widefed.algorithms.optimizers import Add, Rates, add_scaled
 from widefed.data.federation import Examples, Indices
 from widefed.engine.learner import Learner
 from widefed.engine.stacked.fusions import fuse_rectifiers
@@ -24,6 +24,7 @@ from widefed.randomness import private_globals
 # A lone client's odd-sized batch is traced up to this size. Beyond it there may be as many sizes as
 # clients, and a step is long enough to hide PyTorch's overhead.
 LARGEST_TRACED_ODD_BATCH = 32
+LARGE_STACK, SMALL_ODD_BATCH = 50, 10
 # Launching a CUDA graph takes about as long as a small step, so one graph holds several.
 STEPS_PER_GPU_GRAPH = 10
 
@@ -50,6 +51,7 @@ class Stack:
         like = self._weights[0]
         self._flat_weights = like.new_empty((slots, sum(p.numel() for p in learner.parameters)))
         self._loss_sums = like.new_empty(slots)
+        self._counts = torch.arange(largest_batch + 1).to(like)
         self._rates = like.new_empty((len(Rates._fields), slots))
         self._decays, self._largest_batch = False, largest_batch
         self._stride = STEPS_PER_GPU_GRAPH if self.device.type == "cuda" else 1
@@ -107,11 +109,11 @@ class Stack:
             return
         slots, together = slice(first_slot, first_slot + count), len(rows) - len(rows) % self._stride
         for stride, part in ((self._stride, schedule[:together]), (1, schedule[together:])):
-            current = self._rows[: stride * count * batch_size].view(stride, count, batch_size)
-            steps = partial(self._stacked_steps, graph, slots, current)
-            for batches in part.view(-1, *current.shape):
-                current.copy_(batches)
-                self._replayer.run((first_slot, current.shape, self._decays), steps)
+            if len(part):
+                current = self._rows[: stride * count * batch_size].view(stride, count, batch_size)
+                steps = partial(self._stacked_steps, graph, slots, current)
+                key = first_slot, current.shape, self._decays
+                self._replayer.run(key, steps, current, part.view(-1, *current.shape))
 
     def _graph_for(self, clients: int, batch_size: int) -> StackedGraph | None:
         """Decided by shapes alone, never by what ran before, so that a resumed run takes the same steps."""
@@ -127,16 +129,22 @@ class Stack:
         return self._graphs[batch_size]
 
     def _kernels_for(self, batch_size: int) -> Rules:
-        """The CPU's kernels are compiled for each size of batch, which only the usual size repays."""
-        repaid = self.device.type == "cuda" or batch_size == self._largest_batch
+        """The CPU's kernels are compiled for each batch size. The usual one repays that, or a large stack."""
+        repaid = (
+            self.device.type == "cuda"
+            or batch_size == self._largest_batch
+            or (self.slots >= LARGE_STACK and batch_size <= SMALL_ODD_BATCH)
+        )
         return kernel_rules(self.device) if repaid else {}
 
     def _stacked_steps(self, graph: StackedGraph, slots: slice, schedule: Tensor) -> None:
         state = [stack[slots] for stack in (*self._weights, *self._buffers.values())]
+        kernels = self._kernels_for(schedule.shape[2])
+        look_up, add = kernels.get(rows_at, rows_at), kernels.get(add_scaled, add_scaled)
         for rows in schedule:
-            batch = rows_at(self._pool.inputs, rows), rows_at(self._pool.targets, rows)
+            batch = look_up(self._pool.inputs, rows), look_up(self._pool.targets, rows)
             loss, *gradients = graph([*state, *batch])
-            self._descend(slots, loss, gradients, rows.shape[1])
+            self._descend(slots, loss, gradients, rows.shape[1], add)
 
     def _plain_step(self, slot: int, rows: Tensor) -> None:
         """One client's step through the module itself."""
@@ -151,15 +159,19 @@ class Stack:
         for name, buffer in learner.buffers().items():
             self._buffers[name][slot] = buffer
         stacked = [None if gradient is None else gradient[None] for gradient in gradients]
-        self._descend(slice(slot, slot + 1), loss, stacked, len(rows))
+        self._descend(slice(slot, slot + 1), loss[None], stacked, len(rows), add_scaled)
 
     def _rates_of(self, slots: slice) -> Rates:
         descent, decay, shrink = self._rates[:, slots]
         return Rates(descent, decay, shrink) if self._decays else Rates(descent, None, None)
 
-    def _descend(self, slots: slice, loss: Tensor, gradients: Sequence[Any], batch_size: int) -> None:
-        self._loss_sums[slots].add_(loss, alpha=batch_size)
+    def _descend(
+        self, slots: slice, loss: Tensor, gradients: Sequence[Any], batch_size: int, add: Add
+    ) -> None:
+        add(self._loss_sums[slots], loss, self._counts[batch_size].expand(len(loss)))
         rates = self._rates_of(slots)
         for weights, gradient, state in zip(self._weights, gradients, self._optimizer_state, strict=True):
             if gradient is not None:
-                self._work.optimizer.step(weights[slots], gradient, [stack[slots] for stack in state], rates)
+                self._work.optimizer.step(
+                    weights[slots], gradient, [stack[slots] for stack in state], rates, add
+                )

@@ -15,6 +15,9 @@ from torch import Tensor
 Value = Any  # One of LLVM's.
 
 INDEX, LANE, FLAG, POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(1), ir.PointerType()
+BYTE = ir.IntType(8)
+# The first item, the one after the last, and the tensors' addresses.
+SIGNATURE = ir.FunctionType(ir.VoidType(), [INDEX, INDEX, POINTER])
 ELEMENTS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType(), torch.int64: INDEX}
 # The bytes in a vector register, the number of registers, and the oldest processor that has them.
 VECTOR_BYTES, REGISTERS, _PROCESSOR = {"AVX512": (64, 32, "x86-64-v4"), "AVX2": (32, 16, "x86-64-v3")}[
@@ -35,12 +38,16 @@ class Kernel:
         machine = binding.Target.from_default_triple().create_target_machine(_PROCESSOR, jit=True)
         self._code = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
         self._code.finalize_object()
-        self._entry = self._code.get_function_address("kernel")
-        self._addresses, self._items = ctypes.c_void_p * tensors, items_per_client
+        self.entry, self.items_per_client = self._code.get_function_address("kernel"), items_per_client
+        self._addresses = ctypes.c_void_p * tensors
+
+    def addresses_of(self, tensors: Sequence[Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
+        return self._addresses(*map(Tensor.data_ptr, tensors))
 
     def __call__(self, *tensors: Tensor) -> None:
-        addresses = self._addresses(*map(Tensor.data_ptr, tensors))
-        _parallel_for(0, tensors[0].shape[0] * self._items, 1, self._entry, addresses)
+        _parallel_for(
+            0, tensors[0].shape[0] * self.items_per_client, 1, self.entry, self.addresses_of(tensors)
+        )
 
 
 class Program:
@@ -50,9 +57,7 @@ class Program:
         self.lanes, self.element = VECTOR_BYTES // dtype.itemsize, ELEMENTS[dtype]
         self.zero = self.constant(0.0)
         self._module = ir.Module()
-        self._function = ir.Function(
-            self._module, ir.FunctionType(ir.VoidType(), [INDEX, INDEX, POINTER]), "kernel"
-        )
+        self._function = ir.Function(self._module, SIGNATURE, "kernel")
         self.code = ir.IRBuilder(self._function.append_basic_block())
         self.tensors = [
             self.code.load(self.at(self._function.args[2], position, POINTER), typ=POINTER)
@@ -71,7 +76,7 @@ class Program:
             return []
 
         first, stop, _ = self._function.args
-        self._loop(first, stop, item, [])
+        self.loop(first, stop, item, [])
         self.code.ret_void()
         return Kernel(self._module, len(self.tensors), torch.Size(sizes).numel())
 
@@ -87,9 +92,9 @@ class Program:
             return functools.reduce(
                 lambda values, index: body(INDEX(index), values), range(count), list(carried)
             )
-        return self._loop(INDEX(0), INDEX(count), body, list(carried))
+        return self.loop(INDEX(0), INDEX(count), body, list(carried))
 
-    def _loop(
+    def loop(
         self,
         first: Value,
         stop: Value,
@@ -151,6 +156,11 @@ class Program:
         elif count > 0:
             name = f"masked.store.v{self.lanes}{vector.type.element.intrinsic_name}.p0"
             self._intrinsic(name, ir.VoidType(), [vector, pointer, LANE(1), self._mask(0, count)])
+
+    def copy(self, target: Value, source: Value, size: int | Value) -> None:
+        """`size` bytes."""
+        arguments = [target, source, INDEX(size) if isinstance(size, int) else size, FLAG(0)]
+        self._intrinsic("memcpy.p0.p0.i64", ir.VoidType(), arguments)
 
     def broadcast(self, pointer: Value) -> Value:
         """One number from memory, in every lane."""

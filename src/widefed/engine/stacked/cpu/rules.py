@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widefed.algorithms.optimizers import Product
-from widefed.engine.stacked.cpu import loss, planes
+from widefed.algorithms.optimizers import Product, add_scaled
+from widefed.engine.stacked.cpu import lookup, loss, planes
 from widefed.engine.stacked.cpu.contraction import contract
 from widefed.engine.stacked.fusions import gated_product, rectified_dense
-from widefed.engine.stacked.rewrites import as_images, cross_entropy_and_gradient, product
+from widefed.engine.stacked.rewrites import as_images, cross_entropy_and_gradient
+from widefed.engine.stacked.rules import rows_at
 from widefed.engine.stacked.windows import Pair, Sliding, plain_convolution, tiling_window
 
 aten = torch.ops.aten
@@ -26,12 +27,13 @@ LARGEST_FOR_ONE_THREAD = 4_000_000
 MANY_CHANNELS = 16
 # The image kernels unroll a row.
 WIDEST_IMAGE = 256
+ONES = {dtype: torch.ones((), dtype=dtype, device="cpu") for dtype in (torch.float32, torch.float64)}
 
 
 def _suits(*stacks: Tensor) -> bool:
     """The kernels read raw memory, so nothing else checks that the types agree."""
     dtype = stacks[0].dtype
-    return dtype in (torch.float32, torch.float64) and all(s.dtype == dtype and s.numel() for s in stacks)
+    return dtype in ONES and all(s.dtype == dtype and s.numel() for s in stacks)
 
 
 def _matrix_product(left: Tensor, right: Tensor, **finish: Any) -> Any:
@@ -41,8 +43,7 @@ def _matrix_product(left: Tensor, right: Tensor, **finish: Any) -> Any:
     result = left.new_empty((clients, rows, right.shape[2]))
     if right.stride(1) == 1:
         return contract("cmk,ckn->cmn", result, left.contiguous(), right, lanes="k", tiled="mn", **finish)
-    shared_out = clients >= torch.get_num_threads() or rows * right[0].numel() <= LARGEST_FOR_ONE_THREAD
-    if right.stride(2) == 1 and shared_out:
+    if right.stride(2) == 1 and _keeps_threads_busy(clients, rows * right[0].numel()):
         return contract("cmk,ckn->cmn", result, left, right, lanes="n", tiled="m", **finish)
     return NotImplemented
 
@@ -59,22 +60,49 @@ def _gated_product(gradient: Tensor, weights: Tensor, outputs: Tensor) -> Any:
     return _matrix_product(gradient, weights, gate=outputs.contiguous())
 
 
-class _ThinProduct(Product):
-    def add_to(self, stack: Tensor, scales: Tensor) -> None:
-        left, right = self
-        if right.shape[1] <= MOST_ROWS and stack.stride(2) == 1 and _suits(stack, left, right, scales):
-            contract(
-                "cmk,ckn->cmn",
-                stack,
-                left,
-                right.contiguous(),
-                lanes="n",
-                tiled="m",
-                base=stack,
-                scales=scales,
-            )
-        else:
-            super().add_to(stack, scales)
+def _add_scaled(stack: Tensor, term: Tensor | Product, scales: Tensor) -> None:
+    if isinstance(term, Product):
+        if term.right.shape[1] <= MOST_ROWS and stack.stride(2) == 1 and _suits(stack, *term, scales):
+            right = term.right.contiguous()
+            contract("cmk,ckn->cmn", stack, term.left, right, lanes="n", tiled="m", base=stack, scales=scales)
+            return
+    elif (
+        stack.shape == term.shape
+        and stack.is_contiguous()
+        and term.is_contiguous()
+        and _suits(stack, term, scales)
+        and _keeps_threads_busy(len(stack), stack[0].numel())
+    ):
+        flat = stack.view(len(stack), -1)
+        contract("c,cn->cn", flat, scales, term.view_as(flat), lanes="n", tiled="", base=flat)
+        return
+    add_scaled(stack, term, scales)
+
+
+def _keeps_threads_busy(clients: int, multiplications: int) -> bool:
+    """For a kernel that gives each client to one thread."""
+    return clients >= torch.get_num_threads() or multiplications <= LARGEST_FOR_ONE_THREAD
+
+
+def _sum(stack: Tensor, axes: Sequence[int] | None, keep: bool = False, **options: Any) -> Any:
+    """A dense layer's bias gradient."""
+    if (
+        options
+        or list(axes or ()) != [0]
+        or stack.ndim != 3
+        or stack.shape[1] > MOST_ROWS
+        or stack.stride(2) != 1
+        or not _suits(stack)
+    ):
+        return NotImplemented
+    result, ones = stack.new_empty(stack.shape[::2]), ONES[stack.dtype].expand(stack.shape[:2])
+    contract("ck,ckn->cn", result, ones, stack, lanes="n", tiled="")
+    return result[:, None] if keep else result
+
+
+def _rows_at(table: Tensor, positions: Tensor) -> Tensor:
+    plain = table.is_contiguous() and positions.is_contiguous() and table.numel()
+    return lookup.rows_at(table, positions) if plain else rows_at(table, positions)
 
 
 def _cross_entropy(scores: Tensor, labels: Tensor) -> Any:
@@ -172,7 +200,9 @@ def _unpool(gradient: Tensor, images: Tensor, *options: Any) -> Any:
 
 
 RULES: dict[Any, Callable[..., Any]] = {
-    product: _ThinProduct,
+    add_scaled: _add_scaled,
+    rows_at: _rows_at,
+    aten.sum.dim_IntList: _sum,
     as_images: _as_images,
     cross_entropy_and_gradient: _cross_entropy,
     aten.mm.default: _matrix_product,

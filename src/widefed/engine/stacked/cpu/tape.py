@@ -30,7 +30,7 @@ METHODS = {
 }
 
 # A kernel's result up to this size is allocated once, and then counts as a tensor from outside.
-LARGEST_KEPT_BYTES = 128 << 10
+LARGEST_KEPT_BYTES = 2 << 20
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
@@ -67,6 +67,7 @@ class Tape:
         """Run `step` once, for real, and remember its calls. Kept results take their bytes from `room`."""
         self.room = room
         self._calls: list[_Call] = []
+        self._launches: list[tuple[Any, Sequence[Tensor]]] = []
         self._owners: dict[object, tuple[_Slot, torch.dtype]] = {}
         self._views: dict[tuple[_Slot, Geometry], _Slot] = {}
         token = _recording.set(self)
@@ -97,6 +98,17 @@ class Tape:
 
     def append(self, function: Callable[..., None], tensors: Sequence[Tensor]) -> None:
         self._emit(function, [self._refer(tensor) for tensor in tensors], {})
+        if not self._calls[-1].reads:
+            self._launches.append((function, tensors))
+
+    def marathon(self, clients: int) -> Callable[[Tensor, Tensor], None] | None:
+        """What takes many steps in one call, if nothing here needs PyTorch and few threads would idle."""
+        whole = len(self._launches) == len(self._calls) and 2 * clients > torch.get_num_threads()
+        if not whole or any(len(tensors[0]) != clients for _, tensors in self._launches):
+            return None
+        from widefed.engine.stacked.cpu.marathon import Marathon  # Only where the kernels exist.
+
+        return Marathon(self._launches)
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)

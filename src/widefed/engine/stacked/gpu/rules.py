@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widefed.algorithms.optimizers import Product
+from widefed.algorithms.optimizers import Product, add_scaled
 from widefed.engine.stacked.fusions import gated_product, rectified_dense
 from widefed.engine.stacked.gpu import convolution, dense, loss, pooling
-from widefed.engine.stacked.rewrites import as_images, cross_entropy_and_gradient, product
+from widefed.engine.stacked.rewrites import as_images, cross_entropy_and_gradient
 from widefed.engine.stacked.windows import plain_convolution, tiling_window
 
 aten = torch.ops.aten
@@ -74,12 +74,16 @@ def _gated_product(gradient: Tensor, weights: Tensor, outputs: Tensor) -> Any:
     return _matrix_product(gradient, weights, gate=outputs.contiguous())
 
 
-class _ThinProduct(Product):
-    def add_to(self, stack: Tensor, scales: Tensor) -> None:
-        if self.right.shape[1] <= MOST_ROWS and stack.is_contiguous() and _suits(stack, *self):
-            add_outer_products(stack, self.left.mT.contiguous(), self.right.contiguous(), scales.contiguous())
-        else:
-            super().add_to(stack, scales)
+def _add_scaled(stack: Tensor, term: Tensor | Product, scales: Tensor) -> None:
+    if (
+        isinstance(term, Product)
+        and term.right.shape[1] <= MOST_ROWS
+        and stack.is_contiguous()
+        and _suits(stack, *term)
+    ):
+        add_outer_products(stack, term.left.mT.contiguous(), term.right.contiguous(), scales.contiguous())
+    else:
+        add_scaled(stack, term, scales)
 
 
 def _cross_entropy(scores: Tensor, labels: Tensor) -> Any:
@@ -148,7 +152,7 @@ def _relu_backward(gradient: Tensor, outputs: Tensor, threshold: float) -> Any:
 
 
 RULES: dict[Any, Callable[..., Any]] = {
-    product: _ThinProduct,
+    add_scaled: _add_scaled,
     as_images: _as_images,
     cross_entropy_and_gradient: _cross_entropy,
     aten.mm.default: _matrix_product,
