@@ -68,7 +68,7 @@ class Rounds(Observer):
             raise KeyboardInterrupt
 
 
-def seconds_per_round(*variants, repeats=2):
+def seconds_per_round(*variants, repeats=3):
     """For each variant, the mean of rounds 2 onwards, each at its best over interleaved repeats."""
     best = [[math.inf] * ROUNDS for _ in variants]
     for _ in range(repeats):
@@ -96,7 +96,7 @@ def main():
         auto, reference = seconds_per_round(case | device, case | device | {"executor": "reference"})
         passed &= auto <= 1.1 * reference
         described = ", ".join(f"{key}={value}" for key, value in case.items()).removeprefix("model=")
-        print(f"| {described} | {auto:.3g} | {reference:.3g} | {reference / auto:.1f}× |", flush=True)
+        print(f"| {described} | {auto:.3g} | {reference:.3g} | {reference / auto:.2f}× |", flush=True)
     for name, module in (("mlp2", OwnPerceptron()), ("cnn1", OwnConvolutional())):
         built_in, own = seconds_per_round(
             *({"model": model, "local_epochs": 5} | device for model in (name, module)), repeats=5

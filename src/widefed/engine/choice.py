@@ -107,8 +107,10 @@ def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: tor
     past_cache = LARGEST_CHUNK_BYTES // footprint.client(batch_size)
     by_state = threads * STATE_BYTES_PER_THREAD // footprint.state
     by_activations = threads * ACTIVATION_BYTES_PER_THREAD // (batch_size * footprint.per_example)
+    # Optimiser state brings temporaries of its size, which are slow to allocate for many clients at once.
+    several = 5 if footprint.state < 2 * footprint.weights else 2
     fitting = min(
-        max(by_state, min(5 * threads, past_cache)), max(by_activations, min(2 * threads, past_cache))
+        max(by_state, min(several * threads, past_cache)), max(by_activations, min(2 * threads, past_cache))
     )
     chunk = _equal_share(clients, fitting)
     # Products are shared among threads a client at a time.

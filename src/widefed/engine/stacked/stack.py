@@ -24,6 +24,8 @@ from widefed.randomness import private_globals
 # A lone client's odd-sized batch is traced up to this size. Beyond it there may be as many sizes as
 # clients, and a step is long enough to hide PyTorch's overhead.
 LARGEST_TRACED_ODD_BATCH = 32
+# Nor does tracing pay for a lone client that takes fewer full batches than this in a round.
+FEWEST_TRACED_FULL_BATCHES = 5
 LARGE_STACK, SMALL_ODD_BATCH = 50, 10
 # Launching a CUDA graph takes about as long as a small step, so one graph holds several.
 STEPS_PER_GPU_GRAPH = 10
@@ -117,7 +119,13 @@ class Stack:
 
     def _graph_for(self, clients: int, batch_size: int) -> StackedGraph | None:
         """Decided by shapes alone, never by what ran before, so that a resumed run takes the same steps."""
-        if clients == 1 and LARGEST_TRACED_ODD_BATCH < batch_size != self._work.batch_size:
+        work = self._work
+        seldom = work.batch_size is None and (work.epochs or work.steps or 0) < FEWEST_TRACED_FULL_BATCHES
+        if (
+            clients == 1
+            and batch_size != work.batch_size
+            and (seldom or batch_size > LARGEST_TRACED_ODD_BATCH)
+        ):
             return None
         if batch_size not in self._graphs:
             try:
