@@ -5,10 +5,29 @@ python benchmarks/profile_round.py cnn1 [--local-epochs 5] [--device cuda]
 
 import argparse
 
-from torch.profiler import profile, schedule
+import torch
+from torch.profiler import profile, record_function, schedule
 
 import widefed
+from widefed.engine.stacked.kernels import kernel_rules
 from widefed.runs.observer import Observer
+
+
+def show_own_cpu_kernels():
+    """PyTorch's profiler does not see them. Each is named by the shapes of a client's tensors."""
+    from widefed.engine.stacked.cpu.program import Kernel
+    from widefed.engine.stacked.cpu.tape import Tape
+
+    call, names = Kernel.__call__, {}
+
+    def recorded(kernel, *tensors):
+        if kernel not in names:
+            names[kernel] = "kernel " + " ".join(str(list(tensor.shape[1:])) for tensor in tensors[:3])
+        with record_function(names[kernel]):
+            call(kernel, *tensors)
+
+    Kernel.__call__ = recorded
+    Tape.marathon = lambda tape, clients: None  # It would show as one call.
 
 
 def main():
@@ -17,6 +36,9 @@ def main():
     parser.add_argument("--local-epochs", type=int, default=5)
     parser.add_argument("--device", default="cpu")
     settings = vars(parser.parse_args())
+
+    if kernel_rules(torch.device("cpu")):
+        show_own_cpu_kernels()
 
     with profile(schedule=schedule(wait=1, warmup=1, active=1, repeat=1)) as profiler:
 
@@ -35,7 +57,7 @@ def main():
         if "ProfilerStep" not in event.key
     }
     print(f"The round took {seconds:.3f} s under the profiler.")
-    for name in sorted(times, key=times.get, reverse=True)[:12]:
+    for name in sorted(times, key=times.get, reverse=True)[:20]:
         print(f"{times[name] / seconds:6.1%}  {name}")
 
 

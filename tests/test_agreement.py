@@ -127,3 +127,10 @@ def test_frozen_parameters_keep_their_bits_and_tied_ones_stay_tied():
     result = run(model=seeded(zoo.tied), **job)
     assert result.model.a.weight is result.model.b.weight
     assert result.summary["parameters"] == 36 + 6 + 6 + 21
+
+
+def test_full_batches_too_large_to_stack_go_to_the_reference_without_a_warning(monkeypatch):
+    monkeypatch.setattr("widefed.engine.choice._chunk_size", lambda *shapes: 1)
+    job = {"model": "mlp1", "data": random_clients([9, 20])}
+    assert run(**job, batch_size="full").summary["executor"] == "reference"
+    assert run(**job, batch_size="full", local_steps=20).summary["executor"] == "batched"

@@ -1,5 +1,6 @@
 import json
 import os
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -116,17 +117,26 @@ def test_regression_reports_errors_in_the_targets_units():
     assert "RMS error" in found.verdict
 
 
-def test_a_sample_of_many_clients_trains_alone_and_one_that_diverges_is_left_out(monkeypatch):
+def test_of_many_clients_a_sample_trains_alone(monkeypatch):
     monkeypatch.setattr(study, "MOST_ALONE", 4)
-    data = random_clients([20] * 5)
-    for inputs, _ in data[1:3]:
-        inputs[:] = 1e200
-    job = {"model": seeded(lambda: torch.nn.Linear(6, 3).double()), "rounds": 2, "seeds": 1}
-    with pytest.raises(widefed.Diverged, match="Pooled, seed 0"):
-        compare(data=data, **job)
-    found = compare(data=random_clients([20] * 5), **job)
+    found = compare(data=random_clients([20] * 5), model="linear", rounds=2, seeds=2)
     assert len(found.summary["clients"]) == 4
     assert "4 of the 5 clients" in found.summary["cautions"][0]
+
+
+def test_a_client_that_diverges_alone_is_named_and_left_out():
+    """Its curvature is 2·10², so alone each step multiplies its error by 9. Among 400 rows it is tame."""
+    data = {
+        name: (torch.full((rows, 1), x), torch.ones(rows, 1))
+        for name, rows, x in (("calm", 400, 1.0), ("wild", 5, 10.0))
+    }
+    net = seeded(lambda: torch.nn.Linear(1, 1, bias=False))
+    job = {"model": net, "data": data, "batch_size": "full", "seeds": 2}
+    found = compare(**job, lr=0.05)
+    assert [each["client"] for each in found.summary["clients"]] == ["calm"]
+    assert "diverged for 'wild'" in found.summary["cautions"][0]
+    with pytest.raises(widefed.Diverged, match="Federated, seed 0"), warnings.catch_warnings(action="ignore"):
+        compare(**job, lr=50)
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.booleans()), min_size=2, max_size=50))

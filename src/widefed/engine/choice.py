@@ -16,7 +16,7 @@ from widefed.engine.stacked.check import check_against_reference
 from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.graphs import Unsupported
 from widefed.engine.stacked.pools import Pools
-from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack
+from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, takes_few_full_batches
 from widefed.engine.work import Executor, LocalWork
 from widefed.errors import one_line
 
@@ -67,16 +67,18 @@ def choose_engine(
     purpose = f"training one client on batches of {batch:,}"
     memory.require(server + footprint.client(batch), device, purpose, "Use a smaller batch_size or model.")
 
-    def reference(reason: str) -> Engine:
+    def reference(reason: str, slower: bool = True) -> Engine:
         executor, evaluator = ReferenceExecutor(learner, work), Evaluator(learner, footprint, data)
-        return Engine(executor, evaluator, "reference", reason, fell_back=requested != "reference")
+        return Engine(executor, evaluator, "reference", reason, fell_back=slower)
 
     if requested == "reference":
-        return reference("it was asked for")
+        return reference("it was asked for", slower=False)
     trial = TRIAL_COPIES * footprint.weights
     if trial > memory.total(device) // 2:
         return reference("the model is too large to stack")
     chunk = min(demand.clients, chunk_size or _chunk_size(footprint, batch, demand.clients, device))
+    if chunk == 1 < demand.clients and not chunk_size and takes_few_full_batches(work):
+        return reference("one client's full batch is as much as a stack should hold", slower=False)
     # Each client of a chunk also has a gradient, its flat weights and its update.
     needed = server + max(trial, chunk * (footprint.client(batch) + 3 * footprint.weights))
     remedy = "Use a smaller chunk_size, or the reference executor."

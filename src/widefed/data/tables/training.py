@@ -19,7 +19,7 @@ from widefed.data.tables.formats import TableSource, open_table
 from widefed.data.tables.numbers import NumberReader
 from widefed.data.tables.table import Table, flags, is_text, join
 from widefed.data.tables.words import Words
-from widefed.data.tasks import names_classes, require_classes
+from widefed.data.tasks import names_classes, require_classes, spell_number
 from widefed.errors import InputError
 
 # Each table under its client's name, or one table under None.
@@ -48,10 +48,9 @@ def read_tables(train: Tables, test: Tables, reading: Reading) -> Records:
 
     unanswered, totals = _unanswered(whole, target, reading), _totals(whole)
     left_out = np.union1d(np.flatnonzero(unanswered), totals)
-    table, notes = (
-        whole.without(left_out),
-        [f"Left out as a total: {whole.where(row)}." for row in totals[:3]],
-    )
+    table, notes = whole.without(left_out), []
+    if len(totals):
+        notes.append(f"Rows left out as totals: {len(totals):,}, first {whole.where(totals[0])}.")
     if unanswered.any():
         notes.append(f"Rows left out for having no {target!r}: {unanswered.sum():,}.")
     tested = table.origin_of >= len(train)
@@ -142,14 +141,20 @@ def _read_targets(table: Table, reader: ColumnReader, name: str, reading: Readin
     if column:
         distinct, first_rows, codes = np.unique(column.values, return_index=True, return_inverse=True)
         # 1.0 is 1, but 01 and 1, or 250.1 and 250.10, are different codes.
-        spelled = [re.sub(r"\.0+$", "", text.replace(",", ".")) for text in words.texts.to_pylist()]
-        if len(set(spelled)) == len(distinct):
+        texts = words.texts.to_pylist()
+        if len({re.sub(r"\.0+$", "", text.replace(",", ".")) for text in texts}) == len(distinct):
             require_classes(len(distinct), name)
-            return Targets(name, codes, [spelled[code] for code in words.codes[first_rows]])
+            labels = map(_label, (texts[code] for code in words.codes[first_rows]), distinct)
+            return Targets(name, codes, list(labels))
     require_classes(len(words.texts), name)
     classes, codes = words.levels(name, reading.letter_case, words.among([]))
     require_classes(len(classes), name)
     return Targets(name, codes, classes)
+
+
+def _label(text: str, number: float) -> str:
+    """As the table writes it, but 1 for 1.0. The zeros of 1,000 are no decimals."""
+    return spell_number(number) if re.fullmatch(rf"{spell_number(number)}[.,]0+", text) else text
 
 
 def _read_features(

@@ -31,6 +31,10 @@ LARGE_STACK, SMALL_ODD_BATCH = 50, 10
 STEPS_PER_GPU_GRAPH = 10
 
 
+def takes_few_full_batches(work: LocalWork) -> bool:
+    return work.batch_size is None and (work.epochs or work.steps or 0) < FEWEST_TRACED_FULL_BATCHES
+
+
 class Stack:
     """Every tensor that a step reads or writes is allocated once, so that the step can be replayed."""
 
@@ -120,7 +124,7 @@ class Stack:
     def _graph_for(self, clients: int, batch_size: int) -> StackedGraph | None:
         """Decided by shapes alone, never by what ran before, so that a resumed run takes the same steps."""
         work = self._work
-        seldom = work.batch_size is None and (work.epochs or work.steps or 0) < FEWEST_TRACED_FULL_BATCHES
+        seldom = takes_few_full_batches(work)
         if (
             clients == 1
             and batch_size != work.batch_size
