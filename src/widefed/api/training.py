@@ -98,10 +98,9 @@ def compare(
     """
     given, objects = split_objects(settings)
     in_file = settings_file(config)
-    seeds = in_file.pop("seeds", None) if seeds is None else seeds
-    checked = one_run_settings(
-        {key: value for key, value in in_file.items() if key != "seeds"}, given, config
-    )
+    seeds_in_file = in_file.pop("seeds", None)
+    seeds = seeds_in_file if seeds is None else seeds
+    checked = one_run_settings(in_file, given, config)
     folder = unused_folder(out)
     with watching(progress) as observer, repeatable(find_device(checked)):
         study = Comparison(checked, seeds, objects, observer)

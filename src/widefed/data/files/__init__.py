@@ -1,1 +1,1 @@
-"""Files of arrays and images, and telling the formats apart."""
+"""Files of arrays and images."""

@@ -29,7 +29,7 @@ class TableFeatures:
 
     def fit(self, rows: Indices, standardise: bool) -> TableInputs:
         return TableInputs(
-            columns=tuple(_fit(column, rows, standardise) for column in self.columns),
+            columns=tuple(_fit(column, rows) for column in self.columns),
             standardised=standardise,
             identifiers=tuple(self.identifiers),
             missing=self.reading.missing,
@@ -55,7 +55,7 @@ class TableFeatures:
         return inputs.T.contiguous()
 
 
-def _fit(column: Column, rows: Indices, standardise: bool) -> NumberColumn | CategoryColumn:
+def _fit(column: Column, rows: Indices) -> NumberColumn | CategoryColumn:
     values = column.values[rows]
     if column.levels is not None:
         counts = np.bincount(values, minlength=len(column.levels))

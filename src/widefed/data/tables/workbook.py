@@ -17,7 +17,7 @@ from widefed.data.tables.header import ROWS_SEARCHED, Header, find_header
 from widefed.data.tables.table import Origin, Table, fold, python_cells, require_shape
 from widefed.errors import InputError, one_line, unknown
 
-# Unpacked. This much takes about a minute.
+# Unpacked.
 MOST_BYTES = 300_000_000
 
 
