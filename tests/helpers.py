@@ -1,7 +1,11 @@
 """Tiny problems whose answers can be worked out by hand."""
 
+import math
+
+import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import widefed
 
@@ -15,6 +19,39 @@ class Point(nn.Module):
 
     def forward(self, inputs):
         return self.x.expand(len(inputs))
+
+
+class Vector(nn.Module):
+    """Outputs its weights x, whatever the input."""
+
+    def __init__(self, *start):
+        super().__init__()
+        self.x = nn.Parameter(torch.tensor(start, dtype=torch.float64))
+
+    def forward(self, inputs):
+        return self.x.expand(len(inputs), -1)
+
+
+def pushing(*updates, rows=1):
+    """Settings under which a step at rate 1 gives each client exactly this update."""
+    data = [(torch.zeros(rows, 1), -torch.tensor([each] * rows, dtype=torch.float64)) for each in updates]
+    start = Vector(*[0.0] * len(updates[0]))
+    return {"model": start, "data": data, "loss": _dot, "lr": 1, "batch_size": "full"}
+
+
+def _dot(outputs, targets):
+    return (outputs * targets).sum(1).mean()
+
+
+def two_quadratics():
+    """F₁ = (x − 1)² and F₂ = 2(x − 5)², as squared errors of a line through the origin. x* is 11/3."""
+    root, line = torch.tensor([[math.sqrt(2)]], dtype=torch.float64), nn.Linear(1, 1, bias=False).double()
+    nn.init.zeros_(line.weight)
+    return {"model": line, "data": [(root / root, root / root), (root, 5 * root)], "loss": F.mse_loss}
+
+
+def exactly(value):
+    return pytest.approx(value, abs=1e-12)
 
 
 def half_square(outputs, targets):
@@ -64,6 +101,14 @@ def assert_same_model(first, second, tolerance=0.0):
 
 def assert_same_metrics(first, second):
     assert first.drop(columns="train_seconds").equals(second.drop(columns="train_seconds"))
+
+
+def assert_same_run(folder, straight):
+    resumed = widefed.load(folder, model=straight.model)
+    assert_same_model(resumed.model, straight.model)
+    assert_same_metrics(resumed.metrics, straight.metrics)
+    assert resumed.clients.equals(straight.clients)
+    assert resumed.summary["status"] == "finished"
 
 
 def assert_agrees_with_reference(**settings):

@@ -5,17 +5,24 @@ import math
 
 import pytest
 import torch
-from helpers import Point, final_x, half_square, holding, random_clients, run, seeded, slope
+from helpers import (
+    Point,
+    exactly,
+    final_x,
+    half_square,
+    holding,
+    random_clients,
+    run,
+    seeded,
+    slope,
+    two_quadratics,
+)
 from torch import nn
 from torch.nn import functional as F
 
 import widefed
 
 pytestmark = pytest.mark.parametrize("executor", ["reference", "auto"])
-
-
-def exactly(value):
-    return pytest.approx(value, abs=1e-12)
 
 
 def test_updates_are_weighted_by_examples(executor):
@@ -93,19 +100,7 @@ def test_a_scheduled_rate_reaches_steps_that_were_captured_earlier(executor, sch
 
 @pytest.mark.parametrize(("steps", "fixed_point"), [(1, 3.666667), (2, 3.618182), (10, 3.312581)])
 def test_two_quadratic_clients_end_at_the_known_fixed_point(executor, steps, fixed_point):
-    # F₁ = (x − 1)² and F₂ = 2(x − 5)², as squared errors of a line through the origin.
-    root = torch.tensor([[math.sqrt(2)]], dtype=torch.float64)
-    data = [(root / root, root / root), (root, 5 * root)]
-    line = nn.Linear(1, 1, bias=False).double()
-    result = run(
-        model=line,
-        data=data,
-        loss=F.mse_loss,
-        lr=0.05,
-        local_steps=steps,
-        rounds=120 // steps + 5,
-        executor=executor,
-    )
+    result = run(**two_quadratics(), lr=0.05, local_steps=steps, rounds=120 // steps + 5, executor=executor)
     assert result.model.weight.item() == pytest.approx(fixed_point, abs=1e-6)
 
 

@@ -8,8 +8,11 @@ from pathlib import Path
 import pytest
 
 import widefed
-from widefed.algorithms.fedavg import ALGORITHMS
+from widefed.algorithms.catalogue import ALGORITHMS
+from widefed.algorithms.compression import COMPRESSORS
+from widefed.algorithms.faults import FAULTS
 from widefed.algorithms.optimizers import OPTIMIZERS
+from widefed.algorithms.robust import AGGREGATORS
 from widefed.algorithms.schedules import SCHEDULES
 from widefed.cli.app import execute
 from widefed.data.named import NAMED_SETS
@@ -28,6 +31,9 @@ EXAMPLES = [
 ]
 CHOICES = {
     "algorithm": ALGORITHMS,
+    "aggregate": AGGREGATORS,
+    "compress": COMPRESSORS,
+    "faults": FAULTS,
     "optimizer": OPTIMIZERS,
     "lr_schedule": SCHEDULES,
     "data": NAMED_SETS,

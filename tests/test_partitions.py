@@ -92,7 +92,9 @@ def test_impossible_requests_are_refused():
 def test_validation_rows_stay_with_their_client_and_leave_it_something_to_train_on():
     rows = torch.arange(21)
     train = Examples.in_order(rows, rows, [1, 0, 20])
-    split = Federation(Source(train), ["a", "b", "c"], train).hold_out(0.9, np.random.default_rng(0))
+    split = Federation(Source(train), ["a", "b", "c"], train).hold_out(
+        0.9, map(np.random.default_rng, range(3))
+    )
     assert split.train.sizes.tolist() == [1, 0, 2]
     assert split.validation.sizes.tolist() == [0, 0, 18]
     assert sorted([*split.train.held_by(2), *split.validation.held_by(2)]) == list(range(1, 21))

@@ -13,7 +13,7 @@ from torch.utils.data import Subset, TensorDataset
 
 import widefed
 from widefed.runs.observer import Observer
-from widefed.runs.rounds import draw_cohort
+from widefed.runs.rounds.roster import draw_cohort
 
 CLIENTS = random_clients([12, 7])
 X, Y = CLIENTS[0]

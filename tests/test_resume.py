@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 import zoo
-from helpers import assert_same_metrics, assert_same_model, random_clients, run, seeded
+from helpers import assert_same_run, random_clients, run, seeded
 from torch import nn
 
 import widefed
@@ -27,14 +27,6 @@ JOB = {
     "lr_schedule": "exponential",
     "eval_every": 3,
 }
-
-
-def assert_same_run(folder, straight):
-    resumed = widefed.load(folder, model=straight.model)
-    assert_same_model(resumed.model, straight.model)
-    assert_same_metrics(resumed.metrics, straight.metrics)
-    assert resumed.clients.equals(straight.clients)
-    assert resumed.summary["status"] == "finished"
 
 
 def own_objects(seed=0):

@@ -1,5 +1,7 @@
 """The parts of the batched executor that agreement alone cannot vouch for."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -14,10 +16,10 @@ from widefed.data.arrays import read_clients
 from widefed.engine.internals import Intercept, tensors_in
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
-from widefed.engine.stacked.executor import StackedExecutor, abreast
+from widefed.engine.stacked.executor import NO_STEPS, StackedExecutor, abreast
 from widefed.engine.stacked.kernels import kernel_rules
 from widefed.engine.stacked.stack import Stack
-from widefed.engine.work import Assignment, LocalWork
+from widefed.engine.work import Assignment, LocalWork, Setup
 from widefed.models.builtin import MODELS
 
 aten = torch.ops.aten
@@ -33,8 +35,13 @@ def stacked_executor(learner, data, work, steps_before_capture):
     )
 
 
-def everyone(start, data, round_number=1):
-    return [Assignment(start, data, np.arange(len(data.sizes)), 0, round_number, 0.1, 0.0)]
+def everyone(start, data, work, round_number=1):
+    clients, steps = np.arange(len(data.sizes)), work.usual_steps(data.sizes)
+    return [Assignment(lambda _: Setup(start), data, clients, steps, 0, round_number, 0.1, 0.0)]
+
+
+def usual_batches(work, held, *key):
+    return work.batches(held, int(work.usual_steps(np.array([len(held)]))[0]), *key)
 
 
 def set_up(net, clients):
@@ -44,7 +51,7 @@ def set_up(net, clients):
 def operations_of_one_step(model, clients):
     learner, data = set_up(MODELS[model]((1, 8, 8), 3), random_clients([4] * clients, (1, 8, 8)))
     executor = stacked_executor(learner, data, local_work(4, steps=1), 0)
-    job = everyone(learner.state(), data)
+    job = everyone(learner.state(), data, local_work(4, steps=1))
     list(executor.train(job))
     seen = []
 
@@ -89,7 +96,7 @@ def test_a_step_takes_as_many_operations_for_nine_clients_as_for_three():
 @pytest.mark.parametrize("model", ["mlp2", "cnn1"])
 def test_a_replayed_step_has_the_bits_of_a_direct_one(model):
     learner, data = set_up(MODELS[model]((1, 8, 8), 3), random_clients([13, 13, 6], (1, 8, 8)))
-    job = everyone(learner.state(), data)
+    job = everyone(learner.state(), data, local_work(4, 3))
     direct, replayed = (
         next(stacked_executor(learner, data, local_work(4, 3), patience).train(job)) for patience in (1000, 0)
     )
@@ -120,7 +127,7 @@ def test_clients_with_the_same_data_get_different_dropout_masks(stacked):
     masks = [
         tuple(row.tolist())
         for round_number in (1, 2, 3)
-        for trained in executor.train(everyone(start, data, round_number))
+        for trained in executor.train(everyone(start, data, work, round_number))
         for row in (trained.weights != start.weights)[:, :64]
     ]
     assert len(set(masks)) == 6
@@ -139,7 +146,9 @@ def test_dropout_stacks_and_is_off_in_evaluation(layer):
 @given(size=st.integers(1, 60), batch_size=st.integers(1, 70), epochs=st.integers(1, 3))
 def test_an_epoch_visits_each_row_once(size, batch_size, epochs):
     span = np.arange(7, 7 + size)
-    batches = [rows for block in local_work(batch_size, epochs).batches(span, 0, 1, 0) for rows in block]
+    batches = [
+        rows for block in usual_batches(local_work(batch_size, epochs), span, 0, 1, 0) for rows in block
+    ]
     assert len(batches) == epochs * -(-size // batch_size)
     for epoch in np.concatenate(batches).reshape(epochs, size):
         assert sorted(epoch) == list(span)
@@ -147,7 +156,7 @@ def test_an_epoch_visits_each_row_once(size, batch_size, epochs):
 
 @given(size=st.integers(1, 60), batch_size=st.integers(1, 70), steps=st.sampled_from([1, 5, 600]))
 def test_counted_steps_have_whole_batches_and_use_rows_evenly(size, batch_size, steps):
-    rows = np.concatenate(list(local_work(batch_size, steps=steps).batches(np.arange(size), 0, 1, 0)))
+    rows = np.concatenate(list(usual_batches(local_work(batch_size, steps=steps), np.arange(size), 0, 1, 0)))
     assert rows.shape == (steps, min(size, batch_size))
     assert np.ptp(np.bincount(rows.flatten(), minlength=size)) <= 1
 
@@ -156,20 +165,38 @@ def test_rows_are_reshuffled_for_each_epoch_round_and_client():
     orders = [
         tuple(block.flatten())
         for key in ((1, 0), (2, 0), (1, 1))
-        for block in local_work(10, epochs=2).batches(np.arange(30), 0, *key)
+        for block in usual_batches(local_work(10, epochs=2), np.arange(30), 0, *key)
         if block.size
     ]
     assert len(set(orders)) == 6
 
 
-@given(sizes=st.lists(st.integers(1, 40), min_size=1, max_size=8), batch_size=st.integers(1, 12))
-def test_stepping_abreast_gives_each_client_its_own_batches_in_order(sizes, batch_size):
+@given(
+    size=st.integers(1, 40), batch_size=st.integers(1, 12), steps=st.integers(1, 30), by_epochs=st.booleans()
+)
+def test_any_number_of_steps_is_the_start_of_a_longer_run_and_is_counted_rightly(
+    size, batch_size, steps, by_epochs
+):
+    work, sizes = local_work(batch_size, *((1, None) if by_epochs else (None, 1))), np.array([size])
+    short, long = (
+        [rows.tolist() for block in work.batches(np.arange(size), count, 0, 1, 0) for rows in block]
+        for count in (steps, 40)
+    )
+    assert short == long[:steps]
+    seen = work.examples_seen(sizes, np.array([steps]))
+    assert seen == sum(map(len, short))
+    assert (work.steps_within(sizes, seen), work.steps_within(sizes, seen - 1)) == (steps, steps - 1)
+
+
+@given(
+    clients=st.lists(st.tuples(st.integers(1, 40), st.integers(1, 20)), min_size=1, max_size=8),
+    batch_size=st.integers(1, 12),
+)
+def test_stepping_abreast_gives_each_client_its_own_batches_in_order(clients, batch_size):
     work = local_work(batch_size, epochs=2)
-    plans = [
-        list(work.batches(np.arange(size), 0, 1, k)) for k, size in enumerate(sorted(sizes, reverse=True))
-    ]
-    taken = [[] for _ in sizes]
-    for blocks in zip(*plans, strict=True):
+    plans = [list(work.batches(np.arange(size), steps, 0, 1, k)) for k, (size, steps) in enumerate(clients)]
+    taken = [[] for _ in clients]
+    for blocks in itertools.zip_longest(*plans, fillvalue=NO_STEPS):
         for first, rows in abreast(blocks):
             for offset in range(rows.shape[1]):
                 taken[first + offset] += rows[:, offset].tolist()

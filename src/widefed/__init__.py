@@ -1,11 +1,13 @@
 """Fast federated learning experiments on your own PyTorch models."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from widefed.errors import Diverged, InputError, RunError, RunWarning
 from widefed.version import __version__
 
 if TYPE_CHECKING:
+    from widefed import algorithms
     from widefed.api import CompareResult, Result, SweepResult, compare, load, predict, resume, run, sweep
 
 __all__ = [
@@ -17,6 +19,7 @@ __all__ = [
     "RunWarning",
     "SweepResult",
     "__version__",
+    "algorithms",
     "compare",
     "load",
     "predict",
@@ -28,6 +31,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # PyTorch takes a second to import, which `widefed --help` should not wait for.
+    if name == "algorithms":
+        return importlib.import_module("widefed.algorithms")
     if name in __all__:
         from widefed import api
 

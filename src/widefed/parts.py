@@ -1,7 +1,10 @@
 """Settings that have parameters of their own, written `name:key=value,key=value`."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+import re
+from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
@@ -22,6 +25,14 @@ Positive = Annotated[float, BeforeValidator(_refuse_booleans), Field(gt=0, allow
 BelowOne = Annotated[float, BeforeValidator(_refuse_booleans), Field(ge=0, lt=1)]
 UpToOne = Annotated[float, BeforeValidator(_refuse_booleans), Field(gt=0, le=1)]
 
+# The user's own part, as file.py:name or package.module:name, and then any parameters.
+OWN_PART = re.compile(r"(.+\.py:[\w.]+|[\w.]+:[\w.]+)(?::(.*))?")
+
+
+def share_of(share: float, count: int) -> Fraction:
+    """Exactly, as the share was written: 0.07 of 100 is 7, not 7.000000000000001."""
+    return Fraction(str(share)) * count
+
 
 @dataclasses.dataclass(frozen=True)
 class Part:
@@ -35,7 +46,11 @@ class Part:
 
 
 def spell_part(name: str, parameters: Mapping[str, Any]) -> str:
-    pairs = [f"{key}={str(value).lower()}" for key, value in parameters.items()]
+    """A parameter that is None is left out."""
+    given = {key: value for key, value in parameters.items() if value is not None}
+    pairs = [
+        f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in given.items()
+    ]
     return f"{name}:{','.join(pairs)}" if pairs else name
 
 
@@ -51,20 +66,33 @@ def parse_part(setting: str, value: object, choices: Mapping[str, type[P]]) -> P
     name, parameters = name_and_parameters(setting, value)
     if name not in choices:
         raise unknown(setting, name, choices)
-    known = [field.name for field in dataclasses.fields(choices[name])]
+    return build_part(setting, name, choices[name], parameters)
+
+
+def require_parameters(name: str, kind: type[Part], parameters: Mapping[str, Any]) -> None:
+    known = [field.name for field in dataclasses.fields(kind) if field.init]
     for key in parameters:
         if key not in known:
             raise unknown(f"{name} parameter", str(key), known)
+
+
+def build_part(setting: str, name: str, kind: type[P], parameters: Mapping[str, Any]) -> P:
+    require_parameters(name, kind, parameters)
     try:
-        return TypeAdapter(choices[name]).validate_python(parameters)
+        return _adapter(kind).validate_python(parameters)  # type: ignore[no-any-return]
     except ValidationError as error:
         raise invalid_value(error, f"{setting} {name}: ") from None
+
+
+_adapter: Callable[[type], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 def invalid_value(error: ValidationError, prefix: str = "") -> InputError:
     """The first of pydantic's complaints, as one sentence."""
     problem = error.errors()[0]
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if problem["type"] == "missing":
+        return InputError(f"{prefix}{problem['loc'][0]} must be given.")
     if not problem["loc"]:
         return InputError(f"{prefix}{reason}.")
     return InputError(f"{prefix}{problem['loc'][0]} {reason} (got {problem['input']!r}).")
@@ -77,7 +105,8 @@ def name_and_parameters(setting: str, value: object) -> tuple[str, dict[str, Any
     if not isinstance(value, str | Part):
         raise InputError(f"{setting} must be 'name:key=value' or a table with a 'name' key, not {value!r}.")
     text = str(value)
-    name, _, rest = text.partition(":")
+    own = OWN_PART.fullmatch(text) if setting == "algorithm" else None
+    name, rest = own.groups("") if own else text.partition(":")[::2]
     parameters = {}
     for pair in filter(str.strip, rest.split(",")):
         key, equals, value = (piece.strip() for piece in pair.partition("="))

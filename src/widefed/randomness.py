@@ -1,5 +1,6 @@
 """Random numbers keyed by (seed, purpose, round, client), so that no result depends on call order."""
 
+import hmac
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,10 +22,22 @@ class Purpose(IntEnum):
     EVALUATION = 7
     SETUP = 8
     TEST = 9
+    ALGORITHM = 10
+    COMPRESSION = 11
+    FAULTY_CLIENTS = 12
+    FAULTS = 13
+    DEVICES = 14
+    DROPOUTS = 15
+    NOISE = 16
 
 
 def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *key)))
+
+
+def secret_seed(secret: bytes, purpose: Purpose, round_number: int) -> int:
+    """Whoever learns one of these learns nothing of the secret, nor of any other."""
+    return int.from_bytes(hmac.digest(secret, f"{purpose.value},{round_number}".encode(), "sha256"))
 
 
 def seed_globals(device: torch.device, seed: int, purpose: Purpose, *key: int) -> None:

@@ -1,49 +1,91 @@
 """Combining a cohort's results. They arrive a chunk at a time, with clients on the first axis."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
 import torch
 from torch import Tensor
+
+from widefed.parts import Part
 
 
 def finite_rows(stack: Tensor) -> Tensor:
     """For each client, whether all its values are finite. The extremes tell without a full-size mask."""
-    return stack.amax(-1).isfinite() & stack.amin(-1).isfinite()
+    rows = stack.reshape(len(stack), -1)
+    return rows.amax(1).isfinite() & rows.amin(1).isfinite()
+
+
+class Accumulator(Protocol):
+    def add(self, stack: Tensor, shares: Tensor, clients: Sequence[int]) -> None: ...
+
+    def result(self) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Aggregator(Part):
+    # A weighted sum streams through the chunks. Any other rule holds the whole cohort's updates.
+    is_weighted_sum: ClassVar[bool] = False
+
+    def accumulator(self, like: Tensor) -> Accumulator:
+        """For one entry of the clients' messages."""
+        raise NotImplementedError
+
+    def buffer_accumulator(self, like: Tensor) -> Accumulator:
+        """Each entry of its result lies within the clients' range, so a variance stays positive."""
+        raise NotImplementedError
+
+    def check_cohort(self, size: int) -> None:
+        """Raise `InputError` if the rule means nothing for this many updates."""
+
+
+@dataclass(frozen=True)
+class Mean(Aggregator):
+    name = "mean"
+    is_weighted_sum = True
+
+    def accumulator(self, like: Tensor) -> Accumulator:
+        return WeightedMean(like)
+
+    def buffer_accumulator(self, like: Tensor) -> Accumulator:
+        return WeightedMean(like)
 
 
 class WeightedMean:
     """Σ q_k v_k / Σ q_k."""
 
     def __init__(self, like: Tensor) -> None:
-        self._sum = torch.zeros_like(like)
+        self.sum = torch.zeros_like(like)
         self._total = like.new_zeros(())
 
-    def add(self, stack: Tensor, shares: Tensor) -> None:
-        self._sum += torch.tensordot(shares, stack, dims=1)
+    def add(self, stack: Tensor, shares: Tensor, clients: Sequence[int]) -> None:
+        self.sum += torch.tensordot(shares, stack, dims=1)
         self._total += shares.sum()
 
     def result(self) -> Tensor:
-        return self._sum / self._total
+        return self.sum / self._total
 
 
 class BufferMerge:
-    """A module's buffer after a round: the weighted mean of real numbers, the maximum of integers.
+    """A module's buffer after a round: the aggregate of real numbers, the maximum of integers.
 
     An entry that no client changed keeps its bits, so constants survive, infinite masks included.
     """
 
-    def __init__(self, start: Tensor) -> None:
+    def __init__(self, start: Tensor, aggregator: Aggregator) -> None:
         self._start = start
         self._changed = torch.zeros_like(start, dtype=torch.bool)
-        self._mean = WeightedMean(start)
+        self._reals = aggregator.buffer_accumulator(start)
         self._largest: Tensor | None = None
 
     def sound_rows(self, stack: Tensor) -> Tensor:
         """For each client, whether every entry that it changed is finite."""
         return (stack.isfinite() | self._unchanged(stack)).reshape(len(stack), self._start.numel()).all(1)
 
-    def add(self, stack: Tensor, shares: Tensor) -> None:
+    def add(self, stack: Tensor, shares: Tensor, clients: Sequence[int]) -> None:
         if stack.is_floating_point():
             self._changed |= ~self._unchanged(stack).all(0)
-            self._mean.add(stack, shares)
+            self._reals.add(stack, shares, clients)
         else:
             largest = stack.amax(0)
             self._largest = largest if self._largest is None else self._largest.maximum(largest)
@@ -51,7 +93,7 @@ class BufferMerge:
     def result(self) -> Tensor:
         if self._largest is not None:
             return self._largest
-        return torch.where(self._changed, self._mean.result(), self._start)
+        return torch.where(self._changed, self._reals.result(), self._start)
 
     def _unchanged(self, stack: Tensor) -> Tensor:
         return (stack == self._start) | (stack.isnan() & self._start.isnan())

@@ -1,11 +1,19 @@
-"""Federated algorithms. Weights are flat vectors on the last axis, so one formula serves any stack."""
+"""FedAvg, which supplies every function that another algorithm leaves alone.
 
+The functions are pure. Weights are flat vectors on the last axis, so one formula serves any stack of clients.
+"""
+
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from widefed.parts import Part, by_name
+from widefed.algorithms.views import UPDATE, Client, Named, Server
+from widefed.parts import Part
+
+# (λ, c), which stand for the gradient + λ·w + c. λ is one number, or one for each client.
+Correction = tuple[float | Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -13,15 +21,65 @@ class FedAvg(Part):
     """w ← w + α Σ q_k (w_k − w), where client k reaches w_k from w by local steps."""
 
     name = "fedavg"
+    default_server_lr: ClassVar[float] = 1.0
     single_gradient: ClassVar[bool] = False
+    # Its formulas take a client's change to be `lr` times a sum of gradients.
+    needs_sgd: ClassVar[bool] = False
+    # The server's state must stay the weighted sum of all the clients'.
+    tracks_clients: ClassVar[bool] = False
 
-    def client_update(self, start: Tensor, trained: Tensor) -> Tensor:
-        """What a client returns: w_k − w."""
-        return trained - start
+    def server_state(self, weights: Tensor) -> Named:
+        """What the server remembers at first."""
+        return {}
 
-    def server_update(self, weights: Tensor, aggregate: Tensor, server_lr: float) -> Tensor:
-        """The next global weights: w + α·aggregate."""
-        return weights.add(aggregate, alpha=server_lr)
+    def client_state(self, weights: Tensor) -> Named:
+        """What a client remembers when it first takes part, given the global weights of that time."""
+        return {}
+
+    def broadcast(self, state: Named) -> Named:
+        """What the server sends beside its weights, given its state."""
+        return {}
+
+    def correction(self, client: Client) -> Correction:
+        """What is added to every gradient of this round."""
+        return 0.0, client.start.new_zeros(client.start.shape[-1])
+
+    def gradient(self, client: Client, weights: Tensor, gradient_at: Callable[[Tensor], Tensor]) -> Tensor:
+        """What the optimiser steps along from `weights`. `gradient_at` differentiates this step's batches."""
+        return gradient_at(weights)
+
+    def client_update(self, client: Client, trained: Tensor) -> Named:
+        """What a client sends."""
+        return {UPDATE: trained - client.start}
+
+    def remember(self, client: Client, trained: Tensor, sent: Named) -> Named:
+        """A client's next state, once its message is accepted. `sent` is that message as it arrived."""
+        return client.state
+
+    def server_update(self, server: Server, aggregate: Named) -> tuple[Tensor, Named]:
+        """The next global weights and state. `aggregate` has each entry of the messages, combined."""
+        return server.weights.add(aggregate[UPDATE], alpha=server.lr), server.state
+
+    def kept_local(self, model: nn.Module) -> Collection[str]:
+        """The names of the parameters and buffers that never leave a client."""
+        return ()
+
+    def personal_correction(self, client: Client) -> Correction:
+        """If this is replaced, each client also trains a model of its own, with this correction."""
+        raise NotImplementedError
+
+    def bid(self, client: Client, trained: Tensor) -> Tensor:
+        """If this is replaced, each client first sends this number, and only the highest sends more."""
+        raise NotImplementedError
+
+    def has_own(self, function: str) -> bool:
+        """Whether it replaces FedAvg's function of that name."""
+        return getattr(type(self), function) is not getattr(FedAvg, function)
+
+
+FUNCTIONS = tuple(
+    name for name, value in vars(FedAvg).items() if callable(value) and name[0] != "_" and name != "has_own"
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +88,3 @@ class FedSGD(FedAvg):
 
     name = "fedsgd"
     single_gradient = True
-
-
-ALGORITHMS = by_name(FedAvg, FedSGD)

@@ -22,22 +22,27 @@ class Product(NamedTuple):
     right: Tensor
 
 
-class Rates(NamedTuple):
-    """One value for each client. Without weight decay, `decay` and `shrink` are None."""
+class Corrected(NamedTuple):
+    """gradient + λ·w + c, left in parts so that a kernel can apply it in one pass over the weights w."""
 
-    descent: Tensor  # −η
-    decay: Tensor | None  # λ
-    shrink: Tensor | None  # −ηλ
+    gradient: Tensor | Product
+    slopes: Tensor  # λ for each client. It includes weight decay.
+    offsets: Tensor | None  # c
+
+
+Gradient = Tensor | Product | Corrected
 
 
 def _along(per_client: Tensor, stack: Tensor) -> Tensor:
     return per_client.view(-1, *[1] * (stack.ndim - 1))
 
 
-def add_scaled(stack: Tensor, term: Tensor | Product, scales: Tensor) -> None:
-    """stack += scales · term, with a scale for each client."""
+def add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
+    """stack += scales · term, with a scale for each client. A corrected term's weights are `stack`."""
     along = _along(scales, stack)
-    if not isinstance(term, Product):
+    if isinstance(term, Corrected):
+        add_in_parts(stack, term, scales, add_scaled)
+    elif not isinstance(term, Product):
         stack.addcmul_(term, along)
     elif term.left.numel() <= term.right.numel():
         stack.baddbmm_(term.left * along, term.right)
@@ -46,13 +51,22 @@ def add_scaled(stack: Tensor, term: Tensor | Product, scales: Tensor) -> None:
 
 
 # `add_scaled`, or an executor's faster form of it.
-Add = Callable[[Tensor, Tensor | Product, Tensor], None]
+Add = Callable[[Tensor, Gradient, Tensor], None]
 
 
-def _with_decay(gradient: Tensor | Product, weights: Tensor, rates: Rates) -> Tensor:
-    """g + λw."""
-    dense = torch.bmm(*gradient) if isinstance(gradient, Product) else gradient
-    return dense if rates.decay is None else dense.addcmul(weights, _along(rates.decay, weights))
+def add_in_parts(weights: Tensor, term: Corrected, scales: Tensor, add: Add) -> None:
+    # Multiplying by 1 − ηλ instead would round a small λ away in float32.
+    add(weights, weights, scales * term.slopes)
+    if term.offsets is not None:
+        add(weights, term.offsets, scales)
+    add(weights, term.gradient, scales)
+
+
+def multiplied_out(gradient: Gradient, weights: Tensor) -> Tensor:
+    if isinstance(gradient, Corrected):
+        total = multiplied_out(gradient.gradient, weights).addcmul(weights, _along(gradient.slopes, weights))
+        return total if gradient.offsets is None else total.add_(gradient.offsets)
+    return torch.bmm(*gradient) if isinstance(gradient, Product) else gradient
 
 
 @dataclass(frozen=True)
@@ -70,10 +84,14 @@ class Optimizer(Part):
         raise NotImplementedError
 
     def step(
-        self, weights: Tensor, gradient: Tensor | Product, state: list[Tensor], rates: Rates, add: Add
+        self, weights: Tensor, gradient: Gradient, state: list[Tensor], descent: Tensor, add: Add
     ) -> None:
-        """Update `weights` and `state` in place."""
+        """Update `weights` and `state` in place. `descent` is each client's −η."""
         raise NotImplementedError
+
+    def effective_steps(self, steps: Tensor) -> Tensor:
+        """How far a constant gradient of 1 moves a weight in this many steps, in units of η."""
+        return steps
 
 
 @dataclass(frozen=True)
@@ -102,26 +120,32 @@ class SGD(Optimizer):
         return [torch.zeros_like(weights)] if self.momentum else []
 
     def step(
-        self, weights: Tensor, gradient: Tensor | Product, state: list[Tensor], rates: Rates, add: Add
+        self, weights: Tensor, gradient: Gradient, state: list[Tensor], descent: Tensor, add: Add
     ) -> None:
         if self.nesterov:
-            dense = _with_decay(gradient, weights, rates)
+            dense = multiplied_out(gradient, weights)
             torch.add(dense, state[0], alpha=self.momentum, out=state[0])
-            add(weights, dense.add(state[0], alpha=self.momentum), rates.descent)
+            add(weights, dense.add(state[0], alpha=self.momentum), descent)
         elif self.momentum:
             velocity = state[0]
-            if isinstance(gradient, Product):
-                velocity.baddbmm_(*gradient, beta=self.momentum)
+            plain = gradient.gradient if isinstance(gradient, Corrected) else gradient
+            if isinstance(plain, Product):
+                velocity.baddbmm_(*plain, beta=self.momentum)
             else:
-                torch.add(gradient, velocity, alpha=self.momentum, out=velocity)
-            if rates.decay is not None:
-                velocity.addcmul_(weights, _along(rates.decay, weights))
-            add(weights, velocity, rates.descent)
+                torch.add(plain, velocity, alpha=self.momentum, out=velocity)
+            if isinstance(gradient, Corrected):
+                velocity.addcmul_(weights, _along(gradient.slopes, weights))
+                if gradient.offsets is not None:
+                    velocity += gradient.offsets
+            add(weights, velocity, descent)
         else:
-            # Multiplying by 1 − ηλ instead would round a small decay away in float32.
-            if rates.shrink is not None:
-                add(weights, weights, rates.shrink)
-            add(weights, gradient, rates.descent)
+            add(weights, gradient, descent)
+
+    def effective_steps(self, steps: Tensor) -> Tensor:
+        """a = Σ_{t=1..τ} (1 − μᵗ)/(1 − μ), or τ + μa in Nesterov's form."""
+        mu = self.momentum
+        heavy = (steps - mu * _one_minus_power(mu, steps) / (1 - mu)) / (1 - mu)
+        return steps + mu * heavy if self.nesterov else heavy
 
 
 @dataclass(frozen=True)
@@ -145,15 +169,15 @@ class Adam(Optimizer):
         return [torch.zeros_like(weights), torch.zeros_like(weights), steps]
 
     def step(
-        self, weights: Tensor, gradient: Tensor | Product, state: list[Tensor], rates: Rates, add: Add
+        self, weights: Tensor, gradient: Gradient, state: list[Tensor], descent: Tensor, add: Add
     ) -> None:
         mean, square, steps = state
-        dense = _with_decay(gradient, weights, rates)
+        dense = multiplied_out(gradient, weights)
         mean.lerp_(dense, 1 - self.beta1)
         square.mul_(self.beta2).addcmul_(dense, dense, value=1 - self.beta2)
         steps += 1
         root = _one_minus_power(self.beta2, steps).sqrt_()
-        rate = _along(rates.descent, weights) * root / _one_minus_power(self.beta1, steps)
+        rate = _along(descent, weights) * root / _one_minus_power(self.beta1, steps)
         direction = square.sqrt().add_(root, alpha=self.eps)
         weights.addcmul_(torch.div(mean, direction, out=direction), rate)
 

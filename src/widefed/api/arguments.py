@@ -12,6 +12,7 @@ from widefed.runs import folder as files
 from widefed.runs.config import read_toml
 from widefed.runs.locations import anchor, anchored
 from widefed.runs.observer import Observer
+from widefed.runs.own_algorithms import as_setting
 from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS
 
 PathLike = str | os.PathLike[str]
@@ -20,8 +21,21 @@ PathLike = str | os.PathLike[str]
 def split_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings as a file could hold them, and those of them that are Python objects."""
     given = {key: settings.get(key) for key in OBJECT_SETTINGS}
-    objects = {key: value for key, value in given.items() if not isinstance(value, str | os.PathLike | None)}
-    return anchored({**settings, **dict.fromkeys(objects, FROM_PYTHON)}), objects
+    objects: dict[str, Any] = {
+        key: value for key, value in given.items() if not isinstance(value, str | os.PathLike | None)
+    }
+    values = {**settings, **dict.fromkeys(objects, FROM_PYTHON)}
+    if "algorithm" in values:
+        values["algorithm"] = as_setting(values["algorithm"], objects.setdefault("algorithm", {}))
+    return anchored(values), objects
+
+
+def split_algorithms(vary: Mapping[str, Any], objects: dict[str, Any]) -> Mapping[str, Any]:
+    """The grid as a file could hold it. Algorithms of the user's own go into `objects`."""
+    if not isinstance(vary.get("algorithm"), list | tuple):
+        return vary
+    own = objects.setdefault("algorithm", {})
+    return {**vary, "algorithm": [as_setting(each, own) for each in vary["algorithm"]]}
 
 
 def settings_file(config: object) -> dict[str, Any]:

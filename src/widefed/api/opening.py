@@ -48,6 +48,7 @@ def predict(
     *,
     out: PathLike | None = None,
     model: nn.Module | str | None = None,
+    client: str | int | None = None,
     progress: bool | Observer = True,
     **settings: Any,
 ) -> pd.DataFrame:
@@ -58,6 +59,7 @@ def predict(
         data: A file or folder in the format of the training data, a DataFrame, or an array.
         out: A CSV file to write the answers to.
         model: As for `load`. A run that named its model as `file.py:name` imports that by default.
+        client: Whose personal model to use, in place of the global one.
         progress: As for `run`.
         **settings: `encoding`, `sheet`, `decimal`, `dates` and `missing`, for this file.
 
@@ -77,7 +79,12 @@ def predict(
         if isinstance(source, Path) and path.resolve() == source.resolve():
             raise InputError(f"out is the file to predict from, {path}. Choose another name.")
     with watching(progress) as observer:
-        table = prediction.predictions(_ready(trained, model, observer), source, reading, observer)
+        result = _ready(trained, model, observer)
+        if client is not None:
+            result = replace(result, model=result.personal_model(client))
+        elif result.clients is not None and "personal_model" in result.clients:
+            observer.inform("Using the global model. To use a personal one, name its client.")
+        table = prediction.predictions(result, source, reading, observer)
     if path:
         prediction.write_predictions(table, path)
     return table

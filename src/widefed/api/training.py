@@ -13,6 +13,7 @@ from widefed.api.arguments import (
     anchored_grid,
     claiming,
     settings_file,
+    split_algorithms,
     split_objects,
     unused_folder,
     watching,
@@ -22,10 +23,11 @@ from widefed.errors import Diverged, InputError
 from widefed.runs import folder as files
 from widefed.runs.checkpoint import Checkpoint, read_checkpoint
 from widefed.runs.config import as_table, one_run_settings, overlay
-from widefed.runs.experiment import Experiment, engine_for, find_device, prepare, repeatable
+from widefed.runs.experiment import Experiment
 from widefed.runs.locations import require_code_outside
 from widefed.runs.loop import train_together
 from widefed.runs.observer import Observer
+from widefed.runs.preparing import engine_for, find_device, prepare, repeatable
 from widefed.runs.result import Result
 from widefed.runs.resuming import require_were_objects, settings_to_resume
 from widefed.runs.settings import read_settings
@@ -52,10 +54,11 @@ def run(
         config: A TOML file of settings. Keywords override it.
         out: A new folder for the results. Without it, nothing is written.
         progress: Whether to show a live bar, where there is a terminal or a notebook.
-        **settings: Any setting of `widefed run`. Four may also be objects. `model` is an
+        **settings: Any setting of `widefed run`. Some may also be objects. `model` is an
             `nn.Module`, which is left untouched. `data` is a DataFrame, a list or dict with an
             (inputs, targets) pair or a Dataset for each client, or one such entry to be partitioned.
             `test` is one such entry. `loss` maps (output, target) to the mean loss.
+            `algorithm` extends `widefed.algorithms.FedAvg`.
 
     Raises:
         InputError: A setting or object cannot be used. Nothing has been trained or written.
@@ -146,10 +149,10 @@ def sweep(
     base, file_vary, target = split_plan(settings_file(config), config)
     if isinstance(vary, Mapping | None):
         vary = {key: values for key, values in file_vary.items() if given.get(key) is None} | anchored_grid(
-            vary or {}
+            split_algorithms(vary or {}, objects)
         )
     grid = Grid.read(overlay(base, given), vary)
-    for key in objects.keys() & grid.vary.keys():
+    for key in objects.keys() & grid.vary.keys() - {"algorithm"}:
         raise InputError(f"{key} is given as an object, so it cannot also be varied.")
     target = read_target(target_accuracy) or target
     folder = unused_folder(out)
@@ -169,17 +172,23 @@ def resume(
     model: nn.Module | None = None,
     data: Any = None,
     test: Any = None,
+    public: Any = None,
     loss: Any = None,
+    algorithm: Any = None,
     progress: bool | Observer = True,
 ) -> Result | SweepResult:
     """Continue a run or a sweep from its checkpoints, or extend it to a total of `rounds`.
 
-    Pass again whichever of `model`, `data`, `test` and `loss` the run was given as objects. The
-    model supplies only its code: all weights come from the checkpoint. Raises as `run` does.
+    Pass again whichever of `model`, `data`, `test`, `public`, `loss` and `algorithm` the run was given as
+    objects; for a sweep, `algorithm` may be a list. The model supplies only its code: all weights come from
+    the checkpoint. Raises as `run` does.
     """
     folder = Path(folder).expanduser()
-    given = {"model": model, "data": data, "test": test, "loss": loss}
+    given = {"model": model, "data": data, "test": test, "public": public, "loss": loss}
     objects = {key: value for key, value in given.items() if value is not None}
+    split_algorithms(
+        {"algorithm": algorithm if isinstance(algorithm, list | tuple) else [algorithm]}, objects
+    )
     files.require_run(folder)
     if files.holds_a_comparison(folder):
         raise InputError(

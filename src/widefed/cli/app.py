@@ -126,6 +126,7 @@ def predict(
     *,
     out: Path,
     model: str | None = None,
+    client: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
     decimal: str | None = None,
@@ -139,6 +140,7 @@ def predict(
         file: The new examples, in the format of the training data. Columns may come in any order.
         out: The CSV file to write, with the answer in column prediction.
         model: file.py:name, if the model's code has moved or the run was given it from Python.
+        client: Whose personal model to use, in place of the global one.
         encoding: Of a CSV or TSV file, such as cp1252 (default utf-8).
         sheet: Of a workbook.
         decimal: point or comma, where the file leaves it open.
@@ -150,7 +152,7 @@ def predict(
 
     reading = {"encoding": encoding, "sheet": sheet, "decimal": decimal, "dates": dates, "missing": missing}
     with ProgressDisplay(log=True) as display:
-        table = api.predict(folder, file, out=out, model=model, progress=display, **reading)
+        table = api.predict(folder, file, out=out, model=model, client=client, progress=display, **reading)
     print(f"{len(table):,} prediction{'s' * (len(table) > 1)}: {out}")
     return DONE
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -82,14 +82,20 @@ class Examples:
         return replace(self, inputs=inputs, targets=targets)
 
     def divided(
-        self, share: float, choose: Callable[[Indices, int], tuple[Indices, Indices]]
+        self,
+        share: float,
+        streams: Iterator[np.random.Generator],
+        choose: Callable[[Indices, int, np.random.Generator], tuple[Indices, Indices]],
     ) -> tuple[Self, Self]:
         """What each holder keeps, which is at least a row, and the `share` that it holds out.
 
-        `choose` splits a holder's rows into those two, given how many to hold out.
+        `choose` splits a holder's rows into those two, given how many to hold out and its stream.
         """
         holdings = (self.held_by(holder) for holder in range(len(self.offsets) - 1))
-        halves = [choose(rows, max(0, min(round(share * len(rows)), len(rows) - 1))) for rows in holdings]
+        halves = [
+            choose(rows, max(0, min(round(share * len(rows)), len(rows) - 1)), next(streams))
+            for rows in holdings
+        ]
         return self.regroup([kept for kept, _ in halves]), self.regroup([held for _, held in halves])
 
     def pooled(self) -> Self:
@@ -156,29 +162,29 @@ class Federation:
         test = self.source.test or self.own_test
         return test and test.pooled()
 
-    def hold_out(self, share: float, rng: np.random.Generator) -> Self:
+    def hold_out(self, share: float, streams: Iterator[np.random.Generator]) -> Self:
         """Move `share` of each client's rows to validation."""
 
-        def at_random(rows: Indices, count: int) -> tuple[Indices, Indices]:
+        def at_random(rows: Indices, count: int, rng: np.random.Generator) -> tuple[Indices, Indices]:
             shuffled = rng.permutation(rows)
             return shuffled[count:], shuffled[:count]
 
-        train, validation = self.train.divided(share, at_random)
+        train, validation = self.train.divided(share, streams, at_random)
         return replace(self, train=train, validation=validation)
 
-    def hold_out_test(self, share: float, rng: np.random.Generator) -> Self:
+    def hold_out_test(self, share: float, streams: Iterator[np.random.Generator]) -> Self:
         """Move `share` of each client's rows to its test set, evenly over its labels."""
         labels = (
             self.train.targets.cpu().numpy() if self.train.has_labels else np.zeros(len(self.train.targets))
         )
 
-        def evenly_by_label(rows: Indices, count: int) -> tuple[Indices, Indices]:
+        def evenly_by_label(rows: Indices, count: int, rng: np.random.Generator) -> tuple[Indices, Indices]:
             shuffled = rng.permutation(rows)
             ordered = shuffled[np.argsort(labels[shuffled], kind="stable")]
             chosen = ((np.arange(count) + rng.random()) * len(rows) / max(1, count)).astype(np.int64)
             return np.delete(ordered, chosen), ordered[chosen]
 
-        train, own_test = self.train.divided(share, evenly_by_label)
+        train, own_test = self.train.divided(share, streams, evenly_by_label)
         return replace(self, train=train, own_test=own_test)
 
     def over(self, inputs: Tensor, targets: Tensor, preprocessing: Preprocessing) -> Self:

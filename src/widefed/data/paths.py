@@ -13,6 +13,7 @@ from widefed.data.files.leaf import read_leaf
 from widefed.data.files.npz import read_npz
 from widefed.data.files.training import gather
 from widefed.data.layout import Format, client_files, files_at, format_of, train_and_test
+from widefed.data.preprocessing import TableInputs
 from widefed.data.reading import Reading
 from widefed.data.records import Records, listed
 from widefed.data.tables.formats import TableSource
@@ -22,8 +23,18 @@ from widefed.errors import InputError
 TABLE_SETTINGS = ("drop", "categorical", "numeric", "missing", "decimal", "dates", "letter_case", "sheet")
 
 
-def read_records(data: TableSource, test: TableSource | None, reading: Reading, built_in: bool) -> Records:
-    """A `test` replaces one that came with the data. `built_in` says that the model is widefed's."""
+def read_records(
+    data: TableSource,
+    test: TableSource | None,
+    reading: Reading,
+    built_in: bool,
+    known: TableInputs | None = None,
+    ignored: str | None = None,
+) -> Records:
+    """A `test` replaces one that came with the data. `built_in` says that the model is widefed's.
+
+    `known` and `ignored` are as for `read_tables`.
+    """
     if isinstance(data, Path) and data.is_dir() and (pair := train_and_test(data)):
         data, test = pair[0], pair[1] if test is None else test
     kind = format_of(data)
@@ -34,7 +45,8 @@ def read_records(data: TableSource, test: TableSource | None, reading: Reading, 
         if inside or data.samefile(test):
             raise InputError(f"The test set {test} is part of the training data. Keep it apart.")
     if kind == "table":
-        return _read_tables(data, test, reading)
+        train_tables, test_tables, unread = _find_tables(data, test)
+        return _noting(read_tables(train_tables, test_tables, reading, known, ignored), unread)
     assert isinstance(data, Path)
     assert not isinstance(test, pd.DataFrame)
     for setting in (*TABLE_SETTINGS, *(() if kind == "npz" else ("target", "client_column"))):
@@ -58,7 +70,8 @@ def read_records(data: TableSource, test: TableSource | None, reading: Reading, 
     return _noting(gather([*train, *tests], reading, built_in), unread)
 
 
-def _read_tables(data: TableSource, test: TableSource | None, reading: Reading) -> Records:
+def _find_tables(data: TableSource, test: TableSource | None) -> tuple[Tables, Tables, list[str]]:
+    """Those to train on, those to test on, and the names of other files."""
     train: Tables = {None: data}
     tests: Tables = {}
     unread = []
@@ -72,7 +85,7 @@ def _read_tables(data: TableSource, test: TableSource | None, reading: Reading) 
         tests = found.test or found.train
     elif test is not None:
         tests = {None: test}
-    return _noting(read_tables(train, tests, reading), unread)
+    return train, tests, unread
 
 
 def _noting(records: Records, unread: list[str]) -> Records:

@@ -17,7 +17,7 @@ from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.graphs import Unsupported
 from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, takes_few_full_batches
-from widefed.engine.work import Executor, LocalWork
+from widefed.engine.work import Executor, LocalWork, Stepping
 from widefed.errors import one_line
 
 # For each CPU thread: every step passes over the clients' state, which should stay in cache.
@@ -44,6 +44,7 @@ class Demand:
     sizes: Indices  # Of every client of every run.
     smallest_lr: float
     decays: bool
+    steppings: frozenset[Stepping]
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,14 @@ def choose_engine(
     chunk = min(demand.clients, chunk_size or _chunk_size(footprint, batch, demand.clients, device))
     if chunk == 1 < demand.clients and not chunk_size and takes_few_full_batches(work):
         return reference("one client's full batch is as much as a stack should hold", slower=False)
-    # Each client of a chunk also has a gradient, its flat weights and its update.
-    needed = server + max(trial, chunk * (footprint.client(batch) + 3 * footprint.weights))
+    # Each client of a chunk also has a gradient, its flat weights and its update, and perhaps a correction.
+    copies = 3 if demand.steppings == {Stepping.PLAIN} else 7
+    needed = server + max(trial, chunk * (footprint.client(batch) + copies * footprint.weights))
     remedy = "Use a smaller chunk_size, or the reference executor."
     memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
     pools = Pools(sets)
     try:
-        check_against_reference(learner, data, work, demand.smallest_lr, demand.decays)
+        check_against_reference(learner, data, work, demand.smallest_lr, demand.decays, demand.steppings)
         stack = Stack(learner, pools.joined, work, chunk, batch)
         stack.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
     except Unsupported as error:

@@ -1,7 +1,7 @@
 """A private working copy of the user's module, with its loss."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -30,6 +30,7 @@ class Learner:
         self.loss = loss
         self.module = copy_module(template)
         self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        self.layers = tuple(parameter.numel() for parameter in self.parameters)
         self.buffer_names = [name for name, _ in self.module.named_buffers()]
         # Buffers outside the state_dict are caches, which a real client would not send.
         self.sent_buffers = self.module.state_dict().keys() & self.buffer_names
@@ -57,11 +58,18 @@ class Learner:
 
     def unflatten(self, weights: Tensor) -> list[Tensor]:
         """Views of flat `weights` in the parameters' shapes. Leading axes are kept."""
-        pieces = weights.split([parameter.numel() for parameter in self.parameters], dim=-1)
+        pieces = weights.split(list(self.layers), dim=-1)
         return [
             piece.view((*weights.shape[:-1], *parameter.shape))
             for piece, parameter in zip(pieces, self.parameters, strict=True)
         ]
+
+    def flatten(self, gradients: Sequence[Tensor | None]) -> Tensor:
+        """One vector, with zeros for a parameter that has no gradient."""
+        pairs = zip(gradients, self.parameters, strict=True)
+        return torch.cat(
+            [(torch.zeros_like(like) if each is None else each.to_dense()).flatten() for each, like in pairs]
+        )
 
     def state(self) -> ModelState:
         weights = torch.cat([parameter.detach().flatten() for parameter in self.parameters])
@@ -69,10 +77,11 @@ class Learner:
 
     @torch.no_grad()
     def load(self, state: ModelState) -> None:
-        for parameter, values in zip(self.parameters, self.unflatten(state.weights), strict=True):
+        """`state` may be a stack of one."""
+        for parameter, values in zip(self.parameters, self.unflatten(state.weights.flatten()), strict=True):
             parameter.copy_(values)
         for name, buffer in self.buffers().items():
-            buffer.copy_(state.buffers[name])
+            buffer.copy_(state.buffers[name].reshape(buffer.shape))
 
     def batch_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         loss = self.loss(self.module(inputs), targets)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from widefed.engine.learner import Learner
-from widefed.engine.work import Assignment, LocalWork, Trained
+from widefed.engine.learner import Learner, ModelState
+from widefed.engine.work import Assignment, LocalWork, Setup, Trained
 from widefed.randomness import Purpose, seed_globals
 
 
@@ -19,27 +19,65 @@ class ReferenceExecutor:
 
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Trained]:
         for position, assignment in enumerate(assignments):
-            for client in assignment.cohort.tolist():
-                loss_sum = self._train_client(assignment, client)
+            for client, steps in zip(assignment.cohort.tolist(), assignment.steps.tolist(), strict=True):
+                loss_sum = self._train_client(assignment, client, steps)
                 end = self.learner.state()
                 buffers = {name: buffer[None] for name, buffer in end.buffers.items()}
                 yield Trained(position, np.array([client]), end.weights[None], buffers, loss_sum)
 
-    @torch.enable_grad()
-    def _train_client(self, assignment: Assignment, client: int) -> Tensor:
+    def _train_client(self, assignment: Assignment, client: int, steps: int) -> Tensor:
         learner, data = self.learner, assignment.data
+        setup = assignment.set_up(np.array([client]))
         seed_globals(learner.device, assignment.seed, Purpose.LAYERS, assignment.round_number, client)
-        learner.load(assignment.start)
+        learner.load(setup.start)
         learner.module.train()
         optimizer = self.work.optimizer.plain(learner.parameters, assignment.lr, assignment.weight_decay)
-        loss_sum = assignment.start.weights.new_zeros(1)
+        loss_sum = setup.start.weights.new_zeros(1)
         for block in self.work.batches(
-            data.held_by(client), assignment.seed, assignment.round_number, client
+            data.held_by(client), steps, assignment.seed, assignment.round_number, client
         ):
             for rows in torch.from_numpy(block).to(learner.device):
-                optimizer.zero_grad()
-                loss = learner.batch_loss(data.inputs[rows], data.targets[rows])
-                loss.backward(inputs=learner.parameters)
+                loss, gradients = self._gradients(setup, data.inputs[rows], data.targets[rows])
+                for parameter, gradient in zip(learner.parameters, gradients, strict=True):
+                    parameter.grad = gradient
                 optimizer.step()
-                loss_sum += loss.detach() * len(rows)
+                loss_sum += loss * len(rows)
         return loss_sum
+
+    @torch.no_grad()
+    def _gradients(
+        self, setup: Setup, inputs: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Sequence[Tensor | None]]:
+        learner = self.learner
+        if setup.gradient is None:
+            loss, gradients = self._backward(inputs, targets)
+            if setup.correction is None:
+                return loss, gradients
+            slope, offset = setup.correction
+            return loss, learner.unflatten(
+                learner.flatten(gradients) + (slope * learner.state().weights + offset).flatten()
+            )
+
+        weights = learner.state().weights
+        # The step's loss and buffers are those of the first gradient taken.
+        first: list[tuple[Tensor, ModelState]] = []
+
+        def gradient_at(point: Tensor) -> Tensor:
+            learner.load(ModelState(point, learner.buffers()))
+            loss, gradients = self._backward(inputs, targets)
+            if not first:
+                first.append((loss, learner.state()))
+            learner.load(ModelState(weights, first[0][1].buffers))
+            return learner.flatten(gradients)[None]
+
+        direction = setup.gradient(slice(0, 1), weights[None], gradient_at)
+        return first[0][0], learner.unflatten(direction[0].clone())
+
+    @torch.enable_grad()
+    def _backward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, list[Tensor | None]]:
+        learner = self.learner
+        for parameter in learner.parameters:
+            parameter.grad = None
+        loss = learner.batch_loss(inputs, targets)
+        loss.backward(inputs=learner.parameters)
+        return loss.detach(), [parameter.grad for parameter in learner.parameters]

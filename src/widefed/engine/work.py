@@ -1,7 +1,8 @@
 """What an executor is asked to do, and what it hands back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Protocol
 
 import numpy as np
@@ -31,9 +32,31 @@ class LocalWork:
     def _largest_batches(self, sizes: Indices) -> Indices:
         return sizes if self.batch_size is None else np.minimum(sizes, self.batch_size)
 
-    def examples_seen(self, sizes: Indices) -> Indices:
+    def steps_per_epoch(self, sizes: Indices) -> Indices:
         """For clients of these sizes."""
-        return self.epochs * sizes if self.epochs else (self.steps or 0) * self._largest_batches(sizes)
+        return -(-sizes // np.maximum(self._largest_batches(sizes), 1))
+
+    def usual_steps(self, sizes: Indices) -> Indices:
+        return (
+            self.epochs * self.steps_per_epoch(sizes) if self.epochs else (self.steps or 0) * np.sign(sizes)
+        )
+
+    def examples_seen(self, sizes: Indices, steps: Indices) -> Indices:
+        batch = self._largest_batches(sizes)
+        if not self.epochs:
+            return steps * batch
+        epoch = np.maximum(self.steps_per_epoch(sizes), 1)
+        seen: Indices = steps // epoch * sizes + steps % epoch * batch
+        return seen
+
+    def steps_within(self, sizes: Indices, examples: Indices) -> Indices:
+        """The most steps that see no more than this many examples."""
+        batch = np.maximum(self._largest_batches(sizes), 1)
+        if not self.epochs:
+            return examples // batch
+        epoch = np.maximum(sizes, 1)
+        steps: Indices = examples // epoch * self.steps_per_epoch(sizes) + examples % epoch // batch
+        return steps
 
     def batch_sizes(self, sizes: Indices) -> list[int]:
         """Every size of batch that clients of these sizes take."""
@@ -41,30 +64,33 @@ class LocalWork:
         last = sizes % np.maximum(whole, 1) if self.epochs else whole
         return sorted(set(np.union1d(whole, last).tolist()) - {0})
 
-    def batches(self, held: Indices, seed: int, round_number: int, client: int) -> Iterator[Indices]:
+    def batches(
+        self, held: Indices, steps: int, seed: int, round_number: int, client: int
+    ) -> Iterator[Indices]:
         """A client's batches in order, as blocks of row numbers with shape [steps, batch size].
 
-        Every client yields equally many blocks, some perhaps empty, so a stack can take them abreast.
-        An epoch is a block of whole batches and a block with the smaller last one. Counted steps run
-        on from one shuffle into the next, so their batches are all whole.
+        An epoch is a block of whole batches and a block with the smaller last one, perhaps empty, so that
+        a stack can take its clients' blocks abreast. Counted steps run on from one shuffle into the next,
+        so their batches are all whole.
         """
         size = self.largest_batch(len(held))
         shuffles = self._shuffles(held, seed, round_number, client)
         if self.epochs is not None:
             whole = len(held) // size * size
-            for _ in range(self.epochs):
+            for left in range(steps, 0, len(held) // -size):
                 rows = next(shuffles)
-                yield rows[:whole].reshape(-1, size)
-                yield rows[whole:].reshape(int(whole < len(held)), len(held) - whole)
+                yield rows[:whole].reshape(-1, size)[:left]
+                yield rows[whole:].reshape(int(whole < len(held)), len(held) - whole)[
+                    : int(left * size > whole)
+                ]
             return
-        assert self.steps is not None
         rows = np.empty(0, np.int64)
-        for taken in range(0, self.steps, STEPS_PER_BLOCK):
-            steps = min(STEPS_PER_BLOCK, self.steps - taken)
-            missing = -((len(rows) - steps * size) // len(held))
+        for taken in range(0, steps, STEPS_PER_BLOCK):
+            count = min(STEPS_PER_BLOCK, steps - taken)
+            missing = -((len(rows) - count * size) // len(held))
             rows = np.concatenate([rows, *(next(shuffles) for _ in range(missing))])
-            yield rows[: steps * size].reshape(steps, size)
-            rows = rows[steps * size :]
+            yield rows[: count * size].reshape(count, size)
+            rows = rows[count * size :]
 
     def _shuffles(self, held: Indices, seed: int, round_number: int, client: int) -> Iterator[Indices]:
         if self.largest_batch(len(held)) == len(held):
@@ -75,17 +101,41 @@ class LocalWork:
             yield rng.permutation(held)
 
 
+class Stepping(IntEnum):
+    """What the optimiser is given in place of a batch's gradient g, before weight decay."""
+
+    PLAIN = 0  # g
+    CORRECTED = 1  # g + λw + c
+    GENERAL = 2  # Whatever a function says.
+
+
+# From flat weights, a row for each client, to the gradients there on the step's batches.
+GradientAt = Callable[[Tensor], Tensor]
+
+
 @dataclass(frozen=True)
-class Assignment:
-    """One run's round."""
+class Setup:
+    """How some clients start and step. A tensor has a row for each of them, or broadcasts to that."""
 
     start: ModelState
+    correction: tuple[Tensor, Tensor] | None = None  # λ as a column, and c.
+    # It is told which of these clients the rows of the weights are.
+    gradient: Callable[[slice, Tensor, GradientAt], Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Clients of one run that train from one round's model."""
+
+    set_up: Callable[[Indices], Setup]  # For members of the cohort, just before they train.
     data: Examples
     cohort: Indices  # None of its members is empty.
+    steps: Indices  # For each member.
     seed: int
     round_number: int
     lr: float
     weight_decay: float
+    stepping: Stepping = Stepping.PLAIN
 
 
 @dataclass(frozen=True)

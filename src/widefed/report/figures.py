@@ -8,7 +8,14 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import (
+    EngFormatter,
+    FuncFormatter,
+    LogLocator,
+    MaxNLocator,
+    NullFormatter,
+    PercentFormatter,
+)
 
 from widefed.report.intervals import mean_and_margin
 from widefed.report.style import COLOURS, GREY, line_style, new_axes, shorten
@@ -18,43 +25,61 @@ MOST_CLIENTS_DRAWN = 400
 MOST_LABELS_DRAWN = 100
 # A diverging run's last losses are too large to put on an axis.
 LARGEST_DRAWN = 1e30
+# What curves can be drawn against.
+PROGRESS = {
+    "round": "Round",
+    "bytes": "Bytes sent, up and down",
+    "bytes_up": "Bytes sent by clients",
+    "simulated_seconds": "Simulated seconds",
+}
+# Each keeps its colour. The last is for a figure that has no legend.
+ROWS_SCORED = ("test", "train", "validation", "personal test", "personal validation", "")
 
 
-def learning_curves(runs: Mapping[str, pd.DataFrame], columns: list[str], ylabel: str) -> Figure | None:
-    """A line for each run and column that has values."""
+def learning_curves(
+    runs: Mapping[str, pd.DataFrame], columns: list[str], ylabel: str, against: str = "round"
+) -> Figure | None:
+    """A line for each run and column that has values. `against` is one of `PROGRESS`."""
     curves = {}
     for position, (name, metrics) in enumerate(runs.items()):
         for column in columns:
-            points = metrics.loc[metrics[column].abs() < LARGEST_DRAWN, ["round", column]]
-            if len(points):
-                label = name if len(runs) > 1 else column.partition("_")[0]
-                style = position if len(runs) > 1 else ("test", "train", "validation").index(label)
-                curves[label] = points["round"], points[column], line_style(style)
+            progress = _progress(metrics, against)
+            shown = (metrics[column].abs() < LARGEST_DRAWN) & progress.notna()
+            if shown.any():
+                label = name if len(runs) > 1 else column.rpartition("_")[0].replace("_", " ")
+                style = position if len(runs) > 1 else ROWS_SCORED.index(label)
+                curves[label] = progress[shown], metrics.loc[shown, column], line_style(style)
     if not curves:
         return None
     legend_rows = len(curves) if len(runs) > 1 else 1
-    figure, axes = new_axes("Round", ylabel, height=3.1 + 0.21 * legend_rows)
+    figure, axes = new_axes(PROGRESS[against], ylabel, height=3.1 + 0.21 * legend_rows)
     lines = [
         axes.plot(rounds, values, marker="o" if len(rounds) <= 20 else None, markersize=3.5, **style)[0]
         for rounds, values, style in curves.values()
     ]
     _scale_for_curves(axes, columns[0], [values for _, values, _ in curves.values()], cap=len(runs) > 1)
-    labels = [shorten(label, 64) for label in curves]
-    figure.legend(lines, labels, loc="outside lower center", ncols=len(curves) // legend_rows)
+    _scale_progress(axes, against)
+    if any(curves):
+        labels = [shorten(label, 64) for label in curves]
+        figure.legend(lines, labels, loc="outside lower center", ncols=min(3, len(curves) // legend_rows))
     return figure
 
 
 def seed_bands(
-    groups: Mapping[str, Sequence[pd.DataFrame]], column: str, ylabel: str, target: float | None
+    groups: Mapping[str, Sequence[pd.DataFrame]],
+    column: str,
+    ylabel: str,
+    target: float | None,
+    against: str = "round",
 ) -> Figure | None:
-    """For each group of runs' metrics, the mean by round and its confidence band."""
+    """For each group of runs' metrics, the mean by round and its confidence band, at the mean `against`."""
     columns = 2 if len(groups) > 3 and max(map(len, groups)) <= 26 else 1
-    figure, axes = new_axes("Round", ylabel, height=3.1 + 0.21 * -(-len(groups) // columns))
+    figure, axes = new_axes(PROGRESS[against], ylabel, height=3.1 + 0.21 * -(-len(groups) // columns))
     bands = {}
     for position, (name, runs) in enumerate(groups.items()):
-        samples = pd.DataFrame(
-            {seed: metrics.set_index("round")[column] for seed, metrics in enumerate(runs)}
-        )
+        progress = pd.concat([_progress(metrics, against) for metrics in runs], axis=1).mean(axis=1)
+        samples = pd.concat([metrics[column] for metrics in runs], axis=1).set_axis(progress)
+        samples = samples[samples.index.notna()]
         mean, margin = mean_and_margin(samples.where(samples.abs() < LARGEST_DRAWN).dropna())
         if len(mean):
             (line,) = axes.plot(
@@ -64,6 +89,7 @@ def seed_bands(
     if not bands:
         return None
     _scale_for_curves(axes, column, [mean for _, mean, _ in bands.values()])
+    _scale_progress(axes, against)
     axes.set_ylim(axes.get_ylim())  # A wide early band must not squash the curves.
     for line, mean, margin in bands.values():
         band = mean.index, mean - margin, mean + margin
@@ -115,18 +141,30 @@ def client_sizes(sizes: "pd.Series[int]") -> Figure:
 
 
 def client_scores(clients: pd.DataFrame, column: str) -> Figure | None:
-    """The final model's score on each client, worst first."""
-    scores = clients.set_index("client")[column]
+    """The final model's score on each client, worst first, beside any personal model's."""
+    clients = clients.set_index("client")
+    scores = clients[column]
     scores = scores[scores.abs() < LARGEST_DRAWN].sort_values(ascending=column.endswith("accuracy"))
     if scores.empty:
         return None
     figure, axes = new_axes("Clients, worst first", _describe(column))
     drawn = _evenly(scores, MOST_CLIENTS_DRAWN)
-    axes.plot(range(len(drawn)), drawn, "o", color=COLOURS[0], markersize=6 if len(drawn) <= 40 else 3)
-    axes.axhline(scores.median(), color=GREY, linestyle="--", linewidth=1, label="median")
-    axes.legend(loc="lower right" if column.endswith("accuracy") else "upper right")
+    size, personal = 6 if len(drawn) <= 40 else 3, clients.get(f"personal_{column}")
+    (dots,) = axes.plot(range(len(drawn)), drawn, "o", color=COLOURS[0], markersize=size)
+    if personal is not None:
+        dots.set_label("global")
+        personal = personal[drawn.index].where(lambda values: values.abs() < LARGEST_DRAWN)
+        axes.plot(range(len(drawn)), personal, "D", color=COLOURS[3], markersize=0.8 * size, label="personal")
+    axes.axhline(
+        scores.median(),
+        color=GREY,
+        linestyle="--",
+        linewidth=1,
+        label="global median" if personal is not None else "median",
+    )
+    figure.legend(loc="outside lower center", ncols=3)
     _name_clients(axes, list(drawn.index))
-    _scale_for(axes, column, scores)
+    _scale_for(axes, column, pd.concat([scores, personal]))
     return figure
 
 
@@ -175,9 +213,27 @@ def _name_clients(axes: Axes, names: list[str]) -> None:
         axes.set_xticks(range(len(names)), [shorten(name) for name in names], rotation=45, ha="right")
 
 
+def _progress(metrics: pd.DataFrame, against: str) -> "pd.Series[Any]":
+    if against == "bytes":
+        return (metrics["bytes_up"] + metrics["bytes_down"]).cumsum()
+    return metrics[against].cumsum() if against == "bytes_up" else metrics[against]
+
+
+def _scale_progress(axes: Axes, against: str) -> None:
+    if against == "round":
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+        return
+    ends = [np.max(line.get_xdata()) for line in axes.lines]
+    if max(ends) > 8 * min(ends):  # The cheaper runs would be squashed against the axis.
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter("B") if against.startswith("bytes") else "{x:,.10g}")
+
+
 def _scale_for_curves(axes: Axes, column: str, curves: "list[pd.Series[float]]", cap: bool = True) -> None:
-    """Both axes of curves by round. With `cap`, an exploding loss runs off the top of the others."""
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    """With `cap`, an exploding loss runs off the top of the others."""
     values = pd.concat(curves)
     ceiling = 100 * min(curve.max() for curve in curves)
     if not cap or column.endswith("accuracy") or not 0 < values.min() < ceiling < values.max():

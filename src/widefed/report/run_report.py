@@ -1,6 +1,6 @@
 """What the report on one run, or on several side by side, says and shows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,8 @@ def write_report(results: Sequence[Result], path: Path) -> None:
 
 def _one_run(result: Result) -> Iterator[Section]:
     metrics, summary = {"": result.metrics}, result.summary
-    accuracy = figures.learning_curves(metrics, ["test_accuracy", "validation_accuracy"], "Accuracy")
-    loss = figures.learning_curves(metrics, ["test_loss", "train_loss", "validation_loss"], "Loss")
+    accuracy = figures.learning_curves(metrics, _columns("accuracy"), "Accuracy")
+    loss = figures.learning_curves(metrics, _columns("loss"), "Loss")
     if accuracy or loss:
         yield Section(
             "Learning curves",
@@ -43,6 +43,7 @@ def _one_run(result: Result) -> Iterator[Section]:
             "cohort's local steps, so under label skew it can lie far below the global model's loss.",
             {"accuracy": ("Accuracy by round", accuracy), "loss": ("Loss by round", loss)},
         )
+    yield from _costs(metrics)
     yield from data_section(summary.get("data_notes", []))
     yield from _holdings(result)
     if result.clients is not None:
@@ -54,6 +55,38 @@ def _one_run(result: Result) -> Iterator[Section]:
         f"because {summary['executor_reason']}. Versions: {versions}.",
         table=settings_table(result.settings),
     )
+
+
+def _columns(score: str) -> list[str]:
+    return [name for name in (*words.SHOWN_SCORES, *words.SHOWN_PERSONAL_SCORES) if name.endswith(score)]
+
+
+def _costs(runs: Mapping[str, pd.DataFrame]) -> Iterator[Section]:
+    def curves(column: str, label: str, against: str) -> Figure | None:
+        return figures.learning_curves(runs, [column], label, against)
+
+    yield from costs_section(list(runs.values()), curves)
+
+
+def costs_section(
+    runs: Sequence[pd.DataFrame], curves: Callable[[str, str, str], Figure | None]
+) -> Iterator[Section]:
+    """The main score against what was spent. `curves` draws a column, by its label, against a cost."""
+    column = next(
+        (name for name in words.SHOWN_SCORES if any(each[name].notna().any() for each in runs)), None
+    )
+    if column is None:
+        return
+    label = words.heading(column)
+    costs = {"bytes": "all bytes sent"}
+    if any((each["bytes_up"] != each["bytes_down"]).any() for each in runs):
+        costs["bytes_up"] = "bytes sent by clients"
+    costs["simulated_seconds"] = "simulated time"
+    pictures = {
+        f"by_{cost}": (f"{label} by {name}", curves(column, label, cost)) for cost, name in costs.items()
+    }
+    pictures["epsilon"] = "Privacy spent by round", curves("epsilon", "ε", "round")
+    yield Section("What it cost", "Bytes include indices, control variates and buffers.", pictures)
 
 
 def data_section(notes: Sequence[str]) -> Iterator[Section]:
@@ -87,10 +120,11 @@ def _holdings(result: Result) -> Iterator[Section]:
 
 
 def _by_client(clients: pd.DataFrame) -> Section:
-    held_out = next((rows for rows in ("test_", "validation_") if rows + "loss" in clients), "")
-    column = held_out + ("accuracy" if clients[held_out + "accuracy"].notna().any() else "loss")
+    held_out, score = words.own_rows(clients)
+    column = held_out + score
     worst = clients.sort_values(column, ascending=column.endswith("accuracy")).head(MOST_CLIENTS_LISTED)
-    worst = worst[["client", *(held_out + name for name in ("examples", "loss", "accuracy"))]]
+    personal = [f"personal_{column}"] * ("personal_loss" in clients)
+    worst = worst[["client", *(held_out + name for name in ("examples", "loss", "accuracy")), *personal]]
     worst = worst.dropna(axis="columns", how="all")
     rows = [
         [value if key == "client" else words.number(str(key), value) for key, value in row.items()]
@@ -132,10 +166,11 @@ def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
         )
     metrics = {name: result.metrics for name, result in runs.items()}
     curves = {}
-    for column in words.SHOWN_SCORES:
+    for column in (*words.SHOWN_SCORES, *words.SHOWN_PERSONAL_SCORES):
         caption = words.heading(column)
         curves[column] = caption, figures.learning_curves(metrics, [column], caption)
     yield Section("Learning curves", "", curves)
+    yield from _costs(metrics)
     clients = {name: result.clients for name, result in runs.items()}
     yield Section(
         "How the final models do across clients",

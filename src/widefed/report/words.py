@@ -5,18 +5,45 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from rich.filesize import decimal
 
+from widefed.algorithms.privacy import rounded_up
 from widefed.runs.result import Result
-from widefed.runs.settings import FROM_PYTHON, short_name
+from widefed.runs.settings import FROM_PYTHON, NONE, short_name
 
 MISSING = "–"
 # In the order in which pages show them.
 SHOWN_SCORES = ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss")
+SHOWN_PERSONAL_SCORES = (
+    "personal_test_accuracy",
+    "personal_test_loss",
+    "personal_validation_accuracy",
+    "personal_validation_loss",
+)
+# What the line on a run's method names, unless it is as given here.
+PLAIN = {
+    "aggregate": "mean",
+    "compress": NONE,
+    "privacy": NONE,
+    "faults": NONE,
+    "finetune": 0,
+    "client_dropout": 0,
+}
 
 
 def heading(column: str) -> str:
     return column.replace("_", " ").capitalize()
+
+
+def setting(key: str, value: Any) -> Any:
+    """An algorithm of the user's own goes by its file's and class's names."""
+    return short_name(value) if key == "algorithm" else value
+
+
+def epsilon(value: float) -> str:
+    return "∞" if math.isinf(value) else f"{rounded_up(value):g}"
 
 
 def number(column: str, value: Any) -> str:
@@ -30,7 +57,7 @@ def number(column: str, value: Any) -> str:
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.3g} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
 def title(result: Result) -> str:
@@ -48,12 +75,17 @@ def method(result: Result) -> str:
         else (settings.get("local_epochs"), "epoch")
     )
     split = f" ({short_name(str(settings['partition']))})" if "partition" in settings else ""
+    stages = "; ".join(f"{key} {settings[key]}" for key, plain in PLAIN.items() if settings[key] != plain)
+    asynchronous = result.metrics["staleness"].notna().any()
+    timing = (
+        "at work at once" if asynchronous else "each round" + " on average" * (settings["privacy"] != NONE)
+    )
     return (
-        f"{settings['algorithm']} over {result.summary['clients']:,} clients{split}, "
-        f"{settings['per_round']} of them each round, with {count} "
+        f"{setting('algorithm', settings['algorithm'])} over {result.summary['clients']:,} clients{split}, "
+        f"{settings['per_round']} of them {timing}, with {count} "
         f"local {unit}{'' if count == 1 else 's'} "
         f"at batch size {settings['batch_size']} and rate {settings['lr']}."
-    )
+    ) + (f" With {stages}." if stages else "")
 
 
 def headline(result: Result) -> dict[str, str]:
@@ -63,10 +95,35 @@ def headline(result: Result) -> dict[str, str]:
     for column in SHOWN_SCORES:
         if len(values := metrics[column].dropna()):
             figures[heading(column)] = number(column, values.iloc[-1])
+    figures |= _personal_beside_global(result)
+    if "private" in result.summary and len(metrics):
+        name = "ε" if result.summary["private"] else "ε (not private)"
+        figures[name] = f"{epsilon(metrics['epsilon'].iloc[-1])} at δ = {result.summary['delta']:g}"
+    if metrics["simulated_seconds"].notna().any():
+        figures["Simulated time"] = duration(metrics["simulated_seconds"].max())
     return figures | {
         "Rounds": f"{len(metrics):,}",
         "Training time": duration(metrics["train_seconds"].sum()),
         "Sent by clients": decimal(int(metrics["bytes_up"].sum())),
+    }
+
+
+def own_rows(clients: pd.DataFrame) -> tuple[str, str]:
+    """The prefix of the clients' best rows to score on, and the name of the score."""
+    rows = next((prefix for prefix in ("test_", "validation_") if prefix + "loss" in clients), "")
+    return rows, "accuracy" if clients[rows + "accuracy"].notna().any() else "loss"
+
+
+def _personal_beside_global(result: Result) -> dict[str, str]:
+    if result.clients is None or "personal_loss" not in result.clients:
+        return {}
+    rows, score = own_rows(result.clients)
+    clients = result.clients[result.clients[rows + "examples"] > 0]
+    return {
+        f"{name} {score}, own {rows.rstrip('_') or 'training'} rows": number(
+            score, np.average(clients[prefix + rows + score], weights=clients[rows + "examples"])
+        )
+        for name, prefix in (("Personal", "personal_"), ("Global", ""))
     }
 
 
@@ -82,8 +139,37 @@ def cautions(result: Result) -> list[str]:
         )
     if rejected := metrics["rejected"].sum():
         notes.append(f"Client updates rejected because they were not finite: {rejected:,}.")
-    if empty := (metrics["accepted"] == 0).sum():
-        notes.append(f"Rounds that changed nothing because the cohort had no examples: {empty:,}.")
+    dropped, late = metrics["dropped"].sum(), metrics["late"].sum()
+    if dropped or late:
+        notes.append(
+            f"Clients that dropped out of a round: {dropped:,}. Clients that missed the deadline: {late:,}."
+        )
+    if "private" in summary:
+        # An unfinished run's summary is behind its metrics.
+        notes += [summary["privacy_statement"]] * (
+            summary["status"] != "unfinished" or not summary["private"]
+        )
+    elif empty := (metrics["accepted"] == 0).sum():
+        reason = "no client replied" if dropped or late else "the cohort had no examples"
+        notes.append(f"Rounds that changed nothing because {reason}: {empty:,}.")
+    return notes + _personal_cautions(result)
+
+
+def _personal_cautions(result: Result) -> list[str]:
+    clients, notes = result.clients, []
+    if result.summary.get("kept_local"):
+        notes.append(
+            "The global model has its first values in the layers that stay on the clients, so go by the "
+            "personal scores."
+        )
+    if clients is None or "personal_loss" not in clients:
+        return notes
+    if not own_rows(clients)[0]:
+        notes.append(
+            "Personal models are scored on their training rows, which flatters them. Set test_share."
+        )
+    if broken := (~np.isfinite(clients.loc[clients["examples"] > 0, "personal_loss"])).sum():
+        notes.append(f"Personal models whose loss is not finite: {broken:,}. Most likely lr is too high.")
     return notes
 
 

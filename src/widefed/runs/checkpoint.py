@@ -1,8 +1,9 @@
 """All that a run needs in order to continue, in one safetensors file with no pickles.
 
-Random numbers are keyed by round, and clients keep nothing between rounds, so neither is stored.
+Random numbers are keyed by round, so no generator is stored: only, under privacy, the secret that keys them.
 """
 
+import errno
 import hashlib
 import json
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from widefed.errors import InputError, one_line
-from widefed.runs.folder import FORMAT, require_format, write_whole
+from widefed.runs.folder import FORMAT, replacing, require_format
 from widefed.runs.tables import COUNTS, METRICS_COLUMNS, Row, metrics_frame
 
 
@@ -25,27 +26,38 @@ class Checkpoint:
     data_fingerprint: str
     trained_names: list[str]
     probe_loss: float  # On a few rows. It changes if the model's code or the loss does.
+    probe_of_algorithm: float
     threads: int
     tensors: dict[str, Tensor]  # Every parameter and buffer, frozen ones too.
+    standing: dict[str, Tensor]  # What the server and the clients remember.
     history: list[Row]
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, owner_only: bool) -> None:
         tensors = {
             f"model/{name}": tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
             for name, tensor in self.tensors.items()
         }
+        tensors |= self.standing
         tensors["metrics"] = torch.tensor(metrics_frame(self.history).to_numpy("float64")).contiguous()
-        fields = {key: value for key, value in vars(self).items() if key not in ("tensors", "history")}
+        fields = {
+            key: value for key, value in vars(self).items() if key not in ("tensors", "standing", "history")
+        }
         header = json.dumps({"format": FORMAT, "columns": METRICS_COLUMNS, **fields})
         metadata = {"widefed": header, "sha256": _digest(header, tensors)}
-        write_whole(path, safetensors.torch.save(tensors, metadata))
+        # Straight from the tensors' memory, because the clients' state may not fit there twice.
+        with replacing(path, owner_only) as partial:
+            try:
+                safetensors.torch.save_file(tensors, partial, metadata)
+            except safetensors.SafetensorError as error:
+                raise OSError(errno.EIO, str(error).rpartition("I/O error: ")[2]) from error
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Its tensors are mapped from the file, so copy what you keep."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         header = json.loads(metadata["widefed"])
         version = header.pop("format")
     except (OSError, safetensors.SafetensorError, KeyError, ValueError) as error:
@@ -63,8 +75,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
         }
         for row in tensors.pop("metrics").tolist()
     ]
-    model = {name.removeprefix("model/"): tensor for name, tensor in tensors.items()}
-    return Checkpoint(**header, tensors=model, history=history)
+    model = {
+        name.removeprefix("model/"): tensors.pop(name) for name in list(tensors) if name.startswith("model/")
+    }
+    return Checkpoint(**header, tensors=model, standing=tensors, history=history)
 
 
 def _digest(header: str, tensors: dict[str, Tensor]) -> str:

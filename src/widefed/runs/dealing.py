@@ -1,6 +1,10 @@
 """Who holds which rows, and which of them are held out."""
 
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
 
 from widefed.data.assignment import names_a_file, read_assignment
 from widefed.data.federation import Federation, Source
@@ -8,7 +12,7 @@ from widefed.data.partitions import PARTITIONS, Partition
 from widefed.errors import InputError
 from widefed.parts import parse_part
 from widefed.randomness import Purpose, stream
-from widefed.runs.settings import DEFAULT_PARTITION, Settings
+from widefed.runs.settings import DEFAULT_PARTITION, NONE, Settings
 
 DEFAULT_CLIENTS = 10
 DEFAULT_TEST_SHARE = 0.2
@@ -32,14 +36,21 @@ def federate(source: Source, settings: Settings, wants_test: bool) -> tuple[Fede
     if settings.test_share:
         if source.own_test:
             raise InputError("The test set already has rows for each client, so test_share does not apply.")
-        federation = federation.hold_out_test(settings.test_share, stream(settings.seed, Purpose.TEST))
+        federation = federation.hold_out_test(settings.test_share, _streams(settings, Purpose.TEST))
         if not federation.own_test:
             raise InputError(f"test_share={settings.test_share} holds out no rows from clients this small.")
     if settings.validation:
-        federation = federation.hold_out(settings.validation, stream(settings.seed, Purpose.VALIDATION))
+        federation = federation.hold_out(settings.validation, _streams(settings, Purpose.VALIDATION))
         if not federation.validation:
             raise InputError(f"validation={settings.validation} holds out no rows from clients this small.")
     return federation, settings
+
+
+def _streams(settings: Settings, purpose: Purpose) -> Iterator[np.random.Generator]:
+    """One for each client. With a shared one, a client's size has a say in which rows the next trains on."""
+    if settings.privacy == NONE:
+        return itertools.repeat(stream(settings.seed, purpose))
+    return (stream(settings.seed, purpose, client) for client in itertools.count())
 
 
 def _deal(source: Source, settings: Settings) -> tuple[Federation, Settings]:

@@ -1,39 +1,27 @@
-"""Everything that a run needs, built from its settings and checked before the first round."""
+"""Everything about a run that is fixed before its first round."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import math
+import secrets
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
-import torch
-from torch import nn
 
-from widefed.data.federation import Federation
-from widefed.engine.binary import OnLabels, threshold_of
-from widefed.engine.choice import Demand, Engine, choose_engine
-from widefed.engine.internals import overridden
+from widefed.algorithms.faults import LabelFlip
+from widefed.algorithms.participation import FedBuff
+from widefed.data.federation import Examples, Federation, Indices
+from widefed.engine.choice import Engine
 from widefed.engine.learner import Learner, ModelState
-from widefed.engine.stacked.side_effects import constants_digest
-from widefed.errors import InputError
-from widefed.models.imported import is_reference
-from widefed.randomness import Purpose, private_globals, seed_globals
-from widefed.runs.dealing import read_partition
-from widefed.runs.losses import usual_loss
-from widefed.runs.observer import Observer
-from widefed.runs.preflight import keeping_away_from, materialise, preflight
-from widefed.runs.recipe import Recipe, read_recipe
-from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, cohort_size, short_name
-from widefed.runs.sources import Sources
-from widefed.runs.table_defaults import with_table_defaults
-
-DEFAULT_COHORT = 10
-# Runs that agree on these take steps of the same shape, so they can share a stack.
-SHAPE_SETTINGS = (
-    *("data", "model", "loss", "optimizer", "batch_size", "local_epochs", "local_steps"),
-    *("device", "dtype", "executor", "chunk_size"),
-)
+from widefed.randomness import Purpose, secret_seed, seed_globals, stream
+from widefed.runs.recipe import Recipe
+from widefed.runs.rehearsal import Rehearsal, rehearse
+from widefed.runs.rounds.client_states import ClientStates
+from widefed.runs.rounds.fleet import Fleet
+from widefed.runs.rounds.messages import Messages
+from widefed.runs.rounds.sharing import Sharing
+from widefed.runs.rounds.standing import Standing
+from widefed.runs.settings import FROM_PYTHON, Settings, short_name
 
 
 @dataclass(frozen=True)
@@ -55,6 +43,81 @@ class Experiment:
         fitted = self.federation.source.preprocessing
         return fitted.target.deviation if fitted else (1.0,)
 
+    @cached_property
+    def rehearsal(self) -> Rehearsal:
+        return rehearse(self.recipe, self.learner)
+
+    @cached_property
+    def sharing(self) -> Sharing:
+        return Sharing.of(self.learner, list(self.recipe.algorithm.kept_local(self.learner.template)))
+
+    @cached_property
+    def messages(self) -> Messages:
+        return Messages.of(self.recipe, self.rehearsal, self.learner, self.sharing)
+
+    @cached_property
+    def fleet(self) -> Fleet:
+        traffic = self.messages.bytes_down, self.messages.bytes_up
+        return Fleet.of(self.settings, self.recipe.work, self.federation.train.sizes, *traffic)
+
+    @cached_property
+    def importance(self) -> Indices:
+        """Each client's weight in a mean."""
+        sizes = self.federation.train.sizes
+        return sizes if self.settings.weighting == "examples" else np.sign(sizes)
+
+    @cached_property
+    def total_importance(self) -> int:
+        return int(self.importance.sum())
+
+    @property
+    def merged_buffers(self) -> list[str]:
+        """Under privacy, the global model's buffers stay as they were given."""
+        local = self.sharing.local_buffers
+        return [] if self.recipe.privacy else [name for name in self.start.buffers if name not in local]
+
+    @property
+    def updates_per_round(self) -> int:
+        algorithm = self.recipe.algorithm
+        return algorithm.buffer_size(self.cohort_size) if isinstance(algorithm, FedBuff) else self.cohort_size
+
+    @property
+    def sampling_rate(self) -> float:
+        return self.cohort_size / len(self.federation.names)
+
+    @cached_property
+    def always_faulty(self) -> Indices:
+        clients, faults = len(self.federation.names), self.recipe.faults
+        order = stream(self.settings.seed, Purpose.FAULTY_CLIENTS).permutation(clients)
+        return order[: faults.count_among(clients) if faults else 0]
+
+    @cached_property
+    def flipped_labels(self) -> Examples | None:
+        """The training rows as a client that flips labels has them."""
+        train = self.federation.train
+        if not isinstance(self.recipe.faults, LabelFlip):
+            return None
+        return train.over(train.inputs, LabelFlip.flipped(train.targets, self.federation.source.outputs))
+
+    def epsilon_after(self, rounds: int) -> float:
+        if self.recipe.privacy is None:
+            return math.nan
+        from widefed.algorithms.accounting import epsilon_after  # Its library is slow to import.
+
+        return epsilon_after(self.recipe.privacy, self.sampling_rate, rounds)
+
+    def seed_of_round(self, secret: bytes, round_number: int) -> int:
+        """Under privacy it is secret, because a client's draws can depend on who else trains."""
+        return secret_seed(secret, Purpose.BATCHES, round_number) if secret else self.settings.seed
+
+    def first_standing(self, spill: Path | None = None) -> Standing:
+        privacy, secret = self.recipe.privacy, b""
+        if privacy:
+            secret = f"seed {self.settings.seed}".encode() if privacy.seeded else secrets.token_bytes(32)
+        seed_globals(self.learner.device, self.settings.seed, Purpose.ALGORITHM)
+        server = self.recipe.algorithm.server_state(self.start.weights)
+        return Standing(self.start, server, ClientStates(len(self.federation.names), spill), secret)
+
     def describe(self, engine: Engine | None = None) -> str:
         settings = self.settings
         model = (
@@ -68,118 +131,3 @@ class Experiment:
             f"{model} ({self.parameters:,} parameters) on {data}: {settings.clients:,} clients, "
             f"{self.cohort_size:,} a round, {executor}on {settings.device}"
         )
-
-
-def find_device(settings: Settings) -> torch.device:
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise InputError("device is cuda, but PyTorch finds no CUDA GPU here. Use cpu or auto.")
-    return torch.device("cuda", torch.cuda.current_device())
-
-
-@contextmanager
-def repeatable(device: torch.device, threads: int | None = None) -> Iterator[None]:
-    """The process-wide state that a run's bits depend on. All of it is put back afterwards."""
-    cudnn = torch.backends.cudnn
-    with private_globals(device), ExitStack() as undo:
-        if device.type == "cuda":  # cuDNN would otherwise pick kernels by timing them, and round to TF32.
-            undo.enter_context(overridden(cudnn, benchmark=False, deterministic=True))
-            for family in ("conv", "rnn"):
-                undo.enter_context(overridden(getattr(cudnn, family), fp32_precision="ieee"))
-        # Sums are split among threads, so the same bits need the same number of them.
-        if threads and threads != torch.get_num_threads() and threads <= (os.cpu_count() or 1):
-            undo.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(threads)
-        yield
-
-
-def prepare(settings: Settings, objects: Mapping[str, Any], sources: Sources) -> Experiment:
-    """`objects` holds the settings that were given as Python objects. Call this inside `repeatable`."""
-    _require_objects(settings, objects)
-    device, makers = find_device(settings), sources.makers
-    # Wrong names are refused before any download.
-    read_recipe(settings)
-    read_partition(settings)
-    makers.check("model", settings.model)
-    makers.check("loss", settings.loss)
-    precision = settings.dtype or _own_precision(objects.get("model"))
-    dtype = getattr(torch, precision)
-    for name in ("lr", "server_lr", "weight_decay"):
-        if (value := getattr(settings, name)) and value > torch.finfo(dtype).max:
-            raise InputError(f"{name} ({value:g}) is too large for {precision}.")
-
-    federation, settings = sources.federate(settings, device, dtype)
-    settings = with_table_defaults(settings, federation)
-    recipe = read_recipe(settings)
-    settings = recipe.resolve(settings)
-    clients = len(federation.names)
-    per_round = settings.per_round or min(clients, DEFAULT_COHORT)
-    cohort = cohort_size(per_round, clients)
-    loss_name = settings.loss or usual_loss(federation.train.targets)
-    loss = makers.loss(loss_name, device, dtype)
-    if threshold_of(loss) is not None and federation.train.has_labels and federation.source.outputs == 2:
-        loss = OnLabels(loss)
-
-    seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS)
-    shape = federation.train.inputs.shape[1:]
-    template = makers.model(settings.model, shape, federation.source.outputs).to(device, dtype)
-    with keeping_away_from(objects.get("model")):
-        materialise(template, federation.train)
-        learner = Learner(template, loss)
-        if not learner.parameters:
-            raise InputError("The model has no parameters to train.")
-        start = learner.state()
-        preflight(learner, federation, recipe.work)
-
-    settings = settings.changed(per_round=per_round, loss=loss_name, device=device.type, dtype=precision)
-    return Experiment(settings, recipe, federation, learner, start, cohort)
-
-
-def stack_key(experiment: Experiment) -> tuple[Any, ...]:
-    """What runs must share to train as one stack."""
-    settings, federation = experiment.settings, experiment.federation
-    shapes = federation.train.inputs.shape[1:], federation.train.targets.shape[1:], federation.source.outputs
-    # An engine takes frozen weights and attributes from its first run, and a seed can change those.
-    constants = constants_digest(experiment.learner) if is_reference(settings.model) else None
-    return *(getattr(settings, key) for key in SHAPE_SETTINGS), *shapes, constants
-
-
-def engine_for(experiments: Sequence[Experiment], observer: Observer) -> Engine:
-    """One engine for experiments with the same `stack_key`."""
-    first = experiments[0]
-    work = first.recipe.work
-    demand = Demand(
-        work=work,
-        runs=len(experiments),
-        clients=sum(each.cohort_size for each in experiments),
-        sizes=np.concatenate([each.federation.train.sizes for each in experiments]),
-        smallest_lr=min(each.recipe.lr for each in experiments),
-        decays=any(each.settings.weight_decay for each in experiments),
-    )
-    settings = first.settings
-    engine = choose_engine(
-        first.learner,
-        [each.federation.train for each in experiments],
-        demand,
-        settings.executor,
-        settings.chunk_size,
-    )
-    if engine.fell_back:
-        observer.note(f"Training one client at a time, which is slower, because {engine.reason}.")
-    return engine
-
-
-def _require_objects(settings: Settings, objects: Mapping[str, Any]) -> None:
-    missing = [key for key in OBJECT_SETTINGS if getattr(settings, key) == FROM_PYTHON and key not in objects]
-    if missing:
-        raise InputError(
-            "This run was given Python objects, which a file cannot hold. Pass them again from Python, as "
-            f"in widefed.resume(folder, {', '.join(f'{key}=…' for key in missing)})."
-        )
-
-
-def _own_precision(template: object) -> str:
-    """A module that its author made float64 is not rounded down unasked."""
-    double = isinstance(template, nn.Module) and any(p.dtype == torch.float64 for p in template.parameters())
-    return "float64" if double else "float32"

@@ -14,14 +14,14 @@ from torch import Tensor
 from widefed import memory
 from widefed.data.federation import Federation, Indices, Source
 from widefed.data.named import NAMED_SETS
-from widefed.data.preprocessing import Preprocessing
+from widefed.data.preprocessing import Preprocessing, TableInputs
 from widefed.data.reading import Reading
 from widefed.data.records import Records, listed
 from widefed.errors import InputError, unknown
 from widefed.models.builtin import MODELS
 from widefed.runs.dealing import federate, read_partition
 from widefed.runs.observer import Observer
-from widefed.runs.settings import FROM_PYTHON, Settings
+from widefed.runs.settings import FROM_PYTHON, NONE, Settings
 
 READING_SETTINGS = tuple(field.name for field in fields(Reading))
 TASKS = {"cross-entropy": "classification", "mse": "regression"}
@@ -35,22 +35,28 @@ def from_files(settings: Settings, objects: Mapping[str, Any]) -> bool:
 class FileData:
     """Reads files once, however many runs ask for them. Runs that fit the same encoding share its result."""
 
-    def __init__(self, objects: Mapping[str, Any], observer: Observer, wants_own_test: bool) -> None:
-        self._objects, self._observer, self._wants_own_test = objects, observer, wants_own_test
-        self._read: dict[object, tuple[Records, Source]] = {}
+    def __init__(self, objects: Mapping[str, Any], observer: Observer) -> None:
+        self._objects, self._observer = objects, observer
+        self._read: dict[object, tuple[Records, Source, Preprocessing | None]] = {}
         self._encoded: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
     def federate(
-        self, settings: Settings, device: torch.device, dtype: torch.dtype
+        self, settings: Settings, device: torch.device, dtype: torch.dtype, wants_own_test: bool
     ) -> tuple[Federation, Settings]:
-        records, outline, settings = self._records(settings)
+        if settings.privacy != NONE and settings.public is None:
+            raise InputError(
+                "Under privacy, scaling, categories and classes cannot be taken from the clients' rows. Give "
+                "public: a file in the format of data, with rows that are not secret. Made-up rows will "
+                "do, if they have every class and category, and typical numbers."
+            )
+        records, outline, public, settings = self._records(settings)
         if (partition := read_partition(settings)) and partition.needs_inputs and outline.names is None:
             # This encoding only orders the rows. The model's is fitted below.
             inputs = records.features.encode(records.features.fit(outline.train.rows, True), torch.float32)
             outline = replace(outline, train=outline.train.over(inputs, outline.train.targets))
-        wants_test = not (outline.own_test if self._wants_own_test else outline.test)
+        wants_test = not (outline.own_test if wants_own_test else outline.test)
         federation, settings = federate(outline, settings, wants_test)
-        fitted = _fit(records, np.sort(federation.train.rows), settings)
+        fitted = public or _fit(records, np.sort(federation.train.rows), settings)
         key = id(records), fitted, device, dtype
         if (inputs_here := self._encoded.get(key)) is None:
             inputs_here = records.features.encode(fitted.inputs, dtype)
@@ -62,28 +68,43 @@ class FileData:
         targets = targets.to(device, dtype if targets.is_floating_point() else torch.int64)
         return federation.over(inputs_here, targets, fitted), settings
 
-    def _records(self, settings: Settings) -> tuple[Records, Source, Settings]:
+    def _records(self, settings: Settings) -> tuple[Records, Source, Preprocessing | None, Settings]:
         implied = TASKS.get(settings.loss or "")
         if implied and settings.task not in (None, implied):
             raise InputError(f"The loss {settings.loss} is for {implied}, and task is {settings.task}.")
         reading = Reading(**{name: getattr(settings, name) for name in READING_SETTINGS})
         reading = replace(reading, task=settings.task or implied)
-        key = settings.data, settings.test, settings.model in MODELS
+        key = (
+            settings.data,
+            settings.test,
+            settings.model in MODELS,
+            settings.public and (settings.public, *_scalings(settings)),
+        )
         if (key, reading) not in self._read:
             from widefed.data.paths import read_records  # Its libraries are slow to import.
+            from widefed.data.public import conformed, read_public
 
             test = None if settings.test is None else self._source("test", settings.test)
-            records = read_records(
-                self._source("data", settings.data), test, reading, settings.model in MODELS
-            )
+            data, built_in = self._source("data", settings.data), settings.model in MODELS
+            public = None
+            if settings.public is None:
+                records = read_records(data, test, reading, built_in)
+            else:
+                sample = read_public(self._source("public", settings.public), data, reading, built_in)
+                public = _fit(sample, np.arange(len(sample.tested)), settings)
+                known = public.inputs if isinstance(public.inputs, TableInputs) else None
+                records = read_records(
+                    data, test, replace(reading, task=sample.targets.task), built_in, known
+                )
+                records = conformed(records, sample)
             outline = records.outline()
             outline = replace(outline, notes=_describe(records, outline))
             for note in outline.notes:
                 self._observer.inform(note)
             for each in (reading, replace(reading, task=records.targets.task)):
-                self._read[key, each] = records, outline
-        records, outline = self._read[key, reading]
-        return records, outline, settings.changed(task=records.targets.task)
+                self._read[key, each] = records, outline, public
+        records, outline, public = self._read[key, reading]
+        return records, outline, public, settings.changed(task=records.targets.task)
 
     def _source(self, setting: str, value: str) -> Any:
         if value != FROM_PYTHON:
@@ -94,15 +115,19 @@ class FileData:
                 )
             return path
         if not isinstance(self._objects[setting], pd.DataFrame):
-            raise InputError("data is read as a file is, so test must be a path or a DataFrame too.")
+            raise InputError(f"data is read as a file is, so {setting} must be a path or a DataFrame too.")
         return self._objects[setting]
 
 
-def _fit(records: Records, rows: Indices, settings: Settings) -> Preprocessing:
+def _scalings(settings: Settings) -> tuple[bool, bool]:
+    """Whether to standardise the inputs, and the target. A user's own loss gets that in its own units."""
     standardise = settings.scale != "none"
-    # A user's own loss is given the target in its own units.
-    target = records.targets.fit(rows, standardise and settings.loss in (None, "mse"))
-    return Preprocessing(inputs=records.features.fit(rows, standardise), target=target)
+    return standardise, standardise and settings.loss in (None, "mse")
+
+
+def _fit(records: Records, rows: Indices, settings: Settings) -> Preprocessing:
+    inputs, target = _scalings(settings)
+    return Preprocessing(inputs=records.features.fit(rows, inputs), target=records.targets.fit(rows, target))
 
 
 def _describe(records: Records, outline: Source) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,6 +28,11 @@ PREPROCESSING = "preprocessing.json"
 PARTITION = "partition.csv"
 LOCK = ".lock"
 PARTIAL = ".partial"
+
+
+def personal_file(client: int) -> str:
+    """By the client's position, because its name could be anything."""
+    return f"personal/{client}.safetensors"
 
 
 def holds_a_run(folder: Path) -> bool:
@@ -124,6 +130,22 @@ def explaining_write_errors(folder: Path) -> Iterator[None]:
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_whole(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+@contextmanager
+def replacing(path: Path, owner_only: bool) -> Iterator[Path]:
+    """`write_whole` for a library that writes a file itself, and perhaps temporary ones beside it."""
+    scratch = path.with_name(path.name + PARTIAL)
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    try:
+        yield (partial := scratch / path.name)
+        partial.chmod(scratch.stat().st_mode & (0o600 if owner_only else 0o666))
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_whole(path: Path, content: bytes | str) -> None:

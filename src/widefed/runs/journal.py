@@ -4,7 +4,7 @@ The checkpoint is the record. Every other file can be written again from it, and
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -13,12 +13,12 @@ import torch
 
 from widefed.data.assignment import assignment_table
 from widefed.engine.choice import Engine
-from widefed.engine.learner import ModelState
 from widefed.runs import folder as files
 from widefed.runs.config import as_toml
 from widefed.runs.experiment import Experiment
 from widefed.runs.result import Result
 from widefed.runs.resuming import take_checkpoint
+from widefed.runs.rounds.standing import Standing
 from widefed.runs.scoring import summarise
 from widefed.runs.tables import Row, metrics_frame, metrics_line, to_csv
 
@@ -33,11 +33,11 @@ class Journal:
         self._experiment = experiment
 
     def begin(
-        self, engine: Engine, model: ModelState, history: Sequence[Row], labels: pd.DataFrame | None
+        self, engine: Engine, standing: Standing, history: Sequence[Row], labels: pd.DataFrame | None
     ) -> None:
         """Also drops any rows of metrics.csv that came after the checkpoint."""
         # A new run starts with its checkpoint, so that a folder with anything in it can resume.
-        self.checkpoint(model, history)
+        self.checkpoint(standing, history)
         metrics = metrics_frame(history)
         files.write_whole(self.folder / files.CONFIG, as_toml(self._experiment.settings))
         files.write_json(
@@ -59,24 +59,33 @@ class Journal:
         with (self.folder / files.METRICS).open("a", encoding="utf-8", newline="") as file:
             file.write(metrics_line(row))
 
-    def checkpoint(self, model: ModelState, history: Sequence[Row]) -> None:
+    def checkpoint(self, standing: Standing, history: Sequence[Row]) -> None:
         began = time.monotonic()
-        take_checkpoint(self._experiment, self.fingerprint, model, history).save(
-            self.folder / files.CHECKPOINT
+        take_checkpoint(self._experiment, self.fingerprint, standing, history).save(
+            self.folder / files.CHECKPOINT, owner_only=bool(standing.secret)
         )
         self.checkpoint_seconds += time.monotonic() - began
 
     def finish(self, result: Result) -> None:
         assert result.model is not None
         assert result.clients is not None
-        # Tied weights are copied, since the format has no aliases and `load_state_dict` wants every key.
-        tensors = {
-            name: value.cpu().clone(memory_format=torch.contiguous_format)
-            for name, value in result.model.state_dict().items()
-            if isinstance(value, torch.Tensor)
-        }
-        files.write_whole(self.folder / files.MODEL, safetensors.torch.save(tensors))
+        _write_tensors(self.folder / files.MODEL, result.model.state_dict())
+        for position, name in enumerate(result.clients["client"]):
+            if own := result.personal.get(name):
+                path = self.folder / files.personal_file(position)
+                path.parent.mkdir(exist_ok=True)
+                _write_tensors(path, own)
         files.write_whole(self.folder / files.METRICS, to_csv(result.metrics))
         files.write_whole(self.folder / files.CLIENTS, to_csv(result.clients))
         # Last, because it declares the others complete.
         files.write_json(self.folder / files.SUMMARY, result.summary)
+
+
+def _write_tensors(path: Path, state: Mapping[str, object]) -> None:
+    # Tied weights are copied, since the format has no aliases and `load_state_dict` wants every key.
+    tensors = {
+        name: value.cpu().clone(memory_format=torch.contiguous_format)
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor)
+    }
+    files.write_whole(path, safetensors.torch.save(tensors))

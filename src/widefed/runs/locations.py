@@ -9,6 +9,7 @@ from widefed.data.assignment import names_a_file
 from widefed.data.named import NAMED_SETS
 from widefed.errors import InputError
 from widefed.models.imported import file_of
+from widefed.parts import OWN_PART
 from widefed.runs.settings import FROM_PYTHON
 
 
@@ -20,16 +21,25 @@ def anchored(values: Mapping[str, Any], home: Path | None = None) -> dict[str, A
 def anchor(key: str, value: Any, home: Path | None = None) -> Any:
     if isinstance(value, os.PathLike):
         return _absolute(Path(value), home)
-    if not isinstance(value, str) or value in ("", FROM_PYTHON):
+    if key == "algorithm" and isinstance(value, Mapping) and "name" in value:
+        return {**value, "name": anchor(key, value["name"], home)}
+    if not isinstance(value, str) or value == "" or value.startswith(FROM_PYTHON):
         return value
+    if key == "algorithm" and (file := _file_of_algorithm(value)):
+        return _absolute(file, home) + value[value.rindex(".py:") + len(".py") :]
     if key in ("model", "loss") and (file := file_of(value)):
         return f"{_absolute(file, home)}:{value.rpartition(':')[2]}"
     is_path = (
-        key == "test"
+        key in ("test", "public")
         or (key == "data" and value not in NAMED_SETS)
         or (key == "partition" and names_a_file(value))
     )
     return _absolute(Path(value), home) if is_path else value
+
+
+def _file_of_algorithm(spelling: str) -> Path | None:
+    own = OWN_PART.fullmatch(spelling)
+    return file_of(own[1]) if own else None
 
 
 def _absolute(path: Path, home: Path | None) -> str:
@@ -41,8 +51,8 @@ def _absolute(path: Path, home: Path | None) -> str:
 
 def require_code_outside(folder: Path, settings: Mapping[str, Any]) -> None:
     """A run starts in an empty folder, so code that lies in one did not come from widefed."""
-    for key in ("model", "loss"):
-        file = file_of(str(settings.get(key)))
+    for key in ("model", "loss", "algorithm"):
+        file = (_file_of_algorithm if key == "algorithm" else file_of)(str(settings.get(key)))
         if file and (not file.is_absolute() or file.resolve().is_relative_to(folder.resolve())):
             raise InputError(
                 f"{folder} names code of its own, {file}, as its {key}. widefed does not run that."

@@ -10,6 +10,7 @@ from widefed.engine.choice import Engine
 from widefed.errors import Diverged
 from widefed.runs.observer import Observer
 from widefed.runs.result import Result
+from widefed.runs.rounds.open_round import play
 from widefed.runs.training import Training
 
 # After checkpoints, training goes on for this many times their cost, so they take about 2% of a run.
@@ -41,22 +42,20 @@ def train_together(trainings: Sequence[Training], engine: Engine, observer: Obse
 
 def _play(trainings: Sequence[Training], engine: Engine, observer: Observer) -> None:
     began = time.perf_counter()
-    rounds = [training.open_round() for training in trainings]
-    for trained in engine.executor.train([each.assignment for each in rounds]):
-        rounds[trained.assignment].add(trained)
+    outcomes = play([training.open_round() for training in trainings], engine)
     survivors = []
-    for training, open_round in zip(trainings, rounds, strict=True):
-        try:
-            survivors.append((training, open_round.close()))
-        except Diverged as error:
-            training.failure = str(error)
-    if rounds[0].assignment.start.weights.is_cuda:
+    for training, outcome in zip(trainings, outcomes, strict=True):
+        if isinstance(outcome, Diverged):
+            training.failure = str(outcome)
+        else:
+            survivors.append((training, outcome))
+    if trainings[0].model.weights.is_cuda:
         torch.cuda.synchronize()
     seconds_each = (time.perf_counter() - began) / len(trainings)
     # Nothing slow lies between the runs' advances, so an interrupt finds them all at one round.
     rows = [training.measure(played, seconds_each) for training, played in survivors]
     for (training, played), row in zip(survivors, rows, strict=True):
-        training.advance(played.model, row)
+        training.advance(played.standing, row)
     for training, played in survivors:
         training.announce(played, observer)
 

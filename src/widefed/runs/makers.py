@@ -1,4 +1,4 @@
-"""A run's first model and its loss: built in, handed over as objects, or imported from the user's code."""
+"""A run's first model, loss and algorithm: built in, given as objects, or imported from the user's code."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,14 +7,18 @@ import torch
 from torch import nn
 
 from widefed import memory
+from widefed.algorithms.catalogue import ALGORITHMS, built_in
+from widefed.algorithms.fedavg import FedAvg
 from widefed.engine.internals import has_accumulation_hooks
 from widefed.engine.learner import Loss, copy_module
 from widefed.errors import InputError, one_line
 from widefed.models.builtin import architecture
 from widefed.models.imported import build_imported, build_imported_loss, import_object, is_reference
+from widefed.parts import build_part, name_and_parameters
 from widefed.randomness import Purpose, seed_globals
+from widefed.runs import own_algorithms
 from widefed.runs.losses import named_loss, own_loss
-from widefed.runs.settings import FROM_PYTHON
+from widefed.runs.settings import FROM_PYTHON, short_name
 
 
 class Makers:
@@ -34,6 +38,29 @@ class Makers:
                 self._imported[name] = import_object(name, setting)
         elif name not in (None, FROM_PYTHON):
             (architecture if setting == "model" else named_loss)(str(name))
+
+    def algorithm(self, setting: object) -> tuple[FedAvg, str]:
+        """The algorithm, and its spelling with every parameter."""
+        name, parameters = name_and_parameters("algorithm", setting)
+        if name.startswith(FROM_PYTHON):
+            given = self._objects.get("algorithm", {})
+            alike = [each for spelling, each in given.items() if spelling.partition(":")[0] == name]
+            if not alike:
+                raise InputError(
+                    f"This run's algorithm, {name.removeprefix(FROM_PYTHON)}, was a Python object, which a "
+                    "file cannot hold. Pass it again from Python, as in widefed.resume(folder, algorithm=…)."
+                )
+            maker = given.get(str(setting), alike[0])
+        elif name.partition(":")[0] in ALGORITHMS and is_reference(name):
+            raise InputError(f"algorithm {name!r}: write parameters as name:key=value,key=value.")
+        elif is_reference(name):
+            self.check("algorithm", name)
+            maker = self._imported[name]
+        else:
+            algorithm = build_part("algorithm", name, built_in(name), parameters)
+            return algorithm, str(algorithm)
+        algorithm = own_algorithms.make(short_name(name), maker, parameters)
+        return algorithm, own_algorithms.spell(name, algorithm)
 
     def model(self, name: str, shape: Sequence[int], outputs: int) -> nn.Module:
         """A copy of the user's module, or a new one whose weights are drawn from the global generator."""

@@ -39,11 +39,11 @@ def keeping_away_from(original: object) -> Iterator[None]:
 
 
 @torch.no_grad()
-def materialise(template: nn.Module, data: Examples) -> None:
+def materialise(template: nn.Module, inputs: Tensor) -> None:
     """Run one batch, so that lazy layers and caches exist before copies are made, and are alike in all."""
     modes = {module: module.training for module in template.modules()}
     values = {name: t.clone() for name, t in named_tensors(template).items() if not nn.parameter.is_lazy(t)}
-    _forward(template.eval(), data.first_rows(2)[0])
+    _forward(template.eval(), inputs)
     for name, tensor in named_tensors(template).items():
         if name in values and values[name].shape == tensor.shape:
             tensor.copy_(values[name])

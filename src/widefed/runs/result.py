@@ -15,7 +15,7 @@ from widefed.runs.config import as_table, read_config
 from widefed.runs.tables import METRICS_COLUMNS, REMEDY, read_csv
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 # A config.toml without these is not one that a run wrote.
 RESOLVED_SETTINGS = ("clients", "per_round", "batch_size", "lr", "dtype")
@@ -36,6 +36,8 @@ class _SummaryKeys(BaseModel):
     versions: dict[str, str]
     failure: str | None = None
     data_notes: list[str] = []
+    privacy_statement: str = ""
+    kept_local: list[str]
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,14 @@ class Result:
     model: "nn.Module | None" = field(repr=False)
     folder: Path | None
     preprocessing: Preprocessing | None = field(default=None, repr=False)
+    # By client, the entries of the `state_dict` that are its own. A result that was loaded has them in files.
+    personal: Mapping[str, Mapping[str, "Tensor"]] = field(default_factory=dict, repr=False)
+
+    def personal_model(self, client: str | int) -> "nn.Module":
+        """A copy of `model` with whatever this client, by its name in `clients`, has of its own."""
+        from widefed.runs.trained import personal_model
+
+        return personal_model(self, str(client))
 
 
 def read_result(folder: Path) -> Result:

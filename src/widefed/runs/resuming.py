@@ -14,6 +14,7 @@ from widefed.runs.checkpoint import Checkpoint
 from widefed.runs.config import as_table, read_config
 from widefed.runs.experiment import Experiment
 from widefed.runs.folder import CONFIG
+from widefed.runs.rounds.standing import Standing
 from widefed.runs.settings import ADJUSTABLE, FROM_PYTHON, Settings, read_settings
 from widefed.runs.tables import Row
 
@@ -21,15 +22,17 @@ PROBE_ROWS = 8
 
 
 def take_checkpoint(
-    experiment: Experiment, fingerprint: str, model: ModelState, history: Sequence[Row]
+    experiment: Experiment, fingerprint: str, standing: Standing, history: Sequence[Row]
 ) -> Checkpoint:
     return Checkpoint(
         settings=as_table(experiment.settings),
         data_fingerprint=fingerprint,
         trained_names=_trained_names(experiment),
-        probe_loss=_probe(experiment, model),
+        probe_loss=_probe(experiment, standing.model),
+        probe_of_algorithm=experiment.rehearsal.checksum,
         threads=torch.get_num_threads(),
         tensors=named_tensors(experiment.learner.module),
+        standing=standing.tensors(),
         history=list(history),
     )
 
@@ -58,12 +61,12 @@ def settings_to_resume(
 
 def require_were_objects(saved: Settings, objects: Mapping[str, Any]) -> None:
     for key in objects:
-        if getattr(saved, key) != FROM_PYTHON:
+        if key != "algorithm" and getattr(saved, key) != FROM_PYTHON:
             raise InputError(f"This run was not given its {key} as a Python object, so resume takes none.")
 
 
 def restore(experiment: Experiment, checkpoint: Checkpoint, fingerprint: str) -> ModelState:
-    """Load the checkpoint's model into `experiment`, unless its data, model or loss have changed."""
+    """Load the checkpoint's model, unless the experiment's data, model, loss or algorithm have changed."""
     if fingerprint != checkpoint.data_fingerprint:
         raise InputError("The data differ from those that this run started with, so it cannot resume.")
     tensors = named_tensors(experiment.learner.module)
@@ -82,6 +85,13 @@ def restore(experiment: Experiment, checkpoint: Checkpoint, fingerprint: str) ->
         raise InputError(
             f"The model or the loss has changed: with the saved weights, the loss on the first rows was "
             f"{checkpoint.probe_loss:.6g} and is now {probe:.6g}. The run cannot resume."
+        )
+    if comparable and not math.isclose(
+        experiment.rehearsal.checksum, checkpoint.probe_of_algorithm, rel_tol=1e-5
+    ):
+        raise InputError(
+            f"The algorithm {experiment.recipe.algorithm_name} computes other values than when this run "
+            "started, so the run cannot resume."
         )
     return model
 

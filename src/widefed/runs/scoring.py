@@ -8,14 +8,16 @@ import numpy as np
 import pandas as pd
 import torch
 
+from widefed.algorithms.privacy import rounded_up
 from widefed.data.federation import Examples, Federation
 from widefed.engine.choice import Engine
 from widefed.engine.evaluation import Scores
 from widefed.engine.learner import ModelState
 from widefed.randomness import Purpose, seed_globals
 from widefed.runs.experiment import Experiment
-from widefed.runs.folder import FORMAT
-from widefed.runs.tables import HELD_OUT_SCORES
+from widefed.runs.folder import FORMAT, MODEL, personal_file
+from widefed.runs.personal import PersonalModels
+from widefed.runs.tables import HELD_OUT_SCORES, PERSONAL_SCORES
 from widefed.version import __version__
 
 
@@ -37,8 +39,21 @@ def held_out_scores(experiment: Experiment, engine: Engine, model: ModelState) -
     return scores
 
 
-def clients_table(experiment: Experiment, engine: Engine, model: ModelState) -> pd.DataFrame:
-    federation = experiment.federation
+def personal_scores(personal: PersonalModels, engine: Engine) -> dict[str, float]:
+    """Each client's own model on its own held-out rows, pooled over the rows."""
+    scores, federation = dict.fromkeys(PERSONAL_SCORES, math.nan), personal.experiment.federation
+    for name, data in (("test", federation.own_test), ("validation", federation.validation)):
+        if data is not None:
+            scores[f"personal_{name}_loss"], scores[f"personal_{name}_accuracy"] = personal.score(
+                engine, data
+            ).pooled()
+    return scores
+
+
+def clients_table(
+    experiment: Experiment, engine: Engine, model: ModelState, personal: PersonalModels | None
+) -> pd.DataFrame:
+    federation, fleet = experiment.federation, experiment.fleet
     table = pd.DataFrame({"client": federation.names})
     for prefix, data in (
         ("", federation.train),
@@ -50,6 +65,17 @@ def clients_table(experiment: Experiment, engine: Engine, model: ModelState) -> 
             table[f"{prefix}loss"], table[f"{prefix}accuracy"] = score(
                 experiment, engine, model, data
             ).by_holder()
+            if personal:
+                table[f"personal_{prefix}loss"], table[f"personal_{prefix}accuracy"] = personal.score(
+                    engine, data
+                ).by_holder()
+    if personal:
+        holders = set(personal.holders)
+        table["personal_model"] = [personal_file(k) * (k in holders) for k in range(len(table))]
+    if fleet.drawn:
+        table = table.assign(**fleet.drawn, local_steps=fleet.steps)
+    if len(experiment.always_faulty):
+        table["faulty"] = table.index.isin(experiment.always_faulty)
     return table
 
 
@@ -76,6 +102,38 @@ def labels_table(federation: Federation) -> pd.DataFrame | None:
     )
 
 
+def _privacy(experiment: Experiment, rounds: int) -> dict[str, Any]:
+    privacy, clients = experiment.recipe.privacy, len(experiment.federation.names)
+    if privacy is None:
+        return {}
+    epsilon = experiment.epsilon_after(rounds)
+    statement = (
+        f"The global model in {MODEL} is (ε = {rounded_up(epsilon):g}, δ = {privacy.delta:g})-differentially "
+        f"private after {rounds:,} rounds, against adding or removing all the rows of any one client. The "
+        f"settings, the first weights, the form of the data and the number of clients ({clients:,}) are "
+        "taken as public, and the server as trusted. ε does not cover the metrics, this summary, the "
+        "report, the tables by client, any personal model or the checkpoint, which are for the "
+        "experimenter alone; nor other runs on the same data."
+    )
+    if not privacy.noise:
+        statement = "This run is not private: it clips the updates, but adds no noise."
+    elif privacy.seeded:
+        statement = (
+            "This run is not private: its noise and cohorts follow from the seed, so they can be replayed. "
+            f"Without seeded=true it would have ε = {rounded_up(epsilon):g} at δ = {privacy.delta:g}."
+        )
+    elif privacy.delta * clients >= 1:
+        statement += (
+            f" δ is not below 1/{clients:,}, so the guarantee would allow a client's rows to be published."
+        )
+    return {
+        "epsilon": epsilon,
+        "delta": privacy.delta,
+        "private": bool(privacy.noise) and not privacy.seeded,
+        "privacy_statement": statement,
+    }
+
+
 def summarise(
     experiment: Experiment, engine: Engine, metrics: pd.DataFrame, status: str, **extra: Any
 ) -> dict[str, Any]:
@@ -89,11 +147,16 @@ def summarise(
         "clients": len(federation.names),
         **dict.fromkeys(HELD_OUT_SCORES),
         **extra,
+        **_privacy(experiment, len(metrics)),
         "examples": len(federation.train),
         "input_shape": list(federation.train.inputs.shape[1:]),
         "outputs": federation.source.outputs,
         "data_notes": list(federation.source.notes),
+        "kept_local": experiment.sharing.local_names,
         "rejected_updates": int(metrics["rejected"].sum()),
+        "dropped_clients": int(metrics["dropped"].sum()),
+        "late_clients": int(metrics["late"].sum()),
+        "simulated_seconds": float(metrics["simulated_seconds"].max()),
         "empty_rounds": int((metrics["accepted"] == 0).sum()),
         "train_seconds": float(metrics["train_seconds"].sum()),
         "executor": engine.name,

@@ -16,12 +16,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 
 from widefed.errors import InputError, unknown
-from widefed.parts import BelowOne, Count, NonNegative, Whole, invalid_value
+from widefed.parts import BelowOne, Count, NonNegative, Positive, Whole, invalid_value
 
 # Stands in a run's settings for an object that a file cannot hold.
 FROM_PYTHON = "<python>"
-OBJECT_SETTINGS = ("model", "data", "test", "loss")
-PART_SETTINGS = ("partition", "algorithm", "optimizer", "lr_schedule")
+OBJECT_SETTINGS = ("model", "data", "test", "public", "loss")
+# A number for each client. Their order keys the draws, so it never changes.
+SPREAD_SETTINGS = ("speed", "bandwidth", "work_factor")
+PART_SETTINGS = (
+    *("partition", "algorithm", "optimizer", "lr_schedule"),
+    *("aggregate", "compress", "privacy", "faults", *SPREAD_SETTINGS),
+)
+NONE = "none"
 # What may differ between a run and its continuation.
 ADJUSTABLE = ("rounds", "device")
 DEFAULT_PARTITION = "iid"
@@ -71,13 +77,20 @@ def _names(value: object) -> str:
     return line.getvalue()
 
 
+def _spread(value: Any) -> Any:
+    """A list as the command line writes it."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+Spread = Annotated[Any, PlainValidator(_spread)]
 Name = Annotated[str, PlainValidator(_name)]
 Names = Annotated[str, PlainValidator(_names)]
 
 
 def short_name(setting: str) -> str:
-    """A path without its folders."""
-    return PurePath(setting).name
+    """A path without its folders, or the class of an object."""
+    return PurePath(setting.removeprefix(FROM_PYTHON) or setting).name
 
 
 def cohort_size(per_round: int | str, clients: int) -> int:
@@ -174,10 +187,23 @@ class Settings(BaseModel):
         None,
         "Clients a round: a count, a share such as 10%, or all (default: all, up to 10; 100 for a table).",
     )
-    algorithm: Any = _setting("Server", "fedavg", "fedavg or fedsgd.")
-    server_lr: NonNegative = _setting("Server", 1.0, "What the averaged update is multiplied by.")
-    weighting: Literal["examples", "uniform"] = _setting(
-        "Server", "examples", "Weight updates by each client's examples, or make them uniform."
+    algorithm: Any = _setting(
+        "Server",
+        "fedavg",
+        "fedavg, fedsgd, fedprox:mu=0.01, scaffold, fednova, feddyn:alpha=0.1, fedavgm, fedadam, fedyogi, "
+        "fedadagrad, best-client, fedper, fedbn, ditto:lam=0.1, fedbuff; several joined, as in "
+        "fedprox+fedadam; or your own: file.py:name.",
+    )
+    server_lr: NonNegative | None = _setting(
+        "Server", None, "The server's rate (default 1; 0.01 for fedadam, fedyogi and fedadagrad)."
+    )
+    weighting: Literal["examples", "uniform"] | None = _setting(
+        "Server",
+        None,
+        "Weight updates by examples (default), or uniform (default for privacy, robust rules and fedbuff).",
+    )
+    aggregate: Any = _setting(
+        "Server", "mean", "mean, or a robust rule: median, trimmed-mean:fraction=0.2, krum, geometric-median."
     )
     eval_every: Count = _setting("Server", 1, "Rounds between evaluations. The last is always evaluated.")
 
@@ -202,6 +228,47 @@ class Settings(BaseModel):
         "By round: constant, exponential:decay=0.99, step:every=30,decay=0.1, inverse-sqrt or cosine.",
     )
     weight_decay: NonNegative = _setting("Clients", 0.0, "L2 penalty, as torch.optim applies it.")
+    compress: Any = _setting("Clients", NONE, "Of the updates: none, topk:fraction=0.01 or quantize:bits=8.")
+    finetune: Whole = _setting("Clients", 0, "Epochs in which each client makes the final model its own.")
+
+    privacy: Any = _setting(
+        "Privacy",
+        NONE,
+        "Client-level differential privacy: gaussian:noise=1.1,clip=1,delta=1e-5, or gaussian:epsilon=8.",
+    )
+    public: str | None = _setting(
+        "Privacy",
+        None,
+        "Rows that are not secret, in the format of data, to take scaling, categories and classes from.",
+    )
+
+    faults: Any = _setting(
+        "Unreliable clients",
+        NONE,
+        "label-flip, sign-flip:scale=1 or noise:deviation=1, for share=0.2 of all clients or per_round=2 "
+        "of a cohort.",
+    )
+    client_dropout: BelowOne = _setting(
+        "Unreliable clients", 0.0, "The chance that a drawn client never replies."
+    )
+    speed: Spread = _setting(
+        "Unreliable clients",
+        None,
+        "Examples a second, on a simulated clock: a number, a list with one for each client, "
+        "lognormal:median=1000,sigma=1 or uniform:low=100,high=1000.",
+    )
+    bandwidth: Spread = _setting("Unreliable clients", None, "Bytes a second, each way. Written as speed is.")
+    work_factor: Spread = _setting(
+        "Unreliable clients", None, "What a client's number of steps is multiplied by. Written as speed is."
+    )
+    deadline: Positive | None = _setting(
+        "Unreliable clients", None, "Simulated seconds that the server waits for a client."
+    )
+    stragglers: Literal["drop", "partial"] | None = _setting(
+        "Unreliable clients",
+        None,
+        "drop (default) ignores a client too slow for the deadline; partial takes fewer steps from it.",
+    )
 
     seed: Whole = _setting(
         "Engine", 0, "Decides the partition, held-out rows, first weights, cohorts and batches."

@@ -20,33 +20,40 @@ from widefed.runs.file_data import READING_SETTINGS, FileData, from_files
 from widefed.runs.losses import LOSSES
 from widefed.runs.makers import Makers
 from widefed.runs.observer import Observer
-from widefed.runs.settings import FROM_PYTHON, Settings
+from widefed.runs.settings import FROM_PYTHON, NONE, Settings
 
 
 class Sources:
     """Reads data once and keeps them on the device, however many runs ask for them.
 
     With `wants_own_test`, clients hold test rows out by default unless they have some of their own.
+    So they do to score personal models, unless they have validation rows or came as Python's own arrays.
     """
 
     def __init__(self, objects: Mapping[str, Any], observer: Observer, wants_own_test: bool = False) -> None:
         self.makers = Makers(objects)
+        self.some_run_personalises = False  # Then all of a study's runs hold out alike.
         self._objects, self._observer, self._wants_own_test = objects, observer, wants_own_test
-        self._files = FileData(objects, observer, wants_own_test)
+        self._files = FileData(objects, observer)
         self._read: dict[object, Source] = {}
 
     def federate(
-        self, settings: Settings, device: torch.device, dtype: torch.dtype
+        self, settings: Settings, device: torch.device, dtype: torch.dtype, personalises: bool = False
     ) -> tuple[Federation, Settings]:
         """Every client's rows, and the settings with what that decided spelled out."""
+        for_personal = (personalises or self.some_run_personalises) and not settings.validation
         if from_files(settings, self._objects):
-            return self._files.federate(settings, device, dtype)
-        for name in (*READING_SETTINGS, "scale"):
+            return self._files.federate(settings, device, dtype, self._wants_own_test or for_personal)
+        for name in (*READING_SETTINGS, "scale", "public"):
             if getattr(settings, name) is not None:
                 raise InputError(f"{name} applies to data from files or a DataFrame, and data is neither.")
         if settings.test not in (None, FROM_PYTHON) or isinstance(self._objects.get("test"), pd.DataFrame):
             raise InputError("test can be a file or a DataFrame only if data is one too.")
-        return federate(self._source(settings, device, dtype), settings, self._wants_own_test)
+        source = self._source(settings, device, dtype)
+        if settings.privacy != NONE and "data" in self._objects and "model" not in self._objects:
+            _require_public_classes(source)
+        wants_test = self._wants_own_test or (for_personal and "data" not in self._objects)
+        return federate(source, settings, wants_test)
 
     def _source(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Source:
         # Built-in models take whole-number inputs as reals.
@@ -95,6 +102,16 @@ class Sources:
         )
         return replace(
             source, train=train, test=test, preprocessing=Preprocessing(inputs=inputs, target=target)
+        )
+
+
+def _require_public_classes(source: Source) -> None:
+    """A model that is sized from the data would give their largest label away."""
+    known = max(2, 1 + int(source.test.targets.max())) if source.test else 2
+    if not source.train.targets.is_floating_point() and source.outputs > known:
+        raise InputError(
+            "Under privacy, the number of classes cannot be taken from the clients' rows. Pass the model as "
+            "an nn.Module, or a test set that has the largest label."
         )
 
 

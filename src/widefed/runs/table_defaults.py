@@ -8,18 +8,18 @@ import math
 from widefed.algorithms.optimizers import SGD
 from widefed.data.federation import Federation
 from widefed.data.preprocessing import ArrayInputs, TableInputs
-from widefed.runs.recipe import read_recipe
+from widefed.runs.recipe import Recipe
 from widefed.runs.settings import Settings
 
 LARGEST_COHORT = 100
 BATCH_SIZE = 32
 
 
-def with_table_defaults(settings: Settings, federation: Federation) -> Settings:
+def with_table_defaults(settings: Settings, recipe: Recipe, federation: Federation) -> Settings:
     fitted = federation.source.preprocessing
     if fitted is None or not (columns := _columns(fitted.inputs)):
         return settings
-    recipe, classifies = read_recipe(settings), fitted.target.labels
+    classifies = fitted.target.labels
     defaults: dict[str, float] = {"per_round": min(len(federation.names), LARGEST_COHORT)}
     if isinstance(recipe.work.optimizer, SGD):
         defaults["lr"] = round(
@@ -27,7 +27,8 @@ def with_table_defaults(settings: Settings, federation: Federation) -> Settings:
         )
     if not recipe.algorithm.single_gradient:
         defaults["batch_size"] = BATCH_SIZE
-        if settings.local_epochs is None:
+        # How many rows there are is secret under privacy, so the model must not depend on it.
+        if settings.local_epochs is None and not recipe.privacy:
             defaults["local_steps"] = _local_steps(len(federation.source.train), classifies)
     return settings.changed(
         **{key: value for key, value in defaults.items() if getattr(settings, key) is None}

@@ -14,13 +14,15 @@ from widefed.errors import InputError, one_line
 
 Row = Mapping[str, float]
 
-COUNTS = ("round", "bytes_up", "bytes_down", "accepted", "rejected")
+COUNTS = ("round", "bytes_up", "bytes_down", "accepted", "rejected", "dropped", "late")
+HELD_OUT_SCORES = ("test_loss", "test_accuracy", "validation_loss", "validation_accuracy")
+PERSONAL_SCORES = tuple(f"personal_{name}" for name in HELD_OUT_SCORES)
 METRICS_COLUMNS = (
     *("round", "train_loss", "test_loss", "test_accuracy", "train_seconds", "bytes_up", "bytes_down"),
     *("validation_loss", "validation_accuracy", "lr", "accepted", "rejected"),
+    *("dropped", "late", "simulated_seconds", "staleness", "epsilon", *PERSONAL_SCORES),
 )
-HELD_OUT_SCORES = ("test_loss", "test_accuracy", "validation_loss", "validation_accuracy")
-TEXT_COLUMNS = ("client", "label")
+TEXT_COLUMNS = ("client", "label", "personal_model")
 REMEDY = "Resuming the run writes it again."
 # A spreadsheet would run a cell that starts with one of these, unless it is a plain number.
 _RUNS_AS_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z) *[=+\-@\t\r\n']")
@@ -67,7 +69,11 @@ def read_csv(path: Path, required: Sequence[str], growing: bool = False) -> pd.D
         for column in frame.columns:  # A column that a reader added is left as it is.
             if column in TEXT_COLUMNS:
                 frame[column] = frame[column].fillna("").str.removeprefix("'")
-            elif column in required or column.removeprefix("validation_").removeprefix("test_") in required:
+            elif (
+                column in required
+                or column.removeprefix("personal_").removeprefix("validation_").removeprefix("test_")
+                in required
+            ):
                 frame[column] = pd.to_numeric(frame[column]).astype("float64")
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {REMEDY}") from None

@@ -6,6 +6,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from widefed.data.records import listed
+from widefed.engine.learner import copy_module
 from widefed.errors import InputError, one_line
 from widefed.models.builtin import MODELS
 from widefed.randomness import Purpose, private_globals, seed_globals
@@ -13,6 +15,7 @@ from widefed.runs import folder as files
 from widefed.runs.makers import Makers
 from widefed.runs.result import Result
 from widefed.runs.settings import FROM_PYTHON
+from widefed.runs.tables import REMEDY
 
 
 def with_model(result: Result, model: nn.Module | str | None) -> Result:
@@ -38,3 +41,23 @@ def with_model(result: Result, model: nn.Module | str | None) -> Result:
     except (OSError, safetensors.SafetensorError, RuntimeError) as error:
         raise InputError(f"Cannot load {path} into the model ({one_line(error)}).") from error
     return replace(result, model=trained)
+
+
+def personal_model(result: Result, client: str) -> nn.Module:
+    if result.model is None or result.clients is None:
+        raise InputError("This result has no model. Finish the run, or pass your own model to widefed.load.")
+    if "personal_model" not in result.clients:
+        raise InputError("This run has no personal models. They come from finetune, fedper, fedbn and ditto.")
+    names = result.clients["client"].tolist()
+    if client not in names:
+        raise InputError(f"This run has no client {client!r}. Its clients are {listed(names)}.")
+    model, position = copy_module(result.model), names.index(client)
+    if client in result.personal:
+        model.load_state_dict(model.state_dict() | dict(result.personal[client]))
+    elif result.folder and result.clients["personal_model"][position]:
+        path = result.folder / files.personal_file(position)
+        try:
+            model.load_state_dict(model.state_dict() | safetensors.torch.load_file(path))
+        except (OSError, safetensors.SafetensorError, RuntimeError) as error:
+            raise InputError(f"Cannot load {path} into the model ({one_line(error)}). {REMEDY}") from error
+    return model

@@ -9,11 +9,13 @@ from widefed.runs.config import as_table
 from widefed.runs.experiment import Experiment
 from widefed.runs.journal import Journal
 from widefed.runs.observer import Observer
+from widefed.runs.personal import PersonalModels
 from widefed.runs.result import Result
 from widefed.runs.resuming import restore
-from widefed.runs.rounds import OpenRound, Round, likely_cause
-from widefed.runs.scoring import clients_table, held_out_scores, labels_table, summarise
-from widefed.runs.tables import HELD_OUT_SCORES, Row, metrics_frame
+from widefed.runs.rounds.open_round import OpenRound, Round, likely_cause
+from widefed.runs.rounds.standing import Standing
+from widefed.runs.scoring import clients_table, held_out_scores, labels_table, personal_scores, summarise
+from widefed.runs.tables import HELD_OUT_SCORES, PERSONAL_SCORES, Row, metrics_frame
 
 
 class Training:
@@ -30,15 +32,14 @@ class Training:
         self._experiment, self._engine = experiment, engine
         self._journal = None if folder is None else Journal(folder, experiment)
         self._history: list[Row] = []
-        model = experiment.start
+        standing = experiment.first_standing(folder)
         if checkpoint is not None:
             assert self._journal is not None
-            self._history, model = (
-                list(checkpoint.history),
-                restore(experiment, checkpoint, self._journal.fingerprint),
-            )
+            model = restore(experiment, checkpoint, self._journal.fingerprint)
+            self._history, standing = list(checkpoint.history), standing.restored(model, checkpoint.standing)
         # One assignment moves both, so an interrupt never parts a model from its round.
-        self._reached = (len(self._history), model)
+        self._reached = (len(self._history), standing)
+        self.personal: PersonalModels | None = None  # Set when the run finishes, if it personalises.
         self._labels = labels_table(experiment.federation)
         self._noted: set[str] = set()
 
@@ -48,7 +49,7 @@ class Training:
 
     @property
     def model(self) -> ModelState:
-        return self._reached[1]
+        return self._reached[1].model
 
     @property
     def rounds_left(self) -> int:
@@ -66,21 +67,23 @@ class Training:
         experiment, number = self._experiment, self.rounds_done + 1
         row = {
             "round": number,
-            "train_loss": played.train_loss,
             "train_seconds": seconds,
-            "bytes_up": played.bytes_up,
-            "bytes_down": played.bytes_down,
             "lr": experiment.recipe.lr_at(number),
-            "accepted": played.accepted,
-            "rejected": len(played.rejected),
+            "epsilon": experiment.epsilon_after(number),
+            **played.metrics,
         }
-        if number % experiment.settings.eval_every == 0:
-            row |= held_out_scores(experiment, self._engine, played.model)
-        return row
+        return row | self._scores(played.standing) if number % experiment.settings.eval_every == 0 else row
 
-    def advance(self, model: ModelState, row: Row) -> None:
+    def _scores(self, standing: Standing) -> dict[str, float]:
+        experiment, engine = self._experiment, self._engine
+        scores = held_out_scores(experiment, engine, standing.model)
+        if experiment.recipe.clients_keep_models:
+            scores |= personal_scores(PersonalModels(experiment, standing.model, standing.clients), engine)
+        return scores
+
+    def advance(self, standing: Standing, row: Row) -> None:
         self._history.append(row)
-        self._reached = (len(self._history), model)
+        self._reached = (len(self._history), standing)
 
     def announce(self, played: Round, observer: Observer) -> None:
         """Make the latest round known. Each kind of mishap is spelled out the first time only."""
@@ -94,27 +97,37 @@ class Training:
                 f"Round {self.rounds_done}: the update of client {name!r} was not finite and was rejected. "
                 f"Most likely {cause}. The metrics count all rejections."
             )
-        if not played.accepted and "empty" not in self._noted:
+        # Under privacy, a cohort is empty now and then by design.
+        if not (played.metrics["accepted"] or self._experiment.recipe.privacy or "empty" in self._noted):
             self._noted.add("empty")
-            observer.mishap(
-                f"Round {self.rounds_done}: the cohort had no examples, so the model is unchanged."
-            )
+            absent = played.metrics["dropped"] + played.metrics["late"]
+            reason = "every client dropped out or was late" if absent else "the cohort had no examples"
+            observer.mishap(f"Round {self.rounds_done}: {reason}, so the model is unchanged.")
         observer.round_done(self._history[-1])
 
     def checkpoint(self) -> None:
-        done, model = self._reached
+        done, standing = self._reached
         if self._journal:
-            self._journal.checkpoint(model, self._history[:done])
+            self._journal.checkpoint(standing, self._history[:done])
 
     def finish(self) -> Result:
-        experiment, engine, (done, model) = self._experiment, self._engine, self._reached
-        rows = self._history[:done]
+        experiment, engine, (done, standing) = self._experiment, self._engine, self._reached
+        rows, model, own = self._history[:done], standing.model, {}
         if done and done % experiment.settings.eval_every == 0:
-            scores = {name: rows[-1][name] for name in HELD_OUT_SCORES}
+            kept = (
+                (*HELD_OUT_SCORES, *PERSONAL_SCORES)
+                if experiment.recipe.clients_keep_models
+                else HELD_OUT_SCORES
+            )
+            scores = {name: rows[-1][name] for name in kept}
         else:
-            # This extra evaluation stays out of the checkpoint, so an extended run equals a straight one.
-            scores = held_out_scores(experiment, engine, model)
-            rows[-1:] = [{**row, **scores} for row in rows[-1:]]
+            scores = self._scores(standing)
+        if experiment.recipe.personalises:
+            self.personal = PersonalModels(experiment, model, standing.clients).fine_tuned(engine)
+            own = {experiment.federation.names[k]: each for k, each in self.personal.own_tensors().items()}
+            scores |= personal_scores(self.personal, engine) if experiment.recipe.finetune else {}
+        # What only the last round gets stays out of the checkpoint, so an extended run equals a straight one.
+        rows[-1:] = [{**row, **scores} for row in rows[-1:]]
         metrics = metrics_frame(rows)
         summary = summarise(
             experiment,
@@ -129,11 +142,12 @@ class Training:
             settings=as_table(experiment.settings),
             summary=summary,
             metrics=metrics,
-            clients=clients_table(experiment, engine, model),
+            clients=clients_table(experiment, engine, model, self.personal),
             labels=self._labels,
             model=experiment.learner.export(model),
             folder=self._journal.folder if self._journal else None,
             preprocessing=experiment.federation.source.preprocessing,
+            personal=own,
         )
         if self._journal:
             self._journal.finish(result)

@@ -1,21 +1,33 @@
 """Training a grid of runs. Those whose steps have the same shape train as one stack; the stacks queue."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
 
 from widefed import memory
 from widefed.engine.choice import SERVER_COPIES, Engine
 from widefed.engine.learner import named_tensors
 from widefed.errors import InputError
+from widefed.randomness import private_globals
 from widefed.runs import folder as files
 from widefed.runs.checkpoint import read_checkpoint
-from widefed.runs.experiment import Experiment, engine_for, find_device, prepare, repeatable, stack_key
+from widefed.runs.experiment import Experiment
 from widefed.runs.file_data import from_files
 from widefed.runs.loop import train_together
 from widefed.runs.observer import Observer
+from widefed.runs.preparing import (
+    bytes_held_in_a_round,
+    engine_for,
+    find_device,
+    prepare,
+    repeatable,
+    stack_key,
+)
+from widefed.runs.recipe import read_recipe
 from widefed.runs.result import Result
 from widefed.runs.sources import Sources
 from widefed.runs.training import Training
@@ -27,6 +39,8 @@ from widefed.studies.tally import Tally
 # Each run of a stack keeps a lock file open, and a few copies of its model.
 MOST_RUNS_TOGETHER = 128
 MEMORY_SHARE = 0.25
+
+T = TypeVar("T")
 
 
 class Sweep:
@@ -42,6 +56,12 @@ class Sweep:
         self._settings = [grid.settings_at(point) for point in self._points]
         self._progress = Tally(observer)
         self._sources = Sources(objects, observer)
+        with private_globals(torch.device("cpu")):
+            recipes = (
+                self._naming(point, read_recipe, each, self._sources.makers)
+                for point, each in enumerate(self._settings)
+            )
+            self._sources.some_run_personalises = any(recipe.personalises for recipe in recipes)
         self._resuming = resuming
         self._ended: dict[int, Result] = {}
         self._unstarted = self._past_horizon = False
@@ -75,8 +95,12 @@ class Sweep:
     def _prepare(self, position: int) -> Experiment:
         if position in self._kept:
             return self._kept[position]
+        return self._naming(position, prepare, self._settings[position], self._objects, self._sources)
+
+    def _naming(self, position: int, function: Callable[..., T], *arguments: Any) -> T:
+        """Call `function`, and say in a refusal which run it is about."""
         try:
-            return prepare(self._settings[position], self._objects, self._sources)
+            return function(*arguments)
         except InputError as error:
             if position == 0:
                 raise
@@ -99,7 +123,8 @@ class Sweep:
             memory.require(kept_bytes, device, f"keeping {position + 1:,} runs' models", "Split the sweep.")
             # Data from files are encoded for each split, and a stack holds those twice.
             own_data = from_files(settings, self._objects) * 2 * experiment.federation.train.inputs.nbytes
-            fitting = int(MEMORY_SHARE * memory.total(device)) // (SERVER_COPIES * size + own_data)
+            held = SERVER_COPIES * size + own_data + bytes_held_in_a_round(experiment)
+            fitting = int(MEMORY_SHARE * memory.total(device)) // held
             stacks = alike[stack_key(experiment)]
             if len(stacks[-1]) >= max(1, min(MOST_RUNS_TOGETHER, fitting)):
                 stacks.append([])
@@ -114,6 +139,9 @@ class Sweep:
             return
         self._past_horizon |= stock.settings != experiment.settings
         self._settings[position] = stock.settings
+        if stock.settings != experiment.settings:  # Its schedule or its ε may not allow more rounds.
+            with repeatable(experiment.learner.device):
+                self._prepare(position)
         self._progress.done += stock.rounds_done
         if stock.result:
             self._ended[position] = stock.result

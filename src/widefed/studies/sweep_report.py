@@ -8,7 +8,7 @@ from widefed.report import figures, words
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.page import Section, write_page
 from widefed.report.paper import Table
-from widefed.report.run_report import shared_settings
+from widefed.report.run_report import costs_section, shared_settings
 from widefed.runs import folder as files
 from widefed.runs.tables import to_csv
 from widefed.studies import sweep_words
@@ -44,7 +44,7 @@ def write_sweep_page(sweep: SweepResult, path: Path) -> None:
 def _sections(sweep: SweepResult) -> Iterator[Section]:
     paper = sweep_words.paper_table(sweep)
     yield Section("Results", paper.caption, table=replace(paper, caption=""))
-    yield _curves(sweep)
+    yield from _curves(sweep)
 
     listed = sweep.runs.head(MOST_RUNS_LISTED)
     numbers = [
@@ -55,7 +55,10 @@ def _sections(sweep: SweepResult) -> Iterator[Section]:
     settings = dict.fromkeys([*sweep.vary, *sweep.compared])
     texts = ["run", *settings, "status"]
     rows = [
-        [*(row[key] for key in texts), *(words.number(name, row[name]) for name in numbers)]
+        [
+            *(words.setting(key, row[key]) for key in texts),
+            *(words.number(name, row[name]) for name in numbers),
+        ]
         for row in listed.to_dict("records")
     ]
     header = ["Run", *settings, "Status", *map(words.heading, numbers)]
@@ -68,7 +71,7 @@ def _sections(sweep: SweepResult) -> Iterator[Section]:
         yield shared_settings(started)
 
 
-def _curves(sweep: SweepResult) -> Section:
+def _curves(sweep: SweepResult) -> Iterator[Section]:
     groups = {
         sweep_words.label(sweep, row): [
             result.metrics
@@ -82,7 +85,8 @@ def _curves(sweep: SweepResult) -> Section:
     # A large grid gets several figures for its main score, rather than one that nobody could read.
     pages = [labels[first : first + MOST_CURVES] for first in range(0, len(labels), MOST_CURVES)]
     measured = [name for name in words.SHOWN_SCORES if sweep.table[name].notna().any()]
-    for column in measured[: 4 if len(pages) == 1 else 1]:
+    personal = [name for name in words.SHOWN_PERSONAL_SCORES if sweep.table[name].notna().any()]
+    for column in (*measured[: 4 if len(pages) == 1 else 1], *personal[:1]):
         caption = words.heading(column)
         target = sweep.target_accuracy if column == "test_accuracy" else None
         for number, page in enumerate(pages[:MOST_FIGURES], 1):
@@ -91,4 +95,10 @@ def _curves(sweep: SweepResult) -> Section:
     text = f"The mean over the seeds that finished, with its {CONFIDENCE:.0%} confidence band."
     text += " The dotted line is the target accuracy." * bool(sweep.target_accuracy)
     text += f" Only the first {MOST_FIGURES * MOST_CURVES} settings are drawn." * (len(pages) > MOST_FIGURES)
-    return Section("Learning curves", text, pictures)
+    yield Section("Learning curves", text, pictures)
+    if len(pages) == 1:
+        drawn = {name: groups[name] for name in labels}
+        yield from costs_section(
+            [metrics for runs in drawn.values() for metrics in runs],
+            lambda column, label, against: figures.seed_bands(drawn, column, label, None, against),
+        )

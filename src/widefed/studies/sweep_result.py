@@ -10,19 +10,22 @@ import pandas as pd
 
 from widefed.errors import InputError
 from widefed.report.intervals import mean_and_margin
-from widefed.runs.recipe import read_recipe
 from widefed.runs.result import Result
-from widefed.runs.tables import HELD_OUT_SCORES
+from widefed.runs.tables import HELD_OUT_SCORES, PERSONAL_SCORES
 from widefed.studies.grid import Grid
 
 # These decide what the validation rows are or how they are scored, so no best is chosen across them.
 PROBLEM_SETTINGS = (
     *("data", "partition", "partition_seed", "clients", "validation", "loss"),
     *("test_share", "target", "client_column", "task", "missing"),
+    # These are what a method has to live with, and it would always be best without them.
+    *("faults", "client_dropout", "speed", "bandwidth", "work_factor"),
 )
-DEPENDENT_DEFAULTS = ("lr", "batch_size")
+DEPENDENT_DEFAULTS = ("lr", "batch_size", "server_lr", "weighting")
 TARGET_SHARE = 0.97
-SCORES = (*HELD_OUT_SCORES, "train_loss")
+SCORES = (*HELD_OUT_SCORES, "train_loss", *PERSONAL_SCORES)
+# What a run has spent by its last round.
+COSTS = ("bytes_up", "bytes_down", "simulated_seconds", "epsilon")
 
 
 @dataclass(frozen=True)
@@ -62,32 +65,36 @@ def conclude(
 ) -> SweepResult:
     target = read_target(target) or _usual_target(results)
     points = grid.points()
-    resolved = [read_recipe(settings).resolve(settings) for settings in map(grid.settings_at, points)]
-    if all(results):  # A table has defaults of its own, which only its runs know.
-        resolved = [
-            each.changed(**{key: result.settings[key] for key in DEPENDENT_DEFAULTS})
-            for each, result in zip(resolved, filter(None, results), strict=True)
-        ]
+    resolved = _dependent_defaults(points, results)
     # A default can follow a varied setting. It is shown, lest its effect be put down to that setting.
     implied = [
         key
         for key in DEPENDENT_DEFAULTS
-        if key not in grid.vary and len({getattr(each, key) for each in resolved}) > 1
+        if key not in grid.vary and len({each[key] for each in resolved if each}) > 1
     ]
     runs = pd.DataFrame(
         {
             "run": position + 1,
             **point,
-            **{key: getattr(settings, key) for key in implied},
-            **_outcome(result, settings.rounds, target),
+            **{key: defaults.get(key, "") for key in implied},
+            **_outcome(result, grid.settings_at(point).rounds, target),
         }
-        for position, (point, settings, result) in enumerate(zip(points, resolved, results, strict=True))
+        for position, (point, defaults, result) in enumerate(zip(points, resolved, results, strict=True))
     )
     runs["rounds_to_target"] = runs["rounds_to_target"].astype("Int64")
     compared = [key for key in (*grid.vary, *implied) if key != "seed"]
     table = pd.DataFrame(_over_seeds(runs.iloc[rows], compared) for rows in _members(runs, compared))
     table["best"] = _choose_best(table, compared)
     return SweepResult(runs, table, results, grid.base, grid.vary, compared, target, folder)
+
+
+def _dependent_defaults(
+    points: Sequence[Mapping[str, Any]], results: Sequence[Result | None]
+) -> list[dict[str, Any]]:
+    """A run that has not started has those of its other seeds, if any of them has."""
+    keys = [str({key: value for key, value in point.items() if key != "seed"}) for point in points]
+    known = {key: result.settings for key, result in zip(keys, results, strict=True) if result}
+    return [{name: known[key][name] for name in DEPENDENT_DEFAULTS} if key in known else {} for key in keys]
 
 
 def _members(runs: pd.DataFrame, compared: list[str]) -> list[list[int]]:
@@ -106,7 +113,10 @@ def _usual_target(results: Sequence[Result | None]) -> float | None:
 
 def _outcome(result: Result | None, rounds: int, target: float | None) -> dict[str, Any]:
     """Only a finished run has scores: a diverged one's last finite model is not its result."""
-    outcome: dict[str, Any] = dict.fromkeys(SCORES, math.nan) | {"status": "unfinished", "rounds_done": 0}
+    outcome: dict[str, Any] = dict.fromkeys((*SCORES, *COSTS), math.nan) | {
+        "status": "unfinished",
+        "rounds_done": 0,
+    }
     outcome |= {"rounds_to_target": None, "rejected_updates": 0, "train_seconds": 0.0}
     if result is None:
         return outcome
@@ -114,7 +124,8 @@ def _outcome(result: Result | None, rounds: int, target: float | None) -> dict[s
     if status == "finished" and len(metrics) != rounds:  # The sweep, or this run alone, was extended.
         status = "unfinished" if len(metrics) < rounds else "extended"
     if status == "finished":
-        outcome |= {name: float(metrics[name].iloc[-1]) for name in SCORES}
+        outcome |= {name: float(metrics[name].iloc[-1]) for name in (*SCORES, *COSTS)}
+        outcome |= {name: int(metrics[name].sum()) for name in ("bytes_up", "bytes_down")}
     reaching = metrics.loc[metrics["test_accuracy"] >= (target or math.inf), "round"]
     return outcome | {
         "status": status,
@@ -135,14 +146,27 @@ def _over_seeds(runs: pd.DataFrame, compared: list[str]) -> dict[str, Any]:
     means, margins = mean_and_margin(runs.loc[runs["status"] == "finished", list(SCORES)].T)
     for name in SCORES:
         row |= {name: means[name], f"{name}_margin": margins[name]}
+    row |= {name: runs[name].mean() for name in COSTS}
     # A run that never gets there counts as slower than any that does.
     median = runs["rounds_to_target"].astype(float).fillna(math.inf).median()
     return row | {"rounds_to_target": median if math.isfinite(median) else math.nan}
 
 
 def _choose_best(table: pd.DataFrame, compared: list[str]) -> "pd.Series[bool]":
-    """By mean validation accuracy and then loss, among settings whose every seed finished."""
-    best = pd.Series(False, table.index)
+    """By mean validation accuracy and then loss, among settings whose every seed finished.
+
+    A setting that personalises is judged by its personal models, on the same rows.
+    """
+    best, personal = (
+        pd.Series(False, table.index),
+        table["personal_validation_accuracy"].notna() | table["personal_validation_loss"].notna(),
+    )
+    table = table.assign(
+        **{
+            name: table[name].mask(personal, table[f"personal_{name}"])
+            for name in ("validation_accuracy", "validation_loss")
+        }
+    )
     problem = [key for key in compared if key.partition(".")[0] in PROBLEM_SETTINGS]
     for rivals in [group for _, group in table.groupby(problem)] if problem else [table]:
         ended = (rivals["finished"] + rivals["diverged"] == rivals["seeds"]).all()

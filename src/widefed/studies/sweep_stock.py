@@ -8,14 +8,15 @@ from typing import Any
 
 import safetensors.torch
 
+from widefed.algorithms.privacy import MECHANISMS
 from widefed.errors import InputError
+from widefed.parts import parse_part
 from widefed.runs import folder as files
 from widefed.runs.checkpoint import read_checkpoint
 from widefed.runs.experiment import Experiment
-from widefed.runs.recipe import read_recipe
 from widefed.runs.result import Result, read_result
 from widefed.runs.resuming import restore, settings_to_resume
-from widefed.runs.settings import ADJUSTABLE, Settings
+from widefed.runs.settings import ADJUSTABLE, NONE, Settings
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,14 @@ class Stock:
     settings: Settings  # A cosine schedule keeps the horizon that it started with.
     rounds_done: int
     result: Result | None  # Set if nothing is left to train or to write.
+
+
+def _as_started(experiment: Experiment, resumed: Settings) -> str:
+    """The experiment's privacy. Noise that was chosen for a target ε stays as the run first chose it."""
+    privacy = experiment.recipe.privacy
+    if privacy is None or privacy.epsilon is None or resumed.privacy == NONE:
+        return str(experiment.settings.privacy)
+    return str(replace(privacy, noise=parse_part("privacy", resumed.privacy, MECHANISMS).noise))
 
 
 def take_stock(experiment: Experiment, folder: Path, objects: Mapping[str, Any]) -> Stock | None:
@@ -34,9 +43,10 @@ def take_stock(experiment: Experiment, folder: Path, objects: Mapping[str, Any])
         checkpoint = read_checkpoint(folder / files.CHECKPOINT)
         changes = {key: getattr(settings, key) for key in ADJUSTABLE}
         resumed = settings_to_resume(folder, checkpoint, objects, changes)
-        if resumed != settings.changed(lr_schedule=resumed.lr_schedule):
+        if resumed != settings.changed(
+            lr_schedule=resumed.lr_schedule, privacy=_as_started(experiment, resumed)
+        ):
             raise InputError("It holds a run with other settings than this sweep gives it.")
-        read_recipe(resumed)
         model = restore(experiment, checkpoint, experiment.federation.fingerprint())
     except InputError as error:
         raise InputError(f"{folder}: {error} (Without that folder, the run is trained afresh.)") from None
@@ -47,6 +57,11 @@ def take_stock(experiment: Experiment, folder: Path, objects: Mapping[str, Any])
         result = read_result(folder)
         status = result.summary["status"]
         complete = status == "diverged" or (status == "finished" and done == settings.rounds)
-        if complete and len(result.metrics) == done:
+        own = result.clients.get("personal_model", ()) if result.clients is not None else ()
+        if (
+            complete
+            and len(result.metrics) == done
+            and all((folder / name).is_file() for name in own if name)
+        ):
             return Stock(resumed, settings.rounds, replace(result, model=experiment.learner.export(model)))
     return Stock(resumed, done, None)

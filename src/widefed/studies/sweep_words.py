@@ -1,8 +1,10 @@
 """A sweep's conclusions in words and as a table, for the page, the terminal and a paper."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from rich.filesize import decimal
 
 from widefed.report import words
 from widefed.report.intervals import CONFIDENCE
@@ -11,28 +13,52 @@ from widefed.studies.sweep_result import SweepResult
 
 
 def label(sweep: SweepResult, row: Mapping[Any, Any]) -> str:
-    return ", ".join(f"{key}={row[key]}" for key in sweep.compared) or "all seeds"
+    return ", ".join(f"{key}={_value(sweep, key, row[key])}" for key in sweep.compared) or "all seeds"
+
+
+def _value(sweep: SweepResult, key: str, value: Any) -> Any:
+    """Shortened, unless that would make two alike."""
+    distinct = {words.setting(key, each) for each in sweep.table[key]}
+    return words.setting(key, value) if len(distinct) == sweep.table[key].nunique() else value
+
+
+def _costs(sweep: SweepResult) -> dict[str, tuple[str, Callable[[float], str]]]:
+    """By column, the heading and the wording of each cost that tells the settings apart."""
+    table = sweep.table
+    costs: dict[str, tuple[str, Callable[[float], str]]] = {}
+    if (table["bytes_up"] != table["bytes_down"]).any() or "algorithm" in sweep.compared:
+        costs["bytes_up"] = "Sent by clients", lambda size: decimal(round(size))
+    costs |= {"simulated_seconds": ("Simulated time", words.duration), "epsilon": ("ε", words.epsilon)}
+    return {name: each for name, each in costs.items() if table[name].notna().any()}
 
 
 def paper_table(sweep: SweepResult) -> Table:
     table = sweep.table
     scored = [name for name in ("test_accuracy", "test_loss") if table[name].notna().any()] or ["train_loss"]
     scored += [name for name in ("validation_accuracy", "validation_loss") if table[name].notna().any()][:1]
+    scored += [name for name in words.SHOWN_PERSONAL_SCORES if table[name].notna().any()][:1]
+    costs = _costs(sweep)
     header = [*sweep.compared, "Seeds"]
     header += [words.heading(name) + " (%)" * name.endswith("accuracy") for name in scored]
+    header += [heading for heading, _ in costs.values()]
     caption = f"Last-round scores: the mean over the seeds that finished, ± its {CONFIDENCE:.0%} interval."
     if sweep.target_accuracy:
         header.append(f"Rounds to {100 * sweep.target_accuracy:g}%")
         caption += " Rounds to the target test accuracy: the median over all seeds, or a dash if not reached."
-    if table[scored].isna().any(axis=None):
+    if scored[-1].startswith("personal"):
+        caption += " Personal scores are those of each client's own model, where it has one, on its own rows."
+    if table[[name for name in scored if not name.startswith("personal")]].isna().any(axis=None):
         caption += " A score is a dash if no seed finished, or if one's was not finite."
     if len(sweep.best):
         caption += " Bold is best on validation data."
     rows = []
     for row in table.to_dict("records"):
         seeds = row["seeds"] if row["finished"] == row["seeds"] else f"{row['finished']} of {row['seeds']}"
-        cells = [*(row[key] for key in sweep.compared), seeds]
+        cells = [*(_value(sweep, key, row[key]) for key in sweep.compared), seeds]
         cells += [_with_margin(name, row[name], row[f"{name}_margin"]) for name in scored]
+        cells += [
+            words.MISSING if math.isnan(row[name]) else say(row[name]) for name, (_, say) in costs.items()
+        ]
         if sweep.target_accuracy:
             cells.append(
                 words.MISSING if math.isnan(row["rounds_to_target"]) else f"{row['rounds_to_target']:g}"
@@ -69,6 +95,20 @@ def cautions(sweep: SweepResult) -> list[str]:
             notes.append(f"{count:,} of {len(runs):,} runs {phrase}, and are left out of the means.")
     if count := ((runs["status"] == "finished") & (runs["rejected_updates"] > 0)).sum():
         notes.append(f"Finished runs that rejected updates which were not finite: {count:,}.")
+    if private := [
+        result.summary["private"] for result in sweep.results if result and "private" in result.summary
+    ]:
+        notes.append(
+            "Each ε covers one run's global model. It covers neither these tables nor a choice made from "
+            "them, and releasing several models spends more."
+            if all(private)
+            else "Runs with seeded=true or without noise are not private, whatever their ε."
+        )
+    if any(result and result.summary["kept_local"] for result in sweep.results):
+        notes.append(
+            "Where layers stay on the clients, the global model has their first values, so go by the "
+            "personal scores."
+        )
     if implied := [key for key in sweep.compared if key not in sweep.vary]:
         notes.append(
             f"The runs also differ in {' and '.join(implied)}, by default. Set a value to hold it fixed."

@@ -11,7 +11,7 @@ from widefed.data.records import listed
 from widefed.data.tables.columns import Column, ColumnReader
 from widefed.data.tables.encoding import UNSEEN, TableFeatures, category_places
 from widefed.data.tables.formats import TableSource, open_table
-from widefed.data.tables.table import as_text
+from widefed.data.tables.table import Table, as_text
 from widefed.errors import InputError
 
 
@@ -19,37 +19,43 @@ def read_new_table(
     source: TableSource, fitted: TableInputs, reading: Reading
 ) -> tuple[TableFeatures, pd.DataFrame, list[str]]:
     """Its features, its identifiers, and notes on what training never met. Other columns are ignored."""
-    missing = ",".join(filter(None, (fitted.missing, reading.missing)))
-    # Other spellings of a category are matched to the fitted ones later, so none is ambiguous here.
-    reading = replace(reading, missing=missing, letter_case="keep")
+    reading = replace(reading, missing=",".join(filter(None, (fitted.missing, reading.missing))))
     table = open_table(source, [each.name for each in fitted.columns], reading)
+    features, notes = read_known_columns(table, fitted, reading, "training")
+    if skipped := int((np.diff(table.line_of) - 1).sum()):
+        notes.append(f"Empty rows and repeated headers, which get no prediction: {skipped:,}.")
+    present = filter(None, map(table.find, fitted.identifiers))
+    identifiers = {name: pd.Series(as_text(table.columns[name]), dtype="str") for name in present}
+    return features, pd.DataFrame(identifiers, index=range(len(table))), notes
+
+
+def read_known_columns(
+    table: Table, fitted: TableInputs, reading: Reading, fitted_on: str
+) -> tuple[TableFeatures, list[str]]:
     label = table.origins[0].label
     if absent := [each.name for each in fitted.columns if table.find(each.name) is None]:
         raise InputError(f"{label} lacks columns that the model needs: {listed(absent, 40)}.")
     if not len(table):
         raise InputError(f"{label} has no rows.")
-    reader = ColumnReader(table, reading)
+    # Other spellings of a category are matched to the fitted ones later, so none is ambiguous here.
+    reader = ColumnReader(table, replace(reading, letter_case="keep"))
     columns, notes = [], []
     for each in fitted.columns:
         name = table.require(each.name, "The model")
         if isinstance(each, CategoryColumn):
             columns.append(reader.categories(name, limited=False))
-            notes += _unseen(columns[-1], each, fitted.letter_case)
+            notes += _unseen(columns[-1], each, fitted.letter_case, fitted_on)
         else:
             columns.append(reader.read_as(name, each.kind, each.convention))
             notes += _far_out(columns[-1], each) if fitted.standardised else []
-    if skipped := int((np.diff(table.line_of) - 1).sum()):
-        notes.append(f"Empty rows and repeated headers, which get no prediction: {skipped:,}.")
-    present = filter(None, map(table.find, fitted.identifiers))
-    identifiers = {name: pd.Series(as_text(table.columns[name]), dtype="str") for name in present}
-    return TableFeatures(columns, [], reading), pd.DataFrame(identifiers, index=range(len(table))), notes
+    return TableFeatures(columns, [], reading), notes
 
 
-def _unseen(column: Column, fitted: CategoryColumn, letter_case: str | None) -> list[str]:
+def _unseen(column: Column, fitted: CategoryColumn, letter_case: str | None, fitted_on: str) -> list[str]:
     assert column.levels is not None
     rows = category_places(column, fitted, letter_case) == UNSEEN
     names = listed(column.levels[level] for level in np.unique(column.values[rows]))
-    note = f"Rows whose {column.name!r} training never saw, taken as average: {rows.sum():,} ({names})."
+    note = f"Rows whose {column.name!r} {fitted_on} never saw, taken as average: {rows.sum():,} ({names})."
     return [note] * bool(rows.any())
 
 

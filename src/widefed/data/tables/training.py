@@ -11,8 +11,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
+from widefed.data.preprocessing import TableInputs
 from widefed.data.reading import Reading, names_in
 from widefed.data.records import NO_CLIENT, Records, Targets, listed, natural_order
+from widefed.data.tables.applying import read_known_columns
 from widefed.data.tables.columns import ColumnReader, numbers_its_rows
 from widefed.data.tables.encoding import TableFeatures
 from widefed.data.tables.formats import TableSource, open_table
@@ -27,7 +29,14 @@ Tables = Mapping[str | None, TableSource]
 TOTAL = r"^\s*(grand )?(totals?|sum|mean|average):?\s*$"
 
 
-def read_tables(train: Tables, test: Tables, reading: Reading) -> Records:
+def read_tables(
+    train: Tables,
+    test: Tables,
+    reading: Reading,
+    known: TableInputs | None = None,
+    ignored: str | None = None,
+) -> Records:
+    """With `known`, the inputs are those columns, with nothing inferred. A column `ignored` may be absent."""
     wanted = [name for name in (reading.target, reading.client_column) if name]
     sources = [*train.items(), *test.items()]
     opened = [open_table(source, wanted, reading) for _, source in sources]
@@ -64,9 +73,17 @@ def read_tables(train: Tables, test: Tables, reading: Reading) -> Records:
     )
     reader = ColumnReader(table, reading)
     targets = _read_targets(table, reader, target, reading)
-    names = [name for name in table.columns if name not in (target, client, *map(table.find, dropped))]
+    names = [
+        name
+        for name in table.columns
+        if name not in (target, client, *map(table.find, dropped), ignored and table.find(ignored))
+    ]
     groups = table.origin_of if owners is None else table.origin_of * (len(table) + 2) + owners
-    features, remarks = _read_features(table, reader, names, groups, reading)
+    features, remarks = (
+        read_known_columns(table, known, reading, "public")
+        if known
+        else _read_features(table, reader, names, groups, reading)
+    )
     return Records(features, targets, tested, clients, owners, [*remarks, *notes], left_out)
 
 

@@ -1,5 +1,7 @@
 """Holding the stacked path against the reference, on the user's own model, before a run relies on it."""
 
+import itertools
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +18,7 @@ from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.graphs import Unsupported
 from widefed.engine.stacked.stack import Stack
-from widefed.engine.work import Assignment, LocalWork, Trained
+from widefed.engine.work import Assignment, LocalWork, Setup, Stepping, Trained
 
 aten = torch.ops.aten
 
@@ -33,7 +35,12 @@ NOISE = {
 
 
 def check_against_reference(
-    learner: Learner, data: Examples, work: LocalWork, lr: float, decays: bool
+    learner: Learner,
+    data: Examples,
+    work: LocalWork,
+    lr: float,
+    decays: bool,
+    steppings: Collection[Stepping],
 ) -> None:
     """Train three tiny clients both ways for two rounds, and raise `Unsupported` if they differ.
 
@@ -45,13 +52,13 @@ def check_against_reference(
     rates = min(lr, 1e-3) or 1e-3, 0.1 * decays
     with Intercept(_without_chance), sdpa_kernel(SDPBackend.MATH):
         try:
-            _compare(learner, sample, work, rates, torch.float64)
+            _compare(learner, sample, work, rates, steppings, torch.float64)
             sufficient = not (learner.device.type == "cuda" and learner.dtype == torch.float32)
         except _NotInThisPrecision:
             sufficient = False
         if not sufficient:
             # Adam would magnify float32's rounding wherever a gradient should be zero.
-            _compare(learner, sample, replace(work, optimizer=SGD()), rates, torch.float32)
+            _compare(learner, sample, replace(work, optimizer=SGD()), rates, steppings, torch.float32)
 
 
 class _NotInThisPrecision(Unsupported):
@@ -63,24 +70,37 @@ def _compare(
     sample: Examples,
     work: LocalWork,
     rates: tuple[float, float],
+    steppings: Collection[Stepping],
     dtype: torch.dtype,
 ) -> None:
     sample = sample.to(learner.device, dtype)
     reference = ReferenceExecutor(learner.converted(dtype), work)
     start = reference.learner.state()
     rate, decay = rates
+    shift = torch.linspace(-0.1, 0.1, len(start.weights)).to(start.weights)
+    setups = {
+        Stepping.PLAIN: Setup(start),
+        Stepping.CORRECTED: Setup(start, correction=(shift.new_full((1, 1), 0.1), shift)),
+        Stepping.GENERAL: Setup(start, gradient=lambda _slots, w, at: at(w) + at(w + rate * shift)),
+    }
+
+    def job(clients: int, round_number: int, stepping: Stepping) -> list[Assignment]:
+        steps = work.usual_steps(sample.sizes[:clients])
+        plan = sample, np.arange(clients), steps, 0, round_number, rate / round_number, decay, stepping
+        return [Assignment(lambda _clients: setups[stepping], *plan)]
+
     try:
-        next(reference.train([Assignment(start, sample, np.arange(1), 0, 1, rate, decay)]))
+        next(reference.train(job(1, 1, Stepping.PLAIN)))
     except (RuntimeError, ValueError) as error:
         raise _NotInThisPrecision(f"the model cannot run a trial batch of {BATCH_SIZE}") from error
     stack = Stack(learner.converted(dtype), sample, work, len(SIZES), BATCH_SIZE, steps_before_capture=1)
     stack.trace(BATCH_SIZE)
     stacked = StackedExecutor(stack, work)
     origins = [start.weights, start.weights.new_zeros(()), *start.buffers.values()]
-    for round_number in (1, 2):
-        job = [Assignment(start, sample, np.arange(len(SIZES)), 0, round_number, rate / round_number, decay)]
-        (together,) = stacked.train(job)
-        for slot, alone in enumerate(reference.train(job)):
+    for stepping, round_number in itertools.product(sorted(steppings), (1, 2)):
+        everyone = job(len(SIZES), round_number, stepping)
+        (together,) = stacked.train(everyone)
+        for slot, alone in enumerate(reference.train(everyone)):
             for ours, theirs, origin in zip(_outcome(together), _outcome(alone), origins, strict=True):
                 if not _agree(ours[slot], theirs[0], origin, dtype):
                     raise Unsupported("the stacked step did not match the reference in a trial")

@@ -5,18 +5,21 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from widefed.data.federation import Examples, Indices
 from widefed.engine.stacked.stack import Stack
-from widefed.engine.work import Assignment, LocalWork, Trained
+from widefed.engine.work import Assignment, LocalWork, Stepping, Trained
 from widefed.randomness import Purpose, seed_globals
+
+NO_STEPS = np.empty((0, 0), np.int64)
 
 
 class StackedExecutor:
-    """Slots are filled from a chunk's largest client down.
+    """Slots are filled from the client of a chunk with the most steps down.
 
-    Those with steps left are then always neighbours, so a step works on a slice of the stack, and a
-    client outside it is frozen whole. Nothing is padded or masked.
+    Those with steps left are then neighbours, so a step works on a slice of the stack, and a client
+    outside it is frozen whole. Nothing is padded or masked.
     """
 
     def __init__(
@@ -26,53 +29,75 @@ class StackedExecutor:
         self._stack, self._work, self._held_by = stack, work, held_by
 
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Trained]:
-        runs = np.repeat(np.arange(len(assignments)), [len(each.cohort) for each in assignments])
-        clients = np.concatenate([each.cohort for each in assignments])
-        sizes = np.concatenate([each.data.sizes_of(each.cohort) for each in assignments])
-        order = np.lexsort((-sizes, runs))
+        # A chunk's clients all step in one way, and a general step's function serves one assignment.
+        groups: dict[tuple[Stepping, int], list[int]] = {}
+        for position, each in enumerate(assignments):
+            groups.setdefault((each.stepping, position * (each.stepping is Stepping.GENERAL)), []).append(
+                position
+            )
+        for positions in groups.values():
+            yield from self._train_alike(assignments, positions)
+
+    def _train_alike(self, assignments: Sequence[Assignment], positions: list[int]) -> Iterator[Trained]:
+        alike = [assignments[position] for position in positions]
+        owners = np.repeat(positions, [len(each.cohort) for each in alike])
+        clients = np.concatenate([each.cohort for each in alike])
+        steps = np.concatenate([each.steps for each in alike])
+        sizes = np.concatenate([each.data.sizes_of(each.cohort) for each in alike])
+        order = np.lexsort((-sizes, -steps, owners))
         for first in range(0, len(order), self._stack.slots):
             chunk = order[first : first + self._stack.slots]
-            chunk = chunk[np.argsort(-sizes[chunk], kind="stable")]
-            self._train_chunk([assignments[run] for run in runs[chunk]], clients[chunk].tolist())
-            yield from self._hand_over(runs[chunk], clients[chunk])
+            chunk = chunk[np.lexsort((-sizes[chunk], -steps[chunk]))]
+            owned = {
+                owner: np.flatnonzero(owners[chunk] == owner) for owner in np.unique(owners[chunk]).tolist()
+            }
+            for owner, own in owned.items():
+                self._stack.start(
+                    self._slots(own), assignments[owner], assignments[owner].set_up(clients[chunk[own]])
+                )
+            self._train_chunk([assignments[owner] for owner in owners[chunk]], clients[chunk], steps[chunk])
+            weights, buffers, loss_sums = self._stack.results(len(chunk))
+            for owner, own in owned.items():
+                slots = self._slots(own)
+                own_buffers = {name: stack[slots] for name, stack in buffers.items()}
+                yield Trained(owner, clients[chunk[own]], weights[slots], own_buffers, loss_sums[slots])
+
+    def _slots(self, own: Indices) -> slice | Tensor:
+        """A slice where one serves, because it copies nothing."""
+        adjacent = own[-1] - own[0] < len(own)
+        return slice(own[0], own[-1] + 1) if adjacent else torch.from_numpy(own).to(self._stack.device)
 
     @torch.no_grad()
-    def _train_chunk(self, assignments: list[Assignment], clients: list[int]) -> None:
-        """Both lists have an entry for each slot."""
+    def _train_chunk(self, assignments: list[Assignment], clients: Indices, steps: Indices) -> None:
+        """Each argument has an entry for each slot."""
         first = assignments[0]
-        seed_globals(self._stack.device, first.seed, Purpose.LAYERS, first.round_number, clients[0])
-        self._stack.start(assignments)
+        seed_globals(self._stack.device, first.seed, Purpose.LAYERS, first.round_number, int(clients[0]))
+        self._stack.begin(assignments)
         plans = [
-            self._work.batches(self._held_by(run.data, client), run.seed, run.round_number, client)
-            for run, client in zip(assignments, clients, strict=True)
+            self._work.batches(self._held_by(each.data, client), count, each.seed, each.round_number, client)
+            for each, client, count in zip(assignments, clients.tolist(), steps.tolist(), strict=True)
         ]
-        for blocks in zip(*plans, strict=True):
+        for blocks in itertools.zip_longest(*plans, fillvalue=NO_STEPS):
             for first_slot, rows in abreast(blocks):
                 self._stack.take_steps(first_slot, rows)
-
-    def _hand_over(self, runs: Indices, clients: Indices) -> Iterator[Trained]:
-        weights, buffers, loss_sums = self._stack.results(len(runs))
-        for run in np.unique(runs).tolist():
-            own = np.flatnonzero(runs == run)
-            adjacent = own[-1] - own[0] < len(own)
-            slots = slice(own[0], own[-1] + 1) if adjacent else torch.from_numpy(own).to(weights.device)
-            own_buffers = {name: stack[slots] for name, stack in buffers.items()}
-            yield Trained(run, clients[own], weights[slots], own_buffers, loss_sums[slots])
 
 
 def abreast(blocks: Sequence[Indices]) -> Iterator[tuple[int, Indices]]:
     """Cut one block of batches for each slot into rectangles: neighbours whose batches have equal size.
 
     Yields a rectangle's first slot and its rows, [steps, clients, batch size]. Each slot's steps stay
-    in order. Among neighbours with one batch size, a later slot must not have more steps.
+    in order.
     """
-    first = 0
-    for _, neighbours in itertools.groupby(blocks, key=lambda block: block.shape[1]):
-        group = list(neighbours)
-        taken = 0
-        for count in range(len(group), 0, -1):
-            steps = len(group[count - 1])
-            if steps > taken:
-                yield first, np.stack([block[taken:steps] for block in group[:count]], axis=1)
-                taken = steps
-        first += len(group)
+    # Stretches of slots, each with the number of steps that all its slots have taken.
+    stretches = [(list(range(len(blocks))), 0)]
+    while stretches:
+        stretch, taken = stretches.pop()
+        widths = [blocks[slot].shape[1] * (len(blocks[slot]) > taken) for slot in stretch]
+        for width, neighbours in itertools.groupby(
+            zip(widths, stretch, strict=True), key=lambda pair: pair[0]
+        ):
+            if width:
+                slots = [slot for _, slot in neighbours]
+                shared = min(len(blocks[slot]) for slot in slots)
+                yield slots[0], np.stack([blocks[slot][taken:shared] for slot in slots], axis=1)
+                stretches.append((slots, shared))

@@ -1,14 +1,14 @@
 """The weights, buffers and optimiser state of many clients, with a slot for each, and their steps."""
 
 import itertools
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from widefed.algorithms.optimizers import Add, Rates, add_scaled
+from widefed.algorithms.optimizers import Add, Corrected, add_scaled, multiplied_out
 from widefed.data.federation import Examples, Indices
 from widefed.engine.learner import Learner
 from widefed.engine.stacked.fusions import fuse_rectifiers
@@ -18,7 +18,7 @@ from widefed.engine.stacked.replay import STEPS_BEFORE_CAPTURE, Replayer
 from widefed.engine.stacked.rewrites import simplify
 from widefed.engine.stacked.rules import empty_stack, rows_at
 from widefed.engine.stacked.tracing import trace_gradients
-from widefed.engine.work import Assignment, LocalWork
+from widefed.engine.work import Assignment, LocalWork, Setup, Stepping
 from widefed.randomness import private_globals
 
 # A lone client's odd-sized batch is traced up to this size. Beyond it there may be as many sizes as
@@ -29,6 +29,10 @@ FEWEST_TRACED_FULL_BATCHES = 5
 LARGE_STACK, SMALL_ODD_BATCH = 50, 10
 # Launching a CUDA graph takes about as long as a small step, so one graph holds several.
 STEPS_PER_GPU_GRAPH = 10
+
+
+# From (*weights, *buffers, inputs, targets) to (loss, *gradients), each with a client axis.
+Differentiate = Callable[[Sequence[Tensor]], Sequence[Any]]
 
 
 def takes_few_full_batches(work: LocalWork) -> bool:
@@ -58,8 +62,9 @@ class Stack:
         self._flat_weights = like.new_empty((slots, sum(p.numel() for p in learner.parameters)))
         self._loss_sums = like.new_empty(slots)
         self._counts = torch.arange(largest_batch + 1).to(like)
-        self._rates = like.new_empty((len(Rates._fields), slots))
-        self._decays, self._largest_batch = False, largest_batch
+        self._descent, self._slopes = like.new_empty((2, slots))  # −η, and λ with weight decay.
+        self._stepping, self._decays, self._largest_batch = Stepping.PLAIN, False, largest_batch
+        self._general: Callable[..., Tensor] | None = None
         self._stride = STEPS_PER_GPU_GRAPH if self.device.type == "cuda" else 1
         self._rows = torch.empty(self._stride * slots * largest_batch, dtype=torch.int64, device=self.device)
         self._graphs: dict[int, StackedGraph | None] = {}
@@ -79,21 +84,33 @@ class Stack:
             stacked([tensor.detach()[None] for tensor in arguments])
         self._graphs[batch_size] = stacked
 
-    def start(self, runs: Sequence[Assignment]) -> None:
-        """Start a client of each of `runs` in the first slots."""
-        first = 0
-        for _, neighbours in itertools.groupby(runs, key=id):
-            start, slots = runs[first].start, slice(first, first + len(list(neighbours)))
-            for stack, values in zip(self._weights, self._learner.unflatten(start.weights), strict=True):
-                stack[slots] = values
-            for name, stack in self._buffers.items():
-                stack[slots] = start.buffers[name]
-            first = slots.stop
+    @cached_property
+    def _spare(self) -> list[Tensor]:
+        """Laid out as the weights are. It holds a correction's c, or a general step's point."""
+        return [empty_stack(parameter.detach(), self.slots) for parameter in self._learner.parameters]
+
+    def start(self, slots: slice | Tensor, assignment: Assignment, setup: Setup) -> None:
+        """Put some clients of one assignment into their slots."""
+        self._fill(self._weights, slots, setup.start.weights)
+        for name, stack in self._buffers.items():
+            stack[slots] = setup.start.buffers[name]
+        self._descent[slots], self._slopes[slots] = -assignment.lr, assignment.weight_decay
+        if setup.correction:
+            slopes, offsets = setup.correction
+            self._slopes[slots] += slopes.flatten()
+            self._fill(self._spare, slots, offsets)
+        self._general = setup.gradient
+
+    def _fill(self, stacks: Sequence[Tensor], slots: slice | Tensor, flat: Tensor) -> None:
+        for stack, values in zip(stacks, self._learner.unflatten(flat), strict=True):
+            stack[slots] = values
+
+    def begin(self, assignments: Sequence[Assignment]) -> None:
+        """Get ready to step the first slots, which were started for these assignments."""
         for stack in (self._loss_sums, *itertools.chain(*self._optimizer_state)):
-            stack[: len(runs)].zero_()
-        rates = [(-run.lr, run.weight_decay, -run.lr * run.weight_decay) for run in runs]
-        self._rates[:, : len(runs)] = torch.tensor(rates, dtype=torch.float64).T
-        self._decays = any(run.weight_decay for run in runs)
+            stack[: len(assignments)].zero_()
+        self._stepping = assignments[0].stepping
+        self._decays = any(each.weight_decay for each in assignments)
 
     def results(self, count: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         """The flat weights, the buffers and the loss sums. The first `count` slots are filled in."""
@@ -110,15 +127,20 @@ class Stack:
         graph = self._graph_for(count, batch_size)
         if graph is None:
             for batches in schedule:
-                for offset in range(count):
-                    self._plain_step(first_slot + offset, batches[offset])
+                for slot, own in enumerate(batches, first_slot):
+                    self._step(self._through_module, slice(slot, slot + 1), own[None], {})
             return
         slots, together = slice(first_slot, first_slot + count), len(rows) - len(rows) % self._stride
+        if (
+            self._stepping is Stepping.GENERAL
+        ):  # A replay would fix the function's Python numbers and branches.
+            self._stacked_steps(graph, slots, schedule)
+            return
         for stride, part in ((self._stride, schedule[:together]), (1, schedule[together:])):
             if len(part):
                 current = self._rows[: stride * count * batch_size].view(stride, count, batch_size)
                 steps = partial(self._stacked_steps, graph, slots, current)
-                key = first_slot, current.shape, self._decays
+                key = first_slot, current.shape, self._stepping, self._decays
                 self._replayer.run(key, steps, current, part.view(-1, *current.shape))
 
     def _graph_for(self, clients: int, batch_size: int) -> StackedGraph | None:
@@ -150,40 +172,63 @@ class Stack:
         return kernel_rules(self.device) if repaid else {}
 
     def _stacked_steps(self, graph: StackedGraph, slots: slice, schedule: Tensor) -> None:
-        state = [stack[slots] for stack in (*self._weights, *self._buffers.values())]
-        kernels = self._kernels_for(schedule.shape[2])
-        look_up, add = kernels.get(rows_at, rows_at), kernels.get(add_scaled, add_scaled)
         for rows in schedule:
-            batch = look_up(self._pool.inputs, rows), look_up(self._pool.targets, rows)
-            loss, *gradients = graph([*state, *batch])
-            self._descend(slots, loss, gradients, rows.shape[1], add)
+            self._step(graph, slots, rows, self._kernels_for(schedule.shape[2]))
 
-    def _plain_step(self, slot: int, rows: Tensor) -> None:
-        """One client's step through the module itself."""
-        learner = self._learner
-        for parameter, stack in zip(learner.parameters, self._weights, strict=True):
-            parameter.copy_(stack[slot])
-        for name, buffer in learner.buffers().items():
-            buffer.copy_(self._buffers[name][slot])
+    def _through_module(self, arguments: Sequence[Tensor]) -> Sequence[Any]:
+        """What a graph does, for a stack of one client."""
+        learner, (*state, inputs, targets) = self._learner, (stack[0] for stack in arguments)
+        for tensor, values in zip((*learner.parameters, *learner.buffers().values()), state, strict=True):
+            tensor.copy_(values)
         learner.module.train()
-        batch = (tensor.index_select(0, rows) for tensor in (self._pool.inputs, self._pool.targets))
-        loss, gradients = learner.gradients(*batch)
-        for name, buffer in learner.buffers().items():
-            self._buffers[name][slot] = buffer
-        stacked = [None if gradient is None else gradient[None] for gradient in gradients]
-        self._descend(slice(slot, slot + 1), loss[None], stacked, len(rows), add_scaled)
+        loss, gradients = learner.gradients(inputs, targets)
+        for values, buffer in zip(state[len(gradients) :], learner.buffers().values(), strict=True):
+            values.copy_(buffer)
+        return [None if each is None else each[None] for each in (loss, *gradients)]
 
-    def _rates_of(self, slots: slice) -> Rates:
-        descent, decay, shrink = self._rates[:, slots]
-        return Rates(descent, decay, shrink) if self._decays else Rates(descent, None, None)
+    def _step(self, differentiate: Differentiate, slots: slice, rows: Tensor, kernels: Rules) -> None:
+        look_up, add = kernels.get(rows_at, rows_at), kernels.get(add_scaled, add_scaled)
+        buffers = [stack[slots] for stack in self._buffers.values()]
+        batch = look_up(self._pool.inputs, rows), look_up(self._pool.targets, rows)
+        if self._stepping is Stepping.GENERAL:
+            loss, *gradients = self._general_gradients(differentiate, slots, buffers, batch)
+        else:
+            loss, *gradients = differentiate([*(stack[slots] for stack in self._weights), *buffers, *batch])
+        add(self._loss_sums[slots], loss, self._counts[rows.shape[1]].expand(len(loss)))
+        self._descend(slots, gradients, add)
 
-    def _descend(
-        self, slots: slice, loss: Tensor, gradients: Sequence[Any], batch_size: int, add: Add
-    ) -> None:
-        add(self._loss_sums[slots], loss, self._counts[batch_size].expand(len(loss)))
-        rates = self._rates_of(slots)
-        for weights, gradient, state in zip(self._weights, gradients, self._optimizer_state, strict=True):
-            if gradient is not None:
-                self._work.optimizer.step(
-                    weights[slots], gradient, [stack[slots] for stack in state], rates, add
-                )
+    def _general_gradients(
+        self, differentiate: Differentiate, slots: slice, buffers: list[Tensor], batch: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The step's loss and buffers are those of the first gradient taken."""
+        assert self._general is not None
+        losses: list[Tensor] = []
+
+        def flat(stacks: Sequence[Tensor]) -> Tensor:
+            return torch.cat([stack.reshape(len(stack), -1) for stack in stacks], 1)
+
+        def gradient_at(point: Tensor) -> Tensor:
+            self._fill(self._spare, slots, point)
+            weights = [stack[slots] for stack in self._spare]
+            used = [buffer.clone() for buffer in buffers] if losses else buffers
+            loss, *gradients = differentiate([*weights, *used, *(tensor.clone() for tensor in batch)])
+            losses.append(loss)
+            pairs = zip(gradients, weights, strict=True)
+            return flat([torch.zeros_like(w) if g is None else multiplied_out(g, w) for g, w in pairs])
+
+        direction = self._general(slots, flat([stack[slots] for stack in self._weights]), gradient_at)
+        return [losses[0], *self._learner.unflatten(direction)]
+
+    def _descend(self, slots: slice, gradients: Sequence[Any], add: Add) -> None:
+        descent, slopes = self._descent[slots], self._slopes[slots]
+        for position, gradient in enumerate(gradients):
+            weights = self._weights[position][slots]
+            if self._stepping is Stepping.CORRECTED:
+                plain = torch.zeros_like(weights) if gradient is None else gradient
+                gradient = Corrected(plain, slopes, self._spare[position][slots])
+            elif gradient is None:
+                continue
+            elif self._decays:
+                gradient = Corrected(gradient, slopes, None)
+            state = [stack[slots] for stack in self._optimizer_state[position]]
+            self._work.optimizer.step(weights, gradient, state, descent, add)

@@ -10,6 +10,7 @@ from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
 from widefed.runs.experiment import Experiment
 from widefed.runs.losses import LOSSES
+from widefed.runs.personal import PersonalModels
 from widefed.runs.scoring import score
 from widefed.studies.compare import estimates
 from widefed.studies.compare.estimates import GROUPS, UNKNOWN, Estimate
@@ -28,9 +29,16 @@ class SeedScores:
 
 
 def score_seed(
-    experiment: Experiment, engine: Engine, shared: Mapping[str, ModelState], lone: Mapping[int, ModelState]
+    experiment: Experiment,
+    engine: Engine,
+    shared: Mapping[str, ModelState],
+    lone: Mapping[int, ModelState],
+    personal: PersonalModels | None,
 ) -> SeedScores:
-    """`shared` has the federated and the pooled model, and `lone` those of the clients that trained alone."""
+    """`shared` has the federated and the pooled model, and `lone` those of the clients that trained alone.
+
+    A client's `personal` model is what it gets from federating.
+    """
     own, test = experiment.federation.own_test, experiment.federation.test
     assert own is not None
     assert test is not None
@@ -39,9 +47,12 @@ def score_seed(
     for way, model in shared.items():
         scores.own[way] = dict(zip(lone, scorer.on(model, own, [own.held_by(k) for k in lone]), strict=True))
         scores.everyone[way] = dict.fromkeys(lone, scorer.on(model, test, [test.rows])[0])
-    for client, model in lone.items():
-        (scores.own["local"][client],) = scorer.on(model, own, [own.held_by(client)])
-        (scores.everyone["local"][client],) = scorer.on(model, test, [test.rows])
+    for client, alone in lone.items():
+        for way, model in (
+            {"local": alone} | ({"federated": personal.of(client)} if personal else {})
+        ).items():
+            (scores.own[way][client],) = scorer.on(model, own, [own.held_by(client)])
+            (scores.everyone[way][client],) = scorer.on(model, test, [test.rows])
     return scores
 
 

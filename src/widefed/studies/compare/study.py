@@ -9,12 +9,14 @@ import numpy as np
 
 from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
+from widefed.engine.work import Stepping
 from widefed.errors import Diverged, InputError
 from widefed.runs import folder as files
 from widefed.runs.config import as_table
-from widefed.runs.experiment import Experiment, engine_for, prepare, stack_key
+from widefed.runs.experiment import Experiment
 from widefed.runs.loop import train_together
 from widefed.runs.observer import Observer
+from widefed.runs.preparing import engine_for, prepare, stack_key
 from widefed.runs.result import Result
 from widefed.runs.settings import Settings
 from widefed.runs.sources import Sources
@@ -68,6 +70,13 @@ class Comparison:
         if len(self.seeds) == 1:
             self._cautions.append(
                 "With one seed, the intervals leave out the luck of training. Use more seeds."
+            )
+        if first.recipe.personalises:
+            self._cautions.append("The federated figures are those of each client's personal model.")
+        if first.recipe.privacy:
+            self._cautions.append(
+                "Only the federated runs use privacy. Each seed's run spends its own ε, and none covers "
+                "these figures."
             )
         self._failed: set[int] = set()
 
@@ -155,11 +164,12 @@ class Comparison:
             if len(self._failed) == len(self._lone):
                 raise Diverged("Every client diverged when it trained alone. Most likely lr is too high.")
             shared = {"federated": training.model, "pooled": model}
-            outcomes[position] = result, score_seed(experiment, engine, shared, sound)
+            outcomes[position] = result, score_seed(experiment, engine, shared, sound, training.personal)
         return outcomes
 
     def _serves_all(self, experiment: Experiment) -> bool:
-        return len(self._lone) == np.count_nonzero(experiment.federation.train.sizes)
+        plain = experiment.recipe.steppings == {Stepping.PLAIN} and not experiment.flipped_labels
+        return plain and len(self._lone) == np.count_nonzero(experiment.federation.train.sizes)
 
     def _baselines(
         self, experiments: list[Experiment], engine: Engine, seeds: int

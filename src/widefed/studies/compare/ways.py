@@ -11,8 +11,20 @@ from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
 from widefed.errors import Diverged
 from widefed.runs.experiment import Experiment
+from widefed.runs.makers import Makers
 from widefed.runs.recipe import read_recipe
-from widefed.runs.rounds import OpenRound
+from widefed.runs.rounds.open_round import OpenRound, play
+from widefed.runs.rounds.standing import Standing
+from widefed.runs.settings import Settings
+
+# A baseline sends nothing, so it has none of what happens to updates, nor to clients, in a federation.
+NOT_FEDERATED = {
+    name: Settings.model_fields[name].default
+    for name in (
+        *("algorithm", "aggregate", "compress", "privacy", "faults", "finetune", "client_dropout"),
+        *("speed", "bandwidth", "work_factor", "deadline", "stragglers"),
+    )
+}
 
 
 def pooled(experiment: Experiment) -> Experiment:
@@ -21,13 +33,13 @@ def pooled(experiment: Experiment) -> Experiment:
     steps, batch_size = work.steps or work.epochs or 1, "full"
     if work.batch_size is not None:
         sizes = train.sizes[train.sizes > 0]
-        seen = work.examples_seen(sizes)
-        each = np.full(len(sizes), steps) if work.steps else steps * np.ceil(sizes / work.batch_size)
+        each = work.usual_steps(sizes)
+        seen = work.examples_seen(sizes, each)
         # Clients' steps move the global model as far as their weights in the average let them.
         steps = round(
             np.average(each, weights=sizes if experiment.settings.weighting == "examples" else None)
         )
-        batch_size = str(math.ceil(experiment.cohort_size * seen.mean() / steps))
+        batch_size = str(math.ceil(experiment.updates_per_round * seen.mean() / steps))
     return _one_holder(
         experiment, train.pooled(), "all", local_epochs=None, local_steps=steps, batch_size=batch_size
     )
@@ -45,10 +57,14 @@ def _one_holder(experiment: Experiment, rows: Examples, name: str, **changes: ob
     settings = experiment.settings
     # With one gradient a round, the server's rate is only a factor of the clients'.
     server_lr = settings.server_lr if experiment.recipe.algorithm.single_gradient else 1.0
-    settings = settings.changed(algorithm="fedavg", server_lr=server_lr, **changes)
+    settings = settings.changed(**NOT_FEDERATED, server_lr=server_lr, **changes)
     federation = replace(experiment.federation, names=[name], train=rows, validation=None, own_test=None)
     return replace(
-        experiment, settings=settings, recipe=read_recipe(settings), federation=federation, cohort_size=1
+        experiment,
+        settings=settings,
+        recipe=read_recipe(settings, Makers({})),
+        federation=federation,
+        cohort_size=1,
     )
 
 
@@ -56,20 +72,14 @@ def train_baselines(
     experiments: Sequence[Experiment], engine: Engine, round_done: Callable[[], None]
 ) -> list[ModelState | Diverged]:
     """Each one's last model. Nothing is scored or written on the way."""
-    models: list[ModelState | Diverged] = [experiment.start for experiment in experiments]
+    reached: list[Standing | Diverged] = [experiment.first_standing() for experiment in experiments]
     for number in range(1, experiments[0].settings.rounds + 1):
         going = {
-            position: OpenRound(experiments[position], model, number)
-            for position, model in enumerate(models)
-            if isinstance(model, ModelState)
+            position: OpenRound(experiments[position], standing, number)
+            for position, standing in enumerate(reached)
+            if isinstance(standing, Standing)
         }
-        rounds = list(going.values())
-        for trained in engine.executor.train([each.assignment for each in rounds]) if rounds else ():
-            rounds[trained.assignment].add(trained)
-        for position, open_round in going.items():
-            try:
-                models[position] = open_round.close().model
-            except Diverged as error:
-                models[position] = error
+        for position, outcome in zip(going, play(list(going.values()), engine), strict=True):
+            reached[position] = outcome if isinstance(outcome, Diverged) else outcome.standing
         round_done()
-    return models
+    return [each.model if isinstance(each, Standing) else each for each in reached]

@@ -46,9 +46,13 @@ def contract(
     base: Tensor | None = None,
     scales: Tensor | None = None,
     gate: Tensor | None = None,
+    slopes: Tensor | None = None,
+    offsets: Tensor | None = None,
     rectify: bool = False,
 ) -> Tensor:
-    """result ← base + scales · einsum(equation, left, right). Every tensor's first axis is the clients'.
+    """result ← base + scales · (einsum(equation, left, right) + slopes · base + offsets).
+
+    Every tensor's first axis is the clients'.
 
     Args:
         lanes: The axis that fills a vector. It has stride 1 in each tensor that it varies in.
@@ -57,6 +61,8 @@ def contract(
         base: Broadcasts to the result, and may be the result itself.
         scales: One for each client. They need a `base`.
         gate: The result is 0 wherever this is 0 or less.
+        slopes: One for each client. They need a `base`.
+        offsets: Shaped like the result. They need `slopes`.
         rectify: Whether to end with ReLU.
     """
     operands, kept = equation.split("->")
@@ -68,7 +74,14 @@ def contract(
         named.append((names, tensor.expand(result.shape[: len(names)])))
         return len(named) - 1
 
-    finish = Finish(include(kept, base), include(kept[0], scales), include(kept, gate), rectify)
+    finish = Finish(
+        base=include(kept, base),
+        scales=include(kept[0], scales),
+        gate=include(kept, gate),
+        slopes=include(kept[0], slopes),
+        offsets=include(kept, offsets),
+        rectify=rectify,
+    )
     sizes = {name: size for names, tensor in named for name, size in zip(names, tensor.shape, strict=True)}
     strides = [dict(zip(names, tensor.stride(), strict=True)) for names, tensor in named]
     for each in strides:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widefed.algorithms.optimizers import Product, add_scaled
+from widefed.algorithms.optimizers import Corrected, Gradient, Product, add_scaled
 from widefed.engine.stacked.cpu import lookup, loss, planes
 from widefed.engine.stacked.cpu.contraction import contract
 from widefed.engine.stacked.fusions import gated_product, rectified_dense
@@ -60,21 +60,27 @@ def _gated_product(gradient: Tensor, weights: Tensor, outputs: Tensor) -> Any:
     return _matrix_product(gradient, weights, gate=outputs.contiguous())
 
 
-def _add_scaled(stack: Tensor, term: Tensor | Product, scales: Tensor) -> None:
-    if isinstance(term, Product):
-        if term.right.shape[1] <= MOST_ROWS and stack.stride(2) == 1 and _suits(stack, *term, scales):
-            right = term.right.contiguous()
-            contract("cmk,ckn->cmn", stack, term.left, right, lanes="n", tiled="m", base=stack, scales=scales)
+def _add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
+    """A correction's offsets are laid out as `stack` is."""
+    plain, slopes, offsets = term if isinstance(term, Corrected) else (term, None, None)
+    if isinstance(plain, Product):
+        if plain.right.shape[1] <= MOST_ROWS and stack.stride(2) == 1 and _suits(stack, *plain, scales):
+            finish: dict[str, Any] = {"base": stack, "scales": scales, "slopes": slopes, "offsets": offsets}
+            contract(
+                "cmk,ckn->cmn", stack, plain.left, plain.right.contiguous(), lanes="n", tiled="m", **finish
+            )
             return
     elif (
-        stack.shape == term.shape
+        stack.shape == plain.shape
         and stack.is_contiguous()
-        and term.is_contiguous()
-        and _suits(stack, term, scales)
+        and plain.is_contiguous()
+        and _suits(stack, plain, scales)
         and _keeps_threads_busy(len(stack), stack[0].numel())
     ):
-        flat = stack.view(len(stack), -1)
-        contract("c,cn->cn", flat, scales, term.view_as(flat), lanes="n", tiled="", base=flat)
+        flat, ones = stack.view(len(stack), -1), ONES[stack.dtype].expand(len(stack))
+        offsets = None if offsets is None else offsets.view_as(flat)
+        finish = {"base": flat, "scales": scales, "slopes": slopes, "offsets": offsets}
+        contract("c,cn->cn", flat, ones, plain.view_as(flat), lanes="n", tiled="", **finish)
         return
     add_scaled(stack, term, scales)
 

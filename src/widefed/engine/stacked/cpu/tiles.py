@@ -31,6 +31,8 @@ class Finish(NamedTuple):
     base: int | None
     scales: int | None
     gate: int | None
+    slopes: int | None
+    offsets: int | None
     rectify: bool
 
 
@@ -158,10 +160,13 @@ class TileWriter:
 
     def _store(self, pointers: Values, place: _Place, total: Value, along: Axis) -> None:
         program, code, finish = self._program, self._program.code, self._finish
-        base, scales, gate = (
+        base, scales, gate, slopes, offsets = (
             None if position is None else self._read(pointers, position, place, along)
-            for position in finish[:3]
+            for position in finish[:-1]
         )
+        if slopes is not None:
+            line = code.fmul(slopes, base) if offsets is None else program.multiply_add(slopes, base, offsets)
+            total = code.fadd(total, line)
         if base is not None:
             total = code.fadd(total, base) if scales is None else program.multiply_add(scales, total, base)
         if finish.rectify:

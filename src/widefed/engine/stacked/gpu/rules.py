@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widefed.algorithms.optimizers import Product, add_scaled
+from widefed.algorithms.optimizers import Corrected, Gradient, Product, add_in_parts, add_scaled
 from widefed.engine.stacked.fusions import gated_product, rectified_dense
 from widefed.engine.stacked.gpu import convolution, dense, loss, pooling
 from widefed.engine.stacked.rewrites import as_images, cross_entropy_and_gradient
@@ -74,8 +74,10 @@ def _gated_product(gradient: Tensor, weights: Tensor, outputs: Tensor) -> Any:
     return _matrix_product(gradient, weights, gate=outputs.contiguous())
 
 
-def _add_scaled(stack: Tensor, term: Tensor | Product, scales: Tensor) -> None:
-    if (
+def _add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
+    if isinstance(term, Corrected):
+        add_in_parts(stack, term, scales, _add_scaled)
+    elif (
         isinstance(term, Product)
         and term.right.shape[1] <= MOST_ROWS
         and stack.is_contiguous()

@@ -1,0 +1,54 @@
+"""The built-in algorithms by name, and several of them joined, as in fedprox+fedadam."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+
+from widefed import algorithms
+from widefed.algorithms.fedavg import FUNCTIONS, FedAvg
+from widefed.errors import InputError, unknown
+from widefed.parts import by_name
+
+ALGORITHMS: dict[str, type[FedAvg]] = by_name(
+    *(
+        FedAvg,
+        algorithms.FedSGD,
+        algorithms.FedProx,
+        algorithms.Scaffold,
+        algorithms.FedNova,
+        algorithms.FedDyn,
+    ),
+    *(algorithms.FedAvgM, algorithms.FedAdam, algorithms.FedYogi, algorithms.FedAdagrad),
+    *(algorithms.FedPer, algorithms.FedBN, algorithms.Ditto, algorithms.BestClient, algorithms.FedBuff),
+)
+DECIDES = {
+    "correction": "the clients' objective",
+    "server_update": "the server's step",
+    "kept_local": "what stays on a client",
+}
+
+
+@functools.cache
+def built_in(name: str) -> type[FedAvg]:
+    names = [each.strip() for each in name.split("+")]
+    for each in names:
+        if each not in ALGORITHMS:
+            raise unknown("algorithm", each, ALGORITHMS)
+    members = [ALGORITHMS[each] for each in dict.fromkeys(names) if each != FedAvg.name] or [FedAvg]
+    return members[0] if len(members) == 1 else _joined(members)
+
+
+def _joined(members: Sequence[type[FedAvg]]) -> type[FedAvg]:
+    """A class that inherits from each. No two may replace the same function."""
+    for first, second in itertools.combinations(members, 2):
+        for function in sorted(FUNCTIONS, key=lambda each: each not in DECIDES):
+            if first().has_own(function) and second().has_own(function):
+                what = DECIDES.get(function, function)
+                raise InputError(f"{first.name} and {second.name} cannot be joined: both decide {what}.")
+    if algorithms.FedNova in members and algorithms.FedProx in members:
+        raise InputError(
+            "fednova and fedprox cannot be joined: fednova's step counts leave out the proximal term."
+        )
+    namespace = {"name": "+".join(member.name for member in members)}
+    return dataclasses.make_dataclass("Joined", [], bases=tuple(members), namespace=namespace, frozen=True)

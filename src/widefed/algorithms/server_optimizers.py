@@ -1,0 +1,82 @@
+"""Optimisers on the server, which take the aggregated update Δ as a negative gradient. α is `server_lr`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from widefed.algorithms.fedavg import FedAvg
+from widefed.algorithms.views import UPDATE, Named, Server
+from widefed.parts import BelowOne, Positive
+
+
+@dataclass(frozen=True)
+class FedAvgM(FedAvg):
+    """v ← βv + Δ, then w ← w + αv. Hsu et al. 2019."""
+
+    name = "fedavgm"
+    momentum: BelowOne = 0.9
+
+    def server_state(self, weights: Tensor) -> Named:
+        return {"velocity": torch.zeros_like(weights)}
+
+    def server_update(self, server: Server, aggregate: Named) -> tuple[Tensor, Named]:
+        velocity = self.momentum * server.state["velocity"] + aggregate[UPDATE]
+        return server.weights + server.lr * velocity, {"velocity": velocity}
+
+
+@dataclass(frozen=True)
+class _Adaptive(FedAvg):
+    """m ← β₁m + (1 − β₁)Δ, then w ← w + αm/(√v + τ), from m = 0 and v = τ². Reddi et al. 2021.
+
+    As in that paper, there is no correction of the moments' bias.
+    """
+
+    # A step moves each weight by about α, whatever the size of the update.
+    default_server_lr = 0.01
+    beta1: BelowOne = 0.9
+    tau: Positive = 1e-3
+
+    def second_moment(self, previous: Tensor, square: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def server_state(self, weights: Tensor) -> Named:
+        return {"mean": torch.zeros_like(weights), "square": torch.full_like(weights, self.tau**2)}
+
+    def server_update(self, server: Server, aggregate: Named) -> tuple[Tensor, Named]:
+        mean = server.state["mean"].lerp(aggregate[UPDATE], 1 - self.beta1)
+        square = self.second_moment(server.state["square"], aggregate[UPDATE].square())
+        return server.weights + server.lr * mean / (square.sqrt() + self.tau), {
+            "mean": mean,
+            "square": square,
+        }
+
+
+@dataclass(frozen=True)
+class FedAdagrad(_Adaptive):
+    name = "fedadagrad"
+    beta1: BelowOne = 0.0
+
+    def second_moment(self, previous: Tensor, square: Tensor) -> Tensor:
+        """v + Δ²."""
+        return previous + square
+
+
+@dataclass(frozen=True)
+class FedAdam(_Adaptive):
+    name = "fedadam"
+    beta2: BelowOne = 0.99
+
+    def second_moment(self, previous: Tensor, square: Tensor) -> Tensor:
+        """β₂v + (1 − β₂)Δ²."""
+        return previous.lerp(square, 1 - self.beta2)
+
+
+@dataclass(frozen=True)
+class FedYogi(_Adaptive):
+    name = "fedyogi"
+    beta2: BelowOne = 0.99
+
+    def second_moment(self, previous: Tensor, square: Tensor) -> Tensor:
+        """v − (1 − β₂)·Δ²·sign(v − Δ²)."""
+        return previous - (1 - self.beta2) * square * (previous - square).sign()

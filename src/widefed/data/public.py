@@ -1,0 +1,69 @@
+"""Rows that are not secret, from which a run takes all that it would otherwise fit on the clients' rows."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from widefed.data.files.features import ArrayFeatures
+from widefed.data.layout import format_of
+from widefed.data.paths import read_records
+from widefed.data.reading import Reading
+from widefed.data.records import Records, Targets, listed, quoted
+from widefed.data.tables.formats import TableSource
+from widefed.errors import InputError
+
+
+def read_public(public: TableSource, data: TableSource, reading: Reading, built_in: bool) -> Records:
+    """Its rows belong to no client."""
+    if (format_of(public) == "table") != (format_of(data) == "table"):
+        raise InputError(
+            f"public must be in the same format as data ({format_of(data)}), and it is {format_of(public)}."
+        )
+    paths = [each.resolve() for each in (public, data) if isinstance(each, Path)]
+    if public is data or (
+        len(paths) == 2 and (paths[0].is_relative_to(paths[1]) or paths[1].is_relative_to(paths[0]))
+    ):
+        raise InputError(
+            "public must be kept apart from data: whatever is fitted on it is published with the model."
+        )
+    try:
+        return read_records(
+            public, None, replace(reading, client_column=None), built_in, ignored=reading.client_column
+        )
+    except InputError as error:
+        raise InputError(f"In public: {error}") from error.__cause__
+
+
+def conformed(records: Records, public: Records) -> Records:
+    """The clients' records, with their classes numbered as the public ones are."""
+    ours, theirs = (_form(each) for each in (records, public))
+    if ours != theirs:
+        raise InputError(f"The examples in data are {ours}, but those in public are {theirs}.")
+    notes = [*(f"From public: {note}" for note in public.notes), *records.notes]
+    return replace(records, targets=_renumbered(records.targets, public.targets), notes=notes)
+
+
+def _form(records: Records) -> str:
+    targets = f"targets of shape {list(records.targets.values.shape[1:])}"
+    if not isinstance(records.features, ArrayFeatures):
+        return f"rows with {targets}"
+    values = records.features.values
+    kind = "reals" if values.dtype.kind == "f" else "text" if values.dtype.kind == "U" else "whole numbers"
+    return f"{'bytes' if values.dtype == np.uint8 else kind} of shape {list(values.shape[1:])} with {targets}"
+
+
+def _renumbered(targets: Targets, public: Targets) -> Targets:
+    if targets.classes is None or public.classes is None:
+        if targets.task == "classification" and targets.values.max() != public.values.max():
+            raise InputError("The largest label in public must be the largest in data.")
+        return targets
+    places = {name: place for place, name in enumerate(public.classes)}
+    for code in np.unique(targets.values):
+        if targets.classes[code] not in places:
+            raise InputError(
+                f"data has the class {quoted(targets.classes[code])}, and public has only {listed(places)}. "
+                "Add a row of it there."
+            )
+    codes = np.array([places.get(name, 0) for name in targets.classes])
+    return Targets(public.name, codes[targets.values], public.classes)

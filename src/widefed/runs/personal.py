@@ -1,0 +1,96 @@
+"""The models that clients end up with, where a run personalises."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from widefed.data.federation import Examples, Indices
+from widefed.engine.choice import Engine
+from widefed.engine.evaluation import Scores
+from widefed.engine.learner import ModelState
+from widefed.engine.work import Assignment, Setup
+from widefed.randomness import Purpose, seed_globals
+from widefed.runs.experiment import Experiment
+from widefed.runs.rounds.client_states import ClientStates
+from widefed.runs.rounds.sharing import LOCAL, PERSONAL, one_of, personal_models, personal_rows
+
+# Batches are keyed by round, and no round of training has this number.
+FINE_TUNING_ROUND = 0
+
+
+@dataclass(frozen=True)
+class PersonalModels:
+    """A client that has nothing of its own yet has the global `model`."""
+
+    experiment: Experiment
+    model: ModelState
+    states: ClientStates
+
+    @cached_property
+    def holders(self) -> list[int]:
+        local_buffers = [LOCAL + name for name in self.experiment.sharing.local_buffers]
+        return self.states.holders([PERSONAL, LOCAL, *local_buffers])
+
+    def _stack(self, clients: Indices) -> ModelState:
+        shared = self.experiment.sharing.with_local_parts(self.model, self.states, clients)
+        return personal_models(shared, self.states, clients)
+
+    def of(self, client: int) -> ModelState:
+        return one_of(self._stack(np.array([client])), 0)
+
+    def fine_tuned(self, engine: Engine) -> Self:
+        """After `finetune` epochs of plain training at the run's first rate. These stay as they are."""
+        experiment, train = self.experiment, self.experiment.federation.train
+        if not experiment.recipe.finetune:
+            return self
+        clients = np.flatnonzero(train.sizes)
+        assignment = Assignment(
+            lambda members: Setup(self._stack(members)),
+            train,
+            clients,
+            experiment.recipe.finetune * experiment.recipe.work.steps_per_epoch(train.sizes_of(clients)),
+            experiment.settings.seed,
+            FINE_TUNING_ROUND,
+            experiment.recipe.lr,
+            experiment.settings.weight_decay,
+        )
+        tuned = ClientStates(self.states.clients, self.states.spill)
+        for trained in engine.executor.train([assignment]):
+            tuned.write(trained.clients, personal_rows(trained.weights, trained.buffers))
+        return replace(self, states=tuned)
+
+    def score(self, engine: Engine, data: Examples) -> Scores:
+        """Each client's model on that client's rows of `data`."""
+        experiment, sums = self.experiment, np.zeros((3, len(data.sizes)))
+        seed_globals(experiment.learner.device, experiment.settings.seed, Purpose.EVALUATION)
+        holding = np.isin(np.arange(len(data.sizes)), self.holders)
+        alone = ([client] for client in np.flatnonzero(holding & (data.sizes > 0)).tolist())
+        for clients in (np.flatnonzero(~holding & (data.sizes > 0)).tolist(), *alone):
+            if clients:
+                rows = data.regroup([data.held_by(client) for client in clients])
+                scores = engine.evaluator.score(self.of(clients[0]), rows, experiment.target_units)
+                sums[:, clients] = scores.loss_sums, scores.answers, scores.right_answers
+        return Scores(data.sizes.astype(np.float64), *sums)
+
+    def own_tensors(self) -> dict[int, dict[str, Tensor]]:
+        """For each holder, the entries of the `state_dict` that are its own. They are views of the tables."""
+        learner, sharing, tables = self.experiment.learner, self.experiment.sharing, self.states.tables()
+        keys: dict[int, list[str]] = {}  # A tied tensor has several.
+        for key, tensor in learner.module.state_dict(keep_vars=True).items():
+            keys.setdefault(id(tensor), []).append(key)
+        local = [learner.parameters[position] for position in sharing.local_parameters]
+        contents: dict[str, list[Tensor]] = {}
+        for prefix, parameters in ((LOCAL, local), (PERSONAL, list(learner.parameters))):
+            contents[prefix] = list(parameters)
+            contents |= {prefix + name: [each] for name, each in learner.buffers().items()}
+        own: dict[int, dict[str, Tensor]] = {client: {} for client in self.holders}
+        for name in filter(tables.__contains__, contents):
+            (clients, rows), likes = tables[name], contents[name]
+            pieces = rows.reshape(len(rows), -1).split([like.numel() for like in likes], 1)
+            for like, stack in zip(likes, pieces, strict=True):
+                for client, values in zip(clients.tolist(), stack, strict=True):
+                    own[client] |= dict.fromkeys(keys.get(id(like), ()), values.view(like.shape))
+        return own

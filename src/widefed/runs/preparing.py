@@ -1,0 +1,174 @@
+"""Building an experiment and its engine from settings, with every check that comes before training."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from widefed import memory
+from widefed.algorithms.participation import FedBuff
+from widefed.engine.binary import OnLabels, threshold_of
+from widefed.engine.choice import Demand, Engine, choose_engine
+from widefed.engine.internals import overridden
+from widefed.engine.learner import Learner
+from widefed.engine.stacked.side_effects import constants_digest
+from widefed.errors import InputError
+from widefed.models.imported import is_reference
+from widefed.randomness import Purpose, private_globals, seed_globals
+from widefed.runs.dealing import read_partition
+from widefed.runs.experiment import Experiment
+from widefed.runs.losses import usual_loss
+from widefed.runs.observer import Observer
+from widefed.runs.preflight import keeping_away_from, materialise, preflight
+from widefed.runs.recipe import read_recipe
+from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, cohort_size
+from widefed.runs.soundness import require_sound_experiment, require_sound_recipe
+from widefed.runs.sources import Sources
+from widefed.runs.table_defaults import with_table_defaults
+
+DEFAULT_COHORT = 10
+# Runs that agree on these take steps of the same shape, so they can share a stack.
+SHAPE_SETTINGS = (
+    *("data", "model", "loss", "optimizer", "batch_size", "local_epochs", "local_steps"),
+    *("device", "dtype", "executor", "chunk_size"),
+)
+
+
+def find_device(settings: Settings) -> torch.device:
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise InputError("device is cuda, but PyTorch finds no CUDA GPU here. Use cpu or auto.")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@contextmanager
+def repeatable(device: torch.device, threads: int | None = None) -> Iterator[None]:
+    """The process-wide state that a run's bits depend on. All of it is put back afterwards."""
+    cudnn = torch.backends.cudnn
+    with private_globals(device), ExitStack() as undo:
+        if device.type == "cuda":  # cuDNN would otherwise pick kernels by timing them, and round to TF32.
+            undo.enter_context(overridden(cudnn, benchmark=False, deterministic=True))
+            for family in ("conv", "rnn"):
+                undo.enter_context(overridden(getattr(cudnn, family), fp32_precision="ieee"))
+        # Sums are split among threads, so the same bits need the same number of them.
+        if threads and threads != torch.get_num_threads() and threads <= (os.cpu_count() or 1):
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        yield
+
+
+def prepare(settings: Settings, objects: Mapping[str, Any], sources: Sources) -> Experiment:
+    """`objects` holds the settings that were given as Python objects. Call this inside `repeatable`."""
+    _require_objects(settings, objects)
+    device, makers = find_device(settings), sources.makers
+    # Wrong names are refused before any download.
+    recipe = read_recipe(settings, makers)
+    require_sound_recipe(recipe, recipe.resolve(settings))
+    read_partition(settings)
+    makers.check("model", settings.model)
+    makers.check("loss", settings.loss)
+    precision = settings.dtype or _own_precision(objects.get("model"))
+    dtype = getattr(torch, precision)
+    for name in ("lr", "server_lr", "weight_decay"):
+        if (value := getattr(settings, name)) and value > torch.finfo(dtype).max:
+            raise InputError(f"{name} ({value:g}) is too large for {precision}.")
+
+    federation, settings = sources.federate(settings, device, dtype, recipe.personalises)
+    settings = with_table_defaults(settings, recipe, federation)
+    recipe = read_recipe(settings, makers)
+    clients = len(federation.names)
+    per_round = settings.per_round or min(clients, DEFAULT_COHORT)
+    cohort = cohort_size(per_round, clients)
+    if recipe.privacy:
+        from widefed.algorithms.accounting import calibrated  # Its library is slow to import.
+
+        recipe = replace(recipe, privacy=calibrated(recipe.privacy, cohort / clients, settings.rounds))
+    settings = recipe.resolve(settings)
+    loss_name = settings.loss or usual_loss(federation.train.targets)
+    loss = makers.loss(loss_name, device, dtype)
+    if threshold_of(loss) is not None and federation.train.has_labels and federation.source.outputs == 2:
+        loss = OnLabels(loss)
+
+    seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS)
+    shape = federation.train.inputs.shape[1:]
+    template = makers.model(settings.model, shape, federation.source.outputs).to(device, dtype)
+    with keeping_away_from(objects.get("model")):
+        sample = federation.train.first_rows(2)[0]
+        # A layer may set itself up from its first batch.
+        materialise(template, torch.zeros_like(sample) if recipe.privacy else sample)
+        learner = Learner(template, loss)
+        if not learner.parameters:
+            raise InputError("The model has no parameters to train.")
+        start = learner.state()
+        preflight(learner, federation, recipe.work)
+
+    settings = settings.changed(per_round=per_round, loss=loss_name, device=device.type, dtype=precision)
+    experiment = Experiment(settings, recipe, federation, learner, start, cohort)
+    require_sound_experiment(experiment)
+    remedy = "Use a smaller per_round or model."
+    memory.require(bytes_held_in_a_round(experiment), device, "holding a round's updates and states", remedy)
+    return experiment
+
+
+def bytes_held_in_a_round(experiment: Experiment) -> int:
+    """Beyond FedAvg's running sum: gathered updates, new client states, and the models of clients at work."""
+    recipe, model = experiment.recipe, experiment.start.weights.nbytes
+    copies = 4 * (not recipe.aggregator.is_weighted_sum) + recipe.compressor.feeds_back + recipe.personalises
+    in_flight = experiment.cohort_size * model * isinstance(recipe.algorithm, FedBuff)
+    return experiment.updates_per_round * (copies * model + experiment.rehearsal.state_bytes) + in_flight
+
+
+def stack_key(experiment: Experiment) -> tuple[Any, ...]:
+    """What runs must share to train as one stack."""
+    settings, federation = experiment.settings, experiment.federation
+    shapes = federation.train.inputs.shape[1:], federation.train.targets.shape[1:], federation.source.outputs
+    # An engine takes frozen weights and attributes from its first run, and a seed can change those.
+    constants = constants_digest(experiment.learner) if is_reference(settings.model) else None
+    return *(getattr(settings, key) for key in SHAPE_SETTINGS), *shapes, constants
+
+
+def engine_for(experiments: Sequence[Experiment], observer: Observer) -> Engine:
+    """One engine for experiments with the same `stack_key`."""
+    first = experiments[0]
+    work = first.recipe.work
+    demand = Demand(
+        work=work,
+        runs=len(experiments),
+        clients=sum(each.updates_per_round for each in experiments),
+        sizes=np.concatenate([each.federation.train.sizes for each in experiments]),
+        smallest_lr=min(each.recipe.lr for each in experiments),
+        decays=any(each.settings.weight_decay for each in experiments),
+        steppings=frozenset().union(*(each.recipe.steppings for each in experiments)),
+    )
+    settings = first.settings
+    engine = choose_engine(
+        first.learner,
+        [data for each in experiments for data in (each.federation.train, each.flipped_labels) if data],
+        demand,
+        settings.executor,
+        settings.chunk_size,
+    )
+    if engine.fell_back:
+        observer.note(f"Training one client at a time, which is slower, because {engine.reason}.")
+    return engine
+
+
+def _require_objects(settings: Settings, objects: Mapping[str, Any]) -> None:
+    missing = [key for key in OBJECT_SETTINGS if getattr(settings, key) == FROM_PYTHON and key not in objects]
+    if missing:
+        raise InputError(
+            "This run was given Python objects, which a file cannot hold. Pass them again from Python, as "
+            f"in widefed.resume(folder, {', '.join(f'{key}=…' for key in missing)})."
+        )
+
+
+def _own_precision(template: object) -> str:
+    """A module that its author made float64 is not rounded down unasked."""
+    double = isinstance(template, nn.Module) and any(p.dtype == torch.float64 for p in template.parameters())
+    return "float64" if double else "float32"

@@ -1,0 +1,234 @@
+"""Running an algorithm's functions on made-up clients, to learn what it sends and to catch mistakes early."""
+
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from widefed.algorithms.views import UPDATE, Client, Named, Server
+from widefed.engine.learner import Learner
+from widefed.errors import InputError, one_line
+from widefed.randomness import Purpose, private_globals, seed_globals
+from widefed.runs.recipe import Recipe
+
+# The middle one's results must not change when the other two do.
+CLIENTS, WATCHED = 3, 1
+PACKAGES = (Path(__file__).parents[1], Path(torch.__file__).parent)
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Shapes are one client's."""
+
+    message: Mapping[str, torch.Size]
+    broadcast: Mapping[str, tuple[torch.Size, torch.dtype]]
+    state_bytes: int
+    checksum: float  # It changes if the functions do.
+
+
+def rehearse(recipe: Recipe, learner: Learner) -> Rehearsal:
+    """A user's algorithm plays two rounds, in which it must keep to the shapes and treat clients apart."""
+    with private_globals(learner.device), torch.no_grad():
+        return _Stage(recipe, learner).play()
+
+
+class _Stage:
+    def __init__(self, recipe: Recipe, learner: Learner) -> None:
+        self._recipe, self._learner, self._length = recipe, learner, sum(learner.layers)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def play(self) -> Rehearsal:
+        thorough, layers = self._recipe.is_users, self._learner.layers
+        weights = self._random(self._length)
+        kept: Named = self._named("server_state", self._call("server_state", weights))
+        first = self._named("client_state", self._call("client_state", weights))
+        state, checksum = {key: value.expand(CLIENTS, *value.shape) for key, value in first.items()}, 0.0
+        for number in (1, 2) if thorough else (1,):
+            received = self._named("broadcast", self._call("broadcast", kept))
+            steps = weights.new_tensor([[2], [3], [5]])
+            start = weights + self._random(CLIENTS, self._length)
+            client = Client(start, received, state, 10 * steps, steps, steps, 0.1, number, layers, _score)
+            results = self._clients_side(client if thorough else _rows(client, slice(0, 1)))
+            message = results["client_update"]
+            if thorough:
+                self._clients_side(_rows(client, slice(0, 1)))
+                self._require_apart(client, results)
+                server = Server(weights, kept, self._recipe.algorithm.default_server_lr, number, layers, 0.5)
+                weights, kept = self._servers_side(server, message)
+                state = dict(results["remember"])
+                checksum += sum(
+                    float(each.double().nan_to_num(0, 0, 0).abs().sum())
+                    for each in _tensors([results, weights, kept])
+                )
+        return Rehearsal(
+            {key: value.shape[1:] for key, value in message.items()},
+            {key: (value.shape, value.dtype) for key, value in received.items()},
+            sum(value.nbytes for value in first.values()),
+            checksum,
+        )
+
+    def _clients_side(self, client: Client) -> dict[str, Named]:
+        has_own, count = self._recipe.algorithm.has_own, len(client.start)
+        vector, trained = (count, self._length), client.start + 0.1 * client.start.flip(-1)
+        results: dict[str, Named] = {}
+        for function in filter(has_own, ("correction", "personal_correction")):
+            pair = self._call(function, client)
+            form = "(λ, c), where λ is a number or has shape [clients, 1], and c is a tensor like the weights"
+            self._require(function, isinstance(pair, tuple) and len(pair) == 2, form)
+            slope, offset = pair
+            self._require(
+                function, isinstance(slope, int | float) or _is(slope, (), (count,), (count, 1)), form
+            )
+            self._require(function, _is(offset, vector, vector[1:], (1, self._length)), form)
+            results[function] = {"": torch.as_tensor(slope).to(offset).reshape(-1, 1) * client.start + offset}
+        if has_own("gradient"):
+            results["gradient"] = {"": self._general_step(client, trained)}
+        message = results["client_update"] = self._named(
+            "client_update", self._call("client_update", client, trained)
+        )
+        self._require(
+            "client_update", _is(message.get(UPDATE), vector), f"a dict whose {UPDATE!r} is like the weights"
+        )
+        for key, value in message.items():
+            sound = value.shape[:1] == (count,) and value.dtype == trained.dtype and value.numel() > 0
+            self._require("client_update", sound, f"a row for each client, in the weights' dtype, as {key!r}")
+        results["remember"] = self._like(
+            "remember", self._call("remember", client, trained, message), client.state
+        )
+        if has_own("bid"):
+            results["bid"] = {"": (bid := self._call("bid", client, trained))}
+            self._require("bid", _is(bid, (count,), (count, 1)), "one number for each client")
+        return results
+
+    def _general_step(self, client: Client, weights: Tensor) -> Tensor:
+        points: list[Tensor] = []
+
+        def gradient_at(point: Tensor) -> Tensor:
+            points.append(point)
+            return point.expand_as(weights).sin()
+
+        direction: Tensor = self._call("gradient", client.during_step(slice(None)), weights, gradient_at)
+        sound = bool(points) and _is(direction, weights.shape) and direction.dtype == weights.dtype
+        self._require("gradient", sound, "a tensor like the weights, after calling gradient_at at least once")
+        return direction
+
+    def _servers_side(self, server: Server, message: Named) -> tuple[Tensor, Named]:
+        pair = self._call("server_update", server, {key: value.mean(0) for key, value in message.items()})
+        sound = isinstance(pair, tuple) and len(pair) == 2 and _is(pair[0], server.weights.shape)
+        self._require(
+            "server_update",
+            sound and pair[0].dtype == server.weights.dtype,
+            "(weights, state), with weights like the server's",
+        )
+        return pair[0], self._like("server_update", pair[1], server.state)
+
+    def _require_apart(self, client: Client, results: Mapping[str, Named]) -> None:
+        factors = client.start.new_tensor([7, 1, -3])
+
+        def shaken(rows: Tensor) -> Tensor:
+            return (rows.movedim(0, -1) * factors.abs() + (factors - 1) / 2).movedim(-1, 0).to(rows.dtype)
+
+        columns: dict[str, Any] = {
+            name: shaken(getattr(client, name)) for name in ("start", "examples", "steps", "effective_steps")
+        }
+        others = replace(client, **columns, state={key: shaken(value) for key, value in client.state.items()})
+        for function, named in self._clients_side(others).items():
+            for key, rows in named.items():
+                ours, theirs = rows[WATCHED].double(), results[function][key][WATCHED].double()
+                if not torch.allclose(ours, theirs, rtol=1e-5, atol=0, equal_nan=True):
+                    raise InputError(
+                        f"{self._recipe.algorithm_name}.{function} mixes clients: one's result depends on "
+                        "the others beside it. Its tensors have a row for each client, so give every norm, "
+                        "sum or mean dim=-1 and keepdim=True."
+                    )
+
+    def _call(self, function: str, *arguments: Any) -> Any:
+        name, algorithm = f"{self._recipe.algorithm_name}.{function}", self._recipe.algorithm
+        if not self._recipe.is_users:
+            return getattr(algorithm, function)(*arguments)
+        seed_globals(self._learner.device, 0, Purpose.ALGORITHM)
+        given, attributes = _tensors(arguments), _attributes(algorithm)
+        copies = [tensor.clone() for tensor in (*given, *_tensors(attributes))]
+        try:
+            result = getattr(algorithm, function)(*arguments)
+        except Exception as error:
+            raise InputError(f"{name} failed{_place(error)} ({one_line(error)}).") from error
+        now = [*_tensors(arguments), *_tensors(_attributes(algorithm))]
+        same = len(now) == len(copies) and all(
+            a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True)
+            for a, b in zip(now, copies, strict=True)
+        )
+        if not same or repr(attributes) != repr(_attributes(algorithm)):
+            raise InputError(
+                f"{name} changes its arguments or the algorithm itself. Return new tensors, and keep what "
+                "must be remembered in server_state or client_state, which checkpoints hold."
+            )
+        return result
+
+    def _named(self, function: str, result: Any) -> dict[str, Tensor]:
+        sound = isinstance(result, Mapping) and all(
+            isinstance(key, str) and isinstance(value, Tensor) and value.device == self._learner.device
+            for key, value in result.items()
+        )
+        self._require(function, sound, "a dict from names to tensors, on the weights' device")
+        return dict(result)
+
+    def _like(self, function: str, result: Any, before: Named) -> Named:
+        state = self._named(function, result)
+        ours, theirs = ({key: list(value.shape) for key, value in each.items()} for each in (state, before))
+        origin = "client_state" if function == "remember" else "server_state"
+        self._require(
+            function, ours == theirs, f"a state with the entries that {origin} made, {theirs}, not {ours}"
+        )
+        return state
+
+    def _require(self, function: str, sound: bool, form: str) -> None:
+        if not sound:
+            raise InputError(f"{self._recipe.algorithm_name}.{function} must return {form}.")
+
+    def _random(self, *shape: int) -> Tensor:
+        return (
+            torch.rand(shape, generator=self._generator)
+            .sub_(0.5)
+            .to(self._learner.device, self._learner.dtype)
+        )
+
+
+def _score(weights: Tensor) -> tuple[Tensor, Tensor]:
+    loss = weights.square().mean(-1, keepdim=True)
+    return loss, 1 / (1 + loss)
+
+
+def _rows(client: Client, rows: slice) -> Client:
+    return replace(client.during_step(rows), scorer=client.scorer)
+
+
+def _is(value: Any, *shapes: Sequence[int]) -> bool:
+    return isinstance(value, Tensor) and value.shape in shapes
+
+
+def _attributes(algorithm: object) -> dict[str, Any]:
+    return {
+        key: value.copy() if isinstance(value, list | dict | set) else value
+        for key, value in vars(algorithm).items()
+    }
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Client | Server):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors(each)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _place(error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, PACKAGES))]
+    return f" at line {own[-1].lineno} of {Path(own[-1].filename).name}" if own else ""

@@ -1,0 +1,92 @@
+"""Where a run stands between two rounds."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from widefed.algorithms.views import Named
+from widefed.engine.learner import ModelState
+from widefed.runs.rounds.client_states import ClientStates
+
+
+class Dispatch(NamedTuple):
+    """What the server sent out in one round."""
+
+    model: ModelState
+    broadcast: Named
+
+
+class Flight(NamedTuple):
+    """A client at work in an asynchronous run."""
+
+    due: float
+    round_number: int  # In which it was sent the model.
+    client: int
+    drops_out: bool
+
+
+@dataclass(frozen=True)
+class Standing:
+    model: ModelState
+    server: Named
+    clients: ClientStates
+    secret: bytes = field(default=b"", repr=False)  # What a private run's noise and cohorts come from.
+    clock: float = 0.0
+    flights: tuple[Flight, ...] = ()
+    dispatches: Mapping[int, Dispatch] = field(default_factory=dict)  # By round, for the flights.
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Everything but the model, for a checkpoint. Only the clients' rows are not copies."""
+        tensors = {f"server/{name}": value for name, value in self.server.items()}
+        for number, (model, broadcast) in self.dispatches.items():
+            tensors[f"sent/{number}/weights/"] = model.weights
+            tensors |= {f"sent/{number}/buffers/{name}": value for name, value in model.buffers.items()}
+            tensors |= {f"sent/{number}/broadcast/{name}": value for name, value in broadcast.items()}
+        tensors = {
+            name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
+        }
+        tensors["run/secret"] = torch.tensor(list(self.secret), dtype=torch.uint8)
+        tensors["run/clock"] = torch.tensor(self.clock, dtype=torch.float64)
+        tensors["run/flights"] = torch.tensor(self.flights, dtype=torch.float64)
+        for name, (clients, rows) in self.clients.tables().items():
+            tensors |= {f"holders/{name}": torch.from_numpy(clients), f"rows/{name}": rows.cpu()}
+        return tensors
+
+    def restored(self, model: ModelState, tensors: Mapping[str, Tensor]) -> Self:
+        """Call this on a run's first standing, whose tables are empty."""
+        device, groups = model.weights.device, _grouped(tensors)
+
+        def own(named: Named) -> dict[str, Tensor]:
+            return {name: value.to(device, copy=True) for name, value in named.items()}
+
+        for name, clients in groups["holders"].items():
+            self.clients.restore(name, clients.numpy(), groups["rows"][name], device)
+        sent = {int(number): _grouped(own(parts)) for number, parts in _grouped(groups["sent"]).items()}
+        run = groups["run"]
+        return replace(
+            self,
+            model=model,
+            server=own(groups["server"]),
+            secret=bytes(run["secret"].tolist()),
+            clock=float(run["clock"]),
+            flights=tuple(
+                Flight(due, int(at), int(k), bool(out)) for due, at, k, out in run["flights"].tolist()
+            ),
+            dispatches={
+                number: Dispatch(ModelState(parts["weights"][""], parts["buffers"]), parts["broadcast"])
+                for number, parts in sent.items()
+            },
+        )
+
+
+def _grouped(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """By what stands before a name's first slash."""
+    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in tensors.items():
+        group, _, name = key.partition("/")
+        groups[group][name] = value
+    return groups
