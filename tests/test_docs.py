@@ -55,19 +55,31 @@ def test_examples_run_and_learn(language, code, tmp_path, monkeypatch, without_r
     assert losses.iloc[-1] < losses.iloc[0]
 
 
-@pytest.mark.parametrize("page", ["your-table.md", "your-model.md"])
-def test_the_tutorials_commands_run(page, tmp_path, monkeypatch, without_reports):
-    monkeypatch.chdir(tmp_path)
+def run_commands(page):
     shutil.copytree(ROOT / "examples", "examples")
     blocks = re.findall(r"```sh\n(.*?)```", PAGES[page], re.DOTALL)
     commands = "".join(blocks).replace("\\\n", "").splitlines()
-    assert len(commands) >= 4
     for program, *arguments in map(shlex.split, commands):
         assert (program, execute(arguments)) == ("widefed", 0)
+    return len(commands)
+
+
+@pytest.mark.parametrize("page", ["your-table.md", "your-model.md"])
+def test_the_tutorials_commands_run(page, tmp_path, monkeypatch, without_reports):
+    monkeypatch.chdir(tmp_path)
+    assert run_commands(page) >= 4
     for summary in Path("runs").glob("*/summary.json"):
         result = widefed.load(summary.parent)
         assert result.summary["executor"] == "batched"
         assert result.summary["test_accuracy"] > 0.75
+
+
+@pytest.mark.parametrize(
+    "page", ["algorithms.md", "your-algorithm.md", "personal.md", "unreliable-clients.md", "privacy.md"]
+)
+def test_the_commands_of_a_topic_run(page, tmp_path, monkeypatch, without_reports):
+    monkeypatch.chdir(tmp_path)
+    assert run_commands(page) >= 1
 
 
 @pytest.mark.parametrize("setting", Settings.model_fields)
