@@ -255,3 +255,11 @@ def test_on_the_heart_data_federating_matches_pooling_and_the_published_figures(
     )
     assert summary["local"]["own_accuracy"] == pytest.approx(0.83, abs=0.03)
     assert summary["local"]["test_accuracy"] == pytest.approx(0.71, abs=0.03)
+
+
+def test_the_baselines_do_not_take_over_a_server_optimisers_rate():
+    job = {"model": "linear", "rounds": 3, "seeds": 1, "clients": 2, "progress": False}
+    plain, adaptive = (
+        widefed.compare(**job, algorithm=name).summary for name in ("fedsgd", "fedsgd+fedadam")
+    )
+    assert (plain["pooled"], plain["local"]) == (adaptive["pooled"], adaptive["local"])

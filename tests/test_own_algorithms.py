@@ -101,7 +101,7 @@ def test_an_ordinary_class_serves_and_its_attributes_are_recorded(tmp_path):
     result = run(model="linear", algorithm=Plain(2), out=tmp_path)
     assert result.settings["algorithm"] == "<python>Plain:factor=2"
     assert_same_model(result.model, run(model="linear", server_lr=2).model)
-    with pytest.raises(widefed.InputError, match="has factor=3, not 2"):
+    with pytest.raises(widefed.InputError, match="was Plain:factor=2, and resume was given Plain:factor=3"):
         widefed.resume(tmp_path, algorithm=Plain(3))
 
 
@@ -157,6 +157,23 @@ def test_a_general_step_keeps_the_correction_that_it_inherits(executor):
     assert x.tolist() == exactly([11.4, 15.2])
 
 
+def test_a_class_that_would_silently_be_another_algorithm_is_refused():
+    with pytest.raises(widefed.InputError, match="sets mu in vain"):
+        run(algorithm=type("Strong", (FedProx,), {"mu": 5.0}))
+    with pytest.raises(widefed.InputError, match="both decide the clients' objective"):
+        run(algorithm=type("Both", (FedProx, widefed.algorithms.Scaffold), {}))
+
+
+def smuggling():
+    hidden = {}
+
+    def client_update(_, client, trained):
+        hidden["weights"] = trained[0]
+        return {"update": trained}
+
+    return {"client_update": client_update, "server_update": lambda _, server, mean: (hidden["weights"], {})}
+
+
 def counting(self, client, trained):
     self.calls = getattr(self, "calls", 0) + 1
     return {"update": trained}
@@ -190,13 +207,24 @@ def counting(self, client, trained):
         ({"remember": lambda _, client, w, sent: {"last": w}}, "entries that client_state made"),
         ({"gradient": lambda _, client, w, at: w}, "calling gradient_at at least once"),
         ({"correction": lambda _, client: client.start}, r"must return \(λ, c\)"),
-        ({"server_updates": lambda *_: None}, "Did you mean server_update"),
+        ({"server_updates": lambda *_: None}, "Did you mean 'server_update'"),
+        ({"aggregate": lambda *_: None}, "aggregate is never called. Choose from"),
+        (
+            {"client_update": lambda _, client, w: {"update": w / w.norm() if client.round > 5 else w}},
+            "mixes clients",
+        ),
+        (
+            {"memory": [], "broadcast": lambda self, state: self.memory.append(1) or {}},
+            "or the algorithm itself",
+        ),
+        (smuggling(), "server_update depends on more than its arguments"),
+        ({"kept_local": lambda _, model: None}, "must return a list of names"),
         ({"kept_local": lambda _, model: ["head"]}, "Unknown parameter or buffer"),
     ],
 )
 def test_a_mistake_is_named_before_training(functions, message):
     with pytest.raises(widefed.InputError, match=message):
-        run(model="linear", algorithm=type("Mine", (FedAvg,), functions)())
+        run(model="linear", rounds=9, algorithm=type("Mine", (FedAvg,), functions)())
 
 
 def test_what_is_no_algorithm_is_refused():

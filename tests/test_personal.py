@@ -127,6 +127,11 @@ def test_under_label_skew_personal_models_beat_the_global_one_on_rows_held_out_f
     ).all()
 
 
+def test_a_client_that_flips_labels_fine_tunes_on_them():
+    clients = run(faults="label-flip", finetune=10, model="linear").clients
+    assert clients["faulty"].equals(clients["personal_accuracy"] < 0.2)
+
+
 def test_arrays_lose_no_row_unasked():
     assert run(model="mlp1", data=random_clients([20, 20]), finetune=1).summary["examples"] == 40
 

@@ -237,7 +237,7 @@ def test_a_layer_that_sets_itself_up_from_its_first_batch_sees_no_clients_rows()
     ).model.centre.any()
 
 
-SAME = clinics(0, 40)
+SAME = clinics(0, 40).assign(weight=np.arange(40) * 1.5)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,14 @@ SAME = clinics(0, 40)
     [
         ({"data": SAME, **TABLE}, "Give public"),
         ({"data": SAME, "public": SAME, **TABLE}, "kept apart"),
-        ({"data": SAME, "public": clinics(1, 9).replace("yes", "sick"), **TABLE}, "has the class 'yes'"),
+        (
+            {"data": SAME, "public": SAME[:9].drop(columns="site"), **TABLE},
+            "9 of the 9 rows in public are clients'",
+        ),
+        (
+            {"data": SAME, "public": clinics(1, 9).assign(weight=2.5).replace("yes", "sick"), **TABLE},
+            "has the class 'yes'",
+        ),
         ({"data": SAME, "public": clinics(1, 9).assign(height=1.5), **TABLE}, "lacks columns.*'height'"),
         ({"data": random_clients([9, 9]), "model": "linear"}, "number of classes"),
         (

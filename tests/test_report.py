@@ -44,11 +44,13 @@ def test_the_page_is_self_contained_and_its_figures_are_saved_beside_it(finished
     page = (finished.folder / "report.html").read_text()
     links = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert all(link.startswith("data:") for link in links)
-    assert page.count("<img") == 5
+    assert page.count("<img") == 6
     assert f"{finished.summary['test_accuracy']:.2%}" in page
     saved = {path.name for path in (finished.folder / "figures").iterdir()}
     assert saved == {
-        f"{n}.{e}" for n in ("accuracy", "loss", "labels", "sizes", "clients") for e in ("png", "svg")
+        f"{n}.{e}"
+        for n in ("accuracy", "loss", "by_bytes", "labels", "sizes", "clients")
+        for e in ("png", "svg")
     }
 
 
@@ -105,7 +107,11 @@ def test_an_unfinished_run_is_reported_as_such_without_its_torn_row(folder):
         (files.SUMMARY, '{"format": 2}', "format 2"),
         (files.SUMMARY, '{"format": 1, "status": "finished"}', "damaged at 'rounds'"),
         (files.CONFIG, "", "settings are missing"),
-        (files.METRICS, ",".join(METRICS_COLUMNS) + "\n" + ",".join("1" * 12), "rounds are missing"),
+        (
+            files.METRICS,
+            ",".join(METRICS_COLUMNS) + "\n" + ",".join("1" * len(METRICS_COLUMNS)),
+            "rounds are missing",
+        ),
         (files.LABELS, "client,label,examples\n7,0,1\n", "do not add up"),
         (files.METRICS, "", "damaged"),
         (files.METRICS, "round\n1\n", "no column 'train_loss'"),

@@ -85,6 +85,11 @@ def test_updates_that_agree_are_the_result(rule, count):
     assert rule.combine(update.expand(count, -1)).tolist() == exactly(update[0].tolist())
 
 
+def test_a_trimmed_mean_cuts_as_many_when_a_client_is_late():
+    job = pushing((1,), (2,), (3,), (4,), (900,)) | {"speed": [0.1, 1, 1, 1, 1], "deadline": 2}
+    assert run(**job, aggregate="trimmed-mean").model.x.item() == exactly(3.5)
+
+
 def test_buffers_take_the_median_under_a_robust_rule():
     data = [(torch.full((2, 1), value), torch.zeros(2, 1)) for value in (1.0, 2.0, 900.0)]
     norm = run(model=nn.BatchNorm1d(1, momentum=1.0), data=data, aggregate="krum", lr=0).model

@@ -175,7 +175,7 @@ def test_a_flag_keeps_a_parts_parameters_together():
 
 def test_varying_a_parameter_keeps_the_parts_others():
     grid = Grid.read({"partition": "dirichlet:minimum=3"}, {"partition": {"alpha": ["0.1"]}})
-    assert grid.settings_at(grid.points()[0]).partition == {"name": "dirichlet", "minimum": "3", "alpha": 0.1}
+    assert grid.settings_at(grid.points()[0]).partition == "dirichlet:minimum=3,alpha=0.1"
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_varying_a_parameter_keeps_the_parts_others():
         ({"vary": {"lr": [0.1, -1]}}, "lr should be greater"),
         ({"vary": {"lr": [0.1, "0.10"]}}, "0.1 twice"),
         ({"vary": {"lr.x": [1]}}, "no parameters"),
-        ({"vary": {"partition.alpha": [1]}}, "Unknown iid parameter 'alpha'"),
+        ({"vary": {"partition.alpha": [1]}}, "iid has no parameters"),
         ({"vary": {"model": ["linear", "mpl1"]}}, "With model=mpl1: Unknown model"),
         ({"vary": {"clients": [10, 5000]}}, "With clients=5000: .* the data have 1,437"),
         ({"vary": {"model": [torch.nn.ReLU()]}}, "not over a ReLU"),

@@ -7,7 +7,7 @@ from widefed.errors import Diverged, InputError, RunError, RunWarning
 from widefed.version import __version__
 
 if TYPE_CHECKING:
-    from widefed import algorithms
+    from widefed import algorithms, theory
     from widefed.api import CompareResult, Result, SweepResult, compare, load, predict, resume, run, sweep
 
 __all__ = [
@@ -26,13 +26,14 @@ __all__ = [
     "resume",
     "run",
     "sweep",
+    "theory",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # PyTorch takes a second to import, which `widefed --help` should not wait for.
-    if name == "algorithms":
-        return importlib.import_module("widefed.algorithms")
+    if name in ("algorithms", "theory"):
+        return importlib.import_module(f"widefed.{name}")
     if name in __all__:
         from widefed import api
 

@@ -72,6 +72,11 @@ def parse_part(setting: str, value: object, choices: Mapping[str, type[P]]) -> P
 def require_parameters(name: str, kind: type[Part], parameters: Mapping[str, Any]) -> None:
     known = [field.name for field in dataclasses.fields(kind) if field.init]
     for key in parameters:
+        if not known:
+            raise InputError(
+                f"{name} has no parameters, so it takes no {key}. In a sweep, list whole values, as in "
+                "fedavg,fedprox:mu=0.1,fedprox:mu=1."
+            )
         if key not in known:
             raise unknown(f"{name} parameter", str(key), known)
 

@@ -29,6 +29,7 @@ class Purpose(IntEnum):
     DEVICES = 14
     DROPOUTS = 15
     NOISE = 16
+    MEASURING = 17
 
 
 def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:

@@ -27,8 +27,8 @@ class Aggregator(Part):
     # A weighted sum streams through the chunks. Any other rule holds the whole cohort's updates.
     is_weighted_sum: ClassVar[bool] = False
 
-    def accumulator(self, like: Tensor) -> Accumulator:
-        """For one entry of the clients' messages."""
+    def accumulator(self, like: Tensor, expected: int) -> Accumulator:
+        """For one entry of the clients' messages, of which a full round has `expected`."""
         raise NotImplementedError
 
     def buffer_accumulator(self, like: Tensor) -> Accumulator:
@@ -44,7 +44,7 @@ class Mean(Aggregator):
     name = "mean"
     is_weighted_sum = True
 
-    def accumulator(self, like: Tensor) -> Accumulator:
+    def accumulator(self, like: Tensor, expected: int) -> Accumulator:
         return WeightedMean(like)
 
     def buffer_accumulator(self, like: Tensor) -> Accumulator:

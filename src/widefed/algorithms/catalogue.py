@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from widefed import algorithms
 from widefed.algorithms.fedavg import FUNCTIONS, FedAvg
@@ -39,10 +39,10 @@ def built_in(name: str) -> type[FedAvg]:
     return members[0] if len(members) == 1 else _joined(members)
 
 
-def _joined(members: Sequence[type[FedAvg]]) -> type[FedAvg]:
-    """A class that inherits from each. No two may replace the same function."""
+def require_joinable(members: Sequence[type[FedAvg]], settled: Collection[str] = ()) -> None:
+    """No two may replace the same function, unless a class that extends both has `settled` it."""
     for first, second in itertools.combinations(members, 2):
-        for function in sorted(FUNCTIONS, key=lambda each: each not in DECIDES):
+        for function in sorted(set(FUNCTIONS) - set(settled), key=lambda each: (each not in DECIDES, each)):
             if first().has_own(function) and second().has_own(function):
                 what = DECIDES.get(function, function)
                 raise InputError(f"{first.name} and {second.name} cannot be joined: both decide {what}.")
@@ -50,5 +50,10 @@ def _joined(members: Sequence[type[FedAvg]]) -> type[FedAvg]:
         raise InputError(
             "fednova and fedprox cannot be joined: fednova's step counts leave out the proximal term."
         )
+
+
+def _joined(members: Sequence[type[FedAvg]]) -> type[FedAvg]:
+    """A class that inherits from each."""
+    require_joinable(members)
     namespace = {"name": "+".join(member.name for member in members)}
     return dataclasses.make_dataclass("Joined", [], bases=tuple(members), namespace=namespace, frozen=True)

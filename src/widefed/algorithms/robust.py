@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -66,7 +67,7 @@ class Robust(Aggregator):
         """From [clients, values] to [values]."""
         raise NotImplementedError
 
-    def accumulator(self, like: Tensor) -> Accumulator:
+    def accumulator(self, like: Tensor, expected: int) -> Accumulator:
         return Gathered(self.combine, like)
 
     def buffer_accumulator(self, like: Tensor) -> Accumulator:
@@ -90,8 +91,13 @@ class TrimmedMean(Robust):
     name = "trimmed-mean"
     fraction: Annotated[BelowOne, Field(lt=0.5)] = 0.2
 
-    def combine(self, updates: Tensor) -> Tensor:
-        return mean_of_middle(updates, math.floor(share_of(self.fraction, len(updates))))
+    def combine(self, updates: Tensor, expected: int = 0) -> Tensor:
+        """Those who fail to reply may all be honest, so as many are cut as from a full round."""
+        cut = math.floor(share_of(self.fraction, expected or len(updates)))
+        return mean_of_middle(updates, min(cut, (len(updates) - 1) // 2))
+
+    def accumulator(self, like: Tensor, expected: int) -> Accumulator:
+        return Gathered(partial(self.combine, expected=expected), like)
 
     def check_cohort(self, size: int) -> None:
         if 0 < share_of(self.fraction, size) < 1:

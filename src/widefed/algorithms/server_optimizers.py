@@ -1,8 +1,10 @@
 """Optimisers on the server, which take the aggregated update Δ as a negative gradient. α is `server_lr`."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from widefed.algorithms.fedavg import FedAvg
@@ -35,7 +37,7 @@ class _Adaptive(FedAvg):
     # A step moves each weight by about α, whatever the size of the update.
     default_server_lr = 0.01
     beta1: BelowOne = 0.9
-    tau: Positive = 1e-3
+    tau: Annotated[Positive, Field(le=1e12)] = 1e-3
 
     def second_moment(self, previous: Tensor, square: Tensor) -> Tensor:
         raise NotImplementedError

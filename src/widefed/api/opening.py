@@ -83,7 +83,8 @@ def predict(
         if client is not None:
             result = replace(result, model=result.personal_model(client))
         elif result.clients is not None and "personal_model" in result.clients:
-            observer.inform("Using the global model. To use a personal one, name its client.")
+            untrained = ", whose local layers are untrained" * bool(result.summary["kept_local"])
+            observer.inform(f"Using the global model{untrained}. To use a personal one, name its client.")
         table = prediction.predictions(result, source, reading, observer)
     if path:
         prediction.write_predictions(table, path)

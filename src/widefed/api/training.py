@@ -27,6 +27,7 @@ from widefed.runs.experiment import Experiment
 from widefed.runs.locations import require_code_outside
 from widefed.runs.loop import train_together
 from widefed.runs.observer import Observer
+from widefed.runs.own_algorithms import require_given_again
 from widefed.runs.preparing import engine_for, find_device, prepare, repeatable
 from widefed.runs.result import Result
 from widefed.runs.resuming import require_were_objects, settings_to_resume
@@ -199,11 +200,13 @@ def resume(
         if files.holds_a_sweep(folder):
             grid, target = plan_to_resume(folder, changes)
             require_were_objects(read_settings(grid.base), objects)
+            require_given_again([grid.base.get("algorithm"), *grid.vary.get("algorithm", ())], objects)
             for point in grid.points():
                 require_code_outside(folder, grid.base | point)
             return _train_sweep(Sweep(grid, objects, observer, resuming=folder), grid, target, folder)
         checkpoint = read_checkpoint(folder / files.CHECKPOINT)
         settings = settings_to_resume(folder, checkpoint, objects, changes)
+        require_given_again([settings.algorithm], objects)
         require_code_outside(folder, dict(settings))
         with repeatable(find_device(settings), checkpoint.threads):
             experiment = prepare(settings, objects, Sources(objects, observer))

@@ -26,7 +26,9 @@ def with_setting_flags(command: F) -> F:
             metavar="",
             allow_leading_hyphen=name == "missing",
         )
-        annotation = Annotated[str | None, flag]
+        annotation: Any = Annotated[str | None, flag]
+        if setting.annotation is bool:
+            annotation = Annotated[bool | None, flag, Parameter(show_default=False, negative_none=())]
         parameters.append(
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         )

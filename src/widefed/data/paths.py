@@ -1,5 +1,6 @@
 """Reading whatever lies at a path into records."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def read_records(
     reading: Reading,
     built_in: bool,
     known: TableInputs | None = None,
-    ignored: str | None = None,
+    ignored: Sequence[str] = (),
 ) -> Records:
     """A `test` replaces one that came with the data. `built_in` says that the model is widefed's.
 

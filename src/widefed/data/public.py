@@ -4,11 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from widefed.data.files.features import ArrayFeatures
 from widefed.data.layout import format_of
 from widefed.data.paths import read_records
-from widefed.data.reading import Reading
+from widefed.data.preprocessing import Preprocessing
+from widefed.data.reading import Reading, names_in
 from widefed.data.records import Records, Targets, listed, quoted
 from widefed.data.tables.formats import TableSource
 from widefed.errors import InputError
@@ -29,7 +32,11 @@ def read_public(public: TableSource, data: TableSource, reading: Reading, built_
         )
     try:
         return read_records(
-            public, None, replace(reading, client_column=None), built_in, ignored=reading.client_column
+            public,
+            None,
+            replace(reading, client_column=None, drop=None),
+            built_in,
+            ignored=[reading.client_column or "", *names_in(reading.drop)],
         )
     except InputError as error:
         raise InputError(f"In public: {error}") from error.__cause__
@@ -42,6 +49,22 @@ def conformed(records: Records, public: Records) -> Records:
         raise InputError(f"The examples in data are {ours}, but those in public are {theirs}.")
     notes = [*(f"From public: {note}" for note in public.notes), *records.notes]
     return replace(records, targets=_renumbered(records.targets, public.targets), notes=notes)
+
+
+def require_no_copies(records: Records, public: Records, fitted: Preprocessing) -> None:
+    """Where the clients' rows mostly differ from each other, public ones do not match them by chance."""
+
+    def digests(each: Records) -> NDArray[np.int64]:
+        rows = each.features.encode(fitted.inputs, torch.float32).flatten(1).numpy()
+        return np.array([hash(row.tobytes()) for row in rows])
+
+    distinct, counts = np.unique(digests(records)[~records.tested], return_counts=True)
+    copied = np.isin(digests(public), distinct)
+    if (counts == 1).sum() > 0.9 * counts.sum() and copied.mean() > 0.5:
+        raise InputError(
+            f"{copied.sum():,} of the {len(copied):,} rows in public are clients' rows, and whatever is "
+            "fitted on them is published with the model. Use made-up rows, or take these out of data."
+        )
 
 
 def _form(records: Records) -> str:
@@ -63,7 +86,7 @@ def _renumbered(targets: Targets, public: Targets) -> Targets:
         if targets.classes[code] not in places:
             raise InputError(
                 f"data has the class {quoted(targets.classes[code])}, and public has only {listed(places)}. "
-                "Add a row of it there."
+                "Add a row of it there, or if the target is a quantity, set task to regression."
             )
     codes = np.array([places.get(name, 0) for name in targets.classes])
     return Targets(public.name, codes[targets.values], public.classes)

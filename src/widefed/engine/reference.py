@@ -33,15 +33,21 @@ class ReferenceExecutor:
         learner.module.train()
         optimizer = self.work.optimizer.plain(learner.parameters, assignment.lr, assignment.weight_decay)
         loss_sum = setup.start.weights.new_zeros(1)
-        for block in self.work.batches(
+        blocks = self.work.batches(
             data.held_by(client), steps, assignment.seed, assignment.round_number, client
-        ):
-            for rows in torch.from_numpy(block).to(learner.device):
-                loss, gradients = self._gradients(setup, data.inputs[rows], data.targets[rows])
-                for parameter, gradient in zip(learner.parameters, gradients, strict=True):
-                    parameter.grad = gradient
-                optimizer.step()
-                loss_sum += loss * len(rows)
+        )
+        batches = (rows for block in blocks for rows in torch.from_numpy(block).to(learner.device))
+        watch = assignment.watch
+        stops = watch.stops(steps) if watch else []
+        for taken, rows in enumerate(batches, 1):
+            loss, gradients = self._gradients(setup, data.inputs[rows], data.targets[rows])
+            for parameter, gradient in zip(learner.parameters, gradients, strict=True):
+                parameter.grad = gradient
+            optimizer.step()
+            loss_sum += loss * len(rows)
+            for point, stop in enumerate(stops):
+                if watch and stop == taken:
+                    watch.see(point, np.array([client]), learner.state().weights[None])
         return loss_sum
 
     @torch.no_grad()

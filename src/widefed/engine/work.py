@@ -25,6 +25,7 @@ class LocalWork:
     batch_size: int | None  # None is the client's whole data.
     epochs: int | None  # Exactly one of these two is set.
     steps: int | None
+    replacement: bool = False  # Whether a shuffle gives way to as many independent draws.
 
     def largest_batch(self, examples: int) -> int:
         return min(self.batch_size or examples, examples)
@@ -93,12 +94,12 @@ class LocalWork:
             rows = rows[count * size :]
 
     def _shuffles(self, held: Indices, seed: int, round_number: int, client: int) -> Iterator[Indices]:
-        if self.largest_batch(len(held)) == len(held):
+        if self.batch_size is None or (self.batch_size >= len(held) and not self.replacement):
             while True:
                 yield held
         rng = stream(seed, Purpose.BATCHES, round_number, client)
         while True:
-            yield rng.permutation(held)
+            yield held[rng.integers(len(held), size=len(held))] if self.replacement else rng.permutation(held)
 
 
 class Stepping(IntEnum):
@@ -124,6 +125,18 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Watch:
+    """Shows clients' weights at `points` even shares of their steps, of which the last is their end."""
+
+    points: int
+    see: Callable[[int, Indices, Tensor], None]  # It gets the point, from 0, some clients, and their weights.
+
+    def stops(self, steps: int) -> list[int]:
+        """How many of its steps a client has taken at each point."""
+        return [-(-steps * point // self.points) for point in range(1, self.points + 1)]
+
+
+@dataclass(frozen=True)
 class Assignment:
     """Clients of one run that train from one round's model."""
 
@@ -136,6 +149,7 @@ class Assignment:
     lr: float
     weight_decay: float
     stepping: Stepping = Stepping.PLAIN
+    watch: Watch | None = None
 
 
 @dataclass(frozen=True)

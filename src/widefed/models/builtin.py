@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from widefed.errors import InputError, unknown
+from widefed.models.objectives import OBJECTIVES
 
 
 class ResidualBlock(nn.Module):
@@ -64,10 +65,11 @@ MODELS: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "resnet1": partial(_convolutional, block=ResidualBlock, channels=(5, 10), units=50),
     "resnet2": partial(_convolutional, block=ResidualBlock, channels=(32, 64), units=512),
 }
+BUILT_IN = MODELS | OBJECTIVES
 
 
 def architecture(name: str) -> Callable[[Sequence[int], int], nn.Module]:
     """The function that builds model `name` from one example's shape and the number of outputs."""
-    if name not in MODELS:
-        raise unknown("model", name, MODELS)
-    return MODELS[name]
+    if name not in BUILT_IN:
+        raise unknown("model", name, BUILT_IN)
+    return BUILT_IN[name]

@@ -77,6 +77,9 @@ def costs_section(
     )
     if column is None:
         return
+    # Personal models are the point of a run that has them in every round.
+    if all(f"personal_{column}" in each and each[f"personal_{column}"].count() > 1 for each in runs):
+        column = f"personal_{column}"
     label = words.heading(column)
     costs = {"bytes": "all bytes sent"}
     if any((each["bytes_up"] != each["bytes_down"]).any() for each in runs):
@@ -124,6 +127,8 @@ def _by_client(clients: pd.DataFrame) -> Section:
     column = held_out + score
     worst = clients.sort_values(column, ascending=column.endswith("accuracy")).head(MOST_CLIENTS_LISTED)
     personal = [f"personal_{column}"] * ("personal_loss" in clients)
+    if "faulty" in worst:
+        worst = worst.assign(client=worst["client"].mask(worst["faulty"], worst["client"] + " (faulty)"))
     worst = worst[["client", *(held_out + name for name in ("examples", "loss", "accuracy")), *personal]]
     worst = worst.dropna(axis="columns", how="all")
     rows = [

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from widefed.errors import InputError, one_line
 from widefed.runs.folder import FORMAT, replacing, require_format
-from widefed.runs.tables import COUNTS, METRICS_COLUMNS, Row, metrics_frame
+from widefed.runs.tables import COUNTS, Row, metrics_frame
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Checkpoint:
     threads: int
     tensors: dict[str, Tensor]  # Every parameter and buffer, frozen ones too.
     standing: dict[str, Tensor]  # What the server and the clients remember.
+    columns: list[str]
     history: list[Row]
 
     def save(self, path: Path, owner_only: bool) -> None:
@@ -38,11 +39,13 @@ class Checkpoint:
             for name, tensor in self.tensors.items()
         }
         tensors |= self.standing
-        tensors["metrics"] = torch.tensor(metrics_frame(self.history).to_numpy("float64")).contiguous()
+        tensors["metrics"] = torch.tensor(
+            metrics_frame(self.history, self.columns).to_numpy("float64")
+        ).contiguous()
         fields = {
             key: value for key, value in vars(self).items() if key not in ("tensors", "standing", "history")
         }
-        header = json.dumps({"format": FORMAT, "columns": METRICS_COLUMNS, **fields})
+        header = json.dumps({"format": FORMAT, **fields})
         metadata = {"widefed": header, "sha256": _digest(header, tensors)}
         # Straight from the tensors' memory, because the clients' state may not fit there twice.
         with replacing(path, owner_only) as partial:
@@ -67,7 +70,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     require_format(version, path)
     if metadata.get("sha256") != _digest(metadata["widefed"], tensors):
         raise InputError(f"{path} is damaged: its checksum does not match, so the run cannot resume.")
-    columns = header.pop("columns")
+    columns = header["columns"]
     history: list[Row] = [
         {
             column: int(value) if column in COUNTS else value

@@ -11,6 +11,7 @@ import numpy as np
 from widefed.algorithms.faults import LabelFlip
 from widefed.algorithms.participation import FedBuff
 from widefed.data.federation import Examples, Federation, Indices
+from widefed.data.problems import Instance, names_a_problem, read_problem
 from widefed.engine.choice import Engine
 from widefed.engine.learner import Learner, ModelState
 from widefed.randomness import Purpose, secret_seed, seed_globals, stream
@@ -22,6 +23,7 @@ from widefed.runs.rounds.messages import Messages
 from widefed.runs.rounds.sharing import Sharing
 from widefed.runs.rounds.standing import Standing
 from widefed.runs.settings import FROM_PYTHON, Settings, short_name
+from widefed.runs.tables import METRICS_COLUMNS, WATCHED
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,24 @@ class Experiment:
         return fitted.target.deviation if fitted else (1.0,)
 
     @cached_property
+    def instance(self) -> Instance | None:
+        """The generated problem, if the run minimises exactly that."""
+        settings = self.settings
+        if not names_a_problem(settings.data) or settings.weight_decay:
+            return None
+        return Instance(read_problem(settings.data), len(self.federation.names))
+
+    @property
+    def metrics_columns(self) -> tuple[str, ...]:
+        return METRICS_COLUMNS + WATCHED * self.settings.watch
+
+    @cached_property
     def rehearsal(self) -> Rehearsal:
-        return rehearse(self.recipe, self.learner)
+        return rehearse(self.recipe, self.learner, self.settings.rounds)
 
     @cached_property
     def sharing(self) -> Sharing:
-        return Sharing.of(self.learner, list(self.recipe.algorithm.kept_local(self.learner.template)))
+        return Sharing.of(self.learner, self.rehearsal.kept_local)
 
     @cached_property
     def messages(self) -> Messages:

@@ -15,6 +15,7 @@ from widefed import memory
 from widefed.data.federation import Federation, Indices, Source
 from widefed.data.named import NAMED_SETS
 from widefed.data.preprocessing import Preprocessing, TableInputs
+from widefed.data.problems import PROBLEMS, names_a_problem
 from widefed.data.reading import Reading
 from widefed.data.records import Records, listed
 from widefed.errors import InputError, unknown
@@ -29,7 +30,9 @@ TASKS = {"cross-entropy": "classification", "mse": "regression"}
 
 def from_files(settings: Settings, objects: Mapping[str, Any]) -> bool:
     """A DataFrame counts, since it is read as a table is."""
-    return isinstance(objects["data"], pd.DataFrame) if "data" in objects else settings.data not in NAMED_SETS
+    if "data" in objects:
+        return isinstance(objects["data"], pd.DataFrame)
+    return settings.data not in NAMED_SETS and not names_a_problem(settings.data)
 
 
 class FileData:
@@ -78,11 +81,11 @@ class FileData:
             settings.data,
             settings.test,
             settings.model in MODELS,
-            settings.public and (settings.public, *_scalings(settings)),
+            settings.public and (settings.public, settings.privacy == NONE, *_scalings(settings)),
         )
         if (key, reading) not in self._read:
             from widefed.data.paths import read_records  # Its libraries are slow to import.
-            from widefed.data.public import conformed, read_public
+            from widefed.data.public import conformed, read_public, require_no_copies
 
             test = None if settings.test is None else self._source("test", settings.test)
             data, built_in = self._source("data", settings.data), settings.model in MODELS
@@ -97,6 +100,8 @@ class FileData:
                     data, test, replace(reading, task=sample.targets.task), built_in, known
                 )
                 records = conformed(records, sample)
+                if settings.privacy != NONE:
+                    require_no_copies(records, sample, public)
             outline = records.outline()
             outline = replace(outline, notes=_describe(records, outline))
             for note in outline.notes:
@@ -111,7 +116,8 @@ class FileData:
             path = Path(value)
             if setting == "data" and not path.exists() and path.name == value and not path.suffix:
                 raise InputError(
-                    f"{unknown('data set', value, NAMED_SETS)} There is no such file or folder either."
+                    f"{unknown('data set', value, [*NAMED_SETS, *PROBLEMS])} There is no such file or "
+                    "folder either."
                 )
             return path
         if not isinstance(self._objects[setting], pd.DataFrame):

@@ -38,7 +38,7 @@ class Journal:
         """Also drops any rows of metrics.csv that came after the checkpoint."""
         # A new run starts with its checkpoint, so that a folder with anything in it can resume.
         self.checkpoint(standing, history)
-        metrics = metrics_frame(history)
+        metrics = metrics_frame(history, self._experiment.metrics_columns)
         files.write_whole(self.folder / files.CONFIG, as_toml(self._experiment.settings))
         files.write_json(
             self.folder / files.SUMMARY, summarise(self._experiment, engine, metrics, "unfinished")
@@ -57,7 +57,7 @@ class Journal:
 
     def append(self, row: Row) -> None:
         with (self.folder / files.METRICS).open("a", encoding="utf-8", newline="") as file:
-            file.write(metrics_line(row))
+            file.write(metrics_line(row, self._experiment.metrics_columns))
 
     def checkpoint(self, standing: Standing, history: Sequence[Row]) -> None:
         began = time.monotonic()

@@ -7,6 +7,7 @@ from typing import Any
 
 from widefed.data.assignment import names_a_file
 from widefed.data.named import NAMED_SETS
+from widefed.data.problems import names_a_problem
 from widefed.errors import InputError
 from widefed.models.imported import file_of
 from widefed.parts import OWN_PART
@@ -31,7 +32,7 @@ def anchor(key: str, value: Any, home: Path | None = None) -> Any:
         return f"{_absolute(file, home)}:{value.rpartition(':')[2]}"
     is_path = (
         key in ("test", "public")
-        or (key == "data" and value not in NAMED_SETS)
+        or (key == "data" and value not in NAMED_SETS and not names_a_problem(value))
         or (key == "partition" and names_a_file(value))
     )
     return _absolute(Path(value), home) if is_path else value

@@ -17,7 +17,12 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     return F.mse_loss(outputs.reshape(targets.shape), targets)
 
 
-LOSSES: dict[str, Loss] = {"cross-entropy": F.cross_entropy, "mse": squared_error}
+def gap(outputs: Tensor, targets: Tensor) -> Tensor:
+    """For a generated problem, whose model outputs each example's loss and whose targets are all F*."""
+    return (outputs - targets).mean()
+
+
+LOSSES: dict[str, Loss] = {"cross-entropy": F.cross_entropy, "mse": squared_error, "gap": gap}
 
 
 def usual_loss(targets: Tensor) -> str:

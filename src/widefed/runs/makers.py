@@ -1,6 +1,8 @@
 """A run's first model, loss and algorithm: built in, given as objects, or imported from the user's code."""
 
+import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ from widefed.randomness import Purpose, seed_globals
 from widefed.runs import own_algorithms
 from widefed.runs.losses import named_loss, own_loss
 from widefed.runs.settings import FROM_PYTHON, short_name
+
+_JOINED_WRONGLY = re.compile(r":[^/\\]*\+[a-zA-Z][^/\\]*$|^[\w-]+\+.*\.py:")
 
 
 class Makers:
@@ -41,6 +45,15 @@ class Makers:
 
     def algorithm(self, setting: object) -> tuple[FedAvg, str]:
         """The algorithm, and its spelling with every parameter."""
+        if (
+            isinstance(setting, str)
+            and _JOINED_WRONGLY.search(setting)
+            and not Path(setting.partition(":")[0]).is_file()
+        ):
+            raise InputError(
+                f"algorithm {setting!r}: join built-in names first, as in fedprox+fedadam:mu=0.1. "
+                "To join one of your own, have its class extend the other."
+            )
         name, parameters = name_and_parameters("algorithm", setting)
         if name.startswith(FROM_PYTHON):
             given = self._objects.get("algorithm", {})

@@ -1,19 +1,20 @@
 """A user's own algorithm: how settings spell it, and making it from a class or an object."""
 
 import dataclasses
-import difflib
+import inspect
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from types import CodeType
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from widefed.algorithms.catalogue import ALGORITHMS
+from widefed.algorithms.catalogue import ALGORITHMS, require_joinable
 from widefed.algorithms.fedavg import FUNCTIONS, FedAvg
-from widefed.errors import InputError, one_line
+from widefed.errors import InputError, one_line, unknown
 from widefed.parts import invalid_value, require_parameters, spell_part
-from widefed.runs.settings import FROM_PYTHON
+from widefed.runs.settings import FROM_PYTHON, short_name
 
 
 def as_setting(value: Any, objects: dict[str, FedAvg]) -> Any:
@@ -54,7 +55,7 @@ def make(name: str, maker: Any, parameters: Mapping[str, Any]) -> FedAvg:
         raise InputError(
             f"algorithm {name} must extend widefed.algorithms.FedAvg, and it is not one of those."
         )
-    _require_known_functions(name, kind)
+    _require_all_in_use(name, kind)
     # A resolved spelling also lists attributes that are no parameters. They must come out as they were.
     fields = {field.name for field in dataclasses.fields(kind) if field.init}
     given = {key: _converted(name, kind, key, value) for key, value in parameters.items() if key in fields}
@@ -100,18 +101,48 @@ def _converted(name: str, kind: type, key: str, value: Any) -> Any:
         raise InputError(f"algorithm {name}: {key} cannot be set from text ({one_line(error)}).") from error
 
 
-def _require_known_functions(name: str, kind: type) -> None:
-    """A misspelt function would never be called, and the run would silently be FedAvg's."""
-    own = {
-        key
+def _require_all_in_use(name: str, kind: type[FedAvg]) -> None:
+    """Whatever a class says in vain would leave a run that silently is another algorithm's."""
+    own = [
+        each
         for each in kind.__mro__
-        if not each.__module__.startswith("widefed.")
-        for key, value in vars(each).items()
-        if callable(value)
+        if issubclass(each, FedAvg) and not each.__module__.startswith("widefed.")
+    ]
+    inherited = [each for each in kind.__mro__ if each in ALGORITHMS.values()]
+    functions = {
+        key: value for each in reversed(own) for key, value in vars(each).items() if inspect.isfunction(value)
     }
-    for key in sorted(own - set(FUNCTIONS)):
-        if key[0] != "_" and (nearest := difflib.get_close_matches(key, set(FUNCTIONS) - own, 1, 0.85)):
+    mentioned = {
+        word for function in functions.values() for word in _names_in(inspect.unwrap(function).__code__)
+    }
+    for key in functions:
+        if key[0] != "_" and key not in mentioned and not any(hasattr(each, key) for each in inherited):
+            hint = str(unknown("function", key, FUNCTIONS)).partition(". ")[2]
             raise InputError(
-                f"{name}.{key} is never called. Did you mean {nearest[0]}? Start a helper's name with an "
-                "underscore."
+                f"{name}.{key} is never called. {hint} (Start a helper's name with an underscore.)"
+            )
+    for field in dataclasses.fields(kind):
+        setter = next((each for each in kind.__mro__ if field.name in vars(each)), None)
+        if setter in own and vars(setter)[field.name] is not field.default:
+            raise InputError(
+                f"{name} sets {field.name} in vain. Give it a type, as in {field.name}: float = …, and mark "
+                "the class with @dataclass(frozen=True)."
+            )
+    require_joinable(inherited, settled=functions)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def require_given_again(spellings: Iterable[object], objects: Mapping[str, Any]) -> None:
+    """On resuming, an object must have the parameters that it had."""
+    given = objects.get("algorithm", {})
+    for spelling in map(str, spellings):
+        alike = [each for each in given if each.partition(":")[0] == spelling.partition(":")[0]]
+        if alike and spelling not in given:
+            raise InputError(
+                f"This run's algorithm was {short_name(spelling)}, and resume was given "
+                f"{short_name(alike[0])}."
             )

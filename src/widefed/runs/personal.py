@@ -46,19 +46,24 @@ class PersonalModels:
         experiment, train = self.experiment, self.experiment.federation.train
         if not experiment.recipe.finetune:
             return self
-        clients = np.flatnonzero(train.sizes)
-        assignment = Assignment(
-            lambda members: Setup(self._stack(members)),
-            train,
-            clients,
-            experiment.recipe.finetune * experiment.recipe.work.steps_per_epoch(train.sizes_of(clients)),
-            experiment.settings.seed,
-            FINE_TUNING_ROUND,
-            experiment.recipe.lr,
-            experiment.settings.weight_decay,
-        )
+        holding, flipped = np.flatnonzero(train.sizes), experiment.flipped_labels
+        flipping = np.isin(holding, experiment.always_faulty) & (flipped is not None)
+        assignments = [
+            Assignment(
+                lambda members: Setup(self._stack(members)),
+                data,
+                clients,
+                experiment.recipe.finetune * experiment.recipe.work.steps_per_epoch(train.sizes_of(clients)),
+                experiment.settings.seed,
+                FINE_TUNING_ROUND,
+                experiment.recipe.lr,
+                experiment.settings.weight_decay,
+            )
+            for data, clients in ((train, holding[~flipping]), (flipped, holding[flipping]))
+            if data and len(clients)
+        ]
         tuned = ClientStates(self.states.clients, self.states.spill)
-        for trained in engine.executor.train([assignment]):
+        for trained in engine.executor.train(assignments):
             tuned.write(trained.clients, personal_rows(trained.weights, trained.buffers))
         return replace(self, states=tuned)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from widefed.data.preprocessing import Target
+from widefed.data.problems import names_a_problem
 from widefed.data.reading import Reading
 from widefed.data.unlabelled import read_unlabelled
 from widefed.engine.binary import ends_in_sigmoid
@@ -28,6 +29,8 @@ ROWS_AT_ONCE = 512
 def predictions(result: Result, data: Any, reading: Reading, observer: Observer) -> pd.DataFrame:
     """A row for each example: its identifiers, the prediction, and each class's probability."""
     assert result.model is not None
+    if names_a_problem(result.settings["data"]):
+        raise InputError("A generated problem has nothing to predict. Its weights are in the model, as w.")
     if result.preprocessing is None:
         raise InputError(f"{result.folder} has no {files.PREPROCESSING}. {REMEDY}")
     dtype = getattr(torch, result.settings["dtype"])

@@ -25,6 +25,7 @@ from widefed.runs.experiment import Experiment
 from widefed.runs.losses import usual_loss
 from widefed.runs.observer import Observer
 from widefed.runs.preflight import keeping_away_from, materialise, preflight
+from widefed.runs.problem_defaults import with_problem_defaults
 from widefed.runs.recipe import read_recipe
 from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, cohort_size
 from widefed.runs.soundness import require_sound_experiment, require_sound_recipe
@@ -34,7 +35,7 @@ from widefed.runs.table_defaults import with_table_defaults
 DEFAULT_COHORT = 10
 # Runs that agree on these take steps of the same shape, so they can share a stack.
 SHAPE_SETTINGS = (
-    *("data", "model", "loss", "optimizer", "batch_size", "local_epochs", "local_steps"),
+    *("data", "model", "loss", "optimizer", "batch_size", "local_epochs", "local_steps", "sampling"),
     *("device", "dtype", "executor", "chunk_size"),
 )
 
@@ -68,6 +69,7 @@ def prepare(settings: Settings, objects: Mapping[str, Any], sources: Sources) ->
     _require_objects(settings, objects)
     device, makers = find_device(settings), sources.makers
     # Wrong names are refused before any download.
+    settings = with_problem_defaults(settings, read_recipe(settings, makers))
     recipe = read_recipe(settings, makers)
     require_sound_recipe(recipe, recipe.resolve(settings))
     read_partition(settings)

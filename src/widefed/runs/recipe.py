@@ -89,6 +89,7 @@ class Recipe:
             local_epochs=self.work.epochs,
             local_steps=self.work.steps,
             batch_size=self.work.batch_size or "full",
+            sampling=settings.sampling or "shuffle",
             lr=self.lr,
             lr_schedule=str(self.schedule),
             compress=str(self.compressor),
@@ -136,6 +137,7 @@ def _read_work(settings: Settings, algorithm: FedAvg, optimizer: Optimizer) -> L
         batch_size=batch_size if isinstance(batch_size, int) else None,
         epochs=None if steps else epochs or 1,
         steps=steps,
+        replacement=settings.sampling == "replacement",
     )
 
 

@@ -1,7 +1,7 @@
 """Running an algorithm's functions on made-up clients, to learn what it sends and to catch mistakes early."""
 
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,14 +26,15 @@ class Rehearsal:
 
     message: Mapping[str, torch.Size]
     broadcast: Mapping[str, tuple[torch.Size, torch.dtype]]
+    kept_local: list[str]
     state_bytes: int
     checksum: float  # It changes if the functions do.
 
 
-def rehearse(recipe: Recipe, learner: Learner) -> Rehearsal:
-    """A user's algorithm plays two rounds, in which it must keep to the shapes and treat clients apart."""
+def rehearse(recipe: Recipe, learner: Learner, rounds: int) -> Rehearsal:
+    """A user's algorithm plays a few of the `rounds`, in which it must be pure and treat clients apart."""
     with private_globals(learner.device), torch.no_grad():
-        return _Stage(recipe, learner).play()
+        return _Stage(recipe, learner).play(rounds)
 
 
 class _Stage:
@@ -41,13 +42,13 @@ class _Stage:
         self._recipe, self._learner, self._length = recipe, learner, sum(learner.layers)
         self._generator = torch.Generator().manual_seed(0)
 
-    def play(self) -> Rehearsal:
+    def play(self, rounds: int) -> Rehearsal:
         thorough, layers = self._recipe.is_users, self._learner.layers
         weights = self._random(self._length)
         kept: Named = self._named("server_state", self._call("server_state", weights))
         first = self._named("client_state", self._call("client_state", weights))
         state, checksum = {key: value.expand(CLIENTS, *value.shape) for key, value in first.items()}, 0.0
-        for number in (1, 2) if thorough else (1,):
+        for number in sorted({1, 2, max(1, rounds // 2), rounds}) if thorough else (1,):
             received = self._named("broadcast", self._call("broadcast", kept))
             steps = weights.new_tensor([[2], [3], [5]])
             start = weights + self._random(CLIENTS, self._length)
@@ -55,18 +56,24 @@ class _Stage:
             results = self._clients_side(client if thorough else _rows(client, slice(0, 1)))
             message = results["client_update"]
             if thorough:
+                server = Server(weights, kept, self._recipe.algorithm.default_server_lr, number, layers, 0.5)
+                weights, kept = stepped = self._servers_side(server, message)
                 self._clients_side(_rows(client, slice(0, 1)))
                 self._require_apart(client, results)
-                server = Server(weights, kept, self._recipe.algorithm.default_server_lr, number, layers, 0.5)
-                weights, kept = self._servers_side(server, message)
+                if not _same(_tensors(stepped), _tensors(self._servers_side(server, message))):
+                    raise self._impure("server_update", "depends on more than its arguments")
                 state = dict(results["remember"])
-                checksum += sum(
-                    float(each.double().nan_to_num(0, 0, 0).abs().sum())
-                    for each in _tensors([results, weights, kept])
-                )
+                # Only the rounds that every length of run has, since a run may be extended.
+                for each in _tensors([results, stepped]) if number <= 2 else ():
+                    checksum += float(each.double().nan_to_num(0, 0, 0).abs().sum())
+        local = self._call("kept_local", self._learner.template)
+        self._require(
+            "kept_local", isinstance(local, Iterable) and not isinstance(local, str), "a list of names"
+        )
         return Rehearsal(
             {key: value.shape[1:] for key, value in message.items()},
             {key: (value.shape, value.dtype) for key, value in received.items()},
+            list(local),
             sum(value.nbytes for value in first.values()),
             checksum,
         )
@@ -158,16 +165,15 @@ class _Stage:
         except Exception as error:
             raise InputError(f"{name} failed{_place(error)} ({one_line(error)}).") from error
         now = [*_tensors(arguments), *_tensors(_attributes(algorithm))]
-        same = len(now) == len(copies) and all(
-            a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True)
-            for a, b in zip(now, copies, strict=True)
-        )
-        if not same or repr(attributes) != repr(_attributes(algorithm)):
-            raise InputError(
-                f"{name} changes its arguments or the algorithm itself. Return new tensors, and keep what "
-                "must be remembered in server_state or client_state, which checkpoints hold."
-            )
+        if not _same(now, copies) or repr(attributes) != repr(_attributes(algorithm)):
+            raise self._impure(function, "changes its arguments or the algorithm itself")
         return result
+
+    def _impure(self, function: str, fault: str) -> InputError:
+        return InputError(
+            f"{self._recipe.algorithm_name}.{function} {fault}. Return new tensors, and keep what must be "
+            "remembered in server_state or client_state, which checkpoints hold."
+        )
 
     def _named(self, function: str, result: Any) -> dict[str, Tensor]:
         sound = isinstance(result, Mapping) and all(
@@ -211,10 +217,19 @@ def _is(value: Any, *shapes: Sequence[int]) -> bool:
     return isinstance(value, Tensor) and value.shape in shapes
 
 
+def _same(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return [each.shape for each in first] == [each.shape for each in second] and all(
+        torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(first, second, strict=True)
+    )
+
+
 def _attributes(algorithm: object) -> dict[str, Any]:
+    """Its own and its classes'."""
     return {
         key: value.copy() if isinstance(value, list | dict | set) else value
-        for key, value in vars(algorithm).items()
+        for holder in (*reversed(type(algorithm).__mro__), algorithm)
+        for key, value in vars(holder).items()
+        if not key.startswith("__")
     }
 
 

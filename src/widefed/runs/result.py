@@ -12,7 +12,7 @@ from widefed.data.preprocessing import Preprocessing
 from widefed.errors import InputError
 from widefed.runs import folder as files
 from widefed.runs.config import as_table, read_config
-from widefed.runs.tables import METRICS_COLUMNS, REMEDY, read_csv
+from widefed.runs.tables import METRICS_COLUMNS, REMEDY, WATCHED, read_csv
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -75,7 +75,9 @@ def read_result(folder: Path) -> Result:
     settings = as_table(read_config(folder / files.CONFIG))
     if not settings.keys() >= set(RESOLVED_SETTINGS):
         raise InputError(f"{folder / files.CONFIG} is damaged: settings are missing. Delete it. {REMEDY}")
-    metrics = read_csv(folder / files.METRICS, METRICS_COLUMNS, growing=not ended)
+    metrics = read_csv(
+        folder / files.METRICS, METRICS_COLUMNS + WATCHED * settings["watch"], growing=not ended
+    )
     if metrics["round"].tolist() != list(range(1, 1 + (summary["rounds"] if ended else len(metrics)))):
         raise InputError(f"{folder / files.METRICS} is damaged: rounds are missing or out of order. {REMEDY}")
     clients = labels = None

@@ -33,6 +33,7 @@ def take_checkpoint(
         threads=torch.get_num_threads(),
         tensors=named_tensors(experiment.learner.module),
         standing=standing.tensors(),
+        columns=list(experiment.metrics_columns),
         history=list(history),
     )
 

@@ -24,7 +24,7 @@ OBJECT_SETTINGS = ("model", "data", "test", "public", "loss")
 # A number for each client. Their order keys the draws, so it never changes.
 SPREAD_SETTINGS = ("speed", "bandwidth", "work_factor")
 PART_SETTINGS = (
-    *("partition", "algorithm", "optimizer", "lr_schedule"),
+    *("data", "partition", "algorithm", "optimizer", "lr_schedule"),
     *("aggregate", "compress", "privacy", "faults", *SPREAD_SETTINGS),
 )
 NONE = "none"
@@ -116,8 +116,9 @@ class Settings(BaseModel):
     data: str = _setting(
         "Data",
         "digits",
-        "digits, mnist, fashion-mnist, or a path: a table (CSV, TSV, Parquet, xlsx), a folder with one for "
-        "each client, .npz, IDX files, a folder of images, or LEAF's JSON.",
+        "digits, mnist, fashion-mnist; a generated quadratic:L=1,sigma=1,zeta=1 or logistic; or a path: a "
+        "table (CSV, TSV, Parquet, xlsx), a folder with one for each client, .npz, IDX files, a folder of "
+        "images, or LEAF's JSON.",
     )
     test: str | None = _setting("Data", None, "A test set, in the format of data.")
     test_share: BelowOne | None = _setting(
@@ -207,6 +208,12 @@ class Settings(BaseModel):
     )
     eval_every: Count = _setting("Server", 1, "Rounds between evaluations. The last is always evaluated.")
 
+    watch: bool = _setting(
+        "Server",
+        False,
+        "Record client drift, the shadow sequence's loss and the gradient's norm, beside their bounds.",
+    )
+
     local_epochs: Count | None = _setting(
         "Clients", None, "Passes over its data in a round (default 1, except for a table)."
     )
@@ -215,6 +222,11 @@ class Settings(BaseModel):
     )
     batch_size: Annotated[int | str, PlainValidator(_batch_size)] | None = _setting(
         "Clients", None, "A count, or full (default 10; 32 for a table; full for fedsgd)."
+    )
+    sampling: Literal["shuffle", "replacement"] | None = _setting(
+        "Clients",
+        None,
+        "shuffle (default) takes a client's rows in turn; replacement draws each independently.",
     )
     optimizer: Any = _setting("Clients", "sgd", "sgd, sgd:momentum=0.9 or adam.")
     lr: NonNegative | None = _setting(

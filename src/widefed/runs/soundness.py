@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from widefed.algorithms.compression import TopK
 from widefed.algorithms.faults import LabelFlip
 from widefed.algorithms.optimizers import SGD
 from widefed.algorithms.participation import FedBuff
+from widefed.algorithms.robust import Median, TrimmedMean
 from widefed.algorithms.views import UPDATE
 from widefed.data.records import listed
 from widefed.errors import InputError
@@ -53,11 +55,19 @@ def _of_parts(recipe: Recipe, settings: Settings) -> Iterator[str]:
             f"{rule} counts each client once, since a faulty one could claim any size. Set weighting to "
             "uniform."
         )
+    sparse = isinstance(recipe.compressor, TopK) and recipe.compressor.fraction < 1
+    if sparse and isinstance(recipe.aggregator, Median | TrimmedMean):
+        yield (
+            f"Under topk most clients send 0 for any one entry, so {rule} would discard what the rest send. "
+            "Use geometric-median, krum or quantize."
+        )
     if bids and (robust or isinstance(algorithm, FedBuff)):
         yield (
             f"{name} takes one update a round, so there is nothing for {rule if robust else 'a buffer'} to "
             "combine."
         )
+    if settings.watch and (isinstance(algorithm, FedBuff) or algorithm.has_own("kept_local")):
+        yield f"watch follows clients that start from one model, and under {name} they do not."
     if settings.deadline and settings.speed is None and settings.bandwidth is None:
         yield "deadline is in simulated seconds, so it needs speed or bandwidth."
     if settings.stragglers and not settings.deadline:

@@ -12,6 +12,7 @@ from widefed.data.arrays import is_one_set, read_clients, read_one_set, require_
 from widefed.data.federation import Examples, Federation, Source
 from widefed.data.named import NAMED_SETS
 from widefed.data.preprocessing import ArrayInputs, Preprocessing, Target
+from widefed.data.problems import Instance, names_a_problem, read_problem
 from widefed.errors import InputError
 from widefed.models.builtin import MODELS
 from widefed.randomness import Purpose, seed_globals
@@ -50,6 +51,8 @@ class Sources:
         if settings.test not in (None, FROM_PYTHON) or isinstance(self._objects.get("test"), pd.DataFrame):
             raise InputError("test can be a file or a DataFrame only if data is one too.")
         source = self._source(settings, device, dtype)
+        if names_a_problem(settings.data):
+            return federate(source, settings, wants_test=False)
         if settings.privacy != NONE and "data" in self._objects and "model" not in self._objects:
             _require_public_classes(source)
         wants_test = self._wants_own_test or (for_personal and "data" not in self._objects)
@@ -58,7 +61,14 @@ class Sources:
     def _source(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Source:
         # Built-in models take whole-number inputs as reals.
         real_inputs, loss = settings.model in MODELS, settings.loss or "cross-entropy"
-        key = settings.data, loss, device, dtype, real_inputs
+        key = (
+            settings.data,
+            names_a_problem(settings.data) and settings.clients,
+            loss,
+            device,
+            dtype,
+            real_inputs,
+        )
         if key not in self._read:
             # A Dataset's random transforms are drawn once, and alike whatever the run's seed.
             seed_globals(device, 0, Purpose.SETUP)
@@ -75,6 +85,9 @@ class Sources:
         return self._read[key]
 
     def _load(self, settings: Settings, loss: str, dtype: torch.dtype) -> Source:
+        if names_a_problem(settings.data):
+            assert settings.clients is not None
+            return Instance(read_problem(settings.data), settings.clients).source()
         data = self._objects.get("data")
         if data is None:
             named = NAMED_SETS[settings.data]

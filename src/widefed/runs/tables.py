@@ -22,21 +22,22 @@ METRICS_COLUMNS = (
     *("validation_loss", "validation_accuracy", "lr", "accepted", "rejected"),
     *("dropped", "late", "simulated_seconds", "staleness", "epsilon", *PERSONAL_SCORES),
 )
+WATCHED = ("drift", "largest_drift", "shadow_loss", "gradient_norm", "distance")
 TEXT_COLUMNS = ("client", "label", "personal_model")
 REMEDY = "Resuming the run writes it again."
 # A spreadsheet would run a cell that starts with one of these, unless it is a plain number.
 _RUNS_AS_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z) *[=+\-@\t\r\n']")
 
 
-def metrics_frame(rows: Sequence[Row]) -> pd.DataFrame:
-    values = np.array([[row.get(column, math.nan) for column in METRICS_COLUMNS] for row in rows])
-    frame = pd.DataFrame(values.reshape(len(rows), len(METRICS_COLUMNS)), columns=METRICS_COLUMNS)
+def metrics_frame(rows: Sequence[Row], columns: Sequence[str]) -> pd.DataFrame:
+    values = np.array([[row.get(column, math.nan) for column in columns] for row in rows])
+    frame = pd.DataFrame(values.reshape(len(rows), len(columns)), columns=list(columns))
     return frame.astype(dict.fromkeys(COUNTS, "int64"))
 
 
-def metrics_line(row: Row) -> str:
+def metrics_line(row: Row, columns: Sequence[str]) -> str:
     """One line of metrics.csv, as `to_csv` would write it."""
-    values = (row.get(column, math.nan) for column in METRICS_COLUMNS)
+    values = (row.get(column, math.nan) for column in columns)
     return ",".join("" if math.isnan(value) else str(value) for value in values) + "\n"
 
 

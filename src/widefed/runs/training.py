@@ -6,6 +6,7 @@ from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
 from widefed.runs.checkpoint import Checkpoint
 from widefed.runs.config import as_table
+from widefed.runs.constants.watching import Shadow, Watcher
 from widefed.runs.experiment import Experiment
 from widefed.runs.journal import Journal
 from widefed.runs.observer import Observer
@@ -40,6 +41,8 @@ class Training:
         # One assignment moves both, so an interrupt never parts a model from its round.
         self._reached = (len(self._history), standing)
         self.personal: PersonalModels | None = None  # Set when the run finishes, if it personalises.
+        self._watcher = Watcher(experiment) if experiment.settings.watch else None
+        self._shadow: Shadow | None = None
         self._labels = labels_table(experiment.federation)
         self._noted: set[str] = set()
 
@@ -60,7 +63,13 @@ class Training:
             self._journal.begin(self._engine, self._reached[1], self._history, self._labels)
 
     def open_round(self) -> OpenRound:
-        return OpenRound(self._experiment, self._reached[1], self.rounds_done + 1)
+        self._shadow = self._watcher.shadow(self.model.weights) if self._watcher else None
+        return OpenRound(
+            self._experiment,
+            self._reached[1],
+            self.rounds_done + 1,
+            self._shadow.watch if self._shadow else None,
+        )
 
     def measure(self, played: Round, seconds: float) -> Row:
         """The row of metrics for the next round."""
@@ -72,6 +81,8 @@ class Training:
             "epsilon": experiment.epsilon_after(number),
             **played.metrics,
         }
+        if self._watcher and self._shadow:
+            row |= self._watcher.record(self._shadow, played.standing.model.weights)
         return row | self._scores(played.standing) if number % experiment.settings.eval_every == 0 else row
 
     def _scores(self, standing: Standing) -> dict[str, float]:
@@ -128,13 +139,15 @@ class Training:
             scores |= personal_scores(self.personal, engine) if experiment.recipe.finetune else {}
         # What only the last round gets stays out of the checkpoint, so an extended run equals a straight one.
         rows[-1:] = [{**row, **scores} for row in rows[-1:]]
-        metrics = metrics_frame(rows)
+        metrics = metrics_frame(rows, experiment.metrics_columns)
+        verdict = self._watcher and self._watcher.verdict(done, model.weights)
         summary = summarise(
             experiment,
             engine,
             metrics,
             "diverged" if self.failure else "finished",
             **scores,
+            **{"theory": verdict.as_json()} if verdict else {},
             failure=self.failure,
             checkpoint_seconds=self._journal.checkpoint_seconds if self._journal else 0.0,
         )

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from widefed.data.problems import names_a_problem
 from widefed.errors import InputError, unknown
 from widefed.parts import Part, name_and_parameters, spell_part
 from widefed.runs.config import overlay
@@ -73,10 +74,14 @@ class Grid:
         values = overlay(self.base, {key: value for key, value in point.items() if "." not in key})
         for key, value in point.items():
             setting, _, parameter = key.partition(".")
+            if parameter and setting == "data" and not names_a_problem(values.get("data")):
+                raise InputError(
+                    f"Only generated data have parameters, so {key} needs data such as quadratic."
+                )
             if parameter:
                 part = values.get(setting) or Settings.model_fields[setting].default or DEFAULT_PARTITION
                 name, parameters = name_and_parameters(setting, part)
-                values[setting] = {"name": name, **parameters, parameter: value}
+                values[setting] = spell_part(name, {**parameters, parameter: value})
         return read_settings(values)
 
 

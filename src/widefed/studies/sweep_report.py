@@ -73,7 +73,7 @@ def _sections(sweep: SweepResult) -> Iterator[Section]:
 
 def _curves(sweep: SweepResult) -> Iterator[Section]:
     groups = {
-        sweep_words.label(sweep, row): [
+        sweep_words.legend(sweep, row): [
             result.metrics
             for position in members
             if (result := sweep.results[position]) and sweep.runs["status"][position] == "finished"

@@ -19,7 +19,7 @@ PROBLEM_SETTINGS = (
     *("data", "partition", "partition_seed", "clients", "validation", "loss"),
     *("test_share", "target", "client_column", "task", "missing"),
     # These are what a method has to live with, and it would always be best without them.
-    *("faults", "client_dropout", "speed", "bandwidth", "work_factor"),
+    *("privacy", "faults", "client_dropout", "speed", "bandwidth", "work_factor"),
 )
 DEPENDENT_DEFAULTS = ("lr", "batch_size", "server_lr", "weighting")
 TARGET_SHARE = 0.97

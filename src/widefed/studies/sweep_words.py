@@ -9,11 +9,23 @@ from rich.filesize import decimal
 from widefed.report import words
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.paper import Table
+from widefed.runs.settings import NONE
 from widefed.studies.sweep_result import SweepResult
+
+SELF_NAMED = ("algorithm", "aggregate", "compress", "faults", "privacy", "optimizer")
 
 
 def label(sweep: SweepResult, row: Mapping[Any, Any]) -> str:
     return ", ".join(f"{key}={_value(sweep, key, row[key])}" for key in sweep.compared) or "all seeds"
+
+
+def legend(sweep: SweepResult, row: Mapping[Any, Any]) -> str:
+    """Without what only follows from the varied settings, or the keys of values that speak for themselves."""
+    named = [(key, _value(sweep, key, row[key])) for key in sweep.compared if key in sweep.vary]
+    return (
+        ", ".join(value if key in SELF_NAMED and value != NONE else f"{key}={value}" for key, value in named)
+        or "all seeds"
+    )
 
 
 def _value(sweep: SweepResult, key: str, value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -34,9 +34,9 @@ def read_tables(
     test: Tables,
     reading: Reading,
     known: TableInputs | None = None,
-    ignored: str | None = None,
+    ignored: Sequence[str] = (),
 ) -> Records:
-    """With `known`, the inputs are those columns, with nothing inferred. A column `ignored` may be absent."""
+    """With `known`, the inputs are those columns, with nothing inferred. Columns `ignored` may be absent."""
     wanted = [name for name in (reading.target, reading.client_column) if name]
     sources = [*train.items(), *test.items()]
     opened = [open_table(source, wanted, reading) for _, source in sources]
@@ -76,7 +76,7 @@ def read_tables(
     names = [
         name
         for name in table.columns
-        if name not in (target, client, *map(table.find, dropped), ignored and table.find(ignored))
+        if name not in (target, client, *map(table.find, dropped), *map(table.find, ignored))
     ]
     groups = table.origin_of if owners is None else table.origin_of * (len(table) + 2) + owners
     features, remarks = (
@@ -84,6 +84,8 @@ def read_tables(
         if known
         else _read_features(table, reader, names, groups, reading)
     )
+    if known and (unused := set(names) - {table.find(each.name) for each in known.columns}):
+        remarks.append(f"Left out because public has no values for them: {listed(sorted(unused), 40)}.")
     return Records(features, targets, tested, clients, owners, [*remarks, *notes], left_out)
 
 

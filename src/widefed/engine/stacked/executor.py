@@ -1,7 +1,7 @@
 """Training the cohorts of one run or many as one stack, a chunk of clients at a time."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -77,9 +77,37 @@ class StackedExecutor:
             self._work.batches(self._held_by(each.data, client), count, each.seed, each.round_number, client)
             for each, client, count in zip(assignments, clients.tolist(), steps.tolist(), strict=True)
         ]
+        if not any(each.watch for each in assignments):
+            self._take(plans)
+            return
+        legs = [
+            _in_legs(plan, each.watch.stops(count) if each.watch else [count])
+            for plan, each, count in zip(plans, assignments, steps.tolist(), strict=True)
+        ]
+        watches = [each.watch for each in assignments]
+        for point, leg in enumerate(itertools.zip_longest(*legs, fillvalue=[])):
+            self._take(leg)
+            weights = self._stack.results(len(clients))[0]
+            for watch in {id(each): each for each in watches if each and point < each.points}.values():
+                own = np.flatnonzero([each is watch for each in watches])
+                watch.see(point, clients[own], weights[self._slots(own)])
+
+    def _take(self, plans: Sequence[Iterable[Indices]]) -> None:
         for blocks in itertools.zip_longest(*plans, fillvalue=NO_STEPS):
             for first_slot, rows in abreast(blocks):
                 self._stack.take_steps(first_slot, rows)
+
+
+def _in_legs(blocks: Iterator[Indices], stops: Sequence[int]) -> Iterator[list[Indices]]:
+    """A client's blocks, cut after each of these numbers of steps."""
+    block, taken = NO_STEPS, 0
+    for stop in stops:
+        leg = []
+        while taken < stop:
+            block = block if len(block) else next(blocks)
+            leg.append(block[: stop - taken])
+            block, taken = block[len(leg[-1]) :], taken + len(leg[-1])
+        yield leg
 
 
 def abreast(blocks: Sequence[Indices]) -> Iterator[tuple[int, Indices]]:

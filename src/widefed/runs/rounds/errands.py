@@ -12,7 +12,7 @@ from widefed.algorithms.views import Client
 from widefed.data.federation import Examples, Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.learner import ModelState
-from widefed.engine.work import Assignment, GradientAt, Setup, Stepping, Trained
+from widefed.engine.work import Assignment, GradientAt, Setup, Stepping, Trained, Watch
 from widefed.randomness import Purpose, seed_globals
 from widefed.runs.experiment import Experiment
 from widefed.runs.rounds.client_states import ClientStates
@@ -33,6 +33,7 @@ class Errand:
     seed: int
     data: Examples
     cohort: Indices
+    watch: Watch | None
     personal: bool = False  # Whether this trains the clients' own models, which they do not send.
     _at_work: Client | None = field(default=None, init=False)
 
@@ -49,6 +50,7 @@ class Errand:
             experiment.recipe.lr_at(self.round_number),
             experiment.settings.weight_decay,
             Stepping.CORRECTED if self.personal else experiment.recipe.stepping,
+            self.watch,
         )
 
     def finished(self, trained: Trained) -> Client:

@@ -35,7 +35,9 @@ class Inbox:
         shares = torch.from_numpy(importance / self._scale).to(self._model.weights)
         for key, stack in replies.message.items():
             if key not in self._accumulators:
-                self._accumulators[key] = self._experiment.recipe.aggregator.accumulator(stack[0])
+                self._accumulators[key] = self._experiment.recipe.aggregator.accumulator(
+                    stack[0], self._experiment.updates_per_round
+                )
             discounted = discount * stack if key == UPDATE and discount != 1 else stack
             self._accumulators[key].add(discounted, shares, clients)
         for name, merge in self._merges.items():

@@ -14,7 +14,7 @@ from widefed.data.federation import Indices
 from widefed.engine.choice import Engine
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.learner import ModelState
-from widefed.engine.work import Trained
+from widefed.engine.work import Trained, Watch
 from widefed.errors import Diverged
 from widefed.randomness import Purpose, secret_seed, seed_globals
 from widefed.runs.experiment import Experiment
@@ -52,8 +52,11 @@ def play(rounds: Sequence["OpenRound"], engine: Engine) -> list[Round | Diverged
 class OpenRound:
     """`standing` is left as it is, so a round cut short changes nothing."""
 
-    def __init__(self, experiment: Experiment, standing: Standing, round_number: int) -> None:
+    def __init__(
+        self, experiment: Experiment, standing: Standing, round_number: int, watch: Watch | None = None
+    ) -> None:
         standing.clients.settle()
+        self._watch = watch
         self._experiment, self._standing, self._number = experiment, standing, round_number
         self._algorithm = algorithm = experiment.recipe.algorithm
         self._seed = experiment.seed_of_round(standing.secret, round_number)
@@ -68,6 +71,15 @@ class OpenRound:
         self._loss_sum, self._seen = 0.0, 0
         self._rejected: list[int] = []
 
+    @property
+    def examples_due(self) -> int:
+        """How many examples' gradients the round takes."""
+        experiment, members = self._experiment, self._roster.members
+        seen = experiment.recipe.work.examples_seen(
+            experiment.federation.train.sizes_of(members), experiment.fleet.steps[members]
+        )
+        return int(seen.sum()) * (1 + self._algorithm.has_own("personal_correction"))
+
     def errands(self, evaluator: Evaluator) -> list[Errand]:
         experiment, members, errands = self._experiment, self._roster.members, []
         train, flipped = experiment.federation.train, experiment.flipped_labels
@@ -76,9 +88,9 @@ class OpenRound:
             cohort = members[(self._roster.sent_in == number) & (flips == flipping)]
             data = flipped if flipped and flipping else train
             origin = self._standing.clients, self._dispatches[number], number, self._seed
-            errands.append(Errand(experiment, evaluator, *origin, data, cohort))
+            errands.append(Errand(experiment, evaluator, *origin, data, cohort, self._watch))
         if self._algorithm.has_own("personal_correction"):
-            errands += [replace(errand, personal=True) for errand in errands]
+            errands += [replace(errand, personal=True, watch=None) for errand in errands]
         return errands
 
     def add(self, errand: Errand, trained: Trained) -> None:

@@ -22,7 +22,7 @@ NOT_FEDERATED = {
     name: Settings.model_fields[name].default
     for name in (
         *("algorithm", "aggregate", "compress", "privacy", "faults", "finetune", "client_dropout"),
-        *("speed", "bandwidth", "work_factor", "deadline", "stragglers"),
+        *("speed", "bandwidth", "work_factor", "deadline", "stragglers", "watch"),
     )
 }
 
@@ -55,8 +55,11 @@ def alone(experiment: Experiment, client: int) -> Experiment:
 
 def _one_holder(experiment: Experiment, rows: Examples, name: str, **changes: object) -> Experiment:
     settings = experiment.settings
-    # With one gradient a round, the server's rate is only a factor of the clients'.
-    server_lr = settings.server_lr if experiment.recipe.algorithm.single_gradient else 1.0
+    # With one gradient a round and FedAvg's step, the server's rate is only a factor of the clients'.
+    algorithm = experiment.recipe.algorithm
+    server_lr = (
+        settings.server_lr if algorithm.single_gradient and not algorithm.has_own("server_update") else 1.0
+    )
     settings = settings.changed(**NOT_FEDERATED, server_lr=server_lr, **changes)
     federation = replace(experiment.federation, names=[name], train=rows, validation=None, own_test=None)
     return replace(

@@ -1,0 +1,55 @@
+"""The advisor's method was settled on `SETTLING`, and is reported on `REPORTED`.
+
+All else is widefed's default.
+"""
+
+import os
+from pathlib import Path
+
+HEART = {"data": str(Path(os.environ.get("WIDEFED_DATA", "")) / "heart" / "heart.csv"), "target": "disease"}
+SPLITS = {"iid": "iid", "shards": "shards", "dirichlet": "dirichlet:alpha=0.3"}
+
+
+def task(name):
+    data, model, split = name.split()
+    if data == "heart":
+        return (
+            HEART
+            | {"model": model}
+            | ({"client_column": "hospital"} if split == "hospitals" else {"drop": "hospital", "clients": 4})
+        )
+    return {
+        "data": data,
+        "model": model,
+        "partition": SPLITS[split],
+        "clients": 10 if data == "digits" else 100,
+    }
+
+
+SETTLING = [
+    *(
+        "digits mlp1 iid",
+        "digits linear shards",
+        "digits cnn1 dirichlet",
+        "digits mlp1 shards",
+        "heart mlp2 hospitals",
+        "heart linear iid",
+    ),
+    *(
+        "fashion-mnist linear iid",
+        "fashion-mnist mlp1 dirichlet",
+        "mnist mlp2 shards",
+        "mnist cnn1 dirichlet",
+    ),
+]
+REPORTED = [
+    *("mnist linear iid", "mnist mlp2 iid", "mnist mlp1 shards", "mnist cnn1 iid"),
+    *(
+        "fashion-mnist linear shards",
+        "fashion-mnist mlp1 iid",
+        "fashion-mnist mlp2 shards",
+        "fashion-mnist cnn1 dirichlet",
+    ),
+    *("digits linear iid", "digits mlp2 dirichlet", "digits cnn1 iid"),
+    *("heart linear hospitals", "heart mlp1 iid"),
+]

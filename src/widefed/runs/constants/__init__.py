@@ -1,0 +1,1 @@
+"""The constants in the convergence theorems, for one experiment: measured, known, and put into the bounds."""

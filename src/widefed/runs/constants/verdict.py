@@ -1,0 +1,140 @@
+"""An experiment's constants, and what the theorems say with them."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from widefed import theory
+from widefed.runs.constants.assumptions import Assumption, Theorem, assumptions_of
+from widefed.runs.constants.measuring import Point
+from widefed.runs.experiment import Experiment
+
+# Unless another is asked for, κ is the smallest that goes with β² = 2.
+USUAL_BETA = math.sqrt(2)
+
+
+class Record(BaseModel):
+    """JSON has no infinity, so it is written as a string."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    def as_json(self) -> dict[str, Any]:
+        return dict(json.loads(self.model_dump_json()))
+
+
+class Constants(Record):
+    L: float
+    sigma: float
+    zeta: float
+    beta: float
+    kappa: float
+    distance: float  # From the start to the optimum.
+    gap: float  # F(w₀) − F*
+    least_loss: float  # F*
+    exact: bool  # Whether they are known to hold everywhere.
+
+    @classmethod
+    def measured(cls, points: Sequence[Point], beta: float, moved: float) -> Self:
+        """The largest at any point.
+
+        D is how far training moved, and F* is 0, which no usual loss is below.
+        """
+        least = min(0.0, *(point.loss for point in points))
+        return cls(
+            L=max(point.L for point in points if point.L is not None),
+            sigma=max(point.sigma.most for point in points),
+            zeta=max(point.zeta.most for point in points),
+            beta=beta,
+            kappa=max(point.kappa for point in points),
+            distance=moved,
+            gap=points[0].loss - least,
+            least_loss=least,
+            exact=False,
+        )
+
+    @classmethod
+    def known(cls, experiment: Experiment, beta: float) -> Self | None:
+        if (instance := experiment.instance) is None:
+            return None
+        problem, work = instance.problem, experiment.recipe.work
+        batch = work.largest_batch(problem.rows)
+        share = 1 if work.replacement and work.batch_size else (problem.rows - batch) / (problem.rows - 1)
+        return cls(
+            L=problem.L,
+            sigma=problem.sigma * math.sqrt(share / batch),
+            zeta=instance.zeta,
+            beta=beta,
+            kappa=instance.kappa(beta),
+            distance=problem.distance,
+            gap=instance.first_gap,
+            least_loss=0,
+            exact=True,
+        )
+
+
+class Verdict(Record):
+    """All that the bounds need, and whether they apply."""
+
+    constants: Constants
+    clients: float  # 1/Σp², over a cohort.
+    local_steps: float
+    lr: float
+    assumptions: list[Assumption]
+
+    @classmethod
+    def on(cls, experiment: Experiment, constants: Constants) -> Self:
+        shares = experiment.importance / experiment.total_importance
+        clients = max(1.0, experiment.updates_per_round / len(shares) / float(shares @ shares))
+        steps = float(np.average(experiment.fleet.steps, weights=experiment.importance))
+        assumptions = assumptions_of(experiment, constants.exact)
+        verdict = cls(
+            constants=constants,
+            clients=clients,
+            local_steps=steps,
+            lr=experiment.recipe.lr,
+            assumptions=assumptions,
+        )
+        limits: dict[Theorem, float] = {
+            "convex": theory.bound.over(1, 4 * constants.L),
+            "nonconvex": theory.nonconvex_limit(L=constants.L, beta=constants.beta, local_steps=steps),
+        }
+        for (theorem, limit), bound in zip(
+            limits.items(), (verdict.convex(1), verdict.nonconvex(1)), strict=True
+        ):
+            why = f"lr is {verdict.lr:.3g}, and the limit is {limit:.3g}."
+            verdict.assumptions += [
+                Assumption(name=name, holds=holds, why=why, needed_by=[theorem])
+                for name, holds in bound.conditions.items()
+            ]
+        if math.isinf(constants.zeta):
+            why = "The gradients of unequal quadratics part without bound."
+            verdict.assumptions.append(
+                Assumption(name="ζ is finite", holds=False, why=why, needed_by=["convex"])
+            )
+        return verdict
+
+    def standing_of(self, theorem: Theorem) -> Literal["guarantee", "estimate"]:
+        needed = [each.holds for each in self.assumptions if theorem in each.needed_by]
+        return "guarantee" if all(needed) else "estimate"
+
+    def for_convex(self) -> dict[str, float]:
+        known = self.constants.model_dump(include={"L", "sigma", "zeta", "distance"})
+        return known | {"clients": self.clients, "local_steps": self.local_steps}
+
+    def for_nonconvex(self) -> dict[str, float]:
+        known = self.constants.model_dump(include={"L", "sigma", "beta", "kappa", "gap"})
+        return known | {"clients": self.clients, "local_steps": self.local_steps}
+
+    def convex(self, rounds: float) -> theory.Bound:
+        return theory.convex_bound(**self.for_convex(), rounds=rounds, lr=self.lr)
+
+    def nonconvex(self, rounds: float) -> theory.Bound:
+        return theory.nonconvex_bound(**self.for_nonconvex(), rounds=rounds, lr=self.lr)
+
+    def drift(self) -> theory.Bound:
+        known = self.constants.model_dump(include={"L", "sigma", "zeta"})
+        return theory.drift_bound(**known, local_steps=self.local_steps, lr=self.lr)

@@ -1,0 +1,1 @@
+"""Advice on settings: the theory brackets them, and a short pilot on validation rows decides."""

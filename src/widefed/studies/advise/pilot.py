@@ -1,0 +1,75 @@
+"""Short runs of candidate settings, trained together and scored on validation rows."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from widefed.data.federation import Examples
+from widefed.engine.choice import Engine
+from widefed.errors import Diverged
+from widefed.randomness import Purpose, stream
+from widefed.runs.experiment import Experiment
+from widefed.runs.personal import PersonalModels
+from widefed.runs.rounds.open_round import OpenRound, play
+from widefed.runs.scoring import score
+
+MOST_ROWS_SCORED = 2000
+# A trial is scored after about this many of its rounds, however long it runs.
+SCORINGS = 12
+
+
+class Trial:
+    """One candidate. Without validation rows, it is scored on its training rows."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment, self.rounds, self.examples_seen, self.diverged = experiment, 0, 0, False
+        self.scores: dict[int, tuple[float, float]] = {}  # By round, the loss and the accuracy.
+        self.visited: dict[int, Tensor] = {}  # The global weights after rounds 1, 2, 4, … and the latest.
+        self.standing = experiment.first_standing()
+        federation = experiment.federation
+        self._own = federation.validation or federation.train
+        rows = stream(experiment.settings.seed, Purpose.MEASURING).permutation(self._own.rows)
+        # A generated problem's test loss is its training loss, from one row for each client.
+        exact = federation.test if experiment.instance else None
+        self._rows: Examples = exact or self._own.regroup([np.sort(rows[:MOST_ROWS_SCORED])])
+
+    @property
+    def lr(self) -> float:
+        return self.experiment.recipe.lr
+
+    def record(self, engine: Engine) -> None:
+        experiment, standing = self.experiment, self.standing
+        if experiment.recipe.clients_keep_models:
+            scores = PersonalModels(experiment, standing.model, standing.clients).score(engine, self._own)
+        else:
+            scores = score(experiment, engine, standing.model, self._rows)
+        self.scores[self.rounds] = scores.pooled()
+        self.diverged |= not math.isfinite(self.scores[self.rounds][0])
+
+
+def advance(
+    trials: Sequence[Trial], until: Sequence[int], engine: Engine, round_done: Callable[[], None]
+) -> None:
+    """Train each trial up to its round in `until`. One that loses an update has diverged."""
+    while going := [
+        (each, last)
+        for each, last in zip(trials, until, strict=True)
+        if each.rounds < last and not each.diverged
+    ]:
+        rounds = [OpenRound(each.experiment, each.standing, each.rounds + 1) for each, _ in going]
+        for (trial, last), started, outcome in zip(going, rounds, play(rounds, engine), strict=True):
+            trial.examples_seen += started.examples_due
+            trial.rounds += 1
+            round_done()
+            if isinstance(outcome, Diverged) or outcome.rejected:
+                trial.diverged = True
+                continue
+            trial.standing = outcome.standing
+            trial.visited = {
+                number: each for number, each in trial.visited.items() if number.bit_count() == 1
+            }
+            trial.visited[trial.rounds] = outcome.standing.model.weights
+            if (last - trial.rounds) % max(1, last // SCORINGS) == 0:
+                trial.record(engine)

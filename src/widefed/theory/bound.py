@@ -1,0 +1,81 @@
+"""A bound that knows its terms, and the arithmetic that the theorems share."""
+
+import bisect
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, Self, TypeVar
+
+from widefed.errors import InputError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+COUNTS = ("clients", "local_steps", "rounds", "steps", "gradients")
+ABOVE_ZERO = ("lr", "epsilon")
+MOST_ROUNDS = 2**62
+
+
+class Bound(float):
+    """The sum of `terms`.
+
+    `conditions` says whether the numbers given meet each of the theorem's demands on them.
+    """
+
+    terms: dict[str, float]
+    conditions: dict[str, bool]
+
+    def __new__(cls, terms: Mapping[str, float], conditions: Mapping[str, bool]) -> Self:
+        bound = super().__new__(cls, sum(terms.values()))
+        bound.terms, bound.conditions = dict(terms), dict(conditions)
+        return bound
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.terms, self.conditions
+
+    @property
+    def applies(self) -> bool:
+        return all(self.conditions.values())
+
+
+def on_numbers(function: Callable[P, R]) -> Callable[P, R]:
+    """Pass NumPy's and PyTorch's scalars on as floats, and refuse what no theorem allows."""
+
+    @functools.wraps(function)
+    def checked(*arguments: P.args, **numbers: P.kwargs) -> R:
+        for name, value in numbers.items():
+            if name != "weights" and value is not None:
+                numbers[name] = _number(name, value)
+        return function(*arguments, **numbers)
+
+    return checked
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        number = float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"{name} should be one number (got {value!r}).") from None
+    least = 1 if name in (*COUNTS, "beta") else 0
+    if not number >= least or (name in ABOVE_ZERO and not number):
+        raise InputError(
+            f"{name} should be {'above' if name in ABOVE_ZERO else 'at least'} {least} (got {number:g})."
+        )
+    return number
+
+
+def over(numerator: float, denominator: float) -> float:
+    """A zero denominator gives +∞."""
+    return numerator / denominator if denominator else math.inf
+
+
+def at_most(value: float, limit: float) -> bool:
+    """A rate that was set to its limit meets it, whatever the rounding."""
+    return value <= limit * (1 + 1e-12)
+
+
+def fewest_rounds(bound: Callable[[int], float], epsilon: float) -> float:
+    """The least T at which a falling bound is at most ε, or ∞."""
+    if not bound(MOST_ROUNDS) <= epsilon:
+        return math.inf
+    return 1 + bisect.bisect_left(range(1, MOST_ROUNDS), True, key=lambda rounds: bound(rounds) <= epsilon)

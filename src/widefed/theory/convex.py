@@ -1,0 +1,161 @@
+"""FedAvg on convex losses, with every client in every round, equal weights and a server rate of 1.
+
+ζ (`zeta`) bounds ‖∇F_k − ∇F‖ everywhere, and D (`distance`) is ‖w₀ − w*‖. The shadow sequence w̄ is the mean
+of the clients' iterates after each local step. Bounds hold in expectation over independent minibatches.
+"""
+
+import math
+
+from widefed.theory.bound import Bound, at_most, fewest_rounds, on_numbers, over
+
+
+def _small_rate(L: float, lr: float) -> dict[str, bool]:
+    return {"lr ≤ 1/(4L)": at_most(4 * L * lr, 1)}
+
+
+@on_numbers
+def convex_bound(
+    *,
+    L: float,
+    sigma: float,
+    zeta: float,
+    distance: float,
+    clients: float,
+    local_steps: float,
+    rounds: float,
+    lr: float,
+) -> Bound:
+    """Theorem 4.2.5. F(w̄) − F*, averaged over all τT steps, is at most
+
+        D²/(2ητT) + ησ²/K + 4τη²Lσ² + 18τ²η²Lζ².
+
+    This is not the last iterate's gap.
+    """
+    drift = drift_bound(L=L, sigma=sigma, zeta=zeta, local_steps=local_steps, lr=lr)
+    terms = {"start": distance**2 / (2 * lr * local_steps * rounds), "noise": lr * sigma**2 / clients}
+    return Bound(
+        terms | {f"drift from {name}": L * term for name, term in drift.terms.items()}, drift.conditions
+    )
+
+
+@on_numbers
+def drift_bound(*, L: float, sigma: float, zeta: float, local_steps: float, lr: float) -> Bound:
+    """Lemma 4.2.4. At every step, ‖w_k − w̄‖² is at most 4τη²σ² + 18τ²η²ζ²."""
+    terms = {
+        "noise": 4 * local_steps * (lr * sigma) ** 2,
+        "heterogeneity": 18 * (local_steps * lr * zeta) ** 2,
+    }
+    return Bound(terms, _small_rate(L, lr))
+
+
+@on_numbers
+def round_bound(
+    *,
+    L: float,
+    sigma: float,
+    clients: float,
+    local_steps: float,
+    lr: float,
+    start_distance: float,
+    end_distance: float,
+    drift: float,
+) -> Bound:
+    """Lemma 4.2.3. F(w̄) − F*, averaged over one round's τ steps, is at most
+
+        (‖w̄_start − w*‖² − ‖w̄_end − w*‖²)/(2ητ) + ησ²/K + L·drift,
+
+    where `drift` is ‖w_k − w̄‖² averaged over the clients and the τ points at which they take gradients.
+    """
+    progress = (start_distance**2 - end_distance**2) / (2 * lr * local_steps)
+    return Bound(
+        {"progress": progress, "noise": lr * sigma**2 / clients, "drift": L * drift}, _small_rate(L, lr)
+    )
+
+
+@on_numbers
+def convex_rate(
+    *, L: float, sigma: float, zeta: float, distance: float, clients: float, local_steps: float, rounds: float
+) -> float:
+    """Equation 4.2.6: η = min{1/(4L), √K·D/(σ√(τT)), (D²/(τ²TLσ²))^⅓, (D²/(τ³TLζ²))^⅓}."""
+    return min(
+        over(1, 4 * L),
+        over(math.sqrt(clients) * distance, sigma * math.sqrt(local_steps * rounds)),
+        math.cbrt(over(distance**2, local_steps**2 * rounds * L * sigma**2)),
+        math.cbrt(over(distance**2, local_steps**3 * rounds * L * zeta**2)),
+    )
+
+
+@on_numbers
+def tuned_bound(
+    *, L: float, sigma: float, zeta: float, distance: float, clients: float, local_steps: float, rounds: float
+) -> Bound:
+    """Equation 4.2.7, which is Theorem 4.2.5 at `convex_rate`:
+
+    2LD²/(τT) + 2σD/√(KτT) + 5(Lσ²D⁴/(τT²))^⅓ + 19(Lζ²D⁴/T²)^⅓.
+    """
+    terms = synchronous_bound(
+        L=L, sigma=sigma, distance=distance, clients=clients, steps=local_steps * rounds
+    ).terms
+    terms["drift from noise"] = 5 * math.cbrt(L * sigma**2 * distance**4 / (local_steps * rounds**2))
+    terms["drift from heterogeneity"] = 19 * math.cbrt(L * zeta**2 * distance**4 / rounds**2)
+    return Bound(terms, {})
+
+
+@on_numbers
+def synchronous_bound(
+    *, L: float, sigma: float, distance: float, clients: float, steps: float, lr: float | None = None
+) -> Bound:
+    """SGD that averages after each of its S `steps`, and so has no drift: D²/(2ηS) + ησ²/K.
+
+    Without `lr`, it is taken at η = min{1/(4L), √K·D/(σ√S)}, where it is at most 2LD²/S + 2σD/√(KS).
+    """
+    if lr is not None:
+        return Bound(
+            {"start": distance**2 / (2 * lr * steps), "noise": lr * sigma**2 / clients}, _small_rate(L, lr)
+        )
+    return Bound(
+        {"start": 2 * L * distance**2 / steps, "noise": 2 * sigma * distance / math.sqrt(clients * steps)}, {}
+    )
+
+
+@on_numbers
+def free_local_steps(
+    *, L: float, sigma: float, zeta: float, distance: float, clients: float, gradients: float
+) -> float:
+    """Equation 4.2.8. Up to constants, local steps cost no accuracy while τ ≤ min{A, (σ/ζ)√A}.
+
+    A = σ√N/(DLK²), and N = KτT is the number of `gradients` that all clients take. Below 1, none are free.
+    """
+    if not sigma or math.isinf(zeta):
+        return 0.0
+    ample = over(sigma * math.sqrt(gradients), distance * L * clients**2)
+    return min(ample, over(sigma, zeta) * math.sqrt(ample))
+
+
+@on_numbers
+def convex_rounds(
+    *,
+    epsilon: float,
+    L: float,
+    sigma: float,
+    zeta: float,
+    distance: float,
+    clients: float,
+    local_steps: float,
+    lr: float | None = None,
+) -> float:
+    """The fewest rounds after which the bound is at most ε: `convex_bound` at `lr`, or else `tuned_bound`.
+
+    It is ∞ where the terms that do not fall with T already exceed ε.
+    """
+    known = {
+        "L": L,
+        "sigma": sigma,
+        "zeta": zeta,
+        "distance": distance,
+        "clients": clients,
+        "local_steps": local_steps,
+    }
+    if lr is None:
+        return fewest_rounds(lambda rounds: tuned_bound(**known, rounds=rounds), epsilon)
+    return fewest_rounds(lambda rounds: convex_bound(**known, rounds=rounds, lr=lr), epsilon)

@@ -1,0 +1,90 @@
+"""FedAvg on smooth losses that need not be convex, with every client in every round.
+
+Clients have weights p_k, and Σp_k‖∇F_k‖² ≤ β²‖∇F‖² + κ² everywhere. `gap` is F(w₀) − inf F. The form of the
+bound is from Baranwal's lectures, and its constants follow Wang et al. 2020.
+"""
+
+import math
+from typing import Any
+
+from widefed.errors import InputError
+from widefed.theory.bound import Bound, at_most, fewest_rounds, on_numbers, over
+from widefed.theory.quadratics import as_shares
+
+
+@on_numbers
+def nonconvex_bound(
+    *,
+    L: float,
+    sigma: float,
+    beta: float,
+    kappa: float,
+    gap: float,
+    local_steps: float,
+    rounds: float,
+    lr: float,
+    clients: float | None = None,
+    weights: Any = None,
+) -> Bound:
+    """‖∇F‖² at the start of a round, averaged over the T rounds, is in expectation at most
+
+        4·gap/(ητT) + 4ηLσ²Σp_k² + 6η²L²σ²(τ−1) + 12η²L²κ²τ(τ−1).
+
+    Give the `weights`, or the number of `clients` if they are equal.
+    """
+    if (clients is None) == (weights is None):
+        raise InputError("Give either clients or weights.")
+    concentration = 1 / clients if clients else float((as_shares(weights) ** 2).sum())
+    drifts = local_steps > 1  # With one step, even an infinite κ does no harm.
+    terms = {
+        "start": 4 * gap / (lr * local_steps * rounds),
+        "noise": 4 * lr * L * sigma**2 * concentration,
+        "drift from noise": 6 * (lr * L * sigma) ** 2 * (local_steps - 1),
+        "drift from heterogeneity": 12 * (lr * L * kappa) ** 2 * local_steps * (local_steps - 1)
+        if drifts
+        else 0.0,
+    }
+    limit = nonconvex_limit(L=L, beta=beta, local_steps=local_steps)
+    return Bound(terms, {"lr ≤ 1/(2Lτ√(2β²+1))": at_most(lr, limit)})
+
+
+@on_numbers
+def nonconvex_limit(*, L: float, beta: float, local_steps: float) -> float:
+    """The largest rate at which the bound holds: 1/(2Lτ√(2β²+1))."""
+    return over(1, 2 * L * local_steps * math.sqrt(2 * beta**2 + 1))
+
+
+@on_numbers
+def nonconvex_rate(*, clients: float, local_steps: float, rounds: float) -> float:
+    """η = √(K/(τT)), at which the bound is O((1+σ²)/√(KτT)) + O(K(σ²+τκ²)(τ−1)/(τT)).
+
+    It is within `nonconvex_limit` only once T is large.
+    """
+    return math.sqrt(clients / (local_steps * rounds))
+
+
+@on_numbers
+def nonconvex_rounds(
+    *,
+    epsilon: float,
+    L: float,
+    sigma: float,
+    beta: float,
+    kappa: float,
+    gap: float,
+    clients: float,
+    local_steps: float,
+    lr: float | None = None,
+) -> float:
+    """The fewest rounds after which the bound is at most ε, or ∞.
+
+    Without `lr`, the rate is `nonconvex_rate`, held to `nonconvex_limit`.
+    """
+    known = {"L": L, "sigma": sigma, "beta": beta, "kappa": kappa, "gap": gap, "local_steps": local_steps}
+    limit = nonconvex_limit(L=L, beta=beta, local_steps=local_steps)
+
+    def bound(rounds: int) -> float:
+        rate = lr or min(limit, nonconvex_rate(clients=clients, local_steps=local_steps, rounds=rounds))
+        return nonconvex_bound(**known, clients=clients, rounds=rounds, lr=rate)
+
+    return fewest_rounds(bound, epsilon)
