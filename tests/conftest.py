@@ -25,4 +25,5 @@ def without_reports(monkeypatch):
     """Drawing takes longer than a tiny run, so tests of other things leave it out."""
     monkeypatch.setattr("widefed.report.run_report.write_page", lambda *page: None)
     monkeypatch.setattr("widefed.studies.sweep_report.write_page", lambda *page: None)
+    monkeypatch.setattr("widefed.studies.advise.report.write_page", lambda *page: None)
     monkeypatch.setattr("widefed.studies.compare.report.write_page", lambda *page: None)

@@ -75,7 +75,16 @@ def test_the_tutorials_commands_run(page, tmp_path, monkeypatch, without_reports
 
 
 @pytest.mark.parametrize(
-    "page", ["algorithms.md", "your-algorithm.md", "personal.md", "unreliable-clients.md", "privacy.md"]
+    "page",
+    [
+        "algorithms.md",
+        "your-algorithm.md",
+        "personal.md",
+        "unreliable-clients.md",
+        "privacy.md",
+        "advise.md",
+        "theory.md",
+    ],
 )
 def test_the_commands_of_a_topic_run(page, tmp_path, monkeypatch, without_reports):
     monkeypatch.chdir(tmp_path)

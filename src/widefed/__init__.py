@@ -8,9 +8,22 @@ from widefed.version import __version__
 
 if TYPE_CHECKING:
     from widefed import algorithms, theory
-    from widefed.api import CompareResult, Result, SweepResult, compare, load, predict, resume, run, sweep
+    from widefed.api import (
+        AdviceResult,
+        CompareResult,
+        Result,
+        SweepResult,
+        advise,
+        compare,
+        load,
+        predict,
+        resume,
+        run,
+        sweep,
+    )
 
 __all__ = [
+    "AdviceResult",
     "CompareResult",
     "Diverged",
     "InputError",
@@ -19,6 +32,7 @@ __all__ = [
     "RunWarning",
     "SweepResult",
     "__version__",
+    "advise",
     "algorithms",
     "compare",
     "load",

@@ -74,8 +74,8 @@ def require_parameters(name: str, kind: type[Part], parameters: Mapping[str, Any
     for key in parameters:
         if not known:
             raise InputError(
-                f"{name} has no parameters, so it takes no {key}. In a sweep, list whole values, as in "
-                "fedavg,fedprox:mu=0.1,fedprox:mu=1."
+                f"{name} has no parameters, so it takes no {key}. To set that for only some runs of a sweep, "
+                f"list whole values such as name:{key}=1."
             )
         if key not in known:
             raise unknown(f"{name} parameter", str(key), known)

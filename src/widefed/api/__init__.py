@@ -1,9 +1,23 @@
 """The functions that `import widefed` offers. The commands call the same ones."""
 
+from widefed.api.advising import advise
 from widefed.api.opening import load, predict
 from widefed.api.training import compare, resume, run, sweep
 from widefed.runs.result import Result
+from widefed.studies.advise.result import AdviceResult
 from widefed.studies.compare.result import CompareResult
 from widefed.studies.sweep_result import SweepResult
 
-__all__ = ["CompareResult", "Result", "SweepResult", "compare", "load", "predict", "resume", "run", "sweep"]
+__all__ = [
+    "AdviceResult",
+    "CompareResult",
+    "Result",
+    "SweepResult",
+    "advise",
+    "compare",
+    "load",
+    "predict",
+    "resume",
+    "run",
+    "sweep",
+]

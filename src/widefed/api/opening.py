@@ -18,6 +18,7 @@ from widefed.runs.observer import Observer
 from widefed.runs.result import Result, read_result
 from widefed.runs.settings import FROM_PYTHON, read_settings
 from widefed.runs.trained import with_model
+from widefed.studies.advise.result import AdviceResult, read_advice
 from widefed.studies.compare.result import CompareResult, read_comparison
 from widefed.studies.sweep_folder import read_sweep, run_folder
 from widefed.studies.sweep_result import SweepResult
@@ -26,13 +27,17 @@ from widefed.studies.sweep_result import SweepResult
 FILE_SETTINGS = ("encoding", "sheet", "decimal", "dates", "missing")
 
 
-def load(folder: PathLike, *, model: nn.Module | str | None = None) -> Result | SweepResult | CompareResult:
-    """Read the folder of a run, a sweep or a comparison. No code that it names is run.
+def load(
+    folder: PathLike, *, model: nn.Module | str | None = None
+) -> Result | SweepResult | CompareResult | AdviceResult:
+    """Read the folder of a run, a sweep, a comparison or advice. No code that it names is run.
 
     A built-in model comes back trained, on the CPU. For a model of your own, pass one, or its
     `file.py:name`, to get a trained copy; without it `result.model` is None, as it is for an unfinished run.
     """
     folder, model = Path(folder).expanduser(), anchor("model", model)
+    if files.holds_advice(folder):
+        return read_advice(folder)
     if files.holds_a_comparison(folder):
         comparison = read_comparison(folder)
         return replace(comparison, results=[with_model(result, model) for result in comparison.results])

@@ -21,6 +21,7 @@ from widefed.version import __version__
 if TYPE_CHECKING:
     from widefed.runs.observer import Observer
     from widefed.runs.result import Result
+    from widefed.studies.advise.result import AdviceResult
     from widefed.studies.compare.result import CompareResult
     from widefed.studies.sweep_result import SweepResult
 
@@ -105,6 +106,40 @@ def sweep(
 
 
 @app.command(sort_key=4)
+@with_setting_flags
+def advise(
+    file: Path | None = None,
+    /,
+    *,
+    round_cost: float | None = None,
+    beta: float | None = None,
+    epsilon: float | None = None,
+    out: Path | None = None,
+    **settings: str | None,
+) -> int:
+    """Measure the problem, and recommend a rate, local steps and an algorithm.
+
+    Settings that you give stay fixed.
+
+    Args:
+        file: A TOML file of settings. Flags override it.
+        round_cost: What a round of communication costs, in local steps (default 100).
+        beta: The β for which the smallest κ is reported (default √2).
+        epsilon: The error to count the rounds to (default: a tenth of the first).
+        out: A new folder for the results (default: one under runs/).
+    """
+    from widefed import api
+
+    folder = out or _new_folder()
+    return _train(
+        folder,
+        lambda display: api.advise(
+            file, round_cost=round_cost, beta=beta, epsilon=epsilon, out=folder, progress=display, **settings
+        ),
+    )
+
+
+@app.command(sort_key=5)
 def resume(folder: Path, /, *, rounds: int | None = None, device: str | None = None) -> int:
     """Continue a run or a sweep, or extend it.
 
@@ -118,7 +153,7 @@ def resume(folder: Path, /, *, rounds: int | None = None, device: str | None = N
     return _train(folder, lambda display: api.resume(folder, rounds=rounds, device=device, progress=display))
 
 
-@app.command(sort_key=5)
+@app.command(sort_key=6)
 def predict(
     folder: Path,
     file: Path,
@@ -157,13 +192,13 @@ def predict(
     return DONE
 
 
-@app.command(sort_key=6)
+@app.command(sort_key=7)
 def report(
     *folders: Annotated[Path, Parameter(required=True)],
     out: Path | None = None,
     target_accuracy: float | None = None,
 ) -> int:
-    """Write one HTML page for a run, several runs, a sweep or a comparison.
+    """Write one HTML page for a run, several runs, a sweep, a comparison or advice.
 
     Args:
         folders: The runs' folders. A run may be unfinished.
@@ -183,7 +218,9 @@ def _new_folder() -> Path:
     return Path("runs") / f"{datetime.now():%Y-%m-%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-def _train(folder: Path, training: "Callable[[Observer], Result | SweepResult | CompareResult]") -> int:
+def _train(
+    folder: Path, training: "Callable[[Observer], Result | SweepResult | CompareResult | AdviceResult]"
+) -> int:
     from torch import OutOfMemoryError
 
     from widefed.cli.summary import print_summary
@@ -196,7 +233,9 @@ def _train(folder: Path, training: "Callable[[Observer], Result | SweepResult | 
         raise RunError("The GPU ran out of memory. Free some, or lower chunk_size or batch_size.") from error
     except Diverged as error:
         page = folder / files.REPORT
-        _complain(f"{error} Results so far: {page if page.exists() else folder}")
+        _complain(
+            f"{error} Results so far: {page if page.exists() else folder}" if error.result else str(error)
+        )
         return FAILED
     except KeyboardInterrupt:
         if not files.holds_a_run(folder):

@@ -1,5 +1,6 @@
 """What a command prints when its training is done."""
 
+import shlex
 from pathlib import Path
 
 import rich.box
@@ -13,6 +14,8 @@ from widefed.report.paper import Table
 from widefed.runs.folder import REPORT
 from widefed.runs.result import Result
 from widefed.studies import sweep_words
+from widefed.studies.advise.report import headline as advice_headline
+from widefed.studies.advise.result import RECOMMENDED, Advice, AdviceResult
 from widefed.studies.compare import words as compare_words
 from widefed.studies.compare.result import CompareResult
 from widefed.studies.sweep_result import SweepResult
@@ -21,10 +24,19 @@ MOST_ROWS, MOST_CLIENTS = 40, 12
 WIDEST_TABLE = 240  # Folding figures to fit a narrow terminal would make them unreadable.
 
 
-def print_summary(result: Result | SweepResult | CompareResult, folder: Path) -> None:
+def print_summary(result: Result | SweepResult | CompareResult | AdviceResult, folder: Path) -> None:
     console = Console()
     lines: dict[str, str]
-    if isinstance(result, CompareResult):
+    if isinstance(result, AdviceResult):
+        advice = Advice.model_validate(result.summary)
+        for sentence in advice.reasons:
+            console.print(Text(printable(sentence)), soft_wrap=True)
+        console.print()
+        lines = advice_headline(advice) | {
+            "To run it": f"widefed run {shlex.quote(str(folder / RECOMMENDED))}"
+        }
+        cautions = advice.cautions
+    elif isinstance(result, CompareResult):
         overall = compare_words.overall_table(result)
         for table in (overall, *(compare_words.client_table(result, rows) for rows in ("own", "everyone"))):
             console.print(Text(f"\n{table.caption}", style="bold"), soft_wrap=True)

@@ -7,7 +7,7 @@ statistics.
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -23,30 +23,47 @@ from widefed.engine.learner import Learner, ModelState
 
 # For the weights, gradients and activations of the pairs that are taken together.
 BYTES_AT_ONCE = 128 << 20
+PROBE_ROWS = 12
 
 
 class Objective:
-    """mean loss + (weight_decay/2)‖w‖², on rows of `data`."""
+    """mean loss + (weight_decay/2)‖w‖², on rows of `data`.
+
+    Pairs are stacked by `vmap` if that matches the module itself at their batch size, and else taken in turn.
+    """
 
     def __init__(self, learner: Learner, model: ModelState, data: Examples, weight_decay: float) -> None:
-        # A copy, because a functional call can leave a module that reuses a submodule changed.
-        self._learner = own = Learner(learner.export(model), learner.loss)
-        self._data, self._decay, self._stacks = data, weight_decay, True
-        self.footprint = measure_footprint(own, data, SGD())
-        self._buffers = {name: buffer.clone() for name, buffer in model.buffers.items()}
-        self._names = [name for name, each in own.module.named_parameters() if each.requires_grad]
-        training = {id(layer) for layer in own.module.train().modules() if layer.training}
-        for layer in own.module.eval().modules():
-            if isinstance(layer, _BatchNorm) and id(layer) in training:
-                layer.train()
+        # Two copies, because a functional call can leave a module that reuses a submodule changed.
+        self._plain, self._functional = (Learner(learner.export(model), learner.loss) for _ in range(2))
+        self._model, self._data, self._decay = model, data, weight_decay
+        self.footprint = measure_footprint(self._plain, data, SGD())
+        self._names = [name for name, each in self._plain.module.named_parameters() if each.requires_grad]
+        for module in (self._plain.module, self._functional.module):
+            norms = [
+                each for each in module.train().modules() if isinstance(each, _BatchNorm) and each.training
+            ]
+            module.eval()
+            for norm in norms:
+                norm.train()
+        # A layer that starts at zero would hide every difference before it.
+        shake = torch.randn(model.weights.shape, generator=torch.Generator().manual_seed(0))
+        self._shaken = model.weights + 0.05 * shake.to(model.weights)
+        self._probe = data.rows[np.linspace(0, len(data) - 1, PROBE_ROWS).astype(np.int64)]
+        self._stacks_at: dict[int, bool] = {}
         self.examples_differentiated = 0  # A product with the Hessian counts twice.
 
+    @torch.no_grad()
     def losses(self, points: Tensor, batches: Sequence[Indices]) -> Tensor:
         """For each batch, at its row of `points`, or at the one point."""
         result = points.new_empty(len(batches))
-        with torch.no_grad():
-            for positions, weights, rows in self._groups(points, batches):
-                result[positions] = self._losses(weights, rows)
+        for positions, weights, rows in self._groups(points, batches):
+            with _general_kernels():
+                stacked = self._stacks(rows)
+                result[positions] = (
+                    self._stacked(weights, rows)
+                    if stacked
+                    else torch.stack(list(map(self._loss, weights, rows)))
+                )
         return result
 
     def gradients(
@@ -54,20 +71,25 @@ class Objective:
     ) -> Iterator[tuple[Indices, Tensor, Tensor]]:
         """Some batches' positions at a time, with their losses and gradients at `point`."""
         for positions, weights, rows in self._groups(point, batches):
-            losses, gradients = self._differentiate(weights.detach().requires_grad_(), rows)
-            yield positions, losses.detach(), gradients
+            self.examples_differentiated += rows.size
+            with torch.enable_grad(), _general_kernels():
+                losses, gradients = self._differentiate(weights, rows, self._stacks(rows))
+            yield positions, losses, gradients
 
     def hessian_products(self, point: Tensor, batches: Sequence[Indices]) -> Callable[[Tensor], Tensor]:
         """The function that multiplies each batch's Hessian at `point` with its row of a stack of vectors."""
-        groups = []
-        for positions, weights, rows in self._groups(point, batches):
-            weights = weights.detach().requires_grad_()
-            groups.append((positions, weights, rows, self._differentiate(weights, rows, again=True)[1]))
+        with torch.enable_grad(), _general_kernels():
+            groups = [
+                (positions, self._multiplier(weights, rows))
+                for positions, weights, rows in self._groups(point, batches)
+            ]
 
         def multiply(vectors: Tensor) -> Tensor:
             products = torch.empty_like(vectors)
-            for positions, weights, rows, gradients in groups:
-                products[positions] = self._product(weights, rows, gradients, vectors[positions])
+            self.examples_differentiated += 2 * sum(map(len, batches))
+            with torch.enable_grad(), _general_kernels():
+                for positions, multiplier in groups:
+                    products[positions] = multiplier(vectors[positions])
             return products
 
         return multiply
@@ -75,53 +97,11 @@ class Objective:
     @cached_property
     def is_mean_over_rows(self) -> bool:
         """Whether each row has a loss of its own. BatchNorm and class weights tie a batch's rows together."""
-        weights = self._learner.state().weights
-        shake = torch.randn(weights.shape, generator=torch.Generator().manual_seed(0)).to(weights)
-        rows = self._data.rows[np.linspace(0, len(self._data) - 1, 12).astype(np.int64)]
         try:
-            together, *apart = self.losses(weights + 0.05 * shake, [rows, *rows[:, None]]).tolist()
+            together, *apart = self.losses(self._shaken, [self._probe, *self._probe[:, None]]).tolist()
         except (RuntimeError, ValueError, IndexError):  # The model cannot take a batch of one.
             return False
         return bool(np.isclose(together, np.mean(apart), rtol=1e-5, atol=1e-7))
-
-    def _product(self, weights: Tensor, rows: Indices, gradients: Tensor, vectors: Tensor) -> Tensor:
-        if self._differentiates_twice:
-            self.examples_differentiated += 2 * rows.size
-            if not gradients.requires_grad:  # The loss is linear.
-                return torch.zeros_like(vectors)
-            return torch.autograd.grad(
-                gradients, weights, vectors, retain_graph=True, materialize_grads=True
-            )[0]
-        size = vectors.norm(dim=1, keepdim=True).clamp(min=1e-30)
-        step = (
-            torch.finfo(vectors.dtype).eps ** (1 / 3)
-            * weights.detach().norm(dim=1, keepdim=True).clamp(min=1)
-            / size
-        )
-        ahead, behind = (
-            self._differentiate((weights.detach() + sign * step * vectors).requires_grad_(), rows)[1]
-            for sign in (1, -1)
-        )
-        return torch.div(ahead - behind, 2 * step)
-
-    @cached_property
-    def _differentiates_twice(self) -> bool:
-        """An operation that does not, either raises or is silently left out. Differences serve then."""
-        weights = self._learner.state().weights[None].requires_grad_()
-        rows = self._data.rows[np.arange(2) % len(self._data)][None]
-        gradients = self._differentiate(weights, rows, again=True)[1]
-        try:
-            if gradients.requires_grad:
-                gradients.sum().backward()
-        except RuntimeError:
-            return False
-        return True
-
-    def _differentiate(self, weights: Tensor, rows: Indices, again: bool = False) -> tuple[Tensor, Tensor]:
-        self.examples_differentiated += rows.size
-        with torch.enable_grad():
-            losses = self._losses(weights, rows)
-            return losses, torch.autograd.grad(losses.sum(), weights, create_graph=again)[0]
 
     def _groups(
         self, points: Tensor, batches: Sequence[Indices]
@@ -136,43 +116,113 @@ class Objective:
                 weights = points[positions] if points.ndim == 2 else points.expand(len(positions), -1)
                 yield positions, weights, np.stack([batches[position] for position in positions])
 
-    def _losses(self, weights: Tensor, rows: Indices) -> Tensor:
-        batch = [torch.unflatten(tensor, 0, rows.shape) for tensor in self._data.take(rows.ravel())]
-        buffers = [buffer.expand(len(rows), *buffer.shape).clone() for buffer in self._buffers.values()]
-        with _general_kernels():
-            if self._stacks and len(rows) > 1:
+    def _stacks(self, rows: Indices) -> bool:
+        """Whether to stack these batches. A model may take another branch for a batch of one."""
+        size = min(rows.shape[1], PROBE_ROWS // 2)
+        if len(rows) > 1 and size not in self._stacks_at:
+            trial = self._shaken.expand(2, -1), self._probe.reshape(2, -1)[:, :size]
+            with torch.enable_grad():
+                plain = self._differentiate(*trial, stacked=False)[1]
                 try:
-                    with quiet_vmap():
-                        stacked: Tensor = torch.vmap(self._loss, randomness="same")(weights, *batch, *buffers)
-                    return stacked
-                except (MemoryError, torch.OutOfMemoryError):
-                    raise
+                    error = (self._differentiate(*trial, stacked=True)[1] - plain).norm()
                 except Exception:  # The model branches on its data, or has an operation that does not stack.
-                    self._stacks = False
-            return torch.stack(
-                [
-                    self._loss(*(each.clone() for each in one))
-                    for one in zip(weights, *batch, *buffers, strict=True)
-                ]
-            )
+                    error = plain.new_tensor(torch.inf)
+            self._stacks_at[size] = bool(error <= 1e-3 * plain.norm())
+        return len(rows) > 1 and self._stacks_at[size]
 
-    def _loss(self, weights: Tensor, inputs: Tensor, targets: Tensor, *buffers: Tensor) -> Tensor:
-        learner = self._learner
-        tensors = dict(
-            zip((*self._names, *self._buffers), (*learner.unflatten(weights), *buffers), strict=True)
+    def _differentiate(self, weights: Tensor, rows: Indices, stacked: bool) -> tuple[Tensor, Tensor]:
+        if stacked:
+            weights = weights.detach().requires_grad_()
+            losses = self._stacked(weights, rows)
+            return losses.detach(), torch.autograd.grad(losses.sum(), weights)[0]
+        pairs = [(loss.detach(), self._gradient(loss)) for loss in map(self._loss, weights, rows)]
+        return torch.stack([loss for loss, _ in pairs]), torch.stack([gradient for _, gradient in pairs])
+
+    def _multiplier(self, weights: Tensor, rows: Indices) -> Callable[[Tensor], Tensor]:
+        if not self._differentiates_twice:
+            return partial(self._by_differences, weights, rows)
+        # A lone batch is stacked too where that works, because its first derivative can then be kept.
+        if not self._stacks(np.tile(rows[:1], (2, 1))):
+            return lambda vectors: torch.stack(list(map(self._product, weights, rows, vectors)))
+        self.examples_differentiated += rows.size
+        weights = weights.detach().requires_grad_()
+        (gradients,) = torch.autograd.grad(self._stacked(weights, rows).sum(), weights, create_graph=True)
+        if not gradients.requires_grad:  # The loss is linear.
+            return torch.zeros_like
+        return lambda vectors: torch.autograd.grad(
+            gradients, weights, vectors, retain_graph=True, materialize_grads=True
+        )[0]
+
+    def _by_differences(self, weights: Tensor, rows: Indices, vectors: Tensor) -> Tensor:
+        size = vectors.norm(dim=1, keepdim=True).clamp(min=1e-30)
+        step = (
+            torch.finfo(vectors.dtype).eps ** (1 / 3) * weights.norm(dim=1, keepdim=True).clamp(min=1) / size
         )
-        loss = learner.loss(torch.func.functional_call(learner.module, tensors, (inputs,)), targets).reshape(
-            ()
+        ahead, behind = (
+            self._differentiate(weights + sign * step * vectors, rows, self._stacks(rows))[1]
+            for sign in (1, -1)
         )
-        return loss + self._decay / 2 * weights.square().sum() if self._decay else loss
+        return torch.div(ahead - behind, 2 * step)
+
+    @cached_property
+    def _differentiates_twice(self) -> bool:
+        """Only `backward` tells: `grad` can silently leave out an operation that does not."""
+        gradient = self._gradient(self._loss(self._shaken, self._probe), again=True)
+        try:
+            if gradient.requires_grad:
+                gradient.sum().backward()
+        except RuntimeError:
+            return False
+        return True
+
+    def _loss(self, weights: Tensor, rows: Indices) -> Tensor:
+        """Through the module itself."""
+        plain = self._plain
+        plain.load(ModelState(weights, self._model.buffers))
+        loss = plain.batch_loss(*self._data.take(rows))
+        return (
+            loss + self._decay / 2 * plain.flatten(plain.parameters).square().sum() if self._decay else loss
+        )
+
+    def _gradient(self, value: Tensor, again: bool = False) -> Tensor:
+        if not value.requires_grad:
+            return torch.zeros_like(self._shaken)
+        return self._plain.flatten(
+            torch.autograd.grad(value, self._plain.parameters, create_graph=again, allow_unused=True)
+        )
+
+    def _product(self, weights: Tensor, rows: Indices, vector: Tensor) -> Tensor:
+        self.examples_differentiated += len(rows)
+        return self._gradient(self._gradient(self._loss(weights, rows), again=True) @ vector)
+
+    def _stacked(self, weights: Tensor, rows: Indices) -> Tensor:
+        learner, buffers = self._functional, self._model.buffers
+
+        def one(flat: Tensor, inputs: Tensor, targets: Tensor, *own: Tensor) -> Tensor:
+            tensors = dict(zip((*self._names, *buffers), (*learner.unflatten(flat), *own), strict=True))
+            loss = learner.loss(
+                torch.func.functional_call(learner.module, tensors, (inputs,)), targets
+            ).reshape(())
+            return loss + self._decay / 2 * flat.square().sum() if self._decay else loss
+
+        batch = [torch.unflatten(tensor, 0, rows.shape) for tensor in self._data.take(rows.ravel())]
+        copies = [buffer.expand(len(rows), *buffer.shape).clone() for buffer in buffers.values()]
+        with quiet_vmap():
+            losses: Tensor = torch.vmap(one, randomness="same")(weights, *batch, *copies)
+        return losses
 
 
 @contextmanager
 def _general_kernels() -> Iterator[None]:
     """Fused attention and cuDNN's recurrent layers have no second derivative."""
-    with (
-        warnings.catch_warnings(action="ignore"),
-        sdpa_kernel(SDPBackend.MATH),
-        overridden(torch.backends.cudnn, enabled=False),
-    ):
-        yield
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            sdpa_kernel(SDPBackend.MATH),
+            overridden(torch.backends.cudnn, enabled=False),
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)

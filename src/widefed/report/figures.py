@@ -11,14 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import (
     EngFormatter,
     FuncFormatter,
-    LogLocator,
     MaxNLocator,
     NullFormatter,
     PercentFormatter,
 )
 
 from widefed.report.intervals import mean_and_margin
-from widefed.report.style import COLOURS, GREY, line_style, new_axes, shorten
+from widefed.report.style import COLOURS, GREY, line_style, log_axis, new_axes, shorten
 
 MOST_CLIENTS_NAMED = 20
 MOST_CLIENTS_DRAWN = 400
@@ -59,7 +58,7 @@ def learning_curves(
     ]
     _scale_for_curves(axes, columns[0], [values for _, values, _ in curves.values()], cap=len(runs) > 1)
     _scale_progress(axes, against)
-    if any(curves):
+    if (against == "round" and any(curves)) or len(runs) > 1:
         labels = [shorten(label, 64) for label in curves]
         figure.legend(lines, labels, loc="outside lower center", ncols=min(3, len(curves) // legend_rows))
     return figure
@@ -136,7 +135,7 @@ def client_sizes(sizes: "pd.Series[int]") -> Figure:
     _bars(axes, sizes.sort_values(ascending=False, kind="stable"))
     held = sizes[sizes > 0]
     if held.max() > 50 * held.min():
-        _log_scale(axes, held)
+        log_axis(axes, "y")
     return figure
 
 
@@ -240,8 +239,8 @@ def _scale_for_curves(axes: Axes, column: str, curves: "list[pd.Series[float]]",
         _scale_for(axes, column, values)
         return
     shown = values[values <= ceiling]
-    _log_scale(axes, shown)
     axes.set_ylim(shown.min() / 1.2, shown.max() * 1.5)
+    log_axis(axes, "y")
 
 
 def _scale_for(axes: Axes, column: str, values: "pd.Series[float]") -> None:
@@ -252,12 +251,4 @@ def _scale_for(axes: Axes, column: str, values: "pd.Series[float]") -> None:
         axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:.4g}%"))
     elif values.min() > 0 and values.max() > 10 * values.min():
-        _log_scale(axes, values)
-
-
-def _log_scale(axes: Axes, values: "pd.Series[Any]") -> None:
-    axes.set_yscale("log")
-    if values.max() < 1000 * values.min():
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axes.yaxis.set_minor_formatter(NullFormatter())
+        log_axis(axes, "y")

@@ -8,8 +8,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from widefed.report import figures, words
+from widefed.report.bounds import watched_sections
 from widefed.report.page import Section, write_page
 from widefed.report.paper import Table
+from widefed.runs.constants.verdict import Verdict
 from widefed.runs.result import Result
 
 MOST_CLIENTS_LISTED = 10
@@ -44,6 +46,8 @@ def _one_run(result: Result) -> Iterator[Section]:
             {"accuracy": ("Accuracy by round", accuracy), "loss": ("Loss by round", loss)},
         )
     yield from _costs(metrics)
+    if "theory" in summary and len(result.metrics):
+        yield from watched_sections(result.metrics, Verdict.model_validate(summary["theory"]))
     yield from data_section(summary.get("data_notes", []))
     yield from _holdings(result)
     if result.clients is not None:

@@ -4,11 +4,12 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -42,6 +43,17 @@ def house_style() -> Iterator[None]:
 def new_axes(xlabel: str, ylabel: str, height: float = 3.3) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(5.4, height), layout="constrained")
     return figure, figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
+
+
+def log_axis(axes: Axes, name: Literal["x", "y"]) -> None:
+    """Call it once the data are drawn. The style has no mathematical text, so ticks are plain numbers."""
+    axes.set(**{f"{name}scale": "log"})
+    axis = axes.xaxis if name == "x" else axes.yaxis
+    low, high = sorted(axis.get_view_interval())
+    if high < 300 * low:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def line_style(position: int) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pandas as pd
 from rich.filesize import decimal
 
 from widefed.algorithms.privacy import rounded_up
+from widefed.data.problems import names_a_problem
 from widefed.runs.result import Result
 from widefed.runs.settings import FROM_PYTHON, NONE, short_name
 
@@ -61,8 +62,13 @@ def duration(seconds: float) -> str:
 
 
 def title(result: Result) -> str:
-    settings = result.settings
-    model = "Your model" if settings["model"] == FROM_PYTHON else short_name(settings["model"])
+    return subject(result.settings).replace("your model", "Your model").replace("a generated", "A generated")
+
+
+def subject(settings: Mapping[str, Any]) -> str:
+    if names_a_problem(settings["data"]):
+        return f"a generated {settings['model']} problem"
+    model = "your model" if settings["model"] == FROM_PYTHON else short_name(settings["model"])
     data = "your data" if settings["data"] == FROM_PYTHON else short_name(settings["data"])
     return f"{model} on {data}"
 

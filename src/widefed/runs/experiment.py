@@ -85,6 +85,10 @@ class Experiment:
         return int(self.importance.sum())
 
     @property
+    def mean_steps(self) -> float:
+        return float(np.average(self.fleet.steps, weights=self.importance))
+
+    @property
     def merged_buffers(self) -> list[str]:
         """Under privacy, the global model's buffers stay as they were given."""
         local = self.sharing.local_buffers
@@ -140,6 +144,7 @@ class Experiment:
             else short_name(settings.model)
         )
         data = "your data" if settings.data == FROM_PYTHON else short_name(settings.data)
+        data = "a generated problem" if names_a_problem(settings.data) else data
         executor = f"{engine.name} executor " if engine else ""
         return (
             f"{model} ({self.parameters:,} parameters) on {data}: {settings.clients:,} clients, "

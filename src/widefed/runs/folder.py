@@ -24,6 +24,7 @@ CHECKPOINT = "checkpoint.safetensors"
 REPORT = "report.html"
 SWEEP = "sweep.json"
 COMPARISON = "compare.json"
+ADVICE = "advice.json"
 PREPROCESSING = "preprocessing.json"
 PARTITION = "partition.csv"
 LOCK = ".lock"
@@ -36,8 +37,8 @@ def personal_file(client: int) -> str:
 
 
 def holds_a_run(folder: Path) -> bool:
-    """One run, a sweep of them, or a comparison."""
-    return any((folder / name).is_file() for name in (CHECKPOINT, SUMMARY, SWEEP, COMPARISON))
+    """One run, a sweep of them, a comparison, or advice."""
+    return any((folder / name).is_file() for name in (CHECKPOINT, SUMMARY, SWEEP, COMPARISON, ADVICE))
 
 
 def holds_a_sweep(folder: Path) -> bool:
@@ -46,6 +47,10 @@ def holds_a_sweep(folder: Path) -> bool:
 
 def holds_a_comparison(folder: Path) -> bool:
     return (folder / COMPARISON).is_file()
+
+
+def holds_advice(folder: Path) -> bool:
+    return (folder / ADVICE).is_file()
 
 
 def require_run(folder: Path) -> None:

@@ -20,6 +20,8 @@ from widefed.runs.settings import NONE
 Theorem = Literal["convex", "nonconvex"]
 BOTH: list[Theorem] = ["convex", "nonconvex"]
 
+PLAIN, EVERYONE = "It is plain FedAvg, with SGD at one rate", "Every client takes part in every round"
+
 # Operations with a kink, by their names without a closing underscore.
 KINKED = (
     "relu",
@@ -119,12 +121,12 @@ def _of_training(experiment: Experiment) -> Iterator[Assumption]:
     }
     changed = [name for name, departs in departures.items() if departs]
     why = f"This run sets {', '.join(changed)}." if changed else "It is."
-    yield Assumption(name="It is plain FedAvg, with SGD at one rate", holds=not changed, why=why)
+    yield Assumption(name=PLAIN, holds=not changed, why=why)
     absences = bool(settings.client_dropout or fleet.late.any())
     why = f"{experiment.cohort_size:,} of {len(holding):,} are drawn{', and some do not reply' * absences}."
     everyone = experiment.cohort_size == len(holding) and not absences
     yield Assumption(
-        name="Every client takes part in every round",
+        name=EVERYONE,
         holds=everyone,
         why=why + " That adds noise which the bounds leave out." * (not everyone),
     )

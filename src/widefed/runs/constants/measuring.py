@@ -18,9 +18,9 @@ from widefed.runs.experiment import Experiment
 Reals = NDArray[np.float64]
 
 # Curvature is measured on this many rows, or on as many more as make up this number of rows × weights.
-CURVATURE_ROWS, CURVATURE_WORK = 2048, 20_000_000
+CURVATURE_ROWS, CURVATURE_WORK = 1024, 20_000_000
 # Gradients take one pass where curvature takes dozens.
-GRADIENT_ROWS_PER_CURVATURE_ROW = 4
+GRADIENT_ROWS_PER_CURVATURE_ROW = 6
 # A client with few rows in the sample looks sharper and odder than it is, so fewer clients are taken instead.
 FEWEST_ROWS_EACH = 200
 MOST_BYTES = 1 << 30
@@ -95,12 +95,20 @@ class Gauge:
         most = max(4, int(shares[shares < sizes][0])) if (shares < sizes).any() else int(sizes[-1])
         return _Sample(clients, [rng.permutation(train.held_by(client))[:most] for client in clients])
 
+    def sample_sizes(self) -> dict[str, int]:
+        samples = {"gradient": self.for_gradients, "curvature": self.for_curvature}
+        sizes = {"clients": len(self._holders), "rows": len(self._experiment.federation.train)}
+        for name, sample in samples.items():
+            sizes |= {f"{name}_clients": len(sample.clients), f"{name}_rows": sum(map(len, sample.rows))}
+        return sizes
+
     def measure(self, round_number: int, weights: Tensor, curvature: bool) -> Point:
         """With ĝ_k a client's gradient on its sampled rows, whose variance is v_k, and ĝ = Σp_kĝ_k:
 
         ζ_k² = ‖ĝ_k − ĝ‖² − (1 − 2p_k)v_k − Σp_j²v_j, and κ² = Σp_kζ_k² − (β² − 1)‖∇F‖².
         """
         experiment, clients = self._experiment, self.for_gradients.clients
+        seed_globals(weights.device, experiment.settings.seed, Purpose.MEASURING)
         sizes, shares = experiment.federation.train.sizes_of(clients), experiment.importance[clients]
         shares = shares / shares.sum()
         losses, gradients, scatter, used = self._client_gradients(weights)

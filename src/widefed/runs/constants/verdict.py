@@ -5,8 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
-import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from widefed import theory
 from widefed.runs.constants.assumptions import Assumption, Theorem, assumptions_of
@@ -20,10 +19,8 @@ USUAL_BETA = math.sqrt(2)
 class Record(BaseModel):
     """JSON has no infinity, so it is written as a string."""
 
-    model_config = ConfigDict(ser_json_inf_nan="strings")
-
     def as_json(self) -> dict[str, Any]:
-        return dict(json.loads(self.model_dump_json()))
+        return dict(json.loads(json.dumps(self.model_dump()), parse_constant=str))
 
 
 class Constants(Record):
@@ -89,7 +86,7 @@ class Verdict(Record):
     def on(cls, experiment: Experiment, constants: Constants) -> Self:
         shares = experiment.importance / experiment.total_importance
         clients = max(1.0, experiment.updates_per_round / len(shares) / float(shares @ shares))
-        steps = float(np.average(experiment.fleet.steps, weights=experiment.importance))
+        steps = max(1.0, round(experiment.mean_steps, 9))
         assumptions = assumptions_of(experiment, constants.exact)
         verdict = cls(
             constants=constants,
@@ -118,8 +115,16 @@ class Verdict(Record):
         return verdict
 
     def standing_of(self, theorem: Theorem) -> Literal["guarantee", "estimate"]:
-        needed = [each.holds for each in self.assumptions if theorem in each.needed_by]
-        return "guarantee" if all(needed) else "estimate"
+        return "estimate" if self.unmet(theorem) else "guarantee"
+
+    def unmet(self, theorem: Theorem, at_own_rate: bool = False) -> list[Assumption]:
+        """Those that fail, or cannot be checked. A result `at_own_rate` does not depend on the run's."""
+        waived = (self.convex(1).conditions | self.nonconvex(1).conditions) if at_own_rate else {}
+        return [
+            each
+            for each in self.assumptions
+            if theorem in each.needed_by and not each.holds and each.name not in waived
+        ]
 
     def for_convex(self) -> dict[str, float]:
         known = self.constants.model_dump(include={"L", "sigma", "zeta", "distance"})

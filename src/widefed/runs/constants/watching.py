@@ -109,7 +109,6 @@ class Watcher:
         experiment = self._experiment
         constants = Constants.known(experiment, USUAL_BETA)
         if constants is None:
-            seed_globals(end.device, experiment.settings.seed, Purpose.MEASURING)
             start = experiment.start.weights
             points = [self._gauge.measure(*each, curvature=True) for each in ((0, start), (rounds, end))]
             if not points[0].is_finite:

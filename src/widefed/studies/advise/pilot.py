@@ -18,6 +18,7 @@ from widefed.runs.scoring import score
 MOST_ROWS_SCORED = 2000
 # A trial is scored after about this many of its rounds, however long it runs.
 SCORINGS = 12
+RECENT_SHARE = 0.3
 
 
 class Trial:
@@ -27,6 +28,7 @@ class Trial:
         self.experiment, self.rounds, self.examples_seen, self.diverged = experiment, 0, 0, False
         self.scores: dict[int, tuple[float, float]] = {}  # By round, the loss and the accuracy.
         self.visited: dict[int, Tensor] = {}  # The global weights after rounds 1, 2, 4, … and the latest.
+        self.stops: dict[int, tuple[float, float]] = {}  # Its recent scores wherever it was judged.
         self.standing = experiment.first_standing()
         federation = experiment.federation
         self._own = federation.validation or federation.train
@@ -38,6 +40,28 @@ class Trial:
     @property
     def lr(self) -> float:
         return self.experiment.recipe.lr
+
+    @property
+    def steps(self) -> int:
+        return round(self.experiment.mean_steps)
+
+    @property
+    def recent(self) -> tuple[float, float]:
+        """The loss and the accuracy, averaged over its last rounds, since skewed cohorts make them swing."""
+        if self.diverged:
+            return math.inf, math.nan
+        loss, accuracy = np.mean(
+            [each for number, each in self.scores.items() if number > (1 - RECENT_SHARE) * self.rounds], 0
+        )
+        return float(loss), float(accuracy)
+
+    @property
+    def loss(self) -> float:
+        return self.recent[0]
+
+    @property
+    def first_loss(self) -> float:
+        return self.scores[0][0]
 
     def record(self, engine: Engine) -> None:
         experiment, standing = self.experiment, self.standing
@@ -53,6 +77,9 @@ def advance(
     trials: Sequence[Trial], until: Sequence[int], engine: Engine, round_done: Callable[[], None]
 ) -> None:
     """Train each trial up to its round in `until`. One that loses an update has diverged."""
+    for trial in trials:
+        if not trial.rounds:
+            trial.record(engine)
     while going := [
         (each, last)
         for each, last in zip(trials, until, strict=True)
@@ -73,3 +100,5 @@ def advance(
             trial.visited[trial.rounds] = outcome.standing.model.weights
             if (last - trial.rounds) % max(1, last // SCORINGS) == 0:
                 trial.record(engine)
+    for trial in trials:
+        trial.stops[trial.rounds] = trial.recent

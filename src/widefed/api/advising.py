@@ -1,0 +1,58 @@
+"""Advice on settings."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from widefed.api.arguments import PathLike, claiming, settings_file, split_objects, unused_folder, watching
+from widefed.parts import invalid_value
+from widefed.runs import folder as files
+from widefed.runs.config import one_run_settings, overlay
+from widefed.runs.observer import Observer
+from widefed.runs.preparing import find_device, repeatable
+from widefed.studies.advise.result import AdviceResult
+from widefed.studies.advise.study import Advisor, Options
+
+
+def advise(
+    config: PathLike | None = None,
+    *,
+    round_cost: float | None = None,
+    beta: float | None = None,
+    epsilon: float | None = None,
+    out: PathLike | None = None,
+    progress: bool | Observer = True,
+    **settings: Any,
+) -> AdviceResult:
+    """Measure the problem, evaluate the bounds, and recommend a rate, local steps and an algorithm.
+
+    Args:
+        config: A TOML file of settings. Keywords override it.
+        round_cost: What a round of communication costs, in local steps (default 100).
+        beta: The β for which the smallest κ is reported (default √2).
+        epsilon: The error to count the rounds to (default: a tenth of the first).
+        out: A new folder for the results. Without it, nothing is written.
+        progress: As for `run`.
+        **settings: As for `run`. Those that are given stay fixed.
+
+    Raises as `run` does.
+    """
+    given, objects = split_objects(settings)
+    in_file, asked = settings_file(config), {"round_cost": round_cost, "beta": beta, "epsilon": epsilon}
+    try:
+        options = Options.model_validate(
+            overlay({key: in_file.pop(key) for key in asked if key in in_file}, asked)
+        )
+    except ValidationError as error:
+        raise invalid_value(error) from None
+    checked, folder = one_run_settings(in_file, given, config), unused_folder(out)
+    with watching(progress) as observer, repeatable(find_device(checked)):
+        advisor = Advisor(checked, overlay(in_file, given), options, objects, observer)
+        with claiming(folder):
+            result = AdviceResult(advisor.advise().summary(), folder)
+            if folder:
+                from widefed.studies.advise.report import write_advice_files  # Plotting is slow to import.
+
+                with files.explaining_write_errors(folder):
+                    write_advice_files(result, folder)
+    return result

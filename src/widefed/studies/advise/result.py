@@ -1,0 +1,84 @@
+"""What the advisor found, in memory and in its folder."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from pydantic import ValidationError
+
+from widefed.errors import InputError
+from widefed.runs import folder as files
+from widefed.runs.constants.measuring import Point
+from widefed.runs.constants.verdict import Constants, Record, Verdict
+
+RECOMMENDED = "recommended.toml"
+PILOT_TABLE = "pilot.csv"
+
+
+class Candidate(Record):
+    """A row of pilot.csv."""
+
+    search: str
+    algorithm: str
+    local_steps: int
+    lr: float
+    rounds: int
+    loss: float | None  # None if it diverged.
+    accuracy: float | None
+
+
+class Advice(Record):
+    """What readers rely on in advice.json."""
+
+    recommended: dict[str, Any]
+    reasons: list[str]
+    cautions: list[str]
+    round_cost: float
+    theory: Verdict  # At the recommended settings.
+    bounds: dict[str, Any]
+    points: list[Point]
+    sample: dict[str, int]
+    pilot: list[Candidate]
+    scored_on: str
+    gradients: dict[str, int]  # Counted in examples.
+    settings: dict[str, Any]  # The content of recommended.toml.
+
+    def summary(self) -> dict[str, Any]:
+        """The content of advice.json. The constants at its top are measured, even if others are known."""
+        constants = Constants.measured(self.points, self.theory.constants.beta, moved=0)
+        measured = constants.model_dump(include={"L", "sigma", "zeta", "beta", "kappa"})
+        return {"format": files.FORMAT, **measured, **self.as_json()}
+
+
+@dataclass(frozen=True)
+class AdviceResult:
+    """`summary` is the content of advice.json."""
+
+    summary: Mapping[str, Any] = field(repr=False)
+    folder: Path | None
+
+    @property
+    def recommended(self) -> dict[str, Any]:
+        """Keywords for `widefed.run`, to go with those that `advise` was given."""
+        return dict(self.summary["recommended"])
+
+    @property
+    def reasons(self) -> str:
+        return " ".join(self.summary["reasons"])
+
+    @property
+    def pilot(self) -> pd.DataFrame:
+        return pd.DataFrame(self.summary["pilot"], columns=list(Candidate.model_fields))
+
+    def __repr__(self) -> str:
+        return f"AdviceResult(recommended={self.recommended})"
+
+
+def read_advice(folder: Path) -> AdviceResult:
+    path = folder / files.ADVICE
+    try:
+        return AdviceResult(Advice.model_validate(files.read_record(path)).summary(), folder)
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged at {error.errors()[0]['loc'][0]!r}.") from None

@@ -1,0 +1,177 @@
+"""The pilot's three searches: for the rate, the local steps and the algorithm."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from widefed.engine.choice import Engine
+from widefed.errors import InputError
+from widefed.runs.experiment import Experiment
+from widefed.runs.preparing import engine_for
+from widefed.studies.advise.brackets import notch, notch_near
+from widefed.studies.advise.pilot import Trial, advance
+from widefed.studies.tally import Tally
+
+# Every candidate trains for the first share of a run, and the best few go on to the second.
+FIRST_SHARE, SECOND_SHARE, FINALISTS = 0.16, 0.44, 3
+FEWEST_ROUNDS = 3
+MOST_WIDENINGS = 9
+RIVAL_ALGORITHMS = ("scaffold", "feddyn", "fedadam")
+# A setting replaces the default only if its loss is lower by this share.
+CLEAR_GAIN = 0.03
+
+SEARCHES = {
+    "first lr": "a first rate",
+    "local_steps": "local steps",
+    "algorithm": "the algorithm",
+    "lr": "the rate",
+    "given": "the given rate",
+}
+
+Changes = Mapping[str, Any]
+
+
+@dataclass
+class Search:
+    """`prepare` makes the pilot's experiment with some settings changed."""
+
+    prepare: Callable[[Changes], Experiment]
+    tally: Tally
+    round_cost: float
+    trials: dict[str, list[Trial]] = field(default_factory=dict)  # By what was searched for.
+    _engines: dict[Trial, Engine] = field(default_factory=dict)
+
+    def cost_of_a_round(self, experiment: Experiment) -> float:
+        """In local steps. `round_cost` is for one model each way, and SCAFFOLD sends two."""
+        return (
+            self.round_cost
+            * (1 + bool(experiment.rehearsal.broadcast and experiment.recipe.algorithm.tracks_clients))
+            + experiment.mean_steps
+        )
+
+    def rates(self, name: str, changes: Changes, notches: range, finals: bool) -> Trial | None:
+        """The best rate, in a bracket that widens while its edge does best. None if all diverge."""
+        tried: dict[int, Trial] = {}
+        fresh = list(notches)
+        for _ in range(1 + MOST_WIDENINGS):
+            trials = self._start(name, [{**changes, "lr": notch(position)} for position in fresh])
+            self._advance(trials, lambda trial: FIRST_SHARE * trial.experiment.settings.rounds)
+            tried |= zip(fresh, trials, strict=True)
+            ranked = _ranked_rates(list(tried.values()))
+            lowest, highest = min(tried), max(tried)
+            stands_out = len(ranked) < 2 or _clearly_below(ranked[0], ranked[1])
+            if not ranked or (ranked[0] is tried[lowest] and stands_out):
+                fresh = [lowest - 1] if ranked else [lowest - 3, lowest - 2, lowest - 1]
+            elif ranked[0] is tried[highest] and stands_out:
+                fresh = [highest + 1]
+            else:
+                break
+        # A finalist that diverges takes every higher rate with it, and then others get their turn.
+        while finals and (
+            waiting := [
+                each
+                for each in ranked[:FINALISTS]
+                if each.rounds < _rounds(each, SECOND_SHARE * each.experiment.settings.rounds)
+            ]
+        ):
+            finalists = ranked[:FINALISTS]
+            self._advance(waiting, lambda trial: SECOND_SHARE * trial.experiment.settings.rounds)
+            ranked = _ranked_rates(list(tried.values()))
+            if survivors := [each for each in ranked if each in finalists]:
+                return survivors[0]
+        return ranked[0] if ranked else None
+
+    def only(self, changes: Changes) -> Trial:
+        """For a rate that is given."""
+        trials = self._start("given", [changes])
+        self._advance(trials, lambda trial: SECOND_SHARE * trial.experiment.settings.rounds)
+        return trials[0]
+
+    def local_steps(self, default: Trial, candidates: Sequence[int], rate_is_free: bool) -> Trial:
+        """More steps may want a lower rate, and fewer a higher one."""
+        rivals = [
+            {"local_steps": steps, "local_epochs": None, "lr": lr}
+            for steps in candidates
+            if steps != default.steps
+            for lr in self._rates_near(default.lr, (1 if steps < default.steps else -1) * rate_is_free)
+        ]
+        return self._contest("local_steps", {"lr": default.lr}, rivals, self.budget(default.experiment))
+
+    def algorithm(self, default: Trial, changes: Changes, budget: float, rate_is_free: bool) -> Trial:
+        """An algorithm with state on the clients is tried only if they come back."""
+        experiment, base = default.experiment, {**changes, "lr": default.lr}
+        returning = experiment.sampling_rate * budget / self.cost_of_a_round(experiment) >= 2
+        rivals = []
+        for name in RIVAL_ALGORITHMS:
+            with suppress(InputError):  # It does not go with the other settings.
+                if not self.prepare({**base, "algorithm": name}).rehearsal.state_bytes or returning:
+                    rivals += [
+                        {**base, "algorithm": name, "lr": lr}
+                        for lr in self._rates_near(default.lr, -rate_is_free)
+                    ]
+        return self._contest("algorithm", base, rivals, budget)
+
+    def budget(self, experiment: Experiment) -> float:
+        return experiment.settings.rounds * self.cost_of_a_round(experiment)
+
+    def _rates_near(self, lr: float, direction: int) -> list[float]:
+        return [lr, notch(notch_near(lr) + direction)] if direction else [lr]
+
+    def _contest(self, name: str, default: Changes, rivals: Sequence[Changes], budget: float) -> Trial:
+        """All spend the same share of `budget`.
+
+        Returns the default's trial unless another is clearly better.
+        """
+        (holder,), others = self._start(name, [default]), self._start(name, rivals)
+        going = [holder, *others]
+        for share in (FIRST_SHARE, SECOND_SHARE):
+            self._advance(
+                going,
+                lambda trial, share=share: share * budget / self.cost_of_a_round(trial.experiment),
+                fewest=1,
+            )
+            going = [holder, *sorted(going[1:], key=lambda trial: trial.loss)[: FINALISTS - 1]]
+        return going[1] if going[1:] and _clearly_below(going[1], holder) else holder
+
+    def _start(self, name: str, candidates: Sequence[Changes]) -> list[Trial]:
+        trials = [Trial(self.prepare(changes)) for changes in candidates]
+        self.trials.setdefault(name, []).extend(trials)
+        if trials:
+            # They differ only in what an engine takes from each assignment.
+            engine = engine_for([trial.experiment for trial in trials], self.tally)
+            self._engines |= dict.fromkeys(trials, engine)
+        return trials
+
+    def _advance(
+        self, trials: Sequence[Trial], rounds: Callable[..., float], fewest: int = FEWEST_ROUNDS
+    ) -> None:
+        groups: dict[int, list[Trial]] = {}
+        for trial in trials:
+            groups.setdefault(id(self._engines[trial]), []).append(trial)
+        until = {trial: _rounds(trial, rounds(trial), fewest) for trial in trials}
+        search = next(name for name, members in self.trials.items() if trials[0] in members)
+        self.tally.done = 0
+        self.tally.begin(
+            f"Pilot for {SEARCHES[search]}: {len(trials)} to round {max(until.values()):,} at most",
+            sum(max(0, last - trial.rounds) for trial, last in until.items()),
+        )
+        for group in groups.values():
+            advance(
+                group, [until[trial] for trial in group], self._engines[group[0]], lambda: self.tally.skip(1)
+            )
+
+
+def _rounds(trial: Trial, share: float, fewest: int = FEWEST_ROUNDS) -> int:
+    return max(round(share), min(fewest, trial.experiment.settings.rounds))
+
+
+def _ranked_rates(trials: Sequence[Trial]) -> list[Trial]:
+    """Best first, without any at or above a rate that diverged."""
+    ceiling = min((trial.lr for trial in trials if trial.diverged), default=math.inf)
+    return sorted((trial for trial in trials if trial.lr < ceiling), key=lambda trial: (trial.loss, trial.lr))
+
+
+def _clearly_below(trial: Trial, other: Trial) -> bool:
+    return trial.loss < other.loss - (0 if other.diverged else CLEAR_GAIN * abs(other.loss))
