@@ -254,3 +254,29 @@ def test_a_rare_category_adam_and_privacy_are_no_obstacle():
 def test_bad_input_is_refused(settings, message):
     with pytest.raises(widefed.InputError, match=message):
         advise(**settings)
+
+
+@pytest.mark.parametrize(
+    "fixing",
+    [
+        {"rounds": 10},
+        {"privacy": "gaussian:noise=0.01,clip=5,seeded=true"},
+        {"lr_schedule": "cosine:rounds=50"},
+    ],
+)
+def test_where_rounds_are_fixed_fewer_steps_cannot_win_by_having_more_of_them(fixing):
+    advice = advise(model="linear", partition="shards", algorithm="fedavg", round_cost=1, **fixing)
+    assert advice.recommended["rounds"] == fixing.get("rounds", 50)
+    assert advice.pilot["rounds"].max() <= 0.5 * advice.recommended["rounds"]
+
+
+def test_too_high_a_rate_is_not_hidden_by_another_algorithm():
+    advice = advise(data="quadratic", lr=3)
+    assert ("too high" in advice.reasons, advice.recommended["algorithm"]) == (True, "fedavg")
+
+
+def test_an_epochs_smaller_last_batch_voids_the_guarantee():
+    bounds = advise(
+        data="quadratic", lr=0.01, local_epochs=1, batch_size=19, algorithm="fedavg", rounds=5
+    ).summary["bounds"]
+    assert bounds["convex"]["unmet_assumptions"] == ["A client's batches have one size"]

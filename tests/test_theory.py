@@ -35,6 +35,7 @@ def test_each_term_by_hand():
     assert list(bound.terms.values()) == exactly([49 / 20, 0.0225, 0.072, 9])
     assert (bound, bound.applies) == (exactly(11.5445), True)
     assert not theory.convex_bound(**KNOWN, rounds=100, lr=0.126).applies
+    assert theory.convex_bound(**KNOWN, rounds=100, lr=1e200) == math.inf
     assert pickle.loads(pickle.dumps(bound)).terms == bound.terms
     assert theory.drift_bound(L=2, sigma=3, zeta=5, local_steps=10, lr=0.01) == exactly(0.036 + 4.5)
     one_round = theory.round_bound(

@@ -7,14 +7,16 @@ from widefed.errors import Diverged, InputError, RunError, RunWarning
 from widefed.version import __version__
 
 if TYPE_CHECKING:
-    from widefed import algorithms, theory
+    from widefed import algorithms, theory, wide
     from widefed.api import (
         AdviceResult,
         CompareResult,
+        FlowResult,
         Result,
         SweepResult,
         advise,
         compare,
+        flow,
         load,
         predict,
         resume,
@@ -26,6 +28,7 @@ __all__ = [
     "AdviceResult",
     "CompareResult",
     "Diverged",
+    "FlowResult",
     "InputError",
     "Result",
     "RunError",
@@ -35,18 +38,20 @@ __all__ = [
     "advise",
     "algorithms",
     "compare",
+    "flow",
     "load",
     "predict",
     "resume",
     "run",
     "sweep",
     "theory",
+    "wide",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # PyTorch takes a second to import, which `widefed --help` should not wait for.
-    if name in ("algorithms", "theory"):
+    if name in ("algorithms", "theory", "wide"):
         return importlib.import_module(f"widefed.{name}")
     if name in __all__:
         from widefed import api

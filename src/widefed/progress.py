@@ -53,11 +53,11 @@ class ProgressDisplay(Observer):
     def inform(self, message: str) -> None:
         self._say(message)
 
-    def started(self, description: str, rounds_done: int, rounds: int) -> None:
+    def started(self, description: str, rounds_done: int, rounds: int, unit: str = "Round") -> None:
         self._close_bar()
         self._say(description)
         self._rounds = rounds
-        self._open_bar("Round", rounds, rounds_done, MofNCompleteColumn())
+        self._open_bar(unit, rounds, rounds_done, MofNCompleteColumn())
 
     def round_done(self, metrics: Mapping[str, float]) -> None:
         held_out = _held_out_score(metrics)
@@ -66,7 +66,10 @@ class ProgressDisplay(Observer):
         self._advance(metrics["round"], status)
         if not self._live and time.monotonic() - self._logged >= SECONDS_BETWEEN_LOG_LINES:
             self._logged = time.monotonic()
-            self._say(f"Round {metrics['round']}/{self._rounds}{status and ': '}{status}{self._time_left()}")
+            self._say(
+                f"{self._subject} "
+                f"{metrics['round']}/{self._rounds}{status and ': '}{status}{self._time_left()}"
+            )
 
     def note(self, message: str) -> None:
         if self._log:

@@ -30,6 +30,7 @@ class Purpose(IntEnum):
     DROPOUTS = 15
     NOISE = 16
     MEASURING = 17
+    NEURONS = 18
 
 
 def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:

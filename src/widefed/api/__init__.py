@@ -1,20 +1,24 @@
 """The functions that `import widefed` offers. The commands call the same ones."""
 
 from widefed.api.advising import advise
+from widefed.api.flowing import flow
 from widefed.api.opening import load, predict
 from widefed.api.training import compare, resume, run, sweep
 from widefed.runs.result import Result
 from widefed.studies.advise.result import AdviceResult
 from widefed.studies.compare.result import CompareResult
+from widefed.studies.flow.result import FlowResult
 from widefed.studies.sweep_result import SweepResult
 
 __all__ = [
     "AdviceResult",
     "CompareResult",
+    "FlowResult",
     "Result",
     "SweepResult",
     "advise",
     "compare",
+    "flow",
     "load",
     "predict",
     "resume",

@@ -45,6 +45,8 @@ def settings_file(config: object) -> dict[str, Any]:
     if not isinstance(config, str | os.PathLike):
         raise InputError("Settings are given as keywords, as in widefed.run(model=net, data=clients).")
     path = Path(config).expanduser()
+    if files.holds_advice(path):
+        raise InputError(f"{path} holds advice. To follow it, give {path / 'recommended.toml'}.")
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".npz") or path.is_dir():
         raise InputError(
             f"The first argument is a TOML file of settings. To train on {path}, give it as data."

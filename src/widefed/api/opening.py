@@ -11,7 +11,7 @@ from torch import nn
 from widefed.api.arguments import PathLike, watching
 from widefed.data.reading import Reading
 from widefed.errors import InputError
-from widefed.models.builtin import MODELS
+from widefed.models.builtin import is_built_in
 from widefed.runs import folder as files
 from widefed.runs.locations import anchor, require_code_outside
 from widefed.runs.observer import Observer
@@ -20,6 +20,7 @@ from widefed.runs.settings import FROM_PYTHON, read_settings
 from widefed.runs.trained import with_model
 from widefed.studies.advise.result import AdviceResult, read_advice
 from widefed.studies.compare.result import CompareResult, read_comparison
+from widefed.studies.flow.result import FlowResult, read_flow
 from widefed.studies.sweep_folder import read_sweep, run_folder
 from widefed.studies.sweep_result import SweepResult
 
@@ -29,13 +30,15 @@ FILE_SETTINGS = ("encoding", "sheet", "decimal", "dates", "missing")
 
 def load(
     folder: PathLike, *, model: nn.Module | str | None = None
-) -> Result | SweepResult | CompareResult | AdviceResult:
-    """Read the folder of a run, a sweep, a comparison or advice. No code that it names is run.
+) -> Result | SweepResult | CompareResult | AdviceResult | FlowResult:
+    """Read the folder that any command wrote. No code that it names is run.
 
     A built-in model comes back trained, on the CPU. For a model of your own, pass one, or its
     `file.py:name`, to get a trained copy; without it `result.model` is None, as it is for an unfinished run.
     """
     folder, model = Path(folder).expanduser(), anchor("model", model)
+    if files.holds_a_flow(folder):
+        return read_flow(folder)
     if files.holds_advice(folder):
         return read_advice(folder)
     if files.holds_a_comparison(folder):
@@ -120,7 +123,7 @@ def _ready(trained: object, model: nn.Module | str | None, observer: Observer) -
         raise InputError(
             "This run's model was a Python object. Give its code as model, such as file.py:name."
         )
-    if model is None and name not in MODELS:
+    if model is None and not is_built_in(name):
         assert trained.folder is not None
         require_code_outside(trained.folder, {"model": name})
         observer.inform(f"Importing the model from {name}.")

@@ -191,8 +191,7 @@ def resume(
         {"algorithm": algorithm if isinstance(algorithm, list | tuple) else [algorithm]}, objects
     )
     files.require_run(folder)
-    if files.holds_advice(folder):
-        raise InputError(f"{folder} holds advice, not a run. To follow it, run its recommended.toml.")
+    files.require_training(folder)
     if files.holds_a_comparison(folder):
         raise InputError(
             f"{folder} holds a finished comparison. For more rounds, compare again from its {files.CONFIG}."

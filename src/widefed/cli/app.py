@@ -16,14 +16,12 @@ from rich.text import Text
 from widefed.cli.flags import with_setting_flags
 from widefed.errors import Diverged, InputError, RunError, one_line, printable
 from widefed.runs import folder as files
+from widefed.studies.flow.settings import EXPERIMENTS
 from widefed.version import __version__
 
 if TYPE_CHECKING:
+    from widefed.cli.summary import Outcome
     from widefed.runs.observer import Observer
-    from widefed.runs.result import Result
-    from widefed.studies.advise.result import AdviceResult
-    from widefed.studies.compare.result import CompareResult
-    from widefed.studies.sweep_result import SweepResult
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -214,13 +212,35 @@ def report(
     return DONE
 
 
+flow_app = App(
+    name="flow", help="Experiments on wide networks: gradient flow, its limit and a certificate.", sort_key=8
+)
+app.command(flow_app)
+
+
+def _add_experiment(name: str, position: int) -> None:
+    def experiment(*, out: Path | None = None, **settings: str | None) -> int:
+        from widefed import api
+
+        folder = out or _new_folder()
+        return _train(folder, lambda display: api.flow(name, out=folder, progress=display, **settings))
+
+    summary = EXPERIMENTS[name].__doc__
+    experiment.__doc__ = (
+        f"{summary}\n\nArgs:\n    out: A new folder for the results (default: one under runs/)."
+    )
+    flow_app.command(with_setting_flags(experiment, EXPERIMENTS[name]), name=name, sort_key=position)
+
+
+for _position, _name in enumerate(EXPERIMENTS):
+    _add_experiment(_name, _position)
+
+
 def _new_folder() -> Path:
     return Path("runs") / f"{datetime.now():%Y-%m-%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-def _train(
-    folder: Path, training: "Callable[[Observer], Result | SweepResult | CompareResult | AdviceResult]"
-) -> int:
+def _train(folder: Path, training: "Callable[[Observer], Outcome]") -> int:
     from torch import OutOfMemoryError
 
     from widefed.cli.summary import print_summary

@@ -5,20 +5,21 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
+from pydantic import BaseModel
 
 from widefed.runs.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def with_setting_flags(command: F) -> F:
+def with_setting_flags(command: F, model: type[BaseModel] = Settings) -> F:
     """Replace a command's `**settings` by flags. They pass text on, for the settings model to judge."""
     signature = inspect.signature(command)
     parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     groups: dict[str, Group] = {}
-    for name, setting in Settings.model_fields.items():
-        assert isinstance(setting.json_schema_extra, dict)
-        heading = str(setting.json_schema_extra["group"])
+    for name, setting in model.model_fields.items():
+        extra = setting.json_schema_extra
+        heading = str(extra["group"]) if isinstance(extra, dict) else "Settings"
         flag = Parameter(
             group=groups.setdefault(heading, Group(heading, sort_key=len(groups) + 1)),
             help=setting.description,

@@ -18,16 +18,24 @@ from widefed.studies.advise.report import headline as advice_headline
 from widefed.studies.advise.result import RECOMMENDED, Advice, AdviceResult
 from widefed.studies.compare import words as compare_words
 from widefed.studies.compare.result import CompareResult
+from widefed.studies.flow.result import FlowResult
 from widefed.studies.sweep_result import SweepResult
 
 MOST_ROWS, MOST_CLIENTS = 40, 12
 WIDEST_TABLE = 240  # Folding figures to fit a narrow terminal would make them unreadable.
 
+Outcome = Result | SweepResult | CompareResult | AdviceResult | FlowResult
 
-def print_summary(result: Result | SweepResult | CompareResult | AdviceResult, folder: Path) -> None:
+
+def print_summary(result: Outcome, folder: Path) -> None:
     console = Console()
     lines: dict[str, str]
-    if isinstance(result, AdviceResult):
+    if isinstance(result, FlowResult):
+        for sentence in result.summary["findings"]:
+            console.print(Text(printable(sentence)), soft_wrap=True)
+        console.print()
+        lines, cautions = {}, result.summary["cautions"]
+    elif isinstance(result, AdviceResult):
         advice = Advice.model_validate(result.summary)
         for sentence in advice.reasons:
             console.print(Text(printable(sentence)), soft_wrap=True)

@@ -7,7 +7,10 @@ from functools import partial
 from torch import Tensor, nn
 
 from widefed.errors import InputError, unknown
+from widefed.models.families import FAMILIES
+from widefed.models.imported import is_reference
 from widefed.models.objectives import OBJECTIVES
+from widefed.parts import parse_part
 
 
 class ResidualBlock(nn.Module):
@@ -65,11 +68,27 @@ MODELS: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "resnet1": partial(_convolutional, block=ResidualBlock, channels=(5, 10), units=50),
     "resnet2": partial(_convolutional, block=ResidualBlock, channels=(32, 64), units=512),
 }
-BUILT_IN = MODELS | OBJECTIVES
+
+
+def is_built_in(name: object) -> bool:
+    """Whether it is a model for data, with any parameters. residual:Net would be a user's."""
+    return isinstance(name, str) and (
+        name in MODELS or (name.partition(":")[0] in FAMILIES and not is_reference(name))
+    )
 
 
 def architecture(name: str) -> Callable[[Sequence[int], int], nn.Module]:
     """The function that builds model `name` from one example's shape and the number of outputs."""
-    if name not in BUILT_IN:
-        raise unknown("model", name, BUILT_IN)
-    return BUILT_IN[name]
+    plain, family = MODELS | OBJECTIVES, name.partition(":")[0]
+    if family in FAMILIES:
+        return parse_part("model", name, FAMILIES)
+    if family in plain and name != family:
+        raise InputError(f"The model {family} has no parameters.")
+    if name not in plain:
+        raise unknown("model", family, [*plain, *FAMILIES])
+    return plain[name]
+
+
+def spelled_out(name: str) -> str:
+    """With every parameter, if it has any."""
+    return str(architecture(name)) if is_built_in(name) and name not in MODELS else name

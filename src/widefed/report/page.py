@@ -22,6 +22,7 @@ class Section:
     figures: dict[str, tuple[str, Figure | None]] = field(default_factory=dict)
     table: Table | None = None
     wide: bool = False  # Whether the table gets a row of its own below the figures.
+    animations: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # Likewise, with a GIF.
 
 
 def write_page(
@@ -44,6 +45,9 @@ def write_page(
                     write_whole(figure_folder / f"{name}.{extension}", content)
                     if extension == "svg":
                         images[name] = base64.b64encode(content).decode()
+            for name, (_, film) in section.animations.items():
+                write_whole(figure_folder / f"{name}.gif", film)
+                images[f"{name}.gif"] = base64.b64encode(film).decode()
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("widefed.report", "."),
         autoescape=True,

@@ -19,7 +19,7 @@ from widefed.data.problems import PROBLEMS, names_a_problem
 from widefed.data.reading import Reading
 from widefed.data.records import Records, listed
 from widefed.errors import InputError, unknown
-from widefed.models.builtin import MODELS
+from widefed.models.builtin import is_built_in
 from widefed.runs.dealing import federate, read_partition
 from widefed.runs.observer import Observer
 from widefed.runs.settings import FROM_PYTHON, NONE, Settings
@@ -80,7 +80,7 @@ class FileData:
         key = (
             settings.data,
             settings.test,
-            settings.model in MODELS,
+            is_built_in(settings.model),
             settings.public and (settings.public, settings.privacy == NONE, *_scalings(settings)),
         )
         if (key, reading) not in self._read:
@@ -88,7 +88,7 @@ class FileData:
             from widefed.data.public import conformed, read_public, require_no_copies
 
             test = None if settings.test is None else self._source("test", settings.test)
-            data, built_in = self._source("data", settings.data), settings.model in MODELS
+            data, built_in = self._source("data", settings.data), is_built_in(settings.model)
             public = None
             if settings.public is None:
                 records = read_records(data, test, reading, built_in)

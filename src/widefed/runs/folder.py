@@ -25,6 +25,7 @@ REPORT = "report.html"
 SWEEP = "sweep.json"
 COMPARISON = "compare.json"
 ADVICE = "advice.json"
+FLOW = "flow.json"
 PREPROCESSING = "preprocessing.json"
 PARTITION = "partition.csv"
 LOCK = ".lock"
@@ -37,8 +38,8 @@ def personal_file(client: int) -> str:
 
 
 def holds_a_run(folder: Path) -> bool:
-    """One run, a sweep of them, a comparison, or advice."""
-    return any((folder / name).is_file() for name in (CHECKPOINT, SUMMARY, SWEEP, COMPARISON, ADVICE))
+    """One run, a sweep of them, a comparison, advice, or an experiment on wide networks."""
+    return any((folder / name).is_file() for name in (CHECKPOINT, SUMMARY, SWEEP, COMPARISON, ADVICE, FLOW))
 
 
 def holds_a_sweep(folder: Path) -> bool:
@@ -51,6 +52,20 @@ def holds_a_comparison(folder: Path) -> bool:
 
 def holds_advice(folder: Path) -> bool:
     return (folder / ADVICE).is_file()
+
+
+def holds_a_flow(folder: Path) -> bool:
+    return (folder / FLOW).is_file()
+
+
+def require_training(folder: Path) -> None:
+    """Refuse the folders that hold no model."""
+    if holds_advice(folder):
+        raise InputError(f"{folder} holds advice, not a run. To follow it, run its recommended.toml.")
+    if holds_a_flow(folder):
+        raise InputError(
+            f"{folder} holds a finished experiment of widefed flow, not a run. Its page is {REPORT}."
+        )
 
 
 def require_run(folder: Path) -> None:

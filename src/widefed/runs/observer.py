@@ -15,7 +15,7 @@ class Observer:
     def inform(self, message: str) -> None:
         """What was inferred from the data, which the summary also holds."""
 
-    def started(self, description: str, rounds_done: int, rounds: int) -> None:
+    def started(self, description: str, rounds_done: int, rounds: int, unit: str = "Round") -> None:
         pass
 
     def round_done(self, metrics: Mapping[str, float]) -> None:

@@ -15,7 +15,7 @@ from widefed.data.unlabelled import read_unlabelled
 from widefed.engine.binary import ends_in_sigmoid
 from widefed.engine.learner import copy_module
 from widefed.errors import InputError, one_line
-from widefed.models.builtin import MODELS
+from widefed.models.builtin import is_built_in
 from widefed.randomness import Purpose, private_globals, seed_globals
 from widefed.runs import folder as files
 from widefed.runs.observer import Observer
@@ -37,7 +37,7 @@ def predictions(result: Result, data: Any, reading: Reading, observer: Observer)
     examples = read_unlabelled(data, result.preprocessing.inputs, reading, dtype)
     for note in examples.notes:
         observer.note(note)
-    inputs = examples.inputs.to(dtype) if result.settings["model"] in MODELS else examples.inputs
+    inputs = examples.inputs.to(dtype) if is_built_in(result.settings["model"]) else examples.inputs
     answers = _answers(
         _outputs(result.model, inputs, result.preprocessing.target), result.preprocessing.target
     )

@@ -18,6 +18,7 @@ from widefed.engine.internals import overridden
 from widefed.engine.learner import Learner
 from widefed.engine.stacked.side_effects import constants_digest
 from widefed.errors import InputError
+from widefed.models.builtin import spelled_out
 from widefed.models.imported import is_reference
 from widefed.randomness import Purpose, private_globals, seed_globals
 from widefed.runs.dealing import read_partition
@@ -110,7 +111,13 @@ def prepare(settings: Settings, objects: Mapping[str, Any], sources: Sources) ->
         start = learner.state()
         preflight(learner, federation, recipe.work)
 
-    settings = settings.changed(per_round=per_round, loss=loss_name, device=device.type, dtype=precision)
+    settings = settings.changed(
+        model=spelled_out(settings.model),
+        per_round=per_round,
+        loss=loss_name,
+        device=device.type,
+        dtype=precision,
+    )
     experiment = Experiment(settings, recipe, federation, learner, start, cohort)
     require_sound_experiment(experiment)
     remedy = "Use a smaller per_round or model."

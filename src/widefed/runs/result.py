@@ -66,8 +66,7 @@ class Result:
 def read_result(folder: Path) -> Result:
     """A folder's tables, without its model. The run may be unfinished. Nothing in it is executed."""
     files.require_run(folder)
-    if files.holds_advice(folder):
-        raise InputError(f"{folder} holds advice, not a run. To follow it, run its recommended.toml.")
+    files.require_training(folder)
     if files.holds_a_sweep(folder) or files.holds_a_comparison(folder):
         kind = "sweep" if files.holds_a_sweep(folder) else "comparison"
         raise InputError(

@@ -24,7 +24,7 @@ OBJECT_SETTINGS = ("model", "data", "test", "public", "loss")
 # A number for each client. Their order keys the draws, so it never changes.
 SPREAD_SETTINGS = ("speed", "bandwidth", "work_factor")
 PART_SETTINGS = (
-    *("data", "partition", "algorithm", "optimizer", "lr_schedule"),
+    *("data", "model", "partition", "algorithm", "optimizer", "lr_schedule"),
     *("aggregate", "compress", "privacy", "faults", *SPREAD_SETTINGS),
 )
 NONE = "none"
@@ -176,7 +176,8 @@ class Settings(BaseModel):
     model: str = _setting(
         "Model",
         "mlp1",
-        "linear, mlp1, mlp2, cnn1, cnn2, resnet1, resnet2, or your own: file.py:name or package.module:name.",
+        "linear, mlp1, mlp2, cnn1, cnn2, resnet1, resnet2, residual:depth=8, neural-ode, or your own: "
+        "file.py:name or package.module:name.",
     )
     loss: str | None = _setting(
         "Model", None, "cross-entropy, mse, or your own, named as a model is (default: by task)."

@@ -14,7 +14,7 @@ from widefed.data.named import NAMED_SETS
 from widefed.data.preprocessing import ArrayInputs, Preprocessing, Target
 from widefed.data.problems import Instance, names_a_problem, read_problem
 from widefed.errors import InputError
-from widefed.models.builtin import MODELS
+from widefed.models.builtin import is_built_in
 from widefed.randomness import Purpose, seed_globals
 from widefed.runs.dealing import federate
 from widefed.runs.file_data import READING_SETTINGS, FileData, from_files
@@ -60,7 +60,7 @@ class Sources:
 
     def _source(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Source:
         # Built-in models take whole-number inputs as reals.
-        real_inputs, loss = settings.model in MODELS, settings.loss or "cross-entropy"
+        real_inputs, loss = is_built_in(settings.model), settings.loss or "cross-entropy"
         key = (
             settings.data,
             names_a_problem(settings.data) and settings.clients,

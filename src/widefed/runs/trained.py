@@ -9,7 +9,8 @@ from torch import nn
 from widefed.data.records import listed
 from widefed.engine.learner import copy_module
 from widefed.errors import InputError, one_line
-from widefed.models.builtin import BUILT_IN
+from widefed.models.builtin import is_built_in
+from widefed.models.objectives import OBJECTIVES
 from widefed.randomness import Purpose, private_globals, seed_globals
 from widefed.runs import folder as files
 from widefed.runs.makers import Makers
@@ -22,7 +23,8 @@ def with_model(result: Result, model: nn.Module | str | None) -> Result:
     """Only a built-in model is rebuilt unasked. For any other, `model` supplies the code."""
     assert result.folder is not None
     summary, path, cpu = result.summary, result.folder / files.MODEL, torch.device("cpu")
-    if summary["status"] == "unfinished" or (model is None and result.settings["model"] not in BUILT_IN):
+    ours = is_built_in(result.settings["model"]) or result.settings["model"] in OBJECTIVES
+    if summary["status"] == "unfinished" or (model is None and not ours):
         return result
     name = result.settings["model"] if model is None else model if isinstance(model, str) else FROM_PYTHON
     makers = Makers({"model": model})

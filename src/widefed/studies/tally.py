@@ -13,8 +13,8 @@ class Tally(Observer):
         self._observer = observer
         self._noted: set[str] = set()
 
-    def begin(self, description: str, rounds: int) -> None:
-        self._observer.started(description, self.done, rounds)
+    def begin(self, description: str, rounds: int, unit: str = "Round") -> None:
+        self._observer.started(description, self.done, rounds, unit)
 
     def skip(self, rounds: int) -> None:
         if rounds:

@@ -69,6 +69,11 @@ def over(numerator: float, denominator: float) -> float:
     return numerator / denominator if denominator else math.inf
 
 
+def square(value: float) -> float:
+    """Too large a value gives +∞, where a power would raise."""
+    return value * value
+
+
 def at_most(value: float, limit: float) -> bool:
     """A rate that was set to its limit meets it, whatever the rounding."""
     return value <= limit * (1 + 1e-12)

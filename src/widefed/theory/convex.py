@@ -6,7 +6,7 @@ of the clients' iterates after each local step. Bounds hold in expectation over 
 
 import math
 
-from widefed.theory.bound import Bound, at_most, fewest_rounds, on_numbers, over
+from widefed.theory.bound import Bound, at_most, fewest_rounds, on_numbers, over, square
 
 
 def _small_rate(L: float, lr: float) -> dict[str, bool]:
@@ -32,7 +32,10 @@ def convex_bound(
     This is not the last iterate's gap.
     """
     drift = drift_bound(L=L, sigma=sigma, zeta=zeta, local_steps=local_steps, lr=lr)
-    terms = {"start": distance**2 / (2 * lr * local_steps * rounds), "noise": lr * sigma**2 / clients}
+    terms = {
+        "start": square(distance) / (2 * lr * local_steps * rounds),
+        "noise": lr * square(sigma) / clients,
+    }
     return Bound(
         terms | {f"drift from {name}": L * term for name, term in drift.terms.items()}, drift.conditions
     )
@@ -42,8 +45,8 @@ def convex_bound(
 def drift_bound(*, L: float, sigma: float, zeta: float, local_steps: float, lr: float) -> Bound:
     """Lemma 4.2.4. At every step, ‖w_k − w̄‖² is at most 4τη²σ² + 18τ²η²ζ²."""
     terms = {
-        "noise": 4 * local_steps * (lr * sigma) ** 2,
-        "heterogeneity": 18 * (local_steps * lr * zeta) ** 2,
+        "noise": 4 * local_steps * square(lr * sigma),
+        "heterogeneity": 18 * square(local_steps * lr * zeta),
     }
     return Bound(terms, _small_rate(L, lr))
 
@@ -66,9 +69,9 @@ def round_bound(
 
     where `drift` is ‖w_k − w̄‖² averaged over the clients and the τ points at which they take gradients.
     """
-    progress = (start_distance**2 - end_distance**2) / (2 * lr * local_steps)
+    progress = (square(start_distance) - square(end_distance)) / (2 * lr * local_steps)
     return Bound(
-        {"progress": progress, "noise": lr * sigma**2 / clients, "drift": L * drift}, _small_rate(L, lr)
+        {"progress": progress, "noise": lr * square(sigma) / clients, "drift": L * drift}, _small_rate(L, lr)
     )
 
 
@@ -80,8 +83,8 @@ def convex_rate(
     return min(
         over(1, 4 * L),
         over(math.sqrt(clients) * distance, sigma * math.sqrt(local_steps * rounds)),
-        math.cbrt(over(distance**2, local_steps**2 * rounds * L * sigma**2)),
-        math.cbrt(over(distance**2, local_steps**3 * rounds * L * zeta**2)),
+        math.cbrt(over(square(distance), local_steps**2 * rounds * L * square(sigma))),
+        math.cbrt(over(square(distance), local_steps**3 * rounds * L * square(zeta))),
     )
 
 
@@ -96,8 +99,12 @@ def tuned_bound(
     terms = synchronous_bound(
         L=L, sigma=sigma, distance=distance, clients=clients, steps=local_steps * rounds
     ).terms
-    terms["drift from noise"] = 5 * math.cbrt(L * sigma**2 * distance**4 / (local_steps * rounds**2))
-    terms["drift from heterogeneity"] = 19 * math.cbrt(L * zeta**2 * distance**4 / rounds**2)
+    terms["drift from noise"] = 5 * math.cbrt(
+        L * square(sigma) * square(square(distance)) / (local_steps * rounds**2)
+    )
+    terms["drift from heterogeneity"] = 19 * math.cbrt(
+        L * square(zeta) * square(square(distance)) / rounds**2
+    )
     return Bound(terms, {})
 
 
@@ -111,10 +118,15 @@ def synchronous_bound(
     """
     if lr is not None:
         return Bound(
-            {"start": distance**2 / (2 * lr * steps), "noise": lr * sigma**2 / clients}, _small_rate(L, lr)
+            {"start": square(distance) / (2 * lr * steps), "noise": lr * square(sigma) / clients},
+            _small_rate(L, lr),
         )
     return Bound(
-        {"start": 2 * L * distance**2 / steps, "noise": 2 * sigma * distance / math.sqrt(clients * steps)}, {}
+        {
+            "start": 2 * L * square(distance) / steps,
+            "noise": 2 * sigma * distance / math.sqrt(clients * steps),
+        },
+        {},
     )
 
 

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from widefed.errors import InputError
-from widefed.theory.bound import Bound, at_most, fewest_rounds, on_numbers, over
+from widefed.theory.bound import Bound, at_most, fewest_rounds, on_numbers, over, square
 from widefed.theory.quadratics import as_shares
 
 
@@ -38,9 +38,9 @@ def nonconvex_bound(
     drifts = local_steps > 1  # With one step, even an infinite κ does no harm.
     terms = {
         "start": 4 * gap / (lr * local_steps * rounds),
-        "noise": 4 * lr * L * sigma**2 * concentration,
-        "drift from noise": 6 * (lr * L * sigma) ** 2 * (local_steps - 1),
-        "drift from heterogeneity": 12 * (lr * L * kappa) ** 2 * local_steps * (local_steps - 1)
+        "noise": 4 * lr * L * square(sigma) * concentration,
+        "drift from noise": 6 * square(lr * L * sigma) * (local_steps - 1),
+        "drift from heterogeneity": 12 * square(lr * L * kappa) * local_steps * (local_steps - 1)
         if drifts
         else 0.0,
     }

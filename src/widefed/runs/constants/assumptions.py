@@ -120,7 +120,7 @@ def _of_training(experiment: Experiment) -> Iterator[Assumption]:
         **{name: getattr(settings, name) != NONE for name in ("compress", "privacy", "faults")},
     }
     changed = [name for name, departs in departures.items() if departs]
-    why = f"This run sets {', '.join(changed)}." if changed else "It is."
+    why = f"It departs from that in: {', '.join(changed)}." if changed else "It is."
     yield Assumption(name=PLAIN, holds=not changed, why=why)
     absences = bool(settings.client_dropout or fleet.late.any())
     why = f"{experiment.cohort_size:,} of {len(holding):,} are drawn{', and some do not reply' * absences}."
@@ -153,3 +153,11 @@ def _of_training(experiment: Experiment) -> Iterator[Assumption]:
     yield Assumption(
         name="Minibatches are independent", holds=bool(whole or recipe.work.replacement), why=why
     )
+    sizes = experiment.federation.train.sizes
+    uneven = recipe.work.epochs and any(
+        size % recipe.work.largest_batch(size) for size in set(sizes.tolist()) - {0}
+    )
+    why = (
+        "An epoch's last batch is smaller, and so noisier than σ. Set local_steps." if uneven else "They do."
+    )
+    yield Assumption(name="A client's batches have one size", holds=not uneven, why=why)

@@ -1,6 +1,7 @@
 """Measuring L, σ, ζ and κ at given weights, on a sample of the clients and their rows."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,21 @@ class Point(BaseModel):
         return math.isfinite(
             self.loss + self.gradient_norm + (self.L or 0) + self.sigma.most + self.zeta.most
         )
+
+
+def crossing(points: Sequence[Point]) -> float:
+    """σ²/ζ² for the typical client.
+
+    Drift grows as τη²σ² + τ²η²ζ², so beyond this many steps the second leads.
+    """
+    noise, differences = (
+        sum(getattr(point, name).typical ** 2 for point in points) for name in ("sigma", "zeta")
+    )
+    return (
+        noise / differences
+        if differences > 1e-12 * sum(point.gradient_norm**2 for point in points)
+        else math.inf
+    )
 
 
 @dataclass(frozen=True)

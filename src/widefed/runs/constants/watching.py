@@ -90,7 +90,7 @@ class Watcher:
             "largest_drift": float(np.max(drifts)),
             "shadow_loss": float((torch.cat(losses).view(len(means), -1) @ self._shares).mean()),
             "gradient_norm": self._gradient_norm(shadow.start),
-            "distance": float(np.linalg.norm(end.cpu().numpy() - instance.optimum)) if instance else math.nan,
+            "distance": math.dist(end.tolist(), instance.optimum) if instance else math.nan,
         }
 
     def _gradient_norm(self, weights: Tensor) -> float:

@@ -1,7 +1,9 @@
 """Short runs of candidate settings, trained together and scored on validation rows."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -19,12 +21,20 @@ MOST_ROWS_SCORED = 2000
 # A trial is scored after about this many of its rounds, however long it runs.
 SCORINGS = 12
 RECENT_SHARE = 0.3
+# A lurch is a loss this many times the lowest before it, after this share of the rounds, and not lost in the
+# noise.
+LURCH, LURCH_SHARE, NOTICEABLE = 5, 0.4, 1e-3
 
 
 class Trial:
     """One candidate. Without validation rows, it is scored on its training rows."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, validation: float) -> None:
+        """Rows are held out after preprocessing is fitted, so that the trial's weights fit the real run."""
+        self.steps = round(experiment.mean_steps)  # In the real run.
+        if validation and not experiment.federation.validation:
+            streams = itertools.repeat(stream(experiment.settings.seed, Purpose.VALIDATION))
+            experiment = replace(experiment, federation=experiment.federation.hold_out(validation, streams))
         self.experiment, self.rounds, self.examples_seen, self.diverged = experiment, 0, 0, False
         self.scores: dict[int, tuple[float, float]] = {}  # By round, the loss and the accuracy.
         self.visited: dict[int, Tensor] = {}  # The global weights after rounds 1, 2, 4, … and the latest.
@@ -42,10 +52,6 @@ class Trial:
         return self.experiment.recipe.lr
 
     @property
-    def steps(self) -> int:
-        return round(self.experiment.mean_steps)
-
-    @property
     def recent(self) -> tuple[float, float]:
         """The loss and the accuracy, averaged over its last rounds, since skewed cohorts make them swing."""
         if self.diverged:
@@ -60,8 +66,20 @@ class Trial:
         return self.recent[0]
 
     @property
-    def first_loss(self) -> float:
-        return self.scores[0][0]
+    def got_worse(self) -> bool:
+        first = self.scores[0][0]
+        return self.loss > first + 0.05 * abs(first)
+
+    @property
+    def lurches(self) -> bool:
+        """Whether its loss has lately been far above what it had reached, as at the edge of stability."""
+        losses = [loss for loss, _ in self.scores.values()]
+        lately = [number > LURCH_SHARE * self.rounds for number in self.scores]
+        lowest = np.minimum.accumulate(losses)
+        return any(
+            late and loss > LURCH * low and loss > NOTICEABLE * losses[0] > 0
+            for late, loss, low in zip(lately, losses, lowest, strict=True)
+        )
 
     def record(self, engine: Engine) -> None:
         experiment, standing = self.experiment, self.standing

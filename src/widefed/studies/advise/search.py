@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from widefed.algorithms.optimizers import SGD
 from widefed.engine.choice import Engine
 from widefed.errors import InputError
 from widefed.runs.experiment import Experiment
@@ -18,7 +19,7 @@ from widefed.studies.tally import Tally
 FIRST_SHARE, SECOND_SHARE, FINALISTS = 0.16, 0.44, 3
 FEWEST_ROUNDS = 3
 MOST_WIDENINGS = 9
-RIVAL_ALGORITHMS = ("scaffold", "feddyn", "fedadam")
+FEDDYN_DAMPING = 0.3
 # A setting replaces the default only if its loss is lower by this share.
 CLEAR_GAIN = 0.03
 
@@ -35,11 +36,13 @@ Changes = Mapping[str, Any]
 
 @dataclass
 class Search:
-    """`prepare` makes the pilot's experiment with some settings changed."""
+    """`prepare` makes the experiment with some settings changed."""
 
     prepare: Callable[[Changes], Experiment]
     tally: Tally
     round_cost: float
+    validation: float
+    rounds_are_fixed: bool
     trials: dict[str, list[Trial]] = field(default_factory=dict)  # By what was searched for.
     _engines: dict[Trial, Engine] = field(default_factory=dict)
 
@@ -80,7 +83,7 @@ class Search:
             self._advance(waiting, lambda trial: SECOND_SHARE * trial.experiment.settings.rounds)
             ranked = _ranked_rates(list(tried.values()))
             if survivors := [each for each in ranked if each in finalists]:
-                return survivors[0]
+                return min(survivors, key=lambda trial: trial.lurches)
         return ranked[0] if ranked else None
 
     def only(self, changes: Changes) -> Trial:
@@ -102,9 +105,12 @@ class Search:
     def algorithm(self, default: Trial, changes: Changes, budget: float, rate_is_free: bool) -> Trial:
         """An algorithm with state on the clients is tried only if they come back."""
         experiment, base = default.experiment, {**changes, "lr": default.lr}
-        returning = experiment.sampling_rate * budget / self.cost_of_a_round(experiment) >= 2
+        returning = experiment.sampling_rate * self.rounds_within(budget, experiment) >= 2
         rivals = []
-        for name in RIVAL_ALGORITHMS:
+        # FedDyn's server has a momentum that only α·η·τ damps, so α must follow the scale of the loss.
+        alpha = notch(notch_near(FEDDYN_DAMPING / (default.lr * default.steps)))
+        feddyn = [f"feddyn:alpha={alpha}"] * isinstance(experiment.recipe.work.optimizer, SGD)
+        for name in ("scaffold", *feddyn, "fedadam"):
             with suppress(InputError):  # It does not go with the other settings.
                 if not self.prepare({**base, "algorithm": name}).rehearsal.state_bytes or returning:
                     rivals += [
@@ -115,6 +121,11 @@ class Search:
 
     def budget(self, experiment: Experiment) -> float:
         return experiment.settings.rounds * self.cost_of_a_round(experiment)
+
+    def rounds_within(self, budget: float, experiment: Experiment) -> float:
+        """Cheaper rounds cannot be made up for by more of them if their number is fixed."""
+        rounds = budget / self.cost_of_a_round(experiment)
+        return min(rounds, experiment.settings.rounds) if self.rounds_are_fixed else rounds
 
     def _rates_near(self, lr: float, direction: int) -> list[float]:
         return [lr, notch(notch_near(lr) + direction)] if direction else [lr]
@@ -129,14 +140,15 @@ class Search:
         for share in (FIRST_SHARE, SECOND_SHARE):
             self._advance(
                 going,
-                lambda trial, share=share: share * budget / self.cost_of_a_round(trial.experiment),
+                lambda trial, share=share: share * self.rounds_within(budget, trial.experiment),
                 fewest=1,
             )
             going = [holder, *sorted(going[1:], key=lambda trial: trial.loss)[: FINALISTS - 1]]
-        return going[1] if going[1:] and _clearly_below(going[1], holder) else holder
+        steady = [trial for trial in going[1:] if not (trial.lurches or trial.got_worse)]
+        return steady[0] if steady and _clearly_below(steady[0], holder) else holder
 
     def _start(self, name: str, candidates: Sequence[Changes]) -> list[Trial]:
-        trials = [Trial(self.prepare(changes)) for changes in candidates]
+        trials = [Trial(self.prepare(changes), self.validation) for changes in candidates]
         self.trials.setdefault(name, []).extend(trials)
         if trials:
             # They differ only in what an engine takes from each assignment.
@@ -154,8 +166,9 @@ class Search:
         search = next(name for name, members in self.trials.items() if trials[0] in members)
         self.tally.done = 0
         self.tally.begin(
-            f"Pilot for {SEARCHES[search]}: {len(trials)} to round {max(until.values()):,} at most",
+            f"Pilot for {SEARCHES[search]}, with {len(trials)} candidate{'s' * (len(trials) > 1)}",
             sum(max(0, last - trial.rounds) for trial, last in until.items()),
+            "Pilot round",
         )
         for group in groups.values():
             advance(

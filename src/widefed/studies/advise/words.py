@@ -11,6 +11,10 @@ from widefed.runs.experiment import Experiment
 from widefed.studies.advise.bounds import steps_where_drift_leads
 from widefed.studies.advise.pilot import Trial
 
+NO_CORRECTION = (
+    "At this many steps the clients' differences add little to their drift, so fedavg needs no correction."
+)
+
 
 def _score(trial: Trial) -> str:
     loss, accuracy = trial.recent
@@ -29,7 +33,10 @@ def on_rate(chosen: Trial, trials: Sequence[Trial], first: Point, theorem_rate: 
             "tried"
         )
     else:
-        bracket = "The curvature sets no scale for this optimiser, so rates around its usual one were tried"
+        reason = (
+            "The curvature sets no scale for this optimiser" if curvature else "The loss has no curvature"
+        )
+        bracket = f"{reason}, so rates around the usual one were tried"
     text = (
         f"{bracket}, from {rates[0]:g} to {rates[-1]:g}. In the pilot {chosen.lr:g} did best "
         f"({_score(chosen)})"
@@ -39,54 +46,56 @@ def on_rate(chosen: Trial, trials: Sequence[Trial], first: Point, theorem_rate: 
     return text + "." + f" Theorem 4.2.5 would take {theorem_rate:.2g}." * (0 < theorem_rate < math.inf)
 
 
-def on_given_rate(given: Trial, better: Trial | None, first: Point) -> str:
-    limit = f" At the start, gradient descent is stable below 2/L = {2 / first.L:.2g}." if first.L else ""
-    if better is None:
-        return f"The rate stays at {given.lr:g}, as given ({_score(given)} in the pilot).{limit}"
+def _limit(first: Point) -> str:
+    return f" At the start, gradient descent is stable below 2/L = {2 / first.L:.2g}." if first.L else ""
+
+
+def on_given_rate(given: Trial, first: Point) -> str:
+    return f"The rate stays at {given.lr:g}, as given ({_score(given)} in the pilot).{_limit(first)}"
+
+
+def on_too_high_a_rate(given: Trial, better: Trial, first: Point) -> str:
     fate = (
         f"diverged in round {given.rounds}"
         if given.diverged
         else "ended with a higher loss than it started with"
     )
     return (
-        f"The rate stays at {given.lr:g}, as given, but it is too high: the pilot {fate}.{limit} Try "
-        f"{better.lr:g} ({_score(better)})."
+        f"The rate {given.lr:g} is too high: the pilot {fate}.{_limit(first)} Try {better.lr:g} "
+        f"({_score(better)})."
     )
 
 
-def on_steps(chosen: Trial, trials: Sequence[Trial], round_cost: float) -> str:
-    default, counts = trials[0], sorted({trial.steps for trial in trials})
+def on_steps(chosen: Trial, trials: Sequence[Trial], round_cost: float, rounds_are_fixed: bool) -> str:
+    default, counts = trials[0], ", ".join(map(str, sorted({trial.steps for trial in trials})))
     tried = (
-        f"With a round of communication costing {round_cost:g} steps, {', '.join(map(str, counts))} local "
-        "steps were tried at equal cost"
+        f"Local steps of {counts} were tried at equal cost, where a round of communication costs "
+        f"{round_cost:g}"
     )
     if chosen is default:
         return f"{tried}, and none clearly beat the usual {default.steps}."
+    dearer = " The number of rounds is fixed, so the run will cost more." * (
+        rounds_are_fixed and chosen.steps > default.steps
+    )
     return (
         f"{tried}: {chosen.steps} did best ({_score(chosen)}), against the usual {default.steps} "
-        f"({_score(default)})."
+        f"({_score(default)}).{dearer}"
     )
 
 
-def on_algorithm(chosen: Trial | None, trials: Sequence[Trial]) -> str:
-    if chosen is None:
-        return (
-            "At this many steps the clients' differences add little to their drift, so fedavg needs no "
-            "correction."
-        )
-    default, name = trials[0], chosen.experiment.recipe.algorithm_name
-    rivals = ", ".join(dict.fromkeys(trial.experiment.recipe.algorithm_name for trial in trials[1:]))
-    if chosen is default:
-        return f"The clients differ, but at equal cost none of {rivals} clearly beat fedavg."
-    return f"The clients differ, and at equal cost {name} ({_score(chosen)}) beat fedavg ({_score(default)})."
+def on_algorithm(chosen: Trial, fedavg: Trial, rivals: Sequence[Trial]) -> str:
+    if chosen is fedavg:
+        names = " or ".join(dict.fromkeys(trial.experiment.recipe.algorithm_name for trial in rivals))
+        return f"The clients differ, but at equal cost fedavg was not clearly beaten by {names}."
+    name = chosen.experiment.recipe.algorithm_name
+    return f"The clients differ, and at equal cost {name} ({_score(chosen)}) beat fedavg ({_score(fedavg)})."
 
 
 def on_drift(
     experiment: Experiment, verdict: Verdict, crossing: float, bounds: Mapping[str, Any]
 ) -> list[str]:
-    """`crossing` is σ²/ζ²: drift grows as τη²σ² + τ²η²ζ²."""
     sentences = []
-    if crossing < 1:
+    if crossing < 1.5:
         sentences.append(
             "Clients drift apart mostly because their data differ, from the first local step on."
         )
@@ -96,7 +105,8 @@ def on_drift(
             "beyond that because their data differ."
         )
     steps = steps_where_drift_leads(verdict, experiment.settings.rounds)
-    if math.isfinite(steps + verdict.constants.zeta):
+    # Beyond its limit on the rate, the bound is all drift, whatever the problem.
+    if math.isfinite(steps + verdict.constants.zeta) and verdict.convex(1).applies and verdict.clients > 1:
         kind = "a guarantee" if verdict.standing_of("convex") == "guarantee" else "only an estimate"
         sentences.append(
             f"In the convex bound, which is {kind} here, drift is most of the error beyond {steps:,.0f} "

@@ -1,0 +1,61 @@
+"""Experiments on wide networks."""
+
+import importlib
+from itertools import chain
+from typing import Any
+
+from widefed.api.arguments import PathLike, claiming, unused_folder, watching
+from widefed.runs import folder as files
+from widefed.runs.observer import Observer
+from widefed.runs.preparing import find_device, repeatable
+from widefed.runs.settings import Settings
+from widefed.runs.tables import to_csv
+from widefed.studies.flow.result import RESULTS_TABLE, FlowResult, without_nan
+from widefed.studies.flow.settings import read_flow_settings
+from widefed.version import __version__
+
+
+def flow(
+    experiment: str, *, out: PathLike | None = None, progress: bool | Observer = True, **settings: Any
+) -> FlowResult:
+    """Run one of the experiments of `widefed flow`, such as "teacher-student".
+
+    Args:
+        experiment: Its name.
+        out: A new folder for the results and the report. Without it, nothing is written.
+        progress: As for `run`.
+        **settings: The experiment's flags, as keywords.
+    """
+    checked, folder = read_flow_settings(experiment, settings), unused_folder(out)
+    # Plotting and statistics are slow to import.
+    from widefed.report.page import Section, write_page
+    from widefed.report.run_report import settings_table
+    from widefed.studies.flow.common import Lab
+
+    module = importlib.import_module(f"widefed.studies.flow.{experiment.replace('-', '_')}")
+    device = find_device(Settings(device=checked.device))
+    with watching(progress) as observer, repeatable(device), claiming(folder):
+        found = module.run(checked, Lab(device, observer))
+        given = checked.model_dump(exclude_none=True) | {"device": device.type}
+        record = {"format": files.FORMAT, "experiment": experiment, "settings": given, "widefed": __version__}
+        summary = without_nan(
+            record | {"findings": found.sentences, "cautions": found.cautions, **found.figures}
+        )
+        if folder:
+            with files.explaining_write_errors(folder):
+                files.write_whole(folder / RESULTS_TABLE, to_csv(found.results))
+                files.write_json(folder / files.FLOW, summary)
+                shown = {
+                    key: ", ".join(map(str, value)) if isinstance(value, list) else value
+                    for key, value in given.items()
+                }
+                sections = chain(found.sections(), [Section("Settings", "", table=settings_table(shown))])
+                write_page(
+                    folder / files.REPORT,
+                    str(checked.__doc__).rstrip("."),
+                    found.sentences,
+                    sections,
+                    found.cautions,
+                    {},
+                )
+    return FlowResult(found.results, summary, folder)

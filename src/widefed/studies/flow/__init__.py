@@ -1,0 +1,1 @@
+"""The experiments of `widefed flow`, on wide networks."""

@@ -1,0 +1,91 @@
+"""The infinite-width flow in two dimensions, on a grid and without particles.
+
+Neurons that start with |a| = ‖w‖ stay so and keep their signs, so the measure is two densities ρ± of mass
+‖z‖² over the angle θ of w. With J± = ±g/2 + λ/2, the equation ∂ρ/∂t = −4Jρ + div(ρ∇J) on the sphere becomes
+
+    ∂ρ±/∂t = −2(±g + λ)ρ± ± ∂(ρ±·∂g/∂θ)/∂θ,        f(x) = ½∫(ρ₊ − ρ₋)·σ(u(θ)·x) dθ.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from widefed.errors import InputError
+from widefed.wide.arrays import as_reals
+from widefed.wide.network import Network
+from widefed.wide.risks import Risk
+
+# In a step, mass crosses at most this share of a cell, and grows by at most the second share.
+COURANT, MOST_GROWTH = 0.4, 0.01
+
+
+@dataclass(frozen=True)
+class CircleDensities:
+    """`densities` is [2, cells]: ρ₊ and then ρ₋, at the middles of equal cells."""
+
+    densities: Tensor
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "densities", as_reals(self.densities, "densities"))
+        if self.densities.ndim != 2 or len(self.densities) != 2 or self.densities.shape[1] < 8:
+            raise InputError(
+                "densities should have shape [2, cells] with at least 8 cells, not "
+                f"{list(self.densities.shape)}."
+            )
+
+    @classmethod
+    def uniform(cls, cells: int = 512, device: torch.device | str = "cpu") -> Self:
+        """The limit of `Network.random(m, 2)`."""
+        return cls(torch.full((2, cells), 1 / (2 * math.pi), dtype=torch.float64, device=device))
+
+    @property
+    def cell(self) -> float:
+        return 2 * math.pi / self.densities.shape[1]
+
+    @property
+    def angles(self) -> Tensor:
+        return (torch.arange(self.densities.shape[1]).to(self.densities) + 0.5) * self.cell
+
+    @property
+    def network(self) -> Network:
+        """f, by the midpoint rule."""
+        signed = (self.densities[0] - self.densities[1]) * self.cell / 2
+        return Network(signed, torch.stack([self.angles.cos(), self.angles.sin()], 1), "sum")
+
+    @torch.no_grad()
+    def evolved(self, risk: Risk, time: float) -> Self:
+        """By finite volumes with van Leer's limiter and Heun's steps: second order, with ρ ≥ 0."""
+        now, left = self, time
+        while left > 0:
+            change, longest = now._change(risk)
+            step = min(left, longest)
+            ahead = replace(now, densities=now.densities + step * change)
+            now = replace(
+                now, densities=(now.densities + ahead.densities + step * ahead._change(risk)[0]) / 2
+            )
+            left -= step
+        return now
+
+    def _change(self, risk: Risk) -> tuple[Tensor, float]:
+        """∂ρ/∂t, and the longest step that may be taken along it."""
+        network, rho = self.network, self.densities
+        values, gradients = risk.field(network, network.w)
+        if values.ndim > 1 or not values.isfinite().all():
+            raise InputError("The grid needs one finite risk, without an axis for repeats.")
+        signs = rho.new_tensor([[1.0], [-1.0]])
+        turning = -signs * (network.w[:, 0] * gradients[:, 1] - network.w[:, 1] * gradients[:, 0])
+        speeds = (turning + turning.roll(-1, 1)) / 2  # At each cell's far edge.
+        behind, ahead = rho - rho.roll(1, 1), rho.roll(-1, 1) - rho
+        half_slopes = torch.where(behind * ahead > 0, behind * ahead / (behind + ahead), 0)
+        fluxes = speeds * torch.where(speeds > 0, rho + half_slopes, (rho - half_slopes).roll(-1, 1))
+        growth = -2 * (signs * values + risk.weight_decay)
+        haste = max(
+            float(speeds.abs().max()) / (COURANT * self.cell), float(growth.abs().max()) / MOST_GROWTH
+        )
+        # Near the optimum nothing moves, but the field still answers a change in ρ at a rate like the mass.
+        return growth * rho - (fluxes - fluxes.roll(1, 1)) / self.cell, 1 / max(
+            haste, 4 * float(rho.sum()) * self.cell, 1e-12
+        )

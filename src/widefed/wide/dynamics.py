@@ -1,0 +1,139 @@
+"""How particles move under a risk. Each dynamics takes one step of the time `lr`.
+
+The velocity is −pace·∇F. Under mean-field scaling that is −∇J, the ordinary gradient times m.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from widefed.errors import InputError
+from widefed.models.activations import ACTIVATIONS
+from widefed.wide.arrays import unit
+from widefed.wide.network import Network
+from widefed.wide.risks import Risk
+
+
+def velocity(network: Network, risk: Risk) -> Tensor:
+    return -network.pace * network.scale * risk.potential_gradient(network)
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    lr: float
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not 0 <= value < math.inf:
+                raise InputError(f"{name} should be a finite number that is at least 0 (got {value}).")
+
+    def step(self, network: Network, risk: Risk) -> Network:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Descent(Dynamics):
+    """z ← z − γ∇J(z|μ), Euler's scheme for the flow. γ is `lr` for w, and `output_lr`, if given, for a.
+
+    On a risk that draws batches, this is SGD.
+    """
+
+    output_lr: float | None = None
+
+    def step(self, network: Network, risk: Risk) -> Network:
+        values, gradients = risk.field(network, network.w)
+        output_lr, speed = self.lr if self.output_lr is None else self.output_lr, network.pace * network.scale
+        a, w = network.a, network.w
+        if risk.weight_decay:
+            a, w = (1 - output_lr * risk.weight_decay) * a, (1 - self.lr * risk.weight_decay) * w
+        a = a.add(values, alpha=-output_lr * speed)
+        return replace(network, a=a, w=w.addcmul(network.a[..., None], gradients, value=-self.lr * speed))
+
+
+@dataclass(frozen=True)
+class Flow(Dynamics):
+    """ż = −∇J(z|μ), by torchdiffeq's Dormand–Prince scheme, within `tolerance` for each coordinate."""
+
+    tolerance: float = 1e-7
+
+    def step(self, network: Network, risk: Risk) -> Network:
+        return network.with_particles(
+            self._solve(lambda z: velocity(network.with_particles(z), risk), network.particles)
+        )
+
+    def _solve(self, motion: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
+        from torchdiffeq import odeint
+
+        if not self.lr:
+            return start
+        tolerance, times = (
+            max(self.tolerance, 10 * torch.finfo(start.dtype).eps),
+            start.new_tensor([0, self.lr]),
+        )
+        # The largest error counts, so that one repeat cannot hide behind the others.
+        options = {"norm": lambda error: error.abs().max()}
+        path: Tensor = odeint(
+            lambda _, z: motion(z), start, times, rtol=tolerance, atol=tolerance, options=options
+        )
+        return path[-1]
+
+
+@dataclass(frozen=True)
+class PolarFlow(Flow):
+    """The same flow for z = λψ with ‖ψ‖ = 1: λ̇ = −2λJ(ψ) and ψ̇ = −(I − ψψᵀ)∇J(ψ).
+
+    It needs a homogeneous activation.
+    """
+
+    def step(self, network: Network, risk: Risk) -> Network:
+        if not ACTIVATIONS[network.activation].homogeneous:
+            raise InputError(f"The polar form needs relu or leaky-relu, not {network.activation}.")
+
+        def motion(polar: Tensor) -> Tensor:
+            radii, directions = polar[..., :1], unit(polar[..., 1:])
+            gradients = risk.potential_gradient(network.with_particles(radii * directions), directions)
+            twice_potential = (directions * gradients).sum(-1, keepdim=True)  # By Euler's identity.
+            along = torch.cat([radii * twice_potential, gradients - twice_potential * directions], -1)
+            return -network.pace * network.scale * along
+
+        z = network.particles
+        polar = self._solve(motion, torch.cat([z.norm(dim=-1, keepdim=True), unit(z)], -1))
+        return network.with_particles(polar[..., :1] * unit(polar[..., 1:]))
+
+
+@dataclass(frozen=True)
+class JKO(Dynamics):
+    """The implicit step argmin_ν F(ν) + W₂²(μ, ν)/(2γ), over measures of as many particles, by L-BFGS from μ.
+
+    F does not depend on the particles' order, so at the minimum each is matched with its own start.
+    """
+
+    iterations: int = 200
+
+    def step(self, network: Network, risk: Risk) -> Network:
+        if not self.lr:
+            return network
+        precise = network.to(torch.float64)  # The line search compares values that are nearly equal.
+        start = precise.particles
+        z = start.clone()
+        solver = torch.optim.LBFGS(
+            [z],
+            max_iter=self.iterations,
+            tolerance_grad=1e-10,
+            tolerance_change=1e-18,
+            history_size=10,
+            line_search_fn="strong_wolfe",
+        )
+
+        @torch.no_grad()
+        def objective() -> Any:
+            moved = precise.with_particles(z)
+            z.grad = z - start - self.lr * velocity(moved, risk)
+            return self.lr * network.pace * risk(moved).sum() + (z - start).square().sum() / 2
+
+        solver.step(objective)
+        return network.with_particles(z.detach().to(network.w.dtype))

@@ -1,0 +1,111 @@
+"""Closed forms for ReLU neurons under standard normal inputs, or standard normal weights. θ is an angle."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from widefed.errors import InputError
+from widefed.wide.arrays import as_reals, require_alike_repeats, unit
+from widefed.wide.network import Network
+
+# Pairs of neurons are taken this many at a time, so that memory grows with the width and not its square.
+PAIRS_AT_ONCE = 1 << 21
+
+
+def _pair(u: Any, v: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Both as tensors, and π − θ for every pair of their rows."""
+    left = as_reals(u, "u")
+    right = left if v is None else as_reals(v, "v", left)
+    if min(left.ndim, right.ndim) < 2 or left.shape[-1] != right.shape[-1]:
+        raise InputError(
+            f"Both should have shape [..., n, d], not {list(left.shape)} and {list(right.shape)}."
+        )
+    # From the chords, because the arc cosine loses half the digits of a small angle.
+    apart, opposite = (
+        torch.cdist(unit(left), sign * unit(right), compute_mode="donot_use_mm_for_euclid_dist")
+        for sign in (1, -1)
+    )
+    return left, right, 2 * torch.atan2(opposite, apart)
+
+
+def _relu_kernel(left: Tensor, right: Tensor, supplement: Tensor) -> Tensor:
+    lengths: Tensor = left.norm(dim=-1)[..., None] * right.norm(dim=-1)[..., None, :]
+    return (lengths * supplement.sin() + supplement * (left @ right.mT)) / (2 * math.pi)
+
+
+def relu_kernel(u: Any, v: Any = None) -> Tensor:
+    """k(u, v) = E[relu(u·x)·relu(v·x)] = ‖u‖‖v‖(sin θ + (π − θ)cos θ)/(2π), for every pair of rows."""
+    return _relu_kernel(*_pair(u, v))
+
+
+def tangent_kernel(x: Any, other: Any = None) -> Tensor:
+    """k(x, x′) + (x·x′)(π − θ)/(2π): the tangent kernel of an infinitely wide lazy ReLU network."""
+    left, right, supplement = _pair(x, other)
+    return _relu_kernel(left, right, supplement) + (left @ right.mT) * supplement / (2 * math.pi)
+
+
+def relu_field(c: Tensor, u: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
+    """At each row w of `at`, g(w) = Σ c_j k(w, u_j) and ∇g = Σ c_j (‖u_j‖ sin θ·w/‖w‖ + (π − θ)u_j)/(2π).
+
+    An error in a small θ cancels between the two terms, so the arc cosine serves here.
+    """
+    lengths = torch.linalg.vector_norm(u, dim=-1, keepdim=True)
+    opposites = u / lengths.clamp(min=torch.finfo(u.dtype).tiny).neg_()
+    weights = c[..., None] / (2 * math.pi)
+    pulls, sizes, pieces = weights * u, weights * lengths, []
+    for directions in unit(at).split(max(1, PAIRS_AT_ONCE // c.numel()), -2):
+        supplement = (directions @ opposites.mT).clamp_(-1, 1).acos_()
+        pieces.append((supplement @ pulls).addcmul_(directions, supplement.sin_() @ sizes))
+    gradient = pieces[0] if len(pieces) == 1 else torch.cat(pieces, -2)
+    return (at * gradient).sum(-1), gradient  # By Euler's identity, since g is homogeneous.
+
+
+def stacked(student: Network, teacher: Network) -> tuple[Tensor, Tensor]:
+    """The c and u for which f − f* = Σ c_j relu(u_j·x)."""
+    if student.dim != teacher.dim:
+        raise InputError(f"The student has {student.dim} inputs, and the teacher {teacher.dim}.")
+    parts = (
+        (student.scale * student.a, student.w),
+        (-teacher.scale * teacher.a.to(student.a), teacher.w.to(student.w)),
+    )
+    if student.repeats != teacher.repeats:
+        repeats = require_alike_repeats(student.repeats, teacher.repeats)
+        first, second = ((c.expand(*repeats, -1), u.expand(*repeats, -1, -1)) for c, u in parts)
+        parts = first, second
+    return torch.cat([c for c, _ in parts], -1), torch.cat([u for _, u in parts], -2)
+
+
+class _HalfSquare(torch.autograd.Function):
+    """½cᵀKc, with the closed-form gradient, because autograd through the arc cosine fails at θ = 0."""
+
+    @staticmethod
+    def forward(ctx: Any, c: Tensor, u: Tensor) -> Tensor:
+        values, gradients = relu_field(c, u, u)
+        ctx.save_for_backward(values, c[..., None] * gradients)
+        return ((c * values).sum(-1) / 2).clamp(min=0)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
+        of_c, of_u = ctx.saved_tensors
+        return weight[..., None] * of_c, weight[..., None, None] * of_u
+
+
+def exact_risk(student: Network, teacher: Network) -> Tensor:
+    """½E(f − f*)². It is summed in float64, as it is a small difference of large terms."""
+    risk: Tensor = _HalfSquare.apply(*stacked(student.to(torch.float64), teacher))  # type: ignore[no-untyped-call]
+    return risk.to(student.w.dtype)
+
+
+def population_risk(a: Any, w: Any, teacher_a: Any, teacher_w: Any) -> Any:
+    """½E(f − f*)² for x ~ N(0, I), where f = (1/m)Σ a_i relu(w_i·x) and f* = Σ a*_j relu(w*_j·x).
+
+    Shapes are [m], [m, d], [k] and [k, d], after any axes for repeats. Tensors give a tensor, which can be
+    differentiated. Arrays give a float, or an array over the repeats.
+    """
+    risk = exact_risk(Network(a, w), Network(teacher_a, teacher_w, "sum"))
+    if any(isinstance(each, Tensor) for each in (a, w, teacher_a, teacher_w)):
+        return risk
+    return risk.numpy() if risk.ndim else float(risk)

@@ -1,0 +1,155 @@
+"""The two-layer network f(x) = scale·Σ a_i σ(w_i·x), whose neuron i is the particle z_i = (a_i, w_i)."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from widefed.errors import InputError, unknown
+from widefed.models.activations import ACTIVATIONS, ActivationName
+from widefed.randomness import Purpose, stream
+from widefed.wide.arrays import as_reals
+
+Scaling = Literal["mean-field", "lazy", "sum"]
+# The powers of the width that give the output's scale, and the pace that makes one rate suit every width.
+POWERS = {"mean-field": (-1, 1), "lazy": (-0.5, 0), "sum": (0, 0)}
+
+
+@dataclass(frozen=True)
+class Network:
+    """`a` is [..., m] and `w` is [..., m, d], where leading axes are repeats.
+
+    With `bias`, w has one more column. The scale is 1/m for mean-field, 1/√m for lazy, and 1 for sum, which
+    is a teacher's.
+    """
+
+    a: Tensor
+    w: Tensor
+    scaling: Scaling = "mean-field"
+    activation: ActivationName = "relu"
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "w", as_reals(self.w, "w"))
+        object.__setattr__(self, "a", as_reals(self.a, "a", self.w))
+        if self.w.ndim < 2 or self.a.shape != self.w.shape[:-1] or 0 in self.w.shape[-2:]:
+            raise InputError(
+                f"a and w should have shapes [..., m] and [..., m, d], not {list(self.a.shape)} and "
+                f"{list(self.w.shape)}."
+            )
+        for kind, name, known in (
+            ("scaling", self.scaling, POWERS),
+            ("activation", self.activation, ACTIVATIONS),
+        ):
+            if name not in known:
+                raise unknown(kind, str(name), known)
+
+    @classmethod
+    def random(
+        cls,
+        width: int,
+        dim: int,
+        *,
+        repeats: int | None = None,
+        start: Literal["sphere", "normal"] | None = None,
+        seed: int = 0,
+        scaling: Scaling = "mean-field",
+        activation: ActivationName = "relu",
+        bias: bool = False,
+        dtype: torch.dtype = torch.float64,
+        device: torch.device | str = "cpu",
+    ) -> Self:
+        """From the sphere, each w is a uniform unit vector and each a is ±1.
+
+        From normal, which is lazy's default, all are N(0, 1). A repeat's draws depend on its number, the seed
+        and the width, and a teacher's differ from a student's.
+        """
+        start = start or ("normal" if scaling == "lazy" else "sphere")
+        if start not in ("sphere", "normal"):
+            raise unknown("start", start, ("sphere", "normal"))
+        if min(width, dim, 1 if repeats is None else repeats) < 1:
+            raise InputError("width, dim and repeats should each be at least 1.")
+        streams = (
+            stream(seed, Purpose.NEURONS, scaling == "sum", width, repeat) for repeat in range(repeats or 1)
+        )
+        draws = torch.from_numpy(
+            np.stack([each.standard_normal((width, 1 + dim + bias)) for each in streams])
+        )
+        draws = draws[0] if repeats is None else draws
+        a, w = draws[..., 0], draws[..., 1:]
+        if start == "sphere":
+            a, w = a.sign(), F.normalize(w, dim=-1)
+        return cls(a.contiguous(), w.to(device, dtype).contiguous(), scaling, activation, bias)
+
+    @property
+    def width(self) -> int:
+        return self.a.shape[-1]
+
+    @property
+    def dim(self) -> int:
+        return self.w.shape[-1] - self.bias
+
+    @property
+    def repeats(self) -> torch.Size:
+        return self.a.shape[:-1]
+
+    @property
+    def scale(self) -> float:
+        return math.pow(self.width, POWERS[self.scaling][0])
+
+    @property
+    def pace(self) -> float:
+        """What descent multiplies the ordinary gradient by."""
+        return math.pow(self.width, POWERS[self.scaling][1])
+
+    @property
+    def particles(self) -> Tensor:
+        """[..., m, 1 + d], with a first."""
+        return torch.cat([self.a[..., None], self.w], -1)
+
+    @property
+    def imbalance(self) -> Tensor:
+        """a² − ‖w‖², which the flow conserves for each ReLU neuron."""
+        return self.a.square() - self.w.square().sum(-1)
+
+    def with_particles(self, particles: Tensor) -> Self:
+        return replace(self, a=particles[..., 0], w=particles[..., 1:])
+
+    def to(self, *where: Any) -> Self:
+        """As `Tensor.to`."""
+        return replace(self, w=self.w.to(*where))
+
+    def __getitem__(self, repeats: Any) -> Self:
+        if not self.repeats:
+            raise IndexError("this network has no axis for repeats")
+        return replace(self, a=self.a[repeats], w=self.w[repeats])
+
+    def inputs(self, x: Any) -> Tensor:
+        """[..., n, d] as the neurons see it: with a column of ones, if they have biases."""
+        rows = as_reals(x, "x", self.w)
+        if rows.ndim < 2 or rows.shape[-1] != self.dim:
+            raise InputError(f"Inputs should have shape [..., n, {self.dim}], not {list(rows.shape)}.")
+        return F.pad(rows, (0, 1), value=1.0) if self.bias else rows
+
+    def hidden(self, inputs: Tensor, w: Tensor) -> Tensor:
+        """σ(w_i·x_j), as [..., neurons, rows]."""
+        return ACTIVATIONS[self.activation].apply(w @ inputs.mT)
+
+    def __call__(self, x: Any) -> Tensor:
+        """From [..., n, d] to [..., n]."""
+        return self.scale * (self.a[..., None, :] @ self.hidden(self.inputs(x), self.w))[..., 0, :]
+
+    def tangent_kernel(self, x: Any, other: Any = None) -> Tensor:
+        """pace·⟨∇f(x), ∇f(x′)⟩ over all weights, so that along the flow on n rows ḟ = −Θ(f − y)/n."""
+        left, right = self.inputs(x), self.inputs(x if other is None else other)
+        hidden = [self.hidden(rows, self.w) for rows in (left, right)]
+        slopes = [self.a[..., None] * ACTIVATIONS[self.activation].slope(each) for each in hidden]
+        return (
+            self.pace
+            * self.scale**2
+            * (hidden[0].mT @ hidden[1] + (slopes[0].mT @ slopes[1]) * (left @ right.mT))
+        )

@@ -1,0 +1,224 @@
+"""What a network is trained to lower: F = G(f) + (λ/2)·Σ‖z_i‖²/pace, where λ is `weight_decay`.
+
+Its mean potential is J(z) = a·g(w) + (λ/2)‖z‖², where g(w) = ⟨σ(w·x), ∇G(f)⟩. A risk need only say what G and
+g are.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from widefed.errors import InputError, unknown
+from widefed.models.activations import ACTIVATIONS
+from widefed.randomness import Purpose, stream
+from widefed.wide.arrays import as_reals, require_alike_repeats
+from widefed.wide.kernels import exact_risk, relu_field, stacked
+from widefed.wide.network import Network
+
+LossName = Literal["square", "logistic"]
+# By name, the loss of outputs f against targets y, and its derivative in f.
+LOSSES: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], ...]] = {
+    "square": (lambda f, y: (f - y).square() / 2, lambda f, y: f - y),
+    "logistic": (lambda f, y: F.softplus(-y * f, threshold=40), lambda f, y: -y * torch.sigmoid(-y * f)),
+}
+ACTIVATIONS_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Risk:
+    _: KW_ONLY
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.weight_decay < math.inf:
+            raise InputError(f"weight_decay should be at least 0 (got {self.weight_decay}).")
+
+    def loss(self, network: Network) -> Tensor:
+        """G(f), for each repeat."""
+        raise NotImplementedError
+
+    def field(self, network: Network, w: Tensor) -> tuple[Tensor, Tensor]:
+        """g and its gradient, at each row of `w`."""
+        raise NotImplementedError
+
+    def draw(self, step: int) -> "Risk":
+        """The risk that this step of a dynamics sees. It differs from step to step under SGD."""
+        return self
+
+    def steepness(self, network: Network) -> Tensor | None:
+        """A bound on |g(u) − g(v)|/‖u − v‖, if one is known."""
+        return None
+
+    def __call__(self, network: Network) -> Tensor:
+        """F, for each repeat."""
+        loss = self.loss(network)
+        return (
+            loss + self.weight_decay / 2 * network.particles.square().sum((-2, -1)) / network.pace
+            if self.weight_decay
+            else loss
+        )
+
+    def decay_in_potential(self, network: Network) -> float:
+        """λ, except under lazy scaling, where the potential is not in the units of the velocity."""
+        return self.weight_decay / (network.pace * network.scale)
+
+    def potential(self, network: Network, particles: Any = None) -> Tensor:
+        """J(z|μ) at each of `particles`, or of the network's own."""
+        z = network.particles if particles is None else as_reals(particles, "particles", network.w)
+        return z[..., 0] * self.field(network, z[..., 1:])[0] + self.decay_in_potential(
+            network
+        ) / 2 * z.square().sum(-1)
+
+    def potential_gradient(self, network: Network, particles: Any = None) -> Tensor:
+        """∇J(z|μ). At the network's own particles, it is the ordinary gradient of F over the scale."""
+        z = network.particles if particles is None else as_reals(particles, "particles", network.w)
+        values, gradients = self.field(network, z[..., 1:])
+        return (
+            torch.cat([values[..., None], z[..., :1] * gradients], -1) + self.decay_in_potential(network) * z
+        )
+
+
+@dataclass(frozen=True)
+class TeacherRisk(Risk):
+    """G = ½E(f − f*)² for x ~ N(0, I), exactly. Both networks are ReLU, without biases."""
+
+    teacher: Network
+
+    def _require_closed_form(self, network: Network) -> None:
+        if any(each.bias or each.activation != "relu" for each in (network, self.teacher)):
+            raise InputError(
+                "The exact risk is for ReLU networks without biases. Use SampledRisk for others."
+            )
+
+    def loss(self, network: Network) -> Tensor:
+        self._require_closed_form(network)
+        return exact_risk(network, self.teacher)
+
+    def field(self, network: Network, w: Tensor) -> tuple[Tensor, Tensor]:
+        self._require_closed_form(network)
+        return relu_field(*stacked(network, self.teacher), w)
+
+    def steepness(self, network: Network) -> Tensor:
+        """√(2G), by Cauchy and Schwarz."""
+        return (2 * self.loss(network)).sqrt()
+
+
+@dataclass(frozen=True)
+class DataRisk(Risk):
+    """The mean loss on rows `x` [..., n, d] with targets `y` [..., n].
+
+    It is ½(f − y)², or log(1 + exp(−yf)) for y = ±1. With `batch_size`, each step draws that many rows with
+    replacement, the same ones for all repeats.
+    """
+
+    x: Tensor
+    y: Tensor
+    kind: LossName = "square"
+    batch_size: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "x", as_reals(self.x, "x"))
+        object.__setattr__(self, "y", as_reals(self.y, "y", self.x))
+        if self.kind not in LOSSES:
+            raise unknown("loss", self.kind, LOSSES)
+        if self.x.ndim < 2 or self.y.shape[-1:] != self.x.shape[-2:-1] or not self.y.numel():
+            raise InputError(
+                f"x and y should have shapes [..., n, d] and [..., n], not {list(self.x.shape)} and "
+                f"{list(self.y.shape)}."
+            )
+        if self.kind == "logistic" and not (self.y.abs() == 1).all():
+            raise InputError("The logistic loss needs labels of −1 and +1. For 0 and 1, pass 2*y - 1.")
+        if self.batch_size is not None and self.batch_size < 1:
+            raise InputError(f"batch_size should be at least 1 (got {self.batch_size}).")
+
+    def draw(self, step: int) -> Risk:
+        if self.batch_size is None:
+            return self
+        rows = stream(self.seed, Purpose.BATCHES, step).integers(self.y.shape[-1], size=self.batch_size)
+        return replace(self, x=self.x[..., rows, :], y=self.y[..., rows], batch_size=None)
+
+    def _blocks(self, network: Network, neurons: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """Some rows at a time: the inputs, the network's activations and outputs, and the targets."""
+        repeats = require_alike_repeats(network.repeats, self.x.shape[:-2], self.y.shape[:-1])
+        size = max(1, ACTIVATIONS_AT_ONCE // (repeats.numel() * max(neurons, network.width)))
+        for x, y in zip(self.x.split(size, -2), self.y.split(size, -1), strict=True):
+            hidden = network.hidden(inputs := network.inputs(x), network.w)
+            yield inputs, hidden, network.scale * (network.a[..., None, :] @ hidden)[..., 0, :], y.to(inputs)
+
+    def loss(self, network: Network) -> Tensor:
+        sums = [LOSSES[self.kind][0](outputs, y).sum(-1) for _, _, outputs, y in self._blocks(network, 0)]
+        return torch.stack(sums).sum(0) / self.y.shape[-1]
+
+    def field(self, network: Network, w: Tensor) -> tuple[Tensor, Tensor]:
+        values: Any = 0
+        gradients: Any = 0
+        for inputs, own, outputs, y in self._blocks(network, w.shape[-2]):
+            residuals = LOSSES[self.kind][1](outputs, y)[..., None] / self.y.shape[-1]
+            hidden = own if w is network.w else network.hidden(inputs, w)
+            values = values + (hidden @ residuals)[..., 0]
+            gradients = gradients + ACTIVATIONS[network.activation].slope(hidden) @ (residuals * inputs)
+        return values, gradients
+
+    def steepness(self, network: Network) -> Tensor:
+        """‖r‖·‖X‖₂/n for the residuals r, by Cauchy and Schwarz."""
+        squares = [
+            LOSSES[self.kind][1](outputs, y).square().sum(-1) for _, _, outputs, y in self._blocks(network, 0)
+        ]
+        spread: Tensor = torch.linalg.matrix_norm(network.inputs(self.x), 2)
+        return torch.stack(squares).sum(0).sqrt() * spread / self.y.shape[-1]
+
+
+@dataclass(frozen=True)
+class SampledRisk(Risk):
+    """Each step sees `batch_size` fresh x ~ N(0, I), the same for all repeats, labelled by `teacher`.
+
+    For the logistic loss the label is the sign of the teacher's output. Called by itself, the risk is
+    estimated on `evaluation_size` fixed samples.
+    """
+
+    teacher: Network
+    kind: LossName = "square"
+    batch_size: int = 100
+    seed: int = 0
+    evaluation_size: int = 20_000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if min(self.batch_size, self.evaluation_size) < 1:
+            raise InputError("batch_size and evaluation_size should each be at least 1.")
+
+    def _sample(self, size: int, purpose: Purpose, step: int) -> DataRisk:
+        x = torch.from_numpy(stream(self.seed, purpose, step).standard_normal((size, self.teacher.dim))).to(
+            self.teacher.w
+        )
+        y = torch.cat(
+            [self.teacher(rows) for rows in x.split(max(1, ACTIVATIONS_AT_ONCE // self.teacher.a.numel()))],
+            -1,
+        )
+        return DataRisk(
+            x,
+            y if self.kind == "square" else torch.where(y > 0, 1, -1),
+            self.kind,
+            weight_decay=self.weight_decay,
+        )
+
+    @cached_property
+    def _evaluation(self) -> DataRisk:
+        return self._sample(self.evaluation_size, Purpose.EVALUATION, 0)
+
+    def draw(self, step: int) -> Risk:
+        return self._sample(self.batch_size, Purpose.BATCHES, step)
+
+    def loss(self, network: Network) -> Tensor:
+        return self._evaluation.loss(network)
+
+    def field(self, network: Network, w: Tensor) -> tuple[Tensor, Tensor]:
+        return self._evaluation.field(network, w)

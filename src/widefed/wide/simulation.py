@@ -1,0 +1,62 @@
+"""Running a dynamics on a risk, and recording whatever is asked for."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from widefed.errors import InputError
+from widefed.wide.dynamics import Dynamics
+from widefed.wide.network import Network
+from widefed.wide.risks import Risk
+
+
+@dataclass(frozen=True)
+class History:
+    """`history[name]` is what was recorded under that name, with `steps` along its first axis."""
+
+    network: Network  # At the end.
+    steps: list[int]
+    times: list[float]
+    records: dict[str, Tensor]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.records[name]
+
+
+@torch.no_grad()
+def simulate(
+    network: Network,
+    risk: Risk,
+    dynamics: Dynamics,
+    steps: int,
+    *,
+    record: Mapping[str, Callable[[Network], Tensor]] | None = None,
+    every: int | Collection[int] | None = None,
+    first_step: int = 0,
+    on_step: Callable[[], None] | None = None,
+) -> History:
+    """Take `steps` steps. A repeat that diverges ends as NaN, and under descent harms no other.
+
+    Args:
+        record: Functions of the network, by name. By default the risk is recorded, as "risk".
+        every: The steps between records, or the steps to record after. The start and the end always are.
+        first_step: To go on from an earlier run without drawing its batches again, that run's last step.
+        on_step: Called after each step.
+    """
+    if steps < 0 or (isinstance(every, int) and every < 1):
+        raise InputError("steps should be at least 0, and every at least 1.")
+    record, last = {"risk": risk} if record is None else record, first_step + steps
+    chosen = range(first_step, last, every) if isinstance(every, int) else set(every or ())
+    taken, records = [], []
+    for step in range(first_step, last + 1):
+        if step in (first_step, last) or step in chosen:
+            taken.append(step)
+            records.append({name: torch.as_tensor(measure(network)) for name, measure in record.items()})
+        if step < last:
+            network = dynamics.step(network, risk.draw(step))
+            if on_step:
+                on_step()
+    stacks = {name: torch.stack([each[name] for each in records]) for name in record}
+    return History(network, taken, [step * dynamics.lr for step in taken], stacks)
