@@ -3,8 +3,8 @@
     python benchmarks/advisor.py [--settling] [--grids FILE.json] [TASK ...]
 
 WIDEFED_DATA must hold mnist/, fashion-mnist/ and heart/heart.csv. The grids take most of the time, so
-`--grids` keeps them in a file. It exits 1 if under 10 in 12 tasks are met, a run diverges, or advice costs
-over a quarter.
+`--grids` keeps them in a file. It exits 1 if under 10 in 12 tasks are met, a run diverges or collapses, or
+advice costs over a quarter.
 """
 
 import argparse
@@ -80,7 +80,10 @@ def main():
         differences = 100 * scores - grid[best]
         error = differences.std(ddof=1) / np.sqrt(len(SEEDS))
         within = differences.mean() >= -max(1, error)
-        met, sound = met + within, sound and scores.min() > 0 and costs.mean() <= 0.25
+        met, sound = (
+            met + within,
+            sound and 100 * scores.min() > grid[best].mean() / 2 and costs.mean() <= 0.25,
+        )
         cells = [
             name,
             f"{RATES[best]:g}",

@@ -53,3 +53,12 @@ REPORTED = [
     *("digits linear iid", "digits mlp2 dirichlet", "digits cnn1 iid"),
     *("heart linear hospitals", "heart mlp1 iid"),
 ]
+# The margin below a failed rate was added after a collapse on "digits cnn1 iid". These were first run after
+# that.
+REPORTED += [
+    "digits cnn1 shards",
+    "digits resnet1 iid",
+    "digits mlp2 iid",
+    "heart mlp1 hospitals",
+    "heart mlp2 iid",
+]

@@ -26,4 +26,5 @@ def without_reports(monkeypatch):
     monkeypatch.setattr("widefed.report.run_report.write_page", lambda *page: None)
     monkeypatch.setattr("widefed.studies.sweep_report.write_page", lambda *page: None)
     monkeypatch.setattr("widefed.studies.advise.report.write_page", lambda *page: None)
+    monkeypatch.setattr("widefed.report.page.write_page", lambda *page: None)
     monkeypatch.setattr("widefed.studies.compare.report.write_page", lambda *page: None)

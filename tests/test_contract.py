@@ -17,7 +17,6 @@ from torch import nn
 
 import widefed
 from widefed.algorithms.catalogue import ALGORITHMS
-from widefed.algorithms.robust import AGGREGATORS
 from widefed.runs.rounds.client_states import ClientStates
 
 pytestmark = [
@@ -30,7 +29,10 @@ PRIVATE = "gaussian:noise=0.5,clip=0.1,seeded=true"
 UNEQUAL = {"speed": "lognormal:median=10", "bandwidth": 1e4, "client_dropout": 0.2}
 COMBINATIONS = [
     *({"algorithm": name} for name in (*ALGORITHMS, FEDSAM)),
-    *({"aggregate": name, "faults": "sign-flip:per_round=1", "algorithm": "fedavgm"} for name in AGGREGATORS),
+    *(
+        {"aggregate": name, "faults": "sign-flip:per_round=1", "algorithm": "fedavgm"}
+        for name in ("mean", "median", "trimmed-mean", "krum", "geometric-median")
+    ),
     {
         "algorithm": "scaffold+fedper",
         "compress": "topk:fraction=0.3",

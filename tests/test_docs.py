@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 
 import widefed
-from widefed.algorithms.catalogue import ALGORITHMS
+from widefed.algorithms.catalogue import AGGREGATORS, ALGORITHMS
 from widefed.algorithms.compression import COMPRESSORS
 from widefed.algorithms.faults import FAULTS
 from widefed.algorithms.optimizers import OPTIMIZERS
-from widefed.algorithms.robust import AGGREGATORS
 from widefed.algorithms.schedules import SCHEDULES
 from widefed.cli.app import execute
 from widefed.data.named import NAMED_SETS
@@ -51,8 +50,8 @@ def test_examples_run_and_learn(language, code, tmp_path, monkeypatch, without_r
         names["result"] = widefed.run("job.toml")
     else:
         exec(code, names)
-    losses = names["result"].metrics["train_loss"]
-    assert losses.iloc[-1] < losses.iloc[0]
+    losses = names["history"]["risk"].mean(1) if "history" in names else names["result"].metrics["train_loss"]
+    assert losses.tolist()[-1] < losses.tolist()[0]
 
 
 def run_commands(page):
@@ -84,6 +83,8 @@ def test_the_tutorials_commands_run(page, tmp_path, monkeypatch, without_reports
         "privacy.md",
         "advise.md",
         "theory.md",
+        "flow.md",
+        "infinite-width.md",
     ],
 )
 def test_the_commands_of_a_topic_run(page, tmp_path, monkeypatch, without_reports):

@@ -18,10 +18,11 @@ from widefed.studies.flow.settings import EXPERIMENTS, TeacherStudent
 
 SMALL = {
     "trajectories": "--teacher 3 --widths 4,12 --steps 20",
-    "teacher-student": "--dim 3 --teacher 2 --widths 1-2,5 --repeats 3 --steps 50 --escape 1 --gradient sampled",
+    "teacher-student": "--dim 3 --teacher 2 --widths 1-3 --repeats 3 --steps 9 --escape 1 --gradient sampled",
     "spurious-minima": "--teacher 3 --repeats 4",
     "limit": "--widths 8,16 --repeats 2 --cells 32 --time 0.5",
     "lazy": "--widths 8 --repeats 1 --steps 10",
+    "federated": "--data digits --widths 8,16 --width 8 --repeats 2 --rounds 6",
     "approximation": "--widths 2,4 --depths 1 --repeats 2 --steps 3",
 }
 

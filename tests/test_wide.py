@@ -251,9 +251,9 @@ def test_the_certificate_is_never_below_the_true_gap(seed, dim, width, steps):
 @settings(max_examples=8)
 @given(seed=SEEDS, loss=st.sampled_from(["square", "logistic"]))
 def test_under_weight_decay_the_certificate_covers_the_gap_to_a_wide_well_trained_network(seed, loss):
-    risk = DataRisk(gaussian(12, 2, seed=seed), gaussian(12, seed=seed + 1).sign(), loss, weight_decay=0.02)
-    best = simulate(Network.random(100, 2, bias=True), risk, Descent(0.3), 1500).network
-    narrow = simulate(Network.random(2, 2, bias=True, repeats=5), risk, Descent(0.3), 300).network
+    risk = DataRisk(gaussian(12, 1, seed=seed), gaussian(12, seed=seed + 1).sign(), loss, weight_decay=0.02)
+    best = simulate(Network.random(100, 1, bias=True), risk, Descent(0.3), 1500).network
+    narrow = simulate(Network.random(2, 1, bias=True, repeats=5), risk, Descent(0.3), 300).network
     assert (wide.certify(narrow, risk).gap >= risk(narrow) - risk(best)).all()
     assert wide.certify(best, risk).gap < 0.5 * risk(best)
 

@@ -31,6 +31,7 @@ class Purpose(IntEnum):
     NOISE = 16
     MEASURING = 17
     NEURONS = 18
+    RESAMPLING = 19
 
 
 def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:

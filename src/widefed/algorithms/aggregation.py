@@ -1,9 +1,10 @@
 """Combining a cohort's results. They arrive a chunk at a time, with clients on the first axis."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,12 +24,22 @@ class Accumulator(Protocol):
 
 
 @dataclass(frozen=True)
+class Occasion:
+    """What a rule may need to know of its round."""
+
+    expected: int  # How many updates a full round has.
+    weights: Tensor  # The global ones.
+    shapes: Sequence[torch.Size]  # Of the trained parameters.
+    stream: Callable[[], np.random.Generator]
+
+
+@dataclass(frozen=True)
 class Aggregator(Part):
     # A weighted sum streams through the chunks. Any other rule holds the whole cohort's updates.
     is_weighted_sum: ClassVar[bool] = False
 
-    def accumulator(self, like: Tensor, expected: int) -> Accumulator:
-        """For one entry of the clients' messages, of which a full round has `expected`."""
+    def accumulator(self, like: Tensor, occasion: Occasion) -> Accumulator:
+        """For one entry of the clients' messages."""
         raise NotImplementedError
 
     def buffer_accumulator(self, like: Tensor) -> Accumulator:
@@ -44,7 +55,7 @@ class Mean(Aggregator):
     name = "mean"
     is_weighted_sum = True
 
-    def accumulator(self, like: Tensor, expected: int) -> Accumulator:
+    def accumulator(self, like: Tensor, occasion: Occasion) -> Accumulator:
         return WeightedMean(like)
 
     def buffer_accumulator(self, like: Tensor) -> Accumulator:

@@ -1,4 +1,4 @@
-"""The built-in algorithms by name, and several of them joined, as in fedprox+fedadam."""
+"""The built-in algorithms and aggregators by name, and algorithms joined, as in fedprox+fedadam."""
 
 import dataclasses
 import functools
@@ -6,7 +6,10 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from widefed import algorithms
+from widefed.algorithms.aggregation import Aggregator, Mean
 from widefed.algorithms.fedavg import FUNCTIONS, FedAvg
+from widefed.algorithms.neurons import Barycentre, Mixture
+from widefed.algorithms.robust import GeometricMedian, Krum, Median, TrimmedMean
 from widefed.errors import InputError, unknown
 from widefed.parts import by_name
 
@@ -21,6 +24,9 @@ ALGORITHMS: dict[str, type[FedAvg]] = by_name(
     ),
     *(algorithms.FedAvgM, algorithms.FedAdam, algorithms.FedYogi, algorithms.FedAdagrad),
     *(algorithms.FedPer, algorithms.FedBN, algorithms.Ditto, algorithms.BestClient, algorithms.FedBuff),
+)
+AGGREGATORS: dict[str, type[Aggregator]] = by_name(
+    Mean, Median, TrimmedMean, Krum, GeometricMedian, Mixture, Barycentre
 )
 DECIDES = {
     "correction": "the clients' objective",

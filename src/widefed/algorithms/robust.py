@@ -11,9 +11,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from widefed.algorithms.aggregation import Accumulator, Aggregator, Mean
+from widefed.algorithms.aggregation import Accumulator, Aggregator, Occasion
 from widefed.errors import InputError
-from widefed.parts import BelowOne, Count, Whole, by_name, share_of
+from widefed.parts import BelowOne, Count, Whole, share_of
 
 # Distances are summed over this many values at a time, in float64.
 VALUES_AT_ONCE = 1 << 22
@@ -67,7 +67,7 @@ class Robust(Aggregator):
         """From [clients, values] to [values]."""
         raise NotImplementedError
 
-    def accumulator(self, like: Tensor, expected: int) -> Accumulator:
+    def accumulator(self, like: Tensor, occasion: Occasion) -> Accumulator:
         return Gathered(self.combine, like)
 
     def buffer_accumulator(self, like: Tensor) -> Accumulator:
@@ -96,8 +96,8 @@ class TrimmedMean(Robust):
         cut = math.floor(share_of(self.fraction, expected or len(updates)))
         return mean_of_middle(updates, min(cut, (len(updates) - 1) // 2))
 
-    def accumulator(self, like: Tensor, expected: int) -> Accumulator:
-        return Gathered(partial(self.combine, expected=expected), like)
+    def accumulator(self, like: Tensor, occasion: Occasion) -> Accumulator:
+        return Gathered(partial(self.combine, expected=occasion.expected), like)
 
     def check_cohort(self, size: int) -> None:
         if 0 < share_of(self.fraction, size) < 1:
@@ -167,6 +167,3 @@ class GeometricMedian(Robust):
             if step @ gram @ step <= (WEISZFELD_TOLERANCE * scale) ** 2:
                 break
         return torch.from_numpy(shares).to(updates) @ updates[torch.from_numpy(usable)]
-
-
-AGGREGATORS: dict[str, type[Aggregator]] = by_name(Mean, Median, TrimmedMean, Krum, GeometricMedian)

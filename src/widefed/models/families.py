@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 from torch import nn
 
 from widefed.models.activations import ActivationName
 from widefed.models.depth import NeuralODE, ResidualNetwork
+from widefed.models.two_layers import Scaling, WideNetwork
 from widefed.parts import Count, Part, Positive, by_name
 
 Layers = Annotated[Count, Field(le=10_000)]
@@ -47,4 +48,16 @@ class Continuous(Family):
         return NeuralODE(math.prod(shape), outputs, **asdict(self))
 
 
-FAMILIES: dict[str, type[Family]] = by_name(Residual, Continuous)
+@dataclass(frozen=True)
+class Wide(Family):
+    name = "wide"
+    width: Width = 1000
+    scaling: Scaling = "mean-field"
+    activation: Literal["relu", "linear"] = "relu"
+    bias: bool = True
+
+    def __call__(self, shape: Sequence[int], outputs: int) -> nn.Module:
+        return WideNetwork(math.prod(shape), outputs, **asdict(self))
+
+
+FAMILIES: dict[str, type[Family]] = by_name(Wide, Residual, Continuous)

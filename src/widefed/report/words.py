@@ -30,6 +30,7 @@ PLAIN = {
     "privacy": NONE,
     "faults": NONE,
     "finetune": 0,
+    "start": "shared",
     "client_dropout": 0,
 }
 

@@ -7,13 +7,15 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from widefed.algorithms.faults import LabelFlip
 from widefed.algorithms.participation import FedBuff
 from widefed.data.federation import Examples, Federation, Indices
 from widefed.data.problems import Instance, names_a_problem, read_problem
 from widefed.engine.choice import Engine
-from widefed.engine.learner import Learner, ModelState
+from widefed.engine.learner import Learner, ModelState, copy_module
 from widefed.randomness import Purpose, secret_seed, seed_globals, stream
 from widefed.runs.recipe import Recipe
 from widefed.runs.rehearsal import Rehearsal, rehearse
@@ -116,6 +118,19 @@ class Experiment:
         if not isinstance(self.recipe.faults, LabelFlip):
             return None
         return train.over(train.inputs, LabelFlip.flipped(train.targets, self.federation.source.outputs))
+
+    def starts_apart(self, round_number: int) -> bool:
+        return round_number == 1 and self.settings.start == "independent"
+
+    def own_start(self, client: int) -> Tensor:
+        """First weights that a client draws for itself, by each layer's `reset_parameters`."""
+        seed_globals(self.learner.device, self.settings.seed, Purpose.INITIAL_WEIGHTS, client)
+        module = copy_module(self.learner.template).apply(
+            lambda layer: getattr(layer, "reset_parameters", lambda: None)()
+        )
+        return torch.cat(
+            [parameter.detach().flatten() for parameter in module.parameters() if parameter.requires_grad]
+        )
 
     def epsilon_after(self, rounds: int) -> float:
         if self.recipe.privacy is None:

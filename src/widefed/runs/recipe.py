@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from widefed.algorithms.aggregation import Aggregator
+from widefed.algorithms.catalogue import AGGREGATORS
 from widefed.algorithms.compression import COMPRESSORS, Compressor
 from widefed.algorithms.faults import FAULTS, Fault
 from widefed.algorithms.fedavg import FedAvg
 from widefed.algorithms.optimizers import OPTIMIZERS, SGD, Optimizer
 from widefed.algorithms.participation import FedBuff
 from widefed.algorithms.privacy import MECHANISMS, Gaussian
-from widefed.algorithms.robust import AGGREGATORS
+from widefed.algorithms.robust import Robust
 from widefed.algorithms.schedules import SCHEDULES, Cosine, Schedule
 from widefed.algorithms.spreads import read_spread
 from widefed.engine.work import LocalWork, Stepping
@@ -72,7 +73,7 @@ class Recipe:
     def resolve(self, settings: Settings) -> Settings:
         """`settings`, with what this recipe decided spelled out."""
         asynchronous = isinstance(self.algorithm, FedBuff)
-        uniform = asynchronous or self.privacy or not self.aggregator.is_weighted_sum
+        uniform = asynchronous or self.privacy or isinstance(self.aggregator, Robust)
         spreads = {
             name: str(read_spread(name, value))
             for name in SPREAD_SETTINGS

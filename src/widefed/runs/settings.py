@@ -176,8 +176,8 @@ class Settings(BaseModel):
     model: str = _setting(
         "Model",
         "mlp1",
-        "linear, mlp1, mlp2, cnn1, cnn2, resnet1, resnet2, residual:depth=8, neural-ode, or your own: "
-        "file.py:name or package.module:name.",
+        "linear, mlp1, mlp2, cnn1, cnn2, resnet1, resnet2, wide:width=1000, residual:depth=8, neural-ode, "
+        "or your own: file.py:name or package.module:name.",
     )
     loss: str | None = _setting(
         "Model", None, "cross-entropy, mse, or your own, named as a model is (default: by task)."
@@ -205,7 +205,15 @@ class Settings(BaseModel):
         "Weight updates by examples (default), or uniform (default for privacy, robust rules and fedbuff).",
     )
     aggregate: Any = _setting(
-        "Server", "mean", "mean, or a robust rule: median, trimmed-mean:fraction=0.2, krum, geometric-median."
+        "Server",
+        "mean",
+        "mean, or a robust rule: median, trimmed-mean:fraction=0.2, krum, geometric-median; or for two "
+        "layers, mixture or barycentre.",
+    )
+    start: Literal["shared", "independent"] = _setting(
+        "Server",
+        "shared",
+        "shared sends every client the first weights; with independent, each draws its own.",
     )
     eval_every: Count = _setting("Server", 1, "Rounds between evaluations. The last is always evaluated.")
 

@@ -7,20 +7,27 @@ import torch
 
 from widefed.algorithms.compression import TopK
 from widefed.algorithms.faults import LabelFlip
+from widefed.algorithms.fedavg import FUNCTIONS
+from widefed.algorithms.neurons import ByNeurons
 from widefed.algorithms.optimizers import SGD
 from widefed.algorithms.participation import FedBuff
-from widefed.algorithms.robust import Median, TrimmedMean
+from widefed.algorithms.robust import Median, Robust, TrimmedMean
 from widefed.algorithms.views import UPDATE
 from widefed.data.records import listed
 from widefed.errors import InputError
 from widefed.runs.experiment import Experiment
 from widefed.runs.recipe import Recipe
 from widefed.runs.settings import Settings
+from widefed.runs.two_layers import require_two_layers
 
 
 def require_sound_recipe(recipe: Recipe, settings: Settings) -> None:
     """What can be told before any data are read. `settings` are resolved."""
-    for reason in (*_of_parts(recipe, settings), *_of_privacy(recipe, settings)):
+    for reason in (
+        *_of_parts(recipe, settings),
+        *_of_privacy(recipe, settings),
+        *_of_reordering(recipe, settings),
+    ):
         raise InputError(reason)
 
 
@@ -28,13 +35,17 @@ def require_sound_experiment(experiment: Experiment) -> None:
     """Call this after a trial step in training mode, which shows the buffers that training changes."""
     recipe, size = experiment.recipe, experiment.updates_per_round
     recipe.aggregator.check_cohort(size)
-    for reason in (*_of_clients(experiment), *(_of_private_model(experiment) if recipe.privacy else ())):
+    for reason in (
+        *_of_clients(experiment),
+        *_of_layers(experiment),
+        *(_of_private_model(experiment) if recipe.privacy else ()),
+    ):
         raise InputError(reason)
 
 
 def _of_parts(recipe: Recipe, settings: Settings) -> Iterator[str]:
     algorithm, name, rule = recipe.algorithm, recipe.algorithm_name, recipe.aggregator.name
-    robust, bids = not recipe.aggregator.is_weighted_sum, algorithm.has_own("bid")
+    robust, bids = isinstance(recipe.aggregator, Robust), algorithm.has_own("bid")
     if algorithm.needs_sgd and not isinstance(recipe.work.optimizer, SGD):
         yield f"{name} takes a client's change to be lr times a sum of gradients, which holds only for sgd."
     if algorithm.tracks_clients:
@@ -96,6 +107,41 @@ def _of_privacy(recipe: Recipe, settings: Settings) -> Iterator[str]:
             "With per_round faults, one client's presence changes another's update, which ε does not "
             "cover. Use share."
         )
+
+
+def _of_reordering(recipe: Recipe, settings: Settings) -> Iterator[str]:
+    """Where an update is no small step from the global weights, nothing may treat it as one."""
+    by_neurons, apart = isinstance(recipe.aggregator, ByNeurons), settings.start == "independent"
+    if not (by_neurons or apart):
+        return
+    fine = {"gradient"} if apart else {"gradient", "correction"}
+    algorithm = recipe.algorithm
+    obstacles = {
+        recipe.algorithm_name: isinstance(algorithm, FedBuff)
+        or any(map(algorithm.has_own, set(FUNCTIONS) - fine)),
+        "a server_lr other than 1": settings.server_lr != 1,
+        "error feedback": recipe.compressor.feeds_back,
+        "privacy": recipe.privacy,
+        "watch": apart and settings.watch,
+    }
+    cause = (
+        "With start independent, the first updates lead from one random network to another"
+        if apart
+        else f"{recipe.aggregator.name} reorders the neurons"
+    )
+    for obstacle in filter(obstacles.get, obstacles):
+        yield f"{cause}, so it cannot go with {obstacle}, which takes an update to be a step."
+
+
+def _of_layers(experiment: Experiment) -> Iterator[str]:
+    rule = experiment.recipe.aggregator
+    if experiment.starts_apart(1) and torch.equal(experiment.own_start(0), experiment.own_start(1)):
+        yield (
+            "With start independent, each client calls the layers' reset_parameters, and that draws "
+            "nothing for this model."
+        )
+    if isinstance(rule, ByNeurons):
+        require_two_layers(experiment, rule)
 
 
 def _of_clients(experiment: Experiment) -> Iterator[str]:

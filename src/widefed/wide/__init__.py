@@ -5,10 +5,22 @@ one batch.
 """
 
 from widefed.models.depth import NeuralODE, ResidualNetwork
+from widefed.models.two_layers import WideNetwork
 from widefed.wide.certificate import Certificate, certify
 from widefed.wide.circle import CircleDensities
 from widefed.wide.distances import bounded_lipschitz, wasserstein
 from widefed.wide.dynamics import JKO, Descent, Dynamics, Flow, PolarFlow
+from widefed.wide.federated import (
+    LazyLimit,
+    LinearLimit,
+    average,
+    barycentre,
+    lazy_limit,
+    linear_limit,
+    mixture,
+    resample,
+    wide_kernel,
+)
 from widefed.wide.kernels import population_risk, relu_kernel, tangent_kernel
 from widefed.wide.network import Network
 from widefed.wide.risks import DataRisk, Risk, SampledRisk, TeacherRisk
@@ -23,6 +35,8 @@ __all__ = [
     "Dynamics",
     "Flow",
     "History",
+    "LazyLimit",
+    "LinearLimit",
     "Network",
     "NeuralODE",
     "PolarFlow",
@@ -30,11 +44,19 @@ __all__ = [
     "Risk",
     "SampledRisk",
     "TeacherRisk",
+    "WideNetwork",
+    "average",
+    "barycentre",
     "bounded_lipschitz",
     "certify",
+    "lazy_limit",
+    "linear_limit",
+    "mixture",
     "population_risk",
     "relu_kernel",
+    "resample",
     "simulate",
     "tangent_kernel",
     "wasserstein",
+    "wide_kernel",
 ]

@@ -22,12 +22,9 @@ def _pair(u: Any, v: Any) -> tuple[Tensor, Tensor, Tensor]:
         raise InputError(
             f"Both should have shape [..., n, d], not {list(left.shape)} and {list(right.shape)}."
         )
-    # From the chords, because the arc cosine loses half the digits of a small angle.
-    apart, opposite = (
-        torch.cdist(unit(left), sign * unit(right), compute_mode="donot_use_mm_for_euclid_dist")
-        for sign in (1, -1)
-    )
-    return left, right, 2 * torch.atan2(opposite, apart)
+    # In float64, because the arc cosine loses half the digits of a small angle.
+    cosines = unit(left.double()) @ unit(right.double()).mT
+    return left, right, cosines.clamp_(-1, 1).neg_().acos_().to(left.dtype)
 
 
 def _relu_kernel(left: Tensor, right: Tensor, supplement: Tensor) -> Tensor:
@@ -40,10 +37,13 @@ def relu_kernel(u: Any, v: Any = None) -> Tensor:
     return _relu_kernel(*_pair(u, v))
 
 
-def tangent_kernel(x: Any, other: Any = None) -> Tensor:
-    """k(x, x′) + (x·x′)(π − θ)/(2π): the tangent kernel of an infinitely wide lazy ReLU network."""
+def tangent_kernel(x: Any, other: Any = None, *, variance: float = 1.0) -> Tensor:
+    """variance·k(x, x′) + (x·x′)(π − θ)/(2π): the tangent kernel of an infinitely wide lazy ReLU network.
+
+    `variance` is that of each of w's entries at the start, and a's is 1.
+    """
     left, right, supplement = _pair(x, other)
-    return _relu_kernel(left, right, supplement) + (left @ right.mT) * supplement / (2 * math.pi)
+    return variance * _relu_kernel(left, right, supplement) + (left @ right.mT) * supplement / (2 * math.pi)
 
 
 def relu_field(c: Tensor, u: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:

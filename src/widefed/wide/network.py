@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from widefed.errors import InputError, unknown
 from widefed.models.activations import ACTIVATIONS, ActivationName
+from widefed.models.two_layers import WideNetwork
 from widefed.randomness import Purpose, stream
 from widefed.wide.arrays import as_reals
 
@@ -84,6 +85,19 @@ class Network:
         if start == "sphere":
             a, w = a.sign(), F.normalize(w, dim=-1)
         return cls(a.contiguous(), w.to(device, dtype).contiguous(), scaling, activation, bias)
+
+    @classmethod
+    def of(cls, model: WideNetwork) -> Self:
+        """The particles of a `wide` model with one output and ReLU neurons."""
+        if not isinstance(model, WideNetwork) or (model.output.out_features, model.activation) != (1, "relu"):
+            raise InputError("Only a wide model with ReLU neurons and one output is a Network.")
+        z = model.particles()
+        return cls(
+            z[:, 0],
+            z[:, 1:],
+            "sum" if model.scaling == "standard" else model.scaling,
+            bias=len(list(model.hidden.parameters())) > 1,
+        )
 
     @property
     def width(self) -> int:

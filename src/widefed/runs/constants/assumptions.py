@@ -116,6 +116,7 @@ def _of_training(experiment: Experiment) -> Iterator[Assumption]:
         "server_lr": settings.server_lr != 1,
         "optimizer": recipe.work.optimizer != SGD(),
         "lr_schedule": recipe.schedule != Constant(),
+        "start": settings.start != "shared",
         "aggregate": not recipe.aggregator.is_weighted_sum,
         **{name: getattr(settings, name) != NONE for name in ("compress", "privacy", "faults")},
     }

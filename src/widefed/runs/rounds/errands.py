@@ -69,6 +69,10 @@ class Errand:
             correction = _as_tensors(algorithm.personal_correction(client), start.weights)
             return Setup(personal_models(start, self.states, clients), correction)
         self._at_work = client
+        if experiment.starts_apart(
+            self.round_number
+        ):  # Its update is still counted from the server's weights.
+            start = replace(start, weights=torch.stack([experiment.own_start(k) for k in clients.tolist()]))
         if self.assignment.stepping is Stepping.PLAIN:
             return Setup(start)
         if self.assignment.stepping is Stepping.CORRECTED:

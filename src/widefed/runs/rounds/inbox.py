@@ -1,19 +1,27 @@
 """The server's side of a round: combining the replies that it accepts."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from widefed.algorithms.aggregation import Accumulator, BufferMerge, WeightedMean
+from widefed.algorithms.aggregation import Accumulator, BufferMerge, Occasion, WeightedMean
 from widefed.algorithms.views import UPDATE, Named
 from widefed.data.federation import Indices
 from widefed.engine.learner import ModelState
+from widefed.randomness import Purpose, stream
 from widefed.runs.experiment import Experiment
 from widefed.runs.rounds.uplink import Replies
 
 
 class Inbox:
-    def __init__(self, experiment: Experiment, model: ModelState, members: Indices) -> None:
+    def __init__(
+        self, experiment: Experiment, model: ModelState, members: Indices, round_number: int
+    ) -> None:
+        shapes = [parameter.shape for parameter in experiment.learner.parameters]
+        draws = partial(stream, experiment.settings.seed, Purpose.RESAMPLING, round_number)
+        self._occasion = Occasion(experiment.updates_per_round, model.weights, shapes, draws)
         self.accepted = self.weight = 0
         self._experiment, self._model = experiment, model
         self._accumulators: dict[str, Accumulator] = {}
@@ -36,7 +44,7 @@ class Inbox:
         for key, stack in replies.message.items():
             if key not in self._accumulators:
                 self._accumulators[key] = self._experiment.recipe.aggregator.accumulator(
-                    stack[0], self._experiment.updates_per_round
+                    stack[0], self._occasion
                 )
             discounted = discount * stack if key == UPDATE and discount != 1 else stack
             self._accumulators[key].add(discounted, shares, clients)

@@ -9,6 +9,7 @@ import torch
 
 from widefed.algorithms.aggregation import finite_rows
 from widefed.algorithms.participation import FedBuff
+from widefed.algorithms.robust import Robust
 from widefed.algorithms.views import Server
 from widefed.data.federation import Indices
 from widefed.engine.choice import Engine
@@ -65,7 +66,7 @@ class OpenRound:
         self._key_chance(0)
         sent = Dispatch(standing.model, algorithm.broadcast(standing.server))
         self._dispatches = {**standing.dispatches, round_number: sent}
-        self._inbox = Inbox(experiment, standing.model, self._roster.members)
+        self._inbox = Inbox(experiment, standing.model, self._roster.members, round_number)
         self._changes: list[Change] = []
         self._best: tuple[tuple[float, int], Replies] | None = None
         self._loss_sum, self._seen = 0.0, 0
@@ -145,7 +146,9 @@ class OpenRound:
         metrics = {
             "train_loss": units * self._loss_sum / self._seen if self._seen else math.nan,
             "bytes_up": bytes_up,
-            "bytes_down": roster.contacted * messages.bytes_down,
+            "bytes_down": 0
+            if experiment.starts_apart(self._number)
+            else roster.contacted * messages.bytes_down,
             "accepted": self._inbox.accepted,
             "rejected": len(self._rejected),
             "dropped": roster.dropped,
@@ -198,7 +201,7 @@ def likely_cause(experiment: Experiment, round_number: int, clients: Indices | l
     for client in clients:
         if not all(tensor.isfinite().all() for tensor in train.take(train.held_by(client))):
             return f"the data of client {experiment.federation.names[client]!r} hold NaN or infinite values"
-    if recipe.faults and recipe.faults.alters_updates and recipe.aggregator.is_weighted_sum:
+    if recipe.faults and recipe.faults.alters_updates and not isinstance(recipe.aggregator, Robust):
         return "the faulty clients' updates carried the mean away, which a robust aggregate would resist"
     rate = f"lr ({recipe.lr_at(round_number):g})"
     if (server_lr := experiment.settings.server_lr or 0) > recipe.algorithm.default_server_lr:

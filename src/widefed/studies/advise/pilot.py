@@ -71,6 +71,12 @@ class Trial:
         return self.loss > first + 0.05 * abs(first)
 
     @property
+    def stalled(self) -> bool:
+        """A network whose ReLUs have died stays near its first loss."""
+        first = self.scores[0][0]
+        return self.loss > first - 0.05 * abs(first)
+
+    @property
     def lurches(self) -> bool:
         """Whether its loss has lately been far above what it had reached, as at the edge of stability."""
         losses = [loss for loss, _ in self.scores.values()]

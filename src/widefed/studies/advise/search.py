@@ -19,7 +19,10 @@ from widefed.studies.tally import Tally
 FIRST_SHARE, SECOND_SHARE, FINALISTS = 0.16, 0.44, 3
 FEWEST_ROUNDS = 3
 MOST_WIDENINGS = 9
+SAFETY_FACTOR = 2.6  # A little over the largest step between two candidates.
 FEDDYN_DAMPING = 0.3
+# Algorithms that are linear in the updates, and so mean the same at every width.
+SCALE_FREE = ("fedavg", "fedsgd", "fedprox", "scaffold", "fednova", "feddyn", "fedavgm")
 # A setting replaces the default only if its loss is lower by this share.
 CLEAR_GAIN = 0.03
 
@@ -43,6 +46,7 @@ class Search:
     round_cost: float
     validation: float
     rounds_are_fixed: bool
+    is_narrow: bool  # Whether the real run is wider than the pilot.
     trials: dict[str, list[Trial]] = field(default_factory=dict)  # By what was searched for.
     _engines: dict[Trial, Engine] = field(default_factory=dict)
 
@@ -110,7 +114,7 @@ class Search:
         # FedDyn's server has a momentum that only α·η·τ damps, so α must follow the scale of the loss.
         alpha = notch(notch_near(FEDDYN_DAMPING / (default.lr * default.steps)))
         feddyn = [f"feddyn:alpha={alpha}"] * isinstance(experiment.recipe.work.optimizer, SGD)
-        for name in ("scaffold", *feddyn, "fedadam"):
+        for name in ("scaffold", *feddyn, *["fedadam"] * (not self.is_narrow)):
             with suppress(InputError):  # It does not go with the other settings.
                 if not self.prepare({**base, "algorithm": name}).rehearsal.state_bytes or returning:
                     rivals += [
@@ -181,8 +185,14 @@ def _rounds(trial: Trial, share: float, fewest: int = FEWEST_ROUNDS) -> int:
 
 
 def _ranked_rates(trials: Sequence[Trial]) -> list[Trial]:
-    """Best first, without any at or above a rate that diverged."""
-    ceiling = min((trial.lr for trial in trials if trial.diverged), default=math.inf)
+    """Best first, and clear of any rate that failed: one just below it can lead, and then collapse."""
+    best = min(trials, key=lambda trial: (trial.loss, trial.lr))
+    failed = [
+        each.lr
+        for each in trials
+        if each.diverged or (each.lr > best.lr and each.stalled and not best.stalled)
+    ]
+    ceiling = min(failed, default=math.inf) / SAFETY_FACTOR
     return sorted((trial for trial in trials if trial.lr < ceiling), key=lambda trial: (trial.loss, trial.lr))
 
 

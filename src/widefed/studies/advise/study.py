@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from widefed.algorithms.optimizers import SGD
 from widefed.data.problems import names_a_problem
 from widefed.errors import InputError
+from widefed.models.builtin import architecture, is_built_in
+from widefed.models.families import Wide
 from widefed.parts import NonNegative, Positive, name_and_parameters
 from widefed.runs.config import LOCAL_WORK, as_table
 from widefed.runs.constants.measuring import Gauge, Point, crossing
@@ -15,18 +19,19 @@ from widefed.runs.constants.verdict import USUAL_BETA, Constants, Verdict
 from widefed.runs.experiment import Experiment
 from widefed.runs.observer import Observer
 from widefed.runs.preparing import prepare
-from widefed.runs.settings import Settings
+from widefed.runs.settings import NONE, Settings
 from widefed.runs.sources import Sources
 from widefed.studies.advise import words
 from widefed.studies.advise.bounds import evaluate_bounds
 from widefed.studies.advise.choosing import Choice
 from widefed.studies.advise.pilot import Trial
 from widefed.studies.advise.result import Advice, Candidate
-from widefed.studies.advise.search import Changes, Search
+from widefed.studies.advise.search import SCALE_FREE, Changes, Search
 from widefed.studies.tally import Tally
 
 VALIDATION = 0.1
 MOST_POINTS_ALONG = 5
+NARROW_WIDTH = 128
 
 
 class Options(BaseModel):
@@ -49,7 +54,9 @@ class Advisor:
         """The settings named in `given` stay as they are."""
         self._settings, self._given, self._options, self._objects = settings, set(given), options, objects
         self._observer, self._sources = observer, Sources(objects, observer)
-        self._first = first = prepare(settings, objects, self._sources)
+        self._real = prepare(settings, objects, self._sources)
+        self._narrow = _narrowed(self._real)
+        self._first = first = self._with({}) if self._narrow else self._real
         if not first.recipe.lr:
             raise InputError(
                 "lr is 0, so there is nothing to advise on. Leave it out to have one recommended."
@@ -61,11 +68,13 @@ class Advisor:
         # More rounds would spend more privacy, or outrun a schedule.
         horizon = "rounds" in name_and_parameters("lr_schedule", settings.lr_schedule)[1]
         fixed = "rounds" in given or horizon or first.recipe.privacy is not None
-        self._search = Search(self._with, Tally(observer), options.round_cost, self._validation, fixed)
+        self._search = Search(
+            self._with, Tally(observer), options.round_cost, self._validation, fixed, bool(self._narrow)
+        )
         self._gauge = Gauge(first, options.beta)
 
     def _with(self, changes: Changes) -> Experiment:
-        return prepare(self._settings.changed(**changes), self._objects, self._sources)
+        return prepare(self._settings.changed(**changes, **self._narrow), self._objects, self._sources)
 
     def advise(self) -> Advice:
         self._observer.inform(f"Measuring {self._first.describe()}")
@@ -77,18 +86,23 @@ class Advisor:
             )
         choice = Choice(self._search, self._first, start, self._given)
         final, trial, notes, cautions = (
-            self._with(choice.changes),
+            prepare(self._settings.changed(**choice.changes), self._objects, self._sources),
             choice.trial,
             choice.reasons,
             choice.cautions,
         )
         points = [start, *self._measure_along(trial)]
-        moved = float((trial.standing.model.weights - final.start.weights).double().norm())
+        moved = float((trial.standing.model.weights - self._first.start.weights).double().norm())
         beta = self._options.beta
         verdict = Verdict.on(final, Constants.known(final, beta) or Constants.measured(points, beta, moved))
         bounds = evaluate_bounds(final, verdict, start.gradient_norm, self._options.epsilon)
         if "lr" not in self._given:
             notes.insert(0, words.on_rate(trial, self._search.trials["lr"], start, bounds["tuned"]["lr"]))
+        if self._narrow:
+            notes.append(
+                f"The pilot and the measurements ran at width {NARROW_WIDTH}, since one rate suits every "
+                "width of this model."
+            )
         if final.recipe.privacy:
             cautions.append(
                 "The measurements and the pilot use the clients' rows, and ε does not cover them."
@@ -133,6 +147,26 @@ class Advisor:
             self._gauge.measure(number, weights, number == visited[-1][0]) for number, weights in visited
         ]
         return [point for point in points if point.is_finite]
+
+
+def _narrowed(experiment: Experiment) -> dict[str, str]:
+    """The setting for a narrow copy of a wide model, where what is learnt about one holds for the other."""
+    settings, recipe = experiment.settings, experiment.recipe
+    model = architecture(settings.model) if is_built_in(settings.model) else None
+    if not isinstance(model, Wide) or model.scaling == "standard" or model.width <= 2 * NARROW_WIDTH:
+        return {}
+    # Anything that acts on each weight apart, or adds noise to each, does more at a greater width.
+    scales = (
+        isinstance(recipe.work.optimizer, SGD) and recipe.algorithm.name in SCALE_FREE and not recipe.is_users
+    )
+    plain = recipe.aggregator.is_weighted_sum and {settings.compress, settings.privacy, settings.faults} == {
+        NONE
+    }
+    return (
+        {"model": str(replace(model, width=NARROW_WIDTH))}
+        if scales and plain and settings.bandwidth is None
+        else {}
+    )
 
 
 def _candidates(search: str, trial: Trial) -> Iterator[Candidate]:

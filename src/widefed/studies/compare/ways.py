@@ -13,16 +13,16 @@ from widefed.errors import Diverged
 from widefed.runs.experiment import Experiment
 from widefed.runs.makers import Makers
 from widefed.runs.recipe import read_recipe
-from widefed.runs.rounds.open_round import OpenRound, play
 from widefed.runs.rounds.standing import Standing
 from widefed.runs.settings import Settings
+from widefed.runs.unrecorded import standings_by_round
 
 # A baseline sends nothing, so it has none of what happens to updates, nor to clients, in a federation.
 NOT_FEDERATED = {
     name: Settings.model_fields[name].default
     for name in (
         *("algorithm", "aggregate", "compress", "privacy", "faults", "finetune", "client_dropout"),
-        *("speed", "bandwidth", "work_factor", "deadline", "stragglers", "watch"),
+        *("speed", "bandwidth", "work_factor", "deadline", "stragglers", "watch", "start"),
     )
 }
 
@@ -75,14 +75,6 @@ def train_baselines(
     experiments: Sequence[Experiment], engine: Engine, round_done: Callable[[], None]
 ) -> list[ModelState | Diverged]:
     """Each one's last model. Nothing is scored or written on the way."""
-    reached: list[Standing | Diverged] = [experiment.first_standing() for experiment in experiments]
-    for number in range(1, experiments[0].settings.rounds + 1):
-        going = {
-            position: OpenRound(experiments[position], standing, number)
-            for position, standing in enumerate(reached)
-            if isinstance(standing, Standing)
-        }
-        for position, outcome in zip(going, play(list(going.values()), engine), strict=True):
-            reached[position] = outcome if isinstance(outcome, Diverged) else outcome.standing
+    for reached in standings_by_round(experiments, engine):  # noqa: B007
         round_done()
     return [each.model if isinstance(each, Standing) else each for each in reached]

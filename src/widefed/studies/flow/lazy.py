@@ -83,8 +83,8 @@ def run(settings: Lazy, lab: Lab) -> Findings:
         )
         sentences.append(
             f"Under {scaling} scaling the neurons' movement has {order_in_words(*orders[scaling])}. At "
-            f"width {max(settings.widths):,} they move by {last['movement']:.1%} of their length, the "
-            f"tangent kernel changes by {last['kernel_change']:.1%}, and test accuracy is "
+            f"width {max(settings.widths):,} they move by {last['movement']:.2g} times their length, the "
+            f"tangent kernel changes by {last['kernel_change']:.3g} times its size, and test accuracy is "
             f"{last['test_accuracy']:.1%}."
         )
     diverged = int((~np.isfinite(results["risk"])).sum())

@@ -64,7 +64,9 @@ def add_key(figure: Figure) -> None:
     )
 
 
-def animation(figure: Figure, frames: Iterable[Any], show: Callable[[Any], None]) -> bytes:
+def animation(
+    figure: Figure, frames: Iterable[Any], show: Callable[[Any], None], milliseconds: int = FRAME_MILLISECONDS
+) -> bytes:
     """A GIF of `figure` after `show` has set it to each of `frames`."""
     canvas: Any = FigureCanvasAgg(figure)
     pictures = []
@@ -74,6 +76,6 @@ def animation(figure: Figure, frames: Iterable[Any], show: Callable[[Any], None]
         figure.set_layout_engine("none")  # The first frame has settled it.
         pictures.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB").quantize(64))
     file = io.BytesIO()
-    durations = [FRAME_MILLISECONDS] * (len(pictures) - 1) + [LAST_FRAME_MILLISECONDS]
+    durations = [milliseconds] * (len(pictures) - 1) + [LAST_FRAME_MILLISECONDS]
     pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=durations, loop=0)
     return file.getvalue()

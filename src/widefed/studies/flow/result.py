@@ -38,6 +38,6 @@ def without_nan(summary: Mapping[str, Any]) -> dict[str, Any]:
 def read_flow(folder: Path) -> FlowResult:
     summary = files.read_record(folder / files.FLOW)
     try:
-        return FlowResult(pd.read_csv(folder / RESULTS_TABLE, float_precision="round_trip"), summary, folder)
+        return FlowResult(pd.read_csv(folder / RESULTS_TABLE), summary, folder)
     except (OSError, ValueError) as error:
         raise InputError(f"{folder / RESULTS_TABLE} is damaged or unreadable ({one_line(error)}).") from None

@@ -43,7 +43,7 @@ class FlowSettings(BaseModel):
 
 
 class Trajectories(FlowSettings):
-    """Watch neurons in two dimensions find a teacher's, still and animated."""
+    """Neurons in two dimensions on their way to a teacher's."""
 
     teacher: Sizes = _setting("9,40,1900", "The teacher's neurons: one number, or one for each width.")
     widths: Sizes = _setting("10,50,2000", "The student's neurons.")
@@ -121,6 +121,30 @@ class Approximation(FlowSettings):
     steps: Count = _setting(150, "Of each fit, by Levenberg and Marquardt's method.")
 
 
+QUESTIONS = ("limits", "width", "aggregation", "particles")
+
+
+def _words(value: Any) -> Any:
+    return [each.strip() for each in value.split(",")] if isinstance(value, str) else value
+
+
+class Federated(FlowSettings):
+    """Federated learning at infinite width."""
+
+    questions: Annotated[
+        list[Literal["limits", "width", "aggregation", "particles"]],
+        BeforeValidator(_words),
+        Field(min_length=1),
+    ] = _setting(",".join(QUESTIONS), "Which to answer, of limits, width, aggregation and particles.")
+    data: Literal["mnist", "fashion-mnist", "digits"] = _setting(
+        "mnist", "The real data: mnist, fashion-mnist or digits."
+    )
+    widths: Sizes = _setting("32,128,512,2048", "Neurons, for limits and width.")
+    width: Annotated[Count, Field(le=4096)] = _setting(128, "Neurons, for aggregation and particles.")
+    repeats: Annotated[Count, Field(ge=2, le=100)] = _setting(5, "Seeds.")
+    rounds: Count = _setting(20, "Rounds of every run.")
+
+
 EXPERIMENTS: dict[str, type[FlowSettings]] = {
     "trajectories": Trajectories,
     "teacher-student": TeacherStudent,
@@ -128,6 +152,7 @@ EXPERIMENTS: dict[str, type[FlowSettings]] = {
     "limit": Limit,
     "lazy": Lazy,
     "approximation": Approximation,
+    "federated": Federated,
 }
 
 
@@ -149,5 +174,5 @@ def read_flow_settings(experiment: str, values: Mapping[str, Any]) -> FlowSettin
             and len(set(value)) < len(value)
             and not isinstance(settings, Trajectories)
         ):
-            raise InputError(f"{key} lists a number twice.")
+            raise InputError(f"{key} lists a value twice.")
     return settings

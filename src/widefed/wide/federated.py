@@ -1,0 +1,214 @@
+"""Federating networks as measures: three ways to aggregate, and two limits that can be solved exactly.
+
+Clients are a list of (x, y). Each takes `local_steps` full-batch steps on the loss ½(f − y)², and all take
+part in every round, weighted by their rows unless `weights` are given.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from widefed import memory
+from widefed.algorithms import neurons
+from widefed.errors import InputError, unknown
+from widefed.models.activations import ACTIVATIONS
+from widefed.randomness import Purpose, stream
+from widefed.wide.arrays import as_reals
+from widefed.wide.kernels import tangent_kernel
+from widefed.wide.network import Network
+
+
+def _shares(weights: Any, count: int, like: Tensor) -> Tensor:
+    shares = like.new_ones(count) if weights is None else as_reals(weights, "weights", like)
+    if shares.shape != (count,) or not ((shares >= 0).all() and 0 < shares.sum() < math.inf):
+        raise InputError(f"weights should be {count} numbers that are at least 0, and not all 0.")
+    return shares / shares.sum()
+
+
+def _stack(networks: Sequence[Network], weights: Any) -> tuple[Network, Tensor, Tensor]:
+    """The first of them, all their particles, and their shares."""
+    kinds = {(each.w.shape, each.scaling, each.activation, each.bias) for each in networks}
+    if len(kinds) != 1 or networks[0].repeats:
+        raise InputError("Give a list of networks of one width and kind, without axes for repeats.")
+    particles = torch.stack([each.particles for each in networks])
+    return networks[0], particles, _shares(weights, len(networks), particles)
+
+
+def _from_sum(like: Network, particles: Tensor) -> Network:
+    """The network of this kind that computes the plain sum of these neurons."""
+    if not ACTIVATIONS[like.activation].homogeneous:
+        raise InputError(f"Mixing and resampling need relu or leaky-relu, not {like.activation}.")
+    network = like.with_particles(particles)
+    return network.with_particles(particles / math.sqrt(network.scale))
+
+
+def average(networks: Sequence[Network], weights: Any = None) -> Network:
+    """FedAvg: each particle's mean over the networks. This does not average their functions."""
+    first, particles, shares = _stack(networks, weights)
+    return first.with_particles(torch.tensordot(shares, particles, 1))
+
+
+def mixture(networks: Sequence[Network], weights: Any = None) -> Network:
+    """The union of their neurons, which computes exactly the weighted mean of their functions."""
+    first, particles, shares = _stack(networks, weights)
+    return _from_sum(first, neurons.mixture(particles, shares) * math.sqrt(first.scale))
+
+
+def resample(network: Network, width: int, *, seed: int = 0, independently: bool = False) -> Network:
+    """An unbiased network of `width` neurons, drawn in proportion to |a|‖w‖.
+
+    Drawn `independently`, its mean squared error under Gaussian inputs is (V²/2 − ‖f‖²)/width, with V =
+    scale·Σ|a|‖w‖.
+    """
+    first, particles, _ = _stack([network], None)
+    if width < 1:
+        raise InputError(f"width should be at least 1 (got {width}).")
+    draws = stream(seed, Purpose.RESAMPLING)
+    return _from_sum(
+        first, neurons.resampled(particles[0] * math.sqrt(first.scale), 1, width, draws, independently)
+    )
+
+
+def barycentre(networks: Sequence[Network], weights: Any = None) -> Network:
+    """Match the neurons by optimal transport, and then average them."""
+    first, particles, shares = _stack(networks, weights)
+    return first.with_particles(neurons.barycentre(particles, shares))
+
+
+def _read(
+    clients: Sequence[tuple[Any, Any]], weights: Any, lr: float, local_steps: int, rounds: int
+) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    if not 0 <= lr < math.inf or local_steps < 1 or rounds < 0:
+        raise InputError("lr and rounds should be at least 0, and local_steps at least 1.")
+    inputs = [as_reals(x, "x").double() for x, _ in clients]
+    inputs = [x.reshape(len(x), -1) if x.numel() else x for x in inputs]
+    targets = [as_reals(y, "y").double() for _, y in clients]
+    forms = {(x.shape[1:], y.shape[1:]) for x, y in zip(inputs, targets, strict=True)}
+    if len(forms) != 1 or not all(0 < len(x) == len(y) for x, y in zip(inputs, targets, strict=True)):
+        raise InputError("Each client needs rows x of one shape, and a target y for each of them.")
+    return (
+        inputs,
+        targets,
+        _shares([len(x) for x in inputs] if weights is None else weights, len(inputs), inputs[0]),
+    )
+
+
+@dataclass(frozen=True)
+class LinearLimit:
+    covariances: Tensor  # [rounds + 1, 1 + d, 1 + d], from the start.
+
+    @property
+    def predictors(self) -> Tensor:
+        """The β for which f(x) = β·x, as [rounds + 1, d]."""
+        return self.covariances[:, 1:, 0]
+
+
+def linear_limit(
+    clients: Sequence[tuple[Any, Any]],
+    *,
+    lr: float,
+    local_steps: int,
+    rounds: int,
+    aggregate: Literal["mean", "mixture"] = "mean",
+    covariance: Any = None,
+    weights: Any = None,
+) -> LinearLimit:
+    """The mean-field linear network f(x) = (1/m)Σ a_i w_i·x, through C = (1/m)Σ z_i z_iᵀ.
+
+    This is exact at every width. A step is C ← ACAᵀ, with A = I − γ[[0, ξᵀ], [ξ, 0]] and ξ the risk's
+    gradient in β. With A_k the product of client k's steps, FedAvg is C ← ĀCĀᵀ for Ā = Σp_kA_k, and mixing is
+    C ← Σp_kA_kCA_kᵀ. The first `covariance` defaults to I, which is infinite width from a standard normal
+    start.
+    """
+    inputs, targets, shares = _read(clients, weights, lr, local_steps, rounds)
+    identity = torch.eye(1 + inputs[0].shape[1]).to(inputs[0])
+    path = [identity if covariance is None else as_reals(covariance, "covariance", identity)]
+    if aggregate not in ("mean", "mixture"):
+        raise unknown("aggregate", aggregate, ("mean", "mixture"))
+    if path[0].shape != identity.shape or targets[0][0].numel() != 1:
+        raise InputError(
+            "There should be one target for each row, and covariance should have shape "
+            f"{list(identity.shape)}."
+        )
+    seconds = torch.stack([x.T @ x / len(x) for x in inputs])
+    crosses = torch.stack([x.T @ y.flatten() / len(x) for x, y in zip(inputs, targets, strict=True)])
+    for _ in range(rounds):
+        maps = identity.repeat(len(inputs), 1, 1)
+        for _ in range(local_steps):
+            predictors = maps[:, 1:] @ (path[-1] @ maps[:, 0, :, None])
+            slopes = seconds @ predictors - crosses[..., None]
+            maps = maps - lr * torch.cat([slopes.mT @ maps[:, 1:], slopes * maps[:, :1]], 1)
+        mean = torch.tensordot(shares, maps, 1)
+        path.append(
+            mean @ path[-1] @ mean.T
+            if aggregate == "mean"
+            else torch.tensordot(shares, maps @ path[-1] @ maps.mT, 1)
+        )
+    return LinearLimit(torch.stack(path))
+
+
+@dataclass(frozen=True)
+class LazyLimit:
+    """Call it with rows [n, d] for its outputs after the last round, or after each with `every_round`."""
+
+    inputs: Tensor  # All clients' rows, in order.
+    coefficients: Tensor  # [rounds + 1, rows, ...], for which f(x) = Θ(x, inputs)·coefficients.
+    kernel: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, x: Any, every_round: bool = False) -> Tensor:
+        rows = as_reals(x, "x", self.inputs)
+        kernel = self.kernel(rows.reshape(len(rows), -1), self.inputs)
+        outputs = torch.einsum(
+            "ij,tj...->ti...", kernel, self.coefficients if every_round else self.coefficients[-1:]
+        )
+        return outputs if every_round else outputs[0]
+
+
+def lazy_limit(
+    clients: Sequence[tuple[Any, Any]],
+    *,
+    lr: float,
+    local_steps: int,
+    rounds: int,
+    kernel: Callable[[Tensor, Tensor], Tensor] = tangent_kernel,
+    weights: Any = None,
+) -> LazyLimit:
+    """The infinitely wide lazy network under FedAvg, from f = 0. Several targets' losses are summed.
+
+    On the training rows f ← f − ΘP(f − y), where P = blockdiag(p_k(η/n_k)Σ_{j<τ}(I − ηΘ_kk/n_k)^j).
+    """
+    inputs, targets, shares = _read(clients, weights, lr, local_steps, rounds)
+    x, y, sizes = torch.cat(inputs), torch.cat(targets), [len(each) for each in inputs]
+    memory.require(
+        48 * len(x) ** 2 + 8 * rounds * y.numel(),
+        x.device,
+        f"the kernel of {len(x):,} rows",
+        "Use fewer rows.",
+    )
+    gram, blocks = kernel(x, x), []
+    for position, (share, size) in enumerate(zip(shares, sizes, strict=True)):
+        values, axes = torch.linalg.eigh(gram.split(sizes)[position].split(sizes, 1)[position] * lr / size)
+        sums = torch.ones_like(values)
+        for _ in range(local_steps - 1):
+            sums = 1 + (1 - values) * sums
+        blocks.append(axes * (share * lr / size * sums) @ axes.T)
+    flat = y.reshape(len(y), -1)
+    path = [torch.zeros_like(flat)]
+    for _ in range(rounds):
+        residuals = (gram @ path[-1] - flat).split(sizes)
+        path.append(path[-1] - torch.cat([block @ own for block, own in zip(blocks, residuals, strict=True)]))
+    return LazyLimit(x, torch.stack(path).view(-1, *y.shape), kernel)
+
+
+def wide_kernel(x: Any, other: Any = None, *, bias: bool = True) -> Tensor:
+    """The tangent kernel of the model wide:scaling=lazy at infinite width."""
+    left, right = (as_reals(each, "x") for each in (x, x if other is None else other))
+    left, right = (
+        torch.nn.functional.pad(each.reshape(len(each), -1), (0, int(bias)), value=1.0)
+        for each in (left, right)
+    )
+    return tangent_kernel(left, right, variance=1 / left.shape[1])
