@@ -11,9 +11,7 @@ from PIL import Image
 import widefed
 from widefed import wide
 from widefed.cli.app import execute
-from widefed.runs.observer import Observer
 from widefed.studies.flow import teacher_student
-from widefed.studies.flow.common import Lab
 from widefed.studies.flow.settings import EXPERIMENTS, TeacherStudent
 
 SMALL = {
@@ -22,7 +20,7 @@ SMALL = {
     "spurious-minima": "--teacher 3 --repeats 4",
     "limit": "--widths 8,16 --repeats 2 --cells 32 --time 0.5",
     "lazy": "--widths 8 --repeats 1 --steps 10",
-    "federated": "--data digits --widths 8,16 --width 8 --repeats 2 --rounds 6",
+    "federated": "--data digits --widths 8,16 --width 8 --rows 50 --repeats 3 --rounds 6",
     "approximation": "--widths 2,4 --depths 1 --repeats 2 --steps 3",
 }
 
@@ -62,9 +60,7 @@ def test_descent_in_the_neurons_span_is_descent_in_all_dimensions():
         wide.Network.random(4, 30, repeats=2),
         wide.Network.random(3, 30, repeats=2, scaling="sum"),
     )
-    reduced = teacher_student.train(
-        student, teacher, TeacherStudent(dim=30, teacher=3, steps=50), Lab(torch.device("cpu"), Observer())
-    )
+    reduced = teacher_student.train(student, teacher, TeacherStudent(dim=30, teacher=3), range(50))
     whole = wide.simulate(student, wide.TeacherRisk(teacher), wide.Descent(0.2), 50).network
     torch.testing.assert_close(reduced.particles, whole.particles, rtol=0, atol=1e-4)
 
@@ -137,3 +133,18 @@ def test_runs_that_diverge_are_counted_and_said(tmp_path):
 def test_bad_settings_are_named(experiment, settings, message):
     with pytest.raises(widefed.InputError, match=message):
         flow(experiment, **settings)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "settings", "caution"),
+    [
+        ("teacher-student", {"widths": 20, "repeats": 4, "steps": 20}, "Raise steps"),
+        ("spurious-minima", {"teacher": 8, "widths": 8, "repeats": 9, "steps": 20}, "Raise steps"),
+        ("limit", {"widths": [64, 1024], "repeats": 2, "time": 1, "cells": 8}, "Raise cells"),
+        ("lazy", {"widths": 8, "repeats": 2, "steps": 100, "lr": 100}, "Lower lr"),
+    ],
+)
+def test_nothing_is_concluded_from_runs_that_cannot_show_it(experiment, settings, caution):
+    summary = flow(experiment, **settings).summary
+    assert caution in " ".join(summary["cautions"])
+    assert not re.search("published|Bach", " ".join(summary["findings"]))

@@ -144,7 +144,8 @@ def test_one_rate_means_the_same_at_every_width_except_under_standard_scaling():
         return run(**job, model=f"wide:width={width},scaling={scaling}").metrics["train_loss"].tolist()
 
     for scaling in ("mean-field", "lazy"):
-        narrow, broad = losses(1000, scaling), losses(16000, scaling)
+        # A finite network's own noise, about 1/√m, must lie below the tolerance.
+        narrow, broad = losses(8000, scaling), losses(128_000, scaling)
         assert narrow == pytest.approx(broad, rel=0.02)
         assert broad[-1] < 0.95 * broad[0]
     with pytest.raises(widefed.Diverged):
@@ -283,7 +284,8 @@ class Ordered(nn.Sequential):
             "Use barycentre",
         ),
         ({"aggregate": "mixture", "algorithm": "fedavgm"}, "reorders the neurons"),
-        ({"aggregate": "barycentre", "compress": "topk"}, "error feedback"),
+        ({"aggregate": "barycentre", "compress": "topk"}, "error feedback of topk"),
+        ({"start": "independent", "compress": "topk:feedback=false"}, "compress topk"),
         ({"aggregate": "barycentre", "server_lr": 0.5}, "server_lr"),
         ({"start": "independent", "algorithm": "fedprox"}, "one random network to another"),
         ({"start": "independent", "data": "quadratic"}, "draws nothing"),

@@ -347,3 +347,43 @@ def test_deep_models_federate_and_load(model, tmp_path, without_reports):
 def test_bad_input_is_named(call, message):
     with pytest.raises(widefed.InputError, match=message):
         call()
+
+
+def test_the_adjoint_gradient_stays_right_over_a_long_time():
+    ode, x = seeded(lambda: wide.NeuralODE(3, 2, width=4, time=10).double()), gaussian(5, 3)
+    bias = ode.layers[0].bias
+    (slope,) = torch.autograd.grad(ode(x).sum(), bias)
+    differences = []
+    with torch.no_grad():
+        for nudge in 1e-6 * torch.eye(4, dtype=torch.float64):
+            bias += nudge
+            above = ode(x).sum()
+            bias -= 2 * nudge
+            differences.append((above - ode(x).sum()) / 2e-6)
+            bias += nudge
+    assert (slope - torch.stack(differences)).norm() < 0.01 * slope.norm()
+
+
+def test_a_certificate_says_what_it_rests_on():
+    student, risk = wide.Network.random(5, 2), wide.TeacherRisk(wide.Network.random(4, 2, scaling="sum"))
+    assert "only if" in str(wide.certify(student, risk, mass=0.1))
+    assert "only if" not in str(wide.certify(student, risk, mass=1000))
+    with pytest.raises(widefed.InputError, match="mass should be above 0"):
+        wide.certify(student, risk, mass=0)
+    broken = wide.certify(student.with_particles(student.particles * torch.nan), risk)
+    assert broken.gap == torch.inf
+    assert "not finite" in str(broken)
+
+
+@pytest.mark.parametrize("dynamics", [wide.Descent, wide.Flow, wide.PolarFlow, wide.JKO])
+def test_one_student_of_several_teachers_is_a_student_for_each(dynamics):
+    student, teachers = wide.Network.random(5, 2), wide.Network.random(4, 2, scaling="sum", repeats=3)
+    history = wide.simulate(student, wide.TeacherRisk(teachers), dynamics(0.05), 2.0, every=np.array([1]))
+    alone = wide.simulate(student, wide.TeacherRisk(teachers[2]), dynamics(0.05), 2, every=np.int64(1))
+    torch.testing.assert_close(history["risk"][:, 2], alone["risk"], rtol=1e-5, atol=0)
+    assert wide.certify(student, wide.TeacherRisk(teachers)).escape().w.shape == (3, 6, 2)
+
+
+def test_a_diverged_repeat_has_no_distance_and_harms_no_other():
+    points = torch.tensor([[[0.0], [2.0]], [[torch.nan], [2.0]]])
+    assert wide.wasserstein(points, [[1.0]]).tolist() == pytest.approx([1, math.nan], nan_ok=True)

@@ -12,6 +12,8 @@ from torch.nn import functional as F
 from widefed.errors import InputError, unknown
 from widefed.models.activations import ACTIVATIONS, ActivationName
 
+STEPS_PER_UNIT_TIME = 4
+
 
 class _Deep(nn.Module):
     def __init__(
@@ -59,7 +61,8 @@ class NeuralODE(_Deep):
     """ż = σ(W(t)z + b(t)), where W and b run straight between their values at `knots` even times.
 
     It is solved by `steps` steps of a fourth-order Runge–Kutta scheme. Gradients come from solving the
-    adjoint equation backwards, so memory does not grow with the steps.
+    adjoint equation backwards, so memory does not grow with the steps. They differ from the scheme's own
+    gradients by its error, so by default the steps grow with the time.
     """
 
     def __init__(
@@ -68,14 +71,14 @@ class NeuralODE(_Deep):
         outputs: int,
         width: int = 32,
         knots: int = 3,
-        steps: int = 4,
+        steps: int | None = None,
         time: float = 1.0,
         activation: ActivationName = "tanh",
     ) -> None:
         super().__init__(inputs, outputs, width, knots, time, activation)
-        if steps < 1:
+        self.steps = math.ceil(STEPS_PER_UNIT_TIME * time) if steps is None else steps
+        if self.steps < 1:
             raise InputError("steps should be at least 1.")
-        self.steps = steps
 
     def layer_at(self, t: float) -> tuple[Tensor, Tensor]:
         """W(t) and b(t)."""

@@ -40,8 +40,8 @@ class Continuous(Family):
     name = "neural-ode"
     width: Width = 32
     knots: Layers = 3
-    steps: Layers = 4
-    time: Positive = 1.0
+    steps: Layers | None = None
+    time: Annotated[Positive, Field(le=1000)] = 1.0
     activation: ActivationName = "tanh"
 
     def __call__(self, shape: Sequence[int], outputs: int) -> nn.Module:

@@ -17,7 +17,7 @@ from widefed.data.records import listed
 from widefed.errors import InputError
 from widefed.runs.experiment import Experiment
 from widefed.runs.recipe import Recipe
-from widefed.runs.settings import Settings
+from widefed.runs.settings import NONE, Settings
 from widefed.runs.two_layers import require_two_layers
 
 
@@ -120,7 +120,8 @@ def _of_reordering(recipe: Recipe, settings: Settings) -> Iterator[str]:
         recipe.algorithm_name: isinstance(algorithm, FedBuff)
         or any(map(algorithm.has_own, set(FUNCTIONS) - fine)),
         "a server_lr other than 1": settings.server_lr != 1,
-        "error feedback": recipe.compressor.feeds_back,
+        f"compress {recipe.compressor.name}": apart and settings.compress != NONE,
+        f"the error feedback of {recipe.compressor.name}": recipe.compressor.feeds_back,
         "privacy": recipe.privacy,
         "watch": apart and settings.watch,
     }

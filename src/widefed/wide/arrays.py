@@ -20,6 +20,15 @@ def as_reals(values: Any, name: str, like: Tensor | None = None) -> Tensor:
     return tensor if tensor.is_floating_point() else tensor.double()
 
 
+def as_count(value: Any, name: str, least: int) -> int:
+    try:
+        if value >= least and value == int(value):
+            return int(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"{name} should be a whole number that is at least {least} (got {value!r}).")
+
+
 def unit(vectors: Tensor) -> Tensor:
     """Along the last axis. A zero vector stays zero."""
     lengths: Tensor = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)

@@ -15,7 +15,7 @@ from widefed.models.activations import ACTIVATIONS
 from widefed.randomness import Purpose, stream
 from widefed.wide.arrays import unit
 from widefed.wide.network import Network
-from widefed.wide.risks import Risk, TeacherRisk
+from widefed.wide.risks import Risk, TeacherRisk, with_repeats_of
 
 CIRCLE_POINTS, POINTS_ALONG_A_CUBE = 4096, 64
 RANDOM_STARTS, MOST_NEURON_STARTS, CLIMBS = 32, 64, 60
@@ -33,6 +33,7 @@ class Certificate:
     neuron: Tensor  # The particle of length 1 at which it was.
     network: Network = field(repr=False)
     risk: Risk = field(repr=False)
+    assumed_mass: float | None = None  # The caller's word for M, where the bound rests on it.
 
     @property
     def can_descend(self) -> Tensor:
@@ -45,6 +46,14 @@ class Certificate:
             f"The gap to the global optimum is {kind} "
             f"{float(self.gap.max()):.3g}{' in every repeat' * bool(self.gap.ndim)}."
         )
+        if self.least_potential.isnan().any():
+            text = "Nothing can be certified, because the network or its data are not finite."
+        elif self.gap.isinf().any():
+            text = (
+                "Nothing bounds a minimiser's mass, so the gap has no bound. Give mass=, or use weight decay."
+            )
+        elif self.assumed_mass:
+            text += f" That holds only if some minimiser's mass is at most {self.assumed_mass:g}."
         return text + " A new neuron would lower the risk: escape() adds it." * bool(self.can_descend.any())
 
     @torch.no_grad()
@@ -85,6 +94,9 @@ def certify(network: Network, risk: Risk, *, mass: float | None = None, seed: in
         raise InputError(
             "Under lazy scaling the penalty changes with the width, so there is no one optimum to certify."
         )
+    if mass is not None and not mass > 0:
+        raise InputError(f"mass should be above 0 (got {mass}).")
+    network = with_repeats_of(risk, network)
     precise = network.to(torch.float64)
     value, steepness = risk(precise), risk.steepness(precise)
     starts, radius = _starts(precise, risk, seed)
@@ -97,7 +109,9 @@ def certify(network: Network, risk: Risk, *, mass: float | None = None, seed: in
     )
     neuron = torch.cat([-heights.sign()[..., None], direction], -1) / math.sqrt(2)
     least = risk.weight_decay / 2 - heights.abs() / 2
-    return Certificate(gap.clamp(min=0), rigorous, least.to(network.w), neuron.to(network.w), network, risk)
+    gap = gap.clamp(min=0).where(~gap.isnan(), math.inf)
+    assumed = mass if mass is not None and (mass < _mass(risk, value, None)).any() else None
+    return Certificate(gap, rigorous, least.to(network.w), neuron.to(network.w), network, risk, assumed)
 
 
 def _mass(risk: Risk, value: Tensor, given: float | None) -> Tensor:

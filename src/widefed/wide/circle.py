@@ -58,6 +58,8 @@ class CircleDensities:
     @torch.no_grad()
     def evolved(self, risk: Risk, time: float) -> Self:
         """By finite volumes with van Leer's limiter and Heun's steps: second order, with ρ ≥ 0."""
+        if not 0 <= time < math.inf:
+            raise InputError(f"time should be a finite number that is at least 0 (got {time}).")
         now, left = self, time
         while left > 0:
             change, longest = now._change(risk)

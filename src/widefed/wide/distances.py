@@ -45,10 +45,8 @@ def _measure(given: Any, weights: Any) -> tuple[Tensor, Tensor]:
         .cpu()
         .double()
     )
-    if points.ndim < 2 or not points.numel() or not points.isfinite().all():
-        raise InputError(
-            f"Points should be finite, with shape [..., n, d]. These have shape {list(points.shape)}."
-        )
+    if points.ndim < 2 or not points.numel():
+        raise InputError(f"Points should have shape [..., n, d]. These have shape {list(points.shape)}.")
     masses = (
         points.new_ones(points.shape[:-1]) if weights is None else as_reals(weights, "The weights", points)
     )
@@ -78,6 +76,9 @@ def _least_cost(
     costs = x.new_empty(repeats)
     for at in np.ndindex(*repeats):
         apart = torch.cdist(x[at], y[at], compute_mode="donot_use_mm_for_euclid_dist")
+        if not apart.isfinite().all():  # This repeat has diverged.
+            costs[at] = torch.nan
+            continue
         costs[at] = float(
             ot.emd2(
                 p[at].contiguous().numpy(),

@@ -15,7 +15,7 @@ from widefed.errors import InputError
 from widefed.models.activations import ACTIVATIONS
 from widefed.wide.arrays import unit
 from widefed.wide.network import Network
-from widefed.wide.risks import Risk
+from widefed.wide.risks import Risk, with_repeats_of
 
 
 def velocity(network: Network, risk: Risk) -> Tensor:
@@ -61,6 +61,7 @@ class Flow(Dynamics):
     tolerance: float = 1e-7
 
     def step(self, network: Network, risk: Risk) -> Network:
+        network = with_repeats_of(risk, network)
         return network.with_particles(
             self._solve(lambda z: velocity(network.with_particles(z), risk), network.particles)
         )
@@ -70,6 +71,8 @@ class Flow(Dynamics):
 
         if not self.lr:
             return start
+        if not start.isfinite().all():
+            raise InputError("The flow needs finite neurons. Leave out the repeats that diverged.")
         tolerance, times = (
             max(self.tolerance, 10 * torch.finfo(start.dtype).eps),
             start.new_tensor([0, self.lr]),
@@ -92,6 +95,7 @@ class PolarFlow(Flow):
     def step(self, network: Network, risk: Risk) -> Network:
         if not ACTIVATIONS[network.activation].homogeneous:
             raise InputError(f"The polar form needs relu or leaky-relu, not {network.activation}.")
+        network = with_repeats_of(risk, network)
 
         def motion(polar: Tensor) -> Tensor:
             radii, directions = polar[..., :1], unit(polar[..., 1:])
@@ -117,6 +121,7 @@ class JKO(Dynamics):
     def step(self, network: Network, risk: Risk) -> Network:
         if not self.lr:
             return network
+        network = with_repeats_of(risk, network)
         precise = network.to(torch.float64)  # The line search compares values that are nearly equal.
         start = precise.particles
         z = start.clone()

@@ -17,7 +17,7 @@ from widefed.algorithms import neurons
 from widefed.errors import InputError, unknown
 from widefed.models.activations import ACTIVATIONS
 from widefed.randomness import Purpose, stream
-from widefed.wide.arrays import as_reals
+from widefed.wide.arrays import as_count, as_reals
 from widefed.wide.kernels import tangent_kernel
 from widefed.wide.network import Network
 
@@ -31,7 +31,8 @@ def _shares(weights: Any, count: int, like: Tensor) -> Tensor:
 
 def _stack(networks: Sequence[Network], weights: Any) -> tuple[Network, Tensor, Tensor]:
     """The first of them, all their particles, and their shares."""
-    kinds = {(each.w.shape, each.scaling, each.activation, each.bias) for each in networks}
+    listed = () if isinstance(networks, Network) else networks
+    kinds = {(each.w.shape, each.scaling, each.activation, each.bias) for each in listed}
     if len(kinds) != 1 or networks[0].repeats:
         raise InputError("Give a list of networks of one width and kind, without axes for repeats.")
     particles = torch.stack([each.particles for each in networks])
@@ -80,10 +81,12 @@ def barycentre(networks: Sequence[Network], weights: Any = None) -> Network:
 
 
 def _read(
-    clients: Sequence[tuple[Any, Any]], weights: Any, lr: float, local_steps: int, rounds: int
+    clients: Sequence[tuple[Any, Any]], weights: Any, lr: float
 ) -> tuple[list[Tensor], list[Tensor], Tensor]:
-    if not 0 <= lr < math.inf or local_steps < 1 or rounds < 0:
-        raise InputError("lr and rounds should be at least 0, and local_steps at least 1.")
+    if not 0 <= lr < math.inf:
+        raise InputError(f"lr should be a finite number that is at least 0 (got {lr}).")
+    if not all(isinstance(each, tuple | list) and len(each) == 2 for each in clients):
+        raise InputError("clients should be a list with a pair (x, y) for each client.")
     inputs = [as_reals(x, "x").double() for x, _ in clients]
     inputs = [x.reshape(len(x), -1) if x.numel() else x for x in inputs]
     targets = [as_reals(y, "y").double() for _, y in clients]
@@ -124,7 +127,8 @@ def linear_limit(
     C ← Σp_kA_kCA_kᵀ. The first `covariance` defaults to I, which is infinite width from a standard normal
     start.
     """
-    inputs, targets, shares = _read(clients, weights, lr, local_steps, rounds)
+    inputs, targets, shares = _read(clients, weights, lr)
+    local_steps, rounds = as_count(local_steps, "local_steps", 1), as_count(rounds, "rounds", 0)
     identity = torch.eye(1 + inputs[0].shape[1]).to(inputs[0])
     path = [identity if covariance is None else as_reals(covariance, "covariance", identity)]
     if aggregate not in ("mean", "mixture"):
@@ -181,7 +185,8 @@ def lazy_limit(
 
     On the training rows f ← f − ΘP(f − y), where P = blockdiag(p_k(η/n_k)Σ_{j<τ}(I − ηΘ_kk/n_k)^j).
     """
-    inputs, targets, shares = _read(clients, weights, lr, local_steps, rounds)
+    inputs, targets, shares = _read(clients, weights, lr)
+    local_steps, rounds = as_count(local_steps, "local_steps", 1), as_count(rounds, "rounds", 0)
     x, y, sizes = torch.cat(inputs), torch.cat(targets), [len(each) for each in inputs]
     memory.require(
         48 * len(x) ** 2 + 8 * rounds * y.numel(),

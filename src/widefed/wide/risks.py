@@ -222,3 +222,12 @@ class SampledRisk(Risk):
 
     def field(self, network: Network, w: Tensor) -> tuple[Tensor, Tensor]:
         return self._evaluation.field(network, w)
+
+
+def with_repeats_of(risk: Risk, network: Network) -> Network:
+    """One student of several teachers is a student for each."""
+    teacher: Network | None = getattr(risk, "teacher", None)
+    repeats = require_alike_repeats(network.repeats, (teacher or network).repeats)
+    if repeats == network.repeats:
+        return network
+    return network.with_particles(network.particles.expand(*repeats, -1, -1))

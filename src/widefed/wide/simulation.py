@@ -1,15 +1,16 @@
 """Running a dynamics on a risk, and recording whatever is asked for."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from widefed.errors import InputError
+from widefed.wide.arrays import as_count, as_reals
 from widefed.wide.dynamics import Dynamics
 from widefed.wide.network import Network
-from widefed.wide.risks import Risk
+from widefed.wide.risks import Risk, with_repeats_of
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,22 @@ def simulate(
         first_step: To go on from an earlier run without drawing its batches again, that run's last step.
         on_step: Called after each step.
     """
-    if steps < 0 or (isinstance(every, int) and every < 1):
-        raise InputError("steps should be at least 0, and every at least 1.")
-    record, last = {"risk": risk} if record is None else record, first_step + steps
-    chosen = range(first_step, last, every) if isinstance(every, int) else set(every or ())
+    record, last = {"risk": risk} if record is None else record, first_step + as_count(steps, "steps", 0)
+    if not isinstance(record, Mapping):
+        raise InputError('record should name functions of the network, as in {"risk": risk}.')
+    chosen: Collection[int] = ()
+    if isinstance(every, Iterable):
+        chosen = {as_count(each, "Each step in every", 0) for each in every}
+    elif every is not None:
+        chosen = range(first_step, last, as_count(every, "every", 1))
+    network = with_repeats_of(risk, network)
     taken, records = [], []
     for step in range(first_step, last + 1):
         if step in (first_step, last) or step in chosen:
             taken.append(step)
-            records.append({name: torch.as_tensor(measure(network)) for name, measure in record.items()})
+            records.append(
+                {name: as_reals(measure(network), f"What {name} records") for name, measure in record.items()}
+            )
         if step < last:
             network = dynamics.step(network, risk.draw(step))
             if on_step:

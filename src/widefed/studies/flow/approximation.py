@@ -61,6 +61,8 @@ def run(settings: Approximation, lab: Lab) -> Findings:
     sentences = [
         f"The best fit's largest error goes from {best[axis].iloc[0]:.2g} at {axis} {best[axis].index[0]} "
         f"to {best[axis].iloc[-1]:.2g} at {axis} {best[axis].index[-1]}."
+        if len(best[axis]) > 1
+        else f"The best fit's largest error is {best[axis].iloc[0]:.2g} at {axis} {best[axis].index[0]}."
         for axis in ("width", "depth")
     ]
     sentences.append("These are errors that a fit reached, so the least possible at each size is no larger.")

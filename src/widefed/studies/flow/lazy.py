@@ -87,7 +87,8 @@ def run(settings: Lazy, lab: Lab) -> Findings:
             f"tangent kernel changes by {last['kernel_change']:.3g} times its size, and test accuracy is "
             f"{last['test_accuracy']:.1%}."
         )
-    diverged = int((~np.isfinite(results["risk"])).sum())
+    # An output of zero has the risk log 2. Too high a rate can also kill every neuron, which ends there.
+    failed = int((~(results["risk"] < 0.999 * np.log(2))).sum())
     figures = {
         "orders": {name: {"order": order, "margin": margin} for name, (order, margin) in orders.items()}
     }
@@ -96,7 +97,7 @@ def run(settings: Lazy, lab: Lab) -> Findings:
         sentences,
         lambda: _sections(results, widest, x, y),
         figures,
-        [f"Runs that diverged: {diverged:,}. Lower lr."] * bool(diverged),
+        [f"Runs that diverged or learnt nothing: {failed:,}. Lower lr, or else raise steps."] * bool(failed),
     )
 
 

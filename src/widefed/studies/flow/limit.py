@@ -17,7 +17,7 @@ from widefed.wide.arrays import unit
 
 DISTANCES = {"function_distance": "between the functions", "measure_distance": "between the measures"}
 TOLERANCE = 1e-4
-BINS = 48
+BINS, FEWEST_CELLS = 48, 4
 
 
 def run(settings: Limit, lab: Lab) -> Findings:
@@ -29,7 +29,10 @@ def run(settings: Limit, lab: Lab) -> Findings:
     )
     teacher = wide.Network.random(settings.teacher, 2, scaling="sum", seed=settings.seed, device=lab.device)
     risk = wide.TeacherRisk(teacher)
-    grid = wide.CircleDensities.uniform(settings.cells, lab.device).evolved(risk, settings.time)
+    grid, coarse = (
+        wide.CircleDensities.uniform(cells, lab.device).evolved(risk, settings.time)
+        for cells in (settings.cells, max(FEWEST_CELLS, settings.cells // 2))
+    )
     lab.tick()
     # Both measures as points (a, w)/‖z‖ on the sphere, with the masses ‖z‖².
     cells = unit(
@@ -63,8 +66,7 @@ def run(settings: Limit, lab: Lab) -> Findings:
     results = pd.concat(tables, ignore_index=True)
     orders = {name: fitted_order(results["width"].tolist(), results[name].tolist()) for name in DISTANCES}
     sentences = [
-        f"The distance {DISTANCES[name]} falls with {order_in_words(*order)}."
-        for name, order in orders.items()
+        f"The distance {DISTANCES[name]} has {order_in_words(*order)}." for name, order in orders.items()
     ]
     sentences.append(
         f"Sampling alone would give −0.5. At infinite width, the risk at time {settings.time:g} is "
@@ -73,7 +75,21 @@ def run(settings: Limit, lab: Lab) -> Findings:
     figures = {
         "orders": {name: {"order": order, "margin": margin} for name, (order, margin) in orders.items()}
     }
-    return Findings(results, sentences, lambda: _sections(results, grid, network[0], teacher), figures)
+    # A second-order scheme is a third as far from the truth as from half the cells. Rounding a measure to
+    # the cells moves it by a quarter of a cell, on a circle of radius 1/√2.
+    own_errors = {
+        "function_distance": float((2 * wide.TeacherRisk(grid.network)(coarse.network)).sqrt()) / 3,
+        "measure_distance": math.pi / settings.cells / math.sqrt(8),
+    }
+    cautions = [
+        f"The grid's own error {DISTANCES[name]} is about {error:.2g}, over half the distance at the "
+        "greatest width, so it flattens that order. Raise cells."
+        for name, error in own_errors.items()
+        if error > tables[-1][name].mean() / 2
+    ]
+    return Findings(
+        results, sentences, lambda: _sections(results, grid, network[0], teacher), figures, cautions
+    )
 
 
 def _sections(

@@ -139,9 +139,10 @@ class Federated(FlowSettings):
     data: Literal["mnist", "fashion-mnist", "digits"] = _setting(
         "mnist", "The real data: mnist, fashion-mnist or digits."
     )
+    rows: Annotated[Count, Field(ge=25, le=10_000)] = _setting(2000, "Real rows, for the lazy limit.")
     widths: Sizes = _setting("32,128,512,2048", "Neurons, for limits and width.")
     width: Annotated[Count, Field(le=4096)] = _setting(128, "Neurons, for aggregation and particles.")
-    repeats: Annotated[Count, Field(ge=2, le=100)] = _setting(5, "Seeds.")
+    repeats: Annotated[Count, Field(ge=3, le=100)] = _setting(5, "Seeds.")
     rounds: Count = _setting(20, "Rounds of every run.")
 
 

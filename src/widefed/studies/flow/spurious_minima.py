@@ -33,8 +33,10 @@ def run(settings: SpuriousMinima, lab: Lab) -> Findings:
     results = pd.concat([_descend(k, m, settings, lab) for k, m in cases], ignore_index=True)
     rows, sentences = [], []
     for k, m in cases:
-        count = int(
-            (results.loc[(results["teacher"] == k) & (results["width"] == m), "outcome"] == "stalled").sum()
+        outcomes = results.loc[(results["teacher"] == k) & (results["width"] == m), "outcome"]
+        count, settled = (
+            int((outcomes == "stalled").sum()),
+            outcomes.isin(["stalled", "solved"]).mean() >= 0.9,
         )
         (low, high), published = share_interval(count, settings.repeats), PUBLISHED.get((k, m), math.nan)
         rows.append(
@@ -52,9 +54,11 @@ def run(settings: SpuriousMinima, lab: Lab) -> Findings:
             f"({CONFIDENCE:.0%} interval {low:.1%} to {high:.1%})."
         )
         place = "within" if low <= published <= high else "outside"
-        sentences.append(
-            sentence + f" The published {published:.1%} is {place} it." * math.isfinite(published)
-        )
+        if not settled:
+            sentence = f"With a teacher of {k} and a width of {m}, too few runs ended to say how many stall."
+        elif math.isfinite(published):
+            sentence += f" The published {published:.1%} is {place} it."
+        sentences.append(sentence)
     cautions = [
         f"Runs that {fate}, which count as neither stalled nor solved: {count:,}. {remedy}."
         for outcome, fate, remedy in (

@@ -1,6 +1,6 @@
 """How often a student learns a teacher, against its width."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -38,7 +38,11 @@ def rate_of(settings: TeacherStudent) -> float:
 
 
 def train(
-    student: wide.Network, teacher: wide.Network, settings: TeacherStudent, lab: Lab, first_step: int = 0
+    student: wide.Network,
+    teacher: wide.Network,
+    settings: TeacherStudent,
+    steps: range,
+    on_step: Callable[[], None] | None = None,
 ) -> wide.Network:
     """In float32."""
     basis = None
@@ -54,10 +58,10 @@ def train(
         student,
         risk,
         descent,
-        settings.steps,
+        len(steps),
         record={},
-        first_step=first_step,
-        on_step=None if first_step else lab.tick,
+        first_step=steps.start,
+        on_step=on_step,
     )
     trained = history.network.to(torch.float64)
     return trained if basis is None else replace(trained, w=trained.w @ basis.mT)
@@ -72,7 +76,11 @@ def run(settings: TeacherStudent, lab: Lab) -> Findings:
     )
     results = pd.concat([_at_width(width, settings, lab) for width in settings.widths], ignore_index=True)
     table = _by_width(results, settings)
-    successes, failed = results["risk"] <= SUCCESS, results[results["risk"] > SUCCESS]
+    successes = results["risk"] <= SUCCESS
+    failed, unfinished = results[~successes], int(results["unfinished"].sum())
+    diverged = int(results["risk"].isna().sum())
+    # Counts of runs that have not ended say nothing of where runs end.
+    settled = unfinished + diverged <= len(results) / 10
     sentences = [
         f"{successes.sum():,} of {len(results):,} runs reached a risk of {SUCCESS:g}, at the rate "
         f"{rate_of(settings):g}. {(successes & results['enough_signs']).sum():,} of those, and "
@@ -80,7 +88,7 @@ def run(settings: TeacherStudent, lab: Lab) -> Findings:
         "many neurons of each sign as their teacher."
     ]
     compared = table.dropna(subset="published")
-    if len(compared):
+    if len(compared) and settled:
         inside = (compared["published"] / PUBLISHED_RUNS).between(compared["low"], compared["high"])
         sentences.append(
             f"Bach and Chizat's success rate lies within our {CONFIDENCE:.0%} interval at {inside.sum()} of "
@@ -93,13 +101,19 @@ def run(settings: TeacherStudent, lab: Lab) -> Findings:
             f"With up to {settings.escape} of the certificate's neurons, {freed:,} of the {len(failed):,} "
             "failures then succeeded."
         )
-    elif offers := int(failed["can_descend"].sum()):
+    elif settled and (offers := int(failed["can_descend"].sum())):
         sentences.append(
             f"For {offers:,} failures the certificate finds a neuron that would lower the risk. Set escape "
             "to add it."
         )
-    diverged = int(results["risk"].isna().sum())
-    cautions = [f"Runs that diverged, which count as failures: {diverged:,}. Lower lr."] * bool(diverged)
+    cautions = [
+        f"Runs that {fate}, which count as failures: {count:,}. {remedy}."
+        for fate, count, remedy in (
+            ("diverged", diverged, "Lower lr"),
+            ("were still improving fast at the last step", unfinished, "Raise steps"),
+        )
+        if count
+    ]
     figures = {"lr": rate_of(settings), "by_width": table.to_dict("records")}
     return Findings(results, sentences, lambda: _sections(results, table), figures, cautions)
 
@@ -114,9 +128,19 @@ def _at_width(width: int, settings: TeacherStudent, lab: Lab) -> pd.DataFrame:
     enough = torch.stack(
         [(sign * start.a > 0).sum(-1) >= (sign * teacher.a > 0).sum(-1) for sign in (1, -1)]
     ).all(0)
-    student = train(start, teacher, settings, lab)
-    risks = _finite(wide.TeacherRisk(teacher)(student))
-    columns = {"risk": risks, "enough_signs": enough, "can_descend": torch.zeros_like(enough)}
+    most = settings.steps * 9 // 10
+    earlier = train(start, teacher, settings, range(most), lab.tick)
+    student = train(earlier, teacher, settings, range(most, settings.steps), lab.tick)
+    exact = wide.TeacherRisk(teacher)
+    risks = _finite(exact(student))
+    # A run is unfinished if its last tenth of the steps still took a twentieth off its risk.
+    unfinished = (risks > SUCCESS) & (risks < 0.95 * exact(earlier))
+    columns = {
+        "risk": risks,
+        "unfinished": unfinished,
+        "enough_signs": enough,
+        "can_descend": torch.zeros_like(enough),
+    }
     after, stuck = risks.clone(), (risks > SUCCESS).nonzero()[:, 0]
     student = student[stuck]
     for added in range(max(1, settings.escape)):
@@ -125,7 +149,8 @@ def _at_width(width: int, settings: TeacherStudent, lab: Lab) -> pd.DataFrame:
         certificate = wide.certify(student, wide.TeacherRisk(teacher[stuck]))
         columns["can_descend"][stuck] |= certificate.can_descend
         if settings.escape:
-            student = train(certificate.escape(), teacher[stuck], settings, lab, (added + 1) * settings.steps)
+            steps = range((added + 1) * settings.steps, (added + 2) * settings.steps)
+            student = train(certificate.escape(), teacher[stuck], settings, steps)
             after[stuck] = _finite(wide.TeacherRisk(teacher[stuck])(student))
             student, stuck = student[after[stuck] > SUCCESS], stuck[after[stuck] > SUCCESS]
     columns |= {"risk_after_escape": after} if settings.escape else {}

@@ -37,8 +37,8 @@ def run(settings: Trajectories, lab: Lab) -> Findings:
     teachers, widths = settings.teacher, settings.widths
     if len(teachers) not in (1, len(widths)):
         raise InputError(
-            f"teacher lists {len(teachers)} numbers and widths {len(widths)}. Give one teacher, or one for "
-            "each width."
+            f"There are {len(widths)} widths, and {len(teachers)} teachers "
+            f"({', '.join(map(str, teachers))}). Set teacher to one number, or to one for each width."
         )
     lab.require_room(40 * SNAPSHOTS * sum(widths))
     lab.begin(

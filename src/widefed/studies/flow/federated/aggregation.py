@@ -33,9 +33,12 @@ def answer(bench: Bench) -> Findings:
             "points)"
             for row in clear[clear[name] > 0].to_dict("records")
         )
+        losses = int((clear[name] < 0).sum())
         sentences.append(
-            f"At equal bytes, {name} clearly beats averaging {f'on {wins}' if wins else 'nowhere'}. It "
-            f"clearly loses in {(clear[name] < 0).sum()} of {len(table)} cases."
+            f"At equal bytes, {name} clearly loses to averaging in {losses} of {len(table)} cases, and the "
+            f"difference is within noise in {len(table) - len(clear)}."
+            + f" It clearly wins on {wins}."
+            * bool(wins)
         )
     return Findings(
         results,
@@ -109,7 +112,8 @@ def _sections(results: pd.DataFrame, table: pd.DataFrame, width: int) -> Iterato
     yield Section(
         "When do mixing or the barycentre beat averaging?",
         f"Ten clients take {WORK['local_steps']} steps a round on a mean-field network of width {width:,}. "
-        "The mixture is resampled to that width, so a round sends the same bytes under all three. Bands "
+        "The mixture is resampled to that width, so a round sends the same bytes under all three. Where "
+        "each neuron is matched with its own copies, the barycentre is the mean and hides its curve. Bands "
         "and margins are 95% intervals over seeds.",
         pictures,
         Table(

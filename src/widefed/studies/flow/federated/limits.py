@@ -16,7 +16,7 @@ from widefed.studies.flow.federated.bench import Bench, Clients, half_square, ro
 
 LOCAL_STEPS, CLIENTS = 5, 5
 LINEAR_DIM, LINEAR_ROWS, LINEAR_RATE = 10, 40, 0.02
-LAZY_ROWS, LAZY_TEST_ROWS = 200, 200
+LAZY_TEST_ROWS = 200
 
 
 def answer(bench: Bench) -> Findings:
@@ -92,7 +92,7 @@ def _lazy(bench: Bench) -> Iterator[dict[str, Any]]:
     """Some of the real rows, sorted by label among the clients, with one-hot targets."""
     source = bench.experiments({}, data=bench.settings.data, model="linear")[0].federation.source
     assert source.test is not None
-    x, labels = (each.cpu() for each in source.train.first_rows(LAZY_ROWS))
+    x, labels = (each.cpu() for each in source.train.first_rows(bench.settings.rows))
     order, test = labels.argsort(stable=True), source.test.first_rows(LAZY_TEST_ROWS)[0].cpu()
     clients = list(
         zip(

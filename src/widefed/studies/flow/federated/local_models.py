@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from widefed import wide
+from widefed.algorithms.privacy import rounded_up
 from widefed.data.federation import Indices
 from widefed.engine.work import Watch
 from widefed.report.page import Section
@@ -65,11 +66,11 @@ def answer(bench: Bench) -> Findings:
             rows += rows_of(values, name, problem="sectors", width=settings.width, round=number)
         networks = [*(_network(experiments[0], local[client]) for client in range(CLIENTS)), averages[0]]
         frames.append(_Frame(number, networks, measures["risk"][0], measures["certificate"][0]))
-    (gap, gap_margin), (bound, bound_margin) = (mean_with_margin(values) for values in measures.values())
+    gap, gap_margin = mean_with_margin(measures["risk"])
     sentence = (
         "With clients that each see a sector of the plane, the average's gap to the global optimum after "
         f"round {settings.rounds:,} is {gap:.2g} ± {gap_margin:.1g}. Its certificate proves at most "
-        f"{bound:.2g} ± {bound_margin:.1g}."
+        f"{rounded_up(max(measures['certificate'])):g} for every seed."
     )
     results = pd.DataFrame(rows)
     return Findings(results, [sentence], lambda: _sections(results, frames, teacher))

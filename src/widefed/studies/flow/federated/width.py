@@ -114,6 +114,8 @@ def _change(table: pd.DataFrame) -> dict[str, Any]:
 
 
 def _sentence(table: pd.DataFrame, measure: str, name: str, widths: list[int]) -> str:
+    if len(widths) == 1:
+        return f"One width cannot show how {name} changes with the width."
     verdicts = table[f"{measure}_verdict"].value_counts()
     counts = (
         f"falls in {verdicts.get('falls', 0)} of {len(table)} cases, rises in {verdicts.get('rises', 0)}, "
