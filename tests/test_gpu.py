@@ -4,6 +4,8 @@ import pytest
 import torch
 import zoo
 from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded
+from test_contract import assert_same_outcome, every_combination
+from test_contract import job as small_job
 from torch import nn
 
 import widefed
@@ -77,3 +79,29 @@ def test_graphs_may_be_dropped_while_others_live(monkeypatch):
     data = random_clients([400, 300, 200, 100])
     job = {"model": "mlp1", "data": data, "batch_size": 2, "optimizer": "sgd:momentum=0.9", "lr": 0.001}
     assert_agrees_with_reference(**job, device="cuda")
+
+
+@pytest.mark.filterwarnings("ignore:Round .* every client dropped")
+@every_combination
+def test_every_algorithm_and_stage_matches_the_cpu(settings):
+    objects, settings = small_job(settings | {"rounds": 3})
+    assert_same_outcome(run(**objects, **settings, device="cuda"), run(**objects, **settings), 1e-9)
+
+
+@pytest.mark.parametrize("aggregate", ["mean", "mixture", "barycentre"])
+def test_wide_models_and_their_watching_match_the_cpu(aggregate):
+    settings = {"model": "wide:width=16", "data": random_clients([30, 41]), "aggregate": aggregate}
+    settings |= {"dtype": "float64", "rounds": 2, "watch": True}
+    assert_same_outcome(run(**settings, device="cuda"), run(**settings), 1e-9)
+
+
+def test_advice_and_the_flow_match_the_cpu():
+    def on(device):
+        common = {"device": device, "progress": False}
+        advice = widefed.advise(model="linear", rounds=10, dtype="float64", **common)
+        flow = widefed.flow("teacher-student", dim=5, teacher=2, widths=4, repeats=3, steps=50, **common)
+        return advice.summary["recommended"], flow.results["risk"].tolist()
+
+    (advised, risks), (expected_advice, expected_risks) = on("cuda"), on("cpu")
+    assert advised == expected_advice
+    assert risks == pytest.approx(expected_risks, rel=1e-3)

@@ -19,6 +19,10 @@ class Diverged(RunError):
     result: Any = None
 
 
+class RankLost(RunError):
+    """The ranks of a job can no longer reach each other."""
+
+
 class RunWarning(UserWarning):
     """The run goes on, but not quite as asked."""
 

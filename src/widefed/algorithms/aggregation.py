@@ -67,14 +67,14 @@ class WeightedMean:
 
     def __init__(self, like: Tensor) -> None:
         self.sum = torch.zeros_like(like)
-        self._total = like.new_zeros(())
+        self.total = like.new_zeros(())
 
     def add(self, stack: Tensor, shares: Tensor, clients: Sequence[int]) -> None:
         self.sum += torch.tensordot(shares, stack, dims=1)
-        self._total += shares.sum()
+        self.total += shares.sum()
 
     def result(self) -> Tensor:
-        return self.sum / self._total
+        return self.sum / self.total
 
 
 class BufferMerge:
@@ -85,9 +85,9 @@ class BufferMerge:
 
     def __init__(self, start: Tensor, aggregator: Aggregator) -> None:
         self._start = start
-        self._changed = torch.zeros_like(start, dtype=torch.bool)
-        self._reals = aggregator.buffer_accumulator(start)
-        self._largest: Tensor | None = None
+        self.changed = torch.zeros_like(start, dtype=torch.bool)
+        self.reals = aggregator.buffer_accumulator(start)
+        self.largest: Tensor | None = None
 
     def sound_rows(self, stack: Tensor) -> Tensor:
         """For each client, whether every entry that it changed is finite."""
@@ -95,16 +95,16 @@ class BufferMerge:
 
     def add(self, stack: Tensor, shares: Tensor, clients: Sequence[int]) -> None:
         if stack.is_floating_point():
-            self._changed |= ~self._unchanged(stack).all(0)
-            self._reals.add(stack, shares, clients)
+            self.changed |= ~self._unchanged(stack).all(0)
+            self.reals.add(stack, shares, clients)
         else:
             largest = stack.amax(0)
-            self._largest = largest if self._largest is None else self._largest.maximum(largest)
+            self.largest = largest if self.largest is None else self.largest.maximum(largest)
 
     def result(self) -> Tensor:
-        if self._largest is not None:
-            return self._largest
-        return torch.where(self._changed, self._reals.result(), self._start)
+        if self.largest is not None:
+            return self.largest
+        return torch.where(self.changed, self.reals.result(), self._start)
 
     def _unchanged(self, stack: Tensor) -> Tensor:
         return (stack == self._start) | (stack.isnan() & self._start.isnan())

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from widefed.api.arguments import PathLike, claiming, settings_file, split_objects, unused_folder, watching
 from widefed.parts import invalid_value
+from widefed.ranks import require_alone
 from widefed.runs import folder as files
 from widefed.runs.config import one_run_settings, overlay
 from widefed.runs.observer import Observer
@@ -45,6 +46,7 @@ def advise(
         )
     except ValidationError as error:
         raise invalid_value(error) from None
+    require_alone("advise")
     checked, folder = one_run_settings(in_file, given, config), unused_folder(out)
     with watching(progress) as observer, repeatable(find_device(checked)):
         advisor = Advisor(checked, overlay(in_file, given), options, objects, observer)

@@ -8,10 +8,11 @@ from typing import Any
 
 from widefed.errors import InputError
 from widefed.progress import ProgressDisplay
+from widefed.ranks import ALONE, Ranks
 from widefed.runs import folder as files
 from widefed.runs.config import read_toml
 from widefed.runs.locations import anchor, anchored
-from widefed.runs.observer import Observer
+from widefed.runs.observer import Mute, Observer
 from widefed.runs.own_algorithms import as_setting
 from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS
 
@@ -64,17 +65,18 @@ def anchored_grid(vary: Any, home: Path | None = None) -> Any:
     }
 
 
-def unused_folder(out: PathLike | None) -> Path | None:
+def unused_folder(out: PathLike | None, ranks: Ranks = ALONE) -> Path | None:
+    """The lead's choice counts."""
     folder = None if out is None else Path(out).expanduser()
-    if folder:
+    if folder and ranks.leads:
         files.require_unused(folder)
-    return folder
+    return ranks.gather(folder)[0]
 
 
 @contextmanager
-def claiming(folder: Path | None) -> Iterator[None]:
+def claiming(folder: Path | None, ranks: Ranks = ALONE) -> Iterator[None]:
     """Hold a new folder's lock. Another process may have taken the folder since it was first checked."""
-    if folder is None:
+    if folder is None or not ranks.leads:
         yield
         return
     with files.sole_writer(folder):
@@ -83,8 +85,10 @@ def claiming(folder: Path | None) -> Iterator[None]:
 
 
 @contextmanager
-def watching(progress: bool | Observer) -> Iterator[Observer]:
-    if isinstance(progress, Observer):
+def watching(progress: bool | Observer, ranks: Ranks = ALONE) -> Iterator[Observer]:
+    if not ranks.leads:
+        yield Mute()
+    elif isinstance(progress, Observer):
         yield progress
     elif progress:
         with ProgressDisplay(log=False) as display:

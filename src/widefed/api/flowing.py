@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 from widefed.api.arguments import PathLike, claiming, unused_folder, watching
+from widefed.ranks import require_alone
 from widefed.runs import folder as files
 from widefed.runs.observer import Observer
 from widefed.runs.preparing import find_device, repeatable
@@ -26,6 +27,7 @@ def flow(
         progress: As for `run`.
         **settings: The experiment's flags, as keywords.
     """
+    require_alone("flow")
     checked, folder = read_flow_settings(experiment, settings), unused_folder(out)
     # Plotting and statistics are slow to import.
     from widefed.report.page import Section, write_page

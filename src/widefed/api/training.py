@@ -20,6 +20,7 @@ from widefed.api.arguments import (
 )
 from widefed.engine.choice import Engine
 from widefed.errors import Diverged, InputError
+from widefed.ranks import require_alone, together
 from widefed.runs import folder as files
 from widefed.runs.checkpoint import Checkpoint, read_checkpoint
 from widefed.runs.config import as_table, one_run_settings, overlay
@@ -28,7 +29,7 @@ from widefed.runs.locations import require_code_outside
 from widefed.runs.loop import train_together
 from widefed.runs.observer import Observer
 from widefed.runs.own_algorithms import require_given_again
-from widefed.runs.preparing import engine_for, find_device, prepare, repeatable
+from widefed.runs.preparing import engine_for, find_device, prepare, repeatable, require_same_on
 from widefed.runs.result import Result
 from widefed.runs.resuming import require_were_objects, settings_to_resume
 from widefed.runs.settings import read_settings
@@ -71,14 +72,16 @@ def run(
         >>> len(result.metrics)
         5
     """
-    given, objects = split_objects(settings)
-    checked = one_run_settings(settings_file(config), given, config)
-    folder = unused_folder(out)
-    with watching(progress) as observer, repeatable(find_device(checked)):
-        experiment = prepare(checked, objects, Sources(objects, observer))
-        engine = engine_for([experiment], observer)
-        with claiming(folder):
-            return _train(experiment, engine, observer, folder, None)
+    with together() as ranks:
+        given, objects = split_objects(settings)
+        checked = one_run_settings(settings_file(config), given, config)
+        folder = unused_folder(out, ranks)
+        with watching(progress, ranks) as observer, repeatable(find_device(checked)):
+            experiment = prepare(checked, objects, Sources(objects, observer), ranks)
+            require_same_on(ranks, experiment)
+            engine = engine_for([experiment], observer)
+            with claiming(folder, ranks):
+                return _train(experiment, engine, observer, folder, None)
 
 
 def compare(
@@ -100,6 +103,7 @@ def compare(
 
     Raises as `run` does.
     """
+    require_alone("compare")
     given, objects = split_objects(settings)
     in_file = settings_file(config)
     seeds_in_file = in_file.pop("seeds", None)
@@ -146,23 +150,24 @@ def sweep(
         >>> len(sweep(vary={"lr": [0.01, 0.1], "seed": range(3)}, rounds=2, progress=False).runs)
         6
     """
-    given, objects = split_objects(settings)
-    base, file_vary, target = split_plan(settings_file(config), config)
-    if isinstance(vary, Mapping | None):
-        vary = {key: values for key, values in file_vary.items() if given.get(key) is None} | anchored_grid(
-            split_algorithms(vary or {}, objects)
-        )
-    grid = Grid.read(overlay(base, given), vary)
-    for key in objects.keys() & grid.vary.keys() - {"algorithm"}:
-        raise InputError(f"{key} is given as an object, so it cannot also be varied.")
-    target = read_target(target_accuracy) or target
-    folder = unused_folder(out)
-    with watching(progress) as observer:
-        study = Sweep(grid, objects, observer)
-        if folder is None:
-            return conclude(grid, study.train(None), target, None)
-        with claiming(folder):
-            return _train_sweep(study, grid, target, folder)
+    with together() as ranks:
+        given, objects = split_objects(settings)
+        base, file_vary, target = split_plan(settings_file(config), config)
+        if isinstance(vary, Mapping | None):
+            vary = {
+                key: values for key, values in file_vary.items() if given.get(key) is None
+            } | anchored_grid(split_algorithms(vary or {}, objects))
+        grid = Grid.read(overlay(base, given), vary)
+        for key in objects.keys() & grid.vary.keys() - {"algorithm"}:
+            raise InputError(f"{key} is given as an object, so it cannot also be varied.")
+        target = read_target(target_accuracy) or target
+        folder = unused_folder(out, ranks)
+        with watching(progress, ranks) as observer:
+            study = Sweep(grid, objects, observer, ranks)
+            if folder is None:
+                return conclude(grid, study.train(None), target, None)
+            with claiming(folder, ranks):
+                return _train_sweep(study, grid, target, folder)
 
 
 def resume(
@@ -190,37 +195,50 @@ def resume(
     split_algorithms(
         {"algorithm": algorithm if isinstance(algorithm, list | tuple) else [algorithm]}, objects
     )
-    files.require_run(folder)
-    files.require_training(folder)
-    if files.holds_a_comparison(folder):
-        raise InputError(
-            f"{folder} holds a finished comparison. For more rounds, compare again from its {files.CONFIG}."
-        )
-    with files.sole_writer(folder), watching(progress) as observer:
-        changes = {"rounds": rounds, "device": device}
-        if files.holds_a_sweep(folder):
-            grid, target = plan_to_resume(folder, changes)
-            require_were_objects(read_settings(grid.base), objects)
-            require_given_again([grid.base.get("algorithm"), *grid.vary.get("algorithm", ())], objects)
-            for point in grid.points():
-                require_code_outside(folder, grid.base | point)
-            return _train_sweep(Sweep(grid, objects, observer, resuming=folder), grid, target, folder)
-        checkpoint = read_checkpoint(folder / files.CHECKPOINT)
-        settings = settings_to_resume(folder, checkpoint, objects, changes)
-        require_given_again([settings.algorithm], objects)
-        require_code_outside(folder, dict(settings))
-        with repeatable(find_device(settings), checkpoint.threads):
-            experiment = prepare(settings, objects, Sources(objects, observer))
-            return _train(experiment, engine_for([experiment], observer), observer, folder, checkpoint)
+    with together() as ranks:
+        files.require_run(folder)
+        files.require_training(folder)
+        if files.holds_a_comparison(folder):
+            raise InputError(
+                f"{folder} holds a finished comparison. For more rounds, compare again from its "
+                f"{files.CONFIG}."
+            )
+        with (
+            files.sole_writer(folder) if ranks.leads else nullcontext(),
+            watching(progress, ranks) as observer,
+        ):
+            ranks.gather(None)  # No rank reads the folder until the lead holds it.
+            changes = {"rounds": rounds, "device": device}
+            if files.holds_a_sweep(folder):
+                grid, target = plan_to_resume(folder, changes)
+                require_were_objects(read_settings(grid.base), objects)
+                require_given_again([grid.base.get("algorithm"), *grid.vary.get("algorithm", ())], objects)
+                for point in grid.points():
+                    require_code_outside(folder, grid.base | point)
+                return _train_sweep(Sweep(grid, objects, observer, ranks, folder), grid, target, folder)
+            checkpoint = read_checkpoint(folder / files.CHECKPOINT)
+            settings = settings_to_resume(folder, checkpoint, objects, changes)
+            require_given_again([settings.algorithm], objects)
+            require_code_outside(folder, dict(settings))
+            with repeatable(find_device(settings), checkpoint.threads):
+                experiment = prepare(settings, objects, Sources(objects, observer), ranks)
+                require_same_on(ranks, experiment)
+                ranks.require_same(checkpoints=len(checkpoint.history))
+                return _train(experiment, engine_for([experiment], observer), observer, folder, checkpoint)
 
 
 def _train_sweep(study: Sweep, grid: Grid, target: float | None, folder: Path) -> SweepResult:
     from widefed.studies.sweep_report import write_sweep_files  # Plotting is slow to import.
 
     with files.explaining_write_errors(folder):
-        write_plan(folder, grid, target)
+        if study.ranks.leads:
+            write_plan(folder, grid, target)
+        study.ranks.gather(None)
+        if not files.holds_a_sweep(folder):
+            raise InputError(f"{folder} is not on a file system that all ranks share, which a sweep needs.")
         result = conclude(grid, study.train(folder), target, folder)
-        write_sweep_files(result, folder)
+        if study.ranks.leads:
+            write_sweep_files(result, folder)
     return result
 
 
@@ -235,7 +253,7 @@ def _train(
     observer.started(experiment.describe(engine), training.rounds_done, experiment.settings.rounds)
     with files.explaining_write_errors(folder) if folder else nullcontext():
         (result,) = train_together([training], engine, observer)
-        if folder:
+        if folder and experiment.ranks.leads:
             from widefed.report.run_report import write_report  # Plotting is slow to import.
 
             write_report([result], folder / files.REPORT)

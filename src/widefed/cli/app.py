@@ -5,16 +5,18 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from cyclopts import App, CycloptsError, Group, Parameter
 from rich.console import Console
 from rich.text import Text
 
 from widefed.cli.flags import with_setting_flags
-from widefed.errors import Diverged, InputError, RunError, one_line, printable
+from widefed.errors import Diverged, InputError, RankLost, RunError, one_line, printable
+from widefed.launch import find_launch
 from widefed.runs import folder as files
 from widefed.studies.flow.settings import EXPERIMENTS
 from widefed.version import __version__
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from widefed.runs.observer import Observer
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+T = TypeVar("T")
 
 app = App(
     name="widefed",
@@ -237,7 +241,22 @@ for _position, _name in enumerate(EXPERIMENTS):
 
 
 def _new_folder() -> Path:
-    return Path("runs") / f"{datetime.now():%Y-%m-%d-%H%M%S}-{secrets.token_hex(2)}"
+    folder = Path("runs") / f"{datetime.now():%Y-%m-%d-%H%M%S}-{secrets.token_hex(2)}"
+    return _agreed(folder)
+
+
+def _agreed(value: T) -> T:
+    """The lead's, once all ranks have got this far."""
+    if not find_launch():
+        return value
+    from widefed.ranks import launched
+
+    return launched().gather(value)[0]
+
+
+def _leads() -> bool:
+    launch = find_launch()
+    return launch is None or launch.rank == 0
 
 
 def _train(folder: Path, training: "Callable[[Observer], Outcome]") -> int:
@@ -251,6 +270,8 @@ def _train(folder: Path, training: "Callable[[Observer], Outcome]") -> int:
             result = training(display)
     except OutOfMemoryError as error:
         raise RunError("The GPU ran out of memory. Free some, or lower chunk_size or batch_size.") from error
+    except RankLost as error:
+        raise RankLost(f"{error}{_how_to_go_on(folder)}") from error
     except Diverged as error:
         page = folder / files.REPORT
         _complain(
@@ -260,14 +281,31 @@ def _train(folder: Path, training: "Callable[[Observer], Outcome]") -> int:
     except KeyboardInterrupt:
         if not files.holds_a_run(folder):
             raise
-        _complain(f"Interrupted. To go on: widefed resume {shlex.quote(str(folder))}")
+        launch = find_launch()
+        cause = (
+            f"Rank {launch.rank} was stopped, by you or because another ended." if launch else "Interrupted."
+        )
+        _complain(f"{cause}{_how_to_go_on(folder)}", alone=True)
         return INTERRUPTED
-    print_summary(result, folder)
+    if _leads():
+        print_summary(result, folder)
     return DONE
 
 
-def _complain(message: str) -> None:
-    Console(stderr=True, soft_wrap=True).print(Text(printable(message), style="red"))
+def _how_to_go_on(folder: Path) -> str:
+    return f" To go on: widefed resume {shlex.quote(str(folder))}" * files.holds_a_run(folder)
+
+
+def _complain(message: str, alone: bool = False) -> None:
+    """What all ranks know is said once.
+
+    The others wait, since a launcher ends the job with its first exit.
+    """
+    if alone or _leads():
+        Console(stderr=True, soft_wrap=True).print(Text(printable(message), style="red"))
+    if not alone:
+        with suppress(RankLost):
+            _agreed(None)
 
 
 def execute(arguments: Sequence[str]) -> int:
@@ -278,13 +316,13 @@ def execute(arguments: Sequence[str]) -> int:
         _complain(f"Error: {error}")
         return BAD_INPUT
     except RunError as error:
-        _complain(f"Error: {error}")
+        _complain(f"Error: {error}", alone=isinstance(error, RankLost))
         return FAILED
     except (MemoryError, OSError) as error:
         _complain(f"Error: {one_line(error)}.")
         return FAILED
     except KeyboardInterrupt:
-        _complain("Interrupted.")
+        _complain("Interrupted.", alone=True)
         return INTERRUPTED
 
 

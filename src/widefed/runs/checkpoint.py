@@ -27,7 +27,7 @@ class Checkpoint:
     trained_names: list[str]
     probe_loss: float  # On a few rows. It changes if the model's code or the loss does.
     probe_of_algorithm: float
-    threads: int
+    threads: int  # 0 from several ranks, whose bits one process would not repeat anyway.
     tensors: dict[str, Tensor]  # Every parameter and buffer, frozen ones too.
     standing: dict[str, Tensor]  # What the server and the clients remember.
     columns: list[str]

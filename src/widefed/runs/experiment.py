@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from widefed.algorithms.faults import LabelFlip
@@ -17,11 +18,13 @@ from widefed.data.problems import Instance, names_a_problem, read_problem
 from widefed.engine.choice import Engine
 from widefed.engine.learner import Learner, ModelState, copy_module
 from widefed.randomness import Purpose, secret_seed, seed_globals, stream
+from widefed.ranks import ALONE, Ranks
 from widefed.runs.recipe import Recipe
 from widefed.runs.rehearsal import Rehearsal, rehearse
 from widefed.runs.rounds.client_states import ClientStates
 from widefed.runs.rounds.fleet import Fleet
 from widefed.runs.rounds.messages import Messages
+from widefed.runs.rounds.shares import balanced
 from widefed.runs.rounds.sharing import Sharing
 from widefed.runs.rounds.standing import Standing
 from widefed.runs.settings import FROM_PYTHON, Settings, short_name
@@ -36,6 +39,7 @@ class Experiment:
     learner: Learner
     start: ModelState
     cohort_size: int
+    ranks: Ranks = ALONE  # Those that share each round.
 
     @property
     def parameters(self) -> int:
@@ -54,6 +58,10 @@ class Experiment:
         if not names_a_problem(settings.data) or settings.weight_decay:
             return None
         return Instance(read_problem(settings.data), len(self.federation.names))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.federation.fingerprint()
 
     @property
     def metrics_columns(self) -> tuple[str, ...]:
@@ -119,6 +127,32 @@ class Experiment:
             return None
         return train.over(train.inputs, LabelFlip.flipped(train.targets, self.federation.source.outputs))
 
+    @property
+    def clients_remember(self) -> bool:
+        recipe = self.recipe
+        return bool(self.rehearsal.state_bytes or recipe.compressor.feeds_back or recipe.clients_keep_models)
+
+    def examples_seen(self, clients: Indices) -> Indices:
+        """In one round, by each."""
+        sizes = self.federation.train.sizes_of(clients)
+        return self.recipe.work.examples_seen(sizes, self.fleet.steps[clients])
+
+    @cached_property
+    def at_home(self) -> NDArray[np.bool_]:
+        """For each client, whether this rank keeps what it remembers."""
+        everyone = np.arange(len(self.federation.names))
+        if self.ranks.size == 1:
+            return np.ones(len(everyone), bool)
+        homes: NDArray[np.bool_] = balanced(self.examples_seen(everyone), self.ranks.size) == self.ranks.rank
+        return homes
+
+    def trained_here(self, members: Indices) -> NDArray[np.bool_]:
+        """For each member of a cohort, whether this rank trains it."""
+        if self.ranks.size == 1 or self.clients_remember:
+            return self.at_home[members]
+        here: NDArray[np.bool_] = balanced(self.examples_seen(members), self.ranks.size) == self.ranks.rank
+        return here
+
     def starts_apart(self, round_number: int) -> bool:
         return round_number == 1 and self.settings.start == "independent"
 
@@ -146,7 +180,8 @@ class Experiment:
     def first_standing(self, spill: Path | None = None) -> Standing:
         privacy, secret = self.recipe.privacy, b""
         if privacy:
-            secret = f"seed {self.settings.seed}".encode() if privacy.seeded else secrets.token_bytes(32)
+            fresh = f"seed {self.settings.seed}".encode() if privacy.seeded else secrets.token_bytes(32)
+            secret = self.ranks.gather(fresh)[0]
         seed_globals(self.learner.device, self.settings.seed, Purpose.ALGORITHM)
         server = self.recipe.algorithm.server_state(self.start.weights)
         return Standing(self.start, server, ClientStates(len(self.federation.names), spill), secret)
@@ -164,4 +199,6 @@ class Experiment:
         return (
             f"{model} ({self.parameters:,} parameters) on {data}: {settings.clients:,} clients, "
             f"{self.cohort_size:,} a round, {executor}on {settings.device}"
+            + f", over {self.ranks.size:,} ranks"
+            * (self.ranks.size > 1)
         )

@@ -28,7 +28,6 @@ class Journal:
 
     def __init__(self, folder: Path, experiment: Experiment) -> None:
         self.folder = folder
-        self.fingerprint = experiment.federation.fingerprint()
         self.checkpoint_seconds = 0.0
         self._experiment = experiment
 
@@ -61,7 +60,7 @@ class Journal:
 
     def checkpoint(self, standing: Standing, history: Sequence[Row]) -> None:
         began = time.monotonic()
-        take_checkpoint(self._experiment, self.fingerprint, standing, history).save(
+        take_checkpoint(self._experiment, standing, history).save(
             self.folder / files.CHECKPOINT, owner_only=bool(standing.secret)
         )
         self.checkpoint_seconds += time.monotonic() - began

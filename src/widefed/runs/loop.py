@@ -8,6 +8,7 @@ import torch
 
 from widefed.engine.choice import Engine
 from widefed.errors import Diverged
+from widefed.ranks import Ranks
 from widefed.runs.observer import Observer
 from widefed.runs.result import Result
 from widefed.runs.rounds.open_round import play
@@ -20,21 +21,24 @@ SHORTEST_INTERVAL_SECONDS = 1.0
 
 def train_together(trainings: Sequence[Training], engine: Engine, observer: Observer) -> list[Result]:
     """Train each run to its last round. One that diverges ends early, and harms no other."""
-    began = time.monotonic()
+    ranks = trainings[0].ranks
+    began = _meet(ranks)
     for training in trainings:
         training.begin()
-    due = _next_checkpoint(began)
+    due = _next_checkpoint(began, ranks)
     try:
         while going := [training for training in trainings if training.rounds_left]:
-            if time.monotonic() >= due:
-                due = _checkpoint(trainings)
+            if ranks.now() >= due:
+                began = _meet(ranks)
+                _checkpoint(trainings)
+                due = _next_checkpoint(began, ranks)
             # After a kill, some runs' checkpoints can be behind the others'. They catch up first.
             earliest = min(training.rounds_done for training in going)
             _play([training for training in going if training.rounds_done == earliest], engine, observer)
     except BaseException:
         # The first cause is the one to report, even if the disk refuses these checkpoints too.
         with suppress(Exception):
-            _checkpoint(trainings)
+            _checkpoint([each for each in trainings if not each.needs_all_ranks_to_checkpoint])
         raise
     _checkpoint(trainings)
     return [training.finish() for training in trainings]
@@ -60,13 +64,17 @@ def _play(trainings: Sequence[Training], engine: Engine, observer: Observer) -> 
         training.announce(played, observer)
 
 
-def _checkpoint(trainings: Sequence[Training]) -> float:
-    began = time.monotonic()
+def _checkpoint(trainings: Sequence[Training]) -> None:
     for training in trainings:
         training.checkpoint()
-    return _next_checkpoint(began)
 
 
-def _next_checkpoint(last_began: float) -> float:
-    now = time.monotonic()
+def _meet(ranks: Ranks) -> float:
+    """The time at which all have got here. Their common clock moves only when they meet."""
+    ranks.gather(None)
+    return ranks.now()
+
+
+def _next_checkpoint(last_began: float, ranks: Ranks) -> float:
+    now = _meet(ranks)
     return now + max(SHORTEST_INTERVAL_SECONDS, WORK_PER_CHECKPOINT * (now - last_began))

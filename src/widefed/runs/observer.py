@@ -27,3 +27,10 @@ class Observer:
 
     def note(self, message: str) -> None:
         warnings.warn(message, RunWarning, stacklevel=2)
+
+
+class Mute(Observer):
+    """For the ranks that leave the talking to the lead."""
+
+    def note(self, message: str) -> None:
+        pass

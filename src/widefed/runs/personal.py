@@ -23,7 +23,7 @@ FINE_TUNING_ROUND = 0
 
 @dataclass(frozen=True)
 class PersonalModels:
-    """A client that has nothing of its own yet has the global `model`."""
+    """A client that has nothing of its own yet has the global `model`. Each rank sees to its own clients."""
 
     experiment: Experiment
     model: ModelState
@@ -46,7 +46,7 @@ class PersonalModels:
         experiment, train = self.experiment, self.experiment.federation.train
         if not experiment.recipe.finetune:
             return self
-        holding, flipped = np.flatnonzero(train.sizes), experiment.flipped_labels
+        holding, flipped = np.flatnonzero(train.sizes * experiment.at_home), experiment.flipped_labels
         flipping = np.isin(holding, experiment.always_faulty) & (flipped is not None)
         assignments = [
             Assignment(
@@ -67,18 +67,23 @@ class PersonalModels:
             tuned.write(trained.clients, personal_rows(trained.weights, trained.buffers))
         return replace(self, states=tuned)
 
+    def collected(self) -> Self:
+        """With every rank's clients."""
+        return replace(self, states=self.states.collected(self.experiment.ranks))
+
     def score(self, engine: Engine, data: Examples) -> Scores:
         """Each client's model on that client's rows of `data`."""
         experiment, sums = self.experiment, np.zeros((3, len(data.sizes)))
         seed_globals(experiment.learner.device, experiment.settings.seed, Purpose.EVALUATION)
         holding = np.isin(np.arange(len(data.sizes)), self.holders)
-        alone = ([client] for client in np.flatnonzero(holding & (data.sizes > 0)).tolist())
-        for clients in (np.flatnonzero(~holding & (data.sizes > 0)).tolist(), *alone):
+        scored = (data.sizes > 0) & experiment.at_home
+        alone = ([client] for client in np.flatnonzero(holding & scored).tolist())
+        for clients in (np.flatnonzero(~holding & scored).tolist(), *alone):
             if clients:
                 rows = data.regroup([data.held_by(client) for client in clients])
                 scores = engine.evaluator.score(self.of(clients[0]), rows, experiment.target_units)
                 sums[:, clients] = scores.loss_sums, scores.answers, scores.right_answers
-        return Scores(data.sizes.astype(np.float64), *sums)
+        return Scores(data.sizes.astype(np.float64), *np.sum(experiment.ranks.gather(sums), 0))
 
     def own_tensors(self) -> dict[int, dict[str, Tensor]]:
         """For each holder, the entries of the `state_dict` that are its own. They are views of the tables."""

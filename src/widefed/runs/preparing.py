@@ -1,5 +1,7 @@
 """Building an experiment and its engine from settings, with every check that comes before training."""
 
+import hashlib
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,12 +17,15 @@ from widefed.algorithms.participation import FedBuff
 from widefed.engine.binary import OnLabels, threshold_of
 from widefed.engine.choice import Demand, Engine, choose_engine
 from widefed.engine.internals import overridden
-from widefed.engine.learner import Learner
+from widefed.engine.learner import Learner, named_tensors
 from widefed.engine.stacked.side_effects import constants_digest
 from widefed.errors import InputError
+from widefed.launch import find_launch
 from widefed.models.builtin import spelled_out
 from widefed.models.imported import is_reference
 from widefed.randomness import Purpose, private_globals, seed_globals
+from widefed.ranks import ALONE, Ranks
+from widefed.runs.config import as_table
 from widefed.runs.dealing import read_partition
 from widefed.runs.experiment import Experiment
 from widefed.runs.losses import usual_loss
@@ -32,6 +37,7 @@ from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, cohort
 from widefed.runs.soundness import require_sound_experiment, require_sound_recipe
 from widefed.runs.sources import Sources
 from widefed.runs.table_defaults import with_table_defaults
+from widefed.version import __version__
 
 DEFAULT_COHORT = 10
 # Runs that agree on these take steps of the same shape, so they can share a stack.
@@ -59,13 +65,16 @@ def repeatable(device: torch.device, threads: int | None = None) -> Iterator[Non
             for family in ("conv", "rnn"):
                 undo.enter_context(overridden(getattr(cudnn, family), fp32_precision="ieee"))
         # Sums are split among threads, so the same bits need the same number of them.
-        if threads and threads != torch.get_num_threads() and threads <= (os.cpu_count() or 1):
+        fits = threads and threads <= (os.cpu_count() or 1) and not find_launch()
+        if threads and fits and threads != torch.get_num_threads():
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         yield
 
 
-def prepare(settings: Settings, objects: Mapping[str, Any], sources: Sources) -> Experiment:
+def prepare(
+    settings: Settings, objects: Mapping[str, Any], sources: Sources, ranks: Ranks = ALONE
+) -> Experiment:
     """`objects` holds the settings that were given as Python objects. Call this inside `repeatable`."""
     _require_objects(settings, objects)
     device, makers = find_device(settings), sources.makers
@@ -118,11 +127,25 @@ def prepare(settings: Settings, objects: Mapping[str, Any], sources: Sources) ->
         device=device.type,
         dtype=precision,
     )
-    experiment = Experiment(settings, recipe, federation, learner, start, cohort)
+    experiment = Experiment(settings, recipe, federation, learner, start, cohort, ranks)
     require_sound_experiment(experiment)
     remedy = "Use a smaller per_round or model."
     memory.require(bytes_held_in_a_round(experiment), device, "holding a round's updates and states", remedy)
     return experiment
+
+
+def require_same_on(ranks: Ranks, experiment: Experiment) -> None:
+    if ranks.size == 1:
+        return
+    weights = hashlib.sha256()
+    for tensor in named_tensors(experiment.learner.template).values():
+        weights.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+    ranks.require_same(
+        versions_of_widefed=__version__,
+        settings=as_table(experiment.settings),
+        data=experiment.fingerprint,
+        first_weights=weights.digest(),
+    )
 
 
 def bytes_held_in_a_round(experiment: Experiment) -> int:
@@ -149,7 +172,7 @@ def engine_for(experiments: Sequence[Experiment], observer: Observer) -> Engine:
     demand = Demand(
         work=work,
         runs=len(experiments),
-        clients=sum(each.updates_per_round for each in experiments),
+        clients=sum(math.ceil(each.updates_per_round / each.ranks.size) for each in experiments),
         sizes=np.concatenate([each.federation.train.sizes for each in experiments]),
         smallest_lr=min(each.recipe.lr for each in experiments),
         decays=any(each.settings.weight_decay for each in experiments),

@@ -21,16 +21,14 @@ from widefed.runs.tables import Row
 PROBE_ROWS = 8
 
 
-def take_checkpoint(
-    experiment: Experiment, fingerprint: str, standing: Standing, history: Sequence[Row]
-) -> Checkpoint:
+def take_checkpoint(experiment: Experiment, standing: Standing, history: Sequence[Row]) -> Checkpoint:
     return Checkpoint(
         settings=as_table(experiment.settings),
-        data_fingerprint=fingerprint,
+        data_fingerprint=experiment.fingerprint,
         trained_names=_trained_names(experiment),
         probe_loss=_probe(experiment, standing.model),
         probe_of_algorithm=experiment.rehearsal.checksum,
-        threads=torch.get_num_threads(),
+        threads=torch.get_num_threads() if experiment.ranks.size == 1 else 0,
         tensors=named_tensors(experiment.learner.module),
         standing=standing.tensors(),
         columns=list(experiment.metrics_columns),
@@ -66,9 +64,9 @@ def require_were_objects(saved: Settings, objects: Mapping[str, Any]) -> None:
             raise InputError(f"This run was not given its {key} as a Python object, so resume takes none.")
 
 
-def restore(experiment: Experiment, checkpoint: Checkpoint, fingerprint: str) -> ModelState:
+def restore(experiment: Experiment, checkpoint: Checkpoint) -> ModelState:
     """Load the checkpoint's model, unless the experiment's data, model, loss or algorithm have changed."""
-    if fingerprint != checkpoint.data_fingerprint:
+    if experiment.fingerprint != checkpoint.data_fingerprint:
         raise InputError("The data differ from those that this run started with, so it cannot resume.")
     tensors = named_tensors(experiment.learner.module)
     ours, theirs = ({name: t.shape for name, t in each.items()} for each in (tensors, checkpoint.tensors))

@@ -163,6 +163,7 @@ def summarise(
         "executor_reason": engine.reason,
         "chunk_size": engine.chunk_size,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "ranks": experiment.ranks.size,
         "threads": torch.get_num_threads(),
         "versions": {
             "widefed": __version__,

@@ -1,5 +1,6 @@
 """One run as it goes: where it has got to, and what it records."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from widefed.engine.choice import Engine
@@ -31,13 +32,14 @@ class Training:
     ) -> None:
         self.failure: str | None = None
         self._experiment, self._engine = experiment, engine
-        self._journal = None if folder is None else Journal(folder, experiment)
+        self._folder, self.ranks = folder, experiment.ranks
+        self._journal = Journal(folder, experiment) if folder and self.ranks.leads else None
         self._history: list[Row] = []
-        standing = experiment.first_standing(folder)
+        standing = experiment.first_standing(folder if self._journal else None)
         if checkpoint is not None:
-            assert self._journal is not None
-            model = restore(experiment, checkpoint, self._journal.fingerprint)
-            self._history, standing = list(checkpoint.history), standing.restored(model, checkpoint.standing)
+            model = restore(experiment, checkpoint)
+            standing = standing.restored(model, checkpoint.standing, experiment.at_home)
+            self._history = list(checkpoint.history)
         # One assignment moves both, so an interrupt never parts a model from its round.
         self._reached = (len(self._history), standing)
         self.personal: PersonalModels | None = None  # Set when the run finishes, if it personalises.
@@ -59,8 +61,19 @@ class Training:
         return 0 if self.failure else self._experiment.settings.rounds - self.rounds_done
 
     def begin(self) -> None:
+        standing = self._whole(self._reached[1])
         if self._journal:
-            self._journal.begin(self._engine, self._reached[1], self._history, self._labels)
+            self._journal.begin(self._engine, standing, self._history, self._labels)
+
+    def _whole(self, standing: Standing) -> Standing:
+        """For the folder, with the clients of all ranks."""
+        if not (self._folder and self.needs_all_ranks_to_checkpoint):
+            return standing
+        return replace(standing, clients=standing.clients.collected(self.ranks, keep=self.ranks.leads))
+
+    @property
+    def needs_all_ranks_to_checkpoint(self) -> bool:
+        return self.ranks.size > 1 and self._experiment.clients_remember
 
     def open_round(self) -> OpenRound:
         self._shadow = self._watcher.shadow(self.model.weights) if self._watcher else None
@@ -118,6 +131,7 @@ class Training:
 
     def checkpoint(self) -> None:
         done, standing = self._reached
+        standing = self._whole(standing)
         if self._journal:
             self._journal.checkpoint(standing, self._history[:done])
 
@@ -134,7 +148,7 @@ class Training:
         else:
             scores = self._scores(standing)
         if experiment.recipe.personalises:
-            self.personal = PersonalModels(experiment, model, standing.clients).fine_tuned(engine)
+            self.personal = PersonalModels(experiment, model, standing.clients).fine_tuned(engine).collected()
             own = {experiment.federation.names[k]: each for k, each in self.personal.own_tensors().items()}
             scores |= personal_scores(self.personal, engine) if experiment.recipe.finetune else {}
         # What only the last round gets stays out of the checkpoint, so an extended run equals a straight one.
@@ -158,7 +172,7 @@ class Training:
             clients=clients_table(experiment, engine, model, self.personal),
             labels=self._labels,
             model=experiment.learner.export(model),
-            folder=self._journal.folder if self._journal else None,
+            folder=self._folder,
             preprocessing=experiment.federation.source.preprocessing,
             personal=own,
         )

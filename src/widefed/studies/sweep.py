@@ -3,16 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from widefed import memory
 from widefed.engine.choice import SERVER_COPIES, Engine
-from widefed.engine.learner import named_tensors
+from widefed.engine.learner import copy_module, named_tensors
 from widefed.errors import InputError
 from widefed.randomness import private_globals
+from widefed.ranks import Ranks
 from widefed.runs import folder as files
 from widefed.runs.checkpoint import read_checkpoint
 from widefed.runs.experiment import Experiment
@@ -25,6 +28,7 @@ from widefed.runs.preparing import (
     find_device,
     prepare,
     repeatable,
+    require_same_on,
     stack_key,
 )
 from widefed.runs.recipe import read_recipe
@@ -47,11 +51,19 @@ class Sweep:
     """Building one checks every run, so that a wrong setting anywhere is refused before any training.
 
     With `resuming`, it also checks the runs in that folder, and will go on from where they are.
+    Each rank trains some of every stack's runs, and writes their folders.
     """
 
     def __init__(
-        self, grid: Grid, objects: Mapping[str, Any], observer: Observer, resuming: Path | None = None
+        self,
+        grid: Grid,
+        objects: Mapping[str, Any],
+        observer: Observer,
+        ranks: Ranks,
+        resuming: Path | None = None,
     ) -> None:
+        self.ranks = ranks
+        ranks.require_same(grids=(grid.base, grid.vary))
         self._objects, self._points = objects, grid.points()
         self._settings = [grid.settings_at(point) for point in self._points]
         self._progress = Tally(observer)
@@ -64,11 +76,15 @@ class Sweep:
             self._sources.some_run_personalises = any(recipe.personalises for recipe in recipes)
         self._resuming = resuming
         self._ended: dict[int, Result] = {}
+        self._done: dict[int, int] = {}
         self._unstarted = self._past_horizon = False
         # The first stack's experiments and engine are kept from the checks. The others' are made again.
         self._kept: dict[int, Experiment] = {}
         self._kept_engine: Engine | None = None
-        self._stacks = self._plan_stacks()
+        stacks = self._plan_stacks()
+        own = set([position for stack in stacks for position in stack][ranks.rank :: ranks.size])
+        self._stacks = [share for stack in stacks if (share := [each for each in stack if each in own])]
+        self._kept = {position: each for position, each in self._kept.items() if position in own}
         if self._unstarted and self._past_horizon:
             raise InputError(
                 "Finish this sweep before extending it, or its runs would get unequal cosine schedules."
@@ -83,14 +99,31 @@ class Sweep:
 
     def train(self, folder: Path | None) -> list[Result]:
         """Every run's result, in the grid's order."""
+        own = [position for stack in self._stacks for position in stack]
         stacks = f"{len(self._stacks):,} stack{'s' * (len(self._stacks) > 1)}"
-        rounds = sum(settings.rounds for settings in self._settings)
-        self._progress.begin(f"{len(self._points):,} runs in {stacks}, {rounds:,} rounds in all", rounds)
-        results = dict(self._ended)
+        rounds = sum(self._settings[position].rounds for position in own)
+        others = f"{len(self._points):,} runs over {self.ranks.size:,} ranks. The first has " * (
+            self.ranks.size > 1
+        )
+        self._progress.done = sum(self._done.get(position, 0) for position in own)
+        self._progress.begin(f"{others}{len(own):,} runs in {stacks}, {rounds:,} rounds in all", rounds)
+        results = {position: self._ended[position] for position in own if position in self._ended}
         for stack in self._stacks:
             if going := [position for position in stack if position not in results]:
                 results |= dict(zip(going, self._train_stack(stack, going, folder), strict=True))
+        if self.ranks.size > 1:
+            parcels = self.ranks.gather({position: _packed(each) for position, each in results.items()})
+            for position, parcel in (each for theirs in parcels for each in theirs.items()):
+                if position not in results:
+                    results[position] = self._unpacked(position, *parcel)
         return [results[position] for position in range(len(self._points))]
+
+    def _unpacked(self, position: int, result: Result, tensors: Mapping[str, Tensor]) -> Result:
+        with repeatable(find_device(self._settings[position])), torch.no_grad():
+            model = copy_module(self._prepare(position).learner.template)
+            for name, tensor in named_tensors(model).items():
+                tensor.copy_(tensors[name])
+        return replace(result, model=model)
 
     def _prepare(self, position: int) -> Experiment:
         if position in self._kept:
@@ -115,6 +148,8 @@ class Sweep:
             device = find_device(settings)
             with repeatable(device):
                 experiment = self._prepare(position)
+                if position == 0:
+                    require_same_on(self.ranks, experiment)
                 if self._resuming:
                     folder = run_folder(self._resuming, position)
                     self._go_on_from(take_stock(experiment, folder, self._objects), position, experiment)
@@ -142,7 +177,7 @@ class Sweep:
         if stock.settings != experiment.settings:  # Its schedule or its ε may not allow more rounds.
             with repeatable(experiment.learner.device):
                 self._prepare(position)
-        self._progress.done += stock.rounds_done
+        self._done[position] = stock.rounds_done
         if stock.result:
             self._ended[position] = stock.result
 
@@ -168,3 +203,14 @@ class Sweep:
             results = train_together(trainings, engine, self._progress)
         self._progress.skip(sum(result.settings["rounds"] - len(result.metrics) for result in results))
         return results
+
+
+def _packed(result: Result) -> tuple[Result, dict[str, Tensor]]:
+    """For another rank. A user's module need not survive pickling, so only its tensors go."""
+    assert result.model is not None
+
+    def copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+
+    personal = {client: copies(own) for client, own in result.personal.items()}
+    return replace(result, model=None, personal=personal), copies(named_tensors(result.model))

@@ -47,7 +47,7 @@ def take_stock(experiment: Experiment, folder: Path, objects: Mapping[str, Any])
             lr_schedule=resumed.lr_schedule, privacy=_as_started(experiment, resumed)
         ):
             raise InputError("It holds a run with other settings than this sweep gives it.")
-        model = restore(experiment, checkpoint, experiment.federation.fingerprint())
+        model = restore(experiment, checkpoint)
     except InputError as error:
         raise InputError(f"{folder}: {error} (Without that folder, the run is trained afresh.)") from None
     done = len(checkpoint.history)

@@ -9,6 +9,7 @@ from torch import Tensor
 from widefed.data.federation import Indices
 from widefed.engine.work import Watch
 from widefed.randomness import Purpose, seed_globals, stream
+from widefed.ranks import Ranks
 from widefed.runs.constants.measuring import Gauge
 from widefed.runs.constants.verdict import USUAL_BETA, Constants, Verdict
 from widefed.runs.experiment import Experiment
@@ -35,6 +36,10 @@ class Shadow:
         self._weights[point] += importance.sum()
         self._sums[point] += shares @ moves
         self._squares[point] += shares @ moves.square().sum(1)
+
+    def pool(self, ranks: Ranks) -> None:
+        self._weights = np.sum(ranks.gather(self._weights), 0)
+        ranks.add_up([self._sums, self._squares])
 
     def means_and_drifts(self) -> tuple[Tensor, list[float]]:
         totals = torch.from_numpy(self._weights).to(self._sums)
@@ -74,6 +79,7 @@ class Watcher:
     def record(self, shadow: Shadow, end: Tensor) -> dict[str, float]:
         """`end` is the global weights after the round."""
         seed_globals(end.device, self._experiment.settings.seed, Purpose.MEASURING)
+        shadow.pool(self._experiment.ranks)
         (means, drifts), instance = shadow.means_and_drifts(), self._experiment.instance
         # Pairs of a point and a batch are taken together as long as their copies of the weights are small.
         groups = means.split(max(1, POINTS_WORK // (100 * len(self._batches) * means.shape[1])))

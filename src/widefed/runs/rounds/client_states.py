@@ -1,25 +1,29 @@
 """What clients remember between rounds. A client has a row only once it has taken part."""
 
+import itertools
 import math
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from rich.filesize import decimal
 from torch import Tensor
 
 from widefed import memory
 from widefed.data.federation import Indices
 from widefed.errors import RunError
+from widefed.ranks import Ranks
 
 # A table goes to the nearest place where it takes no more than this share of the free memory.
 MEMORY_SHARE = 0.25
 ROWS_COPIED_AT_ONCE = 64
+BYTES_SENT_AT_ONCE = 64 << 20
 
 # Some clients' new rows, by the table's name.
 Change = tuple[Indices, Mapping[str, Tensor]]
@@ -29,7 +33,7 @@ class _Table:
     def __init__(self, like: Tensor, most: int, spill: Path | None) -> None:
         self.places: dict[int, int] = {}
         self.rows = like.new_empty((0, *like.shape[1:]))
-        self._most, self._spill, self._device = most, spill, like.device
+        self._most, self._spill, self.device = most, spill, like.device
 
     def write(self, clients: Indices, values: Tensor) -> None:
         """Doing this again after an interrupt gives the same table."""
@@ -44,7 +48,7 @@ class _Table:
     def _allocate(self, count: int) -> Tensor:
         shape, dtype = (count, *self.rows.shape[1:]), self.rows.dtype
         size = math.prod(shape) * dtype.itemsize
-        for device in (self._device, torch.device("cpu")):
+        for device in (self.device, torch.device("cpu")):
             if size <= MEMORY_SHARE * memory.available(device):
                 return torch.empty(shape, dtype=dtype, device=device)
         folder = self._spill or Path(tempfile.gettempdir())
@@ -116,7 +120,38 @@ class ClientStates:
             for name, table in self._tables.items()
         }
 
-    def restore(self, name: str, clients: Indices, rows: Tensor, device: torch.device) -> None:
-        for first in range(0, len(clients), ROWS_COPIED_AT_ONCE):
-            part = slice(first, first + ROWS_COPIED_AT_ONCE)
-            self.write(clients[part], {name: rows[part].to(device)})
+    def collected(self, ranks: Ranks, keep: bool = True) -> Self:
+        """All ranks' rows, where `keep`. They travel a few at a time, because they may not fit in memory."""
+        if ranks.size == 1:
+            return self
+        whole = type(self)(self.clients, self.spill)
+        pieces = [
+            (name, clients[first:last], rows[first:last], self._tables[name].device)
+            for name, (clients, rows) in self.tables().items()
+            for first, last in _stretches(
+                len(rows), BYTES_SENT_AT_ONCE // ranks.size // max(1, rows[:1].nbytes)
+            )
+        ]
+        for turn in range(max(ranks.gather(len(pieces)))):
+            own = [
+                (name, clients, rows.to("cpu", copy=True), device.type)
+                for name, clients, rows, device in pieces[turn : turn + 1]
+            ]
+            for name, clients, rows, kind in itertools.chain(*ranks.gather(own)):
+                if keep:
+                    whole.write(clients, {name: rows.to(kind)})
+        return whole
+
+    def restore(
+        self, name: str, clients: Indices, rows: Tensor, wanted: NDArray[np.bool_], device: torch.device
+    ) -> None:
+        """`wanted` has an entry for every client."""
+        places = np.flatnonzero(wanted[clients])
+        for first, last in _stretches(len(places), ROWS_COPIED_AT_ONCE):
+            self.write(
+                clients[places[first:last]], {name: rows[torch.from_numpy(places[first:last])].to(device)}
+            )
+
+
+def _stretches(count: int, length: int) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise([*range(0, count, max(1, length)), count])

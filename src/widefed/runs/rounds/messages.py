@@ -18,6 +18,7 @@ from widefed.runs.rounds.sharing import Sharing
 class Messages:
     shapes: Mapping[str, torch.Size]  # Of the entries of a client's message.
     vectors: frozenset[str]  # Those as long as the weights, of which only the shared part travels.
+    shapes_sent: Mapping[str, tuple[int, ...]]
     bytes_down: int
     bytes_up: int  # Where clients bid, of the bid alone.
     bytes_of_winner: int
@@ -38,7 +39,11 @@ class Messages:
         up += sum(size * values(shape) for key, shape in rehearsal.message.items() if key != UPDATE)
         vectors = frozenset(key for key, shape in rehearsal.message.items() if is_vector(shape))
         uploads = (size, up) if recipe.algorithm.has_own("bid") else (up, 0)
-        return cls(rehearsal.message, vectors, down, *uploads)
+        sent_shapes = {
+            key: (*shape[:-1], sharing.shared_length) if key in vectors else tuple(shape)
+            for key, shape in rehearsal.message.items()
+        }
+        return cls(rehearsal.message, vectors, sent_shapes, down, *uploads)
 
     def require_usual(self, message: Named, clients: int) -> None:
         if {key: value.shape for key, value in message.items()} != {

@@ -75,18 +75,17 @@ class OpenRound:
     @property
     def examples_due(self) -> int:
         """How many examples' gradients the round takes."""
-        experiment, members = self._experiment, self._roster.members
-        seen = experiment.recipe.work.examples_seen(
-            experiment.federation.train.sizes_of(members), experiment.fleet.steps[members]
-        )
+        seen = self._experiment.examples_seen(self._roster.members)
         return int(seen.sum()) * (1 + self._algorithm.has_own("personal_correction"))
 
     def errands(self, evaluator: Evaluator) -> list[Errand]:
-        experiment, members, errands = self._experiment, self._roster.members, []
+        experiment, errands = self._experiment, []
+        here = experiment.trained_here(self._roster.members)
+        members, sent_in = self._roster.members[here], self._roster.sent_in[here]
         train, flipped = experiment.federation.train, experiment.flipped_labels
         flips = np.isin(members, self._faulty) if flipped else np.zeros(len(members), bool)
-        for number, flipping in sorted(set(zip(self._roster.sent_in.tolist(), flips.tolist(), strict=True))):
-            cohort = members[(self._roster.sent_in == number) & (flips == flipping)]
+        for number, flipping in sorted(set(zip(sent_in.tolist(), flips.tolist(), strict=True))):
+            cohort = members[(sent_in == number) & (flips == flipping)]
             data = flipped if flipped and flipping else train
             origin = self._standing.clients, self._dispatches[number], number, self._seed
             errands.append(Errand(experiment, evaluator, *origin, data, cohort, self._watch))
@@ -107,10 +106,7 @@ class OpenRound:
         replies = replies if sound.all() else replies.only(sound)
         clients, experiment = replies.clients, self._experiment
         self._loss_sum += float(replies.numbers["loss_sums"].sum(dtype=torch.float64))
-        seen = experiment.recipe.work.examples_seen(
-            errand.data.sizes_of(clients), experiment.fleet.steps[clients]
-        )
-        self._seen += int(seen.sum())
+        self._seen += int(experiment.examples_seen(clients).sum())
         self._changes.append((clients, replies.kept))
         if "bid" not in replies.numbers:
             self._accept(replies, self._number - errand.round_number)
@@ -128,6 +124,8 @@ class OpenRound:
     def close(self) -> Round:
         """Take the server's step, or raise `Diverged`."""
         experiment, roster, messages = self._experiment, self._roster, self._experiment.messages
+        if experiment.ranks.size > 1:
+            self._pool()
         bytes_up, clock = len(roster.members) * messages.bytes_up, roster.clock
         if self._best:
             self._accept(self._best[1], 0)
@@ -158,6 +156,18 @@ class OpenRound:
         if isinstance(self._algorithm, FedBuff):
             metrics["staleness"] = self._number - float(roster.sent_in.mean())
         return Round(standing, sorted(self._rejected), metrics)
+
+    def _pool(self) -> None:
+        """Afterwards all ranks hold the same round, and take the same step."""
+        best = self._best and (self._best[0], self._best[1].as_sent("cpu"))
+        own = self._loss_sum, self._seen, self._rejected, best, self._inbox.holdings()
+        loss_sums, seen, rejected, bests, holdings = zip(*self._experiment.ranks.gather(own), strict=True)
+        self._inbox.pool(holdings)
+        self._loss_sum, self._seen = sum(loss_sums), sum(seen)
+        self._rejected = [client for clients in rejected for client in clients]
+        winner = max(filter(None, bests), key=lambda bid: bid[0], default=None)
+        if winner and not (best and best[0] == winner[0]):
+            self._best = winner[0], winner[1].as_sent(self._standing.model.weights.device)
 
     def _stepped(self) -> Standing:
         experiment, standing, inbox = self._experiment, self._standing, self._inbox

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from widefed.algorithms.views import Named
@@ -56,15 +58,15 @@ class Standing:
             tensors |= {f"holders/{name}": torch.from_numpy(clients), f"rows/{name}": rows.cpu()}
         return tensors
 
-    def restored(self, model: ModelState, tensors: Mapping[str, Tensor]) -> Self:
-        """Call this on a run's first standing, whose tables are empty."""
+    def restored(self, model: ModelState, tensors: Mapping[str, Tensor], at_home: NDArray[np.bool_]) -> Self:
+        """Call this on a run's first standing, whose tables are empty. They get the clients `at_home`."""
         device, groups = model.weights.device, _grouped(tensors)
 
         def own(named: Named) -> dict[str, Tensor]:
             return {name: value.to(device, copy=True) for name, value in named.items()}
 
         for name, clients in groups["holders"].items():
-            self.clients.restore(name, clients.numpy(), groups["rows"][name], device)
+            self.clients.restore(name, clients.numpy(), groups["rows"][name], at_home, device)
         sent = {int(number): _grouped(own(parts)) for number, parts in _grouped(groups["sent"]).items()}
         run = groups["run"]
         return replace(

@@ -44,6 +44,14 @@ class Replies:
             self.clients[chosen], *({name: each[rows] for name, each in group.items()} for group in groups)
         )
 
+    def as_sent(self, device: torch.device | str) -> Self:
+        """A copy without what stays on the clients."""
+        message, buffers, numbers = (
+            {name: each.to(device, copy=True) for name, each in group.items()}
+            for group in (self.message, self.buffers, self.numbers)
+        )
+        return type(self)(self.clients, message, buffers, {}, {}, numbers)
+
 
 def reply(errand: Errand, trained: Trained, faulty: Indices) -> Replies:
     experiment, clients = errand.experiment, trained.clients
