@@ -140,7 +140,7 @@ def test_bad_settings_are_named(experiment, settings, message):
     [
         ("teacher-student", {"widths": 20, "repeats": 4, "steps": 20}, "Raise steps"),
         ("spurious-minima", {"teacher": 8, "widths": 8, "repeats": 9, "steps": 20}, "Raise steps"),
-        ("limit", {"widths": [64, 1024], "repeats": 2, "time": 1, "cells": 8}, "Raise cells"),
+        ("limit", {"widths": [64, 1024], "repeats": 2, "time": 1, "cells": 16}, "Raise cells"),
         ("lazy", {"widths": 8, "repeats": 2, "steps": 100, "lr": 100}, "Lower lr"),
     ],
 )

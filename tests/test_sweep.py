@@ -34,7 +34,7 @@ class Watcher(Observer):
     def __init__(self, stop_at=None):
         self.stop_at, self.description, self.count = stop_at, None, 0
 
-    def started(self, description, rounds_done, rounds):
+    def started(self, description, rounds_done, rounds, unit):
         self.description, self.total = description, rounds
 
     def round_done(self, metrics):

@@ -17,7 +17,7 @@ from widefed.wide.arrays import unit
 
 DISTANCES = {"function_distance": "between the functions", "measure_distance": "between the measures"}
 TOLERANCE = 1e-4
-BINS, FEWEST_CELLS = 48, 4
+BINS = 48
 
 
 def run(settings: Limit, lab: Lab) -> Findings:
@@ -31,7 +31,7 @@ def run(settings: Limit, lab: Lab) -> Findings:
     risk = wide.TeacherRisk(teacher)
     grid, coarse = (
         wide.CircleDensities.uniform(cells, lab.device).evolved(risk, settings.time)
-        for cells in (settings.cells, max(FEWEST_CELLS, settings.cells // 2))
+        for cells in (settings.cells, settings.cells // 2)
     )
     lab.tick()
     # Both measures as points (a, w)/‖z‖ on the sphere, with the masses ‖z‖².

@@ -89,7 +89,7 @@ class Limit(FlowSettings):
     widths: Sizes = _setting("16,32,64,128,256,512,1024", "The student's neurons.")
     repeats: Size = _setting(16, "Runs at each width.")
     time: Annotated[Positive, Field(le=1000)] = _setting(3.0, "How long the flow runs.")
-    cells: Annotated[Count, Field(ge=8, le=16_384)] = _setting(512, "Of the grid on the circle.")
+    cells: Annotated[Count, Field(ge=16, le=16_384)] = _setting(512, "Of the grid on the circle.")
 
 
 class Lazy(FlowSettings):

@@ -133,8 +133,8 @@ def _at_width(width: int, settings: TeacherStudent, lab: Lab) -> pd.DataFrame:
     student = train(earlier, teacher, settings, range(most, settings.steps), lab.tick)
     exact = wide.TeacherRisk(teacher)
     risks = _finite(exact(student))
-    # A run is unfinished if its last tenth of the steps still took a twentieth off its risk.
-    unfinished = (risks > SUCCESS) & (risks < 0.95 * exact(earlier))
+    # A run is unfinished if its last tenth of the steps still took a hundredth off its risk.
+    unfinished = (risks > SUCCESS) & (risks < 0.99 * exact(earlier))
     columns = {
         "risk": risks,
         "unfinished": unfinished,
