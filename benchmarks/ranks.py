@@ -2,7 +2,7 @@
 
     python benchmarks/ranks.py [MODEL]
 
-A round's time is the median without evaluation, leaving out the first, over two interleaved repeats. It
+A round's time is the median without evaluation, leaving out the first, over three interleaved repeats. It
 exits 1 if two ranks are not 1.6 times as fast.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 
 import widefed
 
-JOB = "--data mnist --clients 100 --per-round 10 --batch-size 10 --local-epochs 5 --lr 0.01 --rounds 6"
+JOB = "--data mnist --clients 100 --per-round 10 --batch-size 10 --local-epochs 5 --lr 0.01 --rounds 20"
 LOOPBACK = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
 
 
@@ -32,7 +32,7 @@ def measured(model, ranks):
 
 def main(model="cnn1"):
     seconds = {1: [], 2: []}
-    for ranks in (1, 2, 1, 2):
+    for ranks in (1, 2) * 3:
         result = measured(model, ranks)
         seconds[ranks] += result.metrics["train_seconds"].tolist()[1:]
     one, two = (np.median(each) for each in seconds.values())

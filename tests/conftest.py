@@ -26,5 +26,6 @@ def without_reports(monkeypatch):
     monkeypatch.setattr("widefed.report.run_report.write_page", lambda *page: None)
     monkeypatch.setattr("widefed.studies.sweep_report.write_page", lambda *page: None)
     monkeypatch.setattr("widefed.studies.advise.report.write_page", lambda *page: None)
-    monkeypatch.setattr("widefed.report.page.write_page", lambda *page: None)
     monkeypatch.setattr("widefed.studies.compare.report.write_page", lambda *page: None)
+    # Last, or a module first imported above would keep the stand-in for good.
+    monkeypatch.setattr("widefed.report.page.write_page", lambda *page: None)

@@ -54,11 +54,20 @@ def relu_field(c: Tensor, u: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
     lengths = torch.linalg.vector_norm(u, dim=-1, keepdim=True)
     opposites = u / lengths.clamp(min=torch.finfo(u.dtype).tiny).neg_()
     weights = c[..., None] / (2 * math.pi)
-    pulls, sizes, pieces = weights * u, weights * lengths, []
-    for directions in unit(at).split(max(1, PAIRS_AT_ONCE // c.numel()), -2):
-        supplement = (directions @ opposites.mT).clamp_(-1, 1).acos_()
-        pieces.append((supplement @ pulls).addcmul_(directions, supplement.sin_() @ sizes))
-    gradient = pieces[0] if len(pieces) == 1 else torch.cat(pieces, -2)
+    pulls, sizes = weights * u, weights * lengths
+
+    def along(directions: Tensor) -> Tensor:
+        supplement: Tensor = (directions @ opposites.mT).clamp_(-1, 1).acos_()
+        return (supplement @ pulls).addcmul_(directions, supplement.sin_() @ sizes)
+
+    rows = max(1, PAIRS_AT_ONCE // c.numel())
+    if at.shape[-2] <= rows:
+        gradient = along(unit(at))
+    else:
+        # Pieces kept in a list would lie between the large blocks, and stop the allocator from reusing them.
+        gradient = at.new_empty((*require_alike_repeats(at.shape[:-2], pulls.shape[:-2]), *at.shape[-2:]))
+        for piece, directions in zip(gradient.split(rows, -2), unit(at).split(rows, -2), strict=True):
+            piece.copy_(along(directions))
     return (at * gradient).sum(-1), gradient  # By Euler's identity, since g is homogeneous.
 
 
