@@ -84,6 +84,7 @@ def test_the_tutorials_commands_run(page, tmp_path, monkeypatch, without_reports
         "advise.md",
         "theory.md",
         "flow.md",
+        "deploy.md",
         "infinite-width.md",
     ],
 )

@@ -1,6 +1,7 @@
 """The functions that `import widefed` offers. The commands call the same ones."""
 
 from widefed.api.advising import advise
+from widefed.api.deploying import deploy
 from widefed.api.flowing import flow
 from widefed.api.opening import load, predict
 from widefed.api.training import compare, resume, run, sweep
@@ -18,6 +19,7 @@ __all__ = [
     "SweepResult",
     "advise",
     "compare",
+    "deploy",
     "flow",
     "load",
     "predict",

@@ -216,6 +216,37 @@ def report(
     return DONE
 
 
+@app.command(sort_key=9)
+@with_setting_flags
+def deploy(
+    file: Path | None = None,
+    /,
+    *,
+    out: Path,
+    sites: str | None = None,
+    wait: float | None = None,
+    **settings: str | None,
+) -> int:
+    """Write a Flower app that trains on real sites, each with its own table.
+
+    data only shows the columns and classes. None of its rows go into the app.
+
+    Args:
+        file: A TOML file of settings. Flags override it.
+        out: A new folder for the app.
+        sites: Their names, as in north,south (default: the clients of data).
+        wait: The seconds that a site has for each answer (default 600).
+    """
+    from widefed import api
+    from widefed.progress import ProgressDisplay
+
+    with ProgressDisplay(log=True) as display:
+        names = api.deploy(file, out=out, sites=sites, wait=wait, progress=display, **settings)
+    print(printable(f"Sites: {', '.join(map(repr, names))}"))
+    print(f"To run it: flwr run {shlex.quote(str(out))} CONNECTION --stream")
+    return DONE
+
+
 flow_app = App(
     name="flow", help="Experiments on wide networks: gradient flow, its limit and a certificate.", sort_key=8
 )

@@ -100,7 +100,11 @@ def moments(values: NDArray[Any], name: str) -> tuple[float, float]:
         mean, deviation = float(known.mean(dtype=np.float64)), float(known.std(dtype=np.float64))
     if not np.isfinite(deviation):
         raise InputError(f"The values of {name!r} are infinite, or too large to be scaled.")
-    return mean, deviation if deviation > 1e-14 * abs(mean) else 1.0
+    return mean, usable_deviation(mean, deviation)
+
+
+def usable_deviation(mean: float, deviation: float) -> float:
+    return deviation if deviation > 1e-14 * abs(mean) else 1.0
 
 
 def natural_order(names: Iterable[str]) -> list[str]:

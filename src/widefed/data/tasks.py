@@ -19,8 +19,8 @@ def names_classes(values: NDArray[Any], task: str | None) -> bool:
     return len(distinct) <= 2 or (len(distinct) <= MOST_INFERRED_CLASSES and not (distinct % 1).any())
 
 
-def require_classes(count: int, name: str) -> None:
-    if count < 2:
+def require_classes(count: int, name: str, fewest: int = 2) -> None:
+    if count < fewest:
         raise InputError(
             f"The target {name!r} has the same value in every row, so there is nothing to learn."
         )

@@ -11,6 +11,8 @@ from rich.filesize import decimal
 
 from widefed.algorithms.privacy import rounded_up
 from widefed.data.problems import names_a_problem
+from widefed.data.records import listed
+from widefed.runs.folder import DEPLOYED
 from widefed.runs.result import Result
 from widefed.runs.settings import FROM_PYTHON, NONE, short_name
 
@@ -145,7 +147,10 @@ def cautions(result: Result) -> list[str]:
             f"The run is unfinished: {len(metrics):,} of {result.settings['rounds']:,} rounds are done."
         )
     if rejected := metrics["rejected"].sum():
-        notes.append(f"Client updates rejected because they were not finite: {rejected:,}.")
+        fault = "not finite" + " or had the wrong shape" * (summary["executor"] == DEPLOYED)
+        notes.append(f"Client updates rejected because they were {fault}: {rejected:,}.")
+    if unscored := summary.get("unscored_sites"):
+        notes.append(f"The final scores leave out sites that did not answer: {listed(unscored)}.")
     dropped, late = metrics["dropped"].sum(), metrics["late"].sum()
     if dropped or late:
         notes.append(

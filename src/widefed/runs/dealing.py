@@ -36,19 +36,22 @@ def federate(source: Source, settings: Settings, wants_test: bool) -> tuple[Fede
     if settings.test_share:
         if source.own_test:
             raise InputError("The test set already has rows for each client, so test_share does not apply.")
-        federation = federation.hold_out_test(settings.test_share, _streams(settings, Purpose.TEST))
+        federation = federation.hold_out_test(settings.test_share, _streams(source, settings, Purpose.TEST))
         if not federation.own_test:
             raise InputError(f"test_share={settings.test_share} holds out no rows from clients this small.")
     if settings.validation:
-        federation = federation.hold_out(settings.validation, _streams(settings, Purpose.VALIDATION))
+        federation = federation.hold_out(settings.validation, _streams(source, settings, Purpose.VALIDATION))
         if not federation.validation:
             raise InputError(f"validation={settings.validation} holds out no rows from clients this small.")
     return federation, settings
 
 
-def _streams(settings: Settings, purpose: Purpose) -> Iterator[np.random.Generator]:
-    """One for each client. With a shared one, a client's size has a say in which rows the next trains on."""
-    if settings.privacy == NONE:
+def _streams(source: Source, settings: Settings, purpose: Purpose) -> Iterator[np.random.Generator]:
+    """One for each client. With a shared one, a client's size has a say in which rows the next trains on.
+
+    That would break privacy, and a real site could not split its rows as a simulation does.
+    """
+    if settings.privacy == NONE and source.names is None:
         return itertools.repeat(stream(settings.seed, purpose))
     return (stream(settings.seed, purpose, client) for client in itertools.count())
 

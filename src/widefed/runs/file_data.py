@@ -22,7 +22,7 @@ from widefed.errors import InputError, unknown
 from widefed.models.builtin import is_built_in
 from widefed.runs.dealing import federate, read_partition
 from widefed.runs.observer import Observer
-from widefed.runs.settings import FROM_PYTHON, NONE, Settings
+from widefed.runs.settings import AT_SITES, FROM_PYTHON, NONE, Settings
 
 READING_SETTINGS = tuple(field.name for field in fields(Reading))
 TASKS = {"cross-entropy": "classification", "mse": "regression"}
@@ -52,7 +52,7 @@ class FileData:
                 "public: a file in the format of data, with rows that are not secret. Made-up rows will "
                 "do, if they have every class and category, and typical numbers."
             )
-        records, outline, public, settings = self._records(settings)
+        records, outline, public, settings = self.read(settings)
         if (partition := read_partition(settings)) and partition.needs_inputs and outline.names is None:
             # This encoding only orders the rows. The model's is fitted below.
             inputs = records.features.encode(records.features.fit(outline.train.rows, True), torch.float32)
@@ -71,7 +71,8 @@ class FileData:
         targets = targets.to(device, dtype if targets.is_floating_point() else torch.int64)
         return federation.over(inputs_here, targets, fitted), settings
 
-    def _records(self, settings: Settings) -> tuple[Records, Source, Preprocessing | None, Settings]:
+    def read(self, settings: Settings) -> tuple[Records, Source, Preprocessing | None, Settings]:
+        """The rows, their outline, what was fitted on any public ones, and the settings with the task."""
         implied = TASKS.get(settings.loss or "")
         if implied and settings.task not in (None, implied):
             raise InputError(f"The loss {settings.loss} is for {implied}, and task is {settings.task}.")
@@ -112,6 +113,10 @@ class FileData:
         return records, outline, public, settings.changed(task=records.targets.task)
 
     def _source(self, setting: str, value: str) -> Any:
+        if value == AT_SITES:
+            raise InputError(
+                "This run's data are at its sites. To resume or extend it, run its Flower app again."
+            )
         if value != FROM_PYTHON:
             path = Path(value)
             if setting == "data" and not path.exists() and path.name == value and not path.suffix:

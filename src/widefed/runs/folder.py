@@ -30,6 +30,8 @@ PREPROCESSING = "preprocessing.json"
 PARTITION = "partition.csv"
 LOCK = ".lock"
 PARTIAL = ".partial"
+# The executor of a run on real sites.
+DEPLOYED = "flower"
 
 
 def personal_file(client: int) -> str:

@@ -43,6 +43,11 @@ def _file_of_algorithm(spelling: str) -> Path | None:
     return file_of(own[1]) if own else None
 
 
+def code_file(key: str, value: object) -> Path | None:
+    """The file that a model, a loss or an algorithm is in."""
+    return (_file_of_algorithm if key == "algorithm" else file_of)(str(value))
+
+
 def _absolute(path: Path, home: Path | None) -> str:
     """A path that does not exist stays as it was written, for the message about it."""
     places = [folder / os.path.expanduser(path) for folder in (home, Path.cwd()) if folder]  # noqa: PTH111
@@ -53,7 +58,7 @@ def _absolute(path: Path, home: Path | None) -> str:
 def require_code_outside(folder: Path, settings: Mapping[str, Any]) -> None:
     """A run starts in an empty folder, so code that lies in one did not come from widefed."""
     for key in ("model", "loss", "algorithm"):
-        file = (_file_of_algorithm if key == "algorithm" else file_of)(str(settings.get(key)))
+        file = code_file(key, settings.get(key))
         if file and (not file.is_absolute() or file.resolve().is_relative_to(folder.resolve())):
             raise InputError(
                 f"{folder} names code of its own, {file}, as its {key}. widefed does not run that."

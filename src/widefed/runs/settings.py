@@ -20,6 +20,8 @@ from widefed.parts import BelowOne, Count, NonNegative, Positive, Whole, invalid
 
 # Stands in a run's settings for an object that a file cannot hold.
 FROM_PYTHON = "<python>"
+# Stands for the data of a deployed run.
+AT_SITES = "<sites>"
 OBJECT_SETTINGS = ("model", "data", "test", "public", "loss")
 # A number for each client. Their order keys the draws, so it never changes.
 SPREAD_SETTINGS = ("speed", "bandwidth", "work_factor")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
@@ -126,6 +127,7 @@ class Training:
             self._noted.add("empty")
             absent = played.metrics["dropped"] + played.metrics["late"]
             reason = "every client dropped out or was late" if absent else "the cohort had no examples"
+            reason = "no update could be used" if played.metrics["rejected"] else reason
             observer.mishap(f"Round {self.rounds_done}: {reason}, so the model is unchanged.")
         observer.round_done(self._history[-1])
 
@@ -134,6 +136,11 @@ class Training:
         standing = self._whole(standing)
         if self._journal:
             self._journal.checkpoint(standing, self._history[:done])
+
+    def _last_words(self) -> dict[str, Any]:
+        """What the summary holds beside the scores."""
+        verdict = self._watcher and self._watcher.verdict(self.rounds_done, self.model.weights)
+        return {"theory": verdict.as_json()} if verdict else {}
 
     def finish(self) -> Result:
         experiment, engine, (done, standing) = self._experiment, self._engine, self._reached
@@ -154,14 +161,13 @@ class Training:
         # What only the last round gets stays out of the checkpoint, so an extended run equals a straight one.
         rows[-1:] = [{**row, **scores} for row in rows[-1:]]
         metrics = metrics_frame(rows, experiment.metrics_columns)
-        verdict = self._watcher and self._watcher.verdict(done, model.weights)
         summary = summarise(
             experiment,
             engine,
             metrics,
             "diverged" if self.failure else "finished",
             **scores,
-            **{"theory": verdict.as_json()} if verdict else {},
+            **self._last_words(),
             failure=self.failure,
             checkpoint_seconds=self._journal.checkpoint_seconds if self._journal else 0.0,
         )

@@ -74,19 +74,20 @@ def _fit(column: Column, rows: Indices) -> NumberColumn | CategoryColumn:
     )
 
 
+def category_key(text: str, letter_case: str | None) -> str | float:
+    """What the spellings of one category share."""
+    try:  # A code is the same in a file that writes 3 and in one that writes 3.0.
+        return float(text) if "." in text or str(int(text)) == text else text
+    except ValueError:
+        return text if letter_case == "keep" else fold(text)
+
+
 def category_places(column: Column, fitted: CategoryColumn, letter_case: str | None) -> Indices:
     """Each row's position among the fitted categories, or UNSEEN."""
-
-    def key(text: str) -> str | float:
-        try:  # A code is the same in a file that writes 3 and in one that writes 3.0.
-            return float(text) if "." in text or str(int(text)) == text else text
-        except ValueError:
-            return text if letter_case == "keep" else fold(text)
-
     assert column.levels is not None
     exact = {text: place for place, text in enumerate(fitted.categories)}
-    loose = {key(text): place for text, place in exact.items()}
-    places = [exact.get(text, loose.get(key(text), UNSEEN)) for text in column.levels]
+    loose = {category_key(text, letter_case): place for text, place in exact.items()}
+    places = [exact.get(text, loose.get(category_key(text, letter_case), UNSEEN)) for text in column.levels]
     result: Indices = np.array(places, np.int64)[column.values]
     return result
 

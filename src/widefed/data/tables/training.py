@@ -72,7 +72,8 @@ def read_tables(
         else _clients_by_file(table, [name for name, _ in sources])
     )
     reader = ColumnReader(table, reading)
-    targets = _read_targets(table, reader, target, reading)
+    # Where the classes are known from elsewhere, these rows may all be of one.
+    targets = _read_targets(table, reader, target, reading, fewest_classes=1 if known else 2)
     names = [
         name
         for name in table.columns
@@ -150,7 +151,9 @@ def _clients_by_file(table: Table, names: list[str | None]) -> tuple[list[str] |
     return clients, np.array([places.get(name, NO_CLIENT) for name in names])[table.origin_of]
 
 
-def _read_targets(table: Table, reader: ColumnReader, name: str, reading: Reading) -> Targets:
+def _read_targets(
+    table: Table, reader: ColumnReader, name: str, reading: Reading, fewest_classes: int
+) -> Targets:
     column = None if _is_categorical(table, name, reading) else reader.numeric_target(name)
     if column and np.isnan(column.values).any():
         raise InputError(f"{name!r} is no number in {table.where(int(np.isnan(column.values).argmax()))}.")
@@ -162,12 +165,12 @@ def _read_targets(table: Table, reader: ColumnReader, name: str, reading: Readin
         # 1.0 is 1, but 01 and 1, or 250.1 and 250.10, are different codes.
         texts = words.texts.to_pylist()
         if len({re.sub(r"\.0+$", "", text.replace(",", ".")) for text in texts}) == len(distinct):
-            require_classes(len(distinct), name)
+            require_classes(len(distinct), name, fewest_classes)
             labels = map(_label, (texts[code] for code in words.codes[first_rows]), distinct)
             return Targets(name, codes, list(labels))
-    require_classes(len(words.texts), name)
+    require_classes(len(words.texts), name, fewest_classes)
     classes, codes = words.levels(name, reading.letter_case, words.among([]))
-    require_classes(len(classes), name)
+    require_classes(len(classes), name, fewest_classes)
     return Targets(name, codes, classes)
 
 

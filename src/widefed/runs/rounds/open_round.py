@@ -97,7 +97,9 @@ class OpenRound:
         if errand.personal:
             self._changes.append((trained.clients, personal_rows(trained.weights, trained.buffers)))
             return
-        replies = reply(errand, trained, self._faulty)
+        self.receive(reply(errand, trained, self._faulty), self._number - errand.round_number)
+
+    def receive(self, replies: Replies, staleness: int) -> None:
         sound = self._inbox.sound(replies).cpu().numpy()
         self._rejected += replies.clients[~sound].tolist()
         if not sound.any():
@@ -109,7 +111,7 @@ class OpenRound:
         self._seen += int(experiment.examples_seen(clients).sum())
         self._changes.append((clients, replies.kept))
         if "bid" not in replies.numbers:
-            self._accept(replies, self._number - errand.round_number)
+            self._accept(replies, staleness)
             return
         # Of equal bids, the first client's wins.
         ranks = list(zip(replies.numbers["bid"].tolist(), (-clients).tolist(), strict=True))

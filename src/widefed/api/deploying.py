@@ -1,0 +1,68 @@
+"""Turning an experiment into a Flower app."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from widefed.api.arguments import PathLike, settings_file, split_objects, watching
+from widefed.data.reading import names_in
+from widefed.deployment.app_folder import write_app
+from widefed.deployment.letters import SPLITS
+from widefed.deployment.plan import make_plan, require_deployable
+from widefed.deployment.server import CPU, experiment_of
+from widefed.deployment.site_table import FEWEST_ROWS
+from widefed.errors import InputError
+from widefed.ranks import require_alone
+from widefed.runs.config import one_run_settings
+from widefed.runs.makers import Makers
+from widefed.runs.observer import Observer
+from widefed.runs.preparing import repeatable
+from widefed.runs.recipe import read_recipe
+
+USUAL_WAIT = 600.0
+
+
+def deploy(
+    config: PathLike | None = None,
+    *,
+    out: PathLike,
+    sites: str | Sequence[str] | None = None,
+    wait: float | None = None,
+    progress: bool | Observer = True,
+    **settings: Any,
+) -> list[str]:
+    """Write a Flower app that trains on real sites, and return the sites' names.
+
+    Args:
+        config: A TOML file of settings. Keywords override it.
+        out: A new folder for the app.
+        sites: Their names (default: the clients of `data`).
+        wait: The seconds that a site has for each answer (default 600).
+        progress: As for `run`.
+        **settings: As for `run`, without objects. `data` only shows the sites' columns and classes.
+
+    Raises:
+        InputError: A setting cannot be used, or does not deploy. Nothing has been written.
+    """
+    require_alone("deploy")
+    given, objects = split_objects(settings)
+    for key in objects:
+        if key != "algorithm" or objects[key]:
+            raise InputError(f"{key} cannot be deployed as a Python object. Name a file, or file.py:name.")
+    if wait is not None and not 0 < wait < np.inf:
+        raise InputError(f"wait should be a number of seconds above 0 (got {wait}).")
+    checked = one_run_settings(settings_file(config), given, config)
+    names = names_in(sites) if isinstance(sites, str | None) else [str(each) for each in sites]
+    with watching(progress) as observer, repeatable(CPU):
+        recipe = read_recipe(checked, Makers({}))
+        require_deployable(checked, recipe)
+        # An algorithm that was given as a table is spelled out, so that its file can be found in it.
+        plan = make_plan(
+            checked.changed(algorithm=recipe.algorithm_spelling), names, wait or USUAL_WAIT, observer
+        )
+        # Whatever the server would refuse is refused here.
+        experiment_of(plan, plan.form, np.full((len(plan.sites), len(SPLITS)), FEWEST_ROWS))
+    write_app(plan, Path(out).expanduser())
+    return plan.sites

@@ -1,0 +1,134 @@
+"""What a Flower app holds of an experiment: its settings and the form of its table, without any rows."""
+
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from widefed.algorithms.participation import FedBuff
+from widefed.data.layout import format_of
+from widefed.data.preprocessing import CategoryColumn, Preprocessing, TableInputs, Target
+from widefed.data.records import natural_order
+from widefed.errors import InputError, one_line
+from widefed.parts import Positive
+from widefed.runs.config import as_table
+from widefed.runs.dealing import DEFAULT_TEST_SHARE
+from widefed.runs.file_data import FileData, from_files
+from widefed.runs.locations import anchored
+from widefed.runs.observer import Observer
+from widefed.runs.recipe import Recipe
+from widefed.runs.settings import AT_SITES, Settings, read_settings
+from widefed.version import __version__
+
+PLAN = "plan.json"
+CODE_SETTINGS = ("model", "loss", "algorithm")
+
+_SIMULATED = "real sites have their own speeds and failures. To bound a round's time, set wait"
+_PERSONAL = "personal models would have to be saved and scored at the sites"
+REFUSED = {
+    **dict.fromkeys(
+        ("faults", "client_dropout", "speed", "bandwidth", "work_factor", "deadline", "stragglers"),
+        _SIMULATED,
+    ),
+    **dict.fromkeys(("partition", "partition_seed"), "each site has its own rows already"),
+    "test": "the server holds no rows. Each site holds test_share of its own out",
+    "finetune": _PERSONAL,
+    "watch": "it needs every client's weights at every step",
+    "compress": "updates travel whole, so it would cost accuracy and save nothing",
+    "privacy": "its ε rests on nobody seeing who takes part in a round, and a network shows that",
+}
+
+
+class Plan(BaseModel):
+    version: str
+    key: str  # Tells this app's state at a site from any other's.
+    settings: dict[str, Any]
+    sites: list[str]
+    wait: Positive
+    form: Preprocessing
+    is_fitted: bool  # On public rows. Otherwise `form` names the columns and classes, and has no statistics.
+
+    @classmethod
+    def read(cls, app: Path) -> Self:
+        try:
+            plan = cls.model_validate_json((app / PLAN).read_bytes())
+        except (OSError, ValidationError) as error:
+            raise InputError(f"{app / PLAN} is damaged or unreadable ({one_line(error)}).") from None
+        if plan.version != __version__:
+            raise InputError(f"The app was made by widefed {plan.version}, and this is {__version__}.")
+        return plan.model_copy(update={"settings": plan.settings | anchored(plan.code, app)})
+
+    @property
+    def code(self) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if key in CODE_SETTINGS}
+
+    @property
+    def table(self) -> TableInputs:
+        assert isinstance(self.form.inputs, TableInputs)
+        return self.form.inputs
+
+    def settings_with(self, changes: Mapping[str, Any]) -> Settings:
+        return read_settings({**self.settings, **changes})
+
+
+def require_deployable(settings: Settings, recipe: Recipe) -> None:
+    for refusal in _refusals(settings, recipe):
+        raise InputError(refusal)
+
+
+def _refusals(settings: Settings, recipe: Recipe) -> Iterator[str]:
+    for name, reason in REFUSED.items():
+        if getattr(settings, name) != Settings.model_fields[name].default:
+            yield f"{name} does not deploy: {reason}."
+    reasons = {
+        _PERSONAL: recipe.clients_keep_models,
+        "a Flower round waits for its sites, and this does not": isinstance(recipe.algorithm, FedBuff),
+        "asking the best bidder for its model would take a second exchange": recipe.algorithm.has_own("bid"),
+    }
+    for reason in filter(reasons.get, reasons):
+        yield f"{recipe.algorithm_name} does not deploy: {reason}."
+    if not from_files(settings, {}) or format_of(Path(settings.data)) != "table":
+        yield (
+            "Only tables deploy. Set data to one with the sites' columns and every class. Its rows may be "
+            "made up."
+        )
+
+
+def make_plan(settings: Settings, sites: Sequence[str], wait: float, observer: Observer) -> Plan:
+    """`data` is read for its columns and classes, and for the sites' names unless those are given."""
+    records, outline, public, settings = FileData({}, observer).read(settings)
+    if len(set(sites)) < len(sites):
+        raise InputError("sites names a site twice.")
+    names = natural_order(sites or outline.names or ())
+    if not names:
+        raise InputError("Name the sites, as in --sites north,south, or give data with a client_column.")
+    if settings.clients not in (None, len(names)):
+        raise InputError(f"clients is {settings.clients:,}, and there are {len(names):,} sites.")
+    inputs = records.features.fit(np.flatnonzero(~records.tested), settings.scale != "none")
+    assert isinstance(inputs, TableInputs)
+    share = DEFAULT_TEST_SHARE if settings.test_share is None else settings.test_share
+    settings = settings.changed(
+        data=AT_SITES, public=None, clients=len(names), test_share=share, executor="reference"
+    )
+    return Plan(
+        version=__version__,
+        key=secrets.token_hex(8),
+        settings=as_table(settings),
+        sites=names,
+        wait=wait,
+        form=public or _bare(inputs, records.targets.fit(outline.train.rows, False)),
+        is_fitted=public is not None,
+    )
+
+
+def _bare(inputs: TableInputs, target: Target) -> Preprocessing:
+    columns = tuple(
+        CategoryColumn(name=each.name, categories=("",), shares=(1.0,))
+        if isinstance(each, CategoryColumn)
+        else each.model_copy(update={"mean": 0.0, "deviation": 1.0, "missing_share": 0.0})
+        for each in inputs.columns
+    )
+    return Preprocessing(inputs=inputs.model_copy(update={"columns": columns}), target=target)

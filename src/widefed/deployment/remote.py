@@ -1,0 +1,150 @@
+"""The ordinary round and its scoring, with the clients' part done at the sites."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from widefed.data.federation import Examples
+from widefed.deployment.letters import SPLITS, Letter, Link, grouped
+from widefed.engine.evaluation import Evaluator, Scores
+from widefed.engine.learner import ModelState
+from widefed.runs.experiment import Experiment
+from widefed.runs.observer import Observer
+from widefed.runs.rounds.errands import Errand
+from widefed.runs.rounds.open_round import OpenRound, Round
+from widefed.runs.rounds.standing import Standing
+from widefed.runs.rounds.uplink import Replies
+
+# The table of the last round in which each site's update was accepted.
+ACCEPTED = "accepted"
+
+
+@dataclass(frozen=True)
+class Sites:
+    """By their position among the run's clients."""
+
+    link: Link
+    nodes: list[int]
+    wait: float
+    common: Mapping[str, Any]  # The fields of every letter.
+    observer: Observer
+
+    def ask(
+        self, fields: Mapping[int, Mapping[str, Any]], model: ModelState, **more: Mapping[str, Tensor]
+    ) -> dict[int, Letter | None]:
+        """As `Link.ask`. A site that is known to be offline fails at once."""
+        online, tensors = (
+            self.link.nodes(),
+            {"weights": model.weights, **grouped(buffers=model.buffers, **more)},
+        )
+        letters = {
+            self.nodes[site]: Letter({**self.common, **own}, tensors)
+            for site, own in fields.items()
+            if self.nodes[site] in online
+        }
+        answers = dict.fromkeys(set(self.nodes) - online) | self.link.ask(letters, self.wait)
+        return {site: answers[self.nodes[site]] for site in fields if self.nodes[site] in answers}
+
+
+def _has_form(letter: Letter, expected: Mapping[str, tuple[tuple[int, ...], torch.dtype]]) -> bool:
+    return {name: (tuple(each.shape), each.dtype) for name, each in letter.tensors.items()} == expected
+
+
+class RemoteRound(OpenRound):
+    def __init__(self, experiment: Experiment, standing: Standing, round_number: int, sites: Sites) -> None:
+        super().__init__(experiment, standing, round_number)
+        self._sites = sites
+        self._misshapen: list[int] = []
+
+    def errands(self, evaluator: Evaluator) -> list[Errand]:
+        """The sites train meanwhile, which leaves none for the executor."""
+        asked, (model, broadcast) = self._roster.members, self._dispatches[self._number]
+        accepted = self._standing.clients.read(ACCEPTED, asked, torch.zeros(1, dtype=torch.int64)).tolist()
+        fields = {
+            site: {"task": "train", "round": self._number, "accepted": last}
+            for site, last in zip(asked.tolist(), accepted, strict=True)
+        }
+        answers = self._sites.ask(fields, model, broadcast=broadcast)
+        for site in fields:
+            if problem := self._take(site, answers):
+                name = self._experiment.federation.names[site]
+                self._sites.observer.inform(f"Round {self._number}: the site {name!r} {problem}.")
+        replied = np.array([site for site, answer in answers.items() if answer], np.int64)
+        self._roster = replace(
+            self._roster, members=replied, dropped=len(answers) - len(replied), late=len(asked) - len(answers)
+        )
+        return []
+
+    def _take(self, site: int, answers: Mapping[int, Letter | None]) -> str | None:
+        if site not in answers:
+            return f"did not answer within {self._sites.wait:g} s"
+        if (answer := answers[site]) is None:
+            return "is offline, or failed for a reason that is in its own log"
+        if not _has_form(answer, self._expected()):
+            self._misshapen.append(site)
+            return "sent an update of the wrong shape, which was rejected"
+        remembered, numbers = (
+            {ACCEPTED: torch.tensor([self._number])},
+            {"loss_sums": answer.tensors["loss_sum"]},
+        )
+        replies = Replies(
+            np.array([site]), answer.under("message"), answer.under("buffers"), remembered, {}, numbers
+        )
+        self.receive(replies, staleness=0)
+        return None
+
+    def _expected(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        experiment, model = self._experiment, self._standing.model
+        buffers = {name: model.buffers[name] for name in experiment.merged_buffers}
+        return {
+            **{
+                f"message/{key}": ((1, *shape), model.weights.dtype)
+                for key, shape in experiment.messages.shapes_sent.items()
+            },
+            **{f"buffers/{name}": ((1, *each.shape), each.dtype) for name, each in buffers.items()},
+            "loss_sum": ((1,), torch.float64),
+        }
+
+    def close(self) -> Round:
+        played = super().close()
+        return replace(
+            played, metrics=played.metrics | {"rejected": len(self._rejected) + len(self._misshapen)}
+        )
+
+
+class RemoteEvaluator(Evaluator):
+    """The server's sets have no rows. All of a set's row numbers are its position in SPLITS."""
+
+    def __init__(self, sites: Sites, sizes: np.ndarray) -> None:
+        self._sites, self._sizes = sites, sizes
+        self._scored: ModelState | None = None
+        self._sums: dict[int, np.ndarray] = {}
+
+    @property
+    def unheard(self) -> list[int]:
+        """The sites that are missing from the latest scores."""
+        return [site for site in range(len(self._sizes)) if site not in self._sums]
+
+    def ask_about(self, model: ModelState) -> None:
+        if model is not self._scored:
+            answers = self._sites.ask({site: {"task": "score"} for site in range(len(self._sizes))}, model)
+            expected = {"scores": ((len(SPLITS), 3), torch.float64)}
+            self._scored, self._sums = (
+                model,
+                {
+                    site: answer.tensors["scores"].numpy()
+                    for site, answer in answers.items()
+                    if answer and _has_form(answer, expected)
+                },
+            )
+
+    def score(self, model: ModelState, data: Examples, units: tuple[float, ...] = (1.0,)) -> Scores:
+        self.ask_about(model)
+        split, table = int(data.rows[0]), np.zeros((4, len(self._sizes)))
+        for site, sums in self._sums.items():
+            table[:, site] = self._sizes[site, split], *sums[split]
+        return Scores(*(table if len(data.sizes) == len(self._sizes) else table.sum(1, keepdims=True)))

@@ -1,0 +1,173 @@
+"""The server of a deployed run. It has the sites' counts and no rows, and writes an ordinary run folder."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+
+from widefed.data.federation import Examples, Federation, Indices, Source, offsets_of
+from widefed.data.preprocessing import Preprocessing, TableInputs
+from widefed.data.records import listed, quoted
+from widefed.deployment.letters import SPLITS, Letter, Link
+from widefed.deployment.plan import CODE_SETTINGS, Plan
+from widefed.deployment.remote import RemoteEvaluator, RemoteRound, Sites
+from widefed.deployment.survey import Survey, fitted, is_whole
+from widefed.engine.choice import Engine
+from widefed.engine.reference import ReferenceExecutor
+from widefed.errors import Diverged, InputError, RunError
+from widefed.runs import folder as files
+from widefed.runs.checkpoint import Checkpoint, read_checkpoint
+from widefed.runs.config import as_table
+from widefed.runs.experiment import Experiment
+from widefed.runs.loop import train_together
+from widefed.runs.observer import Observer
+from widefed.runs.preparing import prepare, repeatable
+from widefed.runs.result import Result
+from widefed.runs.rounds.open_round import OpenRound
+from widefed.runs.settings import Settings
+from widefed.runs.sources import Sources
+from widefed.runs.training import Training
+
+CPU = torch.device("cpu")
+SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class _Counts(Sources):
+    """Sets of the sites' sizes, over a few rows of zeros on which the model can be tried."""
+
+    def __init__(self, plan: Plan, preprocessing: Preprocessing, sizes: Indices) -> None:
+        super().__init__({}, Observer())
+        self._plan, self._fitted, self._sizes = plan, preprocessing, sizes
+
+    def federate(
+        self, settings: Settings, device: torch.device, dtype: torch.dtype, personalises: bool = False
+    ) -> tuple[Federation, Settings]:
+        table, target, sites = self._fitted.inputs, self._fitted.target, self._plan.sites
+        assert isinstance(table, TableInputs)
+        inputs = torch.zeros((len(SPLITS), sum(each.width for each in table.columns)), dtype=dtype)
+        targets = torch.zeros(len(SPLITS), dtype=torch.int64 if target.labels else dtype)
+
+        def holding(sizes: Indices, split: int) -> Examples:
+            return Examples(inputs, targets, np.full(sizes.sum(), split), offsets_of(sizes))
+
+        train, validation, own_test = (holding(sizes, split) for split, sizes in enumerate(self._sizes.T))
+        note = f"The rows stayed at {len(sites):,} sites ({listed(sites)})."
+        everything = holding(self._sizes.sum(1), 0)
+        source = Source(
+            everything, names=sites, class_names=target.classes, preprocessing=self._fitted, notes=[note]
+        )
+        return Federation(source, sites, train, validation or None, own_test or None), settings
+
+
+def experiment_of(plan: Plan, preprocessing: Preprocessing, sizes: Indices, **changes: Any) -> Experiment:
+    """`sizes` has a row for each site, and a column for each of SPLITS. Call this inside `repeatable`."""
+    return prepare(plan.settings_with({"device": "cpu", **changes}), {}, _Counts(plan, preprocessing, sizes))
+
+
+class _Deployed(Training):
+    def __init__(
+        self,
+        experiment: Experiment,
+        sites: Sites,
+        sizes: Indices,
+        folder: Path,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self._sites, self._evaluator = sites, RemoteEvaluator(sites, sizes)
+        idle = ReferenceExecutor(experiment.learner, experiment.recipe.work)
+        self.engine = Engine(idle, self._evaluator, files.DEPLOYED, "the rows stay at the sites")
+        super().__init__(experiment, self.engine, folder, checkpoint)
+        self._labels = None  # Sites do not say how many rows of each label they hold.
+
+    def open_round(self) -> OpenRound:
+        # This round tells the sites which of their old states to forget, so no resume may go back before it.
+        self.checkpoint()
+        return RemoteRound(self._experiment, self._reached[1], self.rounds_done + 1, self._sites)
+
+    def _last_words(self) -> dict[str, Any]:
+        self._evaluator.ask_about(self.model)
+        return {
+            "unscored_sites": [self._experiment.federation.names[site] for site in self._evaluator.unheard]
+        }
+
+
+def serve(plan: Plan, link: Link, folder: Path, rounds: int, wait: float, observer: Observer) -> Result:
+    """Train, or go on with the run that `folder` holds."""
+    from widefed.report.run_report import write_report  # Plotting is slow to import.
+
+    plan.settings_with({"rounds": rounds})
+    if not 0 < wait < np.inf:
+        raise InputError(f"wait should be a number of seconds above 0 (got {wait}).")
+    if not files.holds_a_run(folder):
+        files.require_unused(folder)
+    with files.sole_writer(folder), files.explaining_write_errors(folder), repeatable(CPU):
+        checkpoint = read_checkpoint(folder / files.CHECKPOINT) if files.holds_a_run(folder) else None
+        run = f"{plan.key} {folder.resolve()}"
+        surveys = _survey(plan, link, {"task": "survey", "run": run, "resumes": bool(checkpoint)}, wait)
+        preprocessing = fitted(plan, list(surveys.values()))
+        sizes = np.array([each.sizes for each in surveys.values()])
+        experiment = experiment_of(plan, preprocessing, sizes, **_going_on(checkpoint, rounds, folder))
+        # A site has its own copy of the code, and its own idea of the device.
+        settings = {
+            key: value for key, value in as_table(experiment.settings).items() if key not in CODE_SETTINGS
+        }
+        common = {"run": run, "settings": settings, "preprocessing": preprocessing.model_dump()}
+        training = _Deployed(
+            experiment, Sites(link, list(surveys), wait, common, observer), sizes, folder, checkpoint
+        )
+        observer.started(experiment.describe(training.engine), training.rounds_done, rounds)
+        (result,) = train_together([training], training.engine, observer)
+        write_report([result], folder / files.REPORT)
+    if training.failure:
+        raise Diverged(training.failure)
+    return result
+
+
+def _going_on(checkpoint: Checkpoint | None, rounds: int, folder: Path) -> dict[str, Any]:
+    if checkpoint is None:
+        return {"rounds": rounds}
+    if rounds < len(checkpoint.history):
+        raise InputError(
+            f"rounds is {rounds:,}, but the run in {folder} has already done {len(checkpoint.history):,}."
+        )
+    return {"rounds": rounds, "lr_schedule": checkpoint.settings["lr_schedule"]}
+
+
+def _survey(plan: Plan, link: Link, fields: Mapping[str, Any], wait: float) -> dict[int, Survey]:
+    """By node, in the order of the plan's sites. All are needed, since the scaling depends on all."""
+    found: dict[str, tuple[int, Survey]] = {}
+    asked: set[int] = set()
+    end = time.monotonic() + wait
+    while len(found) < len(plan.sites) and (left := end - time.monotonic()) > 0:
+        if not (fresh := link.nodes() - asked):
+            time.sleep(min(left, SECONDS_BETWEEN_LOOKS))
+            continue
+        asked |= fresh
+        for node, answer in link.ask(dict.fromkeys(fresh, Letter(fields)), wait).items():
+            if survey := _read(answer, plan):
+                if survey.site in found:
+                    raise RunError(f"Two nodes say that they are the site {quoted(survey.site)}.")
+                found[survey.site] = node, survey
+        if len(asked) >= len(plan.sites) and not link.nodes() - asked:
+            break
+    if absent := [site for site in plan.sites if site not in found]:
+        raise RunError(_absence(absent, len(asked) - len(found), fields["resumes"]))
+    return dict(found[site] for site in plan.sites)
+
+
+def _read(answer: Letter | None, plan: Plan) -> Survey | None:
+    try:
+        survey = Survey.model_validate(answer and answer.fields)
+    except ValidationError:
+        return None
+    return survey if survey.site in plan.sites and is_whole(survey, plan) else None
+
+
+def _absence(sites: Sequence[str], failures: int, resumes: bool) -> str:
+    failed = f" Nodes that failed or did not answer, whose own logs say why: {failures:,}." * bool(failures)
+    other = " The folder holds a run already. If that is another app's, set out to a new one." * resumes
+    return f"A run needs every site at its start, and these are missing: {listed(sites, 40)}.{failed}{other}"

@@ -1,0 +1,127 @@
+"""A site's answers. Flower starts a new process for each, so what a site remembers lies in files."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from widefed.data.federation import Federation
+from widefed.data.preprocessing import Preprocessing
+from widefed.data.records import Records
+from widefed.deployment.letters import SPLITS, Letter, grouped
+from widefed.deployment.plan import Plan
+from widefed.deployment.site_table import read_site
+from widefed.deployment.survey import Survey, statistics
+from widefed.engine.choice import Engine
+from widefed.engine.learner import ModelState
+from widefed.errors import InputError
+from widefed.runs import folder as files
+from widefed.runs.experiment import Experiment
+from widefed.runs.observer import Observer
+from widefed.runs.preparing import engine_for, find_device, prepare, repeatable
+from widefed.runs.rounds.client_states import ClientStates
+from widefed.runs.rounds.errands import Errand
+from widefed.runs.rounds.standing import Dispatch
+from widefed.runs.rounds.uplink import reply
+from widefed.runs.scoring import score
+from widefed.runs.settings import Settings
+from widefed.runs.sources import Sources
+
+# What a site may set for itself.
+LOCAL_SETTINGS = ("encoding", "sheet", "missing", "decimal", "dates", "device")
+DIGEST = "table.sha256"
+
+
+class _OwnRows(Sources):
+    def __init__(self, records: Records, federation: Federation, fitted: Preprocessing) -> None:
+        super().__init__({}, Observer())
+        self._records, self._federation, self._fitted = records, federation, fitted
+
+    def federate(
+        self, settings: Settings, device: torch.device, dtype: torch.dtype, personalises: bool = False
+    ) -> tuple[Federation, Settings]:
+        inputs = self._records.features.encode(self._fitted.inputs, dtype).to(device)
+        targets = self._records.targets.encode(self._fitted.target)
+        targets = targets.to(device, dtype if targets.is_floating_point() else torch.int64)
+        return self._federation.over(inputs, targets, self._fitted), settings
+
+
+@dataclass(frozen=True)
+class Site:
+    plan: Plan
+    name: str
+    path: Path
+    home: Path  # For the state of all its runs.
+    local: dict[str, Any]
+
+    def answer(self, letter: Letter) -> Letter:
+        asked = letter.fields
+        device = self.plan.settings["device"]
+        settings = self.plan.settings_with({**asked.get("settings", {}), "device": device, **self.local})
+        records, federation = read_site(self.plan, settings, self.name, self.path)
+        kept = self.home / hashlib.sha256(f"{asked['run']} {self.name}".encode()).hexdigest()[:32]
+        self._require_same_file(kept, is_first=asked["task"] == "survey" and not asked["resumes"])
+        if asked["task"] == "survey":
+            sizes = [len(getattr(federation, split) or ()) for split in SPLITS]
+            found = statistics(self.plan, records, np.sort(federation.train.rows))
+            return Letter(Survey.model_validate({"site": self.name, "sizes": sizes, **found}).model_dump())
+        with repeatable(find_device(settings)):
+            fitted = Preprocessing.model_validate(asked["preprocessing"])
+            experiment = prepare(settings, {}, _OwnRows(records, federation, fitted))
+            engine = engine_for([experiment], Observer())
+            letter = Letter(
+                asked, {name: each.to(experiment.learner.device) for name, each in letter.tensors.items()}
+            )
+            model = ModelState(letter.tensors["weights"], letter.under("buffers"))
+            if asked["task"] == "score":
+                return self._score(experiment, engine, model)
+            return self._train(experiment, engine, Dispatch(model, letter.under("broadcast")), letter, kept)
+
+    def _require_same_file(self, kept: Path, is_first: bool) -> None:
+        """The scaling, the held-out rows and the site's weight were all settled from the file as it was."""
+        with self.path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if is_first:
+            kept.mkdir(0o700, parents=True, exist_ok=True)
+            files.write_whole(kept / DIGEST, digest)
+        elif not (kept / DIGEST).is_file():
+            raise InputError(f"What this site kept of the run, in {kept}, is gone.")
+        elif (kept / DIGEST).read_text() != digest:
+            raise InputError(f"{self.path} has changed since the run began. Put it back, or start a new run.")
+
+    def _score(self, experiment: Experiment, engine: Engine, model: ModelState) -> Letter:
+        sums = torch.zeros((len(SPLITS), 3), dtype=torch.float64)
+        for row, split in zip(sums, SPLITS, strict=True):
+            if data := getattr(experiment.federation, split):
+                found = score(experiment, engine, model, data.pooled())
+                row += torch.from_numpy(np.concatenate([found.loss_sums, found.answers, found.right_answers]))
+        return Letter(tensors={"scores": sums})
+
+    def _train(
+        self, experiment: Experiment, engine: Engine, sent: Dispatch, letter: Letter, kept: Path
+    ) -> Letter:
+        """It starts from its state after the last round whose update the server accepted."""
+        number, accepted = int(letter.fields["round"]), int(letter.fields["accepted"])
+        own, states = np.array([self.plan.sites.index(self.name)]), ClientStates(len(self.plan.sites))
+        if accepted and experiment.clients_remember:
+            device = str(experiment.learner.device)
+            states.write(own, safetensors.torch.load_file(kept / f"{accepted}.safetensors", device))
+        origin = states, sent, number, experiment.settings.seed
+        errand = Errand(experiment, engine.evaluator, *origin, experiment.federation.train, own, None)
+        (replies,) = (
+            reply(errand, trained, own[:0]) for trained in engine.executor.train([errand.assignment])
+        )
+        if experiment.clients_remember:
+            state = {name: rows.cpu().contiguous() for name, rows in replies.remembered.items()}
+            files.write_whole(kept / f"{number}.safetensors", safetensors.torch.save(state))
+            for old in kept.iterdir():
+                if re.fullmatch(r"\d+\.safetensors", old.name) and int(old.stem) < accepted:
+                    old.unlink(missing_ok=True)
+        buffers = {name: replies.buffers[name] for name in experiment.merged_buffers}
+        loss_sum = replies.numbers["loss_sums"].double()
+        return Letter(tensors=grouped(message=replies.message, buffers=buffers) | {"loss_sum": loss_sum})

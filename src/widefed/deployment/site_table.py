@@ -1,0 +1,66 @@
+"""A site's own file, read as the plan's table and split as a simulation would split it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from widefed.data.federation import Federation, Source
+from widefed.data.reading import Reading, names_in
+from widefed.data.records import Records, Targets, listed, quoted
+from widefed.data.tables.encoding import category_key
+from widefed.data.tables.formats import open_table
+from widefed.data.tables.training import read_tables
+from widefed.deployment.plan import Plan
+from widefed.errors import InputError
+from widefed.runs.dealing import federate
+from widefed.runs.file_data import READING_SETTINGS
+from widefed.runs.settings import Settings
+
+# Sums and updates over fewer rows come close to being the rows.
+FEWEST_ROWS = 10
+
+
+def read_site(plan: Plan, settings: Settings, site: str, path: Path) -> tuple[Records, Federation]:
+    """The federation has every site, and rows for this one alone. It is not yet encoded."""
+    if site not in plan.sites:
+        raise InputError(f"This node is the site {quoted(site)}, and the app's are {listed(plan.sites, 40)}.")
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    reading = Reading(**{name: getattr(settings, name) for name in READING_SETTINGS})
+    column = reading.client_column
+    if column and not open_table(path, [plan.form.target.name], reading).find(column):
+        column = None
+    ignored = [*names_in(reading.drop), *plan.table.identifiers]
+    records = read_tables(
+        {site: path}, {}, replace(reading, client_column=column, drop=None), plan.table, ignored
+    )
+    if records.clients != [site]:
+        raise InputError(
+            f"{path} should hold the rows of {quoted(site)} alone, and its {column!r} names "
+            f"{listed(records.clients or ())}."
+        )
+    records = replace(records, targets=_numbered_as_planned(records.targets, plan, path))
+    own = records.outline().train
+    train = own.regroup([own.rows if name == site else own.rows[:0] for name in plan.sites])
+    if len(train) < FEWEST_ROWS:
+        raise InputError(
+            f"{path} has {len(train)} rows, and a site needs {FEWEST_ROWS} to hide them in sums."
+        )
+    source = Source(train, names=plan.sites, class_names=records.targets.classes)
+    return records, federate(source, settings, wants_test=False)[0]
+
+
+def _numbered_as_planned(targets: Targets, plan: Plan, path: Path) -> Targets:
+    planned, case = plan.form.target.classes, plan.table.letter_case
+    if planned is None or targets.classes is None:
+        return targets
+    exact = {name: place for place, name in enumerate(planned)}
+    loose = {category_key(name, case): place for name, place in exact.items()}
+    for name in targets.classes:
+        if category_key(name, case) not in loose:
+            raise InputError(
+                f"{path} has the class {quoted(name)}, and the app knows only {listed(planned)}."
+            )
+    places = np.array([exact.get(name, loose[category_key(name, case)]) for name in targets.classes])
+    return Targets(targets.name, places[targets.values], list(planned))

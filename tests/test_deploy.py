@@ -1,0 +1,256 @@
+"""The server and the sites, joined in one process, against the simulation of the same split."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import sites
+import torch
+from helpers import assert_same_model
+from test_contract import FEDSAM, assert_same_outcome
+
+import widefed
+from widefed.cli.app import execute
+from widefed.deployment.letters import Letter
+from widefed.deployment.plan import Plan
+from widefed.deployment.server import serve
+from widefed.deployment.site import Site
+from widefed.report.words import cautions
+from widefed.runs.observer import Mute
+
+pytestmark = pytest.mark.usefixtures("without_reports")
+
+NORMALISED = """
+from torch import nn
+def Net(in_features, outputs):
+    return nn.Sequential(nn.Linear(in_features, 5, bias=False), nn.BatchNorm1d(5), nn.Linear(5, outputs))
+"""
+LATE = object()
+
+
+class Network:
+    """`meddle(site, letter, answer)` gives what reaches the server in place of a site's answer."""
+
+    def __init__(self, folder, table=None, **settings):
+        self.folder, self.meddle, self.sent, self.errors = folder, lambda site, letter, answer: answer, [], []
+        common, self.files = sites.write(sites.generated() if table is None else table, folder)
+        self.settings = common | {"rounds": 3} | settings
+        widefed.deploy(**self.settings, out=folder / "app")
+        self.plan = Plan.read(folder / "app")
+        self.sites = [Site(self.plan, name, path, folder / "state", {}) for name, path in self.files.items()][
+            ::-1
+        ]
+
+    def nodes(self):
+        return set(range(len(self.sites)))
+
+    def ask(self, letters, seconds):
+        answers = {}
+        for node, letter in letters.items():
+            try:
+                answer = self.sites[node].answer(
+                    Letter(json.loads(json.dumps(letter.fields)), letter.tensors)
+                )
+                self.sent.append(answer)
+                answers[node] = self.meddle(self.sites[node].name, letter.fields, answer)
+            except widefed.InputError as error:
+                self.errors.append(str(error))
+                answers[node] = None
+        return {node: answer for node, answer in answers.items() if answer is not LATE}
+
+    def train(self, rounds=3, out="run"):
+        return serve(self.plan, self, self.folder / out, rounds, 1, Mute())
+
+    def simulate(self, **changes):
+        return widefed.run(**self.settings | {"executor": "reference"} | changes)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *(
+            {"algorithm": name}
+            for name in (
+                "fedavg",
+                "fedsgd",
+                "fedprox",
+                "scaffold",
+                "fednova",
+                "feddyn",
+                "fedavgm",
+                "fedadam",
+                "fedyogi",
+                "fedadagrad",
+                FEDSAM,
+            )
+        ),
+        *(
+            {"aggregate": name}
+            for name in ("median", "trimmed-mean:fraction=0.25", "krum", "geometric-median")
+        ),
+        {"aggregate": "barycentre", "model": "wide:width=8", "start": "independent"},
+        {"aggregate": "mixture", "model": "wide:width=8", "test_share": 0},
+        {"algorithm": "scaffold", "per_round": 2, "validation": 0.2, "eval_every": 2, "seed": 3},
+        {"target": "age", "local_epochs": 1, "lr_schedule": "cosine", "weighting": "uniform"},
+        {"drop": "age", "scale": "none", "lr": 1e-5, "optimizer": "adam"},
+    ],
+    ids=lambda each: Path(" ".join(map(str, each.values()))).name,
+)
+def test_sites_match_the_simulation(settings, tmp_path):
+    network = Network(tmp_path, **settings)
+    deployed, simulated = network.train(), network.simulate()
+    assert_same_outcome(deployed, simulated, 1e-9)
+    new_rows = (widefed.predict(each, network.files["North"]) for each in (tmp_path / "run", simulated))
+    pd.testing.assert_frame_equal(*new_rows, atol=1e-9)
+
+
+def test_a_model_of_ones_own_travels_with_its_buffers(tmp_path):
+    (tmp_path / "test_net.py").write_text(NORMALISED)
+    network = Network(tmp_path, model=f"{tmp_path}/test_net.py:Net")
+    simulated = network.simulate()
+    (tmp_path / "test_net.py").unlink()
+    assert_same_outcome(network.train(), simulated, 1e-9)
+
+
+def test_neither_the_app_nor_any_answer_holds_a_row(tmp_path):
+    table = sites.generated()
+    table.loc[0, "age"] = 61.234567
+    network = Network(tmp_path, table)
+    network.train(1)
+    app = "".join(path.read_text() for path in (tmp_path / "app").glob("*.*"))
+    assert all(text not in app for text in ("61.2345", "sharp", str(tmp_path)))
+    assert all(each.mean == 0 for each in network.plan.table.columns if each.kind == "number")
+    surveys = [each.fields for each in network.sent if each.fields]
+    assert "61.2345" not in json.dumps(surveys)
+    assert {key for each in surveys for key in each} == {"site", "sizes", "numbers", "categories", "target"}
+    assert {key for each in network.sent for key in each.tensors} == {"message/update", "loss_sum", "scores"}
+
+
+def test_with_public_rows_sites_send_no_statistics(tmp_path):
+    sites.generated().assign(age=lambda table: table["age"] + 1).to_csv(tmp_path / "public.csv", index=False)
+    network = Network(tmp_path, public=tmp_path / "public.csv")
+    assert_same_outcome(network.train(), network.simulate(), 1e-9)
+    assert not any(each.fields.get("numbers") or each.fields.get("categories") for each in network.sent)
+
+
+def spoiled(change):
+    return lambda answer: Letter(
+        tensors={**answer.tensors, "message/update": change(answer.tensors["message/update"])}
+    )
+
+
+@pytest.mark.parametrize(
+    ("mishap", "column"),
+    [
+        (lambda answer: LATE, "late"),
+        (lambda answer: None, "dropped"),
+        (spoiled(lambda update: update[:, 1:]), "rejected"),
+        (spoiled(lambda update: update.float()), "rejected"),
+        (spoiled(lambda update: update * torch.inf), "rejected"),
+        (lambda answer: Letter(), "rejected"),
+    ],
+)
+def test_a_site_that_fails_is_counted_and_its_state_does_not_advance(mishap, column, tmp_path):
+    network = Network(tmp_path, algorithm="scaffold")
+    network.meddle = lambda site, asked, answer: (
+        mishap(answer) if (site, asked.get("round")) == ("North", 2) else answer
+    )
+    result = network.train()
+    assert result.metrics[column].tolist() == [0, 1, 0]
+    assert result.metrics["accepted"].tolist() == [4, 3, 4]
+
+    # The same as if the site had never been asked in that round.
+    network.meddle, ask = lambda site, asked, answer: answer, network.ask
+    north = [each.name for each in network.sites].index("North")
+    network.ask = lambda letters, seconds: ask(
+        {node: each for node, each in letters.items() if (node, each.fields.get("round")) != (north, 2)},
+        seconds,
+    )
+    assert_same_model(result.model, network.train(out="unasked").model)
+
+
+def test_the_scores_say_whom_they_leave_out(tmp_path):
+    network = Network(tmp_path)
+    network.meddle = lambda site, asked, answer: (
+        None if (site, asked["task"]) == ("West", "score") else answer
+    )
+    result, heard = network.train(), network.simulate().clients.iloc[:3]
+    expected = (heard["test_accuracy"] * heard["test_examples"]).sum() / heard["test_examples"].sum()
+    assert result.summary["test_accuracy"] == pytest.approx(expected)
+    assert "'West'" in cautions(widefed.load(tmp_path / "run"))[0]
+
+
+def test_running_the_app_again_goes_on_after_a_crash(tmp_path):
+    def crash(site, asked, answer):
+        if (site, asked.get("round")) == ("East", 3):
+            raise KeyboardInterrupt
+        return answer
+
+    network = Network(tmp_path, algorithm="scaffold")
+    usual, network.meddle = network.meddle, crash
+    with pytest.raises(KeyboardInterrupt):
+        network.train()
+    network.meddle = usual
+    assert_same_outcome(network.train(5), network.simulate(rounds=5), 1e-9)
+    assert len(list((tmp_path / "state").glob("*/*.safetensors"))) == 2 * 4
+    with pytest.raises(widefed.InputError, match="run its Flower app again"):
+        widefed.resume(tmp_path / "run")
+
+    network.files["East"].write_text(network.files["East"].read_text().replace("yes", "no", 1))
+    with pytest.raises(widefed.RunError, match="missing: 'East'"):
+        network.train(6)
+    assert "has changed since the run began" in network.errors[0]
+
+
+def test_another_apps_folder_is_left_alone(tmp_path):
+    (tmp_path / "other").mkdir()
+    first, second = Network(tmp_path), Network(tmp_path / "other", lr=0.5)
+    first.train()
+    before = (tmp_path / "run/checkpoint.safetensors").read_bytes()
+    with pytest.raises(widefed.RunError, match="another app's"):
+        second.train(4, out=tmp_path / "run")
+    assert (tmp_path / "run/checkpoint.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda own, whole: whole, "alone"),
+        (lambda own, whole: own.iloc[:9], "needs 10"),
+        (lambda own, whole: own.drop(columns="age"), "lacks columns"),
+        (lambda own, whole: own.replace("yes", "perhaps"), "has the class 'perhaps'"),
+    ],
+)
+def test_a_wrong_file_is_named_at_its_site_and_the_run_does_not_start(change, message, tmp_path):
+    network = Network(tmp_path)
+    change(pd.read_csv(network.files["North"]), sites.generated()).to_csv(network.files["North"], index=False)
+    with pytest.raises(widefed.RunError, match="missing: 'North'"):
+        network.train()
+    assert message in network.errors[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        *(
+            (f"--algorithm {name}", f"{name} does not deploy")
+            for name in ("fedper", "fedbn", "ditto", "fedbuff", "best-client")
+        ),
+        ("--privacy gaussian:noise=1,clip=1", "privacy does not deploy"),
+        ("--compress topk", "compress does not deploy"),
+        ("--speed 10", "speed does not deploy"),
+        ("--sites a,a", "twice"),
+        ("--per-round 9", "only 4 clients"),
+        ("--wait 0", "wait should be"),
+    ],
+)
+def test_what_does_not_deploy_is_refused(flags, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    sites.write(sites.generated(), tmp_path)
+    assert (
+        execute(f"deploy --data all.csv --target disease --client-column hospital --out app {flags}".split())
+        == 2
+    )
+    assert message in capsys.readouterr().err
+    assert not Path("app").exists()
