@@ -27,7 +27,7 @@ from widefed.runs.rounds.messages import Messages
 from widefed.runs.rounds.shares import balanced
 from widefed.runs.rounds.sharing import Sharing
 from widefed.runs.rounds.standing import Standing
-from widefed.runs.settings import AT_SITES, FROM_PYTHON, Settings, short_name
+from widefed.runs.settings import FROM_PYTHON, Settings, short_name
 from widefed.runs.tables import METRICS_COLUMNS, WATCHED
 
 
@@ -194,7 +194,6 @@ class Experiment:
             else short_name(settings.model)
         )
         data = "your data" if settings.data == FROM_PYTHON else short_name(settings.data)
-        data = "the sites' tables" if settings.data == AT_SITES else data
         data = "a generated problem" if names_a_problem(settings.data) else data
         executor = f"{engine.name} executor " if engine else ""
         return (

@@ -92,6 +92,8 @@ Names = Annotated[str, PlainValidator(_names)]
 
 def short_name(setting: str) -> str:
     """A path without its folders, or the class of an object."""
+    if setting == AT_SITES:
+        return "the sites' tables"
     return PurePath(setting.removeprefix(FROM_PYTHON) or setting).name
 
 
