@@ -75,6 +75,7 @@ class Network:
             f"--port={self.port}",
             *tls,
             "--enable-supernode-auth",
+            "--database=link.db",
         )
         self.wait_for(self._listens)
 

@@ -1,6 +1,7 @@
 """The server and the sites, joined in one process, against the simulation of the same split."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -12,7 +13,7 @@ from test_contract import FEDSAM, assert_same_outcome
 
 import widefed
 from widefed.cli.app import execute
-from widefed.deployment.letters import Letter
+from widefed.deployment.letters import STRANGER, Letter
 from widefed.deployment.plan import Plan
 from widefed.deployment.server import serve
 from widefed.deployment.site import Site
@@ -208,7 +209,7 @@ def test_another_apps_folder_is_left_alone(tmp_path):
     first, second = Network(tmp_path), Network(tmp_path / "other", lr=0.5)
     first.train()
     before = (tmp_path / "run/checkpoint.safetensors").read_bytes()
-    with pytest.raises(widefed.RunError, match="another app's"):
+    with pytest.raises(widefed.RunError, match="the same app"):
         second.train(4, out=tmp_path / "run")
     assert (tmp_path / "run/checkpoint.safetensors").read_bytes() == before
 
@@ -217,7 +218,8 @@ def test_another_apps_folder_is_left_alone(tmp_path):
     ("change", "message"),
     [
         (lambda own, whole: whole, "alone"),
-        (lambda own, whole: own.iloc[:9], "needs 10"),
+        (lambda own, whole: own.iloc[:11], "needs 10"),
+        (lambda own, whole: own.assign(pain=own.index.map("note {}".format)), "would give rows away"),
         (lambda own, whole: own.drop(columns="age"), "lacks columns"),
         (lambda own, whole: own.replace("yes", "perhaps"), "has the class 'perhaps'"),
     ],
@@ -254,3 +256,66 @@ def test_what_does_not_deploy_is_refused(flags, message, tmp_path, monkeypatch, 
     )
     assert message in capsys.readouterr().err
     assert not Path("app").exists()
+
+
+def test_codes_that_only_look_alike_stay_apart_and_one_code_stays_one(tmp_path):
+    table = sites.generated()
+    table["code"] = (["250.1", "250.10", "7", "V45"] * 60)[: len(table)]
+    network = Network(tmp_path, table, categorical="code")
+    network.files["East"].write_text(network.files["East"].read_text().replace(",7\n", ",7.0\n"))
+    assert_same_outcome(network.train(), network.simulate(), 1e-9)
+
+
+def test_a_sites_own_word_for_no_value_adds_to_the_experiments(tmp_path):
+    table = sites.generated()
+    table.loc[::7, "age"] = -999
+    network = Network(tmp_path, table, missing="-999")
+    network.files["East"].write_text(network.files["East"].read_text().replace("-999.0", "n.d.", 3))
+    network.sites = [replace(site, local={"missing": "n.d."}) for site in network.sites]
+    assert_same_outcome(network.train(), network.simulate(), 1e-9)
+
+
+def test_a_site_may_be_too_small_to_hold_rows_out(tmp_path):
+    network = Network(tmp_path, validation=0.01)
+    assert_same_outcome(network.train(), network.simulate(), 1e-9)
+
+
+def test_one_bad_update_alone_in_its_round_is_no_divergence_but_all_sites_failing_stops_the_run(tmp_path):
+    network, broken = Network(tmp_path, per_round=1), spoiled(lambda update: update * torch.nan)
+    network.meddle = lambda site, asked, answer: broken(answer) if asked.get("round") == 2 else answer
+    assert network.train().metrics["rejected"].tolist() == [0, 1, 0]
+    network.meddle = lambda site, asked, answer: None if asked["task"] == "train" else answer
+    with pytest.raises(widefed.RunError, match="every site has failed"):
+        network.train(50)
+    assert widefed.load(tmp_path / "run").summary["status"] == "unfinished"
+
+
+def test_scores_that_left_a_site_out_are_made_whole_by_running_again(tmp_path):
+    network = Network(tmp_path)
+    usual, network.meddle = (
+        network.meddle,
+        lambda site, asked, answer: None if (site, asked["task"]) == ("East", "score") else answer,
+    )
+    network.train()
+    network.meddle = usual
+    summary = network.train().summary
+    assert summary["unscored_sites"] == []
+    assert summary["test_loss"] == pytest.approx(network.simulate().summary["test_loss"], abs=1e-9)
+
+
+def test_an_edited_app_does_not_resume(tmp_path):
+    network = Network(tmp_path)
+    network.train(1)
+    network.plan = network.plan.model_copy(update={"settings": network.plan.settings | {"lr": 0.5}})
+    with pytest.raises(widefed.RunError, match="the same app"):
+        network.train()
+
+
+def test_the_start_waits_for_a_site_although_another_node_is_there(tmp_path):
+    network = Network(tmp_path)
+    ask, looks = network.ask, iter([{0, 1, 2, 9}] * 2)
+    network.nodes = lambda: next(looks, {0, 1, 2, 3, 9})
+    network.ask = lambda letters, seconds: (
+        ask({k: v for k, v in letters.items() if k != 9}, seconds) | {9: STRANGER}
+    )
+    assert serve(network.plan, network, tmp_path / "run", 1, 600, Mute()).metrics["accepted"].tolist() == [4]

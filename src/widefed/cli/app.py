@@ -229,7 +229,8 @@ def deploy(
 ) -> int:
     """Write a Flower app that trains on real sites, each with its own table.
 
-    data only shows the columns and classes. None of its rows go into the app.
+    data only shows the columns and classes. None of its rows go into the app. Settings for personal models,
+    privacy, compression, unreliable clients, partitions and test files do not deploy.
 
     Args:
         file: A TOML file of settings. Flags override it.

@@ -12,10 +12,11 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, 
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from widefed.deployment.letters import Letter
+from widefed.deployment.letters import STRANGER, Letter
 from widefed.deployment.plan import Plan
 from widefed.deployment.server import serve
 from widefed.deployment.site import LOCAL_SETTINGS, Site
+from widefed.deployment.site_table import NotASite
 from widefed.errors import InputError, unknown
 from widefed.progress import ProgressDisplay
 from widefed.runs import folder as files
@@ -73,10 +74,10 @@ def _readable(content: RecordDict) -> Letter:
 
 def _site(app: Path, context: Context) -> Site:
     config = dict(context.node_config)
+    if not config.keys() >= {"site", "data"}:
+        raise NotASite("""Start the SuperNode with --node-config 'site="NAME" data="FILE"'.""")
     for key in config.keys() - {"site", "data", *LOCAL_SETTINGS}:
         raise unknown("key of --node-config", key, ("site", "data", *LOCAL_SETTINGS))
-    if not config.keys() >= {"site", "data"}:
-        raise InputError("""Start the SuperNode with --node-config 'site="NAME" data="FILE"'.""")
     home = Path(os.environ.get("FLWR_HOME") or Path.home() / ".flwr") / "widefed"
     return Site(
         Plan.read(app), str(config.pop("site")), Path(str(config.pop("data"))).expanduser(), home, config
@@ -112,6 +113,9 @@ def client_app(app: Path) -> ClientApp:
     def answer(message: Message, context: Context) -> Message:
         try:
             return Message(_content(_site(app, context).answer(_letter(message.content))), reply_to=message)
+        except NotASite as error:
+            _log.warning("widefed: %s", error)
+            return Message(_content(STRANGER), reply_to=message)
         except Exception as error:
             # Flower would send the server the error's text, which can quote a cell of the table.
             _log.error("widefed: %s", error, exc_info=not isinstance(error, InputError))

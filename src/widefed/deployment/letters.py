@@ -23,6 +23,10 @@ class Letter:
         }
 
 
+# A node's answer to an app that is not for it.
+STRANGER = Letter({"stranger": True})
+
+
 def grouped(**groups: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"{group}/{name}": each for group, tensors in groups.items() for name, each in tensors.items()}
 

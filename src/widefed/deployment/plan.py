@@ -1,5 +1,6 @@
 """What a Flower app holds of an experiment: its settings and the form of its table, without any rows."""
 
+import hashlib
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ from widefed.runs.file_data import FileData, from_files
 from widefed.runs.locations import anchored
 from widefed.runs.observer import Observer
 from widefed.runs.recipe import Recipe
-from widefed.runs.settings import AT_SITES, Settings, read_settings
+from widefed.runs.settings import AT_SITES, Settings, read_settings, short_name
 from widefed.version import __version__
 
 PLAN = "plan.json"
@@ -64,6 +65,14 @@ class Plan(BaseModel):
     @property
     def code(self) -> dict[str, Any]:
         return {key: value for key, value in self.settings.items() if key in CODE_SETTINGS}
+
+    @property
+    def identity(self) -> str:
+        """It changes with any edit of the plan, but not with where Flower unpacks it."""
+        settings = self.settings | {key: short_name(value) for key, value in self.code.items()}
+        return hashlib.sha256(
+            self.model_copy(update={"settings": settings}).model_dump_json().encode()
+        ).hexdigest()
 
     @property
     def table(self) -> TableInputs:

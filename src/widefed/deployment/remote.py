@@ -1,7 +1,7 @@
 """The ordinary round and its scoring, with the clients' part done at the sites."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from widefed.data.federation import Examples
 from widefed.deployment.letters import SPLITS, Letter, Link, grouped
 from widefed.engine.evaluation import Evaluator, Scores
 from widefed.engine.learner import ModelState
+from widefed.errors import RunError
 from widefed.runs.experiment import Experiment
 from widefed.runs.observer import Observer
 from widefed.runs.rounds.errands import Errand
@@ -32,6 +33,7 @@ class Sites:
     wait: float
     common: Mapping[str, Any]  # The fields of every letter.
     observer: Observer
+    failing: set[int] = field(default_factory=set)  # Those whose latest update could not be used.
 
     def ask(
         self, fields: Mapping[int, Mapping[str, Any]], model: ModelState, **more: Mapping[str, Tensor]
@@ -70,7 +72,9 @@ class RemoteRound(OpenRound):
         }
         answers = self._sites.ask(fields, model, broadcast=broadcast)
         for site in fields:
+            self._sites.failing.discard(site)
             if problem := self._take(site, answers):
+                self._sites.failing.add(site)
                 name = self._experiment.federation.names[site]
                 self._sites.observer.inform(f"Round {self._number}: the site {name!r} {problem}.")
         replied = np.array([site for site, answer in answers.items() if answer], np.int64)
@@ -95,7 +99,7 @@ class RemoteRound(OpenRound):
             np.array([site]), answer.under("message"), answer.under("buffers"), remembered, {}, numbers
         )
         self.receive(replies, staleness=0)
-        return None
+        return "sent an update that was not finite, which was rejected" if site in self._rejected else None
 
     def _expected(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         experiment, model = self._experiment, self._standing.model
@@ -110,10 +114,17 @@ class RemoteRound(OpenRound):
         }
 
     def close(self) -> Round:
+        """Updates that are not finite show that the run has diverged only if they are every site's."""
+        everyone, rejected = len(self._sites.nodes), len(self._rejected) + len(self._misshapen)
+        if len(self._rejected) < everyone:
+            self._rejected = []
+            if len(self._sites.failing) == everyone:
+                raise RunError(
+                    f"By round {self._number}, every site has failed. Once they are back, run the app again "
+                    "to go on."
+                )
         played = super().close()
-        return replace(
-            played, metrics=played.metrics | {"rejected": len(self._rejected) + len(self._misshapen)}
-        )
+        return replace(played, metrics=played.metrics | {"rejected": rejected})
 
 
 class RemoteEvaluator(Evaluator):
@@ -138,7 +149,7 @@ class RemoteEvaluator(Evaluator):
                 {
                     site: answer.tensors["scores"].numpy()
                     for site, answer in answers.items()
-                    if answer and _has_form(answer, expected)
+                    if answer and _has_form(answer, expected) and answer.tensors["scores"].isfinite().all()
                 },
             )
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from widefed.data.federation import Examples, Federation, Indices, Source, offsets_of
 from widefed.data.preprocessing import Preprocessing, TableInputs
 from widefed.data.records import listed, quoted
-from widefed.deployment.letters import SPLITS, Letter, Link
+from widefed.deployment.letters import SPLITS, STRANGER, Letter, Link
 from widefed.deployment.plan import CODE_SETTINGS, Plan
 from widefed.deployment.remote import RemoteEvaluator, RemoteRound, Sites
 from widefed.deployment.survey import Survey, fitted, is_whole
@@ -88,6 +88,10 @@ class _Deployed(Training):
         self.checkpoint()
         return RemoteRound(self._experiment, self._reached[1], self.rounds_done + 1, self._sites)
 
+    def _last_scores(self) -> dict[str, float]:
+        """Afresh, since a site that the last round's scores left out may be back."""
+        return self._scores(self._reached[1])
+
     def _last_words(self) -> dict[str, Any]:
         self._evaluator.ask_about(self.model)
         return {
@@ -106,7 +110,8 @@ def serve(plan: Plan, link: Link, folder: Path, rounds: int, wait: float, observ
         files.require_unused(folder)
     with files.sole_writer(folder), files.explaining_write_errors(folder), repeatable(CPU):
         checkpoint = read_checkpoint(folder / files.CHECKPOINT) if files.holds_a_run(folder) else None
-        run = f"{plan.key} {folder.resolve()}"
+        run = f"{plan.identity} {folder.resolve()}"
+        observer.inform(f"Waiting up to {wait:g} s for the sites {listed(plan.sites)}.")
         surveys = _survey(plan, link, {"task": "survey", "run": run, "resumes": bool(checkpoint)}, wait)
         preprocessing = fitted(plan, list(surveys.values()))
         sizes = np.array([each.sizes for each in surveys.values()])
@@ -141,18 +146,19 @@ def _survey(plan: Plan, link: Link, fields: Mapping[str, Any], wait: float) -> d
     """By node, in the order of the plan's sites. All are needed, since the scaling depends on all."""
     found: dict[str, tuple[int, Survey]] = {}
     asked: set[int] = set()
-    end = time.monotonic() + wait
+    strangers, end = 0, time.monotonic() + wait
     while len(found) < len(plan.sites) and (left := end - time.monotonic()) > 0:
         if not (fresh := link.nodes() - asked):
             time.sleep(min(left, SECONDS_BETWEEN_LOOKS))
             continue
         asked |= fresh
         for node, answer in link.ask(dict.fromkeys(fresh, Letter(fields)), wait).items():
+            strangers += answer is not None and answer.fields == STRANGER.fields
             if survey := _read(answer, plan):
                 if survey.site in found:
                     raise RunError(f"Two nodes say that they are the site {quoted(survey.site)}.")
                 found[survey.site] = node, survey
-        if len(asked) >= len(plan.sites) and not link.nodes() - asked:
+        if len(asked) - strangers >= len(plan.sites) and not link.nodes() - asked:
             break
     if absent := [site for site in plan.sites if site not in found]:
         raise RunError(_absence(absent, len(asked) - len(found), fields["resumes"]))
@@ -168,6 +174,12 @@ def _read(answer: Letter | None, plan: Plan) -> Survey | None:
 
 
 def _absence(sites: Sequence[str], failures: int, resumes: bool) -> str:
-    failed = f" Nodes that failed or did not answer, whose own logs say why: {failures:,}." * bool(failures)
-    other = " The folder holds a run already. If that is another app's, set out to a new one." * resumes
+    failed = (
+        f" Nodes that failed, were silent or are no site of this app, whose own logs say why: {failures:,}."
+        * bool(failures)
+    )
+    other = (
+        " The folder holds a run already, which resumes only at the same path and with the same app."
+        * resumes
+    )
     return f"A run needs every site at its start, and these are missing: {listed(sites, 40)}.{failed}{other}"

@@ -62,7 +62,11 @@ class Site:
     def answer(self, letter: Letter) -> Letter:
         asked = letter.fields
         device = self.plan.settings["device"]
-        settings = self.plan.settings_with({**asked.get("settings", {}), "device": device, **self.local})
+        missing = ",".join(
+            str(each["missing"]) for each in (self.plan.settings, self.local) if "missing" in each
+        )
+        own = {"device": device, **self.local, "missing": missing or None}
+        settings = self.plan.settings_with({**asked.get("settings", {}), **own})
         records, federation = read_site(self.plan, settings, self.name, self.path)
         kept = self.home / hashlib.sha256(f"{asked['run']} {self.name}".encode()).hexdigest()[:32]
         self._require_same_file(kept, is_first=asked["task"] == "survey" and not asked["resumes"])
@@ -84,15 +88,19 @@ class Site:
 
     def _require_same_file(self, kept: Path, is_first: bool) -> None:
         """The scaling, the held-out rows and the site's weight were all settled from the file as it was."""
+        reading = {key: value for key, value in sorted(self.local.items()) if key != "device"}
         with self.path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            digest = f"{hashlib.file_digest(file, 'sha256').hexdigest()} {reading!a}"
         if is_first:
             kept.mkdir(0o700, parents=True, exist_ok=True)
             files.write_whole(kept / DIGEST, digest)
         elif not (kept / DIGEST).is_file():
             raise InputError(f"What this site kept of the run, in {kept}, is gone.")
         elif (kept / DIGEST).read_text() != digest:
-            raise InputError(f"{self.path} has changed since the run began. Put it back, or start a new run.")
+            raise InputError(
+                f"{self.path}, or how it is read, has changed since the run began. Put it back, or start a "
+                "new run."
+            )
 
     def _score(self, experiment: Experiment, engine: Engine, model: ModelState) -> Letter:
         sums = torch.zeros((len(SPLITS), 3), dtype=torch.float64)

@@ -21,10 +21,14 @@ from widefed.runs.settings import Settings
 FEWEST_ROWS = 10
 
 
+class NotASite(InputError):
+    """This node has no part in the app."""
+
+
 def read_site(plan: Plan, settings: Settings, site: str, path: Path) -> tuple[Records, Federation]:
     """The federation has every site, and rows for this one alone. It is not yet encoded."""
     if site not in plan.sites:
-        raise InputError(f"This node is the site {quoted(site)}, and the app's are {listed(plan.sites, 40)}.")
+        raise NotASite(f"This node is the site {quoted(site)}, and the app's are {listed(plan.sites, 40)}.")
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     reading = Reading(**{name: getattr(settings, name) for name in READING_SETTINGS})
@@ -43,12 +47,13 @@ def read_site(plan: Plan, settings: Settings, site: str, path: Path) -> tuple[Re
     records = replace(records, targets=_numbered_as_planned(records.targets, plan, path))
     own = records.outline().train
     train = own.regroup([own.rows if name == site else own.rows[:0] for name in plan.sites])
-    if len(train) < FEWEST_ROWS:
-        raise InputError(
-            f"{path} has {len(train)} rows, and a site needs {FEWEST_ROWS} to hide them in sums."
-        )
     source = Source(train, names=plan.sites, class_names=records.targets.classes)
-    return records, federate(source, settings, wants_test=False)[0]
+    federation = federate(source, settings, wants_test=False, is_whole=False)[0]
+    if (rows := len(federation.train)) < FEWEST_ROWS:
+        raise InputError(
+            f"{path} leaves {rows} rows to train on, and a site needs {FEWEST_ROWS} to hide them in sums."
+        )
+    return records, federation
 
 
 def _numbered_as_planned(targets: Targets, plan: Plan, path: Path) -> Targets:

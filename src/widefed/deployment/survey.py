@@ -12,10 +12,15 @@ from pydantic import BaseModel, Field, FiniteFloat
 from widefed.data.federation import Indices
 from widefed.data.preprocessing import CategoryColumn, NumberColumn, Preprocessing
 from widefed.data.records import Records, natural_order, usable_deviation
-from widefed.data.tables.encoding import TableFeatures, category_key
+from widefed.data.tables.columns import MOST_CATEGORIES
+from widefed.data.tables.encoding import MOST_FEATURES, TableFeatures
+from widefed.data.tables.table import fold
 from widefed.deployment.plan import Plan
+from widefed.errors import InputError
 
 MOST_ROWS = 10**9
+# More than these must come at least twice each, on average.
+FEW_CATEGORIES = 8
 Rows = Annotated[int, Field(ge=0, le=MOST_ROWS)]
 
 
@@ -57,6 +62,12 @@ def statistics(plan: Plan, records: Records, training: Indices) -> dict[str, Any
             numbers[form.name] = Sums.of(column.values[training])
         else:
             codes, counts = np.unique(column.values[training], return_counts=True)
+            if len(codes) > min(MOST_CATEGORIES, max(FEW_CATEGORIES, len(training) / 2)):
+                raise InputError(
+                    f"The column {form.name!r} has {len(codes):,} different values in {len(training):,} "
+                    "rows. Sending them would give rows away. Have the app drop the column, or take its "
+                    "categories from public rows."
+                )
             categories[form.name] = {
                 column.levels[code]: int(count) for code, count in zip(codes, counts, strict=True)
             }
@@ -93,6 +104,11 @@ def fitted(plan: Plan, surveys: Sequence[Survey]) -> Preprocessing:
         else _numbers(column, [each.numbers[column.name] for each in surveys], rows)
         for column in plan.table.columns
     )
+    if (width := sum(each.width for each in columns)) > MOST_FEATURES:
+        widest = max(columns, key=lambda each: each.width).name
+        raise InputError(
+            f"The sites' columns make {width:,} inputs, and the limit is {MOST_FEATURES:,}. Drop {widest!r}."
+        )
     if _standardises_target(plan):
         mean, deviation = pooled_moments([each.target for each in surveys if each.target])
         target = target.model_copy(update={"mean": (mean,), "deviation": (deviation,)})
@@ -112,9 +128,11 @@ def _categories(
 
     The commonest spelling stands for the others.
     """
-    spellings: dict[object, Counter[str]] = defaultdict(Counter)
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    whole = {text for counts in sites for text in counts if text.removeprefix("-").isdigit()}
     for text, count in (each for counts in sites for each in counts.items()):
-        spellings[category_key(text, letter_case)][text] += count
+        plain = text.removesuffix(".0") if text.removesuffix(".0") in whole else text
+        spellings[plain if letter_case == "keep" else fold(plain)][plain] += count
     totals = {each.most_common(1)[0][0]: each.total() for each in spellings.values()}
     names = natural_order(totals)
     return CategoryColumn(

@@ -25,10 +25,13 @@ def read_partition(settings: Settings) -> Partition | None:
     return parse_part("partition", settings.partition or DEFAULT_PARTITION, PARTITIONS)
 
 
-def federate(source: Source, settings: Settings, wants_test: bool) -> tuple[Federation, Settings]:
+def federate(
+    source: Source, settings: Settings, wants_test: bool, is_whole: bool = True
+) -> tuple[Federation, Settings]:
     """Every client's rows, and the settings with what that decided spelled out.
 
-    With `wants_test`, clients hold test rows out unless `test_share` says otherwise.
+    With `wants_test`, clients hold test rows out unless `test_share` says otherwise. One site of several is
+    not the whole, and may be too small to hold any out.
     """
     federation, settings = _deal(source, settings)
     if settings.test_share is None and wants_test:
@@ -37,11 +40,11 @@ def federate(source: Source, settings: Settings, wants_test: bool) -> tuple[Fede
         if source.own_test:
             raise InputError("The test set already has rows for each client, so test_share does not apply.")
         federation = federation.hold_out_test(settings.test_share, _streams(source, settings, Purpose.TEST))
-        if not federation.own_test:
+        if is_whole and not federation.own_test:
             raise InputError(f"test_share={settings.test_share} holds out no rows from clients this small.")
     if settings.validation:
         federation = federation.hold_out(settings.validation, _streams(source, settings, Purpose.VALIDATION))
-        if not federation.validation:
+        if is_whole and not federation.validation:
             raise InputError(f"validation={settings.validation} holds out no rows from clients this small.")
     return federation, settings
 

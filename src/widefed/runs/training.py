@@ -137,6 +137,13 @@ class Training:
         if self._journal:
             self._journal.checkpoint(standing, self._history[:done])
 
+    def _last_scores(self) -> dict[str, float]:
+        experiment, (done, standing) = self._experiment, self._reached
+        if not done or done % experiment.settings.eval_every:
+            return self._scores(standing)
+        kept = HELD_OUT_SCORES + PERSONAL_SCORES * experiment.recipe.clients_keep_models
+        return {name: self._history[done - 1][name] for name in kept}
+
     def _last_words(self) -> dict[str, Any]:
         """What the summary holds beside the scores."""
         verdict = self._watcher and self._watcher.verdict(self.rounds_done, self.model.weights)
@@ -145,15 +152,7 @@ class Training:
     def finish(self) -> Result:
         experiment, engine, (done, standing) = self._experiment, self._engine, self._reached
         rows, model, own = self._history[:done], standing.model, {}
-        if done and done % experiment.settings.eval_every == 0:
-            kept = (
-                (*HELD_OUT_SCORES, *PERSONAL_SCORES)
-                if experiment.recipe.clients_keep_models
-                else HELD_OUT_SCORES
-            )
-            scores = {name: rows[-1][name] for name in kept}
-        else:
-            scores = self._scores(standing)
+        scores = self._last_scores()
         if experiment.recipe.personalises:
             self.personal = PersonalModels(experiment, model, standing.clients).fine_tuned(engine).collected()
             own = {experiment.federation.names[k]: each for k, each in self.personal.own_tensors().items()}
