@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -20,7 +21,8 @@ from test_contract import assert_same_outcome, job
 
 import widefed
 from widefed.launch import find_launch
-from widefed.runs.checkpoint import read_checkpoint
+from widefed.runs.checkpoint import Checkpoint, read_checkpoint
+from widefed.runs.observer import Observer
 from widefed.runs.rounds.shares import balanced
 
 pytestmark = [
@@ -214,3 +216,34 @@ def test_the_busiest_rank_is_within_a_third_of_the_best_sharing(work, ranks):
 
     best = min(map(busiest, itertools.product(range(ranks), repeat=len(work))))
     assert busiest(balanced(np.array(work), ranks)) <= 4 / 3 * best
+
+
+@pytest.mark.parametrize("name", ["torchrun", "mpirun"])
+def test_one_launch_may_run_several_commands(name, tmp_path):
+    commands = [["run", *flags(rounds=1, out="out")], ["resume", "out", "--rounds=2"], ["report", "out"]]
+    (tmp_path / "job.py").write_text(
+        f"import subprocess, sys\nfor each in {commands}:\n"
+        "    subprocess.run([sys.executable, '-m', 'widefed', *each], check=True)"
+    )
+    job = finished([*launcher(name, 2), "job.py"], tmp_path)
+    assert job.returncode == 0, job.stderr
+    assert len(widefed.load(tmp_path / "out").metrics) == 2
+
+
+def test_termination_does_not_cut_the_last_checkpoint_short(tmp_path, monkeypatch):
+    class Lost(Observer):
+        def round_done(self, metrics):
+            monkeypatch.setattr(Checkpoint, "save", terminated)
+            raise widefed.RunError
+
+    def terminated(*arguments, save=Checkpoint.save, **how):
+        signal.raise_signal(signal.SIGTERM)
+        save(*arguments, **how)
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with pytest.raises((widefed.RunError, KeyboardInterrupt)):
+            run(rounds=3, out=tmp_path, progress=Lost())
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert rounds_saved(tmp_path) == 1

@@ -15,6 +15,8 @@ class Launch:
 
 def find_launch() -> Launch | None:
     """The innermost launcher counts: srun may start mpirun or torchrun, and mpirun may start torchrun."""
+    if os.environ.get("WIDEFED_ALONE") == "1":
+        return None
     found = _by_torchrun() or _by_mpirun() or _by_srun()
     return found if found and found.size > 1 else None
 
@@ -48,7 +50,7 @@ def _by_mpirun() -> Launch | None:
 def _by_srun() -> Launch | None:
     """A batch script sees SLURM_NTASKS too, though it is one process. Only srun sets the step's counts."""
     found = _numbers("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_NUM_NODES")
-    if not found:
+    if not found or "SLURM_PTY_PORT" in os.environ:  # A shell from srun --pty is one process too.
         return None
     rank, size, local_rank, machines = found
     job = _job("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")

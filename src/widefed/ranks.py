@@ -70,7 +70,7 @@ class _Group(Ranks):
         self._now, self._job, self._lost = 0.0, hashlib.sha256(launch.job.encode()).hexdigest()[:16], False
         self.heard: BaseException | None = None  # The last failure that all ranks know of.
         _take_own_share_of_the_machine(launch)
-        atexit.register(self.leave)
+        atexit.register(self.leave, orderly=True)
         self._file: Path | None = None
         self._owns_default = not dist.is_initialized()
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
@@ -80,7 +80,8 @@ class _Group(Ranks):
                     "gloo", store=self._store(), rank=self.rank, world_size=self.size, timeout=MEETING_TIME
                 )
             self._group = dist.new_group(backend=backend, timeout=LONGEST_WAIT)
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, OSError) as error:
+            self.leave()
             raise RankLost(
                 f"Rank {self.rank} could not meet the other ranks ({one_line(error)}). Start all in one "
                 "shared folder that they can write to, or set MASTER_ADDR and MASTER_PORT."
@@ -94,8 +95,9 @@ class _Group(Ranks):
             self._file = Path(f".widefed-ranks-{self._job}").absolute()
             self._file.touch(0o600)
             store = dist.FileStore(str(self._file), self.size)
-        # torchrun's server outlives the ranks that it restarts, and still holds their addresses.
-        return dist.PrefixStore(self._job, store)
+        # torchrun's server outlives a command, and still holds the addresses that its ranks had.
+        command = store.add(f"{self._job}/commands of {self.rank}", 1)
+        return dist.PrefixStore(f"{self._job}/{command}", store)
 
     def gather(self, value: T) -> list[T]:
         return self.exchange(value, None)
@@ -125,15 +127,17 @@ class _Group(Ranks):
     def now(self) -> float:
         return self._now
 
-    def leave(self) -> None:
+    def leave(self, orderly: bool = False) -> None:
         """Closing the connections is what tells the others."""
         if not self._lost and hasattr(self, "_group"):
             with suppress(RuntimeError, ValueError, AssertionError):
                 dist.destroy_process_group(None if self._owns_default else self._group)
             del self._group
         self._lost = True
-        if self._file:
-            self._file.unlink(missing_ok=True)
+        # A rank that is slow to exit must not remove the file in which the next command is meeting.
+        if self._file and (self.leads or not orderly):
+            with suppress(OSError):
+                self._file.unlink()
 
     @contextmanager
     def _noticing_loss(self) -> Iterator[None]:
@@ -143,8 +147,7 @@ class _Group(Ranks):
             yield
         except RuntimeError as error:
             raise RankLost(
-                f"Rank {self.rank} lost touch with another rank, which was probably killed "
-                f"({one_line(error)})."
+                f"Rank {self.rank} lost touch with another rank, which was probably killed."
             ) from error
 
 
@@ -163,6 +166,10 @@ def _take_own_share_of_the_machine(launch: Launch) -> None:
 @functools.cache
 def _join(launch: Launch) -> _Group:
     return _Group(launch)
+
+
+def have_met() -> bool:
+    return bool(_join.cache_info().currsize)
 
 
 def launched() -> Ranks:

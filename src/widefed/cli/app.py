@@ -187,6 +187,8 @@ def predict(
     from widefed import api
     from widefed.progress import ProgressDisplay
 
+    if not _leads():
+        return DONE
     reading = {"encoding": encoding, "sheet": sheet, "decimal": decimal, "dates": dates, "missing": missing}
     with ProgressDisplay(log=True) as display:
         table = api.predict(folder, file, out=out, model=model, client=client, progress=display, **reading)
@@ -210,8 +212,10 @@ def report(
     """
     from widefed.cli.reporting import report_on
 
+    if not _leads():
+        return DONE
     several = len({folder.resolve() for folder in folders}) > 1
-    page = report_on(folders, out or (_new_folder() if several else folders[0]), target_accuracy)
+    page = report_on(folders, out or (_own_new_folder() if several else folders[0]), target_accuracy)
     print(f"Report: {page}")
     return DONE
 
@@ -272,9 +276,12 @@ for _position, _name in enumerate(EXPERIMENTS):
     _add_experiment(_name, _position)
 
 
+def _own_new_folder() -> Path:
+    return Path("runs") / f"{datetime.now():%Y-%m-%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
 def _new_folder() -> Path:
-    folder = Path("runs") / f"{datetime.now():%Y-%m-%d-%H%M%S}-{secrets.token_hex(2)}"
-    return _agreed(folder)
+    return _agreed(_own_new_folder())
 
 
 def _agreed(value: T) -> T:
@@ -333,6 +340,10 @@ def _complain(message: str, alone: bool = False) -> None:
 
     The others wait, since a launcher ends the job with its first exit.
     """
+    if find_launch():
+        from widefed.ranks import have_met
+
+        alone = alone or not have_met()
     if alone or _leads():
         Console(stderr=True, soft_wrap=True).print(Text(printable(message), style="red"))
     if not alone:

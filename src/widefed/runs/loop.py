@@ -1,8 +1,9 @@
 """The round loop, for one run or for many that share an engine."""
 
+import signal
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -37,11 +38,21 @@ def train_together(trainings: Sequence[Training], engine: Engine, observer: Obse
             _play([training for training in going if training.rounds_done == earliest], engine, observer)
     except BaseException:
         # The first cause is the one to report, even if the disk refuses these checkpoints too.
-        with suppress(Exception):
+        with suppress(Exception), _deaf_to_termination():
             _checkpoint([each for each in trainings if not each.needs_all_ranks_to_checkpoint])
         raise
     _checkpoint(trainings)
     return [training.finish() for training in trainings]
+
+
+@contextmanager
+def _deaf_to_termination() -> Iterator[None]:
+    """A launcher that has lost a rank sends SIGTERM, just as the others are saving their work."""
+    with ExitStack() as undo:
+        with suppress(ValueError):  # Only the main thread has signals.
+            before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            undo.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
+        yield
 
 
 def _play(trainings: Sequence[Training], engine: Engine, observer: Observer) -> None:

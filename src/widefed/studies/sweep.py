@@ -1,5 +1,6 @@
 """Training a grid of runs. Those whose steps have the same shape train as one stack; the stacks queue."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ from torch import Tensor
 from widefed import memory
 from widefed.engine.choice import SERVER_COPIES, Engine
 from widefed.engine.learner import copy_module, named_tensors
-from widefed.errors import InputError
+from widefed.errors import InputError, one_line, printable
 from widefed.randomness import private_globals
 from widefed.ranks import Ranks
 from widefed.runs import folder as files
@@ -106,11 +107,21 @@ class Sweep:
             self.ranks.size > 1
         )
         self._progress.done = sum(self._done.get(position, 0) for position in own)
-        self._progress.begin(f"{others}{len(own):,} runs in {stacks}, {rounds:,} rounds in all", rounds)
+        self._progress.begin(
+            f"{others}{len(own):,} run{'s' * (len(own) != 1)} in {stacks}, {rounds:,} rounds in all", rounds
+        )
         results = {position: self._ended[position] for position in own if position in self._ended}
         for stack in self._stacks:
             if going := [position for position in stack if position not in results]:
-                results |= dict(zip(going, self._train_stack(stack, going, folder), strict=True))
+                try:
+                    results |= dict(zip(going, self._train_stack(stack, going, folder), strict=True))
+                except Exception as error:
+                    if self.ranks.size > 1:  # The others hear of it only when they are done.
+                        print(
+                            f"Rank {self.ranks.rank} has failed: {printable(one_line(error))}.",
+                            file=sys.stderr,
+                        )
+                    raise
         if self.ranks.size > 1:
             parcels = self.ranks.gather({position: _packed(each) for position, each in results.items()})
             for position, parcel in (each for theirs in parcels for each in theirs.items()):
@@ -148,8 +159,7 @@ class Sweep:
             device = find_device(settings)
             with repeatable(device):
                 experiment = self._prepare(position)
-                if position == 0:
-                    require_same_on(self.ranks, experiment)
+                require_same_on(self.ranks, experiment)
                 if self._resuming:
                     folder = run_folder(self._resuming, position)
                     self._go_on_from(take_stock(experiment, folder, self._objects), position, experiment)
