@@ -194,3 +194,23 @@ def test_a_real_process_is_killed_terminated_and_interrupted_and_shuts_others_ou
     total = len(widefed.load(tmp_path).metrics) + 3
     widefed.resume(tmp_path, rounds=total)
     assert_same_run(tmp_path, run(**JOB, rounds=total))
+
+
+def test_an_interrupt_that_lands_in_a_finaliser_still_stops_the_run(tmp_path):
+    program = (
+        "import signal, weakref, widefed.cli.app as a, widefed.runs.training as t; begin = t.Training.begin; "
+        "t.Training.begin = lambda self: (begin(self), weakref.finalize(set(), signal.raise_signal, "
+        "signal.SIGTERM)); a.main()"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        program,
+        "run",
+        "--rounds=1000",
+        "--executor=reference",
+        "--out",
+        tmp_path,
+    ]
+    stopped = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert (stopped.returncode, "To go on" in stopped.stderr) == (130, True)
