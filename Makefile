@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test benchmark gpu install
+.PHONY: demo test wheel benchmark gpu install
 
 demo: $(READY)
 	$(BIN)/widefed run examples/demo.toml
@@ -13,6 +13,14 @@ test: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+
+# The wheel alone, in a new environment outside the checkout, must run a job and write its report.
+wheel: $(READY)
+	set -e; place=$$(mktemp -d); trap 'rm -rf "$$place"' EXIT; \
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir "$$place" .; \
+	$(PYTHON) -m venv "$$place/env"; \
+	"$$place/env/bin/pip" install --quiet --constraint constraints.txt "$$place"/widefed-*.whl; \
+	cd "$$place"; env/bin/widefed run --rounds 3 --out run; grep -q '<img' run/report.html
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/speed.py
