@@ -10,7 +10,7 @@ from widefed.api.arguments import PathLike, settings_file, split_objects, watchi
 from widefed.data.reading import names_in
 from widefed.deployment.app_folder import write_app
 from widefed.deployment.letters import SPLITS
-from widefed.deployment.plan import make_plan, require_deployable
+from widefed.deployment.plan import make_plan, require_deployable, require_wait
 from widefed.deployment.server import CPU, experiment_of
 from widefed.deployment.site_table import FEWEST_ROWS
 from widefed.errors import InputError
@@ -51,17 +51,15 @@ def deploy(
     for key in objects:
         if key != "algorithm" or objects[key]:
             raise InputError(f"{key} cannot be deployed as a Python object. Name a file, or file.py:name.")
-    if wait is not None and not 0 < wait < np.inf:
-        raise InputError(f"wait should be a number of seconds above 0 (got {wait}).")
+    wait = USUAL_WAIT if wait is None else wait
+    require_wait(wait)
     checked = one_run_settings(settings_file(config), given, config)
     names = names_in(sites) if isinstance(sites, str | None) else [str(each) for each in sites]
     with watching(progress) as observer, repeatable(CPU):
         recipe = read_recipe(checked, Makers({}))
         require_deployable(checked, recipe)
         # An algorithm that was given as a table is spelled out, so that its file can be found in it.
-        plan = make_plan(
-            checked.changed(algorithm=recipe.algorithm_spelling), names, wait or USUAL_WAIT, observer
-        )
+        plan = make_plan(checked.changed(algorithm=recipe.algorithm_spelling), names, wait, observer)
         # Whatever the server would refuse is refused here.
         experiment_of(plan, plan.form, np.full((len(plan.sites), len(SPLITS)), FEWEST_ROWS))
     write_app(plan, Path(out).expanduser())

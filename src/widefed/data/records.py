@@ -44,8 +44,11 @@ class Targets:
         mean, deviation = zip(*(moments(column, self.name) for column in columns), strict=True)
         return Target(name=self.name, labels=False, mean=mean, deviation=deviation)
 
-    def encode(self, fitted: Target) -> Tensor:
-        return torch.tensor(self.values if fitted.labels else (self.values - fitted.mean) / fitted.deviation)
+    def encode(self, fitted: Target, device: torch.device, dtype: torch.dtype) -> Tensor:
+        targets = torch.tensor(
+            self.values if fitted.labels else (self.values - fitted.mean) / fitted.deviation
+        )
+        return targets.to(device, dtype if targets.is_floating_point() else torch.int64)
 
     def describe(self) -> str:
         if self.task == "regression":

@@ -83,6 +83,11 @@ class Plan(BaseModel):
         return read_settings({**self.settings, **changes})
 
 
+def require_wait(seconds: float) -> None:
+    if not 0 < seconds < np.inf:
+        raise InputError(f"wait should be a number of seconds above 0 (got {seconds}).")
+
+
 def require_deployable(settings: Settings, recipe: Recipe) -> None:
     for refusal in _refusals(settings, recipe):
         raise InputError(refusal)

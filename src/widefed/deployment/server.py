@@ -13,7 +13,7 @@ from widefed.data.federation import Examples, Federation, Indices, Source, offse
 from widefed.data.preprocessing import Preprocessing, TableInputs
 from widefed.data.records import listed, quoted
 from widefed.deployment.letters import SPLITS, STRANGER, Letter, Link
-from widefed.deployment.plan import CODE_SETTINGS, Plan
+from widefed.deployment.plan import CODE_SETTINGS, Plan, require_wait
 from widefed.deployment.remote import RemoteEvaluator, RemoteRound, Sites
 from widefed.deployment.survey import Survey, fitted, is_whole
 from widefed.engine.choice import Engine
@@ -104,8 +104,7 @@ def serve(plan: Plan, link: Link, folder: Path, rounds: int, wait: float, observ
     from widefed.report.run_report import write_report  # Plotting is slow to import.
 
     plan.settings_with({"rounds": rounds})
-    if not 0 < wait < np.inf:
-        raise InputError(f"wait should be a number of seconds above 0 (got {wait}).")
+    require_wait(wait)
     if not files.holds_a_run(folder):
         files.require_unused(folder)
     with files.sole_writer(folder), files.explaining_write_errors(folder), repeatable(CPU):

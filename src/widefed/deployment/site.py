@@ -46,8 +46,7 @@ class _OwnRows(Sources):
         self, settings: Settings, device: torch.device, dtype: torch.dtype, personalises: bool = False
     ) -> tuple[Federation, Settings]:
         inputs = self._records.features.encode(self._fitted.inputs, dtype).to(device)
-        targets = self._records.targets.encode(self._fitted.target)
-        targets = targets.to(device, dtype if targets.is_floating_point() else torch.int64)
+        targets = self._records.targets.encode(self._fitted.target, device, dtype)
         return self._federation.over(inputs, targets, self._fitted), settings
 
 

@@ -3,18 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from widefed.data.federation import Federation, Source
-from widefed.data.reading import Reading, names_in
+from widefed.data.reading import names_in
 from widefed.data.records import Records, Targets, listed, quoted
-from widefed.data.tables.encoding import category_key
+from widefed.data.tables.encoding import UNSEEN, places_among
 from widefed.data.tables.formats import open_table
 from widefed.data.tables.training import read_tables
 from widefed.deployment.plan import Plan
 from widefed.errors import InputError
 from widefed.runs.dealing import federate
-from widefed.runs.file_data import READING_SETTINGS
+from widefed.runs.file_data import reading_of
 from widefed.runs.settings import Settings
 
 # Sums and updates over fewer rows come close to being the rows.
@@ -31,7 +29,7 @@ def read_site(plan: Plan, settings: Settings, site: str, path: Path) -> tuple[Re
         raise NotASite(f"This node is the site {quoted(site)}, and the app's are {listed(plan.sites, 40)}.")
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
-    reading = Reading(**{name: getattr(settings, name) for name in READING_SETTINGS})
+    reading = reading_of(settings)
     column = reading.client_column
     if column and not open_table(path, [plan.form.target.name], reading).find(column):
         column = None
@@ -60,12 +58,10 @@ def _numbered_as_planned(targets: Targets, plan: Plan, path: Path) -> Targets:
     planned, case = plan.form.target.classes, plan.table.letter_case
     if planned is None or targets.classes is None:
         return targets
-    exact = {name: place for place, name in enumerate(planned)}
-    loose = {category_key(name, case): place for name, place in exact.items()}
-    for name in targets.classes:
-        if category_key(name, case) not in loose:
+    places = places_among(targets.classes, planned, case)
+    for name, place in zip(targets.classes, places, strict=True):
+        if place == UNSEEN:
             raise InputError(
                 f"{path} has the class {quoted(name)}, and the app knows only {listed(planned)}."
             )
-    places = np.array([exact.get(name, loose[category_key(name, case)]) for name in targets.classes])
     return Targets(targets.name, places[targets.values], list(planned))

@@ -17,6 +17,7 @@ from widefed.data.tables.encoding import MOST_FEATURES, TableFeatures
 from widefed.data.tables.table import fold
 from widefed.deployment.plan import Plan
 from widefed.errors import InputError
+from widefed.runs.file_data import scalings
 
 MOST_ROWS = 10**9
 # More than these must come at least twice each, on average.
@@ -46,9 +47,7 @@ class Survey(BaseModel):
 
 
 def _standardises_target(plan: Plan) -> bool:
-    return (
-        not plan.form.target.labels and plan.table.standardised and plan.settings.get("loss", "mse") == "mse"
-    )
+    return not plan.form.target.labels and scalings(plan.settings_with({}))[1]
 
 
 def statistics(plan: Plan, records: Records, training: Indices) -> dict[str, Any]:

@@ -35,6 +35,10 @@ def from_files(settings: Settings, objects: Mapping[str, Any]) -> bool:
     return settings.data not in NAMED_SETS and not names_a_problem(settings.data)
 
 
+def reading_of(settings: Settings) -> Reading:
+    return Reading(**{name: getattr(settings, name) for name in READING_SETTINGS})
+
+
 class FileData:
     """Reads files once, however many runs ask for them. Runs that fit the same encoding share its result."""
 
@@ -67,8 +71,7 @@ class FileData:
                 inputs_here.nbytes * (device.type != "cpu"), device, "holding the data", "Use fewer rows."
             )
             inputs_here = self._encoded[key] = inputs_here.to(device)
-        targets = records.targets.encode(fitted.target)
-        targets = targets.to(device, dtype if targets.is_floating_point() else torch.int64)
+        targets = records.targets.encode(fitted.target, device, dtype)
         return federation.over(inputs_here, targets, fitted), settings
 
     def read(self, settings: Settings) -> tuple[Records, Source, Preprocessing | None, Settings]:
@@ -76,13 +79,12 @@ class FileData:
         implied = TASKS.get(settings.loss or "")
         if implied and settings.task not in (None, implied):
             raise InputError(f"The loss {settings.loss} is for {implied}, and task is {settings.task}.")
-        reading = Reading(**{name: getattr(settings, name) for name in READING_SETTINGS})
-        reading = replace(reading, task=settings.task or implied)
+        reading = replace(reading_of(settings), task=settings.task or implied)
         key = (
             settings.data,
             settings.test,
             is_built_in(settings.model),
-            settings.public and (settings.public, settings.privacy == NONE, *_scalings(settings)),
+            settings.public and (settings.public, settings.privacy == NONE, *scalings(settings)),
         )
         if (key, reading) not in self._read:
             from widefed.data.paths import read_records  # Its libraries are slow to import.
@@ -130,14 +132,14 @@ class FileData:
         return self._objects[setting]
 
 
-def _scalings(settings: Settings) -> tuple[bool, bool]:
+def scalings(settings: Settings) -> tuple[bool, bool]:
     """Whether to standardise the inputs, and the target. A user's own loss gets that in its own units."""
     standardise = settings.scale != "none"
     return standardise, standardise and settings.loss in (None, "mse")
 
 
 def _fit(records: Records, rows: Indices, settings: Settings) -> Preprocessing:
-    inputs, target = _scalings(settings)
+    inputs, target = scalings(settings)
     return Preprocessing(inputs=records.features.fit(rows, inputs), target=records.targets.fit(rows, target))
 
 

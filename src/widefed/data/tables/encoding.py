@@ -1,5 +1,6 @@
 """Fitting a table's scaling and categories on its training rows, and applying them to any rows."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,21 +75,24 @@ def _fit(column: Column, rows: Indices) -> NumberColumn | CategoryColumn:
     )
 
 
-def category_key(text: str, letter_case: str | None) -> str | float:
-    """What the spellings of one category share."""
-    try:  # A code is the same in a file that writes 3 and in one that writes 3.0.
-        return float(text) if "." in text or str(int(text)) == text else text
-    except ValueError:
-        return text if letter_case == "keep" else fold(text)
+def places_among(texts: Iterable[str], known: Sequence[str], letter_case: str | None) -> Indices:
+    """Each text's position in `known`, by its own spelling or else by another, or UNSEEN."""
+
+    def key(text: str) -> str | float:
+        try:  # A code is the same in a file that writes 3 and in one that writes 3.0.
+            return float(text) if "." in text or str(int(text)) == text else text
+        except ValueError:
+            return text if letter_case == "keep" else fold(text)
+
+    exact = {text: place for place, text in enumerate(known)}
+    loose = {key(text): place for text, place in exact.items()}
+    return np.array([exact.get(text, loose.get(key(text), UNSEEN)) for text in texts], np.int64)
 
 
 def category_places(column: Column, fitted: CategoryColumn, letter_case: str | None) -> Indices:
     """Each row's position among the fitted categories, or UNSEEN."""
     assert column.levels is not None
-    exact = {text: place for place, text in enumerate(fitted.categories)}
-    loose = {category_key(text, letter_case): place for text, place in exact.items()}
-    places = [exact.get(text, loose.get(category_key(text, letter_case), UNSEEN)) for text in column.levels]
-    result: Indices = np.array(places, np.int64)[column.values]
+    result: Indices = places_among(column.levels, fitted.categories, letter_case)[column.values]
     return result
 
 
