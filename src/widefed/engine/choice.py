@@ -85,7 +85,7 @@ def choose_engine(
     needed = server + max(trial, chunk * (footprint.client(batch) + copies * footprint.weights))
     remedy = "Use a smaller chunk_size, or the reference executor."
     memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
-    pools = Pools(sets)
+    pools = Pools(sets, chunk * batch)
     try:
         check_against_reference(learner, data, work, demand.smallest_lr, demand.decays, demand.steppings)
         stack = Stack(learner, pools.joined, work, chunk, batch)
@@ -99,7 +99,7 @@ def choose_engine(
     evaluator = Evaluator(learner, footprint, data)
     evaluator.speed_up(data)
     reason = "the model's operations stack, and a trial matched the reference"
-    return Engine(StackedExecutor(stack, work, pools.held_by), evaluator, "batched", reason, chunk)
+    return Engine(StackedExecutor(stack, work, pools), evaluator, "batched", reason, chunk)
 
 
 def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: torch.device) -> int:

@@ -47,7 +47,7 @@ def _working_bytes(learner: Learner, data: Examples, count: int) -> int:
             saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    learner.module.train()
+    learner.train()
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         learner.batch_loss(inputs, targets)
     for tensor in named_tensors(learner.module).values():

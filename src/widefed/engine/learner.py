@@ -51,6 +51,10 @@ class Learner:
         loss = copy.deepcopy(self.loss).to(dtype) if isinstance(self.loss, nn.Module) else self.loss
         return type(self)(copy_module(self.template).to(dtype), loss)
 
+    def train(self) -> nn.Module:
+        """The module, in the modes in which it trains."""
+        return self.module.train()
+
     def buffers(self) -> dict[str, Tensor]:
         """Looked up afresh, because a forward pass may replace a buffer rather than write into it."""
         current = dict(self.module.named_buffers(remove_duplicate=False)) if self.buffer_names else {}

@@ -30,7 +30,7 @@ class ReferenceExecutor:
         setup = assignment.set_up(np.array([client]))
         seed_globals(learner.device, assignment.seed, Purpose.LAYERS, assignment.round_number, client)
         learner.load(setup.start)
-        learner.module.train()
+        learner.train()
         optimizer = self.work.optimizer.plain(learner.parameters, assignment.lr, assignment.weight_decay)
         loss_sum = setup.start.weights.new_zeros(1)
         blocks = self.work.batches(

@@ -105,7 +105,7 @@ def _check_labels(learner: Learner, federation: Federation, outputs: object) -> 
 def _try_a_step(learner: Learner, data: Examples, rows: int) -> None:
     inputs, targets = data.first_rows(rows)
     with _watching_state(learner):
-        outputs = _forward(learner.module.train(), inputs)
+        outputs = _forward(learner.train(), inputs)
     shape = (
         f"of shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"in a {type(outputs).__name__}"
     )

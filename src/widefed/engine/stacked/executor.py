@@ -1,13 +1,14 @@
 """Training the cohorts of one run or many as one stack, a chunk of clients at a time."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from widefed.data.federation import Examples, Indices
+from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.stack import Stack
 from widefed.engine.work import Assignment, LocalWork, Stepping, Trained
 from widefed.randomness import Purpose, seed_globals
@@ -22,11 +23,10 @@ class StackedExecutor:
     outside it is frozen whole. Nothing is padded or masked.
     """
 
-    def __init__(
-        self, stack: Stack, work: LocalWork, held_by: Callable[[Examples, int], Indices] = Examples.held_by
-    ) -> None:
-        """`held_by` gives a client's rows as the stack's pool numbers them."""
-        self._stack, self._work, self._held_by = stack, work, held_by
+    def __init__(self, stack: Stack, work: LocalWork, pools: Pools | None = None) -> None:
+        """Without `pools`, every assignment's data are the stack's own pool."""
+        self._stack, self._work = stack, work
+        self._held_by = pools.held_by if pools else Examples.held_by
 
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Trained]:
         # A chunk's clients all step in one way, and a general step's function serves one assignment.

@@ -9,7 +9,8 @@ from widefed.data.federation import Examples, Indices
 
 
 class Pools:
-    def __init__(self, sets: Sequence[Examples]) -> None:
+    def __init__(self, sets: Sequence[Examples], rows_per_step: int) -> None:
+        self.rows_per_step = rows_per_step
         self._sets = sets  # Kept, so that the identities of their tensors stay theirs.
         self._starts: dict[tuple[int, int], int] = {}
         pools: list[Examples] = []

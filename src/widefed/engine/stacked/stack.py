@@ -180,7 +180,7 @@ class Stack:
         learner, (*state, inputs, targets) = self._learner, (stack[0] for stack in arguments)
         for tensor, values in zip((*learner.parameters, *learner.buffers().values()), state, strict=True):
             tensor.copy_(values)
-        learner.module.train()
+        learner.train()
         loss, gradients = learner.gradients(inputs, targets)
         for values, buffer in zip(state[len(gradients) :], learner.buffers().values(), strict=True):
             values.copy_(buffer)

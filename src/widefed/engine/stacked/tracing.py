@@ -19,7 +19,7 @@ def trace_gradients(learner: Learner, inputs: Tensor, targets: Tensor) -> fx.Gra
 
     Its only writes are to buffers.
     """
-    learner.module.train()
+    learner.train()
     buffers = learner.buffers()
 
     def step(*_arguments: Tensor) -> Sequence[Tensor | None]:
