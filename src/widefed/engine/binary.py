@@ -18,11 +18,20 @@ class OnLabels(nn.Module):
         return self.loss(outputs, labels.reshape(outputs.shape).to(outputs.dtype))
 
 
+def binary_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """−mean(y log σ(z) + (1 − y) log σ(−z)) over all labels, where [n, 1] and [n] are one shape."""
+    if logits.squeeze().shape != targets.squeeze().shape:
+        raise ValueError(f"outputs have shape {list(logits.shape)} and targets {list(targets.shape)}")
+    return F.binary_cross_entropy_with_logits(logits, targets.reshape(logits.shape).to(logits.dtype))
+
+
 def threshold_of(loss: Loss) -> float | None:
     """For a binary cross-entropy, the output above which the second class is named."""
     if isinstance(loss, OnLabels):
         return threshold_of(loss.loss)
-    if loss is F.binary_cross_entropy_with_logits or isinstance(loss, nn.BCEWithLogitsLoss):
+    if loss in (binary_cross_entropy, F.binary_cross_entropy_with_logits) or isinstance(
+        loss, nn.BCEWithLogitsLoss
+    ):
         return 0.0
     return 0.5 if loss is F.binary_cross_entropy or isinstance(loss, nn.BCELoss) else None
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from widefed.engine.binary import binary_cross_entropy
 from widefed.engine.learner import Loss
 from widefed.errors import InputError, unknown
 
@@ -22,7 +23,12 @@ def gap(outputs: Tensor, targets: Tensor) -> Tensor:
     return (outputs - targets).mean()
 
 
-LOSSES: dict[str, Loss] = {"cross-entropy": F.cross_entropy, "mse": squared_error, "gap": gap}
+LOSSES: dict[str, Loss] = {
+    "cross-entropy": F.cross_entropy,
+    "binary-cross-entropy": binary_cross_entropy,
+    "mse": squared_error,
+    "gap": gap,
+}
 
 
 def usual_loss(targets: Tensor) -> str:
