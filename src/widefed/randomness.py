@@ -32,6 +32,7 @@ class Purpose(IntEnum):
     MEASURING = 17
     NEURONS = 18
     RESAMPLING = 19
+    TRANSFORMS = 20
 
 
 def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:

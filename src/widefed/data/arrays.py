@@ -2,18 +2,23 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
-from widefed import memory
-from widefed.data.federation import Examples
-from widefed.errors import InputError, one_line
+from widefed.data.datasets import DatasetReader, RandomDatasets, read_dataset
+from widefed.data.federation import Examples, Pair
+from widefed.data.reading import BYTES_PER_ROW
+from widefed.data.tensors import as_tensor, require_room
+from widefed.errors import InputError
 
-Pair = tuple[Tensor, Tensor]
+
+class Entry(NamedTuple):
+    pair: Pair
+    random_dataset: DatasetReader | None
 
 
 def is_one_set(data: object) -> bool:
@@ -24,10 +29,10 @@ def is_one_set(data: object) -> bool:
 
 
 def read_one_set(data: object, owner: str) -> Examples:
-    pair = _read_pair(data, owner)
-    if not len(pair[0]):
+    entry = _read_entry(data, owner)
+    if not len(entry.pair[0]):
         raise InputError(f"{owner} has no examples.")
-    return _join([pair])
+    return _join([entry])
 
 
 def read_clients(data: object) -> tuple[list[str], Examples]:
@@ -43,55 +48,30 @@ def read_clients(data: object) -> tuple[list[str], Examples]:
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"Two clients are both named {name!r}.")
-    pairs = [_read_pair(entry, f"Client {name!r}") for name, entry in zip(names, entries, strict=True)]
-    filled = [(name, pair) for name, pair in zip(names, pairs, strict=True) if len(pair[0])]
+    read = [_read_entry(entry, f"Client {name!r}") for name, entry in zip(names, entries, strict=True)]
+    filled = [(name, pair) for name, (pair, _) in zip(names, read, strict=True) if len(pair[0])]
     if not filled:
         raise InputError("No client has any examples.")
     for name, pair in filled:
         require_alike(pair, f"Client {name!r}", filled[0][1], f"client {filled[0][0]!r}")
-    return names, _join(pairs)
+    return names, _join(read)
 
 
-def _read_pair(entry: Any, owner: str) -> Pair:
-    if isinstance(entry, Dataset):
-        entry = entry.tensors if type(entry) is TensorDataset else _read_dataset(entry, owner)
+def _read_entry(entry: Any, owner: str) -> Entry:
+    reader = None
+    if type(entry) is TensorDataset:
+        entry = entry.tensors
+    elif isinstance(entry, Dataset):
+        entry, reader = read_dataset(entry, owner)
     if not isinstance(entry, tuple | list) or len(entry) != 2:
         raise InputError(f"{owner} must be an (inputs, targets) pair, or a Dataset of such pairs.")
-    inputs, targets = _tensor(entry[0], owner), _tensor(entry[1], owner)
+    inputs, targets = as_tensor(entry[0], owner), as_tensor(entry[1], owner)
     if inputs.ndim == 0 or targets.ndim == 0:
         raise InputError(f"{owner} needs inputs and targets with a row for each example, not single numbers.")
     if len(inputs) != len(targets):
         raise InputError(f"{owner} has {len(inputs):,} inputs but {len(targets):,} targets.")
-    return inputs, targets if targets.is_floating_point() else targets.long()
-
-
-def _read_dataset(dataset: Any, owner: str) -> tuple[Any, Any]:
-    if isinstance(dataset, IterableDataset):
-        items = iter(dataset)
-    else:
-        items = (dataset[index] for index in range(len(dataset)))
-    inputs: list[Tensor] = []
-    targets: list[Tensor] = []
-    for item in items:
-        if not isinstance(item, tuple | list) or len(item) != 2:
-            raise InputError(f"{owner}: each item of a Dataset must be an (input, target) pair.")
-        inputs.append(_tensor(item[0], owner))
-        targets.append(_tensor(item[1], owner))
-        if len(inputs) == 1 and hasattr(dataset, "__len__"):
-            _require_room(2 * len(dataset) * (inputs[0].nbytes + targets[0].nbytes))
-    if len({(x.shape, y.shape) for x, y in zip(inputs, targets, strict=True)}) > 1:
-        raise InputError(f"{owner}: the Dataset's items differ in shape. Pad or resize them to one shape.")
-    return (torch.stack(inputs), torch.stack(targets)) if inputs else ([], [])
-
-
-def _tensor(values: Any, owner: str) -> Tensor:
-    try:
-        tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{owner} must hold arrays of numbers ({one_line(error)}).") from None
-    if tensor.is_complex() or tensor.layout != torch.strided:
-        raise InputError(f"{owner} must hold dense arrays of real numbers or integers.")
-    return tensor.detach().cpu()
+    require_room(len(inputs) * BYTES_PER_ROW)
+    return Entry((inputs, targets if targets.is_floating_point() else targets.long()), reader)
 
 
 def require_alike(pair: Pair, owner: str, other: Pair, other_owner: str) -> None:
@@ -105,13 +85,10 @@ def require_alike(pair: Pair, owner: str, other: Pair, other_owner: str) -> None
             )
 
 
-def _require_room(needed: int) -> None:
-    memory.require(needed, torch.device("cpu"), "holding the data", "Use fewer or smaller examples.")
-
-
-def _join(pairs: list[Pair]) -> Examples:
-    filled = [pair for pair in pairs if len(pair[0])]
-    _require_room(sum(inputs.nbytes + targets.nbytes for inputs, targets in filled))
-
+def _join(entries: list[Entry]) -> Examples:
+    filled = [entry.pair for entry in entries if len(entry.pair[0])]
+    require_room(sum(inputs.nbytes + targets.nbytes for inputs, targets in filled))
     inputs, targets = (torch.cat(tensors) for tensors in zip(*filled, strict=True))
-    return Examples.in_order(inputs, targets, [len(pair[0]) for pair in pairs])
+    examples = Examples.in_order(inputs, targets, [len(entry.pair[0]) for entry in entries])
+    readers = [entry.random_dataset for entry in entries]
+    return replace(examples, redraw=RandomDatasets(readers, examples.offsets)) if any(readers) else examples

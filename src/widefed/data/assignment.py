@@ -1,5 +1,6 @@
 """A partition as a table with the columns row and client, which every run saves and any run can read."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -64,4 +65,4 @@ def read_assignment(path: Path, source: Source) -> tuple[list[str], Examples]:
     owners, codes = pd.factorize(words.codes[known])
     rows = pool.rows[np.searchsorted(wanted, given[known])][np.argsort(owners, kind="stable")]
     names = [text.removeprefix("'") for text in words.texts.take(codes).to_pylist()]
-    return names, Examples(pool.inputs, pool.targets, rows, offsets_of(np.bincount(owners)))
+    return names, replace(pool, rows=rows, offsets=offsets_of(np.bincount(owners)))

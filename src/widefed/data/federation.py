@@ -6,16 +6,28 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from widefed.data.compact import Inputs, blocks_of, compact_if_large
 from widefed.data.preprocessing import Preprocessing
 
 Indices = NDArray[np.int64]
+Pair = tuple[Tensor, Tensor]
+
+
+class BatchKey(NamedTuple):
+    """Which batch of a run this is. It keys what a random Dataset draws."""
+
+    seed: int
+    round_number: int
+    client: int
+    epoch: int
+    step: int
 
 
 def offsets_of(sizes: Sequence[int] | Indices) -> Indices:
@@ -29,13 +41,15 @@ class Examples:
     Dealing rows out copies no data, so the runs of a sweep share one pool.
     """
 
-    inputs: Tensor
+    inputs: Inputs
     targets: Tensor
     rows: Indices
     offsets: Indices
+    # For random Datasets, it writes new draws over a batch of these rows of the pool.
+    redraw: Callable[[Indices, BatchKey, Pair], None] | None = None
 
     @classmethod
-    def in_order(cls, inputs: Tensor, targets: Tensor, sizes: Sequence[int] | None = None) -> Self:
+    def in_order(cls, inputs: Inputs, targets: Tensor, sizes: Sequence[int] | None = None) -> Self:
         """Holders of these sizes, one after another. By default one holder has everything."""
         return cls(inputs, targets, np.arange(len(inputs)), offsets_of(sizes or [len(inputs)]))
 
@@ -62,12 +76,18 @@ class Examples:
     def held_by(self, holder: int) -> Indices:
         return self.rows[self.offsets[holder] : self.offsets[holder + 1]]
 
-    def take(self, rows: Indices) -> tuple[Tensor, Tensor]:
+    def take(self, rows: Indices) -> Pair:
         """A copy of these rows of the pool."""
         index = torch.from_numpy(rows).to(self.inputs.device)
         return self.inputs.index_select(0, index), self.targets.index_select(0, index)
 
-    def first_rows(self, count: int) -> tuple[Tensor, Tensor]:
+    def training_batch(self, rows: Indices, key: BatchKey) -> Pair:
+        batch = self.take(rows)
+        if self.redraw:
+            self.redraw(rows, key, batch)
+        return batch
+
+    def first_rows(self, count: int) -> Pair:
         """A batch to try a model on. Rows repeat if there are too few."""
         return self.take(self.rows[np.arange(count) % len(self)])
 
@@ -77,9 +97,19 @@ class Examples:
             self, rows=np.concatenate(holdings), offsets=offsets_of([len(held) for held in holdings])
         )
 
-    def over(self, inputs: Tensor, targets: Tensor) -> Self:
+    def over(self, inputs: Inputs, targets: Tensor) -> Self:
         """The same rows of another pool."""
-        return replace(self, inputs=inputs, targets=targets)
+        return replace(self, inputs=inputs, targets=targets, redraw=None)
+
+    def relabelled(self, relabel: Callable[[Tensor], Tensor]) -> Self:
+        """With `relabel` applied to the targets, those that are drawn later too."""
+
+        def redraw(rows: Indices, key: BatchKey, batch: Pair) -> None:
+            inputs, targets = self.training_batch(rows, key)
+            batch[0].copy_(inputs)
+            batch[1].copy_(relabel(targets))
+
+        return replace(self, targets=relabel(self.targets), redraw=self.redraw and redraw)
 
     def divided(
         self,
@@ -103,10 +133,17 @@ class Examples:
 
     def to(self, device: torch.device, dtype: torch.dtype, real_inputs: bool = False) -> Self:
         """Move to `device`. Real numbers take `dtype`; labels and, unless asked, integer inputs do not."""
-        input_type = dtype if real_inputs or self.inputs.is_floating_point() else self.inputs.dtype
+        given = self.inputs
+        assert isinstance(given, Tensor)
+        inputs: Inputs
+        if given.is_floating_point():
+            inputs = given.to(device, dtype).contiguous()
+        elif real_inputs:
+            inputs = compact_if_large([given.to(device)], lambda rows: rows.to(dtype), "Use fewer examples.")
+        else:
+            inputs = given.to(device).contiguous()
         target_type = dtype if self.targets.is_floating_point() else self.targets.dtype
-        inputs, targets = self.inputs.to(device, input_type), self.targets.to(device, target_type)
-        return replace(self, inputs=inputs.contiguous(), targets=targets.contiguous())
+        return replace(self, inputs=inputs, targets=self.targets.to(device, target_type).contiguous())
 
 
 @dataclass(frozen=True)
@@ -141,7 +178,8 @@ class Source:
         tensors = {id(tensor): tensor for split in self.splits for tensor in (split.inputs, split.targets)}
         for tensor in tensors.values():
             digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+            for block in blocks_of(tensor):
+                digest.update(block.cpu().flatten().view(torch.uint8).numpy().data)
         return digest.digest()
 
 
@@ -187,7 +225,7 @@ class Federation:
         train, own_test = self.train.divided(share, streams, evenly_by_label)
         return replace(self, train=train, own_test=own_test)
 
-    def over(self, inputs: Tensor, targets: Tensor, preprocessing: Preprocessing) -> Self:
+    def over(self, inputs: Inputs, targets: Tensor, preprocessing: Preprocessing) -> Self:
         """The same clients and rows, in the pool that `preprocessing` made."""
 
         def moved(holder: Any) -> dict[str, Any]:

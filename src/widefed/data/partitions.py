@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
+from widefed.data.compact import row_bytes
 from widefed.data.federation import Examples, Indices
 from widefed.errors import InputError
 from widefed.parts import Count, NonNegative, Part, Positive, by_name
 
 ROWS_FOR_DIRECTION, POWER_ITERATIONS = 5_000, 50
+BYTES_AT_ONCE = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -123,16 +126,31 @@ class Features(Partition):
     strength: Annotated[NonNegative, Field(le=1)] = 1.0
 
     def order(self, pool: Examples, rng: np.random.Generator) -> Indices:
-        inputs = pool.take(pool.rows)[0].reshape(len(pool), -1).float().nan_to_num(0, 0, 0).cpu().numpy()
-        labels = pool.labels() if pool.has_labels else np.zeros(len(pool), np.int64)
-        for label in np.unique(labels):
-            inputs[labels == label] -= inputs[labels == label].mean(0)
-        sample = inputs[rng.permutation(len(inputs))[:ROWS_FOR_DIRECTION]].astype(np.float64)
+        labels = np.unique(pool.labels() if pool.has_labels else np.zeros(len(pool)), return_inverse=True)[1]
+
+        def flat(places: Indices) -> NDArray[np.float32]:
+            inputs = pool.take(pool.rows[places])[0]
+            return inputs.reshape(len(places), -1).float().nan_to_num(0, 0, 0).cpu().numpy()
+
+        def in_blocks(places: Indices) -> list[Indices]:
+            return np.array_split(
+                places, min(len(places), 1 + len(places) * row_bytes(pool.inputs) // BYTES_AT_ONCE)
+            )
+
+        by_label = (np.flatnonzero(labels == label) for label in range(labels.max() + 1))
+        means = np.stack([sum(flat(block).sum(0) for block in in_blocks(own)) / len(own) for own in by_label])
+
+        def centred(places: Indices) -> NDArray[np.float32]:
+            inputs: NDArray[np.float32] = flat(places) - means[labels[places]]
+            return inputs
+
+        sample = centred(rng.permutation(len(pool))[:ROWS_FOR_DIRECTION]).astype(np.float64)
         direction: np.ndarray = rng.standard_normal((sample.shape[1],))
         for _ in range(POWER_ITERATIONS):
             direction = sample.T @ (sample @ direction)
             direction /= np.linalg.norm(direction) or 1
-        scores = inputs @ direction.astype(np.float32)
+        blocks = in_blocks(np.arange(len(pool)))
+        scores = np.concatenate([centred(block) @ direction.astype(np.float32) for block in blocks])
         noise = math.sqrt(1 - self.strength**2) * rng.standard_normal(len(scores))
         return np.argsort(self.strength * scores / (scores.std() or 1) + noise, kind="stable")
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from widefed.data.files.features import ArrayFeatures
+from widefed.data.compact import blocks_of
+from widefed.data.files.features import ArrayFeatures, are_pixels
 from widefed.data.layout import format_of
 from widefed.data.paths import read_records
 from widefed.data.preprocessing import Preprocessing
@@ -58,8 +59,8 @@ def require_no_copies(records: Records, public: Records, fitted: Preprocessing) 
     """Where the clients' rows mostly differ from each other, public ones do not match them by chance."""
 
     def digests(each: Records) -> NDArray[np.int64]:
-        rows = each.features.encode(fitted.inputs, torch.float32).flatten(1).numpy()
-        return np.array([hash(row.tobytes()) for row in rows])
+        blocks = blocks_of(each.features.encode(fitted.inputs, torch.float32))
+        return np.array([hash(row.tobytes()) for block in blocks for row in block.numpy()])
 
     distinct, counts = np.unique(digests(records)[~records.tested], return_counts=True)
     copied = np.isin(digests(public), distinct)
@@ -75,8 +76,14 @@ def _form(records: Records) -> str:
     if not isinstance(records.features, ArrayFeatures):
         return f"rows with {targets}"
     values = records.features.values
-    kind = "reals" if values.dtype.kind == "f" else "text" if values.dtype.kind == "U" else "whole numbers"
-    return f"{'bytes' if values.dtype == np.uint8 else kind} of shape {list(values.shape[1:])} with {targets}"
+    kind = (
+        "reals"
+        if records.features.are_quantities
+        else "text"
+        if values.dtype.kind == "U"
+        else "whole numbers"
+    )
+    return f"{'bytes' if are_pixels(values) else kind} of shape {list(values.shape[1:])} with {targets}"
 
 
 def _numbered_as_public(targets: Targets, public: Targets, letter_case: str | None) -> Targets:

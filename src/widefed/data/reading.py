@@ -7,6 +7,8 @@ from widefed.errors import InputError
 
 MOST_BYTES = 4_000_000_000
 MOST_CLASSES = 1_000
+# What a run holds for each row beside its values: its label, its client and its place in each split.
+BYTES_PER_ROW = 100
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from widefed.data.compact import Inputs
 from widefed.data.federation import Examples, Indices, Source, offsets_of
 from widefed.data.preprocessing import ArrayInputs, TableInputs, Target
 from widefed.errors import InputError
@@ -22,7 +23,7 @@ class Features(Protocol):
 
     def fit(self, rows: Indices, standardise: bool) -> TableInputs | ArrayInputs: ...
 
-    def encode(self, fitted: Any, dtype: torch.dtype) -> Tensor: ...
+    def encode(self, fitted: Any, dtype: torch.dtype) -> Inputs: ...
 
 
 @dataclass(frozen=True)

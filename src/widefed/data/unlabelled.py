@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from widefed.data.compact import Inputs
 from widefed.data.files import images
 from widefed.data.files.features import ArrayFeatures, arranged
 from widefed.data.files.idx import read_idx_images
@@ -23,7 +24,7 @@ from widefed.errors import InputError
 
 @dataclass(frozen=True)
 class Unlabelled:
-    inputs: Tensor
+    inputs: Inputs
     identifiers: pd.DataFrame  # A row for each example, perhaps without columns.
     notes: list[str]
 

@@ -1,5 +1,6 @@
 """One client at a time in plain PyTorch. This defines what is right; other executors must agree with it."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -36,11 +37,11 @@ class ReferenceExecutor:
         blocks = self.work.batches(
             data.held_by(client), steps, assignment.seed, assignment.round_number, client
         )
-        batches = (rows for block in blocks for rows in torch.from_numpy(block).to(learner.device))
+        keys = assignment.batch_keys(self.work, client)
         watch = assignment.watch
         stops = watch.stops(steps) if watch else []
-        for taken, rows in enumerate(batches, 1):
-            loss, gradients = self._gradients(setup, data.inputs[rows], data.targets[rows])
+        for taken, rows in enumerate(itertools.chain.from_iterable(blocks), 1):
+            loss, gradients = self._gradients(setup, *data.training_batch(rows, next(keys)))
             for parameter, gradient in zip(learner.parameters, gradients, strict=True):
                 parameter.grad = gradient
             optimizer.step()

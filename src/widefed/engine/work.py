@@ -1,5 +1,6 @@
 """What an executor is asked to do, and what it hands back."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -9,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from widefed.algorithms.optimizers import Optimizer
-from widefed.data.federation import Examples, Indices
+from widefed.data.federation import BatchKey, Examples, Indices
 from widefed.engine.learner import ModelState
 from widefed.randomness import Purpose, stream
 
@@ -150,6 +151,12 @@ class Assignment:
     weight_decay: float
     stepping: Stepping = Stepping.PLAIN
     watch: Watch | None = None
+
+    def batch_keys(self, work: LocalWork, client: int) -> Iterator[BatchKey]:
+        """For each of a client's steps in turn."""
+        per_epoch = int(work.steps_per_epoch(self.data.sizes_of(np.array([client])))[0])
+        for step in itertools.count():
+            yield BatchKey(self.seed, self.round_number, client, step // per_epoch, step)
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ class Experiment:
         train = self.federation.train
         if not isinstance(self.recipe.faults, LabelFlip):
             return None
-        return train.over(train.inputs, LabelFlip.flipped(train.targets, self.federation.source.outputs))
+        return train.relabelled(lambda targets: LabelFlip.flipped(targets, self.federation.source.outputs))
 
     @property
     def clients_remember(self) -> bool:

@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from widefed import memory
+from widefed.data.compact import Inputs
 from widefed.data.federation import Federation, Indices, Source
 from widefed.data.named import NAMED_SETS
 from widefed.data.preprocessing import Preprocessing, TableInputs
@@ -45,7 +45,7 @@ class FileData:
     def __init__(self, objects: Mapping[str, Any], observer: Observer) -> None:
         self._objects, self._observer = objects, observer
         self._read: dict[object, tuple[Records, Source, Preprocessing | None]] = {}
-        self._encoded: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
+        self._encoded: WeakValueDictionary[object, Inputs] = WeakValueDictionary()
 
     def federate(
         self, settings: Settings, device: torch.device, dtype: torch.dtype, wants_own_test: bool

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from widefed.data.compact import Inputs
 from widefed.data.preprocessing import Target
 from widefed.data.problems import names_a_problem
 from widefed.data.reading import Reading
@@ -37,34 +38,34 @@ def predictions(result: Result, data: Any, reading: Reading, observer: Observer)
     examples = read_unlabelled(data, result.preprocessing.inputs, reading, dtype)
     for note in examples.notes:
         observer.note(note)
-    inputs = examples.inputs.to(dtype) if is_built_in(result.settings["model"]) else examples.inputs
-    answers = _answers(
-        _outputs(result.model, inputs, result.preprocessing.target), result.preprocessing.target
-    )
+    target, inputs = result.preprocessing.target, examples.inputs
+    input_type = dtype if is_built_in(result.settings["model"]) else inputs.dtype
+    answers = _answers(_outputs(result.model, inputs, input_type, target), target)
     table = pd.concat([examples.identifiers.drop(columns=answers.columns, errors="ignore"), answers], axis=1)
     return table.set_axis(data.index) if isinstance(data, pd.DataFrame) else table
 
 
 @torch.no_grad()
-def _outputs(model: nn.Module, inputs: Tensor, target: Target) -> Tensor:
+def _outputs(model: nn.Module, inputs: Inputs, dtype: torch.dtype, target: Target) -> Tensor:
     """For classes, logits."""
     model, device = copy_module(model).eval(), next(model.parameters()).device
-    outputs = []
+    joined = None
     with private_globals(device):
         seed_globals(device, 0, Purpose.EVALUATION)
-        for batch in inputs.split(ROWS_AT_ONCE):
+        for first in range(0, len(inputs), ROWS_AT_ONCE):
+            batch = inputs[first : first + ROWS_AT_ONCE].to(device, dtype)
             rows = torch.cat([batch, batch]) if len(batch) == 1 else batch  # Many models mishandle one row.
             try:
-                output = model(rows.to(device))
+                output = model(rows)
             except Exception as error:
                 raise InputError(f"The model failed on these examples ({one_line(error)}).") from error
             if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
                 raise InputError("To predict, the model must return one tensor with a row for each example.")
-            outputs.append(output[: len(batch)].double().cpu())
-        joined = torch.cat(outputs)
-        probabilities = (
-            target.labels and joined[0].numel() == 1 and ends_in_sigmoid(model, inputs[[0, 0]].to(device))
-        )
+            if joined is None:  # Small tensors kept between large batches would fragment the heap.
+                joined = torch.empty((len(inputs), *output.shape[1:]), dtype=torch.float64)
+            joined[first : first + len(batch)] = output[: len(batch)]
+        assert joined is not None
+        probabilities = target.labels and joined[0].numel() == 1 and ends_in_sigmoid(model, rows[:2])
     return joined.logit(1e-12) if probabilities else joined
 
 

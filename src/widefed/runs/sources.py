@@ -9,6 +9,7 @@ import torch
 
 from widefed import memory
 from widefed.data.arrays import is_one_set, read_clients, read_one_set, require_alike
+from widefed.data.datasets import RandomDatasets
 from widefed.data.federation import Examples, Federation, Source
 from widefed.data.named import NAMED_SETS
 from widefed.data.preprocessing import ArrayInputs, Preprocessing, Target
@@ -56,7 +57,11 @@ class Sources:
         if settings.privacy != NONE and "data" in self._objects and "model" not in self._objects:
             _require_public_classes(source)
         wants_test = self._wants_own_test or (for_personal and "data" not in self._objects)
-        return federate(source, settings, wants_test)
+        federation, settings = federate(source, settings, wants_test)
+        divided = federation.dealt or federation.validation or federation.own_test
+        if divided and isinstance(source.train.redraw, RandomDatasets):
+            source.train.redraw.require_stable_order()
+        return federation, settings
 
     def _source(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Source:
         # Built-in models take whole-number inputs as reals.
@@ -70,7 +75,7 @@ class Sources:
             real_inputs,
         )
         if key not in self._read:
-            # A Dataset's random transforms are drawn once, and alike whatever the run's seed.
+            # The first reading of a random Dataset is the same whatever the run's seed.
             seed_globals(device, 0, Purpose.SETUP)
             source = self._load(settings, loss, dtype)
             moving = [
@@ -78,7 +83,10 @@ class Sources:
                 for split in source.splits
                 if (split.inputs.device, split.inputs.dtype) != (device, dtype)
             ]
-            needed = sum(tensor.numel() for tensor in moving) * dtype.itemsize
+            needed = sum(
+                each.shape.numel() * (dtype if each.dtype.is_floating_point else each.dtype).itemsize
+                for each in moving
+            )
             memory.require(needed, device, "holding the data", "Use fewer or smaller examples.")
             train, test = source.train.to(device, dtype, real_inputs), source.test
             self._read[key] = replace(source, train=train, test=test and test.to(device, dtype, real_inputs))
@@ -107,7 +115,7 @@ class Sources:
             source.test and _with_plain_labels(source.test, loss),
         )
         if test:
-            require_alike((test.inputs, test.targets), "test", (train.inputs, train.targets), "data")
+            require_alike(test.first_rows(1), "test", train.first_rows(1), "data")
         inputs = ArrayInputs.model_validate({"shape": tuple(train.inputs.shape[1:]), **scaling})
         classes = source.class_names if train.has_labels else None
         target = Target(

@@ -8,10 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from widefed import memory
+from widefed.data.compact import Inputs, compact_if_large
 from widefed.data.federation import Indices
 from widefed.data.preprocessing import MOST_DEVIATIONS, ArrayInputs
 from widefed.data.records import moments
+from widefed.data.tensors import require_room
 from widefed.errors import InputError
 
 # Takes bytes to the range from −1 to 1.
@@ -21,7 +22,7 @@ MID_GREY = 127.5
 def arranged(inputs: NDArray[Any], built_in: bool, origin: object) -> NDArray[Any]:
     """Text as its characters' numbers, and images with their channels first.
 
-    `built_in` says that the model is one of widefed's, which take whole numbers as quantities.
+    `built_in` says that the model is one of widefed's, which take any rows of two or three axes as images.
     """
     if inputs.dtype.kind == "U" and inputs.ndim == 1 and len(set(np.char.str_len(inputs))) == 1:
         return np.ascontiguousarray(inputs).view("U1").reshape(len(inputs), -1)[:, : len(inputs[0])]
@@ -34,47 +35,60 @@ def arranged(inputs: NDArray[Any], built_in: bool, origin: object) -> NDArray[An
             inputs = inputs[:, None]
         elif inputs.ndim == 4 and inputs.shape[3] in (1, 3) and inputs.shape[1] not in (1, 3):
             inputs = inputs.transpose(0, 3, 1, 2)
-    quantities = inputs.dtype.kind == "b" or (
-        built_in and inputs.dtype.kind != "f" and not _are_pixels(inputs)
-    )
-    return inputs.astype(np.float64) if quantities else inputs
+    return inputs
 
 
-def _are_pixels(inputs: NDArray[Any]) -> bool:
+def are_pixels(inputs: NDArray[Any]) -> bool:
     return inputs.dtype == np.uint8 and inputs.ndim == 4
 
 
 @dataclass(frozen=True)
 class ArrayFeatures:
     values: NDArray[Any]
+    built_in: bool = False  # Whether the model is one of widefed's, which take whole numbers as quantities.
+
+    @property
+    def are_quantities(self) -> bool:
+        kind = self.values.dtype.kind
+        return kind in "fb" or (self.built_in and kind != "U" and not are_pixels(self.values))
 
     def fit(self, rows: Indices, standardise: bool) -> ArrayInputs:
         values, shape = self.values, self.values.shape[1:]
         if values.dtype.kind == "U":
             return ArrayInputs(shape=shape, alphabet="".join(np.unique(values[rows])))
-        if _are_pixels(values):
+        if are_pixels(values):
             mean, deviation = (MID_GREY, MID_GREY) if standardise else (0, 255)
             return ArrayInputs(shape=shape, mean=(mean,), deviation=(deviation,), pixels=True)
-        if values.dtype.kind != "f" or not standardise:
+        if not self.are_quantities or not standardise:
             return ArrayInputs(shape=shape)
         # Flat rows are a table's, with a unit for each column. Images and series have one for all.
         groups = values[rows].T if values.ndim == 2 else [values[rows].ravel()]
-        means, deviations = zip(*(moments(group, "the inputs") for group in groups), strict=True)
+        reals = (group if group.dtype.kind == "f" else group.astype(np.float64) for group in groups)
+        means, deviations = zip(*(moments(group, "the inputs") for group in reals), strict=True)
         return ArrayInputs(shape=shape, mean=means, deviation=deviations)
 
-    def encode(self, fitted: ArrayInputs, dtype: torch.dtype) -> Tensor:
+    def encode(self, fitted: ArrayInputs, dtype: torch.dtype) -> Inputs:
         values = self.values
-        memory.require(
-            values.size * 8, torch.device("cpu"), "holding the data", "Use fewer or smaller examples."
-        )
         if fitted.alphabet is not None:
+            require_room(values.size * 8)
             alphabet = np.array(list(fitted.alphabet))
             return torch.tensor(np.where(np.isin(values, alphabet), np.searchsorted(alphabet, values) + 1, 0))
-        if fitted.mean is None or fitted.deviation is None:
-            return (
-                torch.tensor(values, dtype=dtype) if values.dtype.kind == "f" else torch.tensor(values).long()
-            )
+        # PyTorch has no extended precision, and cannot index unsigned types wider than a byte.
+        native = np.promote_types(values.dtype, np.int8) if values.itemsize > 1 else values.dtype
+        native = np.dtype(np.float64) if native.itemsize > 8 else native.newbyteorder("=")
+        stored = torch.from_numpy(np.require(values, native, ["C", "W"]))
         # Doubles are scaled before they are rounded, which keeps the small differences of large values.
-        inputs = torch.tensor(values, dtype=torch.float64 if values.dtype.itemsize == 8 else dtype)
-        inputs.sub_(inputs.new_tensor(fitted.mean)).div_(inputs.new_tensor(fitted.deviation))
-        return inputs.nan_to_num_(0).clamp_(-MOST_DEVIATIONS, MOST_DEVIATIONS).to(dtype).contiguous()
+        short = values.itemsize < 8 and (values.dtype.kind == "f" or are_pixels(values))
+        working = dtype if short else torch.float64
+        unscaled = dtype if self.are_quantities else torch.int64
+
+        def decode(rows: Tensor) -> Tensor:
+            if fitted.mean is None or fitted.deviation is None:
+                return rows.to(unscaled, copy=True)
+            inputs = rows.to(working, copy=True)
+            inputs.sub_(inputs.new_tensor(fitted.mean)).div_(inputs.new_tensor(fitted.deviation))
+            if fitted.pixels and rows.dtype == torch.uint8:
+                return inputs.to(dtype)
+            return inputs.nan_to_num_(0).clamp_(-MOST_DEVIATIONS, MOST_DEVIATIONS).to(dtype)
+
+        return compact_if_large([stored], decode, "Use fewer or smaller examples.")

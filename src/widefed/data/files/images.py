@@ -66,9 +66,12 @@ def read_images(files: list[Path], form: Form) -> NDArray[Any]:
     channels, height, width, deep = form
     purpose = f"holding {len(files):,} images of {width}×{height}"
     memory.require(
-        6 * len(files) * channels * height * width, torch.device("cpu"), purpose, "Lower image_size."
+        (12 if deep else 2) * len(files) * channels * height * width,
+        torch.device("cpu"),
+        purpose,
+        "Lower image_size.",
     )
-    pixels = np.empty((len(files), height, width, channels), np.float32 if deep else np.uint8)
+    pixels = np.empty((len(files), channels, height, width), np.float32 if deep else np.uint8)
     for row, file in zip(pixels, files, strict=True):
         with _opened(file) as image:
             upright = ImageOps.exif_transpose(image)
@@ -77,8 +80,9 @@ def read_images(files: list[Path], form: Form) -> NDArray[Any]:
                 if deep
                 else _eight_bits(upright).convert("L" if channels == 1 else "RGB")
             )
-            row[:] = np.asarray(plain.resize((width, height), Image.Resampling.BILINEAR)).reshape(row.shape)
-    return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
+            resized = np.asarray(plain.resize((width, height), Image.Resampling.BILINEAR))
+            row[:] = resized.reshape(height, width, channels).transpose(2, 0, 1)
+    return pixels
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widefed.data.files.bundle import Bundle
-from widefed.data.files.features import ArrayFeatures, arranged
+from widefed.data.files.features import ArrayFeatures, are_pixels, arranged
 from widefed.data.reading import Reading
 from widefed.data.records import NO_CLIENT, Records, Targets, natural_order
 from widefed.data.tasks import names_classes, require_classes, spell_number
@@ -30,9 +30,19 @@ def gather(bundles: list[Bundle], reading: Reading, built_in: bool) -> Records:
             raise InputError(f"{bundle.origin} has examples of {ours}, but {bundles[0].origin} of {theirs}.")
     tested = np.repeat([bundle.tested for bundle in bundles], [len(values) for values in inputs])
     clients, owners = _clients(bundles)
-    features = ArrayFeatures(np.concatenate(inputs))
+    features = ArrayFeatures(_joined(inputs), built_in)
     notes = [f"Each example has shape {list(features.values.shape[1:])}."]
     return Records(features, _read_targets(np.concatenate(targets), reading), tested, clients, owners, notes)
+
+
+def _joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    """In row-major order, with one copy at most."""
+    if len(arrays) == 1:
+        return np.ascontiguousarray(arrays[0])
+    joined = np.empty(
+        (sum(map(len, arrays)), *arrays[0].shape[1:]), np.result_type(*{a.dtype for a in arrays})
+    )
+    return np.concatenate(arrays, out=joined)
 
 
 def _describe(inputs: NDArray[Any], targets: NDArray[Any]) -> str:
@@ -41,7 +51,7 @@ def _describe(inputs: NDArray[Any], targets: NDArray[Any]) -> str:
             "text"
             if values.dtype.kind == "U"
             else "bytes"
-            if values is inputs and values.dtype == np.uint8
+            if values is inputs and are_pixels(values)
             else "numbers"
         )
         return f"{kind} {list(values.shape[1:])}"

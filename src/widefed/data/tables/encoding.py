@@ -1,5 +1,6 @@
 """Fitting a table's scaling and categories on its training rows, and applying them to any rows."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from widefed import memory
+from widefed.data.compact import Inputs, compact_if_large
 from widefed.data.federation import Indices
 from widefed.data.preprocessing import MOST_DEVIATIONS, CategoryColumn, NumberColumn, TableInputs
 from widefed.data.reading import Reading
@@ -37,23 +39,56 @@ class TableFeatures:
             letter_case=self.reading.letter_case,
         )
 
-    def encode(self, fitted: TableInputs, dtype: torch.dtype) -> Tensor:
+    def encode(self, fitted: TableInputs, dtype: torch.dtype) -> Inputs:
         rows, width = len(self.columns[0].values), sum(each.width for each in fitted.columns)
-        remedy = "Name columns with many categories in drop."
         if width > MOST_FEATURES:
             raise InputError(
-                f"The columns make {width:,} inputs, and the limit is {MOST_FEATURES:,}. {remedy}"
+                f"The columns make {width:,} inputs, and the limit is {MOST_FEATURES:,}. "
+                "Name columns with many categories in drop."
             )
-        purpose = f"holding {rows:,} rows of {width:,} inputs"
-        memory.require(2 * rows * width * dtype.itemsize, torch.device("cpu"), purpose, remedy)
-        inputs = torch.empty((width, rows), dtype=dtype)
-        blocks = inputs.split([each.width for each in fitted.columns])
-        for column, each, block in zip(self.columns, fitted.columns, blocks, strict=True):
-            if isinstance(each, CategoryColumn):
-                _fill_categories(block.numpy(), category_places(column, each, fitted.letter_case), each)
-            else:
-                _fill_numbers(block.numpy(), column.values, each, fitted.standardised)
-        return inputs.T.contiguous()
+        pairs = list(zip(self.columns, fitted.columns, strict=True))
+        numeric = [(column, each) for column, each in pairs if isinstance(each, NumberColumn)]
+        categorical = [(column, each) for column, each in pairs if isinstance(each, CategoryColumn)]
+        widths, remedy = [each.width for _, each in numeric], "Use fewer rows or columns."
+        needed = 2 * rows * (sum(widths) + len(categorical)) * dtype.itemsize
+        memory.require(
+            needed, torch.device("cpu"), f"holding {rows:,} rows of {len(pairs):,} columns", remedy
+        )
+        numbers = torch.empty((sum(widths), rows), dtype=dtype)
+        for (column, scaling), block in zip(numeric, numbers.split(widths), strict=True):
+            _fill_numbers(block.numpy(), column.values, scaling, fitted.standardised)
+        codes = torch.empty((len(categorical), rows), dtype=torch.int16)
+        for (column, each), own in zip(categorical, codes, strict=True):
+            own.numpy()[:] = category_places(column, each, fitted.letter_case)
+        stored = numbers.T.contiguous(), codes.T.contiguous()
+        if not categorical:
+            return stored[0]
+        return compact_if_large(stored, _Decoder(fitted, dtype), remedy)
+
+
+class _Decoder:
+    """From the scaled numbers and the category codes of some rows, to their inputs."""
+
+    def __init__(self, fitted: TableInputs, dtype: torch.dtype) -> None:
+        widths = torch.tensor([each.width for each in fitted.columns])
+        is_category = torch.tensor([isinstance(each, CategoryColumn) for each in fitted.columns])
+        self._number_places = (~is_category).repeat_interleave(widths).nonzero().flatten()
+        self._starts, self._widths = (widths.cumsum(0) - widths)[is_category], widths[is_category].tolist()
+        shares = (
+            each.shares if isinstance(each, CategoryColumn) else [0.0] * each.width for each in fitted.columns
+        )
+        self._blank = -torch.tensor(list(itertools.chain.from_iterable(shares)), dtype=dtype)
+
+    def __call__(self, numbers: Tensor, codes: Tensor) -> Tensor:
+        inputs = self._blank.to(numbers.device).repeat(len(numbers), 1)
+        inputs.index_copy_(1, self._number_places.to(numbers.device), numbers)
+        places = self._starts.to(codes.device) + codes.clamp(min=0)
+        unseen = codes == UNSEEN
+        inputs.scatter_add_(1, places, (~unseen).to(inputs.dtype))
+        for column in unseen.any(0).nonzero().flatten().tolist():
+            block = inputs.narrow(1, int(self._starts[column]), self._widths[column])
+            block[unseen[:, column]] *= 0
+        return inputs
 
 
 def _fit(column: Column, rows: Indices) -> NumberColumn | CategoryColumn:
@@ -105,12 +140,6 @@ def category_places(column: Column, fitted: CategoryColumn, letter_case: str | N
     assert column.levels is not None
     result: Indices = places_among(column.levels, fitted.categories, letter_case)[column.values]
     return result
-
-
-def _fill_categories(block: NDArray[Any], places: Indices, fitted: CategoryColumn) -> None:
-    seen = places != UNSEEN
-    np.multiply(-np.array(fitted.shares, block.dtype)[:, None], seen, out=block)
-    block[places[seen], np.flatnonzero(seen)] += 1
 
 
 def _fill_numbers(block: NDArray[Any], values: NDArray[Any], fitted: NumberColumn, standardise: bool) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from widefed.data.federation import Examples, Indices
+from widefed.data.federation import BatchKey, Examples, Indices
 from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.stack import Stack
 from widefed.engine.work import Assignment, LocalWork, Stepping, Trained
@@ -25,7 +25,7 @@ class StackedExecutor:
 
     def __init__(self, stack: Stack, work: LocalWork, pools: Pools | None = None) -> None:
         """Without `pools`, every assignment's data are the stack's own pool."""
-        self._stack, self._work = stack, work
+        self._stack, self._work, self._pools = stack, work, pools
         self._held_by = pools.held_by if pools else Examples.held_by
 
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Trained]:
@@ -77,8 +77,9 @@ class StackedExecutor:
             self._work.batches(self._held_by(each.data, client), count, each.seed, each.round_number, client)
             for each, client, count in zip(assignments, clients.tolist(), steps.tolist(), strict=True)
         ]
+        keys = [each.batch_keys(self._work, k) for each, k in zip(assignments, clients.tolist(), strict=True)]
         if not any(each.watch for each in assignments):
-            self._take(plans)
+            self._take(plans, keys)
             return
         legs = [
             _in_legs(plan, each.watch.stops(count) if each.watch else [count])
@@ -86,16 +87,18 @@ class StackedExecutor:
         ]
         watches = [each.watch for each in assignments]
         for point, leg in enumerate(itertools.zip_longest(*legs, fillvalue=[])):
-            self._take(leg)
+            self._take(leg, keys)
             weights = self._stack.results(len(clients))[0]
             for watch in {id(each): each for each in watches if each and point < each.points}.values():
                 own = np.flatnonzero([each is watch for each in watches])
                 watch.see(point, clients[own], weights[self._slots(own)])
 
-    def _take(self, plans: Sequence[Iterable[Indices]]) -> None:
+    def _take(self, plans: Sequence[Iterable[Indices]], keys: Sequence[Iterator[BatchKey]]) -> None:
         for blocks in itertools.zip_longest(*plans, fillvalue=NO_STEPS):
             for first_slot, rows in abreast(blocks):
-                self._stack.take_steps(first_slot, rows)
+                own = keys[first_slot : first_slot + rows.shape[1]]
+                for part in self._pools.made_ready(rows, own) if self._pools else [rows]:
+                    self._stack.take_steps(first_slot, part)
 
 
 def _in_legs(blocks: Iterator[Indices], stops: Sequence[int]) -> Iterator[list[Indices]]:

@@ -1,0 +1,110 @@
+"""The random number generators that a user's Dataset can draw from."""
+
+import functools
+import gc
+import pickle
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from widefed.randomness import Purpose, private_globals, seed_globals, stream
+
+CPU = torch.device("cpu")
+GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+# A longer list in a Dataset holds its examples, not its transforms.
+LONGEST_SEARCHED = 100
+DEEPEST_SEARCHED = 16
+READING_METHODS = ("__getitem__", "__iter__", "__call__", "forward")
+
+
+class Generators:
+    """The global generators of Python, NumPy and PyTorch, and those that the Dataset holds itself."""
+
+    def __init__(self, dataset: object) -> None:
+        self._own = _generators_in(dataset)
+
+    @contextmanager
+    def keyed(self, seed: int, purpose: Purpose, *key: int) -> Iterator[None]:
+        """Seed them all, and put each back afterwards."""
+        with private_globals(CPU), self.own_keyed(seed, purpose, *key):
+            seed_globals(CPU, seed, purpose, *key)
+            yield
+
+    @contextmanager
+    def own_keyed(self, seed: int, purpose: Purpose, *key: int) -> Iterator[None]:
+        states = [_state_of(generator) for generator in self._own]
+        try:
+            for position, generator in enumerate(self._own):
+                _seed(generator, int(stream(seed, purpose, *key, position).integers(2**32)))
+            yield
+        finally:
+            for generator, state in zip(self._own, states, strict=True):
+                _restore(generator, state)
+
+    def snapshot(self) -> bytes:
+        """It changes with any draw."""
+        states = [random.getstate(), np.random.get_state(), torch.get_rng_state(), *map(_state_of, self._own)]
+        return pickle.dumps([each.numpy() if isinstance(each, torch.Tensor) else each for each in states])
+
+
+def _generators_in(dataset: object) -> list[Any]:
+    """The generators that a Dataset's attributes and transforms hold, without the global ones."""
+    shared = [each.__self__ for each in (random.random, np.random.rand)]  # type: ignore[attr-defined]
+    seen, found, level = {id(each): each for each in (*shared, torch.default_generator)}, [], [dataset]
+    for _ in range(DEEPEST_SEARCHED):
+        new = {id(each): each for each in level if id(each) not in seen}
+        seen |= new
+        found += [each for each in new.values() if isinstance(each, GENERATORS)]
+        level = [part for each in new.values() for part in _parts(each)]
+    return [each for each in found if not isinstance(each, random.SystemRandom)]
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, (type, ModuleType, *GENERATORS)):
+        return []
+    if isinstance(value, np.random.Generator):
+        return [value.bit_generator]
+    if isinstance(value, list | tuple | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return list(parts) if len(value) <= LONGEST_SEARCHED else []
+    if isinstance(value, MethodType | BuiltinMethodType):
+        return [value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, FunctionType):
+        named = map(value.__globals__.get, value.__code__.co_names)
+        in_globals = [each for each in named if isinstance(each, (np.random.Generator, *GENERATORS))]
+        return [*gc.get_referents(*value.__closure__ or ()), *in_globals]
+    if not hasattr(value, "__dict__"):
+        return []
+    methods = [vars(kind).get(name) for kind in type(value).__mro__ for name in READING_METHODS]
+    return [*vars(value).values(), *methods]
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)

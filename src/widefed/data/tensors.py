@@ -1,0 +1,24 @@
+"""A user's values as tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from widefed import memory
+from widefed.errors import InputError, one_line
+
+
+def as_tensor(values: Any, owner: str) -> Tensor:
+    try:
+        tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{owner} must hold arrays of numbers ({one_line(error)}).") from None
+    if tensor.is_complex() or tensor.layout != torch.strided:
+        raise InputError(f"{owner} must hold dense arrays of real numbers or integers.")
+    return tensor.detach().cpu()
+
+
+def require_room(needed: int) -> None:
+    memory.require(needed, torch.device("cpu"), "holding the data", "Use fewer or smaller examples.")
