@@ -16,11 +16,13 @@ triton.runtime.driver.set_active(
     )
 )
 launch = triton.JITFunction.run
+REMARKS = {"tf32": "uses TF32", "__assertfail": "asserts", "overflow detected": "checks for overflow"}
 
 
 def compile_only(kernel, *arguments, **options):
     compiled = launch(kernel, *arguments, **options | {"warmup": True})
-    print(compiled.name, "uses TF32" if "tf32" in compiled.asm["ptx"] else "")
+    code = compiled.asm["ptx"] + compiled.asm["ttir"]
+    print(compiled.name, *(remark for sign, remark in REMARKS.items() if sign in code))
 
 
 triton.JITFunction.run = compile_only

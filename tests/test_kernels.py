@@ -15,6 +15,7 @@ from widefed.algorithms.optimizers import Product, add_scaled
 from widefed.engine.stacked.fusions import gated_product, rectified_dense
 from widefed.engine.stacked.kernels import kernel_rules
 from widefed.engine.stacked.rewrites import cross_entropy_and_gradient
+from widefed.engine.stacked.rules import RULES as GENERAL_RULES
 
 aten = torch.ops.aten
 
@@ -135,16 +136,36 @@ def test_pooling_with_ties_infinities_and_nans(kernels, count, channels, height,
     )
 
 
+def loss_by_autograd(scores, labels, ignored=-100):
+    loss = F.cross_entropy(scores.requires_grad_(), labels, ignore_index=ignored)
+    return loss, *torch.autograd.grad(loss, scores)
+
+
 @few
 @given(clients, st.integers(1, 40), st.integers(2, 32), st.sampled_from([1, 1000]))
 def test_cross_entropy(kernels, count, rows, classes, scale):
-    def by_autograd(scores, labels):
-        loss = F.cross_entropy(scores.requires_grad_(), labels)
-        return loss, *torch.autograd.grad(loss, scores)
-
     labels = kernels.random(count, rows, classes + 1)[..., 1:].argmax(2)
     scores = scale * kernels.random(count, rows, classes)
-    kernels.assert_matches(cross_entropy_and_gradient, scores, labels, plain=by_autograd)
+    kernels.assert_matches(cross_entropy_and_gradient, scores, labels, plain=loss_by_autograd)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("ignored", [-100, 0, 3, 255])
+def test_cross_entropy_with_some_none_and_all_of_the_labels_ignored(kernels, ignored):
+    labels, scores = 1 + kernels.random(3, 19, 2).argmax(2), kernels.random(3, 19, 3)
+    labels[0, ::3], labels[2] = ignored, ignored
+    general = Kernels(GENERAL_RULES, kernels.device, kernels.dtype)
+    for each in (kernels, general):
+        each.assert_matches(cross_entropy_and_gradient, scores, labels, ignored, plain=loss_by_autograd)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 4), (4, 16)])
+def test_convolutions_of_16_channels_are_left_to_the_libraries(kernels, inputs, outputs):
+    images, filters = kernels.random(1, 1, inputs, 2, 2), kernels.random(1, outputs, inputs, 1, 1)
+    gradient, options = kernels.random(1, 1, outputs, 2, 2), ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+    forward, backward = (kernels.rules[op.default] for op in (aten.convolution, aten.convolution_backward))
+    assert forward(images, filters, None, *options) is NotImplemented
+    assert backward(gradient, images, filters, None, *options, [True] * 3) is NotImplemented
 
 
 def test_an_axis_of_one_may_have_any_stride(kernels):
@@ -159,5 +180,7 @@ def test_the_triton_kernels_compile_in_full_precision(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = Path(__file__).with_name("compile_for_gpu.py")
     printed = subprocess.check_output([sys.executable, script], env=environment, text=True)
-    assert len(set(printed.split())) == 8
+    assert len({line.split()[0] for line in printed.splitlines()}) == 8
     assert "TF32" not in printed
+    assert [line.split()[0] for line in printed.splitlines() if "asserts" in line] == ["_cross_entropy"]
+    assert "overflow" not in printed

@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 # With frozen weights, these are best left to `vmap`, which makes one large batch of the stack.
 WEIGHT_POSITION = {
+    aten.embedding.default: 0,
     aten.mm.default: 1,
     aten.addmm.default: 2,
     aten.convolution.default: 1,

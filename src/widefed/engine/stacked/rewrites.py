@@ -14,15 +14,16 @@ from widefed.engine.stacked.graphs import Unsupported
 aten = torch.ops.aten
 
 NO_REDUCTION, MEAN = 0, 1
+IGNORE_INDEX = -100  # PyTorch's default.
 # Autograd uses these where a model writes into a view.
 STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
-def simplify(graph: fx.Graph, all_targets: Tensor) -> None:
-    """Rewrite a training step's graph. `all_targets` are those of every row that it may be given."""
+def simplify(graph: fx.Graph) -> None:
+    """Rewrite a training step's graph."""
     simplify_forward(graph)
     for gradient in _calls(graph, aten._log_softmax_backward_data.default):
-        _fuse_cross_entropy(graph, gradient, all_targets)
+        _fuse_cross_entropy(graph, gradient)
     for backward in _calls(graph, aten.convolution_backward.default):
         _bias_gradient_before_unpooling(graph, backward)
     _keep_dense_gradients_factored(graph)
@@ -69,16 +70,23 @@ def as_images(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def cross_entropy_and_gradient(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """−mean log p_label, and its gradient (p − onehot)/B, where p = softmax(scores), on any stack."""
-    batch_size, index = scores.shape[-2], labels[..., None]
+def cross_entropy_and_gradient(
+    scores: Tensor, labels: Tensor, ignored: int = IGNORE_INDEX
+) -> tuple[Tensor, Tensor]:
+    """−mean log p_label, and its gradient (p − onehot)/n, where p = softmax(scores), on any stack.
+
+    Only the n rows whose label is not `ignored` count. `gather` refuses any other label that is out of range.
+    """
+    skipped = (labels == ignored)[..., None]
+    index, count = labels[..., None].masked_fill(skipped, 0), (~skipped).sum(-2, keepdim=True)
     log_shares = scores.log_softmax(-1)
-    loss = log_shares.gather(-1, index).sum((-2, -1)).div_(-batch_size)
-    return loss, log_shares.exp_().scatter_(-1, index, -1, reduce="add").div_(batch_size)
+    loss = log_shares.gather(-1, index).masked_fill_(skipped, 0).sum((-2, -1)).div_(-count[..., 0, 0])
+    errors = log_shares.exp_().scatter_(-1, index, -1, reduce="add")
+    return loss, errors.div_(torch.where(skipped, torch.inf, count))
 
 
-def _fuse_cross_entropy(graph: fx.Graph, gradient: Any, all_targets: Tensor) -> None:
-    """Where the loss is the plain cross-entropy of the targets, and none of them is ignored."""
+def _fuse_cross_entropy(graph: fx.Graph, gradient: Any) -> None:
+    """Where the loss is the plain cross-entropy of the targets."""
     backward, log_shares = gradient.args[:2]
     forwards = [user for user in log_shares.users if user.target is aten.nll_loss_forward.default]
     if (
@@ -93,10 +101,10 @@ def _fuse_cross_entropy(graph: fx.Graph, gradient: Any, all_targets: Tensor) -> 
     plain = weight is None and reduction == MEAN and log_shares.args[1:] in ((1, False), (-1, False))
     is_whole_loss = seed.target is aten.ones_like.default and seed.args[0] is results.get(0)
     targets = list(graph.find_nodes(op="placeholder"))[-1]
-    if not (plain and is_whole_loss) or labels is not targets or (all_targets == ignored).any():
+    if not (plain and is_whole_loss) or labels is not targets:
         return
     with graph.inserting_before(forward):
-        both = graph.call_function(cross_entropy_and_gradient, (log_shares.args[0], labels))
+        both = graph.call_function(cross_entropy_and_gradient, (log_shares.args[0], labels, ignored))
         for position, replaced in enumerate((results[0], gradient)):
             replaced.replace_all_uses_with(graph.call_function(operator.getitem, (both, position)))
 

@@ -124,6 +124,24 @@ def _copy_into(stack: Tensor, values: Tensor, *_non_blocking: bool) -> Tensor:
     return stack.copy_(_aligned(values, stack.ndim))
 
 
+@rule(aten.embedding.default)
+def _embedding(tables: Tensor, indices: Tensor, *_for_backward: Any, **_options: Any) -> Tensor:
+    """`vmap` joins the tables too, but lets an index out of range read another client's row."""
+    clients, rows, _ = tables.shape
+    starts = _aligned(torch.arange(0, clients * rows, rows, device=indices.device), indices.ndim)
+    inside = (indices >= 0) & (indices < rows)
+    return torch.embedding(tables.flatten(0, 1), torch.where(inside, indices + starts, -1))
+
+
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(stack: Tensor, axis: int, indices: Tensor, value: Any) -> Tensor:
+    """Under `vmap`, an index that is negative or out of range writes into another client's tensor."""
+    values = value if isinstance(value, Tensor) else [value] * len(stack)
+    return torch.stack(
+        [own.index_fill(axis, *fill) for own, *fill in zip(stack, indices, values, strict=True)]
+    )
+
+
 @rule(aten.addmm.default)
 def _dense(bias: Tensor, inputs: Tensor, weights: Tensor, **scales: Any) -> Tensor:
     if scales:

@@ -75,7 +75,7 @@ class Stack:
         learner = self._learner
         with private_globals(self.device):
             graph = trace_gradients(learner, *self._pool.first_rows(batch_size))
-            simplify(graph, self._pool.targets)
+            simplify(graph)
             fuse_rectifiers(graph)
             spare_buffers = [buffer.clone() for buffer in learner.buffers().values()]
             arguments = [*learner.parameters, *spare_buffers, *self._pool.first_rows(batch_size)]

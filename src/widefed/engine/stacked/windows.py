@@ -7,6 +7,9 @@ from torch import Tensor
 
 Pair = tuple[int, int]
 
+# From here on convolutions are left to oneDNN and cuDNN, whose vectors and tiles lie along the channels.
+MANY_CHANNELS = 16
+
 
 def _pair(values: Sequence[int]) -> Pair:
     """PyTorch lets one number stand for both axes."""

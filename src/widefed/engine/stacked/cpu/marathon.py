@@ -31,6 +31,8 @@ class Marathon:
         steps, clients, batch_size = schedule.shape
         counts = torch.tensor([steps, clients, batch_size, len(self._table)], device="cpu")
         _driver()(current, schedule.contiguous(), self._table, counts)
+        for (kernel, _), addresses in zip(self._launches, self._addresses, strict=True):
+            kernel.raise_if_reported(addresses)
 
 
 @functools.cache

@@ -34,20 +34,26 @@ _parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_
 class Kernel:
     """Call it with tensors of the shapes and strides that it was written for, and any number of clients."""
 
-    def __init__(self, module: ir.Module, tensors: int, items_per_client: int) -> None:
+    def __init__(self, module: ir.Module, tensors: int, items_per_client: int, index_error: str) -> None:
         machine = binding.Target.from_default_triple().create_target_machine(_PROCESSOR, jit=True)
         self._code = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
         self._code.finalize_object()
         self.entry, self.items_per_client = self._code.get_function_address("kernel"), items_per_client
-        self._addresses = ctypes.c_void_p * tensors
+        # The kernel reports an index out of range in one more entry.
+        self._addresses, self._index_error = ctypes.c_void_p * (tensors + 1), index_error
 
     def addresses_of(self, tensors: Sequence[Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
         return self._addresses(*map(Tensor.data_ptr, tensors))
 
     def __call__(self, *tensors: Tensor) -> None:
-        _parallel_for(
-            0, tensors[0].shape[0] * self.items_per_client, 1, self.entry, self.addresses_of(tensors)
-        )
+        addresses = self.addresses_of(tensors)
+        _parallel_for(0, tensors[0].shape[0] * self.items_per_client, 1, self.entry, addresses)
+        self.raise_if_reported(addresses)
+
+    def raise_if_reported(self, addresses: "ctypes.Array[ctypes.c_void_p]") -> None:
+        if addresses[-1]:
+            addresses[-1] = None
+            raise IndexError(self._index_error)
 
 
 class Program:
@@ -56,7 +62,7 @@ class Program:
     def __init__(self, dtype: torch.dtype, tensors: int) -> None:
         self.lanes, self.element = VECTOR_BYTES // dtype.itemsize, ELEMENTS[dtype]
         self.zero = self.constant(0.0)
-        self._module = ir.Module()
+        self._module, self._index_error = ir.Module(), ""
         self._function = ir.Function(self._module, SIGNATURE, "kernel")
         self.code = ir.IRBuilder(self._function.append_basic_block())
         self.tensors = [
@@ -78,7 +84,14 @@ class Program:
         first, stop, _ = self._function.args
         self.loop(first, stop, item, [])
         self.code.ret_void()
-        return Kernel(self._module, len(self.tensors), torch.Size(sizes).numel())
+        return Kernel(self._module, len(self.tensors), torch.Size(sizes).numel(), self._index_error)
+
+    def checked_index(self, index: Value, size: int, error: str) -> Value:
+        """`index` if it is in range(size). Otherwise 0, and the call ends by raising IndexError(error)."""
+        outside, self._index_error = self.code.icmp_unsigned(">=", index, INDEX(size)), error
+        with self.code.if_then(outside, likely=False):
+            self.code.store(INDEX(1), self.at(self._function.args[2], len(self.tensors), POINTER))
+        return self.code.select(outside, INDEX(0), index)
 
     def repeat(
         self,

@@ -14,17 +14,15 @@ from widefed.algorithms.optimizers import Corrected, Gradient, Product, add_scal
 from widefed.engine.stacked.cpu import lookup, loss, planes
 from widefed.engine.stacked.cpu.contraction import contract
 from widefed.engine.stacked.fusions import gated_product, rectified_dense
-from widefed.engine.stacked.rewrites import as_images, cross_entropy_and_gradient
+from widefed.engine.stacked.rewrites import IGNORE_INDEX, as_images, cross_entropy_and_gradient
 from widefed.engine.stacked.rules import rows_at
-from widefed.engine.stacked.windows import Pair, Sliding, plain_convolution, tiling_window
+from widefed.engine.stacked.windows import MANY_CHANNELS, Pair, Sliding, plain_convolution, tiling_window
 
 aten = torch.ops.aten
 
 MOST_ROWS, MOST_CLASSES = 64, 32
 # Beyond this many multiplications, a product that has one thread for each client must keep all busy.
 LARGEST_FOR_ONE_THREAD = 4_000_000
-# From here on oneDNN, whose vectors lie along the channels, has enough of them.
-MANY_CHANNELS = 16
 # The image kernels unroll a row.
 WIDEST_IMAGE = 256
 ONES = {dtype: torch.ones((), dtype=dtype, device="cpu") for dtype in (torch.float32, torch.float64)}
@@ -111,10 +109,10 @@ def _rows_at(table: Tensor, positions: Tensor) -> Tensor:
     return lookup.rows_at(table, positions) if plain else rows_at(table, positions)
 
 
-def _cross_entropy(scores: Tensor, labels: Tensor) -> Any:
+def _cross_entropy(scores: Tensor, labels: Tensor, ignored: int = IGNORE_INDEX) -> Any:
     if scores.shape[2] > MOST_CLASSES or labels.dtype != torch.int64 or not _suits(scores):
         return NotImplemented
-    return loss.cross_entropy(scores.contiguous(), labels.contiguous())
+    return loss.cross_entropy(scores.contiguous(), labels.contiguous(), ignored)
 
 
 def _narrow(images: Tensor) -> bool:

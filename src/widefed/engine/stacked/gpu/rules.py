@@ -14,8 +14,8 @@ from torch import Tensor
 from widefed.algorithms.optimizers import Corrected, Gradient, Product, add_in_parts, add_scaled
 from widefed.engine.stacked.fusions import gated_product, rectified_dense
 from widefed.engine.stacked.gpu import convolution, dense, loss, pooling
-from widefed.engine.stacked.rewrites import as_images, cross_entropy_and_gradient
-from widefed.engine.stacked.windows import plain_convolution, tiling_window
+from widefed.engine.stacked.rewrites import IGNORE_INDEX, as_images, cross_entropy_and_gradient
+from widefed.engine.stacked.windows import MANY_CHANNELS, plain_convolution, tiling_window
 
 aten = torch.ops.aten
 
@@ -88,23 +88,28 @@ def _add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
         add_scaled(stack, term, scales)
 
 
-def _cross_entropy(scores: Tensor, labels: Tensor) -> Any:
+def _cross_entropy(scores: Tensor, labels: Tensor, ignored: int = IGNORE_INDEX) -> Any:
     if scores.shape[1] > 8 * MOST_ROWS or scores.shape[2] > MOST_CLASSES or not _suits(scores):
         return NotImplemented
-    return cross_entropy(scores.contiguous(), labels.contiguous())
+    return cross_entropy(scores.contiguous(), labels.contiguous(), ignored)
 
 
 def _channels_last(stack: Tensor) -> Tensor:
     return stack.movedim(2, 4).contiguous()
 
 
+def _narrow(*stacks: Tensor) -> bool:
+    """Whether these are images of few channels. Wider ones stay in the layout that cuDNN is given."""
+    return all(stack.ndim == 5 and stack.shape[2] < MANY_CHANNELS for stack in stacks) and _suits(*stacks)
+
+
 def _as_images(stack: Tensor) -> Any:
-    return _channels_last(stack).movedim(4, 2) if stack.ndim == 5 and _suits(stack) else NotImplemented
+    return _channels_last(stack).movedim(4, 2) if _narrow(stack) else NotImplemented
 
 
 def _convolution(images: Tensor, filters: Tensor, bias: Tensor | None, *options: Any) -> Any:
     sliding = plain_convolution(images, options)
-    if sliding is None or not _suits(images, filters):
+    if sliding is None or not _narrow(images, filters) or filters.shape[1] >= MANY_CHANNELS:
         return NotImplemented
     size, plain = sliding.output_size(images.shape[3:], filters.shape[3:]), list(chain(*sliding))
     if len(images) * images.shape[1] * filters.shape[1] * size[0] * size[1] > MOST_VALUES:
@@ -117,7 +122,7 @@ def _convolution_backward(
     gradient: Tensor, images: Tensor, filters: Tensor, _bias: Any, *options: Any
 ) -> Any:
     sliding, wanted = plain_convolution(images, options[:-1]), options[-1]
-    if sliding is None or not _suits(gradient, images, filters):
+    if sliding is None or not _narrow(gradient, images, filters):
         return NotImplemented
     gradient, plain = _channels_last(gradient), list(chain(*sliding))
     of_images = of_filters = None
@@ -132,14 +137,14 @@ def _convolution_backward(
 
 def _pool(images: Tensor, *options: Any) -> Any:
     window = tiling_window(images, *options)
-    if window is None or math.prod(window) > LARGEST_WINDOW or not _suits(images):
+    if window is None or math.prod(window) > LARGEST_WINDOW or not _narrow(images):
         return NotImplemented
     return tuple(result.movedim(4, 2) for result in pool(_channels_last(images), window))
 
 
 def _unpool(gradient: Tensor, images: Tensor, *options: Any) -> Any:
     window, places = tiling_window(images, *options[:-1]), options[-1]
-    if window is None or math.prod(window) > LARGEST_WINDOW or not _suits(images):
+    if window is None or math.prod(window) > LARGEST_WINDOW or not _narrow(images):
         return NotImplemented
     return unpool(_channels_last(gradient), _channels_last(places), images.shape[3:], window).movedim(4, 2)
 
