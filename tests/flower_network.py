@@ -1,18 +1,19 @@
-"""A real SuperLink and SuperNodes on 127.0.0.1, with TLS and node authentication as in docs/deploy.md."""
+"""A real SuperLink, nginx and SuperNodes on 127.0.0.1, set up by the commands and files of docs/deploy.md."""
 
-import datetime
-import ipaddress
+import http.client
 import os
+import re
+import shlex
 import socket
+import ssl
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 QUIET = {
@@ -21,6 +22,7 @@ QUIET = {
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
 }
 PATIENCE = 600
+MANUAL = (Path(__file__).parents[1] / "docs/deploy.md").read_text(encoding="utf-8")
 
 
 def free_port():
@@ -28,24 +30,21 @@ def free_port():
         return server.getsockname()[1]
 
 
-def new_key(path, form):
+def write_keys(path):
+    """As ssh-keygen does, which a machine may lack."""
     key = ec.generate_private_key(ec.SECP384R1())
-    path.write_bytes(key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption()))
-    return key
+    path.write_bytes(
+        key.private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
+        )
+    )
+    public = key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
+    path.with_suffix(".pub").write_bytes(public)
 
 
-def write_certificate(folder):
-    key, now = (
-        new_key(folder / "link.key", serialization.PrivateFormat.PKCS8),
-        datetime.datetime.now(datetime.UTC),
-    )
-    name, day = x509.Name.from_rfc4514_string("CN=superlink"), datetime.timedelta(days=1)
-    addresses = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(
-        name, name, key.public_key(), x509.random_serial_number(), now - day, now + day
-    )
-    certificate = builder.add_extension(addresses, critical=False).sign(key, hashes.SHA256())
-    (folder / "link.pem").write_bytes(certificate.public_bytes(serialization.Encoding.PEM))
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def end(process):
@@ -60,28 +59,35 @@ class Network:
     """Whatever it starts is ended by `stack`."""
 
     def __init__(self, folder, stack):
-        self.folder, self._stack, self.nodes, self.port = folder, stack, {}, free_port()
-        write_certificate(folder)
+        self.folder, self._stack, self.nodes = folder, stack, {}
+        self.link_port, self.proxy_port = free_port(), free_port()
+        (folder / "proxy.conf").write_text(self._from_manual("nginx"))
+        ours = self._from_manual("ini").replace("/full/path/to", str(folder))
+        proxied = ours.replace("ours", "proxied").replace(f":{self.link_port}", f":{self.proxy_port}")
         (folder / "operator").mkdir()
-        (folder / "operator/config.toml").write_text(
-            f"[superlink]\ndefault = 'ours'\n[superlink.ours]\naddress = '127.0.0.1:{self.port}'\n"
-            f"root-certificates = '{folder / 'link.pem'}'\n"
-        )
-        tls = ["--ssl-ca-certfile=link.pem", "--ssl-certfile=link.pem", "--ssl-keyfile=link.key"]
-        self.link = self._start(
-            "link",
-            "flower-superlink",
-            "--host=127.0.0.1",
-            f"--port={self.port}",
-            *tls,
-            "--enable-supernode-auth",
-            "--database=link.db",
-        )
-        self.wait_for(self._listens)
+        (folder / "operator/config.toml").write_text(ours + proxied)
+        assert self._start("openssl", *self._command("openssl")).wait(PATIENCE) == 0, self.logs()
+        self.link = self._start("link", *self._command("flower-superlink"))
+        self.proxy = self._start("proxy", *self._command("nginx"))
+        self.wait_for(lambda: listens(self.link_port) and listens(self.proxy_port))
 
-    def _listens(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+    def _from_manual(self, language):
+        """Its blocks in that language, with free ports in place of its own."""
+        text = "".join(re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL))
+        ports = {"8000": self.link_port, "8443": self.proxy_port}
+        return re.sub("|".join(ports), lambda found: str(ports[found[0]]), text)
+
+    def _command(self, program):
+        lines = self._from_manual("bash").replace("\\\n", "").splitlines()
+        (line,) = (each for each in lines if each.startswith(f"{program} "))
+        return shlex.split(line)
+
+    def post(self, port, path):
+        """The status of an empty request. http.client sends the path as it is spelled."""
+        context = ssl.create_default_context(cafile=self.folder / "link.pem")
+        with closing(http.client.HTTPSConnection("127.0.0.1", port, context=context)) as connection:
+            connection.request("POST", path, b"", {"Content-Type": "application/protobuf"})
+            return connection.getresponse().status
 
     def _start(self, name, *command):
         environment = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
@@ -103,7 +109,7 @@ class Network:
     def wait_for(self, condition):
         deadline = time.monotonic() + PATIENCE
         while not condition():
-            assert self.link.poll() is None, self.logs()
+            assert (self.link.poll(), self.proxy.poll()) == (None, None), self.logs()
             assert time.monotonic() < deadline, self.logs()
             time.sleep(0.2)
 
@@ -111,20 +117,13 @@ class Network:
         return self._start("operator", "flwr", *arguments)
 
     def add_node(self, site, data, registered=True):
-        key = new_key(self.folder / f"{site}.key", serialization.PrivateFormat.OpenSSH)
-        public = key.public_key().public_bytes(
-            serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
-        )
-        (self.folder / f"{site}.pub").write_bytes(public)
+        write_keys(self.folder / f"{site}.key")
         if registered:
             assert self.flwr("supernode", "register", f"{site}.pub", "ours").wait(PATIENCE) == 0, self.logs()
         self.nodes[site] = self._start(
             site,
-            "flower-supernode",
-            f"--superlink=127.0.0.1:{self.port}",
-            "--root-certificates=link.pem",
+            *self._command("flower-supernode"),
             f"--auth-supernode-private-key={site}.key",
-            "--host=127.0.0.1",
             f"--port={free_port()}",
             f'--node-config=site="{site}" data="{data}"',
         )
