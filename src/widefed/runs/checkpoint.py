@@ -6,6 +6,7 @@ Random numbers are keyed by round, so no generator is stored: only, under privac
 import errno
 import hashlib
 import json
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ class Checkpoint:
     probe_of_algorithm: float
     threads: int  # 0 from several ranks, whose bits one process would not repeat anyway.
     tensors: dict[str, Tensor]  # Every parameter and buffer, frozen ones too.
-    standing: dict[str, Tensor]  # What the server and the clients remember.
+    standing: Mapping[str, Tensor]  # What the server and the clients remember.
     columns: list[str]
     history: list[Row]
 
@@ -38,7 +39,7 @@ class Checkpoint:
             f"model/{name}": tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
             for name, tensor in self.tensors.items()
         }
-        tensors |= self.standing
+        tensors.update(self.standing.items())
         tensors["metrics"] = torch.tensor(
             metrics_frame(self.history, self.columns).to_numpy("float64")
         ).contiguous()
@@ -55,8 +56,31 @@ class Checkpoint:
                 raise OSError(errno.EIO, str(error).rpartition("I/O error: ")[2]) from error
 
 
+class _TensorsInFile(Mapping[str, Tensor]):
+    """Mapped only while the caller holds them. They may not fit in memory, so they are not copied."""
+
+    def __init__(self, path: Path, names: Iterable[str]) -> None:
+        self._path, self._names = path, list(names)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return dict(self.items())[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def items(self) -> ItemsView[str, Tensor]:
+        tensors = safetensors.torch.load_file(self._path)
+        return {name: tensors[name] for name in self._names}.items()
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Its tensors are mapped from the file, so copy what you keep."""
+    """The result holds no mapping of the file, because Windows cannot replace a file that is mapped.
+
+    Use its `standing` before the next checkpoint is written.
+    """
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -79,9 +103,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
         for row in tensors.pop("metrics").tolist()
     ]
     model = {
-        name.removeprefix("model/"): tensors.pop(name) for name in list(tensors) if name.startswith("model/")
+        name.removeprefix("model/"): tensors.pop(name).clone()
+        for name in list(tensors)
+        if name.startswith("model/")
     }
-    return Checkpoint(**header, tensors=model, standing=tensors, history=history)
+    return Checkpoint(**header, tensors=model, standing=_TensorsInFile(path, tensors), history=history)
 
 
 def _digest(header: str, tensors: dict[str, Tensor]) -> str:
