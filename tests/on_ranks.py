@@ -3,6 +3,7 @@
 It writes what it finds into the folder that it is given.
 """
 
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -72,6 +73,21 @@ def fail_on_one_rank():
     train({"algorithm": Fragile()})
 
 
+def stop_in_round_three(folder, how):
+    """Returns how this rank's run ended. Only the checkpoint at the stop can hold the three rounds."""
+
+    def callback(metrics):
+        if metrics["round"] == 3:
+            how()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("widefed.runs.loop.SHORTEST_INTERVAL_SECONDS", 1e9)
+        try:
+            train(RESUMED | {"rounds": 9}, out=folder, progress=callback)
+        except BaseException as error:
+            return type(error).__name__
+
+
 def main(folder):
     warnings.simplefilter("ignore")
     run_report.write_page = sweep_report.write_page = lambda *page: None
@@ -91,7 +107,10 @@ def main(folder):
         "failure": refusal(fail_on_one_rank),
         "diverged": refusal(lambda: train({"lr": 1e200})),
         "compare": refusal(widefed.compare),
+        "callback": stop_in_round_three(folder / "callback", lambda: 1 / 0),
         "afterwards": train({}),
+        # Last, because the ranks part.
+        "signal": stop_in_round_three(folder / "signal", lambda: signal.raise_signal(signal.SIGTERM)),
     }
     torch.save(found, folder / f"{rank}.pt")
 

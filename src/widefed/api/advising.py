@@ -4,12 +4,19 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from widefed.api.arguments import PathLike, claiming, settings_file, split_objects, unused_folder, watching
+from widefed.api.arguments import (
+    PathLike,
+    Progress,
+    claiming,
+    settings_file,
+    split_objects,
+    unused_folder,
+    watching,
+)
 from widefed.parts import invalid_value
 from widefed.ranks import require_alone
 from widefed.runs import folder as files
 from widefed.runs.config import one_run_settings, overlay
-from widefed.runs.observer import Observer
 from widefed.runs.preparing import find_device, repeatable
 from widefed.studies.advise.result import AdviceResult
 from widefed.studies.advise.study import Advisor, Options
@@ -22,7 +29,7 @@ def advise(
     beta: float | None = None,
     epsilon: float | None = None,
     out: PathLike | None = None,
-    progress: bool | Observer = True,
+    progress: Progress = True,
     **settings: Any,
 ) -> AdviceResult:
     """Measure the problem, evaluate the bounds, and recommend a rate, local steps and an algorithm.
@@ -33,7 +40,7 @@ def advise(
         beta: The β for which the smallest κ is reported (default √2).
         epsilon: The error to count the rounds to (default: a tenth of the first).
         out: A new folder for the results. Without it, nothing is written.
-        progress: As for `run`.
+        progress: As for `sweep`.
         **settings: As for `run`. Those that are given stay fixed.
 
     Raises as `run` does.

@@ -2,21 +2,26 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from widefed.api.callback import Callback, calling, require_callback
 from widefed.errors import InputError
 from widefed.progress import ProgressDisplay
 from widefed.ranks import ALONE, Ranks
 from widefed.runs import folder as files
 from widefed.runs.config import read_toml
+from widefed.runs.interrupts import interruptible
 from widefed.runs.locations import anchor, anchored
 from widefed.runs.observer import Mute, Observer
 from widefed.runs.own_algorithms import as_setting
 from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS
 
 PathLike = str | os.PathLike[str]
+Progress = bool | Callback | Observer
 
 
 def split_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -88,13 +93,19 @@ def claiming(folder: Path | None, ranks: Ranks = ALONE) -> Iterator[None]:
 
 
 @contextmanager
-def watching(progress: bool | Observer, ranks: Ranks = ALONE) -> Iterator[Observer]:
+def watching(progress: Progress, ranks: Ranks = ALONE) -> Iterator[Observer]:
+    """What every public function does around its work: it reports progress, and can be interrupted."""
+    if not isinstance(progress, bool | np.bool_ | Observer | None):
+        require_callback(progress)
+    with interruptible(), _observer(progress, ranks) as observer:
+        yield observer
+
+
+def _observer(progress: Progress, ranks: Ranks) -> AbstractContextManager[Observer]:
     if not ranks.leads:
-        yield Mute()
-    elif isinstance(progress, Observer):
-        yield progress
-    elif progress:
-        with ProgressDisplay(log=False) as display:
-            yield display
-    else:
-        yield Observer()
+        return nullcontext(Mute())
+    if isinstance(progress, Observer):
+        return nullcontext(progress)
+    if callable(progress):
+        return calling(progress)
+    return ProgressDisplay(log=False) if progress else nullcontext(Observer())

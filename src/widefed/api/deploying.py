@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from widefed.api.arguments import PathLike, settings_file, split_objects, watching
+from widefed.api.arguments import PathLike, Progress, settings_file, split_objects, watching
 from widefed.data.reading import names_in
 from widefed.deployment.app_folder import write_app
 from widefed.deployment.letters import SPLITS
@@ -17,7 +17,6 @@ from widefed.errors import InputError
 from widefed.ranks import require_alone
 from widefed.runs.config import one_run_settings
 from widefed.runs.makers import Makers
-from widefed.runs.observer import Observer
 from widefed.runs.preparing import repeatable
 from widefed.runs.recipe import read_recipe
 
@@ -30,7 +29,7 @@ def deploy(
     out: PathLike,
     sites: str | Sequence[str] | None = None,
     wait: float | None = None,
-    progress: bool | Observer = True,
+    progress: Progress = True,
     **settings: Any,
 ) -> list[str]:
     """Write a Flower app that trains on real sites, and return the sites' names.
@@ -40,7 +39,7 @@ def deploy(
         out: A new folder for the app.
         sites: Their names (default: the clients of `data`).
         wait: The seconds that a site has for each answer (default 600).
-        progress: As for `run`.
+        progress: As for `run`. A function is called once, at the end.
         **settings: As for `run`, without objects. `data` only shows the sites' columns and classes.
 
     Raises:
@@ -62,5 +61,5 @@ def deploy(
         plan = make_plan(checked.changed(algorithm=recipe.algorithm_spelling), names, wait, observer)
         # Whatever the server would refuse is refused here.
         experiment_of(plan, plan.form, np.full((len(plan.sites), len(SPLITS)), FEWEST_ROWS))
-    write_app(plan, Path(out).expanduser())
+        write_app(plan, Path(out).expanduser())
     return plan.sites

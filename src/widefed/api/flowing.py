@@ -3,11 +3,10 @@
 from itertools import chain
 from typing import Any
 
-from widefed.api.arguments import PathLike, claiming, settings_file, unused_folder, watching
+from widefed.api.arguments import PathLike, Progress, claiming, settings_file, unused_folder, watching
 from widefed.ranks import require_alone
 from widefed.runs import folder as files
 from widefed.runs.config import overlay
-from widefed.runs.observer import Observer
 from widefed.runs.preparing import find_device, repeatable
 from widefed.runs.settings import Settings
 from widefed.runs.tables import to_csv
@@ -21,7 +20,7 @@ def flow(
     config: PathLike | None = None,
     *,
     out: PathLike | None = None,
-    progress: bool | Observer = True,
+    progress: Progress = True,
     **settings: Any,
 ) -> FlowResult:
     """Run one of the experiments of `widefed flow`, such as "teacher-student".
@@ -30,7 +29,7 @@ def flow(
         experiment: Its name.
         config: A TOML file of its settings. Keywords override it.
         out: A new folder for the results and the report. Without it, nothing is written.
-        progress: As for `run`.
+        progress: As for `sweep`.
         **settings: The experiment's flags, as keywords.
     """
     require_alone("flow")

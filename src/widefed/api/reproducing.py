@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from widefed.api.arguments import PathLike, watching
+from widefed.api.arguments import PathLike, Progress, watching
 from widefed.api.flowing import flow
 from widefed.api.training import resume_training, run, sweep
 from widefed.errors import Diverged, InputError
@@ -35,7 +35,7 @@ def reproduce(
     quick: bool = False,
     only: str | Sequence[str] | None = None,
     device: str | None = None,
-    progress: bool | Observer = True,
+    progress: Progress = True,
 ) -> Reproduction:
     """Run a published experiment, and set its figures beside ours.
 
@@ -45,7 +45,7 @@ def reproduce(
         quick: Whether to run a small version, whose figures are not judged.
         only: Run only the jobs whose names have these words, as in "mlp1,cnn1-sgd".
         device: "auto", "cpu" or "cuda".
-        progress: As for `run`.
+        progress: As for `run` or `sweep`, whichever each job is.
     """
     folder, entries = Path(out).expanduser(), entries_of_only(only)
     with watching(progress) as observer:

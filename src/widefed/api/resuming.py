@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from widefed.api.arguments import PathLike, split_algorithms, watching
+from widefed.api.arguments import PathLike, Progress, split_algorithms, watching
 from widefed.api.reproducing import carry_out
 from widefed.api.training import resume_training
 from widefed.errors import InputError
 from widefed.runs import folder as files
-from widefed.runs.observer import Observer
 from widefed.runs.result import Result
 from widefed.studies.reproduce.result import Reproduction
 from widefed.studies.reproduce.shelf import open_shelf
@@ -28,7 +27,7 @@ def resume(
     public: Any = None,
     loss: Any = None,
     algorithm: Any = None,
-    progress: bool | Observer = True,
+    progress: Progress = True,
 ) -> Result | SweepResult | Reproduction:
     """Continue a run, a sweep or a reproduction, or extend a run or a sweep to a total of `rounds`.
 

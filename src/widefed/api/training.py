@@ -9,6 +9,7 @@ import tomli_w
 
 from widefed.api.arguments import (
     PathLike,
+    Progress,
     anchored_grid,
     claiming,
     settings_file,
@@ -46,7 +47,7 @@ def run(
     config: PathLike | None = None,
     *,
     out: PathLike | None = None,
-    progress: bool | Observer = True,
+    progress: Progress = True,
     **settings: Any,
 ) -> Result:
     """Train one model by federated learning.
@@ -54,7 +55,8 @@ def run(
     Args:
         config: A TOML file of settings. Keywords override it.
         out: A new folder for the results. Without it, nothing is written.
-        progress: Whether to show a live bar, where there is a terminal or a notebook.
+        progress: Whether to show a live bar, where there is a terminal or a notebook. Or a function,
+            which is called after each round with that round's row of `metrics`, as a dict.
         **settings: Any setting of `widefed run`. Some may also be objects. `model` is an
             `nn.Module`, which is left untouched. `data` is a DataFrame, a list or dict with an
             (inputs, targets) pair or a Dataset for each client, or one such entry to be partitioned.
@@ -88,7 +90,7 @@ def compare(
     *,
     seeds: int | None = None,
     out: PathLike | None = None,
-    progress: bool | Observer = True,
+    progress: Progress = True,
     **settings: Any,
 ) -> CompareResult:
     """Train federated, pooled, and each client alone, and say who gains from joining.
@@ -97,7 +99,7 @@ def compare(
         config: A TOML file of settings, perhaps with `seeds`. Keywords override it.
         seeds: How many seeds to repeat it all for, counting up from `seed` (default 10, or 5 for large data).
         out: A new folder for the results. Without it, nothing is written.
-        progress: As for `run`.
+        progress: As for `run`, but a function gets the count over all runs: `round` of `rounds`.
         **settings: As for `run`. Clients without test rows of their own hold `test_share` of theirs out.
 
     Raises as `run` does.
@@ -130,7 +132,7 @@ def sweep(
     vary: Mapping[str, Any] | None = None,
     target_accuracy: float | None = None,
     out: PathLike | None = None,
-    progress: bool | Observer = True,
+    progress: Progress = True,
     **settings: Any,
 ) -> SweepResult:
     """Train every combination of `vary`. Runs whose steps have the same shape train as one stack.
@@ -140,7 +142,7 @@ def sweep(
         vary: For each setting to vary, its values. `"optimizer.momentum"` reaches into a part.
         target_accuracy: The test accuracy, from 0 to 1, to count the rounds to.
         out: A new folder for the results. Without it, nothing is written.
-        progress: As for `run`.
+        progress: As for `run`, but a function gets the count over all runs: `round` of `rounds`.
         **settings: As for `run`.
 
     Raises as `run` does, except that a run which diverges is only marked so.
@@ -170,7 +172,7 @@ def sweep(
 
 
 def resume_training(
-    folder: Path, changes: Mapping[str, Any], objects: Mapping[str, Any], progress: bool | Observer
+    folder: Path, changes: Mapping[str, Any], objects: Mapping[str, Any], progress: Progress
 ) -> Result | SweepResult:
     """Go on with a run or a sweep."""
     with together() as ranks:

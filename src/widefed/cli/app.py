@@ -2,20 +2,24 @@
 
 import signal
 import sys
-import threading
 from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
 from widefed.cli.attending import BAD_INPUT, DONE, FAILED, INTERRUPTED, complain
 from widefed.cli.commands import app
+from widefed.cli.console import spell_out_missing_characters
 from widefed.errors import InputError, RankLost, RunError, one_line
+from widefed.runs.interrupts import interruptible
 
 
 def execute(arguments: Sequence[str]) -> int:
     """Run one command line, and return its exit status."""
+    spell_out_missing_characters()
     try:
-        return app(arguments, exit_on_error=False, print_error=False, result_action="return_value") or DONE
+        with interruptible():
+            status = app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+        return status or DONE
     except (CycloptsError, InputError) as error:
         complain(f"Error: {error}")
         return BAD_INPUT
@@ -30,16 +34,7 @@ def execute(arguments: Sequence[str]) -> int:
         return INTERRUPTED
 
 
-def _interrupt_again(unraisable: "sys.UnraisableHookArgs") -> None:
-    """Python drops an interrupt that lands in a finaliser, and PyTorch's tracing runs many."""
-    if isinstance(unraisable.exc_value, KeyboardInterrupt):
-        threading.Timer(0.05, signal.raise_signal, [signal.SIGTERM]).start()
-    else:
-        sys.__unraisablehook__(unraisable)
-
-
 def main() -> None:
-    sys.unraisablehook = _interrupt_again
     # Schedulers send SIGTERM before they kill, which leaves time for a checkpoint.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(execute(sys.argv[1:]))

@@ -1,0 +1,102 @@
+"""Ctrl-C and SIGTERM as exceptions, so that a run can save its finished rounds. PyTorch is not needed."""
+
+import _thread
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
+
+# Long enough for a finaliser to return.
+SECONDS_BEFORE_RETRY = 0.05
+
+
+def _may_handle(number: signal.Signals) -> bool:
+    """Only the main thread has signals, and a handler that was installed from C could not be put back."""
+    return threading.current_thread() is threading.main_thread() and signal.getsignal(number) is not None
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """SIGTERM raises SystemExit unless the caller handles it, and no interrupt is lost in a finaliser.
+
+    Python drops an exception that is raised in a finaliser, and PyTorch's tracing runs many.
+    """
+    if not _may_handle(signal.SIGTERM):
+        yield
+        return
+    handler, hook = signal.getsignal(signal.SIGTERM), sys.unraisablehook
+    dropped: list[BaseException] = []
+    retries: list[threading.Timer] = []
+
+    def on_sigterm(number: int, frame: FrameType | None) -> None:
+        if dropped:
+            raise dropped.pop()
+        if callable(handler):
+            handler(number, frame)
+        elif handler == signal.SIG_DFL:
+            raise SystemExit(128 + number)
+
+    def on_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+        if isinstance(unraisable.exc_value, KeyboardInterrupt | SystemExit):
+            dropped.append(unraisable.exc_value)
+            retries.append(threading.Timer(SECONDS_BEFORE_RETRY, _thread.interrupt_main, [signal.SIGTERM]))
+            retries[-1].start()
+        else:
+            hook(unraisable)
+
+    def cancel_retries() -> None:
+        for retry in retries:
+            retry.cancel()
+            retry.join()
+
+    with ExitStack() as undo:
+        undo.callback(signal.signal, signal.SIGTERM, handler)
+        undo.callback(cancel_retries)
+        undo.callback(setattr, sys, "unraisablehook", hook)
+        signal.signal(signal.SIGTERM, on_sigterm)
+        sys.unraisablehook = on_unraisable
+        yield
+    if dropped:
+        raise dropped.pop()
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int, FrameType | None], object] | signal.Handlers) -> Iterator[None]:
+    with ExitStack() as undo:
+        for number in filter(_may_handle, (signal.SIGINT, signal.SIGTERM)):
+            undo.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+def uninterruptible() -> AbstractContextManager[None]:
+    """For a run that is already stopping. A launcher passes a signal on to ranks that have had it once."""
+    return _handled_by(signal.SIG_IGN)
+
+
+class PostponedSignals:
+    def __init__(self) -> None:
+        self.received: set[int] = set()
+        self._handlers = ExitStack()
+
+    @contextmanager
+    def postponing(self) -> Iterator[None]:
+        self._postpone()
+        try:
+            yield
+        finally:
+            self._release()
+
+    def deliver(self) -> None:
+        """Call the usual handlers now. If they do not raise, later signals are postponed again."""
+        self._release()
+        self._postpone()
+
+    def _postpone(self) -> None:
+        self._handlers.enter_context(_handled_by(lambda number, _: self.received.add(number)))
+
+    def _release(self) -> None:
+        self._handlers.close()
+        while self.received:
+            signal.raise_signal(self.received.pop())
