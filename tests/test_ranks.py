@@ -20,7 +20,6 @@ from hypothesis import strategies as st
 from test_contract import assert_same_outcome, job
 
 import widefed
-from widefed.launch import find_launch
 from widefed.runs.checkpoint import Checkpoint, read_checkpoint
 from widefed.runs.observer import Observer
 from widefed.runs.rounds.shares import balanced
@@ -130,6 +129,20 @@ def test_a_job_fails_on_all_ranks_alike_and_the_next_one_runs(found, name, messa
     assert_same_result(found[1]["afterwards"], on_ranks.train({}))
 
 
+@pytest.mark.parametrize(
+    ("name", "endings"),
+    [
+        ("callback", ["ZeroDivisionError", "RunError", "RunError"]),
+        ("signal", ["SystemExit", "RankLost", "RankLost"]),
+    ],
+)
+def test_the_clients_state_on_all_ranks_is_saved_when_one_stops(found, folder, name, endings):
+    assert [own[name] for own in found] == endings
+    assert rounds_saved(folder / name) == 3
+    resumed = widefed.resume(folder / name, rounds=4, **job({})[0])
+    assert_same_result(resumed, on_ranks.train(on_ranks.RESUMED | {"rounds": 4}))
+
+
 def test_the_command_under_mpirun_with_more_ranks_than_clients(tmp_path):
     job = finished([*launcher("mpirun", 3), "-m", "widefed", "run", *flags(clients=2, rounds=3)], tmp_path)
     assert job.returncode == 0, job.stderr
@@ -149,7 +162,9 @@ def test_a_wrong_setting_is_named_once(tmp_path):
 def started(commands, folder):
     """Pairs of a command and its environment. Whatever is left of them is ended."""
     processes = [
-        psutil.Popen(command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True)
+        psutil.Popen(
+            command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True
+        )
         for command, environment in commands
     ]
     try:
@@ -203,10 +218,57 @@ def test_when_a_rank_is_killed_the_others_end_and_the_run_resumes(name, victim, 
     assert_same_model(resumed.model, run(**JOB, rounds=rounds).model, 1e-9)
 
 
-def test_a_batch_script_is_one_process(monkeypatch):
-    monkeypatch.setenv("SLURM_NTASKS", "4")
-    monkeypatch.setenv("SLURM_PROCID", "0")
-    assert find_launch() is None
+@pytest.mark.parametrize("name", ["rank and size", "mpich", "nested srun"])
+def test_other_launchers_start_one_job(name, tmp_path):
+    command = [sys.executable, "-m", "widefed", "run", *flags(rounds=2, out="out", executor="reference")]
+    if name == "mpich":
+        if not (hydra := shutil.which("mpiexec.hydra")):
+            pytest.skip("needs MPICH")
+        commands = [([hydra, "-iface", "lo", "-hosts", "127.0.0.1", "-n", "2", *command], ENVIRONMENT)]
+    elif name == "nested srun":
+        commands = [(command, each | {"SLURM_PTY_PORT": "40000"}) for each in as_srun_would(2)]
+    else:
+        commands = [(command, ENVIRONMENT | {"RANK": rank, "WORLD_SIZE": "2"}) for rank in "01"]
+    with started(commands, tmp_path) as processes:
+        for process in processes:
+            said = process.communicate(timeout=900)[1]
+            assert process.returncode == 0, said
+    result = widefed.load(tmp_path / "out")
+    assert result.summary["ranks"] == 2
+    assert_same_model(result.model, run(**JOB, rounds=2, executor="reference").model, 1e-9)
+
+
+WITH_STAND_IN_GPUS = """
+import os, types, torch, torch.distributed as dist
+from widefed.ranks import launched
+backends, new_group, chosen = [], dist.new_group, []
+torch.cuda.is_available = dist.is_nccl_available = lambda: True
+torch.cuda.device_count = lambda: len(os.environ["BUSES"])
+torch.cuda.set_device, torch.cuda.current_device = chosen.append, lambda: chosen[0]
+torch.cuda.get_device_properties = lambda index: types.SimpleNamespace(
+    pci_domain_id=0, pci_bus_id=os.environ["BUSES"][index], pci_device_id=0
+)
+dist.new_group = lambda backend, **how: backends.append(backend) or new_group(backend="gloo", **how)
+total = torch.ones(1)
+launched().add_up([total])
+assert (total.item(), backends[-1]) == (2, os.environ["EXPECTED"]), backends
+"""
+
+
+@pytest.mark.parametrize(
+    ("visible", "backend"),
+    [(["1", "1"], "gloo"), (["12", "12"], "cpu:gloo,cuda:nccl"), (["1", "2"], "cpu:gloo,cuda:nccl")],
+)
+def test_nccl_is_used_only_if_every_rank_has_a_gpu_of_its_own(visible, backend, tmp_path):
+    """`visible` has, for each rank, the PCI bus of each GPU that it sees."""
+    commands = [
+        ([sys.executable, "-c", WITH_STAND_IN_GPUS], each | {"BUSES": buses, "EXPECTED": backend})
+        for each, buses in zip(as_srun_would(2), visible, strict=True)
+    ]
+    with started(commands, tmp_path) as processes:
+        for process in processes:
+            said = process.communicate(timeout=900)[1]
+            assert process.returncode == 0, said
 
 
 @given(work=st.lists(st.integers(0, 50), min_size=1, max_size=7), ranks=st.integers(1, 3))

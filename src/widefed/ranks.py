@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -69,17 +70,22 @@ class _Group(Ranks):
         self.rank, self.size = launch.rank, launch.size
         self._now, self._job, self._lost = 0.0, hashlib.sha256(launch.job.encode()).hexdigest()[:16], False
         self.heard: BaseException | None = None  # The last failure that all ranks know of.
-        _take_own_share_of_the_machine(launch)
         atexit.register(self.leave, orderly=True)
         self._file: Path | None = None
         self._owns_default = not dist.is_initialized()
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         try:
-            if self._owns_default:
+            store = self._store() if self._owns_default else None
+            _take_own_share_of_the_machine(_placed(launch, store) if store else launch)
+            if store:
                 dist.init_process_group(
-                    "gloo", store=self._store(), rank=self.rank, world_size=self.size, timeout=MEETING_TIME
+                    "gloo", store=store, rank=self.rank, world_size=self.size, timeout=MEETING_TIME
                 )
-            self._group = dist.new_group(backend=backend, timeout=LONGEST_WAIT)
+            self._group = dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
+            # NCCL refuses ranks that share a GPU. gloo sums their tensors through the host's memory.
+            gpus = self.gather(_gpu_for_nccl())
+            if all(gpus) and len(set(gpus)) == self.size:
+                dist.destroy_process_group(self._group)
+                self._group = dist.new_group(backend="cpu:gloo,cuda:nccl", timeout=LONGEST_WAIT)
         except (RuntimeError, ValueError, OSError) as error:
             self.leave()
             raise RankLost(
@@ -151,10 +157,29 @@ class _Group(Ranks):
             ) from error
 
 
+def _placed(launch: Launch, store: dist.Store) -> Launch:
+    """Where the launcher does not say which ranks share a machine, their host names do."""
+    if launch.local_size is not None:
+        return launch
+    store.set(f"host of {launch.rank}", socket.gethostname())
+    hosts = [store.get(f"host of {rank}") for rank in range(launch.size)]
+    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[launch.rank]]
+    local_rank = neighbours.index(launch.rank) if launch.local_rank is None else launch.local_rank
+    return replace(launch, local_rank=local_rank, local_size=len(neighbours))
+
+
+def _gpu_for_nccl() -> tuple[object, ...] | None:
+    """This rank's GPU as NCCL tells them apart, by host and PCI address, which the slices of a GPU share."""
+    if not (torch.cuda.is_available() and dist.is_nccl_available()):
+        return None
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return socket.gethostname(), gpu.pci_domain_id, gpu.pci_bus_id, gpu.pci_device_id
+
+
 def _take_own_share_of_the_machine(launch: Launch) -> None:
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and launch.local_rank is not None:
         torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
-    if "OMP_NUM_THREADS" not in os.environ:
+    if "OMP_NUM_THREADS" not in os.environ and launch.local_size:
         share = (os.cpu_count() or 1) // launch.local_size
         torch.set_num_threads(max(1, min(torch.get_num_threads(), share)))
     if launch.local_size == launch.size:  # Nothing outside the machine need reach the ranks' ports.
