@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -52,6 +53,23 @@ def file_of(reference: str) -> Path | None:
     return Path(parts["home"]) if parts and parts["home"].endswith(".py") else None
 
 
+def places_of(reference: str) -> list[Path]:
+    """The files and package folders that importing a reference would use. None of them is run."""
+    parts = REFERENCE.fullmatch(reference)
+    if file := file_of(reference):
+        return [file]
+    places, searched = [], [str(Path.cwd()), *sys.path]
+    importlib.invalidate_caches()
+    for name in parts["home"].split(".") if parts else ():
+        if not name or (spec := PathFinder.find_spec(name, searched)) is None:
+            break
+        # A namespace package's own list of folders would be worked out again from sys.path.
+        folders = [Path(each, name) for each in searched if Path(each, name).is_dir()]
+        searched = list(spec.submodule_search_locations or ()) if spec.origin else list(map(str, folders))
+        places += [Path(spec.origin)] if spec.origin else folders
+    return places
+
+
 def import_object(reference: str, setting: str) -> Any:
     """Runs the file, or imports the module, with its neighbours in reach as they are for a script."""
     parts, file = REFERENCE.fullmatch(reference), file_of(reference)
@@ -59,7 +77,7 @@ def import_object(reference: str, setting: str) -> Any:
         raise InputError(f"Say what in the file the {setting} is, as in {Path(reference).name}:Name.")
     if file and not file.is_file():
         raise InputError(f"{setting} names the file {file}, which does not exist.")
-    with _users_code(f"Importing {parts['home']}", file):
+    with _users_code(f"Importing {parts['home']}", reference):
         found: Any = _run_file(file) if file else importlib.import_module(parts["home"])
     for name in parts["name"].split("."):
         if not hasattr(found, name):
@@ -76,7 +94,7 @@ def build_imported(reference: str, maker: Any, shape: Sequence[int], outputs: in
     if isinstance(maker, nn.Module):
         return maker
     call = _with_arguments(reference, maker, tuple(shape), outputs)
-    with _users_code(f"Calling {reference}", file_of(reference)):
+    with _users_code(f"Calling {reference}", reference):
         model = call()
     if not isinstance(model, nn.Module):
         raise InputError(f"{reference} must return an nn.Module, and it returned a {type(model).__name__}.")
@@ -85,7 +103,7 @@ def build_imported(reference: str, maker: Any, shape: Sequence[int], outputs: in
 
 def build_imported_loss(reference: str, found: Any) -> Any:
     """A class is called without arguments."""
-    with _users_code(f"Calling {reference}", file_of(reference)):
+    with _users_code(f"Calling {reference}", reference):
         return found() if isinstance(found, type) else found
 
 
@@ -127,9 +145,12 @@ def _run_file(file: Path) -> ModuleType:
 
 
 @contextmanager
-def _users_code(doing: str, file: Path | None) -> Iterator[None]:
-    folder = str(file.parent if file else Path.cwd())
-    sys.path.insert(0, folder)
+def _users_code(doing: str, reference: str) -> Iterator[None]:
+    """The current folder is searched only for code that lies in it, so that it replaces no library."""
+    file, package = file_of(reference), re.split("[.:]", reference)[0]
+    here = str(Path.cwd())
+    folders = [str(file.parent)] if file else [here] if PathFinder.find_spec(package, [here]) else []
+    sys.path[:0] = folders
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -139,4 +160,5 @@ def _users_code(doing: str, file: Path | None) -> Iterator[None]:
         place = f" at line {lines[-1]}" if lines else ""
         raise InputError(f"{doing} failed{place} ({one_line(error)}).") from error
     finally:
-        sys.path.remove(folder)
+        for folder in folders:
+            sys.path.remove(folder)

@@ -9,8 +9,9 @@ from widefed.data.assignment import names_a_file
 from widefed.data.named import NAMED_SETS
 from widefed.data.problems import names_a_problem
 from widefed.errors import InputError
-from widefed.models.imported import file_of
+from widefed.models.imported import file_of, places_of
 from widefed.parts import OWN_PART
+from widefed.runs import folder as files
 from widefed.runs.settings import FROM_PYTHON
 
 
@@ -56,10 +57,24 @@ def _absolute(path: Path, home: Path | None) -> str:
 
 
 def require_code_outside(folder: Path, settings: Mapping[str, Any]) -> None:
-    """A run starts in an empty folder, so code that lies in one did not come from widefed."""
+    """A run starts in an empty folder, so code that lies in one did not come from widefed.
+
+    That holds for the folder of the sweep or comparison around a run, too.
+    """
+    folder = folder.resolve()
+    study = folder.parent.parent
+    if folder.parent.name == "runs" and (files.holds_a_sweep(study) or files.holds_a_comparison(study)):
+        folder = study
     for key in ("model", "loss", "algorithm"):
-        file = code_file(key, settings.get(key))
-        if file and (not file.is_absolute() or file.resolve().is_relative_to(folder.resolve())):
-            raise InputError(
-                f"{folder} names code of its own, {file}, as its {key}. widefed does not run that."
-            )
+        value = settings.get(key)
+        name = str(value.get("name") if isinstance(value, Mapping) else value)
+        own = OWN_PART.fullmatch(name) if key == "algorithm" else None
+        reference = own[1] if own else name
+        for place in places_of(reference):
+            # A link in the folder is the folder's choice of code, wherever it leads.
+            spellings = place.resolve(), place.absolute().parent.resolve()
+            relative = file_of(reference) and not place.is_absolute()
+            if relative or any(each.is_relative_to(folder) for each in spellings):
+                raise InputError(
+                    f"{folder} names code of its own, {place}, as its {key}. widefed does not run that."
+                )
