@@ -7,6 +7,7 @@ from widefed.errors import InputError
 
 MOST_BYTES = 4_000_000_000
 MOST_CLASSES = 1_000
+NO_GROUP = "none"
 # What a run holds for each row beside its values: its label, its client and its place in each split.
 BYTES_PER_ROW = 100
 
@@ -17,6 +18,7 @@ class Reading:
 
     target: str | None = None
     client_column: str | None = None
+    group: str | None = None
     task: str | None = None
     drop: str | None = None
     categorical: str | None = None

@@ -1,5 +1,6 @@
 """Examples from files of arrays or images, in the one form that every such reader gives."""
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,8 +10,11 @@ from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from widefed import memory
+from widefed.data.reading import BYTES_PER_ROW, require_size
 from widefed.data.records import natural_order
 from widefed.errors import InputError, one_line
 
@@ -31,6 +35,21 @@ class Bundle:
                 raise InputError(
                     f"{self.origin} has inputs of shape {list(self.inputs.shape)}, but {role} of {shape}."
                 )
+
+
+def require_array(shape: Sequence[int], item_bytes: int, what: object) -> None:
+    """Refuse, before it is read, an array whose rows are empty or too many. Empty rows take no disk space."""
+    rows = shape[0] if shape else 1
+    size = math.prod(shape) * item_bytes
+    if rows and not size:
+        raise InputError(f"{what} has the shape {list(shape)}, so its rows hold no values.")
+    require_size(size, what)
+    memory.require(
+        size + rows * BYTES_PER_ROW,
+        torch.device("cpu"),
+        f"reading {rows:,} rows of {what}",
+        "Use a part of it.",
+    )
 
 
 def visible(folder: Path) -> list[Path]:

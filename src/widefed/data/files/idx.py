@@ -12,8 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from widefed.data.files.bundle import Bundle, reading_as
-from widefed.data.reading import require_size
+from widefed.data.files.bundle import Bundle, reading_as, require_array
 from widefed.errors import InputError, one_line
 
 # Well above the largest published file, so that a wrong archive is refused before it fills memory.
@@ -39,7 +38,7 @@ def _parse(file: IO[bytes] | gzip.GzipFile, path: Path) -> NDArray[Any]:
     kind = np.dtype(TYPES[start[2]])
     shape = np.frombuffer(file.read(4 * start[3]), ">u4", start[3]).tolist()
     size = math.prod(shape) * kind.itemsize
-    require_size(size, path)
+    require_array(shape, kind.itemsize, path)
     content = file.read(size + 1)
     if len(content) != size:
         raise ValueError(f"its length does not fit its shape, {shape}")

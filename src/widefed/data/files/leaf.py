@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from widefed.data.files.bundle import Bundle, reading_as
+from widefed.data.files.bundle import Bundle, reading_as, require_array
 from widefed.data.reading import require_size
 from widefed.errors import InputError
 
@@ -31,6 +31,7 @@ def read_leaf(path: Path) -> list[Bundle]:
             raise InputError(f'In {path}, the client {user!r} has no list "x".')
         if held["x"]:
             inputs = _array(held["x"], path, user)
+            require_array(inputs.shape, inputs.itemsize, f"x of {user!r} in {path}")
             if inputs.shape[1:] == (np.prod(FEMNIST_SHAPE),) and inputs.dtype.kind != "U":
                 inputs = inputs.reshape(-1, *FEMNIST_SHAPE).astype(np.float32)
             targets = _array(held["y"], path, user) if "y" in held else None

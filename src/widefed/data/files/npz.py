@@ -1,13 +1,16 @@
 """NumPy's .npz archives, whose arrays are known by their usual names."""
 
+import math
 import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.lib import format as npy
+from numpy.lib.npyio import NpzFile
 
-from widefed.data.files.bundle import Bundle, reading_as
+from widefed.data.files.bundle import Bundle, reading_as, require_array
 from widefed.data.reading import Reading, require_size
 from widefed.data.records import listed
 from widefed.errors import InputError
@@ -34,6 +37,7 @@ def read_npz(path: Path, reading: Reading) -> list[Bundle]:
                 if key is None:
                     return None
                 unread[:] = [each for each in unread if each != key]
+                _require_sound_header(archive, key, path)
                 return np.asarray(archive[key])
 
             bundles = []
@@ -49,6 +53,22 @@ def read_npz(path: Path, reading: Reading) -> list[Bundle]:
                     f"{path} needs its inputs in an array named x. It has {listed(archive.files)}."
                 )
     return [replace(bundle, unread=unread) for bundle in bundles]
+
+
+def _require_sound_header(archive: NpzFile, key: str, path: Path) -> None:
+    """NumPy allocates whatever a header declares before it reads a value."""
+    entries = archive.zip
+    assert entries is not None
+    name = key if key in entries.namelist() else f"{key}.npy"
+    with entries.open(name) as entry:
+        old = npy.read_magic(entry) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(entry)
+        stored = entries.getinfo(name).file_size - entry.tell()
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > stored:
+        raise InputError(
+            f"{path} is damaged: {key!r} declares the shape {list(shape)}, but holds {stored:,} bytes."
+        )
+    require_array(shape, dtype.itemsize, f"{key!r} in {path}")
 
 
 def _role(key: str) -> tuple[str, bool]:
