@@ -4,6 +4,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import widefed
 from widefed import InputError
 from widefed.data.federation import Examples, Federation, Source
 from widefed.data.partitions import IID, Dirichlet, Features, Labels, Shards, Unbalanced
@@ -130,3 +131,15 @@ def test_feature_skew_parts_the_inputs_and_leaves_the_labels_even():
         assert skew(SORTED_LABELS, holdings) < 0.005
         between_clients = np.var([inputs[rows, 1].mean() for rows in holdings]) / inputs[:, 1].var()
         assert between_clients == pytest.approx(strength**2, abs=0.04)
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, list, lambda owners: {"a": owners}])
+def test_an_array_given_as_partition_is_told_what_to_give(kind):
+    with pytest.raises(InputError, match=r"partition must be written as .* columns row and client"):
+        widefed.run(partition=kind([0, 1, 1, 0]))
+
+
+@pytest.mark.parametrize("setting", ["algorithm", "optimizer", "aggregate", "compress", "privacy", "faults"])
+def test_an_array_given_as_any_other_part_is_named(setting):
+    with pytest.raises(InputError, match=setting):
+        widefed.run(**{setting: np.arange(3)})

@@ -34,6 +34,25 @@ def offsets_of(sizes: Sequence[int] | Indices) -> Indices:
     return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
 
 
+def evenly_spread(
+    rows: Indices, labels: NDArray[Any], count: int, rng: np.random.Generator
+) -> tuple[Indices, Indices]:
+    """The rest of `rows`, and `count` of them that are drawn evenly over their labels."""
+    shuffled = rng.permutation(rows)
+    ordered = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    chosen = ((np.arange(count) + rng.random()) * len(rows) / max(1, count)).astype(np.int64)
+    return np.delete(ordered, chosen), ordered[chosen]
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Which rows of a pool belong together."""
+
+    column: str
+    names: NDArray[np.object_]
+    of_rows: Indices  # For each row, a position in `names`.
+
+
 @dataclass(frozen=True)
 class Examples:
     """A pool of inputs and targets, and who holds which: holder k has `rows[offsets[k]:offsets[k + 1]]`.
@@ -59,6 +78,11 @@ class Examples:
     @property
     def sizes(self) -> Indices:
         return np.diff(self.offsets)
+
+    @property
+    def holders(self) -> Indices:
+        """For each of `rows`."""
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
     def sizes_of(self, holders: Indices) -> Indices:
         """At a cost that does not grow with the number of other holders."""
@@ -158,6 +182,7 @@ class Source:
     left_out: Indices | None = None  # The places in its table of rows that are not in the pool.
     preprocessing: Preprocessing | None = None
     notes: Sequence[str] = ()  # What was inferred or left out in reading, in sentences.
+    groups: Groups | None = None
 
     @property
     def splits(self) -> list[Examples]:
@@ -215,14 +240,9 @@ class Federation:
         labels = (
             self.train.targets.cpu().numpy() if self.train.has_labels else np.zeros(len(self.train.targets))
         )
-
-        def evenly_by_label(rows: Indices, count: int, rng: np.random.Generator) -> tuple[Indices, Indices]:
-            shuffled = rng.permutation(rows)
-            ordered = shuffled[np.argsort(labels[shuffled], kind="stable")]
-            chosen = ((np.arange(count) + rng.random()) * len(rows) / max(1, count)).astype(np.int64)
-            return np.delete(ordered, chosen), ordered[chosen]
-
-        train, own_test = self.train.divided(share, streams, evenly_by_label)
+        train, own_test = self.train.divided(
+            share, streams, lambda rows, count, rng: evenly_spread(rows, labels, count, rng)
+        )
         return replace(self, train=train, own_test=own_test)
 
     def over(self, inputs: Inputs, targets: Tensor, preprocessing: Preprocessing) -> Self:

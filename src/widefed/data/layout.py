@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-import pandas as pd
-
 from widefed.data.files import images
 from widefed.data.files.bundle import visible
 from widefed.data.files.idx import IMAGES_NAME
+from widefed.data.hive import partitioned_files
 from widefed.data.records import listed
+from widefed.data.tables.formats import Parts, TableSource
 from widefed.data.tables.table import tidy
 from widefed.errors import InputError
 
@@ -24,11 +24,12 @@ FORMATS: dict[str, Format] = {
 # A table may also be one of these, but in a folder they are more often notes.
 PLAIN_TEXT = (".txt", ".dat", ".data")
 _SPLIT = "(train|test|val)(?:ing|id|idation)?"
+SPLIT = re.compile(_SPLIT, re.IGNORECASE)
 MARKED = re.compile(rf"{_SPLIT}(?:[_.-](.+))?|(.+)[ _.-]{_SPLIT}", re.IGNORECASE)
 
 
-def format_of(source: Path | pd.DataFrame) -> Format:
-    if isinstance(source, pd.DataFrame):
+def format_of(source: TableSource) -> Format:
+    if not isinstance(source, Path):
         return "table"
     if not source.exists():
         raise InputError(f"There is no file or folder {source}.")
@@ -38,7 +39,7 @@ def format_of(source: Path | pd.DataFrame) -> Format:
         raise InputError(
             f"{source} is not in a format that widefed reads: {', '.join(FORMATS)} or IDX images."
         )
-    kinds = _formats_in(source)
+    kinds = _formats_in(source) or {"table" for _ in hive_tables(source)}
     if not kinds - {"leaf"} and next(images.image_files(source), None):
         return "images"
     kinds = kinds or {kind for entry in visible(source) if entry.is_dir() for kind in _formats_in(entry)}
@@ -48,6 +49,23 @@ def format_of(source: Path | pd.DataFrame) -> Format:
     if len(kinds) > 1:
         raise InputError(f"{source} holds files of several formats: {listed(sorted(kinds))}. Name one file.")
     return kinds.pop()
+
+
+def hive_tables(folder: Path) -> dict[str, Parts]:
+    """The table under folders such as site=a, by its split: train, test or val.
+
+    A split is named by a file, or by folders such as split=test.
+    """
+    files = {file: values for file, values in partitioned_files(folder) if file_format(file) == "table"}
+    splits: dict[str, dict[Path, dict[str, str]]] = {}
+    named = {
+        key: {values.get(key, "") for values in files.values()} for key in next(iter(files.values()), ())
+    }
+    key = next((key for key, names in named.items() if all(map(SPLIT.fullmatch, names))), None)
+    for file, values in files.items():
+        marked = SPLIT.fullmatch(values.pop(key)) if key else None
+        splits.setdefault(marked[1].lower() if marked else _mark(file)[0] or "train", {})[file] = values
+    return {split: Parts(parts) for split, parts in splits.items()}
 
 
 def _formats_in(folder: Path) -> set[Format]:
@@ -105,13 +123,13 @@ def train_and_test(folder: Path) -> tuple[Path, Path | None] | None:
 class ClientFiles:
     """By client's name."""
 
-    train: dict[str | None, Path] = field(default_factory=dict)
-    test: dict[str | None, Path] = field(default_factory=dict)
+    train: dict[str | None, list[Path]] = field(default_factory=dict)
+    test: dict[str | None, list[Path]] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)
 
 
 def client_files(folder: Path, kind: Format, without: Path | None = None) -> ClientFiles:
-    """north.csv, or north_train.csv and north_test.csv, or the same in a folder north."""
+    """north.csv, or north_train.csv and north_test.csv, or the same or several parts in a folder north."""
     entries = [
         entry for entry in visible(folder) if not (without and entry.exists() and entry.samefile(without))
     ]
@@ -122,12 +140,20 @@ def client_files(folder: Path, kind: Format, without: Path | None = None) -> Cli
     found = ClientFiles()
     for file, (split, name) in marks.items():
         side = {None: found.train, "train": found.train, "test": found.test}.get(split)
-        if side is not None and name in side:
-            raise InputError(f"{side[name]} and {file} are both the client {name!r}. Keep one.")
-        if side is not None:
-            side[name] = file
+        if side is None:
+            continue
+        if name in side and not _are_parts(side[name][0], file):
+            raise InputError(f"{side[name][0]} and {file} are both the client {name!r}. Keep one.")
+        side.setdefault(name, []).append(file)
     if nameless := found.train.get("") or found.test.get(""):
-        raise InputError(f"{nameless} lies among clients' files. Rename it, or give it as test.")
-    read = {each for file in (*found.train.values(), *found.test.values()) for each in (file, file.parent)}
+        raise InputError(f"{nameless[0]} lies among clients' files. Rename it, or give it as test.")
+    chosen = [file for side in (found.train, found.test) for files in side.values() for file in files]
+    read = {each for file in chosen for each in (file, file.parent)}
     found.unread = [entry.name for entry in entries if entry not in read]
     return found
+
+
+def _are_parts(first: Path, second: Path) -> bool:
+    """As Spark, Dask, Arrow and DuckDB name the files of one table."""
+    numbered = all(re.match(r"(?:part|data)[-_.]?\d", each.name) for each in (first, second))
+    return numbered and first.parent == second.parent and first.suffix == second.suffix

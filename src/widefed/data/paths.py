@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from widefed.data.files import images
 from widefed.data.files.bundle import Bundle
@@ -13,15 +12,26 @@ from widefed.data.files.idx import read_idx_pair
 from widefed.data.files.leaf import read_leaf
 from widefed.data.files.npz import read_npz
 from widefed.data.files.training import gather
-from widefed.data.layout import Format, client_files, files_at, format_of, train_and_test
+from widefed.data.layout import Format, client_files, files_at, format_of, hive_tables, train_and_test
 from widefed.data.preprocessing import TableInputs
-from widefed.data.reading import Reading
+from widefed.data.reading import Reading, names_in
 from widefed.data.records import Records, listed
-from widefed.data.tables.formats import TableSource
+from widefed.data.tables.formats import Parts, TableSource
+from widefed.data.tables.table import fold
 from widefed.data.tables.training import Tables, read_tables
 from widefed.errors import InputError
 
-TABLE_SETTINGS = ("drop", "categorical", "numeric", "missing", "decimal", "dates", "letter_case", "sheet")
+TABLE_SETTINGS = (
+    "group",
+    "drop",
+    "categorical",
+    "numeric",
+    "missing",
+    "decimal",
+    "dates",
+    "letter_case",
+    "sheet",
+)
 
 
 def read_records(
@@ -31,10 +41,11 @@ def read_records(
     built_in: bool,
     known: TableInputs | None = None,
     ignored: Sequence[str] = (),
+    private: bool = False,
 ) -> Records:
     """A `test` replaces one that came with the data. `built_in` says that the model is widefed's.
 
-    `known` and `ignored` are as for `read_tables`.
+    `known`, `ignored` and `private` are as for `read_tables`.
     """
     if isinstance(data, Path) and data.is_dir() and (pair := train_and_test(data)):
         data, test = pair[0], pair[1] if test is None else test
@@ -47,9 +58,10 @@ def read_records(
             raise InputError(f"The test set {test} is part of the training data. Keep it apart.")
     if kind == "table":
         train_tables, test_tables, unread = _find_tables(data, test)
-        return _noting(read_tables(train_tables, test_tables, reading, known, ignored), unread)
+        reading = _with_client_of_folders(train_tables.get(None), reading, ignored)
+        return _noting(read_tables(train_tables, test_tables, reading, known, ignored, private), unread)
     assert isinstance(data, Path)
-    assert not isinstance(test, pd.DataFrame)
+    assert test is None or isinstance(test, Path)
     for setting in (*TABLE_SETTINGS, *(() if kind == "npz" else ("target", "client_column"))):
         if getattr(reading, setting) is not None:
             raise InputError(f"{setting} applies to tables, and {data} is not one.")
@@ -73,20 +85,42 @@ def read_records(
 
 def _find_tables(data: TableSource, test: TableSource | None) -> tuple[Tables, Tables, list[str]]:
     """Those to train on, those to test on, and the names of other files."""
-    train: Tables = {None: data}
-    tests: Tables = {}
-    unread = []
-    if isinstance(data, Path) and data.is_dir():
-        found = client_files(data, "table", test if isinstance(test, Path) else None)
-        train, tests, unread = found.train, found.test, found.unread
-        if not train:
-            raise InputError(f"{data} holds no table to train on.")
-    if isinstance(test, Path) and test.is_dir():
-        found = client_files(test, "table")
-        tests = found.test or found.train
-    elif test is not None:
-        tests = {None: test}
+    train, tests, unread = _tables_at(data, test if isinstance(test, Path) else None)
+    if not train:
+        raise InputError(f"{data} holds no table to train on.")
+    if test is not None:
+        unmarked, marked, _ = _tables_at(test, None)
+        tests = marked or unmarked
     return train, tests, unread
+
+
+def _tables_at(source: TableSource, without: Path | None) -> tuple[Tables, Tables, list[str]]:
+    if not (isinstance(source, Path) and source.is_dir()):
+        return {None: source}, {}, []
+    if not files_at(source, "table") and (splits := hive_tables(source)):
+        if without and without.resolve().is_relative_to(source.resolve()):
+            raise InputError(f"The test set {without} is part of the training data. Keep it apart.")
+        sides: list[Tables] = [{None: splits[side]} if side in splits else {} for side in ("train", "test")]
+        unread = [file.relative_to(source).as_posix() for file in splits.get("val", Parts({})).files]
+        return sides[0], sides[1], unread
+    found = client_files(source, "table", without)
+    by_client = [
+        {name: Parts({file: {} for file in files}) for name, files in side.items()}
+        for side in (found.train, found.test)
+    ]
+    return by_client[0], by_client[1], found.unread
+
+
+def _with_client_of_folders(source: TableSource | None, reading: Reading, ignored: Sequence[str]) -> Reading:
+    """Folders such as site=a name the clients, if they give one column and no setting has a use for it."""
+    if reading.client_column or not isinstance(source, Parts):
+        return reading
+    keys = {key for values in source.files.values() for key in values}
+    lists = reading.drop, reading.categorical, reading.numeric
+    used = [reading.target, reading.group, *ignored, *(name for each in lists for name in names_in(each))]
+    if len(keys) == 1 and fold(*keys) not in map(fold, used):
+        return replace(reading, client_column=keys.pop())
+    return reading
 
 
 def _noting(records: Records, unread: list[str]) -> Records:
@@ -121,7 +155,8 @@ def read_bundles(path: Path, kind: Format, reading: Reading, without: Path | Non
             unread=[*bundle.unread, *found.unread],
         )
         for side in (found.train, found.test)
-        for name, file in side.items()
+        for name, files in side.items()
+        for file in files
         for bundle in read_npz(file, reading)
     ]
 

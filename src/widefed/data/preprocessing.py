@@ -17,7 +17,7 @@ class _Record(BaseModel):
 class NumberColumn(_Record):
     """(x − mean)/deviation, and 0 if missing. If any training cell was missing, [missing] − share follows."""
 
-    kind: Literal["number", "boolean", "date"]
+    kind: Literal["number", "boolean", "date", "duration"]
     name: str
     mean: FiniteFloat
     deviation: Positive
@@ -47,6 +47,7 @@ class TableInputs(_Record):
     columns: tuple[NumberColumn | CategoryColumn, ...]
     standardised: bool
     identifiers: tuple[str, ...]  # Left out of the inputs, and copied to the predictions.
+    group: str | None = None  # Likewise.
     missing: str | None
     letter_case: str | None
 
@@ -68,6 +69,7 @@ class Target(_Record):
     name: str
     labels: bool
     classes: tuple[str, ...] | None = None
+    multi_label: bool = False  # Whether each output is the logit of a label of its own.
     mean: tuple[FiniteFloat, ...] = (0.0,)  # Along the last axis.
     deviation: tuple[Positive, ...] = (1.0,)
 

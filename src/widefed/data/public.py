@@ -12,7 +12,7 @@ from widefed.data.files.features import ArrayFeatures, are_pixels
 from widefed.data.layout import format_of
 from widefed.data.paths import read_records
 from widefed.data.preprocessing import Preprocessing
-from widefed.data.reading import Reading, names_in
+from widefed.data.reading import NO_GROUP, Reading, names_in
 from widefed.data.records import Records, Targets, listed, quoted
 from widefed.data.tables.encoding import renumbered
 from widefed.data.tables.formats import TableSource
@@ -36,9 +36,11 @@ def read_public(public: TableSource, data: TableSource, reading: Reading, built_
         return read_records(
             public,
             None,
-            replace(reading, client_column=None, drop=None),
+            replace(
+                reading, client_column=None, drop=None, group=NO_GROUP if format_of(data) == "table" else None
+            ),
             built_in,
-            ignored=[reading.client_column or "", *names_in(reading.drop)],
+            ignored=[reading.client_column or "", reading.group or "", *names_in(reading.drop)],
         )
     except InputError as error:
         raise InputError(f"In public: {error}") from error.__cause__

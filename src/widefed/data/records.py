@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from widefed.data.compact import Inputs
-from widefed.data.federation import Examples, Indices, Source, offsets_of
+from widefed.data.federation import Examples, Groups, Indices, Source, offsets_of
 from widefed.data.preprocessing import ArrayInputs, TableInputs, Target
 from widefed.errors import InputError
 
@@ -36,9 +36,15 @@ class Targets:
     def task(self) -> str:
         return "regression" if self.values.dtype.kind == "f" else "classification"
 
+    @property
+    def is_multi_label(self) -> bool:
+        """Then each row has a 0 or a 1 for each of the classes."""
+        return self.classes is not None and self.values.ndim == 2
+
     def fit(self, rows: Indices, standardise: bool) -> Target:
         if self.task == "classification":
-            return Target(name=self.name, labels=True, classes=tuple(self.classes) if self.classes else None)
+            classes = tuple(self.classes) if self.classes else None
+            return Target(name=self.name, labels=True, classes=classes, multi_label=self.is_multi_label)
         if not standardise:
             return Target(name=self.name, labels=False)
         columns = self.values[rows].T if self.values.ndim == 2 else [self.values[rows].ravel()]
@@ -56,6 +62,8 @@ class Targets:
             return (
                 f"Task: regression of {self.name!r}, from {self.values.min():.4g} to {self.values.max():.4g}."
             )
+        if self.is_multi_label:
+            return f"Task: multi-label classification of {self.name!r}, with {self.values.shape[1]:,} labels."
         classes = f" into {len(self.classes):,} classes: {listed(self.classes)}" if self.classes else ""
         return f"Task: classification of {self.name!r}{classes}."
 
@@ -69,6 +77,7 @@ class Records:
     owners: Indices | None  # For each row, its position in `clients` or NO_CLIENT.
     notes: list[str]  # What was inferred or left out, in sentences.
     left_out: Indices | None = None  # The places in the table of rows that are not among these.
+    groups: Groups | None = None
 
     def outline(self) -> Source:
         """The rows and their clients, without inputs: those depend on which rows end up in training."""
@@ -80,7 +89,15 @@ class Records:
             training = np.unique(self.owners[train.rows])
             names = [self.clients[client] for client in training]
             train, own_test = (_by_owner(split, self.owners, training) for split in (train, test))
-        return Source(train, test or None, names, self.targets.classes, own_test or None, self.left_out)
+        return Source(
+            train,
+            test or None,
+            names,
+            self.targets.classes,
+            own_test or None,
+            self.left_out,
+            groups=self.groups,
+        )
 
 
 def _by_owner(split: Examples, owners: Indices, clients: Indices) -> Examples:

@@ -14,7 +14,7 @@ from widefed.data.compact import Inputs
 from widefed.data.files import images
 from widefed.data.files.features import ArrayFeatures, arranged
 from widefed.data.files.idx import read_idx_images
-from widefed.data.layout import format_of
+from widefed.data.layout import format_of, hive_tables
 from widefed.data.paths import read_bundles
 from widefed.data.preprocessing import ArrayInputs, TableInputs
 from widefed.data.reading import Reading
@@ -35,7 +35,10 @@ def read_unlabelled(
     """`data` is a path, a DataFrame, or an array with a row for each example."""
     kind = format_of(data) if isinstance(data, Path | pd.DataFrame) else "npz"
     if isinstance(fitted, TableInputs):
-        if kind != "table" or (isinstance(data, Path) and data.is_dir()):
+        if isinstance(data, Path) and data.is_dir():
+            splits = hive_tables(data)
+            data = splits.get("test") or splits.get("train")
+        if kind != "table" or data is None:
             raise InputError("The model was trained on a table, so it needs one table to predict from.")
         features, identifiers, notes = read_new_table(data, fitted, reading)
         return Unlabelled(features.encode(fitted, dtype), identifiers, notes)

@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from widefed.data.assignment import names_a_file, read_assignment
 from widefed.data.federation import Federation, Source
+from widefed.data.groups import hold_out_by_name, hold_out_groups, partition_groups
 from widefed.data.partitions import PARTITIONS, Partition
 from widefed.errors import InputError
 from widefed.parts import parse_part
@@ -39,14 +42,39 @@ def federate(
     if settings.test_share:
         if source.own_test:
             raise InputError("The test set already has rows for each client, so test_share does not apply.")
-        federation = federation.hold_out_test(settings.test_share, _streams(source, settings, Purpose.TEST))
-        if is_whole and not federation.own_test:
-            raise InputError(f"test_share={settings.test_share} holds out no rows from clients this small.")
+        federation = _hold_out(federation, settings, "test_share", is_whole)
     if settings.validation:
-        federation = federation.hold_out(settings.validation, _streams(source, settings, Purpose.VALIDATION))
-        if is_whole and not federation.validation:
-            raise InputError(f"validation={settings.validation} holds out no rows from clients this small.")
+        federation = _hold_out(federation, settings, "validation", is_whole)
     return federation, settings
+
+
+def _hold_out(federation: Federation, settings: Settings, setting: str, is_whole: bool) -> Federation:
+    """Move the share that `setting` gives of each client's training rows to its test or validation rows."""
+    share, groups = getattr(settings, setting), federation.source.groups
+    split, purpose = (
+        ("validation", Purpose.VALIDATION) if setting == "validation" else ("own_test", Purpose.TEST)
+    )
+    streams = _streams(federation.source, settings, purpose)
+    if groups is None:
+        federation = (federation.hold_out if split == "validation" else federation.hold_out_test)(
+            share, streams
+        )
+    else:
+        train, held = (
+            hold_out_groups(federation.train, groups, share, streams, at_least_one=is_whole)
+            if settings.privacy == NONE
+            else hold_out_by_name(federation.train, groups, share, stream(settings.seed, purpose))
+        )
+        splits: dict[str, Any] = {"train": train, split: held}
+        federation = replace(federation, **splits)
+    if is_whole and not (federation.train and getattr(federation, split)):
+        if groups:
+            raise InputError(
+                f"{setting}={share} cannot hold out whole groups of {groups.column!r} and leave the clients "
+                "others to train on. Set group to another column or to none, or give a test set."
+            )
+        raise InputError(f"{setting}={share} holds out no rows from clients this small.")
+    return federation
 
 
 def _streams(source: Source, settings: Settings, purpose: Purpose) -> Iterator[np.random.Generator]:
@@ -72,7 +100,12 @@ def _deal(source: Source, settings: Settings) -> tuple[Federation, Settings]:
     if partition := read_partition(settings):
         clients = settings.clients or DEFAULT_CLIENTS
         seed = settings.seed if settings.partition_seed is None else settings.partition_seed
-        dealt = partition.split(source.train, clients, stream(seed, Purpose.PARTITION))
+        rng = stream(seed, Purpose.PARTITION)
+        dealt = (
+            partition_groups(partition, source.train, source.groups, clients, rng)
+            if source.groups
+            else partition.split(source.train, clients, rng)
+        )
         names = [str(client) for client in range(clients)]
         settings = settings.changed(partition=str(partition))
     else:

@@ -13,6 +13,7 @@ import torch
 from widefed import memory
 from widefed.data.compact import Inputs
 from widefed.data.federation import Federation, Indices, Source
+from widefed.data.files.multi_label import as_multi_label, has_several_labels
 from widefed.data.named import NAMED_SETS
 from widefed.data.preprocessing import Preprocessing, TableInputs
 from widefed.data.problems import PROBLEMS, names_a_problem
@@ -25,7 +26,8 @@ from widefed.runs.observer import Observer
 from widefed.runs.settings import AT_SITES, FROM_PYTHON, NONE, Settings
 
 READING_SETTINGS = tuple(field.name for field in fields(Reading))
-TASKS = {"cross-entropy": "classification", "mse": "regression"}
+BINARY = "binary-cross-entropy"
+TASKS = {"cross-entropy": "classification", BINARY: "classification", "mse": "regression"}
 
 
 def from_files(settings: Settings, objects: Mapping[str, Any]) -> bool:
@@ -84,35 +86,47 @@ class FileData:
             settings.data,
             settings.test,
             is_built_in(settings.model),
+            _loss_kind(settings) == "own",
             settings.public and (settings.public, settings.privacy == NONE, *scalings(settings)),
         )
         if (key, reading) not in self._read:
-            from widefed.data.paths import read_records  # Its libraries are slow to import.
-            from widefed.data.public import conformed, read_public, require_no_copies
-
-            test = None if settings.test is None else self._source("test", settings.test)
-            data, built_in = self._source("data", settings.data), is_built_in(settings.model)
-            public = None
-            if settings.public is None:
-                records = read_records(data, test, reading, built_in)
-            else:
-                sample = read_public(self._source("public", settings.public), data, reading, built_in)
-                public = _fit(sample, np.arange(len(sample.tested)), settings)
-                known = public.inputs if isinstance(public.inputs, TableInputs) else None
-                records = read_records(
-                    data, test, replace(reading, task=sample.targets.task), built_in, known
-                )
-                records = conformed(records, sample, reading.letter_case)
-                if settings.privacy != NONE:
-                    require_no_copies(records, sample, public)
+            records, public = self._records(settings, reading)
+            group = records.groups.column if records.groups else reading.group
             outline = records.outline()
             outline = replace(outline, notes=_describe(records, outline))
             for note in outline.notes:
                 self._observer.inform(note)
-            for each in (reading, replace(reading, task=records.targets.task)):
+            for each in (reading, replace(reading, task=records.targets.task, group=group)):
                 self._read[key, each] = records, outline, public
         records, outline, public = self._read[key, reading]
-        return records, outline, public, settings.changed(task=records.targets.task)
+        group = records.groups.column if records.groups else reading.group
+        loss = settings.loss or (BINARY if records.targets.is_multi_label else None)
+        return records, outline, public, settings.changed(task=records.targets.task, group=group, loss=loss)
+
+    def _records(self, settings: Settings, reading: Reading) -> tuple[Records, Preprocessing | None]:
+        from widefed.data.paths import read_records  # Its libraries are slow to import.
+        from widefed.data.public import conformed, read_public, require_no_copies
+
+        test = None if settings.test is None else self._source("test", settings.test)
+        data, built_in = self._source("data", settings.data), is_built_in(settings.model)
+        if settings.public is None:
+            return _labelled(read_records(data, test, reading, built_in), settings), None
+        sample = _labelled(
+            read_public(self._source("public", settings.public), data, reading, built_in), settings
+        )
+        public, private = _fit(sample, np.arange(len(sample.tested)), settings), settings.privacy != NONE
+        known = public.inputs if isinstance(public.inputs, TableInputs) else None
+        records = read_records(
+            data, test, replace(reading, task=sample.targets.task), built_in, known, (), private
+        )
+        if known and records.groups:
+            if reading.group is None:  # The few public rows may have taken the group for an input.
+                return self._records(settings, replace(reading, group=records.groups.column))
+            public = public.model_copy(update={"inputs": known.model_copy(update={"group": reading.group})})
+        records = conformed(_labelled(records, settings), sample, reading.letter_case)
+        if private:
+            require_no_copies(records, sample, public)
+        return records, public
 
     def _source(self, setting: str, value: str) -> Any:
         if value == AT_SITES:
@@ -130,6 +144,22 @@ class FileData:
         if not isinstance(self._objects[setting], pd.DataFrame):
             raise InputError(f"data is read as a file is, so {setting} must be a path or a DataFrame too.")
         return self._objects[setting]
+
+
+def _loss_kind(settings: Settings) -> str | None:
+    return settings.loss if settings.loss in (None, *TASKS) else "own"
+
+
+def _labelled(records: Records, settings: Settings) -> Records:
+    """Rows of 0s and 1s are several labels, unless the task or the loss says otherwise.
+
+    A user's own loss gets real targets as they are.
+    """
+    is_real, loss = records.targets.task == "regression", _loss_kind(settings)
+    may_be = settings.task != "regression" and (loss in (None, BINARY) or (loss == "own" and not is_real))
+    if may_be and has_several_labels(records):
+        return as_multi_label(records)
+    return records
 
 
 def scalings(settings: Settings) -> tuple[bool, bool]:

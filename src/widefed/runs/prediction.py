@@ -65,7 +65,11 @@ def _outputs(model: nn.Module, inputs: Inputs, dtype: torch.dtype, target: Targe
                 joined = torch.empty((len(inputs), *output.shape[1:]), dtype=torch.float64)
             joined[first : first + len(batch)] = output[: len(batch)]
         assert joined is not None
-        probabilities = target.labels and joined[0].numel() == 1 and ends_in_sigmoid(model, rows[:2])
+        probabilities = (
+            target.labels
+            and (target.multi_label or joined[0].numel() == 1)
+            and ends_in_sigmoid(model, rows[:2])
+        )
     return joined.logit(1e-12) if probabilities else joined
 
 
@@ -75,6 +79,10 @@ def _answers(outputs: Tensor, target: Target) -> pd.DataFrame:
         values = outputs.reshape(len(outputs), -1).numpy() * target.deviation + target.mean
         names = [f"{PREDICTION}_{column}" for column in range(values.shape[1])]
         return pd.DataFrame(values, columns=names if len(names) > 1 else [PREDICTION])
+    if target.multi_label:
+        chances = pd.DataFrame(outputs.reshape(len(outputs), -1).sigmoid().numpy())
+        present = (chances > 0.5).astype("Int64").mask(chances.isna())
+        return pd.concat([present.add_prefix(f"{PREDICTION}_"), chances.add_prefix("probability_")], axis=1)
     if outputs.ndim > 2:
         raise InputError("The model names several labels for each example, which one table cannot show.")
     scores = outputs.reshape(len(outputs), -1)

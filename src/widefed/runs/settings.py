@@ -146,6 +146,12 @@ class Settings(BaseModel):
 
     target: Name | None = _setting("Files", None, "The column to predict.")
     client_column: Name | None = _setting("Files", None, "The column that names each row's client.")
+    group: Name | None = _setting(
+        "Files",
+        None,
+        "The column whose rows are held out together, such as a patient's visits, or none (default: a "
+        "column that is named like an identifier and whose values repeat).",
+    )
     task: Literal["classification", "regression"] | None = _setting(
         "Files", None, "classification or regression (default: inferred from the target)."
     )
@@ -311,11 +317,27 @@ class Settings(BaseModel):
         return read_settings(dict(self) | changes)
 
 
+def _require_spelled(key: str, value: object) -> None:
+    """A part is named. Its setting takes no array, unless it is a number for each client."""
+    is_table = isinstance(value, Mapping) and (key != "partition" or "name" in value)
+    if hasattr(value, "__len__") and not (key in SPREAD_SETTINGS or is_table or isinstance(value, str)):
+        remedy = (
+            " To choose each row's client, give data as a list with an entry for each client, or give "
+            "partition as a CSV file with the columns row and client."
+        )
+        raise InputError(
+            f"{key} must be written as 'name:key=value', and it is a {type(value).__name__}."
+            + (remedy if key == "partition" else "")
+        )
+
+
 def read_settings(values: Mapping[str, Any]) -> Settings:
     """Validate settings from any source. A value of None counts as not given."""
     for key in values:
         if key not in Settings.model_fields:
             raise unknown("setting", key, Settings.model_fields)
+    for key in PART_SETTINGS:
+        _require_spelled(key, values.get(key))
     try:
         settings = Settings.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:

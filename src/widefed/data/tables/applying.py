@@ -22,9 +22,9 @@ def read_new_table(
     reading = replace(reading, missing=",".join(filter(None, (fitted.missing, reading.missing))))
     table = open_table(source, [each.name for each in fitted.columns], reading)
     features, notes = read_known_columns(table, fitted, reading, "training")
-    if skipped := int((np.diff(table.line_of) - 1).sum()):
+    if skipped := int((np.diff(table.line_of) - 1)[np.diff(table.origin_of) == 0].sum()):
         notes.append(f"Empty rows and repeated headers, which get no prediction: {skipped:,}.")
-    present = filter(None, map(table.find, fitted.identifiers))
+    present = filter(None, map(table.find, (*fitted.identifiers, fitted.group or "")))
     identifiers = {name: pd.Series(as_text(table.columns[name]), dtype="str") for name in present}
     return features, pd.DataFrame(identifiers, index=range(len(table))), notes
 
@@ -38,7 +38,8 @@ def read_known_columns(
     if not len(table):
         raise InputError(f"{label} has no rows.")
     # Other spellings of a category are matched to the fitted ones later, so none is ambiguous here.
-    reader = ColumnReader(table, replace(reading, letter_case="keep"))
+    table.require_readable(table.require(each.name, "The model") for each in fitted.columns)
+    reader = ColumnReader(table, replace(reading, letter_case="keep"), usual_convention(fitted, "number"))
     columns, notes = [], []
     for each in fitted.columns:
         name = table.require(each.name, "The model")
@@ -46,9 +47,17 @@ def read_known_columns(
             columns.append(reader.categories(name, limited=False))
             notes += _unseen(columns[-1], each, fitted.letter_case, fitted_on)
         else:
-            columns.append(reader.read_as(name, each.kind, each.convention))
+            columns.append(
+                reader.read_as(name, each.kind, each.convention or usual_convention(fitted, each.kind))
+            )
             notes += _far_out(columns[-1], each) if fitted.standardised else []
     return TableFeatures(columns, [], reading), notes
+
+
+def usual_convention(fitted: TableInputs, kind: str) -> str | None:
+    """The decimal mark, or the order of day and month, that all fitted columns of this kind agree on."""
+    met = {each.convention for each in fitted.columns if isinstance(each, NumberColumn) and each.kind == kind}
+    return next(iter(met - {None})) if len(met - {None}) == 1 else None
 
 
 def _unseen(column: Column, fitted: CategoryColumn, letter_case: str | None, fitted_on: str) -> list[str]:

@@ -11,6 +11,8 @@ from widefed.data.tables.table import Table
 from widefed.data.tables.words import Quantities, Words
 from widefed.errors import InputError
 
+ORDERS = "day-first", "month-first"
+SIGNS = {"day-first": 1, "month-first": -1, None: 0}
 YEAR_FIRST = r"^\d{4}[-/.]\d\d?[-/.]\d\d?(?:$|[ T])"
 YEAR_LAST = r"^(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)($|,? .*)"
 MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -39,26 +41,27 @@ def read_dates(
             for order, iso in (("day-first", r"\3-\2-\1\4"), ("month-first", r"\3-\1-\2\4"))
         }
         written = texts.index.isin(year_last.index)[words.codes]
-        for origin in np.unique(table.origin_of[written]):
-            rows = np.flatnonzero(written & (table.origin_of == origin))
-            met = (
-                reading.dates or _order_shown(readings, rows) or _order_shown(readings, written) or remembered
+        day_first, month_first = (readings[order][written] for order in ORDERS)
+        # Each row votes for the order under which alone it is a date.
+        votes, writers = np.isnan(month_first).astype(int) - np.isnan(day_first), table.writer_of[written]
+        clues = (
+            SIGNS[reading.dates],
+            np.sign(np.bincount(writers, votes))[writers],
+            np.sign(votes.sum()) if table.clients_apart is None else 0,
+            SIGNS[remembered],
+        )
+        signs = np.zeros(len(votes))
+        for clue in clues:
+            signs = np.where(signs == 0, clue, signs)
+        if (open_rows := np.flatnonzero(written)[(signs == 0) & (np.abs(day_first - month_first) > 0)]).size:
+            raise InputError(
+                f"In {table.where(open_rows[0])}, {name!r} holds {quoted(words.text_at(open_rows[0]))}, "
+                "which could start with the day or the month. Set dates to day-first or to month-first."
             )
-            differing = rows[np.abs(readings["day-first"][rows] - readings["month-first"][rows]) > 0]
-            if met is None and len(differing):
-                raise InputError(
-                    f"In {table.where(differing[0])}, {name!r} holds {quoted(words.text_at(differing[0]))}, "
-                    "which could start with the day or the month. Set dates to day-first or to month-first."
-                )
-            values[rows] = readings[met or "day-first"][rows]
+        values[written] = np.where(signs < 0, month_first, day_first)
+        met = next(order for order, sign in SIGNS.items() if sign == signs[-1])
     values[absent[words.codes]] = np.nan
     return Quantities(values, np.isnan(values) & ~absent[words.codes], met)
-
-
-def _order_shown(readings: dict[str, np.ndarray], rows: np.ndarray) -> str | None:
-    """The order under which more of these rows are dates, if there is one."""
-    failures = {order: int(np.isnan(days[rows]).sum()) for order, days in readings.items()}
-    return min(failures, key=failures.__getitem__) if len(set(failures.values())) > 1 else None
 
 
 def _days(texts: "pd.Series[str]") -> "pd.Series[float]":

@@ -1,6 +1,7 @@
 """Fitting a table's scaling and categories on its training rows, and applying them to any rows."""
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from widefed.data.federation import Indices
 from widefed.data.preprocessing import MOST_DEVIATIONS, CategoryColumn, NumberColumn, TableInputs
 from widefed.data.reading import Reading
 from widefed.data.records import Targets, moments
-from widefed.data.tables.columns import Column
+from widefed.data.tables.columns import DIGITS, Column
 from widefed.data.tables.table import fold
 from widefed.errors import InputError
 
@@ -29,12 +30,14 @@ class TableFeatures:
     columns: list[Column]
     identifiers: list[str]
     reading: Reading
+    group: str | None = None
 
     def fit(self, rows: Indices, standardise: bool) -> TableInputs:
         return TableInputs(
             columns=tuple(_fit(column, rows) for column in self.columns),
             standardised=standardise,
             identifiers=tuple(self.identifiers),
+            group=self.group,
             missing=self.reading.missing,
             letter_case=self.reading.letter_case,
         )
@@ -98,7 +101,7 @@ def _fit(column: Column, rows: Indices) -> NumberColumn | CategoryColumn:
         seen = np.flatnonzero(counts)
         categories = tuple(column.levels[level] for level in seen)
         return CategoryColumn(name=column.name, categories=categories, shares=tuple(counts[seen] / len(rows)))
-    assert column.kind in ("number", "boolean", "date")
+    assert column.kind in ("number", "boolean", "date", "duration")
     mean, deviation = moments(values, column.name)
     return NumberColumn(
         kind=column.kind,
@@ -114,13 +117,16 @@ def places_among(texts: Iterable[str], known: Sequence[str], letter_case: str | 
     """Each text's position in `known`, by its own spelling or else by another, or UNSEEN."""
 
     def key(text: str) -> str | float:
+        text = re.sub(DIGITS, r"\1", text)
         try:  # A code is the same in a file that writes 3 and in one that writes 3.0.
             return float(text) if "." in text or str(int(text)) == text else text
         except ValueError:
             return text if letter_case == "keep" else fold(text)
 
     exact = {text: place for place, text in enumerate(known)}
-    loose = {key(text): place for text, place in exact.items()}
+    # A program that read 02139 as a number writes 2139.
+    loose: dict[str | float, int] = {float(text): place for text, place in exact.items() if text.isdecimal()}
+    loose |= {key(text): place for text, place in exact.items()}
     return np.array([exact.get(text, loose.get(key(text), UNSEEN)) for text in texts], np.int64)
 
 

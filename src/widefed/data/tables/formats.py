@@ -1,6 +1,7 @@
 """Opening a table in any of its formats."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +9,40 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from widefed.data.reading import Reading, require_size
+from widefed.data.reading import BYTES_PER_ROW, Reading, names_in, require_size
 from widefed.data.tables.delimited import read_delimited
-from widefed.data.tables.table import Cells, Mixed, Origin, Table, python_cells, require_shape
+from widefed.data.tables.identifiers import Naming, naming_of
+from widefed.data.tables.table import (
+    Cells,
+    Mixed,
+    Origin,
+    Table,
+    as_text,
+    fold,
+    join,
+    python_cells,
+    require_shape,
+)
+from widefed.data.tensors import require_room
 from widefed.errors import InputError, one_line
 
-TableSource = Path | pd.DataFrame
+
+@dataclass(frozen=True)
+class Parts:
+    """One table in several files, each with the values that its folders give it, as site=a does."""
+
+    files: Mapping[Path, Mapping[str, str]]
+
+
+TableSource = Path | pd.DataFrame | Parts
 
 
 def open_table(source: TableSource, wanted: Collection[str], reading: Reading) -> Table:
     """`wanted` are names that the header is known by."""
     if isinstance(source, pd.DataFrame):
-        return _from_frame(source)
+        return _from_frame(source, [*wanted, reading.group or ""])
+    if isinstance(source, Parts):
+        return _read_parts(source, wanted, reading)
     require_size(source.stat().st_size, source)
     if source.suffix.lower() in (".parquet", ".pq"):
         return _read_parquet(source)
@@ -30,23 +53,55 @@ def open_table(source: TableSource, wanted: Collection[str], reading: Reading) -
     return read_delimited(source, wanted, reading.encoding)
 
 
+def _read_parts(parts: Parts, wanted: Collection[str], reading: Reading) -> Table:
+    tables, rows = [], 0
+    for file, values in parts.files.items():
+        table = open_table(file, wanted, reading)
+        rows += len(table)
+        require_shape(rows, len(table.columns), "The data")
+        added = {
+            key: as_text(pa.repeat(value, len(table))) for key, value in values.items() if not table.find(key)
+        }
+        tables.append(replace(table, columns=table.columns | added))
+    return join([table for table in tables if len(table)] or tables[:1], optional=names_in(reading.drop))
+
+
 def _read_parquet(path: Path) -> Table:
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             require_shape(file.metadata.num_rows, file.metadata.num_columns, path)
+            # A column of one value takes next to no space in the file, however long it is.
+            require_room(file.metadata.num_rows * (BYTES_PER_ROW + 16 * file.metadata.num_columns))
             table = file.read()
-    except (pa.ArrowException, OSError) as error:
+        # Parquet stores a category of numbers as numbers, and pandas notes beside them what they were.
+        described = (table.schema.pandas_metadata or {}).get("columns", [])
+        categories = {each["field_name"] for each in described if each["pandas_type"] == "categorical"}
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         raise InputError(f"Cannot read {path} as Parquet ({one_line(error)}).") from None
     # pandas stores an unnamed index as such a column.
     table = table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
-    columns = [_plain(cells) for cells in table.columns]
+    columns = [
+        _plain(cells, name in categories)
+        for name, cells in zip(table.column_names, table.columns, strict=True)
+    ]
     return Table.of(table.column_names, columns, Origin(str(path)), 1 + np.arange(len(table)))
 
 
-def _from_frame(frame: pd.DataFrame) -> Table:
+def _from_frame(frame: pd.DataFrame, wanted: Collection[str]) -> Table:
+    """A level of the index is a column if a setting names it, or if it may be the group."""
     require_shape(*frame.shape, "The table")
+    levels = [
+        name
+        for name in frame.index.names
+        if isinstance(name, str)
+        and fold(name) not in map(fold, frame.columns)
+        and (fold(name) in map(fold, wanted) or naming_of(name) >= Naming.INDIVIDUAL)
+    ]
+    frame = frame.reset_index(levels) if levels else frame
     columns = [_from_series(series) for _, series in frame.items()]
     return Table.of(list(frame.columns), columns, Origin("the table"), 1 + np.arange(len(frame)))
 
@@ -54,22 +109,23 @@ def _from_frame(frame: pd.DataFrame) -> Table:
 def _from_series(series: "pd.Series[Any]") -> Cells | Mixed:
     try:
         return _plain(pa.array(series))
-    except (
-        pa.ArrowException,
-        OverflowError,
-    ):  # Its objects are of several types, or of none that Arrow casts.
+    except (pa.ArrowException, OverflowError):  # Its objects are of several types, or of none that Arrow has.
         return python_cells(
             [None if absent else cell for cell, absent in zip(series, series.isna(), strict=True)]
         )
 
 
-def _plain(cells: Cells) -> Cells:
-    """Numbers keep their type. Everything else is read from its text, as in any other table."""
-    if pa.types.is_dictionary(cells.type) and pa.types.is_primitive(cells.type.value_type):
-        cells = cells.cast(cells.type.value_type)
-    if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
+def _plain(cells: Cells, is_category: bool = False) -> Cells:
+    """Numbers, durations and categories keep their type. The rest is read from its text, as in any table."""
+    if pa.types.is_dictionary(cells.type):
+        values = cells.type.value_type
+        is_category = True
+        cells = cells.cast(values) if pa.types.is_primitive(values) else cells
+    is_number = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
+    if pa.types.is_duration(cells.type) or (is_number and not is_category):
         return cells
     try:
-        return cells.cast(pa.large_string()).fill_null("")
+        texts = as_text(cells)
     except pa.ArrowException:  # Lists, records and bytes.
-        return pa.array(["" if cell is None else str(cell) for cell in cells.to_pylist()], pa.large_string())
+        texts = pa.array(["" if cell is None else str(cell) for cell in cells.to_pylist()], pa.large_string())
+    return texts.dictionary_encode() if is_category else texts

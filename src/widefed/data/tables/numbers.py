@@ -4,6 +4,7 @@ from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
@@ -30,8 +31,9 @@ def _pattern(convention: str) -> str:
 class NumberReader:
     """The columns of a table share one reader, because one column can show how another is written."""
 
-    def __init__(self, table: Table, reading: Reading) -> None:
-        self._table, self._reading = table, reading
+    def __init__(self, table: Table, reading: Reading, usual: str | None = None) -> None:
+        """`usual` is the convention of other rows, for a table that does not show its own."""
+        self._table, self._reading, self._usual = table, reading, usual
 
     def plain(self, name: str) -> Quantities | None:
         """The column, if it holds only numbers that need no second look. This is the fast way."""
@@ -39,7 +41,7 @@ class NumberReader:
         convention = self._table_convention if is_text(cells) else "point"
         if convention is None or (convention == "comma" and name in self._table.typed):
             return None
-        with suppress(pa.ArrowInvalid):
+        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
             for part in (cells[:ROWS_SAMPLED], cells):  # A failing cast is slow, so a few rows go first.
                 values = self._cast(part, convention)
             if not np.isinf(values).any():
@@ -91,12 +93,15 @@ class NumberReader:
             return shown
         with_point = flags(pc.match_substring(words.texts, "."))[words.codes]
         semicolons = np.array([origin.semicolons for origin in table.origins])[table.origin_of]
+        writers, elsewhere = (
+            table.writer_of,
+            {"point": POINT, "comma": COMMA, None: 0}[remembered or self._usual],
+        )
+        usual = np.where(with_point & ~semicolons, POINT, 0)
         clues = (
-            _by_origin(shown, table.origin_of, len(table.origins))[table.origin_of],
-            self._sides_of_origins[table.origin_of],
-            _one_sided(shown),
-            np.where(with_point & ~semicolons, POINT, 0),
-            {"point": POINT, "comma": COMMA, None: 0}[remembered],
+            _by_writer(shown, writers, writers.max() + 1)[writers],
+            self._sides_of_writers[writers],
+            *((_one_sided(shown), usual, elsewhere) if table.clients_apart is None else (elsewhere, usual)),
         )
         sides = shown
         for clue in clues:
@@ -109,17 +114,22 @@ class NumberReader:
         return sides
 
     @cached_property
-    def _sides_of_origins(self) -> NDArray[np.int8]:
-        """For each file, the convention that its first rows show, or 0."""
+    def _sides_of_writers(self) -> NDArray[np.int8]:
+        """For each file, or under privacy each client, the convention that its first rows show, or 0."""
         table = self._table
-        starts = np.searchsorted(table.origin_of, table.origin_of)
-        rows = np.flatnonzero(np.arange(len(table)) - starts < ROWS_SAMPLED)
+        rows = np.flatnonzero(pd.Series(table.writer_of).groupby(table.writer_of).cumcount() < ROWS_SAMPLED)
+        writers = table.writer_of[rows]
         shown = [np.zeros(len(rows), np.int8)]
         reading = self._reading
         not_numbers = set(
             map(
                 table.find,
-                [*names_in(reading.drop), *names_in(reading.categorical), reading.client_column or ""],
+                [
+                    *names_in(reading.drop),
+                    *names_in(reading.categorical),
+                    reading.client_column or "",
+                    reading.group or "",
+                ],
             )
         )
         for name, cells in table.columns.items():
@@ -128,18 +138,18 @@ class NumberReader:
                 point, comma = (flags(pc.match_substring_regex(sample, _pattern(each))) for each in MARKS)
                 written = ~table.typed[name][rows] if name in table.typed else True
                 # A stray number in a column of text shows nothing.
-                mostly_numbers = 2 * (point | comma).sum() >= flags(pc.not_equal(sample, "")).sum()
-                shown.append((point.astype(np.int8) - comma) * (written & mostly_numbers))
-        return _by_origin(
-            np.concatenate(shown), np.tile(table.origin_of[rows], len(shown)), len(table.origins)
-        )
+                votes = 2 * (point | comma) - flags(pc.not_equal(sample, ""))
+                tally = votes.sum() if table.clients_apart is None else np.bincount(writers, votes)[writers]
+                shown.append((point.astype(np.int8) - comma) * (written & (tally >= 0)))
+        count = max(len(table.origins), writers.max(initial=0) + 1)
+        return _by_writer(np.concatenate(shown), np.tile(writers, len(shown)), count)
 
     @cached_property
     def _table_convention(self) -> str | None:
-        if self._reading.decimal:
+        if self._reading.decimal or self._table.clients_apart is not None:
             return self._reading.decimal
         sides, semicolons = (
-            self._sides_of_origins,
+            self._sides_of_writers,
             np.array([each.semicolons for each in self._table.origins]),
         )
         if ((sides == POINT) | ((sides == 0) & ~semicolons)).all():
@@ -147,8 +157,8 @@ class NumberReader:
         return "comma" if (sides == COMMA).all() else None
 
 
-def _by_origin(shown: NDArray[np.int8], origins: NDArray[np.int64], count: int) -> NDArray[np.int8]:
-    point, comma = (np.bincount(origins[shown == side], minlength=count) > 0 for side in (POINT, COMMA))
+def _by_writer(shown: NDArray[np.int8], writers: NDArray[np.int64], count: int) -> NDArray[np.int8]:
+    point, comma = (np.bincount(writers[shown == side], minlength=count) > 0 for side in (POINT, COMMA))
     sides: NDArray[np.int8] = point.astype(np.int8) - comma
     return sides
 

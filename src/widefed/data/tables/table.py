@@ -29,6 +29,11 @@ def tidy(name: object) -> str:
     return " ".join(text.replace("\ufeff", "").replace("\u200b", "").split())
 
 
+def column_name(header: object, position: int) -> str:
+    """`position` counts from 1."""
+    return tidy(header) or f"column {position}"
+
+
 def fold(name: object) -> str:
     """What two spellings of one name share."""
     return unicodedata.normalize("NFKC", tidy(name)).casefold()
@@ -70,22 +75,29 @@ class Table:
     line_of: Indices  # For each row, its number as a spreadsheet shows it.
     # In a column of text, the rows that were typed numbers. Their decimal mark is a point.
     typed: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
+    categorical: frozenset[str] = frozenset()  # The columns whose type in the file is a category.
+    unreadable: dict[str, str] = field(default_factory=dict)  # For such a column, the message.
+    # Under privacy, a number for each row's client and file. Only those rows show how it is written.
+    clients_apart: Indices | None = None
 
     @classmethod
     def of(
         cls, names: Sequence[object], columns: Sequence[Cells | Mixed], origin: Origin, lines: Indices
     ) -> Self:
         """One file's table, without its empty unnamed columns."""
-        table = cls({}, [origin], np.zeros(len(lines), np.int64), lines)
+        table, categorical = cls({}, [origin], np.zeros(len(lines), np.int64), lines), set()
         for position, (name, column) in enumerate(zip(map(tidy, names), columns, strict=True), 1):
             cells = column.texts if isinstance(column, Mixed) else column
             if name in table.columns:
                 raise InputError(f"{origin.label} has two columns named {name!r}. Rename one.")
             if name or not _blank(cells).all():
-                table.columns[name or f"column {position}"] = cells
+                key, is_category = column_name(name, position), pa.types.is_dictionary(cells.type)
+                table.columns[key] = as_text(cells) if is_category else cells
+                if is_category:
+                    categorical.add(key)
                 if isinstance(column, Mixed):
-                    table.typed[name or f"column {position}"] = column.typed
-        return table
+                    table.typed[key] = column.typed
+        return replace(table, categorical=frozenset(categorical))
 
     def without_layout(self) -> Self:
         """Without the empty rows and repeated headers of a table that was laid out for reading."""
@@ -123,6 +135,15 @@ class Table:
             raise InputError(f"{setting} names a column that {self.origins[0].label} lacks. {problem}")
         return found
 
+    def require_readable(self, names: Iterable[str]) -> None:
+        if problems := [self.unreadable[name] for name in names if name in self.unreadable]:
+            raise InputError(problems[0])
+
+    @property
+    def writer_of(self) -> Indices:
+        """For each row, a number that it shares with the rows that are written in the same way."""
+        return self.origin_of if self.clients_apart is None else self.clients_apart
+
     def where(self, row: int) -> str:
         return f"row {self.line_of[row]:,} of {self.origins[self.origin_of[row]].label}"
 
@@ -133,8 +154,10 @@ class Table:
         kept[rows] = False
         columns = {name: cells.filter(kept) for name, cells in self.columns.items()}
         typed = {name: rows[kept] for name, rows in self.typed.items()}
+        apart = None if self.clients_apart is None else self.clients_apart[kept]
+        origins, lines = self.origin_of[kept], self.line_of[kept]
         return replace(
-            self, columns=columns, typed=typed, origin_of=self.origin_of[kept], line_of=self.line_of[kept]
+            self, columns=columns, typed=typed, origin_of=origins, line_of=lines, clients_apart=apart
         )
 
 
@@ -162,7 +185,7 @@ def join(tables: Sequence[Table], optional: Iterable[str] = ()) -> Table:
         if any(rows.any() for rows in numbers):
             typed[name] = np.concatenate(numbers)
         if len({piece.type for piece in pieces}) > 1:
-            pieces = [as_text(piece) for piece in pieces]
+            pieces = [as_text(_spelled(piece)) for piece in pieces]
         columns[name] = pa.chunked_array(
             [chunk for piece in pieces for chunk in _chunks(piece)], pieces[0].type
         )
@@ -173,13 +196,15 @@ def join(tables: Sequence[Table], optional: Iterable[str] = ()) -> Table:
         np.concatenate([table.origin_of + start for table, start in zip(tables, firsts, strict=False)]),
         np.concatenate([table.line_of for table in tables]),
         typed,
+        frozenset(name for name in columns for table in tables if table.find(name) in table.categorical),
+        {first.find(name) or name: text for table in tables for name, text in table.unreadable.items()},
     )
 
 
 def require_shape(rows: int, columns: int, label: object) -> None:
     if columns > MOST_COLUMNS:
         raise InputError(f"{label} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}.")
-    if rows * columns > MOST_CELLS:
+    if rows * max(1, columns) > MOST_CELLS:
         raise InputError(f"{label} has more than {MOST_CELLS:,} cells, which is the limit.")
 
 
@@ -193,6 +218,11 @@ def as_text(cells: Cells) -> Cells:
 
 def flags(condition: Cells) -> NDArray[np.bool_]:
     return np.asarray(condition.fill_null(False))
+
+
+def _spelled(cells: Cells) -> Cells:
+    """Durations with their unit, which Arrow's own text leaves out."""
+    return pa.array(cells.to_pandas().astype("str")) if pa.types.is_duration(cells.type) else cells
 
 
 def _chunks(cells: Cells) -> list[Cells]:

@@ -14,10 +14,12 @@ from widefed.data.federation import Indices
 from widefed.data.preprocessing import TableInputs
 from widefed.data.reading import Reading, names_in
 from widefed.data.records import NO_CLIENT, Records, Targets, listed, natural_order
-from widefed.data.tables.applying import read_known_columns
-from widefed.data.tables.columns import ColumnReader, numbers_its_rows
+from widefed.data.tables.applying import read_known_columns, usual_convention
+from widefed.data.tables.columns import ColumnReader
 from widefed.data.tables.encoding import TableFeatures
 from widefed.data.tables.formats import TableSource, open_table
+from widefed.data.tables.grouping import Rows, find_groups
+from widefed.data.tables.identifiers import numbers_its_rows
 from widefed.data.tables.numbers import NumberReader
 from widefed.data.tables.table import Table, flags, is_text, join
 from widefed.data.tables.words import Words
@@ -35,8 +37,12 @@ def read_tables(
     reading: Reading,
     known: TableInputs | None = None,
     ignored: Sequence[str] = (),
+    private: bool = False,
 ) -> Records:
-    """With `known`, the inputs are those columns, with nothing inferred. Columns `ignored` may be absent."""
+    """With `known`, the inputs are those columns, with nothing inferred. Columns `ignored` may be absent.
+
+    If `private`, no client's rows have a say in how another's are read.
+    """
     wanted = [name for name in (reading.target, reading.client_column) if name]
     sources = [*train.items(), *test.items()]
     opened = [open_table(source, wanted, reading) for _, source in sources]
@@ -49,45 +55,60 @@ def read_tables(
         next((each for each in opened if each.find(name)), opened[0]).require(name, "drop")
     if reading.client_column:
         _add_client_column(opened, [name for name, _ in sources], len(train), reading.client_column)
-    whole = join(opened, optional=[*dropped, reading.client_column or ""])
+    # A test set without the group cannot show an overlap, and needs the column for nothing else.
+    group_is_optional = reading.group and all(each.find(reading.group) for each in opened[: len(train)])
+    optional = [*dropped, reading.client_column, group_is_optional and reading.group]
+    whole = join(opened, optional=[name for name in optional if name])
     target = whole.require(reading.target, "target")
     client = reading.client_column and whole.require(reading.client_column, "client_column")
     if target == client or target in map(whole.find, dropped):
         raise InputError(f"{target!r} is the target, so it cannot also be client_column or be dropped.")
 
-    unanswered, totals = _unanswered(whole, target, reading), _totals(whole)
+    unused = {name for name in map(whole.find, (*dropped, *ignored)) if name}
+    whole.require_readable(name for name in whole.columns if name not in unused)
+    source_of_file = np.repeat(np.arange(len(opened)), [len(each.origins) for each in opened])
+    if private:
+        whole = replace(whole, clients_apart=_clients_apart(whole, client, sources[0][0] is not None))
+    decimal = usual_convention(known, "number") if known else None
+    unanswered, totals = _unanswered(whole, target, reading, decimal), _totals(whole, known)
     left_out = np.union1d(np.flatnonzero(unanswered), totals)
     table, notes = whole.without(left_out), []
     if len(totals):
         notes.append(f"Rows left out as totals: {len(totals):,}, first {whole.where(totals[0])}.")
     if unanswered.any():
         notes.append(f"Rows left out for having no {target!r}: {unanswered.sum():,}.")
-    tested = table.origin_of >= len(train)
-    for rows, origin in ((~tested, 0), (tested, len(train))):
-        if origin < len(sources) and not rows.any():
-            raise InputError(f"{table.origins[origin].label} has no rows with a value for {target!r}.")
+    source_of = source_of_file[table.origin_of]
+    tested = source_of >= len(train)
+    for rows, first in ((~tested, 0), (tested, len(train))):
+        if first < len(sources) and not rows.any():
+            raise InputError(f"{opened[first].origins[0].label} has no rows with a value for {target!r}.")
     clients, owners = (
         _clients_by_column(table, client, tested, reading)
         if client
-        else _clients_by_file(table, [name for name, _ in sources])
+        else _clients_by_file(source_of, [name for name, _ in sources])
     )
-    reader = ColumnReader(table, reading)
+    reader = ColumnReader(table, reading, decimal)
     # Where the classes are known from elsewhere, these rows may all be of one.
     targets = _read_targets(table, reader, target, reading, fewest_classes=1 if known else 2)
-    names = [
-        name
-        for name in table.columns
-        if name not in (target, client, *map(table.find, dropped), *map(table.find, ignored))
-    ]
-    groups = table.origin_of if owners is None else table.origin_of * (len(table) + 2) + owners
+    by_client = np.zeros(len(table), np.int64) if owners is None else owners
+    sections = np.unique(source_of * (len(table) + 2) + by_client, return_inverse=True)[1]
+    known_rows = Rows(table, targets, tested, by_client, sections)
+    others = [name for name in table.columns if name not in (target, client)]
+    groups, parts_of_groups = find_groups(known_rows, others, unused, reading)
+    group = groups.column if groups else None
+    names = [name for name in others if name not in unused and name != group]
     features, remarks = (
         read_known_columns(table, known, reading, "public")
         if known
-        else _read_features(table, reader, names, groups, reading)
+        else _read_features(known_rows, reader, names, parts_of_groups, reading)
     )
-    if known and (unused := set(names) - {table.find(each.name) for each in known.columns}):
-        remarks.append(f"Left out because public has no values for them: {listed(sorted(unused), 40)}.")
-    return Records(features, targets, tested, clients, owners, [*remarks, *notes], left_out)
+    if known and (unknown := set(names) - {table.find(each.name) for each in known.columns}):
+        remarks.append(f"Left out because public has no values for them: {listed(sorted(unknown), 40)}.")
+    if groups:
+        count = len(np.unique(groups.of_rows))
+        remarks.append(f"Group: {group!r}, which is not an input. Its {count:,} groups are held out whole.")
+    features = replace(features, group=group)
+    return Records(features, targets, tested, clients, owners, [*remarks, *notes], left_out, groups)
 
 
 def _add_client_column(tables: list[Table], names: list[str | None], training: int, column: str) -> None:
@@ -101,18 +122,28 @@ def _add_client_column(tables: list[Table], names: list[str | None], training: i
             table.require(column, "client_column")
 
 
-def _totals(table: Table) -> Indices:
+def _clients_apart(table: Table, client: str | None, file_for_each: bool) -> Indices:
+    """Rows that are yet to be partitioned could each go to any client."""
+    if not client:
+        return table.origin_of if file_for_each else np.arange(len(table))
+    pairs = table.origin_of * len(table) + Words.of(table.columns[client]).codes
+    return np.unique(pairs, return_inverse=True)[1]
+
+
+def _totals(table: Table, known: TableInputs | None) -> Indices:
     """Each file's last row, if its first cell calls it a total and no other row's does."""
-    first = next(iter(table.columns.values()))
-    if not len(table) or not is_text(first):
+    name, first = next(iter(table.columns.items()))
+    categories = [table.find(each.name) for each in known.columns if each.kind == "category"] if known else []
+    # Under privacy, whether Average is a category must not depend on the other clients' rows.
+    if not len(table) or not is_text(first) or (table.clients_apart is not None and name in categories):
         return np.empty(0, np.int64)
     called = np.flatnonzero(flags(pc.match_substring_regex(first, TOTAL, ignore_case=True)))
     last = np.flatnonzero(np.diff(table.origin_of, append=-1))
     return called if np.isin(called, last).all() else called[:0]
 
 
-def _unanswered(table: Table, target: str, reading: Reading) -> NDArray[np.bool_]:
-    numbers = NumberReader(table, reading)
+def _unanswered(table: Table, target: str, reading: Reading, decimal: str | None) -> NDArray[np.bool_]:
+    numbers = NumberReader(table, reading, decimal)
     if _is_categorical(table, target, reading):  # Then NA is a label like any other.
         words = Words.of(table.columns[target])
         return words.among(["", *names_in(reading.missing)])[words.codes]
@@ -143,12 +174,12 @@ def _clients_by_column(
     return clients, np.where(unnamed, NO_CLIENT, owners)
 
 
-def _clients_by_file(table: Table, names: list[str | None]) -> tuple[list[str] | None, Indices | None]:
+def _clients_by_file(source_of: Indices, names: list[str | None]) -> tuple[list[str] | None, Indices | None]:
     if names[0] is None:
         return None, None
     clients = natural_order({name for name in names if name is not None})
     places: dict[str | None, int] = {name: place for place, name in enumerate(clients)}
-    return clients, np.array([places.get(name, NO_CLIENT) for name in names])[table.origin_of]
+    return clients, np.array([places.get(name, NO_CLIENT) for name in names])[source_of]
 
 
 def _read_targets(
@@ -157,7 +188,8 @@ def _read_targets(
     column = None if _is_categorical(table, name, reading) else reader.numeric_target(name)
     if column and np.isnan(column.values).any():
         raise InputError(f"{name!r} is no number in {table.where(int(np.isnan(column.values).argmax()))}.")
-    if column and not names_classes(column.values, reading.task):
+    task = reading.task or ("classification" if reader.holds_codes(name) else None)
+    if column and not names_classes(column.values, task):
         return Targets(name, column.values, None)
     words = Words.of(table.columns[name])
     if column:
@@ -180,8 +212,9 @@ def _label(text: str, number: float) -> str:
 
 
 def _read_features(
-    table: Table, reader: ColumnReader, names: list[str], groups: Indices, reading: Reading
+    rows: Rows, reader: ColumnReader, names: list[str], parts_of_groups: list[str], reading: Reading
 ) -> tuple[TableFeatures, list[str]]:
+    table = rows.table
     categorical = {table.require(name, "categorical") for name in names_in(reading.categorical)}
     numeric = {table.require(name, "numeric") for name in names_in(reading.numeric)}
     if both := categorical & numeric:
@@ -192,9 +225,13 @@ def _read_features(
             kept.append(reader.categories(name))
         elif name in numeric:
             kept.append(reader.read_as(name, "number"))
+        elif name in parts_of_groups:
+            identifiers.append(name)
         elif (column := reader.infer(name)).kind == "empty":
             empty.append(name)
-        elif column.kind == "identifier" or numbers_its_rows(column, groups):
+        elif column.kind == "identifier" or (
+            column.kind == "number" and numbers_its_rows(name, column.values, rows.sections, rows.targets)
+        ):
             identifiers.append(name)
         else:
             kept.append(column)

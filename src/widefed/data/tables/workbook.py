@@ -1,20 +1,24 @@
 """Excel's xlsx. A formula gives the value that Excel last stored for it."""
 
 import itertools
+import re
 import warnings
 import zipfile
 from collections.abc import Collection
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openpyxl
+from openpyxl.utils import get_column_letter
 
 from widefed.data.reading import require_size
 from widefed.data.records import listed
 from widefed.data.tables.header import ROWS_SEARCHED, Header, find_header
-from widefed.data.tables.table import Origin, Table, fold, python_cells, require_shape
+from widefed.data.tables.sheet_markup import read_markup
+from widefed.data.tables.table import Origin, Table, column_name, fold, python_cells, require_shape
 from widefed.errors import InputError, one_line, unknown
 
 # Unpacked.
@@ -31,7 +35,9 @@ def read_workbook(path: Path, wanted: Collection[str], sheet: str | None) -> Tab
             closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
         ):
             chosen, header = _choose_sheet(book.worksheets, path, wanted, sheet)
-            names, *rows = list(chosen.iter_rows(min_row=header.position + 1, values_only=True)) or [()]
+            cells_by_row = chosen.iter_rows(min_row=header.position + 1)
+            names, *rows = [[_value(cell) for cell in row] for row in cells_by_row] or [[]]
+            markup = read_markup(path, chosen._worksheet_path)
     except InputError:
         raise
     except Exception as error:  # A damaged workbook fails in the zip, the XML or openpyxl itself.
@@ -39,10 +45,34 @@ def read_workbook(path: Path, wanted: Collection[str], sheet: str | None) -> Tab
     if not header.width:
         raise InputError(f"{path} is empty.")
     require_shape(len(rows), len(names), path)
-    columns = list(itertools.zip_longest(names, *rows))
-    lines = header.position + 2 + np.arange(len(rows))
+    # Each has its name first, from the row of this number.
+    columns, top = [list(column) for column in itertools.zip_longest(names, *rows)], header.position + 1
+    for left, first, last in markup.merged:
+        if top < first <= top + len(rows) and left <= len(columns):
+            column, covered = columns[left - 1], slice(first - top, last - top + 1)
+            column[covered] = [column[first - top]] * len(column[covered])
+    unreadable = {
+        column_name(columns[left - 1][0], left): (
+            f"{get_column_letter(left)}{row} of {path}, in {column_name(columns[left - 1][0], left)!r}, is a "
+            "formula with no stored value, because no spreadsheet program has calculated it. Open the "
+            "workbook in one and save it, or name the column in drop."
+        )
+        for left, row in reversed(markup.uncalculated)
+        if row > top and left <= len(columns)
+    }
     cells = [python_cells(column[1:]) for column in columns]
-    return Table.of([column[0] for column in columns], cells, Origin(str(path)), lines).without_layout()
+    table = Table.of(
+        [column[0] for column in columns], cells, Origin(str(path)), top + 1 + np.arange(len(rows))
+    )
+    return replace(table, unreadable=unreadable).without_layout()
+
+
+def _value(cell: Any) -> Any:
+    """A number whose format pads it with zeros, as a postcode's does, is the code that the sheet shows."""
+    value = cell.value
+    if type(value) is int and value >= 0 and re.fullmatch("00+", cell.number_format):
+        return str(value).zfill(len(cell.number_format))
+    return value
 
 
 def _choose_sheet(

@@ -65,7 +65,13 @@ class _Scorer:
         """The metrics on each set of the pool's rows."""
         experiment, whole = self._experiment, pool.regroup(sets)
         if len(pool.inputs) not in self._groups:
-            self._groups[len(pool.inputs)] = estimates.groups_of(len(pool.inputs))
+            # Rows that belong together, as a patient's do, err together, so they count as one draw.
+            related = experiment.federation.source.groups
+            self._groups[len(pool.inputs)] = (
+                estimates.groups_of(len(related.names))[related.of_rows]
+                if related
+                else estimates.groups_of(len(pool.inputs))
+            )
         groups = self._groups[len(pool.inputs)]
         cells = np.repeat(np.arange(len(sets)), whole.sizes) * GROUPS + groups[whole.rows]
         offsets = offsets_of(np.bincount(cells, minlength=len(sets) * GROUPS))
