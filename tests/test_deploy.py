@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import sites
 import torch
-from helpers import assert_same_model
+from helpers import assert_same_model, run
 from test_contract import FEDSAM, assert_same_outcome
 
 import widefed
@@ -17,6 +17,8 @@ from widefed.deployment.letters import STRANGER, Letter
 from widefed.deployment.plan import Plan
 from widefed.deployment.server import serve
 from widefed.deployment.site import Site
+from widefed.deployment.site_table import read_site
+from widefed.deployment.survey import Sums, Survey
 from widefed.report.words import cautions
 from widefed.runs.observer import Mute
 
@@ -120,12 +122,157 @@ def test_neither_the_app_nor_any_answer_holds_a_row(tmp_path):
     network = Network(tmp_path, table)
     network.train(1)
     app = "".join(path.read_text() for path in (tmp_path / "app").glob("*.*"))
-    assert all(text not in app for text in ("61.2345", "sharp", str(tmp_path)))
+    assert all(text not in app for text in ("61.2345", str(tmp_path)))
     assert all(each.mean == 0 for each in network.plan.table.columns if each.kind == "number")
     surveys = [each.fields for each in network.sent if each.fields]
     assert "61.2345" not in json.dumps(surveys)
-    assert {key for each in surveys for key in each} == {"site", "sizes", "numbers", "categories", "target"}
+    assert {key for each in surveys for key in each} == {
+        "site",
+        "sizes",
+        "numbers",
+        "categories",
+        "unlisted",
+        "target",
+    }
     assert {key for each in network.sent for key in each.tensors} == {"message/update", "loss_sum", "scores"}
+
+
+def texts_in(value):
+    if isinstance(value, dict):
+        return set(value).union(*map(texts_in, value.values()))
+    if isinstance(value, list | tuple):
+        return set().union(*map(texts_in, value))
+    return {value} if isinstance(value, str) else set()
+
+
+@pytest.mark.parametrize("rows_each", [1, 6, 100])
+@pytest.mark.parametrize("public", [False, True])
+def test_no_text_of_a_sites_file_leaves_it_and_the_operator_hears_of_unlisted_rows(
+    rows_each, public, tmp_path
+):
+    sites.generated().assign(age=50).to_csv(tmp_path / "public.csv", index=False)
+    network = Network(tmp_path, test_share=0, public=tmp_path / "public.csv" if public else None)
+    north = pd.read_csv(network.files["North"])
+    north.loc[:29, "pain"] = [f"Mrs {row // rows_each}" for row in range(30)]
+    north.to_csv(network.files["North"], index=False)
+    result = network.train(1)
+    schema = {*Survey.model_fields, *Sums.model_fields}
+    assert texts_in([each.fields for each in network.sent]) - schema <= {
+        *network.files,
+        "age",
+        "chol",
+        "pain",
+    }
+    assert not any(b"Mrs" in path.read_bytes() for path in (tmp_path / "run").glob("*.*"))
+    (note,) = result.summary["data_notes"][1:]
+    assert f"'North', 30 of {len(north)} training rows have a value of 'pain'" in note
+
+
+def test_an_unlisted_value_counts_as_the_average_row(tmp_path):
+    table = sites.generated()
+    network = Network(tmp_path, table, model="linear", test_share=0, drop="age,chol")
+    network.files["West"].write_text(network.files["West"].read_text().replace("dull", "private"))
+    result = network.train()
+
+    # By hand: indicators that are centred on the listed rows, and zeros for all of West's rows.
+    is_listed = table["pain"] != "dull"
+    indicators = pd.get_dummies(table["pain"][is_listed], dtype=float)
+    inputs = torch.tensor((indicators - indicators.mean()).reindex(table.index, fill_value=0).to_numpy())
+    labels = torch.tensor((table["disease"] == "yes").to_numpy()).long()
+    owned = (torch.tensor((table["hospital"] == site).to_numpy()) for site in network.files)
+    by_hand = run(
+        data=[(inputs[own], labels[own]) for own in owned],
+        model="linear",
+        rounds=3,
+        dtype="float64",
+        **{key: result.settings[key] for key in ("lr", "batch_size", "local_steps")},
+    )
+    assert_same_model(result.model, by_hand.model, 1e-9)
+
+
+def test_made_up_rows_list_the_categories_and_deploy_prints_them(tmp_path, capsys):
+    network = Network(tmp_path)
+    made_up = pd.DataFrame(
+        {"age": [1.5] * 5, "chol": 2.5, "pain": ["none", "mild", "sharp", "dull", "unused"], "disease": "no"}
+    )
+    made_up.loc[0, "disease"] = "yes"
+    made_up.to_csv(tmp_path / "made-up.csv", index=False)
+    flags = "--target disease --sites East,North,South,West --dtype float64 --device cpu --rounds 3"
+    assert execute(f"deploy --data {tmp_path}/made-up.csv {flags} --out {tmp_path}/made-up".split()) == 0
+    assert (
+        "'pain', which every site can read: 'dull', 'mild', 'none', 'sharp', 'unused'."
+        in capsys.readouterr().err
+    )
+    network.plan = Plan.read(tmp_path / "made-up")
+    network.sites = [replace(site, plan=network.plan) for site in network.sites]
+    assert_same_outcome(network.train(), network.simulate(), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "settings"),
+    [
+        (
+            "surname",
+            lambda table: table["hospital"] + (table.groupby("hospital").cumcount() // 5).astype(str),
+            {},
+        ),
+        ("remark", lambda table: [f"see {row}" if row % 4 == 0 else "nothing" for row in table.index], {}),
+        ("remark", lambda table: [f"see {row}" for row in table.index], {"categorical": "remark"}),
+        ("patient_id", lambda table: table.index % 12, {"categorical": "patient_id"}),
+    ],
+)
+def test_a_column_that_may_name_people_is_not_put_in_the_app(column, values, settings, tmp_path):
+    with pytest.raises(widefed.InputError, match=f"'{column}' .* for every site to read"):
+        Network(tmp_path, sites.generated().assign(**{column: values}), **settings)
+    assert not (tmp_path / "app").exists()
+
+
+@pytest.mark.filterwarnings("ignore:Rows whose")
+def test_a_column_of_which_no_site_has_a_listed_value_is_zero_throughout(tmp_path):
+    network = Network(tmp_path)
+    for path in network.files.values():
+        pd.read_csv(path).assign(pain="private").to_csv(path, index=False)
+    result, rows = network.train(), pd.read_csv(network.files["North"])
+    assert len(result.summary["data_notes"][1:]) == 4
+    pd.testing.assert_frame_equal(*(widefed.predict(result, rows.assign(pain=each)) for each in ("", "mild")))
+
+
+def with_visits(column):
+    """Each patient has up to four rows, at one hospital."""
+    table = sites.generated()
+    patients = table["hospital"].str[0] + (table.groupby("hospital").cumcount() // 4).astype(str)
+    return table.assign(**{column: patients})
+
+
+@pytest.mark.parametrize(
+    ("column", "settings"),
+    [("patient_id", {}), ("kin", {"group": "kin"}), ("patient_id", {"group": "none", "drop": "patient_id"})],
+)
+def test_sites_hold_groups_out_as_the_simulation_does(column, settings, tmp_path):
+    network = Network(tmp_path, with_visits(column), validation=0.2, **settings)
+    assert_same_outcome(network.train(), network.simulate(), 1e-9)
+    assert '"N7"' not in (tmp_path / "app/plan.json").read_text()
+    federation = read_site(network.plan, network.plan.settings_with({}), "North", network.files["North"])[1]
+    patients = pd.read_csv(network.files["North"])[column]
+    splits = [
+        set(patients[each.rows]) for each in (federation.train, federation.validation, federation.own_test)
+    ]
+    assert (sum(map(len, splits)) == patients.nunique()) == (settings.get("group") != "none")
+
+
+def test_a_site_finds_groups_that_the_operators_rows_do_not_show(tmp_path):
+    network = Network(tmp_path, with_visits("patient_id"))
+    with_visits("patient_id").drop_duplicates("patient_id").to_csv(tmp_path / "firsts.csv", index=False)
+    widefed.deploy(**network.settings | {"data": tmp_path / "firsts.csv"}, out=tmp_path / "firsts")
+    network.plan = Plan.read(tmp_path / "firsts")
+    network.sites = [replace(site, plan=network.plan) for site in network.sites]
+    assert network.plan.table.group is None
+    assert_same_model(network.train().model, network.simulate().model, 1e-9)
+
+
+def test_a_few_made_up_rows_do_not_make_an_identifier_an_input(tmp_path):
+    with pytest.raises(widefed.InputError, match="'patient_id' is named like an identifier"):
+        Network(tmp_path, sites.generated().head(8).assign(patient_id=range(8)))
 
 
 def test_with_public_rows_sites_send_no_statistics(tmp_path):
@@ -219,7 +366,6 @@ def test_another_apps_folder_is_left_alone(tmp_path):
     [
         (lambda own, whole: whole, "alone"),
         (lambda own, whole: own.iloc[:11], "needs 10"),
-        (lambda own, whole: own.assign(pain=own.index.map("note {}".format)), "would give rows away"),
         (lambda own, whole: own.drop(columns="age"), "lacks columns"),
         (lambda own, whole: own.replace("yes", "perhaps"), "has the class 'perhaps'"),
     ],

@@ -10,7 +10,7 @@ from widefed.api.arguments import PathLike, Progress, settings_file, split_objec
 from widefed.data.reading import names_in
 from widefed.deployment.app_folder import write_app
 from widefed.deployment.letters import SPLITS
-from widefed.deployment.plan import make_plan, require_deployable, require_wait
+from widefed.deployment.plan import describe_listing, make_plan, require_deployable, require_wait
 from widefed.deployment.server import CPU, experiment_of
 from widefed.deployment.site_table import FEWEST_ROWS
 from widefed.errors import InputError
@@ -40,7 +40,8 @@ def deploy(
         sites: Their names (default: the clients of `data`).
         wait: The seconds that a site has for each answer (default 600).
         progress: As for `run`. A function is called once, at the end.
-        **settings: As for `run`, without objects. `data` only shows the sites' columns and classes.
+        **settings: As for `run`, without objects. `data` shows the sites' columns, and lists their
+            categories and classes.
 
     Raises:
         InputError: A setting cannot be used, or does not deploy. Nothing has been written.
@@ -62,4 +63,6 @@ def deploy(
         # Whatever the server would refuse is refused here.
         experiment_of(plan, plan.form, np.full((len(plan.sites), len(SPLITS)), FEWEST_ROWS))
         write_app(plan, Path(out).expanduser())
+        for sentence in describe_listing(plan):
+            observer.inform(sentence)
     return plan.sites

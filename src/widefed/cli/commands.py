@@ -255,8 +255,9 @@ def deploy(
 ) -> int:
     """Write a Flower app that trains on real sites, each with its own table.
 
-    data only shows the columns and classes. None of its rows go into the app. Settings for personal models,
-    privacy, compression, unreliable clients, partitions and test files do not deploy.
+    data shows the columns, and lists the categories and classes. Those lists go into the app, and its rows do
+    not. Settings for personal models, privacy, compression, unreliable clients, partitions and test files do
+    not deploy.
 
     Args:
         file: A TOML file of settings, or a run's folder. Flags override it.

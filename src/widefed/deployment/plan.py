@@ -12,7 +12,11 @@ from pydantic import BaseModel, ValidationError
 from widefed.algorithms.participation import FedBuff
 from widefed.data.layout import format_of
 from widefed.data.preprocessing import CategoryColumn, Preprocessing, TableInputs, Target
-from widefed.data.records import natural_order
+from widefed.data.reading import names_in
+from widefed.data.records import listed, natural_order
+from widefed.data.tables.identifiers import Naming, naming_of
+from widefed.data.tables.table import fold
+from widefed.deployment.categories import MISSING, categories_of_data, categories_of_public
 from widefed.errors import InputError, one_line
 from widefed.parts import Positive
 from widefed.runs.config import as_table
@@ -51,13 +55,17 @@ class Plan(BaseModel):
     wait: Positive
     form: Preprocessing
     is_fitted: bool  # On public rows. Otherwise `form` names the columns and classes, and has no statistics.
+    categories: dict[str, tuple[str, ...]]  # By column, all that a site may count.
 
     @classmethod
     def read(cls, app: Path) -> Self:
         try:
             plan = cls.model_validate_json((app / PLAN).read_bytes())
         except (OSError, ValidationError) as error:
-            raise InputError(f"{app / PLAN} is damaged or unreadable ({one_line(error)}).") from None
+            raise InputError(
+                f"{app / PLAN} is damaged, unreadable or from another widefed ({one_line(error)}). Write the "
+                "app again with widefed deploy."
+            ) from None
         if plan.version != __version__:
             raise InputError(f"The app was made by widefed {plan.version}, and this is {__version__}.")
         return plan.model_copy(update={"settings": plan.settings | anchored(plan.code, app)})
@@ -112,7 +120,7 @@ def _refusals(settings: Settings, recipe: Recipe) -> Iterator[str]:
 
 
 def make_plan(settings: Settings, sites: Sequence[str], wait: float, observer: Observer) -> Plan:
-    """`data` is read for its columns and classes, and for the sites' names unless those are given."""
+    """`data` is read for its columns, categories and classes, and by default for the sites' names."""
     records, outline, public, settings = FileData({}, observer).read(settings)
     if len(set(sites)) < len(sites):
         raise InputError("sites names a site twice.")
@@ -121,8 +129,11 @@ def make_plan(settings: Settings, sites: Sequence[str], wait: float, observer: O
         raise InputError("Name the sites, as in --sites north,south, or give data with a client_column.")
     if settings.clients not in (None, len(names)):
         raise InputError(f"clients is {settings.clients:,}, and there are {len(names):,} sites.")
-    inputs = records.features.fit(np.flatnonzero(~records.tested), settings.scale != "none")
+    rows = np.flatnonzero(~records.tested)
+    inputs = public.inputs if public else records.features.fit(rows, settings.scale != "none")
     assert isinstance(inputs, TableInputs)
+    _require_no_identifier_among(inputs, settings)
+    categories = categories_of_public(inputs) if public else categories_of_data(records)
     share = DEFAULT_TEST_SHARE if settings.test_share is None else settings.test_share
     settings = settings.changed(
         data=AT_SITES, public=None, clients=len(names), test_share=share, executor="reference"
@@ -135,12 +146,34 @@ def make_plan(settings: Settings, sites: Sequence[str], wait: float, observer: O
         wait=wait,
         form=public or _bare(inputs, records.targets.fit(outline.train.rows, False)),
         is_fitted=public is not None,
+        categories=categories,
     )
+
+
+def _require_no_identifier_among(inputs: TableInputs, settings: Settings) -> None:
+    """A few made-up rows cannot show that a column such as patient_id repeats or numbers the sites' rows."""
+    wanted = {fold(name) for name in (*names_in(settings.numeric), *names_in(settings.categorical))}
+    for name in (each.name for each in inputs.columns):
+        if naming_of(name) is Naming.INDIVIDUAL_ID and fold(name) not in wanted:
+            raise InputError(
+                f"{name!r} is named like an identifier, and would be an input at the sites. Name it in group "
+                "if rows that share it belong together, or else in drop."
+            )
+
+
+def describe_listing(plan: Plan) -> list[str]:
+    """All the text that the app takes from the cells of the operator's table, apart from the sites' names."""
+    lists = {**plan.categories, plan.form.target.name: plan.form.target.classes or ()}
+    return [
+        f"The app lists these values of {name!r}, which every site can read: {listed(shown, len(shown))}."
+        for name, values in lists.items()
+        if (shown := [each for each in values if each != MISSING])
+    ]
 
 
 def _bare(inputs: TableInputs, target: Target) -> Preprocessing:
     columns = tuple(
-        CategoryColumn(name=each.name, categories=("",), shares=(1.0,))
+        CategoryColumn(name=each.name, categories=(MISSING,), shares=(1.0,))
         if isinstance(each, CategoryColumn)
         else each.model_copy(update={"mean": 0.0, "deviation": 1.0, "missing_share": 0.0})
         for each in inputs.columns

@@ -16,7 +16,7 @@ from widefed.data.records import listed, quoted
 from widefed.deployment.letters import SPLITS, STRANGER, Letter, Link
 from widefed.deployment.plan import CODE_SETTINGS, Plan, require_wait
 from widefed.deployment.remote import RemoteEvaluator, RemoteRound, Sites
-from widefed.deployment.survey import Survey, fitted, is_whole
+from widefed.deployment.survey import Survey, fitted, is_whole, unlisted_notes
 from widefed.engine.choice import Engine
 from widefed.engine.reference import ReferenceExecutor
 from widefed.errors import Diverged, InputError, RunError
@@ -37,7 +37,12 @@ SECONDS_BETWEEN_LOOKS = 1.0
 
 
 def _counts(
-    sites: list[str], fitted: Preprocessing, sizes: Indices, device: torch.device, dtype: torch.dtype
+    sites: list[str],
+    fitted: Preprocessing,
+    sizes: Indices,
+    notes: Sequence[str],
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Federation:
     """Sets of the sites' sizes, over a few rows of zeros on which the model can be tried."""
     table, target = fitted.inputs, fitted.target
@@ -51,13 +56,17 @@ def _counts(
     train, validation, own_test = (holding(counts, split) for split, counts in enumerate(sizes.T))
     note = f"The rows stayed at {len(sites):,} sites ({listed(sites)})."
     everything = holding(sizes.sum(1), 0)
-    source = Source(everything, names=sites, class_names=target.classes, preprocessing=fitted, notes=[note])
+    source = Source(
+        everything, names=sites, class_names=target.classes, preprocessing=fitted, notes=[note, *notes]
+    )
     return Federation(source, sites, train, validation or None, own_test or None)
 
 
-def experiment_of(plan: Plan, preprocessing: Preprocessing, sizes: Indices, **changes: Any) -> Experiment:
+def experiment_of(
+    plan: Plan, preprocessing: Preprocessing, sizes: Indices, notes: Sequence[str] = (), **changes: Any
+) -> Experiment:
     """`sizes` has a row for each site, and a column for each of SPLITS. Call this inside `repeatable`."""
-    counts = GivenFederation(partial(_counts, plan.sites, preprocessing, sizes))
+    counts = GivenFederation(partial(_counts, plan.sites, preprocessing, sizes, notes))
     return prepare(plan.settings_with({"device": "cpu", **changes}), {}, counts)
 
 
@@ -107,7 +116,10 @@ def serve(plan: Plan, link: Link, folder: Path, rounds: int, wait: float, observ
         surveys = _survey(plan, link, {"task": "survey", "run": run, "resumes": bool(checkpoint)}, wait)
         preprocessing = fitted(plan, list(surveys.values()))
         sizes = np.array([each.sizes for each in surveys.values()])
-        experiment = experiment_of(plan, preprocessing, sizes, **_going_on(checkpoint, rounds, folder))
+        notes = unlisted_notes(list(surveys.values()))
+        for note in notes:
+            observer.note(note)
+        experiment = experiment_of(plan, preprocessing, sizes, notes, **_going_on(checkpoint, rounds, folder))
         # A site has its own copy of the code, and its own idea of the device.
         settings = {
             key: value for key, value in as_table(experiment.settings).items() if key not in CODE_SETTINGS

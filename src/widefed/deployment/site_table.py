@@ -34,9 +34,10 @@ def read_site(plan: Plan, settings: Settings, site: str, path: Path) -> tuple[Re
     if column and not open_table(path, [plan.form.target.name], reading).find(column):
         column = None
     ignored = [*names_in(reading.drop), *plan.table.identifiers]
-    records = read_tables(
-        {site: path}, {}, replace(reading, client_column=column, drop=None), plan.table, ignored
-    )
+    # The plan's group holds. If its rows showed none, this file's may, but not among the model's inputs.
+    inputs = ",".join([*names_in(reading.numeric), *(each.name for each in plan.table.columns)])
+    reading = replace(reading, client_column=column, drop=None, numeric=inputs)
+    records = read_tables({site: path}, {}, reading, plan.table, ignored)
     if records.clients != [site]:
         raise InputError(
             f"{path} should hold the rows of {quoted(site)} alone, and its {column!r} names "
@@ -45,7 +46,7 @@ def read_site(plan: Plan, settings: Settings, site: str, path: Path) -> tuple[Re
     records = replace(records, targets=_numbered_as_planned(records.targets, plan, path))
     own = records.outline().train
     train = own.regroup([own.rows if name == site else own.rows[:0] for name in plan.sites])
-    source = Source(train, names=plan.sites, class_names=records.targets.classes)
+    source = Source(train, names=plan.sites, class_names=records.targets.classes, groups=records.groups)
     federation = federate(source, settings, wants_test=False, is_whole=False)[0]
     if (rows := len(federation.train)) < FEWEST_ROWS:
         raise InputError(

@@ -1,7 +1,6 @@
 """The counts and sums that a site sends once, from which the server fits what it would on the pooled rows."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
@@ -11,17 +10,16 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from widefed.data.federation import Indices
 from widefed.data.preprocessing import CategoryColumn, NumberColumn, Preprocessing
-from widefed.data.records import Records, natural_order, usable_deviation
-from widefed.data.tables.columns import MOST_CATEGORIES
-from widefed.data.tables.encoding import MOST_FEATURES, TableFeatures
-from widefed.data.tables.words import commonest_spellings, without_needless_zero
+from widefed.data.records import Records, usable_deviation
+from widefed.data.tables.encoding import MOST_FEATURES, UNSEEN, TableFeatures, places_among
+from widefed.deployment.categories import MISSING
 from widefed.deployment.plan import Plan
 from widefed.errors import InputError
 from widefed.runs.file_data import scalings
 
 MOST_ROWS = 10**9
-# More than these must come at least twice each, on average.
-FEW_CATEGORIES = 8
+# The operator is told when this share of a site's training rows has a category that the app does not list.
+NOTABLE_SHARE = 0.05
 Rows = Annotated[int, Field(ge=0, le=MOST_ROWS)]
 
 
@@ -39,10 +37,13 @@ class Sums(BaseModel):
 
 
 class Survey(BaseModel):
+    """Its only text is the plan's own: the names of a site and of columns."""
+
     site: str
     sizes: tuple[Annotated[Rows, Field(ge=1)], Rows, Rows]  # For each of SPLITS.
     numbers: dict[str, Sums] = {}
-    categories: dict[str, dict[str, Annotated[Rows, Field(ge=1)]]] = {}
+    categories: dict[str, list[Rows]] = {}  # A count for each that the plan lists, in its order.
+    unlisted: dict[str, Rows] = {}  # The rows that have none of those.
     target: Sums | None = None
 
 
@@ -52,35 +53,43 @@ def _standardises_target(plan: Plan) -> bool:
 
 def statistics(plan: Plan, records: Records, training: Indices) -> dict[str, Any]:
     """The fields of a `Survey` that describe a site's training rows."""
-    if plan.is_fitted:
-        return {}
     assert isinstance(records.features, TableFeatures)
-    numbers, categories = {}, {}
+    numbers, categories, unlisted = {}, {}, {}
     for form, column in zip(plan.table.columns, records.features.columns, strict=True):
-        if column.levels is None:
-            numbers[form.name] = Sums.of(column.values[training])
-        else:
-            codes, counts = np.unique(column.values[training], return_counts=True)
-            if len(codes) > min(MOST_CATEGORIES, max(FEW_CATEGORIES, len(training) / 2)):
-                raise InputError(
-                    f"The column {form.name!r} has {len(codes):,} different values in {len(training):,} "
-                    "rows. Sending them would give rows away. Have the app drop the column, or take its "
-                    "categories from public rows."
-                )
-            categories[form.name] = {
-                column.levels[code]: int(count) for code, count in zip(codes, counts, strict=True)
-            }
+        values = column.values[training]
+        if column.levels is not None:
+            known = plan.categories[form.name]
+            places = places_among(column.levels, known, plan.table.letter_case)[values]
+            categories[form.name] = np.bincount(places[places != UNSEEN], minlength=len(known)).tolist()
+            unlisted[form.name] = int((places == UNSEEN).sum())
+        elif not plan.is_fitted:
+            numbers[form.name] = Sums.of(values)
+    if plan.is_fitted:
+        return {"unlisted": unlisted}
     target = Sums.of(records.targets.values[training]) if _standardises_target(plan) else None
-    return {"numbers": numbers, "categories": categories, "target": target}
+    return {"numbers": numbers, "categories": categories, "unlisted": unlisted, "target": target}
 
 
 def is_whole(survey: Survey, plan: Plan) -> bool:
     def has(column: NumberColumn | CategoryColumn) -> bool:
-        return column.name in (survey.categories if isinstance(column, CategoryColumn) else survey.numbers)
+        if isinstance(column, CategoryColumn):
+            return len(survey.categories.get(column.name, ())) == len(plan.categories[column.name])
+        return column.name in survey.numbers
 
-    return plan.is_fitted or (
-        all(map(has, plan.table.columns)) and bool(survey.target) == _standardises_target(plan)
+    return survey.unlisted.keys() == plan.categories.keys() and (
+        plan.is_fitted
+        or (all(map(has, plan.table.columns)) and bool(survey.target) == _standardises_target(plan))
     )
+
+
+def unlisted_notes(surveys: Sequence[Survey]) -> list[str]:
+    return [
+        f"At the site {survey.site!r}, {count:,} of {survey.sizes[0]:,} training rows have a value of "
+        f"{column!r} that the app does not list, and count as average in that column."
+        for survey in surveys
+        for column, count in survey.unlisted.items()
+        if count >= NOTABLE_SHARE * survey.sizes[0]
+    ]
 
 
 def pooled_moments(sites: Sequence[Sums]) -> tuple[float, float]:
@@ -98,7 +107,7 @@ def fitted(plan: Plan, surveys: Sequence[Survey]) -> Preprocessing:
         return plan.form
     rows, target = sum(each.sizes[0] for each in surveys), plan.form.target
     columns = tuple(
-        _categories(column, [each.categories[column.name] for each in surveys], rows, plan.table.letter_case)
+        _categories(column.name, plan.categories[column.name], surveys)
         if isinstance(column, CategoryColumn)
         else _numbers(column, [each.numbers[column.name] for each in surveys], rows)
         for column in plan.table.columns
@@ -120,17 +129,12 @@ def _numbers(column: NumberColumn, sites: Sequence[Sums], rows: int) -> NumberCo
     return column.model_copy(update={"mean": mean, "deviation": deviation, "missing_share": missing / rows})
 
 
-def _categories(
-    column: CategoryColumn, sites: Sequence[dict[str, int]], rows: int, letter_case: str | None
-) -> CategoryColumn:
-    """Sites may spell one category differently. The commonest spelling stands for the others."""
-    texts, counts = [text for site in sites for text in site], [n for site in sites for n in site.values()]
-    totals: Counter[str] = Counter()
-    for text, count in zip(
-        commonest_spellings(without_needless_zero(texts), counts, letter_case), counts, strict=True
-    ):
-        totals[text] += count
-    names = natural_order(totals)
+def _categories(name: str, known: Sequence[str], surveys: Sequence[Survey]) -> CategoryColumn:
+    """Those that some site trains on. Shares are of the listed rows, so an unlisted one is their mean."""
+    counts = np.sum([each.categories[name] for each in surveys], axis=0)
+    if not counts.any():  # Then the input is 0 in every row.
+        return CategoryColumn(name=name, categories=(MISSING,), shares=(1.0,))
+    seen = np.flatnonzero(counts).tolist()
     return CategoryColumn(
-        name=column.name, categories=tuple(names), shares=tuple(totals[name] / rows for name in names)
+        name=name, categories=tuple(known[place] for place in seen), shares=tuple(counts[seen] / counts.sum())
     )
