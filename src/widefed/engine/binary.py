@@ -25,15 +25,9 @@ def binary_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(logits, targets.reshape(logits.shape).to(logits.dtype))
 
 
-def threshold_of(loss: Loss) -> float | None:
-    """For a binary cross-entropy, the output above which the second class is named."""
-    if isinstance(loss, OnLabels):
-        return threshold_of(loss.loss)
-    if loss in (binary_cross_entropy, F.binary_cross_entropy_with_logits) or isinstance(
-        loss, nn.BCEWithLogitsLoss
-    ):
-        return 0.0
-    return 0.5 if loss is F.binary_cross_entropy or isinstance(loss, nn.BCELoss) else None
+def is_pytorchs_binary_loss(loss: Loss) -> bool:
+    functions = F.binary_cross_entropy_with_logits, F.binary_cross_entropy
+    return loss in functions or isinstance(loss, nn.BCEWithLogitsLoss | nn.BCELoss)
 
 
 def ends_in_sigmoid(model: nn.Module, inputs: Tensor) -> bool:

@@ -9,27 +9,24 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
 from widefed.data.federation import Examples
-from widefed.engine.binary import threshold_of
 from widefed.engine.footprint import Footprint
-from widefed.engine.learner import Learner, Loss, ModelState
+from widefed.engine.internals import Intercept, tensors_in
+from widefed.engine.learner import Learner, ModelState
 from widefed.engine.stacked.forward import StackedForward
 
 BATCH_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
-# Outputs beyond this are scored in blocks, whose mean losses are weighted by their rows.
-BLOCK_BYTES = 256 << 20
-# The target that PyTorch's classification losses skip.
-IGNORED_LABEL = -100
+# The outputs and targets that the loss sees at once. A loss that is no weighted mean gets more.
+BLOCK_BYTES, WHOLE_BLOCK_BYTES = 8 << 20, 512 << 20
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Sums for each holder, so that pooling weights every example equally."""
+    """Sums for each holder, so that pooling gives the scores of all their rows together."""
 
-    examples: NDArray[np.float64]
+    examples: NDArray[np.float64]  # As the loss counts them, so without ignored labels.
     loss_sums: NDArray[np.float64]
     answers: NDArray[np.float64]  # 0 where accuracy has no meaning
     right_answers: NDArray[np.float64]
@@ -46,21 +43,26 @@ class Scores:
 
 
 class Evaluator:
-    """The loss sees all of a holder's outputs at once, so class weights and ignored labels count rightly."""
+    """Holds the outputs of one block of rows at a time, so its memory does not grow with the data."""
 
     def __init__(self, learner: Learner, footprint: Footprint, data: Examples) -> None:
         self._learner = learner
         self._fast: StackedForward | None = None
-        self._batch_size = max(2, BATCH_BYTES[learner.device.type] // footprint.per_example)
-        with torch.no_grad():
-            probes = {rows: learner.module.eval()(data.first_rows(rows)[0]) for rows in (2, 3)}
+        probes = {rows: _try_forward(learner, data.first_rows(rows)[0]) for rows in (2, 3)}
+        # Autograd saves nothing for frozen layers, so the footprint alone would leave them out. A layer
+        # holds about three of its activations at once, and the sizes that vary with the rows are those.
+        widest = max(probes[3][1] - probes[2][1], default=0) // 3
+        per_example = max(footprint.per_example, 3 * widest)
+        self._batch_size = max(2, BATCH_BYTES[learner.device.type] // per_example)
         # Only a tensor with a row for each example can be joined across batches and cut between holders.
         self._by_row = all(
-            isinstance(out, Tensor) and out.shape[:1] == (rows,) for rows, out in probes.items()
+            isinstance(out, Tensor) and out.shape[:1] == (rows,) for rows, (out, _) in probes.items()
         )
-        self._block_size = (
-            max(2, BLOCK_BYTES * 2 // max(1, probes[2].nbytes)) if self._by_row else self._batch_size
-        )
+        if self._by_row:
+            budget = BLOCK_BYTES if learner.labels.decomposes else WHOLE_BLOCK_BYTES
+            self._block_size = max(
+                2, 2 * budget // max(1, probes[2][0].nbytes + data.first_rows(2)[1].nbytes)
+            )
 
     @torch.no_grad()
     def speed_up(self, data: Examples) -> None:
@@ -79,7 +81,7 @@ class Evaluator:
 
     def _load(self, model: ModelState) -> None:
         self._learner.load(model)
-        self._learner.module.eval()
+        self._learner.eval()
         if self._fast:
             self._fast.refresh()
 
@@ -87,29 +89,46 @@ class Evaluator:
     def outputs(self, model: ModelState, data: Examples) -> Tensor | None:
         """A row for each of the rows of `data`, if that is the form of the model's outputs."""
         self._load(model)
-        return torch.cat([outputs for _, outputs, _ in self._joined(data.pooled())]) if self._by_row else None
+        return self._outputs_of(data, slice(0, len(data)))[0] if self._by_row else None
 
     @torch.no_grad()
     def score(self, model: ModelState, data: Examples, units: tuple[float, ...] = (1.0,)) -> Scores:
         """Outputs and targets are multiplied by `units` along their last axis before the loss sees them."""
         self._load(model)
-        loss = self._learner.loss
-        sums = np.zeros((3, len(data.offsets) - 1))
+        loss, labels = self._learner.loss, self._learner.labels
+        sums = np.zeros((4, len(data.offsets) - 1))
         for holder, outputs, targets in self._joined(data) if self._by_row else self._batch_by_batch(data):
+            weight = labels.weight(targets)
+            if not weight:
+                continue
+            answers = labels.count_answers(outputs, targets)
             if set(units) != {1.0}:
                 scale = targets.new_tensor(units, dtype=torch.float64)
                 outputs, targets = outputs.reshape(targets.shape) * scale, targets * scale
-            sums[:, holder] += (
-                float(loss(outputs, targets)) * len(targets),
-                *_count_answers(outputs, targets, loss),
-            )
-        return Scores(data.sizes.astype(np.float64), *sums)
+            sums[:, holder] += weight, float(loss(outputs, targets)) * weight, *answers
+        return Scores(*sums)
+
+    def _outputs_of(self, data: Examples, block: slice) -> list[Tensor]:
+        """The outputs and the targets of these rows.
+
+        They are written into one allocation. Small tensors that were kept between batches would split the
+        allocator's free memory, so that each batch took new memory for its activations.
+        """
+        joined: list[Tensor] = []
+        for rows in _cut(block.start, block.stop, self._batch_size):
+            inputs, targets = data.take(data.rows[rows])
+            batch = self._outputs(inputs), targets
+            joined = joined or [each.new_empty((block.stop - block.start, *each.shape[1:])) for each in batch]
+            for whole, part in zip(joined, batch, strict=True):
+                whole[rows.start - block.start : rows.stop - block.start] = part
+        return joined
 
     def _joined(self, data: Examples) -> Iterator[tuple[int, Tensor, Tensor]]:
-        for block in _cut(0, len(data), self._block_size):
-            batches = (data.take(data.rows[rows]) for rows in _cut(block.start, block.stop, self._batch_size))
-            pairs = [(self._outputs(inputs), targets) for inputs, targets in batches]
-            outputs, targets = (torch.cat(tensors) for tensors in zip(*pairs, strict=True))
+        size = self._block_size
+        if size > self._batch_size:  # Only whole batches take the traced forward pass.
+            size -= size % self._batch_size
+        for block in _cut(0, len(data), size):
+            outputs, targets = self._outputs_of(data, block)
             bounds = np.clip(data.offsets, block.start, block.stop) - block.start
             for holder in np.flatnonzero(np.diff(bounds)).tolist():
                 own = slice(bounds[holder], bounds[holder + 1])
@@ -130,20 +149,16 @@ def _cut(first: int, last: int, size: int) -> Iterator[slice]:
         first = stop
 
 
-def _count_answers(outputs: Any, targets: Tensor, loss: Loss) -> tuple[int, int]:
-    """How many targets are classes to be named, and how many of those the model names rightly."""
-    if not isinstance(outputs, Tensor):
-        return 0, 0
-    if (threshold := threshold_of(loss)) is not None:
-        return targets.numel(), int(((outputs.reshape(targets.shape) > threshold) == (targets > 0.5)).sum())
-    if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
-        return 0, 0
-    # Classes lie on axis 1, as PyTorch's losses have them, or last, as sequence models do.
-    axes = [axis for axis in {1, outputs.ndim - 1} if outputs.select(axis, 0).shape == targets.shape]
-    if loss is F.cross_entropy or isinstance(loss, nn.CrossEntropyLoss):
-        axes = [1]
-    if len(axes) != 1 or outputs.shape[axes[0]] < 2:
-        return 0, 0
-    best, named = outputs.max(axes[0])
-    counted = targets != getattr(loss, "ignore_index", IGNORED_LABEL)
-    return int(counted.sum()), int(((named == targets) & counted & ~best.isnan()).sum())
+@torch.no_grad()
+def _try_forward(learner: Learner, inputs: Tensor) -> tuple[Any, set[int]]:
+    """The outputs, and the sizes in bytes of the tensors on the way to them."""
+    sizes = {inputs.nbytes}
+
+    def note(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        sizes.update(tensor.numel() * tensor.element_size() for tensor in tensors_in(result))
+        return result
+
+    module = learner.eval()
+    with Intercept(note):
+        return module(inputs), sizes

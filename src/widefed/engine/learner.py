@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from widefed.engine.internals import gradient_hooks
+from widefed.engine.labels import Labels
+from widefed.engine.modes import parts_kept_in_eval
 
 Loss = Callable[[Any, Tensor], Tensor]
 
@@ -28,7 +30,10 @@ class Learner:
     def __init__(self, template: nn.Module, loss: Loss) -> None:
         self.template = template
         self.loss = loss
+        self.labels = Labels()  # Replaced once the loss has been tried on the data.
         self.module = copy_module(template)
+        self._kept_in_eval = list(parts_kept_in_eval(self.module))
+        self._given_modes = [(each, each.training) for part in self._kept_in_eval for each in part.modules()]
         self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         self.layers = tuple(parameter.numel() for parameter in self.parameters)
         self.buffer_names = [name for name, _ in self.module.named_buffers()]
@@ -49,11 +54,27 @@ class Learner:
     def converted(self, dtype: torch.dtype) -> Self:
         """An independent learner that starts from the template."""
         loss = copy.deepcopy(self.loss).to(dtype) if isinstance(self.loss, nn.Module) else self.loss
-        return type(self)(copy_module(self.template).to(dtype), loss)
+        return self.with_template(copy_module(self.template).to(dtype), loss)
+
+    def with_template(self, template: nn.Module, loss: Loss) -> Self:
+        """A learner for copies of this one's module and loss, with what is known about them."""
+        learner = type(self)(template, loss)
+        learner.labels = self.labels
+        return learner
 
     def train(self) -> nn.Module:
         """The module, in the modes in which it trains."""
-        return self.module.train()
+        self.module.train()
+        for part in self._kept_in_eval:
+            part.eval()
+        for each, training in self._given_modes:
+            each.training = each.training or training
+        return self.module
+
+    def eval(self) -> nn.Module:
+        """The module, in evaluation mode."""
+        self.module.eval()
+        return self.module
 
     def buffers(self) -> dict[str, Tensor]:
         """Looked up afresh, because a forward pass may replace a buffer rather than write into it."""
@@ -88,7 +109,10 @@ class Learner:
             buffer.copy_(state.buffers[name].reshape(buffer.shape))
 
     def batch_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        loss = self.loss(self.module(inputs), targets)
+        return self.mean_loss(self.module(inputs), targets)
+
+    def mean_loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        loss = self.labels.training_loss(self.loss, outputs, targets)
         return loss.reshape(()) if loss.ndim else loss
 
     def gradients(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, tuple[Tensor | None, ...]]:

@@ -1,7 +1,7 @@
 """A model's loss as a function of flat weights, for many pairs of weights and rows at once.
 
 It is what training descends without its chance: dropout is off, and BatchNorm takes each batch's own
-statistics.
+statistics unless it is kept in evaluation mode.
 """
 
 import warnings
@@ -34,15 +34,17 @@ class Objective:
 
     def __init__(self, learner: Learner, model: ModelState, data: Examples, weight_decay: float) -> None:
         # Two copies, because a functional call can leave a module that reuses a submodule changed.
-        self._plain, self._functional = (Learner(learner.export(model), learner.loss) for _ in range(2))
+        self._plain, self._functional = (
+            learner.with_template(learner.export(model), learner.loss) for _ in range(2)
+        )
         self._model, self._data, self._decay = model, data, weight_decay
         self.footprint = measure_footprint(self._plain, data, SGD())
         self._names = [name for name, each in self._plain.module.named_parameters() if each.requires_grad]
-        for module in (self._plain.module, self._functional.module):
+        for copy in (self._plain, self._functional):
             norms = [
-                each for each in module.train().modules() if isinstance(each, _BatchNorm) and each.training
+                each for each in copy.train().modules() if isinstance(each, _BatchNorm) and each.training
             ]
-            module.eval()
+            copy.eval()
             for norm in norms:
                 norm.train()
         # A layer that starts at zero would hide every difference before it.
@@ -200,9 +202,7 @@ class Objective:
 
         def one(flat: Tensor, inputs: Tensor, targets: Tensor, *own: Tensor) -> Tensor:
             tensors = dict(zip((*self._names, *buffers), (*learner.unflatten(flat), *own), strict=True))
-            loss = learner.loss(
-                torch.func.functional_call(learner.module, tensors, (inputs,)), targets
-            ).reshape(())
+            loss = learner.mean_loss(torch.func.functional_call(learner.module, tensors, (inputs,)), targets)
             return loss + self._decay / 2 * flat.square().sum() if self._decay else loss
 
         batch = [torch.unflatten(tensor, 0, rows.shape) for tensor in self._data.take(rows.ravel())]

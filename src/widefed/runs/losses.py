@@ -2,11 +2,14 @@
 
 import copy
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from widefed.data.federation import Source
 from widefed.engine.binary import binary_cross_entropy
+from widefed.engine.class_axis import class_axes, class_axis_of
 from widefed.engine.learner import Loss
 from widefed.errors import InputError, unknown
 
@@ -18,21 +21,57 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     return F.mse_loss(outputs.reshape(targets.shape), targets)
 
 
+def sequence_cross_entropy(scores: Tensor, labels: Tensor) -> Tensor:
+    """The cross-entropy of scores whose classes lie on the last axis, such as [batch, time, vocabulary]."""
+    return F.cross_entropy(scores.flatten(0, -2), labels.flatten())
+
+
 def gap(outputs: Tensor, targets: Tensor) -> Tensor:
     """For a generated problem, whose model outputs each example's loss and whose targets are all F*."""
     return (outputs - targets).mean()
 
 
+BINARY = "binary-cross-entropy"
 LOSSES: dict[str, Loss] = {
     "cross-entropy": F.cross_entropy,
-    "binary-cross-entropy": binary_cross_entropy,
+    BINARY: binary_cross_entropy,
     "mse": squared_error,
     "gap": gap,
 }
 
 
-def usual_loss(targets: Tensor) -> str:
-    return "mse" if targets.is_floating_point() else "cross-entropy"
+def has_several_binary_labels(source: Source) -> bool:
+    """Whether each row's targets are several integers, all 0 or 1."""
+    targets = source.train.targets
+    if targets.is_floating_point() or targets[0].numel() < 2:
+        return False
+    return all(split.targets.min() >= 0 and split.targets.max() <= 1 for split in source.splits)
+
+
+def usual_loss(source: Source, outputs: object) -> str:
+    """`outputs` are the model's, for any batch."""
+    targets = source.train.targets
+    if targets.is_floating_point():
+        return "mse"
+    is_one_to_a_label = isinstance(outputs, Tensor) and outputs.shape[1:] == targets.shape[1:]
+    return BINARY if is_one_to_a_label and has_several_binary_labels(source) else "cross-entropy"
+
+
+def fitted_loss(name: str, source: Source, model: nn.Module, inputs: Tensor, outputs: object) -> Loss:
+    """The named loss, in the form that suits `outputs`, which the model gives for `inputs`."""
+    loss, targets = named_loss(name), source.train.targets[np.zeros(len(inputs), np.int64)]
+    if name == BINARY:
+        for split in source.splits:
+            if strays := [float(end) for end in split.targets.aminmax() if not 0 <= end <= 1]:
+                raise InputError(f"{BINARY} needs targets from 0 to 1, but the data hold {strays[0]:g}.")
+    if name not in ("cross-entropy", BINARY) or not isinstance(outputs, Tensor):
+        return loss
+    axes = class_axes(outputs, targets) if outputs.ndim > targets.ndim else []
+    if not axes:
+        return loss
+    # With a score for each of two classes, the binary cross-entropy is the ordinary one.
+    is_first = axes == [1] or (len(axes) > 1 and class_axis_of(model, inputs) == 1)
+    return F.cross_entropy if is_first else sequence_cross_entropy
 
 
 def named_loss(name: str) -> Loss:

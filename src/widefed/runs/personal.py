@@ -73,7 +73,7 @@ class PersonalModels:
 
     def score(self, engine: Engine, data: Examples) -> Scores:
         """Each client's model on that client's rows of `data`."""
-        experiment, sums = self.experiment, np.zeros((3, len(data.sizes)))
+        experiment, sums = self.experiment, np.zeros((4, len(data.sizes)))
         seed_globals(experiment.learner.device, experiment.settings.seed, Purpose.EVALUATION)
         holding = np.isin(np.arange(len(data.sizes)), self.holders)
         scored = (data.sizes > 0) & experiment.at_home
@@ -82,8 +82,8 @@ class PersonalModels:
             if clients:
                 rows = data.regroup([data.held_by(client) for client in clients])
                 scores = engine.evaluator.score(self.of(clients[0]), rows, experiment.target_units)
-                sums[:, clients] = scores.loss_sums, scores.answers, scores.right_answers
-        return Scores(data.sizes.astype(np.float64), *np.sum(experiment.ranks.gather(sums), 0))
+                sums[:, clients] = scores.examples, scores.loss_sums, scores.answers, scores.right_answers
+        return Scores(*np.sum(experiment.ranks.gather(sums), 0))
 
     def own_tensors(self) -> dict[int, dict[str, Tensor]]:
         """For each holder, the entries of the `state_dict` that are its own. They are views of the tables."""

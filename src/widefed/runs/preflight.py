@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from widefed.data.federation import Examples, Federation
-from widefed.engine.evaluation import IGNORED_LABEL
 from widefed.engine.internals import Intercept, mutates, storages_in
 from widefed.engine.learner import Learner, named_tensors
+from widefed.engine.loss_probe import find_labels
 from widefed.engine.work import LocalWork
 from widefed.errors import InputError, one_line
 
@@ -39,24 +39,29 @@ def keeping_away_from(original: object) -> Iterator[None]:
 
 
 @torch.no_grad()
-def materialise(template: nn.Module, inputs: Tensor) -> None:
+def materialise(template: nn.Module, inputs: Tensor) -> object:
     """Run one batch, so that lazy layers and caches exist before copies are made, and are alike in all."""
     modes = {module: module.training for module in template.modules()}
     values = {name: t.clone() for name, t in named_tensors(template).items() if not nn.parameter.is_lazy(t)}
-    _forward(template.eval(), inputs)
+    template.eval()
+    outputs = _forward(template, inputs.clone())
     for name, tensor in named_tensors(template).items():
         if name in values and values[name].shape == tensor.shape:
             tensor.copy_(values[name])
     for module, training in modes.items():
         module.training = training
+    return outputs
 
 
 def preflight(learner: Learner, federation: Federation, work: LocalWork) -> None:
     _check_parameters(learner)
     train = federation.train
+    inputs, targets = train.first_rows(2)
     with torch.no_grad():
-        outputs = _forward(learner.module.eval(), train.first_rows(2)[0])
-    _check_labels(learner, federation, outputs)
+        outputs = _forward(learner.eval(), inputs)
+    _require_classes(learner, targets, outputs)
+    all_targets = [split.targets for split in federation.source.splits]
+    learner.labels = find_labels(learner.loss, outputs, targets, all_targets)
     _try_a_step(learner, train, 3)
     if 1 in work.batch_sizes(train.sizes):
         _try_a_step(learner, train, 1)
@@ -80,25 +85,16 @@ def _forward(module: nn.Module, inputs: Tensor) -> object:
         ) from error
 
 
-def _check_labels(learner: Learner, federation: Federation, outputs: object) -> None:
+def _require_classes(learner: Learner, targets: Tensor, outputs: object) -> None:
     loss = learner.loss
     by_class = loss in (F.cross_entropy, F.nll_loss) or isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
-    if not by_class or federation.train.targets.is_floating_point() or not isinstance(outputs, Tensor):
+    if not by_class or targets.is_floating_point() or not isinstance(outputs, Tensor):
         return
-    classes = outputs.shape[1] if outputs.ndim > 1 else 1
-    if classes < 2:
+    if outputs.ndim < 2 or outputs.shape[1] < 2:
         raise InputError(
             "Integer targets are class labels, but the model has one output. Give it one for each class, "
-            "set loss to torch.nn:BCEWithLogitsLoss for two classes, or pass real-valued targets."
+            "set loss to binary-cross-entropy for two classes, or pass real-valued targets."
         )
-    for split in federation.source.splits:
-        labels = split.targets[split.targets != getattr(loss, "ignore_index", IGNORED_LABEL)]
-        strays = labels[(labels < 0) | (labels >= classes)]
-        if len(strays):
-            raise InputError(
-                f"The data hold the label {int(strays[0])}, but the model has {classes} outputs, "
-                f"so labels must run from 0 to {classes - 1}."
-            )
 
 
 @torch.enable_grad()

@@ -14,21 +14,22 @@ from torch import nn
 
 from widefed import memory
 from widefed.algorithms.participation import FedBuff
-from widefed.engine.binary import OnLabels, threshold_of
+from widefed.data.federation import Examples, Federation
+from widefed.engine.binary import OnLabels, is_pytorchs_binary_loss
 from widefed.engine.choice import Demand, Engine, choose_engine
 from widefed.engine.internals import overridden
 from widefed.engine.learner import Learner, named_tensors
 from widefed.engine.stacked.side_effects import constants_digest
 from widefed.errors import InputError
 from widefed.launch import find_launch
-from widefed.models.builtin import spelled_out
+from widefed.models.builtin import is_built_in, spelled_out
 from widefed.models.imported import is_reference
 from widefed.randomness import Purpose, private_globals, seed_globals
 from widefed.ranks import ALONE, Ranks
 from widefed.runs.config import as_table
 from widefed.runs.dealing import read_partition
 from widefed.runs.experiment import Experiment
-from widefed.runs.losses import usual_loss
+from widefed.runs.losses import BINARY, LOSSES, fitted_loss, has_several_binary_labels, usual_loss
 from widefed.runs.observer import Observer
 from widefed.runs.preflight import keeping_away_from, materialise, preflight
 from widefed.runs.problem_defaults import with_problem_defaults
@@ -102,23 +103,34 @@ def prepare(
 
         recipe = replace(recipe, privacy=calibrated(recipe.privacy, cohort / clients, settings.rounds))
     settings = recipe.resolve(settings)
-    loss_name = settings.loss or usual_loss(federation.train.targets)
-    loss = makers.loss(loss_name, device, dtype)
-    if threshold_of(loss) is not None and federation.train.has_labels and federation.source.outputs == 2:
-        loss = OnLabels(loss)
+    loss_name, loss = settings.loss, None
+    if loss_name is not None and loss_name not in LOSSES:
+        loss = makers.loss(loss_name, device, dtype)
+        if is_pytorchs_binary_loss(loss) and federation.train.has_labels and federation.source.outputs == 2:
+            loss = OnLabels(loss)
+    elif (
+        loss_name in (None, BINARY)
+        and is_built_in(settings.model)
+        and has_several_binary_labels(federation.source)
+    ):
+        loss_name, federation = BINARY, _with_real_targets(federation, dtype)
 
     seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS)
     shape = federation.train.inputs.shape[1:]
     template = makers.model(settings.model, shape, federation.source.outputs).to(device, dtype)
     with keeping_away_from(objects.get("model")):
         sample = federation.train.first_rows(2)[0]
-        # A layer may set itself up from its first batch.
+        if recipe.privacy:  # A layer may set itself up from its first batch.
+            sample = torch.zeros_like(sample)
         try:
-            materialise(template, torch.zeros_like(sample) if recipe.privacy else sample)
+            outputs = materialise(template, sample)
         except InputError as error:
             if settings.data != Settings.model_fields["data"].default:
                 raise
             raise InputError(f"{error} The data are {settings.data}, unless you set data.") from error
+        loss_name = loss_name or usual_loss(federation.source, outputs)
+        if loss is None:
+            loss = fitted_loss(loss_name, federation.source, template, sample, outputs)
         learner = Learner(template, loss)
         if not learner.parameters:
             raise InputError("The model has no parameters to train.")
@@ -137,6 +149,18 @@ def prepare(
     remedy = "Use a smaller per_round or model."
     memory.require(bytes_held_in_a_round(experiment), device, "holding a round's updates and states", remedy)
     return experiment
+
+
+def _with_real_targets(federation: Federation, dtype: torch.dtype) -> Federation:
+    """A built-in model then gets an output for each of a row's labels."""
+    reals = {id(split.targets): split.targets.to(dtype) for split in federation.source.splits}
+
+    def converted(holder: object) -> dict[str, Any]:
+        sets = {name: each for name, each in vars(holder).items() if isinstance(each, Examples)}
+        return {name: replace(each, targets=reals[id(each.targets)]) for name, each in sets.items()}
+
+    source = replace(federation.source, **converted(federation.source))
+    return replace(federation, **converted(federation), source=source)
 
 
 def require_same_on(ranks: Ranks, experiment: Experiment) -> None:

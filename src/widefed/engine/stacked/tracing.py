@@ -32,7 +32,7 @@ def trace_gradients(learner: Learner, inputs: Tensor, targets: Tensor) -> fx.Gra
 
 def trace_outputs(learner: Learner, inputs: Tensor) -> fx.Graph:
     """The graph from (*parameters, *buffers, inputs) to (outputs,) in evaluation mode."""
-    learner.module.eval()
+    learner.eval()
     arguments = [*learner.parameters, *learner.buffers().values(), inputs]
     return _trace(learner, lambda *_arguments: [learner.module(inputs)], arguments)
 

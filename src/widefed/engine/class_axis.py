@@ -1,0 +1,75 @@
+"""Which axis of a model's outputs holds the classes."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from widefed.engine.learner import copy_module
+
+# The axis along which each of these functions lays out its features.
+FEATURE_AXES = {
+    **dict.fromkeys(("linear", "embedding", "matmul", "__matmul__"), -1),
+    **{f"{kind}{axes}d": 1 for kind in ("conv", "conv_transpose") for axes in (1, 2, 3)},
+}
+
+
+def class_axes(outputs: Tensor, targets: Tensor) -> list[int]:
+    """Where the shapes allow the classes to lie: on axis 1, as in PyTorch's losses, or last."""
+    if targets.is_floating_point() or outputs.ndim < 2:
+        return []
+    return [
+        axis
+        for axis in sorted({1, outputs.ndim - 1})
+        if outputs.shape[axis] > 1
+        and targets.shape in (outputs.select(axis, 0).shape, outputs.narrow(axis, 0, 1).shape)
+    ]
+
+
+def class_axis_of(model: nn.Module, inputs: Tensor) -> int:
+    """For outputs whose axes all have one length: 1 or -1. If the model does not tell, it is PyTorch's 1."""
+    trial = copy_module(model).requires_grad_(False)
+    trial.eval()
+    return _by_last_layer(trial, inputs) or _by_shorter_inputs(trial, inputs) or 1
+
+
+def _by_shorter_inputs(model: nn.Module, inputs: Tensor) -> int | None:
+    """The number of classes stays when a sequence gets shorter."""
+    whole, kept = model(inputs.clone()).shape, {1, -1}
+    for axis in range(1, inputs.ndim):
+        with suppress(Exception):  # The model needs this axis as it is.
+            shape = model(inputs.narrow(axis, 0, inputs.shape[axis] - 1).clone()).shape
+            kept = {each for each in kept if shape[each] == whole[each]}
+    return kept.pop() if len(kept) == 1 else None
+
+
+class _LastLayer(TorchFunctionMode):
+    """Makes the result of each dense or convolutional layer a leaf for autograd, and keeps the last."""
+
+    features: Tensor | None = None
+    axis = -1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name not in FEATURE_AXES or not result.is_floating_point():
+            return result
+        self.features, self.axis = result.detach().requires_grad_(), FEATURE_AXES[name]
+        return self.features.clone()
+
+
+@torch.enable_grad()
+def _by_last_layer(model: nn.Module, inputs: Tensor) -> int | None:
+    """The classes are the last layer's features, wherever the model has moved them since."""
+    with _LastLayer() as layer:
+        outputs = model(inputs.clone())
+    features = layer.features
+    if features is None or not outputs.requires_grad or features.shape[layer.axis] != outputs.shape[1]:
+        return None
+    # One score, which is of class 0 if the classes are on axis 1, and of class 1 if they are last.
+    score = outputs[0, 0].flatten()[1]
+    (gradient,) = torch.autograd.grad(score, features, materialize_grads=True)
+    by_feature = gradient.abs().movedim(layer.axis, 0).flatten(1).amax(1)
+    return {0: 1, 1: -1}.get(int(by_feature.argmax())) if by_feature.any() else None
