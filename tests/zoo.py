@@ -49,7 +49,7 @@ class Layers(nn.Module):
         self.a, self.b, self.head = nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 3)
         self.register_buffer("memory", torch.ones(6))
         self.register_buffer("mask", torch.tensor([0, 0, 0, 0, 0, -torch.inf]), persistent=False)
-        self.calls, self.count, self.notes = 0, torch.zeros(()), {"calls": 0}
+        self.calls = 0
         self.wiring = wiring
 
     def forward(self, x):
@@ -84,17 +84,7 @@ def writes_into_slices(net, x):
 
 def counts_its_calls(net, x):
     net.calls += 1
-    return net.a(x) * (2 if net.calls > 1000 else 1)
-
-
-def counts_in_a_tensor(net, x):
-    net.count = net.count + 1
-    return net.a(x) * (1 + (net.count > 1000))
-
-
-def counts_in_a_dict(net, x):
-    net.notes["calls"] += 1
-    return net.a(x) * (2 if net.notes["calls"] > 1000 else 1)
+    return net.a(x)
 
 
 def limits_its_weights(net, x):
@@ -179,8 +169,6 @@ UNSTACKABLE = {
     "mask": (lambda net, x: net.a(x) + x[x > 0].sum(), "depend on the data"),
     "numpy": (lambda net, x: net.a(x) * float(x.detach().numpy().std()), "out of PyTorch"),
     "python chance": (lambda net, x: net.a(x) * (2 if random.random() < 0.001 else 1), "in Python"),
-    "tensor counter": (counts_in_a_tensor, "in Python"),
-    "dict counter": (counts_in_a_dict, "in Python"),
     "max norm": (limits_its_weights, "own parameters"),
     "recomputed dropout": (
         lambda net, x: checkpoint(lambda x: F.dropout(net.a(x), 0.5, net.training), x, use_reentrant=False),

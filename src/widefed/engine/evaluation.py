@@ -82,6 +82,8 @@ class Evaluator:
     def _load(self, model: ModelState) -> None:
         self._learner.load(model)
         self._learner.eval()
+        if self._fast and not self._fast.is_current:
+            self._fast = None
         if self._fast:
             self._fast.refresh()
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 # Called in place of each operation, with its arguments. It runs the operation and returns the result.
@@ -23,8 +23,19 @@ class Intercept(TorchDispatchMode):
         return self._handler(func, args, kwargs or {})
 
 
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """No `Intercept` sees the operations made here."""
+    with _disable_current_modes():
+        yield
+
+
+def leaves_in(values: Any) -> list[Any]:
+    return tree_leaves(values)
+
+
 def tensors_in(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves_in(values) if isinstance(leaf, Tensor)]
 
 
 def storage_of(tensor: Tensor) -> StorageWeakRef:
@@ -56,6 +67,23 @@ def is_random(op: Any) -> bool:
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
+
+
+def module_hooks(module: nn.Module | None) -> list[Callable[..., Any]]:
+    """Its forward and backward hooks, or with None those that apply to every module."""
+    owner, prefix = (nn.modules.module, "_global") if module is None else (module, "")
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [hook for kind in kinds for hook in getattr(owner, f"{prefix}_{kind}_hooks").values()]
+
+
+def registered_tensors(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which it holds its own parameters and buffers."""
+    return [module._parameters, module._buffers]
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def has_accumulation_hooks(tensor: Tensor) -> bool:

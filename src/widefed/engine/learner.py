@@ -31,6 +31,9 @@ class Learner:
         self.template = template
         self.loss = loss
         self.labels = Labels()  # Replaced once the loss has been tried on the data.
+        self.harmless: set[str] = set()  # The Python variables whose changes are known to have no effect.
+        self.changed_by_algorithm: list[str] = []  # Those that the algorithm set in its dry run.
+        self.before_use: Callable[[], None] | None = None  # Called before the module's mode is set.
         self.module = copy_module(template)
         self._kept_in_eval = list(parts_kept_in_eval(self.module))
         self._given_modes = [(each, each.training) for part in self._kept_in_eval for each in part.modules()]
@@ -59,11 +62,13 @@ class Learner:
     def with_template(self, template: nn.Module, loss: Loss) -> Self:
         """A learner for copies of this one's module and loss, with what is known about them."""
         learner = type(self)(template, loss)
-        learner.labels = self.labels
+        learner.labels, learner.harmless = self.labels, self.harmless
         return learner
 
     def train(self) -> nn.Module:
         """The module, in the modes in which it trains."""
+        if self.before_use:
+            self.before_use()
         self.module.train()
         for part in self._kept_in_eval:
             part.eval()
@@ -73,6 +78,8 @@ class Learner:
 
     def eval(self) -> nn.Module:
         """The module, in evaluation mode."""
+        if self.before_use:
+            self.before_use()
         self.module.eval()
         return self.module
 

@@ -5,16 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from widefed.data.federation import Examples, Federation
 from widefed.engine.internals import Intercept, mutates, storages_in
-from widefed.engine.learner import Learner, named_tensors
+from widefed.engine.learner import Learner, copy_module, named_tensors
 from widefed.engine.loss_probe import find_labels
+from widefed.engine.snapshot import Snapshot, digest_of
 from widefed.engine.work import LocalWork
 from widefed.errors import InputError, one_line
+from widefed.randomness import private_globals
 
 # The start of the warning that PyTorch's losses give before they broadcast.
 BROADCAST_WARNING = "Using a target size"
@@ -39,18 +42,36 @@ def keeping_away_from(original: object) -> Iterator[None]:
 
 
 @torch.no_grad()
-def materialise(template: nn.Module, inputs: Tensor) -> object:
-    """Run one batch, so that lazy layers and caches exist before copies are made, and are alike in all."""
+def materialise(template: nn.Module, inputs: Tensor, data: Examples) -> tuple[object, set[str]]:
+    """Run one batch, so that lazy layers and caches exist before copies are made, and are alike in all.
+
+    Returns the outputs, and the paths of the variables that other rows of `data` would have set otherwise.
+    """
     modes = {module: module.training for module in template.modules()}
     values = {name: t.clone() for name, t in named_tensors(template).items() if not nn.parameter.is_lazy(t)}
-    template.eval()
-    outputs = _forward(template, inputs.clone())
+    twin, before = copy_module(template), Snapshot(template, None)
+    with private_globals(inputs.device):
+        other_rows = data.take(data.rows[np.arange(-len(inputs), 0) % len(data)])[0]
+        with_other_rows = _variables_set_by(twin, other_rows)[1]
+    before.restore()  # The twin shares the globals.
+    outputs, with_inputs = _variables_set_by(template, inputs.clone())
     for name, tensor in named_tensors(template).items():
         if name in values and values[name].shape == tensor.shape:
             tensor.copy_(values[name])
+    template.train()  # A module may drop what it has cached for evaluation.
     for module, training in modes.items():
         module.training = training
-    return outputs
+    return outputs, {path for path, _ in with_inputs ^ with_other_rows}
+
+
+def _variables_set_by(module: nn.Module, inputs: Tensor) -> tuple[object, set[tuple[str, bytes]]]:
+    """The outputs, and each changed variable's path and digest."""
+    module.eval()
+    before = Snapshot(module, None)
+    outputs = _forward(module, inputs)
+    return outputs, {
+        (each.path, digest_of(each.get(), before.registered)) for each in before.changed(exact=True)
+    }
 
 
 def preflight(learner: Learner, federation: Federation, work: LocalWork) -> None:

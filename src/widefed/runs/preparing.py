@@ -19,7 +19,10 @@ from widefed.engine.binary import OnLabels, is_pytorchs_binary_loss
 from widefed.engine.choice import Demand, Engine, choose_engine
 from widefed.engine.internals import overridden
 from widefed.engine.learner import Learner, named_tensors
-from widefed.engine.stacked.side_effects import constants_digest
+from widefed.engine.reference import ReferenceExecutor
+from widefed.engine.stacked.side_effects import constants_digest, outside_state
+from widefed.engine.stacked.watching import WatchingExecutor
+from widefed.engine.state_guard import StateGuard
 from widefed.errors import InputError
 from widefed.launch import find_launch
 from widefed.models.builtin import is_built_in, spelled_out
@@ -123,7 +126,7 @@ def prepare(
         if recipe.privacy:  # A layer may set itself up from its first batch.
             sample = torch.zeros_like(sample)
         try:
-            outputs = materialise(template, sample)
+            outputs, learned = materialise(template, sample, federation.train)
         except InputError as error:
             if settings.data != Settings.model_fields["data"].default:
                 raise
@@ -135,7 +138,12 @@ def prepare(
         if not learner.parameters:
             raise InputError("The model has no parameters to train.")
         start = learner.state()
+        batch_size = recipe.work.largest_batch(int(federation.train.sizes.max()))
+        # One process that takes the clients in turn counts its steps as a plain PyTorch loop would.
+        in_turn = settings.executor == "reference" and ranks.size == 1 and not recipe.privacy
+        guard = StateGuard(learner, federation.train, batch_size, bool(recipe.privacy), in_turn)
         preflight(learner, federation, recipe.work)
+    guard.check(learned)
 
     settings = settings.changed(
         model=spelled_out(settings.model),
@@ -145,7 +153,9 @@ def prepare(
         dtype=precision,
     )
     experiment = Experiment(settings, recipe, federation, learner, start, cohort, ranks)
-    require_sound_experiment(experiment)
+    before = outside_state(learner)
+    require_sound_experiment(experiment)  # It makes the algorithm's dry run.
+    learner.changed_by_algorithm = [each.path for each in before.changed()]
     remedy = "Use a smaller per_round or model."
     memory.require(bytes_held_in_a_round(experiment), device, "holding a round's updates and states", remedy)
     return experiment
@@ -208,15 +218,33 @@ def engine_for(experiments: Sequence[Experiment], observer: Observer) -> Engine:
         steppings=frozenset().union(*(each.recipe.steppings for each in experiments)),
     )
     settings = first.settings
+    changing = [path for each in experiments for path in each.learner.changed_by_algorithm]
     engine = choose_engine(
         first.learner,
         [data for each in experiments for data in (each.federation.train, each.flipped_labels) if data],
         demand,
-        settings.executor,
+        "reference" if changing else settings.executor,
         settings.chunk_size,
     )
-    if engine.fell_back:
+
+    def note_fallback() -> None:
         observer.note(f"Training one client at a time, which is slower, because {engine.reason}.")
+
+    def fall_back(path: str) -> None:
+        # The runs hold this engine already, and their summaries must name the executor that finished them.
+        reason = f"the model reads {path}, which changes during the run"
+        vars(engine).update(name="reference", reason=reason, chunk_size=1, fell_back=True)
+        note_fallback()
+
+    if changing and settings.executor != "reference":
+        fall_back(changing[0])
+    elif engine.fell_back:
+        note_fallback()
+    elif engine.name != "reference" and (traced_with := outside_state(first.learner)).variables:
+        reference = ReferenceExecutor(first.learner, work)
+        engine = replace(
+            engine, executor=WatchingExecutor(engine.executor, reference, traced_with, fall_back)
+        )
     return engine
 
 

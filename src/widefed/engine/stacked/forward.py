@@ -8,12 +8,15 @@ from torch import Tensor
 from widefed.data.federation import Examples
 from widefed.engine.internals import is_random, mutates
 from widefed.engine.learner import Learner
+from widefed.engine.snapshot import Snapshot
 from widefed.engine.stacked.graphs import Unsupported
 from widefed.engine.stacked.kernels import kernel_rules
 from widefed.engine.stacked.lifting import StackedGraph
 from widefed.engine.stacked.rewrites import simplify_forward
 from widefed.engine.stacked.rules import empty_stack
+from widefed.engine.stacked.side_effects import outside_state
 from widefed.engine.stacked.tracing import trace_outputs
+from widefed.engine.variables import Scope
 
 # Pooling and convolution are vectorised along channels. A narrower model is run as several copies
 # side by side, each on a part of the batch, until there are this many.
@@ -29,13 +32,23 @@ class StackedForward:
         self._copies = min(-(-CHANNELS_WANTED // narrowest), MOST_COPIES, max(1, batch_size // 2))
         self.batch_size = batch_size - batch_size % self._copies
         self._learner = learner
+        outside = Snapshot(
+            learner.module, learner.loss, lambda each: each.scope is not Scope.OWN, restorable=False
+        )
         graph = trace_outputs(learner, data.first_rows(self.batch_size // self._copies)[0])
-        if any(is_random(node.target) or mutates(node.target) for node in graph.nodes):
+        # The loss may read what a hook has stored.
+        if outside.changed() or any(is_random(node.target) or mutates(node.target) for node in graph.nodes):
             raise Unsupported("the model draws random numbers or changes state in evaluation")
         simplify_forward(graph)
         self._graph = StackedGraph(graph, kernel_rules(learner.device))
         self._state = [empty_stack(tensor.detach(), self._copies) for tensor in self._sources()]
         self._require_agreement(data)
+        self._traced_with = outside_state(learner)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the globals that the model reads still have the values that were traced."""
+        return not self._traced_with.changed()
 
     def _require_agreement(self, data: Examples) -> None:
         """At shaken weights, because a layer that starts at zero would hide every difference before it."""

@@ -1,24 +1,25 @@
 """What a forward pass can do in Python, which a graph of its operations would silently leave out."""
 
-import hashlib
-import inspect
-import logging
 import random
-from collections import deque
-from collections.abc import Iterator, Mapping
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from widefed.engine.internals import storages_in
 from widefed.engine.learner import Learner, named_tensors
+from widefed.engine.snapshot import Snapshot, digest_of, leaves_of
 from widefed.engine.stacked.graphs import Unsupported, constant
+from widefed.engine.variables import Scope, Variable
 
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
-MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"_modules"}
+
+def outside_state(learner: Learner) -> Snapshot:
+    """The globals, closures and class attributes whose present values a graph would fix."""
+
+    def matters(variable: Variable) -> bool:
+        return variable.scope is not Scope.OWN and variable.path not in learner.harmless
+
+    return Snapshot(learner.module, learner.loss, matters, restorable=False)
 
 
 class PythonState:
@@ -26,9 +27,12 @@ class PythonState:
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
-        leaves = list(_leaves([learner.module, learner.loss], set()))
-        if any(isinstance(leaf, GENERATORS) for leaf in leaves):
+        leaves = list(leaves_of([learner.module, learner.loss], set()))
+        if any(
+            isinstance(leaf, random.Random | np.random.Generator | np.random.RandomState) for leaf in leaves
+        ):
             raise Unsupported("the model has a random number generator of its own")
+        self._outside = outside_state(learner)
         numpy_state: Any = np.random.get_state()
         self._values = (
             [
@@ -43,6 +47,8 @@ class PythonState:
 
     def require_unchanged(self, graph: fx.Graph) -> None:
         """`graph` was recorded since this snapshot. A tensor attribute that is only written does no harm."""
+        if changed := self._outside.changed() + self._outside.generators_used():
+            raise Unsupported(f"the model changes {changed[0].path} in Python, outside PyTorch")
         now = PythonState(self._learner)
         read = storages_in([node.args for node in graph.nodes if node.target is constant])
         if now._values != self._values or read & (self._attributes - now._attributes):
@@ -54,33 +60,4 @@ class PythonState:
 def constants_digest(learner: Learner) -> bytes:
     """It changes with anything in the model that is neither trained nor a buffer."""
     frozen = [parameter for parameter in learner.template.parameters() if not parameter.requires_grad]
-    digest = hashlib.sha256()
-    for leaf in (*frozen, *_leaves(learner.template, set())):
-        values = (
-            leaf.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy()
-            if isinstance(leaf, Tensor)
-            else leaf
-        )
-        digest.update(values.tobytes() if isinstance(values, np.ndarray) else repr(values).encode())
-    return digest.digest()
-
-
-def _leaves(value: Any, seen: set[int]) -> Iterator[Any]:
-    """The numbers, text, arrays and generators that can be reached from `value`."""
-    if isinstance(value, (int, float, str, np.generic, np.ndarray, Tensor, *GENERATORS)):
-        yield value
-    elif id(value) not in seen and not isinstance(value, type | ModuleType | logging.Logger):
-        seen.add(id(value))
-        for part in _parts(value):
-            yield from _leaves(part, seen)
-
-
-def _parts(value: Any) -> list[Any]:
-    if isinstance(value, Mapping):
-        return list(value.values())
-    if isinstance(value, list | tuple | deque):
-        return list(value)
-    if isinstance(value, FunctionType):
-        return list(inspect.getclosurevars(value).nonlocals.values())
-    skipped = MODULE_PLUMBING if isinstance(value, nn.Module) else ()
-    return [part for name, part in getattr(value, "__dict__", {}).items() if name not in skipped]
+    return digest_of([frozen, learner.template])
