@@ -138,3 +138,21 @@ def test_extra_state_does_not_stop_a_model_from_loading(tmp_path, without_report
 def test_pytorchs_precision_switches_may_be_in_use():
     with overridden(torch.backends.cudnn.conv, fp32_precision="ieee"):
         assert run(model="linear", data=CLIENTS).summary["executor"] == "batched"
+
+
+def test_scoring_holds_neither_all_the_outputs_nor_a_frozen_layers_activations_for_all_rows():
+    def loss(outputs, labels):
+        sizes["outputs"].append(outputs.nbytes)
+        return F.cross_entropy(outputs, labels)
+
+    def note(_layer, _inputs, outputs):
+        sizes["activations"].append(outputs.nbytes)
+
+    sizes = {"outputs": [], "activations": []}
+    backbone = nn.Sequential(nn.Linear(6, 4000), nn.Linear(4000, 2)).requires_grad_(False)
+    backbone[0].register_forward_hook(note)
+    (test,) = random_clients([20_000])
+    for net in (nn.Sequential(backbone, nn.Linear(2, 3)), nn.Linear(6, 1000)):
+        run(model=net, data=CLIENTS, test=test, loss=loss, executor="reference")
+    assert max(sizes["outputs"]) <= 8 << 20
+    assert max(sizes["activations"]) <= 32 << 20

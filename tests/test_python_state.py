@@ -3,6 +3,7 @@
 import itertools
 import sys
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -88,7 +89,7 @@ def counts(layer, x):
 
 def counts_in_a_statement(layer, x):
     layer.steps = min(layer.steps + 1, 10**7)
-    if layer.steps > 10**6:
+    if isinstance(layer.steps, int) and layer.steps > 10**6:
         x = 2 * x
     return x
 
@@ -168,6 +169,20 @@ def test_state_in_an_attribute_is_refused_by_name(function, path, executor):
     with pytest.raises(widefed.InputError, match="register_buffer") as caught:
         run(model=model_with(function), data=CLIENTS, executor=executor)
     assert f"attribute {path}," in str(caught.value)
+
+
+class Scripted(nn.Linear):
+    def forward(self, x):
+        self.steps += 1
+        return F.linear(x, self.weight) * (2 if self.steps > 1000000 else 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_state_in_a_scripted_module_is_refused():
+    net = Scripted(6, 3)
+    net.steps = 0
+    with pytest.raises(widefed.InputError, match="attribute steps,"):
+        run(model=torch.jit.script(net), data=CLIENTS)
 
 
 class BalancedLoss:
@@ -455,3 +470,26 @@ def test_a_global_that_changes_between_rounds_reaches_training_and_scoring(confi
     assert_same_model(result.model, expected.model, 1e-12)
     assert result.metrics["test_loss"].tolist() == pytest.approx(expected.metrics["test_loss"], abs=1e-12)
     assert result.summary["executor"] == "reference"
+
+
+FILE = """
+from torch import nn
+
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+        self.mean = 0
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+        return super().forward(x - self.mean)
+"""
+
+
+@pytest.mark.parametrize(
+    "study", [partial(widefed.sweep, vary={"lr": [0.1, 0.2]}), widefed.compare, widefed.advise]
+)
+def test_studies_refuse_state_in_a_model_from_a_file(study, tmp_path):
+    (tmp_path / "net.py").write_text(FILE)
+    with pytest.raises(widefed.InputError, match="attribute mean,"):
+        study(model=f"{tmp_path}/net.py:Net", data=CLIENTS, rounds=2, progress=False)

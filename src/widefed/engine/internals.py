@@ -81,6 +81,12 @@ def registered_tensors(module: nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers]
 
 
+def scripted_attributes(module: torch.jit.ScriptModule) -> list[str]:
+    """The names of its attributes, which are held outside Python. A traced module has none."""
+    kind = getattr(module, "_concrete_type", None)
+    return [] if kind is None else [name for name in kind.get_attributes() if name != "training"]
+
+
 def version_of(tensor: Tensor) -> int:
     """It rises with each write in place."""
     return 0 if tensor.is_inference() else tensor._version

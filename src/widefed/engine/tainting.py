@@ -53,7 +53,8 @@ class Taint:
             variable.set(value)
             return value
 
-        variable.set(Marker(self, unmarked_entries, unmark))
+        kind = type(value) if type(value) in (int, float) else Marker
+        variable.set(Marker(self, unmarked_entries, unmark, kind))
 
     def read(self) -> NoReturn:
         self.was_read = True
@@ -80,12 +81,17 @@ class Marker:
     __array_ufunc__ = None  # NumPy's operators then defer to this class's.
 
     def __init__(
-        self, taint: Taint, entries: dict[Any, Any], unmark: Callable[[], Any] | None = None
+        self, taint: Taint, entries: dict[Any, Any], unmark: Callable[[], Any] | None, kind: type
     ) -> None:
-        self._taint, self._entries, self._unmark = taint, entries, unmark
+        self._taint, self._entries, self._unmark, self._kind = taint, entries, unmark, kind
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A marked number passes `isinstance`. A tensor must not, or PyTorch would read its memory."""
+        return self._kind
 
     def _derived(self, *_args: Any, **_kwargs: Any) -> "Marker":
-        return Marker(self._taint, {})
+        return Marker(self._taint, {}, None, self._kind)
 
     def _reveal(self, *_args: Any, **_kwargs: Any) -> NoReturn:
         self._taint.read()

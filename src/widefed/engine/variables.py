@@ -30,7 +30,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from widefed.engine.internals import gradient_hooks, module_hooks, registered_tensors, storages_in
+from widefed.engine.internals import (
+    gradient_hooks,
+    module_hooks,
+    registered_tensors,
+    scripted_attributes,
+    storages_in,
+)
 
 MISSING: Any = object()
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -212,6 +218,10 @@ class Reachable:
         for name, child in layer.named_children():
             self._add([child], _joined(path, name), None, scope)
         if isinstance(layer, torch.jit.ScriptModule):
+            for name in scripted_attributes(layer):
+                value = getattr(layer, name, None)
+                if isinstance(value, int | float | Tensor) and not storages_in(value) & self.registered:
+                    self._declare(Variable(_joined(path, name), layer, name, scope))
             return
         self._add([type(layer)], path, None, max(scope, Scope.SHARED))
         self._add(module_hooks(layer), _joined(path, "hook"), None, scope)
