@@ -22,6 +22,8 @@ def test_binary_cross_entropy_reports_the_mean_accuracy_over_labels(model, loss,
     result = run(model=model, data=[pair], test=pair, dtype="float64", **loss)
     assert result.settings["loss"] == "binary-cross-entropy"
     logits, targets = result.model(X), pair[1].double()
+    shares = widefed.predict(result, X).filter(like="probability").to_numpy()
+    assert shares == exactly(logits.sigmoid().detach().numpy())
     assert result.summary["test_loss"] == exactly(F.binary_cross_entropy_with_logits(logits, targets).item())
     assert result.summary["test_accuracy"] == exactly(((logits > 0) == targets).double().mean().item())
 

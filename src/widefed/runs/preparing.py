@@ -134,6 +134,8 @@ def prepare(
         loss_name = loss_name or usual_loss(federation.source, outputs)
         if loss is None:
             loss = fitted_loss(loss_name, federation.source, template, sample, outputs)
+        if loss_name == BINARY:
+            federation = _predicting_labels(federation)
         learner = Learner(template, loss)
         if not learner.parameters:
             raise InputError("The model has no parameters to train.")
@@ -171,6 +173,16 @@ def _with_real_targets(federation: Federation, dtype: torch.dtype) -> Federation
 
     source = replace(federation.source, **converted(federation.source))
     return replace(federation, **converted(federation), source=source)
+
+
+def _predicting_labels(federation: Federation) -> Federation:
+    """So that `predict` reads each output as the logit of a label, which arrays alone do not tell."""
+    fitted = federation.source.preprocessing
+    if fitted is None:
+        return federation
+    form = {"labels": True, "multi_label": federation.train.targets[0].numel() > 1}
+    fitted = fitted.model_copy(update={"target": fitted.target.model_copy(update=form)})
+    return replace(federation, source=replace(federation.source, preprocessing=fitted))
 
 
 def require_same_on(ranks: Ranks, experiment: Experiment) -> None:
