@@ -1,7 +1,8 @@
 """Choosing the executor and its chunk size. Both follow from shapes and settings, never from a timing."""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,15 +11,19 @@ from widefed import memory
 from widefed.data.federation import Examples, Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.footprint import Footprint, measure_footprint
+from widefed.engine.ladder import Ladder, Level
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.check import check_against_reference
 from widefed.engine.stacked.executor import StackedExecutor
+from widefed.engine.stacked.failures import StepFailed
 from widefed.engine.stacked.graphs import Unsupported
+from widefed.engine.stacked.kernels import kernel_rules, load_failure
 from widefed.engine.stacked.pools import Pools
+from widefed.engine.stacked.replay import STEPS_BEFORE_CAPTURE
 from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, takes_few_full_batches
 from widefed.engine.work import Executor, LocalWork, Stepping
-from widefed.errors import one_line
+from widefed.errors import RunWarning, one_line
 
 # For each CPU thread: every step passes over the clients' state, which should stay in cache.
 STATE_BYTES_PER_THREAD = 4 << 20
@@ -49,18 +54,42 @@ class Demand:
 
 @dataclass(frozen=True)
 class Engine:
+    """Its name, reason and chunk size follow the executor if that steps down during a run."""
+
     executor: Executor
     evaluator: Evaluator
-    name: str
-    reason: str
-    chunk_size: int = 1
+    first_name: str
+    first_reason: str
+    slots: int = 1
     fell_back: bool = False
+
+    @property
+    def name(self) -> str:
+        ended = isinstance(self.executor, Ladder) and self.executor.level is Level.REFERENCE
+        return "reference" if ended else self.first_name
+
+    @property
+    def reason(self) -> str:
+        return self.executor.reason if isinstance(self.executor, Ladder) else self.first_reason
+
+    @property
+    def chunk_size(self) -> int:
+        return self.slots if self.name == "batched" else 1
+
+
+def _warn(notice: str) -> None:
+    warnings.warn(notice, RunWarning, stacklevel=2)
 
 
 def choose_engine(
-    learner: Learner, sets: Sequence[Examples], demand: Demand, requested: str, chunk_size: int | None
+    learner: Learner,
+    sets: Sequence[Examples],
+    demand: Demand,
+    requested: str,
+    chunk_size: int | None,
+    notify: Callable[[str], None] = _warn,
 ) -> Engine:
-    """`sets` has each run's training rows."""
+    """`sets` has each run's training rows. `notify` is told in one line when the kernels step down."""
     work, device, data = demand.work, learner.device, sets[0]
     batch = work.largest_batch(int(demand.sizes.max()))
     footprint = measure_footprint(learner, data, work.optimizer)
@@ -86,20 +115,40 @@ def choose_engine(
     remedy = "Use a smaller chunk_size, or the reference executor."
     memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
     pools = Pools(sets, chunk * batch)
+
+    def build(level: Level) -> Executor:
+        if level is Level.REFERENCE:
+            return ReferenceExecutor(learner, work)
+        patience = math.inf if level is Level.WITHOUT_REPLAY else STEPS_BEFORE_CAPTURE
+        own = level is Level.OWN_KERNELS
+        stack = Stack(learner, pools.joined, work, chunk, batch, patience, own_kernels=own, checked=True)
+        stack.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
+        return StackedExecutor(stack, work, pools)
+
     try:
         check_against_reference(learner, data, work, demand.smallest_lr, demand.decays, demand.steppings)
-        stack = Stack(learner, pools.joined, work, chunk, batch)
-        stack.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
+        ladder = Ladder(build, *_first_level(device), notify)
     except Unsupported as error:
         return reference(str(error))
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The reference has run this model, so the fault lies in stacking it.
-        return reference(f"the model could not be stacked ({one_line(error)})")
+        cause = error if isinstance(error, StepFailed) else one_line(error)
+        return reference(f"the model could not be stacked ({cause})")
+    if load_failure(device):
+        notify(ladder.notice)
     evaluator = Evaluator(learner, footprint, data)
     evaluator.speed_up(data)
-    reason = "the model's operations stack, and a trial matched the reference"
-    return Engine(StackedExecutor(stack, work, pools), evaluator, "batched", reason, chunk)
+    return Engine(ladder, evaluator, "batched", ladder.reason, chunk)
+
+
+def _first_level(device: torch.device) -> tuple[Level, str]:
+    """And why it is not the fastest."""
+    if kernel_rules(device):
+        return Level.OWN_KERNELS, ""
+    if failure := load_failure(device):
+        return Level.PYTORCH_KERNELS, f"widefed's kernels could not be loaded ({failure})"
+    return Level.PYTORCH_KERNELS, "widefed has no kernels for this machine"
 
 
 def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: torch.device) -> int:

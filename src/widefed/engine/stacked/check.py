@@ -1,6 +1,7 @@
 """Holding the stacked path against the reference, on the user's own model, before a run relies on it."""
 
 import itertools
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from widefed.algorithms.optimizers import SGD
 from widefed.data.federation import Examples
 from widefed.engine.internals import Intercept
 from widefed.engine.learner import Learner
+from widefed.engine.precision import full_precision
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.graphs import Unsupported
@@ -44,19 +46,17 @@ def check_against_reference(
 ) -> None:
     """Train three tiny clients both ways for two rounds, and raise `Unsupported` if they differ.
 
-    The second round has another rate and replays captured steps. The comparison is in float64, where it
-    is sharp. It is made in float32 for a model that runs in nothing else, and for the GPU's kernels.
+    This checks the model's traced and stacked form, on PyTorch's kernels. It is done in float64, where it
+    is sharp, unless the model runs only in float32. The kernels and captured steps that depend on the run's
+    own type and batch size are checked as it first uses them, by `kernel_check` and `replay_check`.
     """
     sample = _sample(data)
     work = replace(work, batch_size=BATCH_SIZE, epochs=2, steps=None)
     rates = min(lr, 1e-3) or 1e-3, 0.1 * decays
-    with Intercept(_without_chance), sdpa_kernel(SDPBackend.MATH):
+    with Intercept(_without_chance), sdpa_kernel(SDPBackend.MATH), full_precision(learner.device):
         try:
             _compare(learner, sample, work, rates, steppings, torch.float64)
-            sufficient = not (learner.device.type == "cuda" and learner.dtype == torch.float32)
         except _NotInThisPrecision:
-            sufficient = False
-        if not sufficient:
             # Adam would magnify float32's rounding wherever a gradient should be zero.
             _compare(learner, sample, replace(work, optimizer=SGD()), rates, steppings, torch.float32)
 
@@ -93,7 +93,7 @@ def _compare(
         next(reference.train(job(1, 1, Stepping.PLAIN)))
     except (RuntimeError, ValueError) as error:
         raise _NotInThisPrecision(f"the model cannot run a trial batch of {BATCH_SIZE}") from error
-    stack = Stack(learner.converted(dtype), sample, work, len(SIZES), BATCH_SIZE, steps_before_capture=1)
+    stack = Stack(learner.converted(dtype), sample, work, len(SIZES), BATCH_SIZE, math.inf, own_kernels=False)
     stack.trace(BATCH_SIZE)
     stacked = StackedExecutor(stack, work)
     origins = [start.weights, start.weights.new_zeros(()), *start.buffers.values()]
@@ -103,7 +103,7 @@ def _compare(
         for slot, alone in enumerate(reference.train(everyone)):
             for ours, theirs, origin in zip(_outcome(together), _outcome(alone), origins, strict=True):
                 if not _agree(ours[slot], theirs[0], origin, dtype):
-                    raise Unsupported("the stacked step did not match the reference in a trial")
+                    raise Unsupported("the stacked step did not match the reference in the equivalence check")
 
 
 def _sample(data: Examples) -> Examples:

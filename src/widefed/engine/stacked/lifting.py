@@ -28,9 +28,9 @@ WEIGHT_POSITION = {
 class StackedGraph:
     """A value has a leading client axis if it depends on an input or on chance. The rest are shared."""
 
-    def __init__(self, graph: fx.Graph, kernels: Rules) -> None:
+    def __init__(self, graph: fx.Graph, kernels: Rules, general: Rules = RULES) -> None:
         self._graph = graph
-        self._rule_books = kernels, RULES
+        self._rule_books = kernels, general
         self._stacked: set[fx.Node] = set()
         for node in graph.nodes:
             varies = node.op == "placeholder" or is_random(node.target) or node.target is product

@@ -11,12 +11,15 @@ from torch import Tensor
 from widefed.algorithms.optimizers import Add, Corrected, add_scaled, multiplied_out
 from widefed.data.federation import Examples, Indices
 from widefed.engine.learner import Learner
+from widefed.engine.stacked.failures import as_step_failure
 from widefed.engine.stacked.fusions import fuse_rectifiers
+from widefed.engine.stacked.kernel_check import checked_general_rules, checked_kernels
 from widefed.engine.stacked.kernels import Rules, kernel_rules
 from widefed.engine.stacked.lifting import StackedGraph
 from widefed.engine.stacked.replay import STEPS_BEFORE_CAPTURE, Replayer
+from widefed.engine.stacked.replay_check import State
 from widefed.engine.stacked.rewrites import simplify
-from widefed.engine.stacked.rules import empty_stack, rows_at
+from widefed.engine.stacked.rules import RULES, empty_stack, rows_at
 from widefed.engine.stacked.tracing import trace_gradients
 from widefed.engine.work import Assignment, LocalWork, Setup, Stepping
 from widefed.randomness import private_globals
@@ -49,8 +52,12 @@ class Stack:
         work: LocalWork,
         slots: int,
         largest_batch: int,
-        steps_before_capture: int = STEPS_BEFORE_CAPTURE,
+        steps_before_capture: float = STEPS_BEFORE_CAPTURE,
+        *,
+        own_kernels: bool = True,
+        checked: bool = False,
     ) -> None:
+        """If `checked`, each kernel and each captured step is checked for equivalence at its first use."""
         self.slots, self.device = slots, learner.device
         self._learner, self._pool, self._work = learner, pool, work
         self._weights = [empty_stack(parameter.detach(), slots) for parameter in learner.parameters]
@@ -69,6 +76,8 @@ class Stack:
         self._rows = torch.empty(self._stride * slots * largest_batch, dtype=torch.int64, device=self.device)
         self._graphs: dict[int, StackedGraph | None] = {}
         self._replayer = Replayer(self.device, steps_before_capture)
+        kernels = kernel_rules(self.device) if own_kernels else {}
+        self._kernels, self._checked = checked_kernels(kernels) if checked else kernels, checked
 
     def trace(self, batch_size: int) -> None:
         """Make the graph for batches of this size. Raises if the model cannot be traced."""
@@ -79,10 +88,10 @@ class Stack:
             fuse_rectifiers(graph)
             spare_buffers = [buffer.clone() for buffer in learner.buffers().values()]
             arguments = [*learner.parameters, *spare_buffers, *self._pool.first_rows(batch_size)]
-            stacked = StackedGraph(graph, self._kernels_for(batch_size))
-            # A dry run finds an operation that cannot be stacked, before a client is halfway through a step.
-            stacked([tensor.detach()[None] for tensor in arguments])
-        self._graphs[batch_size] = stacked
+            # A dry run finds an operation that cannot be stacked, which is no failure of a kernel.
+            StackedGraph(graph, {})([tensor.detach()[None] for tensor in arguments])
+        general = checked_general_rules() if self._checked and batch_size == self._largest_batch else RULES
+        self._graphs[batch_size] = StackedGraph(graph, self._kernels_for(batch_size), general)
 
     @cached_property
     def _spare(self) -> list[Tensor]:
@@ -121,7 +130,7 @@ class Stack:
         return self._flat_weights, self._buffers, self._loss_sums
 
     def take_steps(self, first_slot: int, rows: Indices) -> None:
-        """`rows` has shape [steps, clients, batch size]."""
+        """`rows` has shape [steps, clients, batch size]. After `StepFailed`, the stack is of no more use."""
         _, count, batch_size = rows.shape
         schedule = torch.from_numpy(rows).to(self.device, non_blocking=True)
         graph = self._graph_for(count, batch_size)
@@ -130,18 +139,33 @@ class Stack:
                 for slot, own in enumerate(batches, first_slot):
                     self._step(self._through_module, slice(slot, slot + 1), own[None], {})
             return
-        slots, together = slice(first_slot, first_slot + count), len(rows) - len(rows) % self._stride
-        if (
-            self._stepping is Stepping.GENERAL
-        ):  # A replay would fix the function's Python numbers and branches.
-            self._stacked_steps(graph, slots, schedule)
-            return
+        slots = slice(first_slot, first_slot + count)
+        with as_step_failure():
+            # A replay would fix a general step's Python numbers and branches.
+            if self._stepping is Stepping.GENERAL:
+                self._stacked_steps(graph, slots, schedule)
+            else:
+                self._replayed_steps(graph, slots, schedule)
+
+    def _replayed_steps(self, graph: StackedGraph, slots: slice, schedule: Tensor) -> None:
+        _, count, batch_size = schedule.shape
+        together = len(schedule) - len(schedule) % self._stride
+        state = partial(self._state_of, slots) if self._checked else None
         for stride, part in ((self._stride, schedule[:together]), (1, schedule[together:])):
             if len(part):
                 current = self._rows[: stride * count * batch_size].view(stride, count, batch_size)
                 steps = partial(self._stacked_steps, graph, slots, current)
-                key = first_slot, current.shape, self._stepping, self._decays
-                self._replayer.run(key, steps, current, part.view(-1, *current.shape))
+                key = slots.start, current.shape, self._stepping, self._decays
+                self._replayer.run(key, steps, current, part.view(-1, *current.shape), state)
+
+    def _state_of(self, slots: slice) -> State:
+        kinds = (
+            self._weights,
+            itertools.chain(*self._optimizer_state),
+            self._buffers.values(),
+            [self._loss_sums],
+        )
+        return [[stack[slots] for stack in kind] for kind in kinds]
 
     def _graph_for(self, clients: int, batch_size: int) -> StackedGraph | None:
         """Decided by shapes alone, never by what ran before, so that a resumed run takes the same steps."""
@@ -169,7 +193,7 @@ class Stack:
             or batch_size == self._largest_batch
             or (self.slots >= LARGE_STACK and batch_size <= SMALL_ODD_BATCH)
         )
-        return kernel_rules(self.device) if repaid else {}
+        return self._kernels if repaid else {}
 
     def _stacked_steps(self, graph: StackedGraph, slots: slice, schedule: Tensor) -> None:
         for rows in schedule:

@@ -1,15 +1,15 @@
 """Capturing steps as CUDA graphs."""
 
 import functools
-import warnings
 from collections.abc import Callable
 
 import torch
 
 from widefed import memory
 from widefed.engine.internals import Intercept
+from widefed.engine.stacked.failures import StepFailed
 from widefed.engine.stacked.gpu.streams import Spread
-from widefed.errors import RunWarning, one_line
+from widefed.errors import one_line
 
 Step = Callable[[], None]
 
@@ -31,6 +31,7 @@ class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
         # Destroying a graph frees its capturing stream's cuBLAS workspace, so that stream runs nothing.
         self._origin, *self._streams = _streams_of(device)
+        self._device = device
         self._most_held = memory.total(device) // 64
         # All graphs share the first one's memory, which is safe because no temporary outlives a step.
         self._first: torch.cuda.CUDAGraph | None = None
@@ -43,12 +44,13 @@ class CudaGraphs:
             # The outer context restores the stream even when a failed capture's own exit does not.
             with torch.cuda.stream(origin), torch.cuda.graph(graph, pool, origin):
                 self._record(step)
-        except RuntimeError as error:
-            # An operation cannot be captured. Nothing has run, and the plain step still can.
-            message = f"A step could not be captured, so it runs more slowly ({one_line(error)})."
-            warnings.warn(message, RunWarning, stacklevel=1)
-            step()
-            return step
+        except Exception as error:
+            # PyTorch 2.11 leaves the generator marked as capturing, and then refuses every draw.
+            generator = torch.cuda.default_generators[self._device.index]
+            generator.graphsafe_set_state(generator.clone_state())
+            # Ending a spoilt capture raises too, and hides the operation that spoilt it.
+            cause = one_line(error.__context__ or error)
+            raise StepFailed(f"its CUDA graph could not be captured: {cause}") from error
         self._first = self._first or graph
         graph.replay()  # Capturing records kernels without running them.
         return graph.replay
