@@ -1,14 +1,20 @@
 """What only a CUDA device can show. Run these alone with `pytest tests/test_gpu.py`."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import zoo
 from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded
 from test_contract import assert_same_outcome, every_combination
 from test_contract import job as small_job
+from test_ladder import ON_OWN, ON_PYTORCH, UNCAPTURED, assert_steps_down, failing_from, slightly_wrong, spoil
 from torch import nn
 
 import widefed
+from widefed.algorithms.optimizers import add_scaled
+from widefed.engine.stacked.fusions import rectified_dense
 from widefed.engine.stacked.kernels import kernel_rules
 from widefed.models.builtin import MODELS
 
@@ -69,9 +75,69 @@ def test_the_kernels_match_the_cpu_in_float32_and_repeat_their_bits(model):
     job |= {"rounds": 2, "weight_decay": 0.01}
     first, second = (run(**job, device="cuda") for _ in range(2))
     assert kernel_rules(torch.device("cuda", 0))
-    assert first.summary["executor"] == "batched"
+    assert first.summary["executor_reason"].endswith(ON_OWN)
     assert_same_model(first.model, second.model)
     assert_same_model(first.model, run(**job, executor="reference").model, 1e-4)
+
+
+def own_rules():
+    return kernel_rules(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("call", [3, 150])
+def test_a_launch_that_fails_steps_down_to_pytorchs_kernels(monkeypatch, call):
+    spoil(monkeypatch, own_rules(), add_scaled, failing_from(call))
+    assert_steps_down(ON_PYTORCH, "shared memory", device="cuda", local_steps=50)
+
+
+@pytest.mark.parametrize("rows", [10, 7])
+def test_a_kernel_that_is_wrong_at_one_batch_size_steps_down(monkeypatch, rows):
+    spoil(monkeypatch, own_rules(), rectified_dense, slightly_wrong(rows, 1.05))
+    assert_steps_down(ON_PYTORCH, "did not match PyTorch", device="cuda")
+
+
+def test_a_graph_of_ten_steps_that_does_nothing_steps_down(monkeypatch):
+    replay, captured = torch.cuda.CUDAGraph.replay, []
+
+    def only_once(graph):
+        if graph not in captured:
+            captured.append(graph)
+            replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", only_once)
+    assert_steps_down(UNCAPTURED, "a captured step did not match", device="cuda", local_steps=50)
+
+
+def test_a_spoilt_capture_steps_down_and_leaves_dropout_working(monkeypatch):
+    def waits(result, *_args):
+        torch.cuda.current_stream().synchronize()
+        return result
+
+    spoil(monkeypatch, own_rules(), add_scaled, waits)
+    net = seeded(lambda: nn.Sequential(nn.Dropout(0.5), nn.Linear(6, 3)))
+    with pytest.warns(widefed.RunWarning, match="could not be captured"):
+        result = run(model=net, data=random_clients([60, 60]), local_steps=50, device="cuda")
+    assert ON_PYTORCH in result.summary["executor_reason"]
+
+
+@pytest.mark.parametrize("model", ["mlp2", "cnn2"])
+def test_tf32_raises_no_alarm(model, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    data = random_clients([200, 200], (1, 28, 28))
+    result = run(model=model, data=data, batch_size=40, local_steps=50, lr=0.001, device="cuda")
+    assert result.summary["executor_reason"].endswith(ON_OWN)
+    assert torch.backends.cuda.matmul.allow_tf32
+
+
+def test_a_label_out_of_range_fails_an_assertion_on_the_device():
+    """In a process of its own, because the device is of no use afterwards."""
+    script = (
+        "import torch; from widefed.engine.stacked.gpu.loss import cross_entropy;"
+        "cross_entropy(torch.zeros(1, 1, 3).cuda(), torch.tensor([[3]]).cuda()); torch.cuda.synchronize()"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ended.returncode
+    assert "device-side assert" in ended.stderr
 
 
 def test_graphs_may_be_dropped_while_others_live(monkeypatch):

@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+import zoo
 from helpers import assert_same_model, random_clients, run, seeded
 from torch import nn
 
@@ -141,7 +142,20 @@ def test_every_run_of_a_sweep_survives_a_failure_in_a_shared_chunk(monkeypatch):
         assert_same_model(ours.model, theirs.model, 1e-6)
 
 
-def slightly_wrong(rows):
+SCALE = 0.5
+
+
+class ReadsAGlobal(nn.Linear):
+    def forward(self, x):
+        return super().forward(SCALE * x.flatten(1))
+
+
+def test_a_model_whose_globals_are_watched_steps_down_as_visibly(monkeypatch):
+    spoil(monkeypatch, OWN, add_scaled, failing_from(20))
+    assert_steps_down(ON_PYTORCH, "shared memory", model=seeded(lambda: ReadsAGlobal(64, 3)))
+
+
+def slightly_wrong(rows, factor=1.001):
     """Only in float32, and at one batch size."""
 
     def fault(result, *args):
@@ -149,7 +163,7 @@ def slightly_wrong(rows):
         if result is NotImplemented or first.dtype != torch.float32:
             return result
         batch = next(each for each in args if isinstance(each, torch.Tensor) and each.ndim > 2)
-        first = first * (1.001 if batch.shape[1] == rows else 1)
+        first = first * (factor if batch.shape[1] == rows else 1)
         return (first, *rest) if rest else first
 
     return fault
@@ -281,6 +295,12 @@ def test_steps_that_do_not_repeat_their_bits_raise_no_alarm(ten_steps_at_a_time,
     except widefed.Diverged as error:
         result = error.result
     assert result.summary["executor_reason"].endswith(ON_OWN)
+
+
+def test_attention_under_adam_and_weight_decay_raises_no_alarm():
+    """The keys' bias starts at zero, and its gradient is rounding alone."""
+    settings = {"model": seeded(zoo.Attention), "optimizer": "adam", "weight_decay": 0.01}
+    assert run(**settings, data=random_clients([9, 9])).summary["executor"] == "batched"
 
 
 def test_the_checks_change_no_bit_of_a_run_with_dropout(monkeypatch):

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from weakref import WeakMethod
 
 import torch
 
@@ -52,29 +53,24 @@ class Demand:
     steppings: frozenset[Stepping]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Engine:
-    """Its name, reason and chunk size follow the executor if that steps down during a run."""
-
     executor: Executor
     evaluator: Evaluator
-    first_name: str
-    first_reason: str
-    slots: int = 1
+    name: str
+    reason: str
+    chunk_size: int = 1
     fell_back: bool = False
+    ladder: Ladder | None = None  # `executor`, or what it wraps. The fields above follow it as it steps down.
 
-    @property
-    def name(self) -> str:
-        ended = isinstance(self.executor, Ladder) and self.executor.level is Level.REFERENCE
-        return "reference" if ended else self.first_name
+    def __post_init__(self) -> None:
+        if self.ladder:
+            self.ladder.on_step_down = WeakMethod(self._follow)
 
-    @property
-    def reason(self) -> str:
-        return self.executor.reason if isinstance(self.executor, Ladder) else self.first_reason
-
-    @property
-    def chunk_size(self) -> int:
-        return self.slots if self.name == "batched" else 1
+    def _follow(self, level: Level, reason: str) -> None:
+        self.reason = reason
+        if level is Level.REFERENCE:
+            self.name, self.chunk_size = "reference", 1
 
 
 def _warn(notice: str) -> None:
@@ -139,7 +135,7 @@ def choose_engine(
         notify(ladder.notice)
     evaluator = Evaluator(learner, footprint, data)
     evaluator.speed_up(data)
-    return Engine(ladder, evaluator, "batched", ladder.reason, chunk)
+    return Engine(ladder, evaluator, "batched", ladder.reason, chunk, ladder=ladder)
 
 
 def _first_level(device: torch.device) -> tuple[Level, str]:

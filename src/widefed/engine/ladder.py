@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from enum import IntEnum
+from weakref import WeakMethod
 
 import numpy as np
 from torch import Tensor
@@ -49,6 +50,8 @@ class Ladder:
         self._causes = [cause] if cause else []
         self._executor: Executor | None = build(level)
         self._announced = level
+        # It gets the new level and reason. A strong reference to its owner would keep the stack's memory.
+        self.on_step_down: WeakMethod[Callable[[Level, str], None]] | None = None
 
     @property
     def reason(self) -> str:
@@ -88,6 +91,8 @@ class Ladder:
             self._causes.append(f"a step on {STACKED_ON[self.level]} failed ({failure})")
         # The next executor is built only once this one's memory is free.
         self.level, self._executor = Level(self.level + 1), None
+        if follow := self.on_step_down and self.on_step_down():
+            follow(self.level, self.reason)
 
     def _announce(self) -> None:
         """Only a level that got past the failure is announced, so the model's own fault gives no notice."""

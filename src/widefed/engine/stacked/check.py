@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from widefed.algorithms.optimizers import SGD
+from widefed.algorithms.optimizers import SGD, Adam
 from widefed.data.federation import Examples
 from widefed.engine.internals import Intercept
 from widefed.engine.learner import Learner
@@ -52,6 +52,9 @@ def check_against_reference(
     """
     sample = _sample(data)
     work = replace(work, batch_size=BATCH_SIZE, epochs=2, steps=None)
+    if isinstance(work.optimizer, Adam):
+        # Where a gradient should be zero, a small ε lets weight decay magnify its rounding at every step.
+        work = replace(work, optimizer=replace(work.optimizer, eps=max(work.optimizer.eps, 1e-3)))
     rates = min(lr, 1e-3) or 1e-3, 0.1 * decays
     with Intercept(_without_chance), sdpa_kernel(SDPBackend.MATH), full_precision(learner.device):
         try:
