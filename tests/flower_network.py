@@ -49,7 +49,8 @@ def listens(port):
 
 def end(process):
     with suppress(psutil.NoSuchProcess):
-        for each in (*process.children(recursive=True), process):
+        # The parent goes first, or nginx would start a new worker in place of a killed one.
+        for each in (process, *process.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
                 each.kill()
     process.wait()
