@@ -249,3 +249,11 @@ def test_whole_measurements_stay_inputs_even_if_the_table_is_sorted_by_them(rows
     }
     frame = pd.DataFrame(spreads).assign(y=np.arange(rows) % 2)
     assert inputs_of(federation_of(frame, target="y", clients=1)) == list(spreads)
+
+
+def test_namesakes_and_quantities_that_grow_together_are_no_obstacle():
+    rng = np.random.default_rng(0)
+    growth = pd.DataFrame({"x": rng.normal(size=50), "cars": rng.integers(10**5, size=50).cumsum()})
+    growth = growth.assign(y=np.sqrt(growth["cars"]), name=[f"Kelly {row % 45}" for row in range(50)])
+    federation = federation_of(growth[:45], test=growth[45:], target="y")
+    assert (inputs_of(federation), federation.source.groups) == (["x", "cars"], None)

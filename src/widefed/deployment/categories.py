@@ -44,10 +44,10 @@ def _require_anonymous(column: Column, records: Records) -> None:
     if (
         naming is Naming.INDIVIDUAL_ID
         or (naming is Naming.INDIVIDUAL and rare > distinct / 2)
-        or (naming and distinct >= FEWEST_GROUPS)
+        or (naming and distinct >= FEWEST_GROUPS[Naming.THING])
     ):
         reason = "is named like an identifier"
-    elif rare >= FEWEST_GROUPS and rare > distinct / 2:
+    elif rare >= FEWEST_GROUPS[Naming.THING] and rare > distinct / 2:
         reason = "holds mostly rare values, as names or notes would"
     else:
         return

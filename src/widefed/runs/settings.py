@@ -190,7 +190,9 @@ class Settings(BaseModel):
         "or your own: file.py:name or package.module:name.",
     )
     loss: str | None = _setting(
-        "Model", None, "cross-entropy, mse, or your own, named as a model is (default: by task)."
+        "Model",
+        None,
+        "cross-entropy, binary-cross-entropy, mse, or your own, named as a model is (default: by task).",
     )
 
     rounds: Count = _setting("Server", 50, "Rounds of communication.")

@@ -1,5 +1,6 @@
 """Finding the column that says which of a table's rows belong together."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from widefed.data.tables.words import Words
 from widefed.errors import InputError
 
 # With fewer values, a column such as ward_id names kinds of rows, not individuals.
-FEWEST_GROUPS = 10
+FEWEST_GROUPS = {Naming.THING: 10, Naming.INDIVIDUAL: 5, Naming.INDIVIDUAL_ID: 2}
 REMEDY = "Set group to the column whose rows belong together, or to none if the rows are independent."
 
 
@@ -48,6 +49,15 @@ class _Values:
         self.are_fractions = flags(pc.match_substring_regex(shown, r"^-?\d*[.,]\d+$")).sum() > len(shown) / 2
         self.are_words = not flags(pc.match_substring_regex(shown, r"\d")).any()
 
+    @property
+    def are_many(self) -> bool:
+        return (
+            self.count
+            >= FEWEST_GROUPS[
+                Naming.THING if self.are_words and self.naming is Naming.INDIVIDUAL else self.naming
+            ]
+        )
+
     def repeat(self, within: Indices | None = None) -> bool:
         keys = self.codes if within is None else self._paired_with(within)
         return len(pd.unique(keys[self.present])) < int(self.present.sum())
@@ -66,10 +76,11 @@ class _Values:
 
     def decide_the_target(self) -> bool:
         """Whether a value's rows nearly always share their target, and far more often than by chance."""
-        targets = pd.Series(self._rows.targets.values[self.present])
-        before = targets.groupby(self.codes[self.present]).shift()
-        chance = (targets.value_counts(normalize=True) ** 2).sum()
-        return bool(before.count() >= 10 and (targets != before)[before.notna()].mean() < 0.1 * (1 - chance))
+        labels = pd.factorize(self._rows.targets.values)[0]
+        keys = self.codes, self._paired_with(labels), labels
+        related, alike, by_chance = (_pairs_sharing(each[self.present]) for each in keys)
+        chance = by_chance / max(1, math.comb(int(self.present.sum()), 2))
+        return related >= 10 and 1 - alike / related < 0.1 * (1 - chance)
 
     def as_groups(self) -> Groups:
         """A row without a value is a group of its own."""
@@ -81,6 +92,11 @@ class _Values:
         codes = self.codes.copy()
         codes[lone] = len(self._texts) + np.arange(len(lone))
         return Groups(self.column, names, codes)
+
+
+def _pairs_sharing(keys: Indices) -> int:
+    counts = np.unique(keys, return_counts=True)[1]
+    return int((counts * (counts - 1) // 2).sum())
 
 
 def find_groups(
@@ -124,11 +140,10 @@ def _may_group(values: _Values, rows: Rows) -> bool:
     # Where each file or client counts its rows from 1, only a name such as patient_id means more than that.
     if not values.repeat(rows.sections) and (values.naming is Naming.THING or values.column.lower() == "id"):
         return False
-    if values.naming is Naming.INDIVIDUAL_ID:
-        return True
-    if values.are_words and values.column.lower() in ("subject", "name"):  # Or a school subject, or a make.
-        return values.count >= FEWEST_GROUPS and values.decide_the_target()
-    return values.count >= FEWEST_GROUPS or (values.count > 2 and values.decide_the_target())
+    name = values.column.lower()
+    if name == "name" or (name == "subject" and values.are_words):  # Or a namesake, or a school subject.
+        return values.count >= FEWEST_GROUPS[Naming.THING] and values.decide_the_target()
+    return values.are_many or (values.count > 2 and values.decide_the_target())
 
 
 def _choose(candidates: list[_Values], dropped: Collection[str]) -> _Values | None:
@@ -146,13 +161,12 @@ def _choose(candidates: list[_Values], dropped: Collection[str]) -> _Values | No
         if rank(each) == best or (each.column not in dropped and each.decide_the_target())
     ]
     for each in rivals:
-        is_clear = each.naming is Naming.INDIVIDUAL_ID or each.count >= FEWEST_GROUPS
         # A thing that holds several others, as a hospital does its wards, may or may not be the group.
         fits = (
             other.lie_within(each) and (each.count == other.count or each.naming > other.naming)
             for other in rivals
         )
-        if rank(each) == best and is_clear and all(fits):
+        if rank(each) == best and each.are_many and all(fits):
             return each
     names = listed(each.column for each in rivals)
     raise InputError(

@@ -41,10 +41,10 @@ class Naming(IntEnum):
 
 # The first that matches counts. They are matched against a name's words, in lower case.
 PATTERNS = {
-    Naming.ROW: r"unnamed.*|(column|level) \d+|index( level \d+)?|#|idx|key|(s|sl|sr)? ?(no|nr)"
+    Naming.ROW: r"unnamed.*|(column|level) \d+|index( level \d+)?|#|idx|key|(s|sl|sr)? ?no"
     r"|row ?(names?|labels?|id|no|nr|num|number|index)?",
     Naming.INDIVIDUAL_ID: rf"(.* )?({_OWNER}|{_KIN}) ?({_ID})( .*)?|id ?(de |du |del )?({_OWNER}|{_KIN})"
-    r"|id|[pu]id|eid|seqn|(.* )?mrn",
+    r"|id ?(no|nr|num|number|code)?|[ehpu]id|nr|seqn|(.* )?mrn",
     Naming.INDIVIDUAL: rf"{_INDIVIDUAL}|name|({_OWNER}) ?({_NUMBER})|({_NUMBER}) ({_INDIVIDUAL})",
     Naming.THING: rf"(.* )?({_ID})( \d+)?|id .*|({_THING}) ?({_ID}|{_NUMBER})|({_KIN}) (code|key)"
     r"|(visit|order|product|item|movie|store|study|image|video)id",
@@ -61,7 +61,14 @@ def naming_of(name: str) -> Naming:
     )
 
 
-def numbers_its_rows(name: str, values: NDArray[np.float64], sections: Indices, targets: Targets) -> bool:
+def holds_row_names(name: str) -> bool:
+    """R's row names are no input, whatever they look like."""
+    return re.fullmatch(r"row[ ._]?names?", name, re.IGNORECASE) is not None
+
+
+def numbers_its_rows(
+    name: str, values: NDArray[np.float64], sections: Indices, targets: Targets, is_first: bool
+) -> bool:
     """Whether a column of numbers is a row number, perhaps with gaps and in any order.
 
     The count may start again in each of the `sections`, which are the files and clients.
@@ -80,7 +87,8 @@ def numbers_its_rows(name: str, values: NDArray[np.float64], sections: Indices, 
             continue
         if (gaps > 0).mean() >= 0.9 if naming else _is_a_count(gaps):
             return True
-        if not naming and _follows_the_target(values, within, targets):
+        # In a time series, a quantity may well rise with the one that is to be predicted.
+        if not naming and (is_first or targets.classes) and _follows_the_target(values, within, targets):
             if R_FIRST_COLUMN.fullmatch(name):
                 return True
             raise InputError(

@@ -19,7 +19,7 @@ from widefed.data.tables.columns import ColumnReader
 from widefed.data.tables.encoding import TableFeatures
 from widefed.data.tables.formats import TableSource, open_table
 from widefed.data.tables.grouping import Rows, find_groups
-from widefed.data.tables.identifiers import numbers_its_rows
+from widefed.data.tables.identifiers import holds_row_names, numbers_its_rows
 from widefed.data.tables.numbers import NumberReader
 from widefed.data.tables.table import Table, flags, is_text, join
 from widefed.data.tables.words import Words
@@ -214,7 +214,7 @@ def _label(text: str, number: float) -> str:
 def _read_features(
     rows: Rows, reader: ColumnReader, names: list[str], parts_of_groups: list[str], reading: Reading
 ) -> tuple[TableFeatures, list[str]]:
-    table = rows.table
+    table, first = rows.table, next(iter(rows.table.columns))
     categorical = {table.require(name, "categorical") for name in names_in(reading.categorical)}
     numeric = {table.require(name, "numeric") for name in names_in(reading.numeric)}
     if both := categorical & numeric:
@@ -225,12 +225,13 @@ def _read_features(
             kept.append(reader.categories(name))
         elif name in numeric:
             kept.append(reader.read_as(name, "number"))
-        elif name in parts_of_groups:
+        elif name in parts_of_groups or holds_row_names(name):
             identifiers.append(name)
         elif (column := reader.infer(name)).kind == "empty":
             empty.append(name)
         elif column.kind == "identifier" or (
-            column.kind == "number" and numbers_its_rows(name, column.values, rows.sections, rows.targets)
+            column.kind == "number"
+            and numbers_its_rows(name, column.values, rows.sections, rows.targets, name == first)
         ):
             identifiers.append(name)
         else:
