@@ -91,10 +91,10 @@ def read_result(folder: Path) -> Result:
         labels = read_csv(folder / files.LABELS, ["client", "label", "examples"])
         if labels["examples"].sum() != summary["examples"]:
             raise InputError(f"{folder / files.LABELS} is damaged: its counts do not add up. {REMEDY}")
-    return Result(settings, summary, metrics, clients, labels, None, folder, _read_preprocessing(folder))
+    return Result(settings, summary, metrics, clients, labels, None, folder, read_preprocessing(folder))
 
 
-def _read_preprocessing(folder: Path) -> Preprocessing | None:
+def read_preprocessing(folder: Path) -> Preprocessing | None:
     path = folder / files.PREPROCESSING
     if not path.exists():
         return None

@@ -14,6 +14,7 @@ from widefed.runs.checkpoint import Checkpoint
 from widefed.runs.config import as_table, read_config
 from widefed.runs.experiment import Experiment
 from widefed.runs.folder import CONFIG
+from widefed.runs.migration import columns_as_started
 from widefed.runs.rounds.standing import Standing
 from widefed.runs.settings import ADJUSTABLE, FROM_PYTHON, Settings, read_settings
 from widefed.runs.tables import Row
@@ -49,6 +50,7 @@ def settings_to_resume(
                     "to resume, or start a new run from that file."
                 )
     require_were_objects(saved, objects)
+    settings = settings.changed(**columns_as_started(folder, settings, objects))
     settings = settings.changed(**{key: value for key, value in changes.items() if value is not None})
     if settings.rounds < len(checkpoint.history):
         raise InputError(

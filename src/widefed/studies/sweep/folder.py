@@ -8,7 +8,8 @@ import tomli_w
 
 from widefed.errors import InputError
 from widefed.runs import folder as files
-from widefed.runs.config import read_toml
+from widefed.runs.config import read_config, read_toml
+from widefed.runs.migration import columns_as_started
 from widefed.runs.result import read_result
 from widefed.runs.settings import ADJUSTABLE
 from widefed.studies.sweep.grid import Grid, dotted
@@ -75,3 +76,12 @@ def plan_to_resume(folder: Path, changes: Mapping[str, Any]) -> tuple[Grid, floa
     for key in given.keys() & grid.vary.keys():
         raise InputError(f"This sweep varies {key}, so resume cannot set it.")
     return Grid.read(grid.base | given, grid.vary), target
+
+
+def with_columns_as_started(folder: Path, grid: Grid, objects: Mapping[str, Any]) -> Grid:
+    """The grid under which a table's columns are read as the sweep's first run read them."""
+    first = run_folder(folder, 0)
+    if not (first / files.CONFIG).is_file():
+        return grid
+    changes = columns_as_started(first, read_config(first / files.CONFIG), objects)
+    return Grid.read(grid.base | changes, grid.vary) if changes else grid
