@@ -96,3 +96,16 @@ def test_a_folders_file_does_not_replace_a_library_that_the_model_imports(tmp_pa
     monkeypatch.delitem(sys.modules, "colorsys")
     monkeypatch.chdir(tmp_path / "run")
     assert len(widefed.predict(".", IMAGE)) == 1
+
+
+@pytest.mark.parametrize("model", ["mynets:net", "mynets.py:net"])
+def test_a_folder_that_is_given_for_its_settings(model, tmp_path, monkeypatch):
+    run(model="mynets:net", out="run")
+    move_code_into(tmp_path / "run", monkeypatch)
+    config = tmp_path / "run" / "config.toml"
+    config.write_text(config.read_text().replace("mynets:net", model))
+    for call in (widefed.run, widefed.advise, widefed.compare):
+        with pytest.raises(InputError, match="names code of its own"):
+            call(".")
+    assert not list((tmp_path / "run").rglob("imported"))
+    assert len(widefed.run(".", model=model, progress=False).metrics) == 1

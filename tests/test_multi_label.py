@@ -61,7 +61,7 @@ def test_regression_and_a_label_for_each_position_can_still_be_had(tmp_path):
     assert (result.settings["loss"], result.summary["test_accuracy"]) == ("cross-entropy", 1)
 
 
-@pytest.mark.parametrize("kind", [float])
+@pytest.mark.parametrize("kind", [int, float])
 def test_pytorchs_own_binary_loss_gives_the_same_model(kind, tmp_path):
     job = {"data": saved(tmp_path, kind), "lr": 0.1, "local_steps": 5, "dtype": "float64"}
     own = run(**job, loss=nn.BCEWithLogitsLoss())

@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -158,3 +160,36 @@ def test_mistakes_get_one_message_and_lose_nothing(folder, tmp_path):
         with pytest.raises(widefed.InputError, match=message):
             widefed.predict(folder, data, **options)
     assert (folder / "metrics.csv").read_bytes() == before
+
+
+def published(folder, place):
+    place.mkdir()
+    for name in ("model.safetensors", "preprocessing.json"):
+        shutil.copy(folder / name, place)
+    return place
+
+
+@pytest.mark.parametrize("model", ["linear", "wide:width=7,scaling=lazy", "residual:depth=2"])
+def test_the_two_files_that_are_safe_to_publish_are_enough(model, tmp_path):
+    job = {"data": FRAME, "public": patients(30, 1), "privacy": "gaussian:noise=1", "model": model, "seed": 3}
+    result = widefed.run(**job, **COLUMNS, rounds=2, dtype="float64", out=tmp_path / "run", progress=False)
+    place, expected = published(tmp_path / "run", tmp_path / "published"), widefed.predict(result, FRAME)
+    assert widefed.predict(place, FRAME).equals(expected)
+    FRAME.to_csv(tmp_path / "new.csv", index=False)
+    arguments = place / "model.safetensors", tmp_path / "new.csv", "--out", tmp_path / "answers.csv"
+    assert execute(["predict", *map(str, arguments)]) == 0
+    np.testing.assert_allclose(
+        pd.read_csv(tmp_path / "answers.csv")["probability_yes"], expected["probability_yes"]
+    )
+
+
+def test_published_files_ask_for_a_model_that_they_do_not_name(tmp_path):
+    images = load_digits().images[:5]
+    old = Path(__file__).parent / "format-1"
+    place = published(old, tmp_path / "published")
+    with pytest.raises(widefed.InputError, match="Give model, such as mlp1"):
+        widefed.predict(place, images)
+    assert widefed.predict(place, images, model="linear").equals(widefed.predict(old, images))
+    (place / "preprocessing.json").unlink()
+    with pytest.raises(widefed.InputError, match=r"needs the run's preprocessing\.json"):
+        widefed.predict(place, images)

@@ -46,7 +46,10 @@ def advise(
     Raises as `run` does.
     """
     given, objects = split_objects(settings)
-    in_file, asked = settings_file(config), {"round_cost": round_cost, "beta": beta, "epsilon": epsilon}
+    in_file, asked = (
+        settings_file(config, settings),
+        {"round_cost": round_cost, "beta": beta, "epsilon": epsilon},
+    )
     try:
         options = Options.model_validate(
             overlay({key: in_file.pop(key) for key in asked if key in in_file}, asked)

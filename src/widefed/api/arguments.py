@@ -15,7 +15,7 @@ from widefed.ranks import ALONE, Ranks
 from widefed.runs import folder as files
 from widefed.runs.config import read_toml
 from widefed.runs.interrupts import interruptible
-from widefed.runs.locations import anchor, anchored
+from widefed.runs.locations import anchor, anchored, require_code_outside
 from widefed.runs.observer import Mute, Observer
 from widefed.runs.own_algorithms import as_setting
 from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS
@@ -44,8 +44,11 @@ def split_algorithms(vary: Mapping[str, Any], objects: dict[str, Any]) -> Mappin
     return {**vary, "algorithm": [as_setting(each, own) for each in vary["algorithm"]]}
 
 
-def settings_file(config: object) -> dict[str, Any]:
-    """A TOML file's keys, if there is one, with its paths made absolute. A run's folder has one."""
+def settings_file(config: object, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A TOML file's keys, if there is one, with its paths made absolute. A run's folder has one.
+
+    Code that lies in a run's folder is refused, unless `overrides` name the code to use.
+    """
     if config is None:
         return {}
     if not isinstance(config, str | os.PathLike):
@@ -61,7 +64,18 @@ def settings_file(config: object) -> dict[str, Any]:
             f"The first argument is a TOML file of settings. To train on {path}, give it as data."
         )
     values = anchored(read_toml(path), path.parent)
-    return values | ({"vary": anchored_grid(values["vary"], path.parent)} if "vary" in values else {})
+    if "vary" in values:
+        values["vary"] = anchored_grid(values["vary"], path.parent)
+    records = files.CHECKPOINT, files.SWEEP, files.COMPARISON, files.ADVICE
+    if path.name in (files.CONFIG, "recommended.toml") and any(
+        path.with_name(each).is_file() for each in records
+    ):
+        varied = values["vary"] if isinstance(values.get("vary"), Mapping) else {}
+        for key, value in (*values.items(), *varied.items()):
+            for choice in value if isinstance(value, list) else [value]:
+                if overrides.get(key) is None:
+                    require_code_outside(path.parent, {key: choice})
+    return values
 
 
 def anchored_grid(vary: Any, home: Path | None = None) -> Any:

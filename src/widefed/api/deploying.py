@@ -53,7 +53,7 @@ def deploy(
             raise InputError(f"{key} cannot be deployed as a Python object. Name a file, or file.py:name.")
     wait = USUAL_WAIT if wait is None else wait
     require_wait(wait)
-    checked = one_run_settings(settings_file(config), given, config)
+    checked = one_run_settings(settings_file(config, settings), given, config)
     names = names_in(sites) if isinstance(sites, str | None) else [str(each) for each in sites]
     with watching(progress) as observer, repeatable(CPU):
         recipe = read_recipe(checked, Makers({}))

@@ -33,7 +33,7 @@ def flow(
         **settings: The experiment's flags, as keywords.
     """
     require_alone("flow")
-    checked = read_flow_settings(experiment, overlay(settings_file(config), settings))
+    checked = read_flow_settings(experiment, overlay(settings_file(config, settings), settings))
     folder = unused_folder(out)
     # Plotting and statistics are slow to import.
     from widefed.report.page import Section, write_page

@@ -8,12 +8,13 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
-from widefed.api.arguments import PathLike, watching
+from widefed.api.arguments import PathLike, Progress, watching
 from widefed.data.reading import Reading
 from widefed.errors import InputError
 from widefed.models.builtin import is_built_in
 from widefed.runs import folder as files
 from widefed.runs.locations import anchor, require_code_outside
+from widefed.runs.model_file import holds_only_a_model, read_published
 from widefed.runs.observer import Observer
 from widefed.runs.result import Result, read_result
 from widefed.runs.settings import FROM_PYTHON, read_settings
@@ -61,18 +62,19 @@ def predict(
     out: PathLike | None = None,
     model: nn.Module | str | None = None,
     client: str | int | None = None,
-    progress: bool | Observer = True,
+    progress: Progress = True,
     **settings: Any,
 ) -> pd.DataFrame:
     """Apply a run's preprocessing and model to new examples.
 
     Args:
-        trained: A run's result or folder. Of a comparison, the first seed's federated model is used.
+        trained: A run's result or folder, which needs only model.safetensors and preprocessing.json. Of a
+            comparison, the first seed's federated model is used.
         data: A file or folder in the format of the training data, a DataFrame, or an array.
         out: A CSV file to write the answers to.
         model: As for `load`. A run that named its model as `file.py:name` imports that by default.
         client: Whose personal model to use, in place of the global one.
-        progress: As for `run`.
+        progress: As for `run`. A function is called once, at the end.
         **settings: `encoding`, `sheet`, `decimal`, `dates` and `missing`, for this file.
 
     Returns:
@@ -109,11 +111,13 @@ def _ready(trained: object, model: nn.Module | str | None, observer: Observer) -
         trained = trained.results[0]
     if isinstance(trained, str | os.PathLike):
         folder = Path(trained).expanduser()
+        folder = folder.parent if folder.name == files.MODEL else folder
         if files.holds_a_sweep(folder):
             raise InputError(
                 f"{folder} holds a sweep. Name one of its runs, such as {run_folder(folder, 0)}."
             )
-        trained = read_result(run_folder(folder, 0) if files.holds_a_comparison(folder) else folder)
+        folder = run_folder(folder, 0) if files.holds_a_comparison(folder) else folder
+        trained = read_published(folder) if holds_only_a_model(folder) else read_result(folder)
     if not isinstance(trained, Result):
         raise InputError(f"predict needs a run's result or folder, not a {type(trained).__name__}.")
     if trained.summary["status"] == "unfinished":
@@ -126,6 +130,8 @@ def _ready(trained: object, model: nn.Module | str | None, observer: Observer) -
     if model is None and name == FROM_PYTHON:
         raise InputError(
             "This run's model was a Python object. Give its code as model, such as file.py:name."
+            if "rounds" in trained.summary
+            else f"{files.MODEL} does not name a built-in model. Give model, such as mlp1 or file.py:name."
         )
     if model is None and not is_built_in(name):
         assert trained.folder is not None

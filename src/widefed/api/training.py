@@ -37,7 +37,7 @@ from widefed.runs.sources import Sources
 from widefed.runs.training import Training
 from widefed.studies.compare.result import CompareResult
 from widefed.studies.compare.study import Comparison
-from widefed.studies.sweep.folder import plan_to_resume, split_plan, write_plan
+from widefed.studies.sweep.folder import plan_to_resume, split_plan, with_columns_as_started, write_plan
 from widefed.studies.sweep.grid import Grid
 from widefed.studies.sweep.result import SweepResult, conclude, read_target
 from widefed.studies.sweep.study import Sweep
@@ -75,7 +75,7 @@ def run(
     """
     with together() as ranks:
         given, objects = split_objects(settings)
-        checked = one_run_settings(settings_file(config), given, config)
+        checked = one_run_settings(settings_file(config, settings), given, config)
         folder = unused_folder(out, ranks)
         with watching(progress, ranks) as observer, repeatable(find_device(checked)):
             experiment = prepare(checked, objects, Sources(objects, observer), ranks)
@@ -106,7 +106,7 @@ def compare(
     """
     require_alone("compare")
     given, objects = split_objects(settings)
-    in_file = settings_file(config)
+    in_file = settings_file(config, settings)
     seeds_in_file = in_file.pop("seeds", None)
     seeds = seeds_in_file if seeds is None else seeds
     checked = one_run_settings(in_file, given, config)
@@ -153,7 +153,7 @@ def sweep(
     """
     with together() as ranks:
         given, objects = split_objects(settings)
-        base, file_vary, target = split_plan(settings_file(config), config)
+        base, file_vary, target = split_plan(settings_file(config, settings), config)
         if isinstance(vary, Mapping | None):
             vary = {
                 key: values for key, values in file_vary.items() if given.get(key) is None
@@ -194,6 +194,7 @@ def resume_training(
                 require_given_again([grid.base.get("algorithm"), *grid.vary.get("algorithm", ())], objects)
                 for point in grid.points():
                     require_code_outside(folder, grid.base | point)
+                grid = with_columns_as_started(folder, grid, objects)
                 return _train_sweep(Sweep(grid, objects, observer, ranks, folder), grid, target, folder)
             checkpoint = read_checkpoint(folder / files.CHECKPOINT)
             settings = settings_to_resume(folder, checkpoint, objects, changes)

@@ -143,7 +143,7 @@ class RemoteEvaluator(Evaluator):
     def ask_about(self, model: ModelState) -> None:
         if model is not self._scored:
             answers = self._sites.ask({site: {"task": "score"} for site in range(len(self._sizes))}, model)
-            expected = {"scores": ((len(SPLITS), 3), torch.float64)}
+            expected = {"scores": ((len(SPLITS), 4), torch.float64)}
             self._scored, self._sums = (
                 model,
                 {
@@ -157,5 +157,5 @@ class RemoteEvaluator(Evaluator):
         self.ask_about(model)
         split, table = int(data.rows[0]), np.zeros((4, len(self._sizes)))
         for site, sums in self._sums.items():
-            table[:, site] = self._sizes[site, split], *sums[split]
+            table[:, site] = sums[split]
         return Scores(*(table if len(data.sizes) == len(self._sizes) else table.sum(1, keepdims=True)))

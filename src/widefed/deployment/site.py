@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -98,11 +98,11 @@ class Site:
             )
 
     def _score(self, experiment: Experiment, engine: Engine, model: ModelState) -> Letter:
-        sums = torch.zeros((len(SPLITS), 3), dtype=torch.float64)
+        sums = torch.zeros((len(SPLITS), 4), dtype=torch.float64)
         for row, split in zip(sums, SPLITS, strict=True):
             if data := getattr(experiment.federation, split):
                 found = score(experiment, engine, model, data.pooled())
-                row += torch.from_numpy(np.concatenate([found.loss_sums, found.answers, found.right_answers]))
+                row += torch.from_numpy(np.concatenate(astuple(found)))
         return Letter(tensors={"scores": sums})
 
     def _train(

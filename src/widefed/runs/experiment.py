@@ -125,7 +125,12 @@ class Experiment:
         train = self.federation.train
         if not isinstance(self.recipe.faults, LabelFlip):
             return None
-        return train.relabelled(lambda targets: LabelFlip.flipped(targets, self.federation.source.outputs))
+        labels, targets = self.learner.labels, train.targets
+        # An ignored label such as 255 is no class.
+        classes = self.federation.source.outputs
+        if classes - 1 in labels.ignored:
+            classes = 1 + int(targets.where(labels.counted(targets), 0).max())
+        return train.relabelled(lambda y: LabelFlip.flipped(y, classes).where(labels.counted(y), y))
 
     @property
     def clients_remember(self) -> bool:

@@ -22,11 +22,11 @@ from widefed.data.records import Records, listed
 from widefed.errors import InputError, unknown
 from widefed.models.builtin import is_built_in
 from widefed.runs.dealing import federate, read_partition
+from widefed.runs.losses import BINARY
 from widefed.runs.observer import Observer
 from widefed.runs.settings import AT_SITES, FROM_PYTHON, NONE, Settings
 
 READING_SETTINGS = tuple(field.name for field in fields(Reading))
-BINARY = "binary-cross-entropy"
 TASKS = {"cross-entropy": "classification", BINARY: "classification", "mse": "regression"}
 
 

@@ -16,6 +16,7 @@ from widefed.engine.choice import Engine
 from widefed.runs import folder as files
 from widefed.runs.config import as_toml
 from widefed.runs.experiment import Experiment
+from widefed.runs.model_file import metadata_of
 from widefed.runs.result import Result
 from widefed.runs.resuming import take_checkpoint
 from widefed.runs.rounds.standing import Standing
@@ -68,7 +69,7 @@ class Journal:
     def finish(self, result: Result) -> None:
         assert result.model is not None
         assert result.clients is not None
-        _write_tensors(self.folder / files.MODEL, result.model.state_dict())
+        _write_tensors(self.folder / files.MODEL, result.model.state_dict(), metadata_of(result))
         for position, name in enumerate(result.clients["client"]):
             if own := result.personal.get(name):
                 path = self.folder / files.personal_file(position)
@@ -80,11 +81,11 @@ class Journal:
         files.write_json(self.folder / files.SUMMARY, result.summary)
 
 
-def _write_tensors(path: Path, state: Mapping[str, object]) -> None:
+def _write_tensors(path: Path, state: Mapping[str, object], metadata: dict[str, str] | None = None) -> None:
     # Tied weights are copied, since the format has no aliases and `load_state_dict` wants every key.
     tensors = {
         name: value.cpu().clone(memory_format=torch.contiguous_format)
         for name, value in state.items()
         if isinstance(value, torch.Tensor)
     }
-    files.write_whole(path, safetensors.torch.save(tensors))
+    files.write_whole(path, safetensors.torch.save(tensors, metadata))

@@ -48,7 +48,8 @@ def predictions(result: Result, data: Any, reading: Reading, observer: Observer)
 @torch.no_grad()
 def _outputs(model: nn.Module, inputs: Inputs, dtype: torch.dtype, target: Target) -> Tensor:
     """For classes, logits."""
-    model, device = copy_module(model).eval(), next(model.parameters()).device
+    model, device = copy_module(model), next(model.parameters()).device
+    model.eval()  # An overridden `train` need not return the module.
     joined = None
     with private_globals(device):
         seed_globals(device, 0, Purpose.EVALUATION)

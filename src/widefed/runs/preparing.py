@@ -14,7 +14,7 @@ from torch import nn
 
 from widefed import memory
 from widefed.algorithms.participation import FedBuff
-from widefed.data.federation import Examples, Federation
+from widefed.data.federation import Examples, Federation, Source
 from widefed.engine.binary import OnLabels, is_pytorchs_binary_loss
 from widefed.engine.choice import Demand, Engine, choose_engine
 from widefed.engine.internals import overridden
@@ -109,7 +109,7 @@ def prepare(
     loss_name, loss = settings.loss, None
     if loss_name is not None and loss_name not in LOSSES:
         loss = makers.loss(loss_name, device, dtype)
-        if is_pytorchs_binary_loss(loss) and federation.train.has_labels and federation.source.outputs == 2:
+        if is_pytorchs_binary_loss(loss) and _has_binary_labels(federation.source):
             loss = OnLabels(loss)
     elif (
         loss_name in (None, BINARY)
@@ -161,6 +161,10 @@ def prepare(
     remedy = "Use a smaller per_round or model."
     memory.require(bytes_held_in_a_round(experiment), device, "holding a round's updates and states", remedy)
     return experiment
+
+
+def _has_binary_labels(source: Source) -> bool:
+    return (source.train.has_labels and source.outputs == 2) or has_several_binary_labels(source)
 
 
 def _with_real_targets(federation: Federation, dtype: torch.dtype) -> Federation:
