@@ -13,6 +13,7 @@ from torch import nn
 
 import widefed
 from widefed.algorithms.optimizers import add_scaled
+from widefed.engine import evaluation
 from widefed.engine.stacked import kernels, replay
 from widefed.engine.stacked.cpu.tape import Tape
 from widefed.engine.stacked.fusions import rectified_dense
@@ -140,6 +141,16 @@ def test_every_run_of_a_sweep_survives_a_failure_in_a_shared_chunk(monkeypatch):
     ):
         assert ON_PYTORCH in ours.summary["executor_reason"]
         assert_same_model(ours.model, theirs.model, 1e-6)
+
+
+def test_a_kernel_that_first_fails_in_scoring(monkeypatch):
+    from widefed.engine.stacked.forward import StackedForward
+
+    monkeypatch.setitem(evaluation.BATCH_BYTES, "cpu", 1 << 14)
+    settings = job(test=random_clients([200], (1, 8, 8))[0])
+    expected, call, fault = run(**settings), StackedForward.__call__, failing_from(3)
+    monkeypatch.setattr(StackedForward, "__call__", lambda *given: fault(call(*given)))
+    assert run(**settings).summary["test_loss"] == pytest.approx(expected.summary["test_loss"])
 
 
 SCALE = 0.5

@@ -1,7 +1,6 @@
 """Choosing the executor and its chunk size. Both follow from shapes and settings, never from a timing."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from weakref import WeakMethod
@@ -24,7 +23,7 @@ from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.replay import STEPS_BEFORE_CAPTURE
 from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, takes_few_full_batches
 from widefed.engine.work import Executor, LocalWork, Stepping
-from widefed.errors import RunWarning, one_line
+from widefed.errors import one_line
 
 # For each CPU thread: every step passes over the clients' state, which should stay in cache.
 STATE_BYTES_PER_THREAD = 4 << 20
@@ -73,17 +72,13 @@ class Engine:
             self.name, self.chunk_size = "reference", 1
 
 
-def _warn(notice: str) -> None:
-    warnings.warn(notice, RunWarning, stacklevel=2)
-
-
 def choose_engine(
     learner: Learner,
     sets: Sequence[Examples],
     demand: Demand,
     requested: str,
     chunk_size: int | None,
-    notify: Callable[[str], None] = _warn,
+    notify: Callable[[str], None],
 ) -> Engine:
     """`sets` has each run's training rows. `notify` is told in one line when the kernels step down."""
     work, device, data = demand.work, learner.device, sets[0]

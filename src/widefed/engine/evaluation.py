@@ -15,6 +15,7 @@ from widefed.data.federation import Examples
 from widefed.engine.footprint import Footprint
 from widefed.engine.internals import Intercept, tensors_in
 from widefed.engine.learner import Learner, ModelState
+from widefed.engine.stacked.failures import StepFailed, as_step_failure
 from widefed.engine.stacked.forward import StackedForward
 
 BATCH_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
@@ -73,11 +74,13 @@ class Evaluator:
                 self._batch_size = self._fast.batch_size
 
     def _outputs(self, inputs: Tensor) -> Any:
-        return (
-            self._fast(inputs)
-            if self._fast and len(inputs) == self._batch_size
-            else self._learner.module(inputs)
-        )
+        if self._fast and len(inputs) == self._batch_size:
+            try:
+                with as_step_failure():
+                    return self._fast(inputs)
+            except StepFailed:  # The module itself gives the same scores, or raises its own error.
+                self._fast = None
+        return self._learner.module(inputs)
 
     def _load(self, model: ModelState) -> None:
         self._learner.load(model)

@@ -19,6 +19,7 @@ from widefed.engine.binary import OnLabels, is_pytorchs_binary_loss
 from widefed.engine.choice import Demand, Engine, choose_engine
 from widefed.engine.internals import overridden
 from widefed.engine.learner import Learner, named_tensors
+from widefed.engine.precision import cudnn_without_tf32
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.side_effects import constants_digest, outside_state
 from widefed.engine.stacked.watching import WatchingExecutor
@@ -66,8 +67,7 @@ def repeatable(device: torch.device, threads: int | None = None) -> Iterator[Non
     with private_globals(device), ExitStack() as undo:
         if device.type == "cuda":  # cuDNN would otherwise pick kernels by timing them, and round to TF32.
             undo.enter_context(overridden(cudnn, benchmark=False, deterministic=True))
-            for family in ("conv", "rnn"):
-                undo.enter_context(overridden(getattr(cudnn, family), fp32_precision="ieee"))
+            undo.enter_context(cudnn_without_tf32())
         # Sums are split among threads, so the same bits need the same number of them.
         fits = threads and threads <= (os.cpu_count() or 1) and not find_launch()
         if threads and fits and threads != torch.get_num_threads():
@@ -241,6 +241,7 @@ def engine_for(experiments: Sequence[Experiment], observer: Observer) -> Engine:
         demand,
         "reference" if changing else settings.executor,
         settings.chunk_size,
+        observer.note,
     )
 
     def note_fallback() -> None:
@@ -249,7 +250,7 @@ def engine_for(experiments: Sequence[Experiment], observer: Observer) -> Engine:
     def fall_back(path: str) -> None:
         # The runs hold this engine already, and their summaries must name the executor that finished them.
         reason = f"the model reads {path}, which changes during the run"
-        vars(engine).update(name="reference", reason=reason, chunk_size=1, fell_back=True)
+        engine.name, engine.reason, engine.chunk_size = "reference", reason, 1
         note_fallback()
 
     if changing and settings.executor != "reference":
