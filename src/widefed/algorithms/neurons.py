@@ -30,15 +30,18 @@ def resampled(
 ) -> Tensor:
     """Draw `width` neurons with chances π ∝ ‖a‖‖w‖, and scale each by 1/√(width·π). Their sum is unbiased.
 
-    Unless `independently`, the draws are evenly spaced with one random offset. That errs less, most of all
-    where neighbours in the list are alike.
+    Unless `independently`, the draws are stratified: the cumulative mass is cut into `width` equal strata,
+    and draw j is at (j + u_j)/width. In every order of the neurons that errs no more than independent draws,
+    and it errs less where neighbours in the list are alike.
     """
     sizes = (
         (neurons[:, :outputs].double().norm(dim=1) * neurons[:, outputs:].double().norm(dim=1)).cpu().numpy()
     )
     if not 0 < sizes.sum() < np.inf:
         sizes = np.ones_like(sizes)
-    points = stream.random(width) if independently else (np.arange(width) + stream.random()) / width
+    # Each stratum has its own u. A shared one would pick the same place in every period of a periodic order.
+    uniforms = stream.random(width)
+    points = uniforms if independently else (np.arange(width) + uniforms) / width
     ends = sizes.cumsum()
     chosen = np.searchsorted(ends, points * ends[-1], "right").clip(max=np.flatnonzero(sizes)[-1])
     factors = torch.from_numpy(np.sqrt(ends[-1] / (width * sizes[chosen]))).to(neurons)
