@@ -149,6 +149,7 @@ def cautions(result: Result) -> list[str]:
         notes.append(
             f"The run is unfinished: {len(metrics):,} of {result.settings['rounds']:,} rounds are done."
         )
+    notes += score_notes([result])
     if rejected := metrics["rejected"].sum():
         fault = "not finite" + " or had the wrong shape" * (summary["executor"] == DEPLOYED)
         notes.append(f"Client updates rejected because they were {fault}: {rejected:,}.")
@@ -168,6 +169,12 @@ def cautions(result: Result) -> list[str]:
         reason = "no client replied" if dropped or late else "the cohort had no examples"
         notes.append(f"Rounds that changed nothing because {reason}: {empty:,}.")
     return notes + _failure_to_learn(result) + _personal_cautions(result)
+
+
+def score_notes(results: Sequence[Result | None]) -> list[str]:
+    """Why scores are missing where training is not to blame."""
+    notes = (note for result in results if result for note in result.summary.get("score_notes", []))
+    return list(dict.fromkeys(notes))
 
 
 def _failure_to_learn(result: Result) -> list[str]:

@@ -1,5 +1,6 @@
 """One run as it goes: where it has got to, and what it records."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ from widefed.engine.learner import ModelState
 from widefed.runs.checkpoint import Checkpoint
 from widefed.runs.config import as_table
 from widefed.runs.constants.watching import Shadow, Watcher
+from widefed.runs.divergence import LossCheck, Symptom
 from widefed.runs.experiment import Experiment
 from widefed.runs.journal import Journal
 from widefed.runs.observer import Observer
 from widefed.runs.personal import PersonalModels
 from widefed.runs.result import Result
 from widefed.runs.resuming import restore
-from widefed.runs.rounds.open_round import OpenRound, Round, likely_cause
+from widefed.runs.rounds.open_round import OpenRound, Round, divergence_message, likely_cause
 from widefed.runs.rounds.standing import Standing
 from widefed.runs.scoring import clients_table, held_out_scores, labels_table, personal_scores, summarise
 from widefed.runs.tables import HELD_OUT_SCORES, PERSONAL_SCORES, Row, metrics_frame
@@ -33,7 +35,6 @@ class Training:
         folder: Path | None,
         checkpoint: Checkpoint | None = None,
     ) -> None:
-        self.failure: str | None = None
         self._experiment, self._engine = experiment, engine
         self._folder, self.ranks = folder, experiment.ranks
         self._journal = Journal(folder, experiment) if folder and self.ranks.leads else None
@@ -45,6 +46,10 @@ class Training:
             self._history = list(checkpoint.history)
         # One assignment moves both, so an interrupt never parts a model from its round.
         self._reached = (len(self._history), standing)
+        self.failure = standing.failure
+        self._check = LossCheck(experiment, engine)
+        # Earlier models with their rounds, by the reason to think that their loss is finite.
+        self._fallbacks = {"scored": (self.rounds_done, standing.model)}
         self.personal: PersonalModels | None = None  # Set when the run finishes, if it personalises.
         self._watcher = Watcher(experiment) if experiment.settings.watch else None
         self._shadow: Shadow | None = None
@@ -92,7 +97,7 @@ class Training:
         )
 
     def measure(self, played: Round, seconds: float) -> Row:
-        """The row of metrics for the next round."""
+        """The row of metrics for the next round. If it shows divergence, the run ends before that round."""
         experiment, number = self._experiment, self.rounds_done + 1
         row = {
             "round": number,
@@ -103,7 +108,22 @@ class Training:
         }
         if self._watcher and self._shadow:
             row |= self._watcher.record(self._shadow, played.standing.model.weights)
-        return row | self._scores(played.standing) if number % experiment.settings.eval_every == 0 else row
+        if number % experiment.settings.eval_every == 0:
+            standing = played.standing
+            row |= self._scores(standing)
+            if symptom := self._agreed(
+                self._check.after_round(standing.model, standing.clients, row, self._history)
+            ):
+                self.failure = self._explain(symptom, number, kept=number - 1)
+        return row
+
+    def _agreed(self, symptom: Symptom | None) -> Symptom | None:
+        """Ranks on unlike hardware can differ on what overflows, and must still stop together."""
+        return self.ranks.gather(symptom)[0]
+
+    def _explain(self, symptom: Symptom, seen: int, kept: int) -> str:
+        cause = symptom.cause or likely_cause(self._experiment, seen, [])
+        return divergence_message(seen, symptom.text, cause, kept)
 
     def _scores(self, standing: Standing) -> dict[str, float]:
         experiment, engine = self._experiment, self._engine
@@ -113,13 +133,28 @@ class Training:
         return scores
 
     def advance(self, standing: Standing, row: Row) -> None:
+        if self.failure:
+            return
+        before = self.rounds_done, self.model
         self._history.append(row)
         self._reached = (len(self._history), standing)
+        if self._check.has_held_out_rows and self.rounds_done % self._experiment.settings.eval_every == 0:
+            self._fallbacks = {"scored": (self.rounds_done, standing.model)}
+            return
+        self._fallbacks["previous"] = before
+        if math.isfinite(row["train_loss"]) and not row["rejected"]:
+            self._fallbacks["trained from"] = before
 
     def announce(self, played: Round, observer: Observer) -> None:
         """Make the latest round known. Each kind of mishap is spelled out the first time only."""
+        if self.failure:
+            return
         if self._journal:
             self._journal.append(self._history[-1])
+        for note in self._check.notes.values():
+            if note not in self._noted:
+                self._noted.add(note)
+                observer.mishap(note)
         if played.rejected and "rejected" not in self._noted:
             self._noted.add("rejected")
             name = self._experiment.federation.names[played.rejected[0]]
@@ -159,14 +194,41 @@ class Training:
         verdict = self._watcher and self._watcher.verdict(self.rounds_done, self.model.weights)
         return {"theory": verdict.as_json()} if verdict else {}
 
-    def finish(self) -> Result:
-        experiment, engine, (done, standing) = self._experiment, self._engine, self._reached
-        rows, model, own = self._history[:done], standing.model, {}
+    def _evaluate(self) -> tuple[dict[str, float], pd.DataFrame, Symptom | None]:
+        """The final scores, the table by client and any sign of divergence, for the model as it stands."""
+        experiment, engine, standing = self._experiment, self._engine, self._reached[1]
         scores = self._last_scores()
         if experiment.recipe.personalises:
-            self.personal = PersonalModels(experiment, model, standing.clients).fine_tuned(engine).collected()
-            own = {experiment.federation.names[k]: each for k, each in self.personal.own_tensors().items()}
+            personal = PersonalModels(experiment, standing.model, standing.clients)
+            self.personal = personal.fine_tuned(engine).collected()
             scores |= personal_scores(self.personal, engine) if experiment.recipe.finetune else {}
+        clients = self.score_clients()
+        symptom = self._check.at_end(standing.model, standing.clients, scores, self.history, clients)
+        return scores, clients, self._agreed(symptom)
+
+    def _conclude(self) -> tuple[dict[str, float], pd.DataFrame]:
+        """If the last model's loss is not finite, go back to the latest one at hand whose loss is."""
+        scores, clients, symptom = self._evaluate()
+        done, standing = last = self._reached
+        # A run without held-out rows whose weights overflowed keeps its last finite weights.
+        if not symptom or (self.failure and (symptom.is_finite or not self._check.has_held_out_rows)):
+            return scores, clients
+        earlier = {number: model for number, model in self._fallbacks.values() if number < done}
+        for number in [] if symptom.is_finite else sorted(earlier, reverse=True):
+            failure = self._explain(symptom, done, kept=number)
+            self._reached = number, replace(standing, model=earlier[number], failure=failure)
+            earlier_scores, earlier_clients, left = self._evaluate()
+            if not left or left.is_finite:
+                self.failure = failure
+                self.checkpoint()
+                return earlier_scores, earlier_clients
+        self._reached, self.failure = last, self.failure or self._explain(symptom, done, kept=done)
+        return self._evaluate()[:2] if self.personal else (scores, clients)
+
+    def finish(self) -> Result:
+        scores, clients = self._conclude()
+        experiment, engine, rows, model = self._experiment, self._engine, self.history, self.model
+        tensors = self.personal.own_tensors() if self.personal else {}
         # What only the last round gets stays out of the checkpoint, so an extended run equals a straight one.
         rows[-1:] = [{**row, **scores} for row in rows[-1:]]
         metrics = metrics_frame(rows, experiment.metrics_columns)
@@ -178,18 +240,19 @@ class Training:
             **scores,
             **self._last_words(),
             failure=self.failure,
+            score_notes=list(self._check.notes.values()),
             checkpoint_seconds=self._journal.checkpoint_seconds if self._journal else 0.0,
         )
         result = Result(
             settings=as_table(experiment.settings),
             summary=summary,
             metrics=metrics,
-            clients=self.score_clients(),
+            clients=clients,
             labels=self._labels,
             model=experiment.learner.export(model),
             folder=self._folder,
             preprocessing=experiment.federation.source.preprocessing,
-            personal=own,
+            personal={experiment.federation.names[k]: each for k, each in tensors.items()},
         )
         if self._journal:
             self._journal.finish(result)

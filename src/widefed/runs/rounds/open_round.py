@@ -11,7 +11,7 @@ from widefed.algorithms.aggregation import finite_rows
 from widefed.algorithms.participation import FedBuff
 from widefed.algorithms.robust import Robust
 from widefed.algorithms.views import Server
-from widefed.data.federation import Indices
+from widefed.data.federation import Examples, Indices
 from widefed.engine.choice import Engine
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.learner import ModelState
@@ -26,6 +26,8 @@ from widefed.runs.rounds.roster import draw_faulty, draw_roster
 from widefed.runs.rounds.sharing import personal_rows
 from widefed.runs.rounds.standing import Dispatch, Standing
 from widefed.runs.rounds.uplink import Replies, reply
+
+ROWS_CHECKED_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -200,18 +202,29 @@ class OpenRound:
 
     def _diverged(self, symptom: str) -> Diverged:
         number = self._number
-        kept = f"the model from round {number - 1}" if number > 1 else "the starting model"
         cause = likely_cause(self._experiment, number, self._roster.members)
-        return Diverged(
-            f"The run diverged in round {number}: {symptom}. Most likely {cause}. It keeps {kept}."
-        )
+        return Diverged(divergence_message(number, symptom, cause, kept=number - 1))
+
+
+def divergence_message(seen: int, symptom: str, cause: str, kept: int) -> str:
+    """`seen` is the round that showed the symptom, and `kept` the round whose model the run keeps."""
+    when = "in" if kept == seen - 1 else "by"
+    model = f"the model from round {kept}" if kept else "the starting model"
+    return f"The run diverged {when} round {seen}: {symptom}. Most likely {cause}. It keeps {model}."
+
+
+def holds_non_finite(data: Examples, rows: Indices) -> bool:
+    batches = (
+        rows[first : first + ROWS_CHECKED_AT_ONCE] for first in range(0, len(rows), ROWS_CHECKED_AT_ONCE)
+    )
+    return not all(tensor.isfinite().all() for batch in batches for tensor in data.take(batch))
 
 
 def likely_cause(experiment: Experiment, round_number: int, clients: Indices | list[int]) -> str:
-    """Why these clients' updates were not finite."""
+    """Why training diverged. `clients` are those whose updates were not finite."""
     train, recipe = experiment.federation.train, experiment.recipe
     for client in clients:
-        if not all(tensor.isfinite().all() for tensor in train.take(train.held_by(client))):
+        if holds_non_finite(train, train.held_by(client)):
             return f"the data of client {experiment.federation.names[client]!r} hold NaN or infinite values"
     if recipe.faults and recipe.faults.alters_updates and not isinstance(recipe.aggregator, Robust):
         return "the faulty clients' updates carried the mean away, which a robust aggregate would resist"

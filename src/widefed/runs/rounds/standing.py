@@ -40,6 +40,8 @@ class Standing:
     clock: float = 0.0
     flights: tuple[Flight, ...] = ()
     dispatches: Mapping[int, Dispatch] = field(default_factory=dict)  # By round, for the flights.
+    # Why the run went back to an earlier model. The other state could not go back, so training cannot go on.
+    failure: str | None = None
 
     def tensors(self) -> dict[str, Tensor]:
         """Everything but the model, for a checkpoint. Only the clients' rows are not copies."""
@@ -52,6 +54,8 @@ class Standing:
             name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
         }
         tensors["run/secret"] = torch.tensor(list(self.secret), dtype=torch.uint8)
+        if self.failure:
+            tensors["run/failure"] = torch.tensor(list(self.failure.encode()), dtype=torch.uint8)
         tensors["run/clock"] = torch.tensor(self.clock, dtype=torch.float64)
         tensors["run/flights"] = torch.tensor(self.flights, dtype=torch.float64)
         for name, (clients, rows) in self.clients.tables().items():
@@ -74,6 +78,7 @@ class Standing:
             model=model,
             server=own(groups["server"]),
             secret=bytes(run["secret"].tolist()),
+            failure=bytes(run["failure"].tolist()).decode() if "failure" in run else None,
             clock=float(run["clock"]),
             flights=tuple(
                 Flight(due, int(at), int(k), bool(out)) for due, at, k, out in run["flights"].tolist()

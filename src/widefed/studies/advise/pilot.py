@@ -10,8 +10,9 @@ from torch import Tensor
 
 from widefed.data.federation import Examples
 from widefed.engine.choice import Engine
-from widefed.errors import Diverged
+from widefed.errors import Diverged, InputError
 from widefed.randomness import Purpose, stream
+from widefed.runs.divergence import fault_in, has_exploded
 from widefed.runs.experiment import Experiment
 from widefed.runs.personal import PersonalModels
 from widefed.runs.rounds.open_round import OpenRound, play
@@ -50,6 +51,10 @@ class Trial:
     @property
     def lr(self) -> float:
         return self.experiment.recipe.lr
+
+    @property
+    def algorithm(self) -> str:
+        return self.experiment.recipe.algorithm_name
 
     @property
     def recent(self) -> tuple[float, float]:
@@ -94,7 +99,13 @@ class Trial:
         else:
             scores = score(experiment, engine, standing.model, self._rows)
         self.scores[self.rounds] = scores.pooled()
-        self.diverged |= not math.isfinite(self.scores[self.rounds][0])
+        loss = self.scores[self.rounds][0]
+        if not (self.rounds or math.isfinite(loss)):
+            fault = fault_in(self._own, scores) or "the model or the loss is undefined on those rows"
+            raise InputError(
+                f"The first weights have no finite loss on the rows that score the pilot, because {fault}."
+            )
+        self.diverged |= not math.isfinite(loss)
 
 
 def advance(
@@ -125,4 +136,5 @@ def advance(
             if (last - trial.rounds) % max(1, last // SCORINGS) == 0:
                 trial.record(engine)
     for trial in trials:
+        trial.diverged |= has_exploded(trial.scores[max(trial.scores)][0], trial.scores[0][0])
         trial.stops[trial.rounds] = trial.recent

@@ -11,13 +11,16 @@ from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
 from widefed.engine.work import Stepping
 from widefed.errors import Diverged, InputError
+from widefed.report.words import score_notes
 from widefed.runs import folder as files
 from widefed.runs.config import as_table
+from widefed.runs.divergence import LossCheck
 from widefed.runs.experiment import Experiment
 from widefed.runs.loop import train_together
 from widefed.runs.observer import Observer
 from widefed.runs.preparing import engine_for, prepare, stack_key
 from widefed.runs.result import Result
+from widefed.runs.rounds.open_round import likely_cause
 from widefed.runs.settings import Settings
 from widefed.runs.sources import Sources
 from widefed.runs.training import Training
@@ -111,7 +114,7 @@ class Comparison:
             clients=list(clients.values()),
             scores=tabulate(scores, clients),
             data_notes=list(federation.source.notes),
-            cautions=self._cautions,
+            cautions=self._cautions + score_notes(results),
             pooled_work=f"{work.steps:,} steps a round at batch size {work.batch_size or 'full'}",
         )
         return CompareResult(summarise(record), results, folder)
@@ -160,11 +163,13 @@ class Comparison:
                 raise Diverged(f"Pooled, seed {experiment.settings.seed}: {model}")
             ended = {client: next(lone_models) for client in self._lone}
             sound = {client: each for client, each in ended.items() if isinstance(each, ModelState)}
+            shared = {"federated": training.model, "pooled": model}
+            scores = score_seed(experiment, engine, shared, sound, training.personal)
             self._failed |= ended.keys() - sound.keys()
+            self._failed |= _diverged_in_loss(experiment, engine, model, sound, scores)
             if len(self._failed) == len(self._lone):
                 raise Diverged("Every client diverged when it trained alone. Most likely lr is too high.")
-            shared = {"federated": training.model, "pooled": model}
-            outcomes[position] = result, score_seed(experiment, engine, shared, sound, training.personal)
+            outcomes[position] = result, scores
         return outcomes
 
     def _serves_all(self, experiment: Experiment) -> bool:
@@ -175,3 +180,24 @@ class Comparison:
         self, experiments: list[Experiment], engine: Engine, seeds: int
     ) -> list[ModelState | Diverged]:
         return ways.train_baselines(experiments, engine, lambda: self._tally.skip(seeds))
+
+
+def _diverged_in_loss(
+    experiment: Experiment,
+    engine: Engine,
+    pooled: ModelState,
+    lone: Mapping[int, ModelState],
+    scores: SeedScores,
+) -> set[int]:
+    """The clients whose own models diverged with finite weights. Raises if the pooled model did."""
+    check, diverged = LossCheck(experiment, engine), set()
+    losses = [each["loss"].value for each in scores.everyone["pooled"].values()]
+    if losses and (symptom := check.of_losses(pooled, None, {"test": losses[0]})):
+        cause = likely_cause(experiment, experiment.settings.rounds, [])
+        raise Diverged(
+            f"Pooled, seed {experiment.settings.seed}: The run diverged: {symptom.text}. Most likely {cause}."
+        )
+    for client, model in lone.items():
+        if check.of_losses(model, None, {"test": scores.everyone["local"][client]["loss"].value}):
+            diverged.add(client)
+    return diverged

@@ -107,6 +107,7 @@ def cautions(sweep: SweepResult) -> list[str]:
             notes.append(f"{count:,} of {len(runs):,} runs {phrase}, and are left out of the means.")
     if count := ((runs["status"] == "finished") & (runs["rejected_updates"] > 0)).sum():
         notes.append(f"Finished runs that rejected updates which were not finite: {count:,}.")
+    notes += words.score_notes(sweep.results)
     if private := [
         result.summary["private"] for result in sweep.results if result and "private" in result.summary
     ]:

@@ -1,0 +1,144 @@
+"""Whether a model's loss shows that its training diverged, although its weights are finite."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from widefed.data.federation import Examples
+from widefed.engine.choice import Engine
+from widefed.engine.evaluation import Scores
+from widefed.engine.learner import ModelState
+from widefed.runs.experiment import Experiment
+from widefed.runs.personal import PersonalModels
+from widefed.runs.rounds.client_states import ClientStates
+from widefed.runs.rounds.open_round import holds_non_finite
+from widefed.runs.scoring import score
+from widefed.runs.tables import Row
+
+# A last loss above this, and above this many times the starting model's, has diverged without overflowing.
+EXPLODED = 1e9
+
+
+class Symptom(NamedTuple):
+    text: str
+    is_finite: bool = False
+    cause: str | None = None  # None where it lies in training.
+
+
+def has_exploded(loss: float, first: float) -> bool:
+    return loss > EXPLODED * max(1.0, abs(first))
+
+
+def fault_in(data: Examples, scores: Scores) -> str | None:
+    """What in these rows leaves a model without a finite loss. `scores` are that model's."""
+    if holds_non_finite(data, data.rows):
+        return "those rows hold NaN or infinite values"
+    if not data.targets.is_floating_point() and not scores.answers.any() and np.ptp(data.labels()) == 0:
+        return "the loss ignores every label of those rows"
+    return None
+
+
+class LossCheck:
+    """Judges one run's models. It scores nothing itself unless a loss that it is shown looks wrong.
+
+    A loss that was never finite, not even for the starting model, is no fault of training. Its cause goes
+    into `notes`, by the name of the rows.
+    """
+
+    def __init__(self, experiment: Experiment, engine: Engine) -> None:
+        self._experiment, self._engine, federation = experiment, engine, experiment.federation
+        # Where layers stay on the clients, the global model is not one that anybody uses.
+        self._prefix = "personal_" if experiment.sharing.local_names else ""
+        sets = {
+            "test": federation.own_test if self._prefix else federation.test,
+            "validation": federation.validation,
+        }
+        self._held_out = {name: data for name, data in sets.items() if data is not None}
+        self.notes: dict[str, str] = {}
+
+    @property
+    def has_held_out_rows(self) -> bool:
+        """Whether there are any with a loss to go by."""
+        return bool(self._held_out.keys() - self.notes.keys())
+
+    def after_round(
+        self, model: ModelState, states: ClientStates, scores: Row, history: Sequence[Row]
+    ) -> Symptom | None:
+        """A loss that is merely huge may yet come down, so only one that is not finite stops a run."""
+        for name, data in self._held_out.items():
+            column = f"{self._prefix}{name}_loss"
+            if math.isfinite(scores[column]):
+                self.notes.pop(name, None)
+            elif name not in self.notes:
+                was_finite = any(math.isfinite(row.get(column, math.nan)) for row in history)
+                if symptom := self._examine(name, data, model, states, was_finite):
+                    return symptom
+        return None
+
+    def at_end(
+        self,
+        model: ModelState,
+        states: ClientStates,
+        scores: Row,
+        history: Sequence[Row],
+        clients: pd.DataFrame,
+    ) -> Symptom | None:
+        """Without held-out rows, it goes by the training losses in `clients`."""
+        if symptom := self.after_round(model, states, scores, history):
+            return symptom
+        if self.has_held_out_rows:
+            losses = {name: scores[f"{self._prefix}{name}_loss"] for name in self._held_out}
+        else:
+            own = clients.loc[clients["examples"] > 0, f"{self._prefix}loss"].to_numpy()
+            losses = {"training": float(np.abs(own).max())}
+        return self.of_losses(model, states, losses)
+
+    def of_losses(
+        self, model: ModelState, states: ClientStates | None, losses: Mapping[str, float]
+    ) -> Symptom | None:
+        """For a last model, whose `losses` are by the name of the rows."""
+        sets = self._held_out | {"training": self._experiment.federation.train}
+        for name, loss in losses.items():
+            if not abs(loss) <= EXPLODED and (symptom := self._examine(name, sets[name], model, states)):
+                return symptom
+        return None
+
+    def _examine(
+        self,
+        name: str,
+        data: Examples,
+        model: ModelState,
+        states: ClientStates | None,
+        was_finite: bool = False,
+    ) -> Symptom | None:
+        experiment, engine = self._experiment, self._engine
+        if self._prefix and states is not None:
+            last = PersonalModels(experiment, model, states).score(engine, data)
+        else:
+            data = data if name == "training" else data.pooled()
+            last = score(experiment, engine, model, data)
+        if not last.examples.any():  # No site answered.
+            return None
+        first = score(experiment, engine, experiment.start, data)
+        finite, finite_at_first = np.isfinite(last.loss_sums), np.isfinite(first.loss_sums)
+        if (~finite & (finite_at_first | was_finite)).any():
+            return Symptom(f"the {name} loss was not finite")
+        if rows := last.examples[finite & finite_at_first].sum():
+            losses = [float(each.loss_sums[finite & finite_at_first].sum() / rows) for each in (last, first)]
+            if has_exploded(*losses):
+                return Symptom(
+                    f"the {name} loss grew from {losses[1]:.3g} to {losses[0]:.3g}", is_finite=True
+                )
+        # One client's training rows do not leave the run without a score.
+        if finite.all() or (name == "training" and last.examples[finite].any()):
+            return None
+        fault = fault_in(data, first)
+        if name == "training" and not fault:
+            cause = "the model or the loss gives NaN in evaluation mode, as it did with the first weights"
+            return Symptom("no client's training loss was finite", cause=cause)
+        fault = fault or "the model or the loss is undefined on those rows, even with the first weights"
+        self.notes[name] = f"The {name} loss is not finite, because {fault}."
+        return None
