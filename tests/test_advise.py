@@ -176,7 +176,7 @@ def test_the_command_writes_settings_that_run_accepts_and_that_beat_the_default(
     )
     advice = json.loads((folder / "advice.json").read_text(encoding="utf-8"))
     assert advice["reasons"][0] in capsys.readouterr().out
-    assert {result["kind"] for result in advice["bounds"].values()} == {"estimate"}
+    assert "guarantee" not in {result["kind"] for result in advice["bounds"].values()}
     assert "Each client's loss is smooth" in advice["bounds"]["nonconvex"]["unmet_assumptions"]
     result = widefed.run(folder / "recommended.toml")
     assert {key: result.settings[key] for key in advice["recommended"]} == advice["recommended"]

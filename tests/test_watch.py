@@ -74,10 +74,10 @@ def test_on_a_sample_of_rows_the_gradients_norm_has_its_noise_taken_off(monkeypa
     assert sampled == pytest.approx(run(**job).metrics["gradient_norm"][0], rel=0.15)
 
 
-def test_the_report_calls_a_networks_bounds_estimates_and_a_quadratics_guarantees(tmp_path):
+def test_the_report_calls_a_networks_bounds_vacuous_and_a_quadratics_guarantees(tmp_path):
     assert execute(["run", "--watch", "--rounds", "2", "--out", str(tmp_path / "net")]) == 0
     page = (tmp_path / "net" / "report.html").read_text(encoding="utf-8")
-    assert ("is a guarantee" in page, page.count("is an estimate here"), "kinks of relu" in page) == (
+    assert ("is a guarantee" in page, page.count("bound says nothing here:"), "kinks of relu" in page) == (
         False,
         2,
         True,

@@ -1,7 +1,7 @@
 """The theorems' bounds on a page: term by term, beside what was observed, with their assumptions."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,15 @@ from widefed.report.page import Section
 from widefed.report.paper import Table
 from widefed.report.style import COLOURS, log_axis, new_axes
 from widefed.runs.constants.assumptions import Theorem
-from widefed.runs.constants.verdict import Verdict
+from widefed.runs.constants.verdict import NAMES, Verdict, is_vacuous, says_nothing
 from widefed.theory import Bound
 
 # A term keeps its colour from figure to figure. The drift lemma's are those that it adds to the theorem.
 TERM_COLOURS = {"start": 2, "noise": 5, "drift from noise": 4, "drift from heterogeneity": 1}
-NAMES: dict[Theorem, str] = {"convex": "The convex bound", "nonconvex": "The non-convex bound"}
+WHERE_DRAWN = (
+    "A bound says nothing, and is not drawn, where it is above the value at the start of training, or for "
+    "drift above D²."
+)
 HOLDS = {True: "yes", False: "no", None: "unknown"}
 
 
@@ -27,9 +30,14 @@ def terms_figure(
     ylabel: str,
     places: Sequence[float],
     bounds: Sequence[Bound],
+    start: float,
     observed: "pd.Series[float] | None" = None,
 ) -> Figure | None:
-    """Each bound's sum and its terms, at its place."""
+    """Each bound's sum and its terms, at its place. One that is vacuous beside `start` is left out."""
+    bounds = [
+        Bound(dict.fromkeys(each.terms, math.nan), each.conditions) if is_vacuous(each, start) else each
+        for each in bounds
+    ]
     lines: dict[str, tuple[list[float], dict[str, Any]]] = {
         "bound": ([float(each) for each in bounds], {"color": "black"})
     }
@@ -59,20 +67,26 @@ def terms_figure(
     return figure
 
 
-def standing_sentence(verdict: Verdict, theorem: Theorem) -> str:
+def standing_sentence(verdict: Verdict, theorem: Theorem, rounds: int, start: float) -> str:
+    bound = verdict.convex(rounds) if theorem == "convex" else verdict.nonconvex(rounds)
+    vacuous = says_nothing(theorem, bound, start) if is_vacuous(bound, start) else None
     if verdict.standing_of(theorem) == "guarantee":
+        if vacuous:
+            return f"{vacuous} It is a guarantee here, since all its assumptions hold, but an empty one."
         return f"{NAMES[theorem]} is a guarantee here, on average over seeds: all its assumptions hold."
     needed = [each for each in verdict.assumptions if theorem in each.needed_by]
     failing, unknown = (sum(each.holds is state for each in needed) for state in (False, None))
     counts = [f"{failing} fail{'s' * (failing == 1)}"] * bool(failing) + [
         f"{unknown} cannot be checked"
     ] * bool(unknown)
+    if vacuous:
+        return f"{vacuous} Of its assumptions, {' and '.join(counts)}."
     return (
         f"{NAMES[theorem]} is an estimate here, not a guarantee: of its assumptions, {' and '.join(counts)}."
     )
 
 
-def assumptions_section(verdict: Verdict) -> Section:
+def assumptions_section(verdict: Verdict, rounds: int, starts: Mapping[str, float]) -> Section:
     rows = [
         [
             each.name,
@@ -82,7 +96,7 @@ def assumptions_section(verdict: Verdict) -> Section:
         ]
         for each in verdict.assumptions
     ]
-    text = [standing_sentence(verdict, theorem) for theorem in NAMES]
+    text = [standing_sentence(verdict, theorem, rounds, starts[theorem]) for theorem in NAMES]
     return Section(
         "Assumptions", text, table=Table("", ["Assumption", "Bound", "Holds", "Why"], rows, 4), wide=True
     )
@@ -104,23 +118,30 @@ def watched_sections(metrics: pd.DataFrame, verdict: Verdict) -> Iterator[Sectio
     rounds = np.unique(np.linspace(1, len(metrics), 200).round()).tolist()
     drift = verdict.drift()
     drift = Bound({f"drift from {name}": term for name, term in drift.terms.items()}, drift.conditions)
-    pictures: dict[str, tuple[str, str, Callable[[float], Bound], pd.Series[float]]] = {
+    starts = verdict.starts(watched["gradient_norm"].iloc[0])
+    pictures: dict[str, tuple[str, str, str, Callable[[float], Bound], float, pd.Series[float]]] = {
         "drift": (
-            "Client drift, and Lemma 4.2.4",
+            "Client drift",
+            "Lemma 4.2.4",
             "Largest mean squared distance",
             lambda _: drift,
+            starts["drift"],
             watched["largest_drift"],
         ),
         "shadow": (
-            "The shadow sequence, and Theorem 4.2.5",
+            "The shadow sequence",
+            "Theorem 4.2.5",
             "Mean gap so far",
             verdict.convex,
+            starts["convex"],
             (watched["shadow_loss"] - constants.least_loss).expanding().mean(),
         ),
         "gradient": (
-            "The global gradient, and the non-convex bound",
+            "The global gradient",
+            "the non-convex bound",
             "Mean ‖∇F‖² so far",
             verdict.nonconvex,
+            starts["nonconvex"],
             (watched["gradient_norm"] ** 2).expanding().mean(),
         ),
     }
@@ -132,12 +153,16 @@ def watched_sections(metrics: pd.DataFrame, verdict: Verdict) -> Iterator[Sectio
         f"D = {constants.distance:.3g} is how far training moved, and F* is taken as "
         f"{constants.least_loss:.3g}."
     )
+    drawn = {}
+    for name, (subject, source, ylabel, bound, start, observed) in pictures.items():
+        bounds = [bound(each) for each in rounds]
+        caption = f"{subject}, and {source}"
+        if is_vacuous(bounds[-1], start):
+            caption = f"{subject}, of which {source} says nothing here"
+        drawn[name] = caption, terms_figure("Round", ylabel, rounds, bounds, start, observed)
     yield Section(
         "The run against its bounds",
-        f"The constants {values} {origin} A term that is 0 or infinite is not drawn.",
-        {
-            name: (caption, terms_figure("Round", ylabel, rounds, [bound(each) for each in rounds], observed))
-            for name, (caption, ylabel, bound, observed) in pictures.items()
-        },
+        f"The constants {values} {origin} {WHERE_DRAWN}",
+        drawn,
     )
-    yield assumptions_section(verdict)
+    yield assumptions_section(verdict, len(metrics), starts)

@@ -14,6 +14,19 @@ from widefed.runs.experiment import Experiment
 
 # Unless another is asked for, κ is the smallest that goes with β² = 2.
 USUAL_BETA = math.sqrt(2)
+NAMES: dict[Theorem, str] = {"convex": "The convex bound", "nonconvex": "The non-convex bound"}
+VACUOUS = "vacuous"
+
+
+def is_vacuous(bound: float, start: float) -> bool:
+    """Whether it allows more than the quantity's value at the start, as a run that learns nothing has."""
+    return not bound <= start
+
+
+def says_nothing(theorem: Theorem, bound: float, start: float) -> str:
+    quantity = "gap" if theorem == "convex" else "‖∇F‖²"
+    allowed = f"a mean {quantity} of {bound:.3g}" if math.isfinite(bound) else f"any {quantity}"
+    return f"{NAMES[theorem]} says nothing here: it allows {allowed}, and training starts at {start:.3g}."
 
 
 class Record(BaseModel):
@@ -125,6 +138,11 @@ class Verdict(Record):
             for each in self.assumptions
             if theorem in each.needed_by and not each.holds and each.name not in waived
         ]
+
+    def starts(self, first_gradient: float) -> dict[str, float]:
+        """What each bound must stay within to say anything. For drift, it is the way to the optimum."""
+        known, square = self.constants, theory.bound.square
+        return {"convex": known.gap, "drift": square(known.distance), "nonconvex": square(first_gradient)}
 
     def for_convex(self) -> dict[str, float]:
         known = self.constants.model_dump(include={"L", "sigma", "zeta", "distance"})

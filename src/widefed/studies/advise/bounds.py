@@ -8,11 +8,21 @@ import numpy as np
 from widefed import theory
 from widefed.data.problems import Quadratic
 from widefed.runs.constants.assumptions import EVERYONE, PLAIN, Theorem
-from widefed.runs.constants.verdict import Verdict
+from widefed.runs.constants.verdict import VACUOUS, Verdict, is_vacuous
 from widefed.runs.experiment import Experiment
 
 # The rounds needed are counted to this share of the first gap, or of the first squared gradient.
 TARGET_SHARE = 0.1
+# The quantity that each result bounds, and the bound that each count of rounds is solved from.
+BOUNDED = {
+    "convex": "convex",
+    "drift": "drift",
+    "tuned": "convex",
+    "synchronous": "convex",
+    "nonconvex": "nonconvex",
+    "nonconvex_tuned": "nonconvex",
+}
+ROUNDS_FROM = {"convex_rounds": "tuned", "nonconvex_rounds": "nonconvex_tuned"}
 
 
 def evaluate_bounds(
@@ -38,7 +48,7 @@ def evaluate_bounds(
 
     rate = theory.nonconvex_rate(clients=verdict.clients, local_steps=steps, rounds=rounds)
     limit = theory.nonconvex_limit(L=constants.L, beta=constants.beta, local_steps=steps)
-    return {
+    results = {
         "convex": result("convex", verdict.convex(rounds)),
         "drift": result("convex", verdict.drift()),
         "tuned": result(
@@ -65,8 +75,21 @@ def evaluate_bounds(
         "nonconvex_rounds": result(
             "nonconvex", theory.nonconvex_rounds(**nonconvex, epsilon=square), True, epsilon=square
         ),
-        **_on_quadratics(experiment, verdict),
     }
+    _mark_vacuous(results, verdict.starts(first_gradient))
+    return results | _on_quadratics(experiment, verdict)
+
+
+def _mark_vacuous(results: dict[str, dict[str, Any]], starts: dict[str, float]) -> None:
+    for key, quantity in BOUNDED.items():
+        results[key]["start"] = starts[quantity]
+        if is_vacuous(results[key]["value"], starts[quantity]):
+            results[key]["kind"] = VACUOUS
+    # A proved count of rounds is of use however large it is. One that is not proved is as good as its bound.
+    for key, source in ROUNDS_FROM.items():
+        rests_on_nothing = results[key]["unmet_assumptions"] and results[source]["kind"] == VACUOUS
+        if rests_on_nothing or math.isinf(results[key]["value"]):
+            results[key]["kind"] = VACUOUS
 
 
 def free_steps(verdict: Verdict, rounds: int) -> float:

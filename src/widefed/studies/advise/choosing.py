@@ -1,6 +1,6 @@
 """The order of the pilot's searches, and what they come to."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from widefed.errors import Diverged
@@ -22,7 +22,8 @@ DRIFT_WORTH_CORRECTING = 2
 class Choice:
     """Building one runs the pilot.
 
-    A first rate serves to choose the steps and the algorithm, and is then tuned for them.
+    A first rate serves to choose the steps and the algorithm, and is then tuned for them. The choice is the
+    trial with the lowest loss, whichever search it came from.
     """
 
     def __init__(self, search: Search, first: Experiment, start: Point, given: Collection[str]) -> None:
@@ -31,7 +32,9 @@ class Choice:
         self.reasons: list[str] = []  # For all but a free rate.
         self.cautions: list[str] = []
         self.trial = self._with_given_rate() if "lr" in given else self._with_free_rate()
-        if self.trial.lurches and not self.cautions:
+        if self.trial.diverged:
+            self.cautions.append(f"At the rate {self.trial.lr:g} the pilot diverged.")
+        elif self.trial.lurches and not self.cautions:
             self.cautions.append(
                 f"At the rate {self.trial.lr:g} the pilot's loss lurched, so a longer run may diverge."
             )
@@ -39,16 +42,15 @@ class Choice:
     def _with_free_rate(self) -> Trial:
         if self._steps_are_free or self._differences_matter(self._first.mean_steps):
             self._contest(self._best_rate("first lr", finals=False))
-        else:
-            self._note_no_correction()
-        trial = self._best_rate("lr", finals=True)
-        self.changes["lr"] = trial.lr
-        return trial
+        leader = self._best_rate("lr", finals=True)
+        return self._adopt(self._search.settle(leader, self._search.tried))
 
     def _with_given_rate(self) -> Trial:
-        trial = self._search.only({})
+        search = self._search
+        trial = search.only({})
         better = self._best_rate("lr", finals=False) if trial.got_worse else None
         if better and better.lr < trial.lr:
+            better = search.settle(better, [each for each in search.tried if each.lr < trial.lr])
             self.reasons.append(words.on_too_high_a_rate(trial, better, self._start))
             self.cautions.append(
                 f"The recommended settings keep the rate {trial.lr:g}, so they will not train well until you "
@@ -57,9 +59,44 @@ class Choice:
             return better
         if not trial.diverged:
             self._contest(trial)
-        trial = self._search.only(self.changes) if self.changes else trial
+            leader = search.only(self.changes) if self.changes else trial
+            trial = self._adopt(search.settle(leader, [each for each in search.tried if each.lr == trial.lr]))
         self.reasons.insert(0, words.on_given_rate(trial, self._start))
         return trial
+
+    def _adopt(self, trial: Trial) -> Trial:
+        """Take its settings, and say why."""
+        search = self._search
+        self._take(trial)
+        self.changes["lr"] = trial.lr
+        if contest := search.trials.get("local_steps"):
+            # Steps are compared under the algorithm that they were tried with, unless only another one won.
+            alike = [each for each in search.tried if each.algorithm == contest[0].algorithm]
+            usual, own = (
+                _lowest(each for each in alike if each.steps == steps)
+                for steps in (contest[0].steps, trial.steps)
+            )
+            shown = own if own.loss <= usual.loss else trial
+            self.reasons.append(
+                words.on_steps(shown, usual, contest, search.round_cost, search.rounds_are_fixed)
+            )
+        if contest := search.trials.get("algorithm"):
+            fedavg = _lowest(each for each in search.tried if each.algorithm == contest[0].algorithm)
+            if rivals := contest[1:]:
+                self.reasons.append(words.on_algorithm(trial, fedavg, rivals))
+        elif "algorithm" not in self._given and not self._differences_matter(trial.steps):
+            self.reasons.append(words.NO_CORRECTION)
+        return trial
+
+    def _take(self, trial: Trial) -> None:
+        """Its local steps and its algorithm, with the rounds that keep the total cost."""
+        search = self._search
+        self.changes = {
+            key: value for key, value in search.changes_of(trial).items() if key not in ("lr", "rounds")
+        }
+        if self.changes and not search.rounds_are_fixed:
+            rounds = search.rounds_within(search.budget(self._first), search.prepare(self.changes))
+            self.changes["rounds"] = max(1, round(rounds))
 
     @property
     def _steps_are_free(self) -> bool:
@@ -73,12 +110,8 @@ class Choice:
             1, DRIFT_WORTH_CORRECTING * crossing([self._start])
         )
 
-    def _note_no_correction(self) -> None:
-        self.reasons += [words.NO_CORRECTION] * ("algorithm" not in self._given)
-
     def _contest(self, usual: Trial) -> None:
         search, first, leader, rate_is_free = self._search, self._first, usual, "lr" not in self._given
-        budget = search.budget(first)
         if self._steps_are_free:
             moved = float((usual.standing.model.weights - first.start.weights).norm())
             constants = Constants.known(first, USUAL_BETA) or Constants.measured(
@@ -88,23 +121,9 @@ class Choice:
             leader = search.local_steps(
                 usual, step_candidates(usual.steps, free, search.round_cost), rate_is_free
             )
-            self.reasons.append(
-                words.on_steps(
-                    leader, search.trials["local_steps"], search.round_cost, search.rounds_are_fixed
-                )
-            )
-            if leader.steps != usual.steps:
-                self.changes |= {"local_steps": leader.steps, "local_epochs": None}
         if self._differences_matter(leader.steps):
-            leader = search.algorithm(leader, self.changes, budget, rate_is_free)
-            fedavg, *rivals = search.trials["algorithm"]
-            self.reasons += [words.on_algorithm(leader, fedavg, rivals)] if rivals else []
-            if leader is not fedavg:
-                self.changes["algorithm"] = leader.experiment.settings.algorithm
-        else:
-            self._note_no_correction()
-        if self.changes and not search.rounds_are_fixed:
-            self.changes["rounds"] = max(1, round(search.rounds_within(budget, search.prepare(self.changes))))
+            leader = search.algorithm(leader, search.changes_of(leader), search.budget(first), rate_is_free)
+        self._take(leader)
 
     def _best_rate(self, name: str, finals: bool) -> Trial:
         best = self._search.rates(name, self.changes, rate_notches(self._first, self._start.L or 0), finals)
@@ -113,3 +132,7 @@ class Choice:
             cause = likely_cause(lowest.experiment, 1, list(range(len(lowest.experiment.federation.names))))
             raise Diverged(f"The pilot diverged at every rate down to {lowest.lr:g}. Most likely {cause}.")
         return best
+
+
+def _lowest(trials: Iterable[Trial]) -> Trial:
+    return min(trials, key=lambda trial: trial.loss)

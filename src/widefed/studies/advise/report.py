@@ -1,7 +1,7 @@
 """The advisor's files: its record, the recommended settings, the pilot's table and the page."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +9,14 @@ import tomli_w
 from matplotlib.figure import Figure
 
 from widefed.report import words
-from widefed.report.bounds import assumptions_section, constants_in_words, terms_figure
+from widefed.report.bounds import WHERE_DRAWN, assumptions_section, constants_in_words, terms_figure
 from widefed.report.page import Section, write_page
 from widefed.report.paper import Table
 from widefed.report.run_report import settings_table
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
 from widefed.runs import folder as files
 from widefed.runs.constants.measuring import Spread
+from widefed.runs.constants.verdict import VACUOUS, Verdict, is_vacuous
 from widefed.runs.tables import to_csv
 from widefed.studies.advise.result import PILOT_TABLE, RECOMMENDED, Advice, AdviceResult
 from widefed.studies.advise.search import SEARCHES
@@ -90,8 +91,9 @@ def _sections(advice: Advice) -> Iterator[Section]:
         Table("", ["For", "Algorithm", "Steps", "Rate", "Rounds", "Loss", "Accuracy"], rows, 2),
     )
     yield _measurements(advice)
-    yield _bounds(advice)
-    yield assumptions_section(advice.theory)
+    starts = advice.theory.starts(advice.points[0].gradient_norm)
+    yield _bounds(advice, starts)
+    yield assumptions_section(advice.theory, advice.settings["rounds"], starts)
     yield Section("Recommended settings", f"{RECOMMENDED} has these.", table=settings_table(advice.settings))
 
 
@@ -157,7 +159,7 @@ def _measurements(advice: Advice) -> Section:
     )
 
 
-def _bounds(advice: Advice) -> Section:
+def _bounds(advice: Advice, starts: Mapping[str, float]) -> Section:
     verdict, rounds, rows = advice.theory, advice.settings["rounds"], []
     for key, result in advice.bounds.items():
         at = ", ".join(
@@ -165,29 +167,30 @@ def _bounds(advice: Advice) -> Section:
             for field, name in (("lr", "lr"), ("epsilon", "ε"), ("rounds", "rounds"))
             if field in result
         )
-        rows.append([RESULTS[key], at, result["kind"], _number(result["value"])])
+        kind = "says nothing here" if result["kind"] == VACUOUS else result["kind"]
+        rows.append([RESULTS[key], at, kind, _number(result["value"])])
     counts = np.unique(np.geomspace(1, max(100, 4 * verdict.local_steps), 40).round()).tolist()
     others = [verdict.model_copy(update={"local_steps": steps}) for steps in counts]
-    pictures = {
-        "convex": (
-            "Theorem 4.2.5 by local steps",
-            terms_figure("Local steps", "Mean gap", counts, [each.convex(rounds) for each in others]),
-        ),
-        "nonconvex": (
-            "The non-convex bound by local steps",
-            terms_figure("Local steps", "Mean ‖∇F‖²", counts, [each.nonconvex(rounds) for each in others]),
-        ),
-    }
-    for _, figure in pictures.values():
-        for axes in figure.axes if figure else ():
-            log_axis(axes, "x")
-            axes.axvline(verdict.local_steps, color=GREY, linestyle=":", linewidth=1)
+    pictures: dict[str, tuple[str, Figure | None]] = {}
+    for name, caption, ylabel, bound in (
+        ("convex", "Theorem 4.2.5 by local steps", "Mean gap", Verdict.convex),
+        ("nonconvex", "The non-convex bound by local steps", "Mean ‖∇F‖²", Verdict.nonconvex),
+    ):
+        if is_vacuous(bound(verdict, rounds), starts[name]):
+            continue
+        bounds = [bound(each, rounds) for each in others]
+        if figure := terms_figure("Local steps", ylabel, counts, bounds, starts[name]):
+            log_axis(figure.axes[0], "x")
+            figure.axes[0].axvline(verdict.local_steps, color=GREY, linestyle=":", linewidth=1)
+            pictures[name] = caption, figure
     known = verdict.constants
     origin = "" if known.exact else " D is how far the pilot moved, which is less than the way to an optimum."
     text = (
         f"At the recommended settings, with D = {known.distance:.3g} and a first gap of "
-        f"{known.gap:.3g}.{origin} The dotted line is the recommended steps."
+        f"{known.gap:.3g}.{origin} {WHERE_DRAWN}"
     )
+    if pictures:
+        text += " The dotted line is the recommended steps."
     return Section(
         "The bounds", text, pictures, Table("", ["Result", "At", "Kind", "Value"], rows, 3), wide=True
     )

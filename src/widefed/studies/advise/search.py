@@ -1,4 +1,4 @@
-"""The pilot's three searches: for the rate, the local steps and the algorithm."""
+"""The pilot's three searches, for the rate, the local steps and the algorithm, and its final choice."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ SAFETY_FACTOR = 2.6  # A little over the largest step between two candidates.
 FEDDYN_DAMPING = 0.3
 # Algorithms that are linear in the updates, and so mean the same at every width.
 SCALE_FREE = ("fedavg", "fedsgd", "fedprox", "scaffold", "fednova", "feddyn", "fedavgm")
-# A setting replaces the default only if its loss is lower by this share.
+# The bracket of rates widens only if the loss at its edge is lower than the next by this share.
 CLEAR_GAIN = 0.03
 
 SEARCHES = {
@@ -32,9 +32,20 @@ SEARCHES = {
     "algorithm": "the algorithm",
     "lr": "the rate",
     "given": "the given rate",
+    "final": "the final choice",
 }
 
 Changes = Mapping[str, Any]
+
+
+@dataclass
+class _Entry:
+    """What the search knows of a trial."""
+
+    changes: Changes
+    engine: Engine
+    horizon: float  # The rounds of a whole run.
+    share: float = 0.0  # Of those, how many it has run.
 
 
 @dataclass
@@ -48,7 +59,14 @@ class Search:
     rounds_are_fixed: bool
     is_narrow: bool  # Whether the real run is wider than the pilot.
     trials: dict[str, list[Trial]] = field(default_factory=dict)  # By what was searched for.
-    _engines: dict[Trial, Engine] = field(default_factory=dict)
+    _entries: dict[Trial, _Entry] = field(default_factory=dict)
+
+    @property
+    def tried(self) -> list[Trial]:
+        return list(self._entries)
+
+    def changes_of(self, trial: Trial) -> Changes:
+        return self._entries[trial].changes
 
     def cost_of_a_round(self, experiment: Experiment) -> float:
         """In local steps. `round_cost` is for one model each way, and SCAFFOLD sends two."""
@@ -64,7 +82,7 @@ class Search:
         fresh = list(notches)
         for _ in range(1 + MOST_WIDENINGS):
             trials = self._start(name, [{**changes, "lr": notch(position)} for position in fresh])
-            self._advance(trials, lambda trial: FIRST_SHARE * trial.experiment.settings.rounds)
+            self._advance(name, trials, FIRST_SHARE)
             tried |= zip(fresh, trials, strict=True)
             ranked = _ranked_rates(list(tried.values()))
             lowest, highest = min(tried), max(tried)
@@ -77,14 +95,10 @@ class Search:
                 break
         # A finalist that diverges takes every higher rate with it, and then others get their turn.
         while finals and (
-            waiting := [
-                each
-                for each in ranked[:FINALISTS]
-                if each.rounds < _rounds(each, SECOND_SHARE * each.experiment.settings.rounds)
-            ]
+            waiting := [each for each in ranked[:FINALISTS] if self._entries[each].share < SECOND_SHARE]
         ):
             finalists = ranked[:FINALISTS]
-            self._advance(waiting, lambda trial: SECOND_SHARE * trial.experiment.settings.rounds)
+            self._advance(name, waiting, SECOND_SHARE)
             ranked = _ranked_rates(list(tried.values()))
             if survivors := [each for each in ranked if each in finalists]:
                 return min(survivors, key=lambda trial: trial.lurches)
@@ -93,8 +107,34 @@ class Search:
     def only(self, changes: Changes) -> Trial:
         """For a rate that is given."""
         trials = self._start("given", [changes])
-        self._advance(trials, lambda trial: SECOND_SHARE * trial.experiment.settings.rounds)
+        self._advance("given", trials, SECOND_SHARE)
         return trials[0]
+
+    def settle(self, leader: Trial, rivals: Sequence[Trial]) -> Trial:
+        """The trial with the lowest loss of all, once it has run as long as the leader.
+
+        One that the searches passed over as unstable must still be lowest after a whole run.
+        """
+        share = self._entries[leader].share
+        for trial in rivals:  # From here on, a share is of the rounds that the recommended run would have.
+            entry, rounds = self._entries[trial], trial.experiment.settings.rounds
+            entry.horizon = rounds if self.rounds_are_fixed else max(1, round(entry.horizon))
+        while True:
+            best = min([leader, *rivals], key=lambda trial: trial.loss)
+            if best.rounds < self._rounds_at(best, share) and not best.diverged:
+                self._advance("final", [best], share)
+            elif share < 1 and best is not leader and self._is_unstable(best):
+                share = 1
+                self._advance("final", [leader, best], share)
+            else:
+                return best
+
+    def _is_unstable(self, trial: Trial) -> bool:
+        return trial.lurches or trial not in _ranked_rates(self.differing_in_rate(trial))
+
+    def differing_in_rate(self, trial: Trial) -> list[Trial]:
+        """It and all others with its local steps and its algorithm."""
+        return [each for each in self.tried if (each.steps, each.algorithm) == (trial.steps, trial.algorithm)]
 
     def local_steps(self, default: Trial, candidates: Sequence[int], rate_is_free: bool) -> Trial:
         """More steps may want a lower rate, and fewer a higher one."""
@@ -135,39 +175,40 @@ class Search:
         return [lr, notch(notch_near(lr) + direction)] if direction else [lr]
 
     def _contest(self, name: str, default: Changes, rivals: Sequence[Changes], budget: float) -> Trial:
-        """All spend the same share of `budget`.
-
-        Returns the default's trial unless another is clearly better.
-        """
-        (holder,), others = self._start(name, [default]), self._start(name, rivals)
+        """All spend the same share of `budget`. Returns the default's trial unless another is better."""
+        (holder,), others = self._start(name, [default], budget), self._start(name, rivals, budget)
         going = [holder, *others]
         for share in (FIRST_SHARE, SECOND_SHARE):
-            self._advance(
-                going,
-                lambda trial, share=share: share * self.rounds_within(budget, trial.experiment),
-                fewest=1,
-            )
+            self._advance(name, going, share, fewest=1)
             going = [holder, *sorted(going[1:], key=lambda trial: trial.loss)[: FINALISTS - 1]]
         steady = [trial for trial in going[1:] if not (trial.lurches or trial.got_worse)]
-        return steady[0] if steady and _clearly_below(steady[0], holder) else holder
+        return steady[0] if steady and steady[0].loss < holder.loss else holder
 
-    def _start(self, name: str, candidates: Sequence[Changes]) -> list[Trial]:
+    def _start(self, name: str, candidates: Sequence[Changes], budget: float | None = None) -> list[Trial]:
         trials = [Trial(self.prepare(changes), self.validation) for changes in candidates]
         self.trials.setdefault(name, []).extend(trials)
         if trials:
             # They differ only in what an engine takes from each assignment.
             engine = engine_for([trial.experiment for trial in trials], self.tally)
-            self._engines |= dict.fromkeys(trials, engine)
+            for trial, changes in zip(trials, candidates, strict=True):
+                experiment = trial.experiment
+                horizon = self.rounds_within(budget, experiment) if budget else experiment.settings.rounds
+                self._entries[trial] = _Entry(changes, engine, horizon)
         return trials
 
+    def _rounds_at(self, trial: Trial, share: float, fewest: int = FEWEST_ROUNDS) -> int:
+        horizon = self._entries[trial].horizon
+        return max(round(share * horizon), min(fewest, math.ceil(horizon)))
+
     def _advance(
-        self, trials: Sequence[Trial], rounds: Callable[..., float], fewest: int = FEWEST_ROUNDS
+        self, search: str, trials: Sequence[Trial], share: float, fewest: int = FEWEST_ROUNDS
     ) -> None:
         groups: dict[int, list[Trial]] = {}
+        until = {trial: self._rounds_at(trial, share, fewest) for trial in trials}
         for trial in trials:
-            groups.setdefault(id(self._engines[trial]), []).append(trial)
-        until = {trial: _rounds(trial, rounds(trial), fewest) for trial in trials}
-        search = next(name for name, members in self.trials.items() if trials[0] in members)
+            entry = self._entries[trial]
+            entry.share = share
+            groups.setdefault(id(entry.engine), []).append(trial)
         self.tally.done = 0
         self.tally.begin(
             f"Pilot for {SEARCHES[search]}, with {len(trials)} candidate{'s' * (len(trials) > 1)}",
@@ -175,13 +216,8 @@ class Search:
             "Pilot round",
         )
         for group in groups.values():
-            advance(
-                group, [until[trial] for trial in group], self._engines[group[0]], lambda: self.tally.skip(1)
-            )
-
-
-def _rounds(trial: Trial, share: float, fewest: int = FEWEST_ROUNDS) -> int:
-    return max(round(share), min(fewest, trial.experiment.settings.rounds))
+            engine = self._entries[group[0]].engine
+            advance(group, [until[trial] for trial in group], engine, lambda: self.tally.skip(1))
 
 
 def _ranked_rates(trials: Sequence[Trial]) -> list[Trial]:

@@ -16,9 +16,11 @@ from widefed.parts import NonNegative, Positive, name_and_parameters
 from widefed.runs.config import LOCAL_WORK, as_table
 from widefed.runs.constants.measuring import Gauge, Point, crossing
 from widefed.runs.constants.verdict import USUAL_BETA, Constants, Verdict
+from widefed.runs.divergence import fault_in
 from widefed.runs.experiment import Experiment
 from widefed.runs.observer import Observer
-from widefed.runs.preparing import prepare
+from widefed.runs.preparing import engine_for, prepare
+from widefed.runs.scoring import score
 from widefed.runs.settings import NONE, Settings
 from widefed.runs.sources import Sources
 from widefed.studies.advise import words
@@ -81,8 +83,7 @@ class Advisor:
         start = self._gauge.measure(0, self._first.start.weights, curvature=True)
         if not start.is_finite:
             raise InputError(
-                "The loss or its derivatives are not finite at the first weights. Look for NaN or huge "
-                "values in the data."
+                f"The loss or its derivatives are not finite at the first weights. {self._fault()}"
             )
         choice = Choice(self._search, self._first, start, self._given)
         final, trial, notes, cautions = (
@@ -97,7 +98,8 @@ class Advisor:
         verdict = Verdict.on(final, Constants.known(final, beta) or Constants.measured(points, beta, moved))
         bounds = evaluate_bounds(final, verdict, start.gradient_norm, self._options.epsilon)
         if "lr" not in self._given:
-            notes.insert(0, words.on_rate(trial, self._search.trials["lr"], start, bounds["tuned"]["lr"]))
+            rates = self._search.trials["lr"] + self._search.differing_in_rate(trial)
+            notes.insert(0, words.on_rate(trial, rates, start, bounds["tuned"]["lr"]))
         if self._narrow:
             notes.append(
                 f"The pilot and the measurements ran at width {NARROW_WIDTH}, since one rate suits every "
@@ -117,7 +119,11 @@ class Advisor:
                 key: settings[key] for key in ("lr", *LOCAL_WORK, "algorithm", "rounds") if key in settings
             },
             safer_lr=trial.lr if trial.lr < final.recipe.lr and "lr" in self._given else None,
-            reasons=[*notes, *words.on_drift(final, verdict, crossing(points), bounds)],
+            reasons=[
+                *notes,
+                *words.on_drift(final, verdict, crossing(points), bounds),
+                *words.on_vacuous(bounds),
+            ],
             cautions=cautions,
             round_cost=self._options.round_cost,
             theory=verdict,
@@ -140,6 +146,11 @@ class Advisor:
             },
             settings=settings,
         )
+
+    def _fault(self) -> str:
+        first, train = self._first, self._first.federation.train
+        fault = fault_in(train, score(first, engine_for([first], self._observer), first.start, train))
+        return f"Look at the training rows: {fault}." if fault else "Look for NaN or huge values in the data."
 
     def _measure_along(self, trial: Trial) -> list[Point]:
         """Curvature costs dozens of passes, so it is measured again only at the end."""
@@ -172,7 +183,7 @@ def _narrowed(experiment: Experiment) -> dict[str, str]:
 
 def _candidates(search: str, trial: Trial) -> Iterator[Candidate]:
     settings = {
-        "algorithm": trial.experiment.recipe.algorithm_name,
+        "algorithm": trial.algorithm,
         "local_steps": trial.steps,
         "lr": trial.lr,
     }

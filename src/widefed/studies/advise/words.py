@@ -6,7 +6,7 @@ from typing import Any
 
 from widefed.algorithms.optimizers import SGD
 from widefed.runs.constants.measuring import Point
-from widefed.runs.constants.verdict import Verdict
+from widefed.runs.constants.verdict import NAMES, VACUOUS, Verdict, says_nothing
 from widefed.runs.experiment import Experiment
 from widefed.studies.advise.bounds import steps_where_drift_leads
 from widefed.studies.advise.pilot import Trial
@@ -25,6 +25,12 @@ def _score(trial: Trial) -> str:
     )
 
 
+def _score_with_rounds(trial: Trial) -> str:
+    if trial.diverged:
+        return _score(trial)
+    return f"{_score(trial)} after {trial.rounds:,} {'round' if trial.rounds == 1 else 'rounds'}"
+
+
 def on_rate(chosen: Trial, trials: Sequence[Trial], first: Point, theorem_rate: float) -> str:
     rates, curvature = sorted(trial.lr for trial in trials), first.L or 0
     if isinstance(chosen.experiment.recipe.work.optimizer, SGD) and curvature:
@@ -41,7 +47,7 @@ def on_rate(chosen: Trial, trials: Sequence[Trial], first: Point, theorem_rate: 
         f"{bracket}, from {rates[0]:g} to {rates[-1]:g}. In the pilot {chosen.lr:g} did best "
         f"({_score(chosen)})"
     )
-    if diverged := [trial.lr for trial in trials if trial.diverged]:
+    if diverged := [trial.lr for trial in trials if trial.diverged and trial.lr > chosen.lr]:
         text += f", and {min(diverged):g} diverged"
     return text + "." + f" Theorem 4.2.5 would take {theorem_rate:.2g}." * (0 < theorem_rate < math.inf)
 
@@ -66,29 +72,43 @@ def on_too_high_a_rate(given: Trial, better: Trial, first: Point) -> str:
     )
 
 
-def on_steps(chosen: Trial, trials: Sequence[Trial], round_cost: float, rounds_are_fixed: bool) -> str:
-    default, counts = trials[0], ", ".join(map(str, sorted({trial.steps for trial in trials})))
+def on_steps(
+    chosen: Trial, default: Trial, trials: Sequence[Trial], round_cost: float, rounds_are_fixed: bool
+) -> str:
+    """`default` is the best trial with the usual steps."""
+    counts = ", ".join(map(str, sorted({trial.steps for trial in trials})))
     tried = (
         f"Local steps of {counts} were tried at equal cost, where a round of communication costs "
         f"{round_cost:g}"
     )
-    if chosen is default:
-        return f"{tried}, and none clearly beat the usual {default.steps}."
+    if chosen.steps == default.steps:
+        return f"{tried}, and none beat the usual {default.steps}."
     dearer = " The number of rounds is fixed, so the run will cost more." * (
         rounds_are_fixed and chosen.steps > default.steps
     )
     return (
-        f"{tried}: {chosen.steps} did best ({_score(chosen)}), against the usual {default.steps} "
-        f"({_score(default)}).{dearer}"
+        f"{tried}: {chosen.steps} did best ({_score_with_rounds(chosen)}), against the usual {default.steps} "
+        f"({_score_with_rounds(default)}).{dearer}"
     )
 
 
 def on_algorithm(chosen: Trial, fedavg: Trial, rivals: Sequence[Trial]) -> str:
-    if chosen is fedavg:
-        names = " or ".join(dict.fromkeys(trial.experiment.recipe.algorithm_name for trial in rivals))
-        return f"The clients differ, but at equal cost fedavg was not clearly beaten by {names}."
-    name = chosen.experiment.recipe.algorithm_name
-    return f"The clients differ, and at equal cost {name} ({_score(chosen)}) beat fedavg ({_score(fedavg)})."
+    """`fedavg` is the best trial without a correction."""
+    if chosen.algorithm == fedavg.algorithm:
+        names = " or ".join(dict.fromkeys(trial.algorithm for trial in rivals))
+        return f"The clients differ, but at equal cost fedavg was not beaten by {names}."
+    return (
+        f"The clients differ, and {chosen.algorithm} ({_score_with_rounds(chosen)}) beat fedavg "
+        f"({_score_with_rounds(fedavg)})."
+    )
+
+
+def on_vacuous(bounds: Mapping[str, Any]) -> list[str]:
+    return [
+        says_nothing(theorem, float(bounds[theorem]["value"]), float(bounds[theorem]["start"]))
+        for theorem in NAMES
+        if bounds[theorem]["kind"] == VACUOUS
+    ]
 
 
 def on_drift(
@@ -106,7 +126,8 @@ def on_drift(
         )
     steps = steps_where_drift_leads(verdict, experiment.settings.rounds)
     # Beyond its limit on the rate, the bound is all drift, whatever the problem.
-    if math.isfinite(steps + verdict.constants.zeta) and verdict.convex(1).applies and verdict.clients > 1:
+    applies = verdict.convex(1).applies and bounds["convex"]["kind"] != VACUOUS
+    if math.isfinite(steps + verdict.constants.zeta) and applies and verdict.clients > 1:
         kind = "a guarantee" if verdict.standing_of("convex") == "guarantee" else "only an estimate"
         sentences.append(
             f"In the convex bound, which is {kind} here, drift is most of the error beyond {steps:,.0f} "

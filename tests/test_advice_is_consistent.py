@@ -1,0 +1,89 @@
+"""The advisor recommends its pilot's best candidate, and claims nothing from a vacuous bound."""
+
+import json
+
+import pytest
+from helpers import run
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import widefed
+from widefed.cli.app import execute
+
+CANDIDATE = ["algorithm", "local_steps", "lr"]
+
+PROBLEMS = st.builds(
+    "{}:sigma={},zeta={},condition={}".format,
+    st.sampled_from(["quadratic", "logistic"]),
+    st.sampled_from([0, 0.3, 3]),
+    st.sampled_from([0, 1, 5]),
+    st.sampled_from([3, 300]),
+)
+JOBS = st.fixed_dictionaries(
+    {
+        "data": PROBLEMS,
+        "seed": st.integers(0, 9),
+        "round_cost": st.sampled_from([0, 3]),
+        "rounds": st.sampled_from([4, 9]),
+        "clients": st.just(3),
+    },
+    optional={
+        "per_round": st.just(2),
+        "local_steps": st.just(4),
+        "algorithm": st.just("fedavg"),
+        "lr": st.just(0.05),
+    },
+)
+
+
+@settings(max_examples=12)
+@given(job=JOBS)
+def test_no_candidate_of_the_pilot_ended_with_a_lower_loss_than_the_recommended_one(job):
+    advice = widefed.advise(**job, executor="reference", progress=False, device="cpu")
+    ends = advice.pilot.groupby(["search", *CANDIDATE]).tail(1)
+    if "lr" in job:
+        ends = ends[ends["lr"] == job["lr"]]
+    chosen, steps = advice.recommended, advice.summary["theory"]["local_steps"]
+    own = ends[
+        (ends[CANDIDATE] == [chosen["algorithm"].partition(":")[0], round(steps), chosen["lr"]]).all(axis=1)
+    ]
+    # A candidate can be in several searches, and its longest run counts.
+    assert own.loc[own["rounds"] == own["rounds"].max(), "loss"].min() == ends["loss"].min()
+    assert f"loss {ends['loss'].min():.3g}" in advice.reasons
+
+
+def figures_of(folder):
+    return {path.stem: path.read_text(encoding="utf-8") for path in folder.glob("figures/*.svg")}
+
+
+def test_a_vacuous_bound_is_neither_plotted_nor_called_an_estimate(tmp_path, capsys):
+    job = ["--model", "mlp1", "--rounds", "5", "--local-epochs", "1", "--algorithm", "fedavg", "--lr", "0.1"]
+    assert execute(["advise", *job, "--out", str(tmp_path)]) == 0
+    advice = json.loads((tmp_path / "advice.json").read_text(encoding="utf-8"))
+    first, bounds = advice["points"][0], advice["bounds"]
+    assert bounds["convex"]["value"] > first["loss"]
+    assert bounds["nonconvex"]["value"] > first["gradient_norm"] ** 2
+    assert {each["kind"] for key, each in bounds.items() if "convex" in key} == {"vacuous"}
+    for text in (capsys.readouterr().out, (tmp_path / "report.html").read_text(encoding="utf-8")):
+        assert "The convex bound says nothing here" in text
+        assert "The non-convex bound says nothing here" in text
+        assert "an estimate" not in text
+    assert not {"convex", "nonconvex"} & figures_of(tmp_path).keys()
+
+
+@pytest.mark.parametrize(("per_round", "kind"), [("all", "guarantee"), (5, "estimate")])
+def test_a_bound_below_the_first_gap_is_still_plotted(per_round, kind, tmp_path):
+    job = {"data": "quadratic", "lr": 0.01, "local_steps": 5, "rounds": 200, "algorithm": "fedavg"}
+    advice = widefed.advise(**job, per_round=per_round, out=tmp_path, progress=False)
+    assert advice.summary["bounds"]["convex"]["kind"] == kind
+    assert "The convex bound says nothing" not in advice.reasons
+    assert "convex" in figures_of(tmp_path)
+
+
+@pytest.mark.parametrize(("rounds", "informative"), [(2, False), (40, True)])
+def test_a_watched_run_is_drawn_against_a_bound_only_where_that_says_something(rounds, informative, tmp_path):
+    # D²/(2ητT) is 45/T, and the first gap is at most LD²/2 = 4.5.
+    run(data="quadratic", lr=0.01, watch=True, rounds=rounds, out=tmp_path)
+    page, shadow = (tmp_path / "report.html").read_text(encoding="utf-8"), figures_of(tmp_path)["shadow"]
+    assert "<!-- observed -->" in shadow
+    assert ("<!-- bound -->" in shadow, "The convex bound says nothing" not in page) == (informative,) * 2
