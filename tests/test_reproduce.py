@@ -1,5 +1,6 @@
 """`widefed reproduce`: its jobs are ordinary runs, and its verdicts follow the stated rules."""
 
+import json
 import math
 import shlex
 import shutil
@@ -14,6 +15,7 @@ from sklearn.datasets import load_digits
 
 import widefed
 from widefed.cli.app import execute
+from widefed.cli.summary import print_summary
 from widefed.runs.observer import Observer
 from widefed.runs.settings import read_settings
 from widefed.studies.flow.settings import read_flow_settings
@@ -57,6 +59,30 @@ def test_the_engine_reaches_the_lectures_fixed_points(lecture):
     assert reached["x"].tolist() == pytest.approx(
         [3.666667, 3.618182, 3.485862, 3.312581, 3.000027], abs=1e-6
     )
+
+
+def test_checks_of_our_own_formula_are_counted_apart_from_the_lectures_claims(lecture, tmp_path, capsys):
+    # The lecture states two limits, four trends in the rounds and three in the time.
+    claims, checks = {"met": 2, "not judged": 7}, {"met": 5}
+    result, record = widefed.load(lecture), json.loads((lecture / "reproduce.json").read_text())
+    assert (result.counts, result.check_counts) == (claims, checks)
+    assert (record["published_claims"], record["own_checks"]) == (claims, checks)
+    page = (lecture / "report.html").read_text(encoding="utf-8")
+    assert "<dt>Published claims met</dt><dd>2</dd>" in page
+    assert "<dt>Own checks met</dt><dd>5</dd>" in page
+    assert page.index("Our own checks") < page.index("by formula")
+    print_summary(result, lecture)
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {"Published claims 2 met, 7 not judged", "Own checks 5 met"} <= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "checks"), [("thesis", []), ("mcmahan", []), ("wide", ["Figure 3.3", "Figure 3.4"])]
+)
+def test_what_no_source_states_is_a_check_of_our_own(experiment, checks):
+    assert [
+        each.claim.partition(":")[0] for each in findings(full(experiment)) if each.kind != "published"
+    ] == checks
 
 
 def test_a_quick_version_says_so_and_judges_only_what_it_left_unchanged(lecture):

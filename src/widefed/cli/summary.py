@@ -19,7 +19,7 @@ from widefed.studies.compare import words as compare_words
 from widefed.studies.compare.result import CompareResult
 from widefed.studies.flow.result import FlowResult
 from widefed.studies.reproduce.result import Reproduction
-from widefed.studies.reproduce.verdicts import NOT_RUN
+from widefed.studies.reproduce.verdicts import NOT_RUN, OWN_CHECK
 from widefed.studies.sweep import words as sweep_words
 from widefed.studies.sweep.result import SweepResult
 
@@ -33,10 +33,12 @@ def print_summary(result: Outcome, folder: Path) -> None:
     console = Console()
     lines: dict[str, str]
     if isinstance(result, Reproduction):
-        for topic, claims in result.verdicts.query(f"verdict != {NOT_RUN!r}").groupby("topic", sort=False):
-            header = [str(topic).capitalize(), "Published", "Ours", "Verdict", ""]
-            _print_table(Table("", header, claims.drop(columns="topic").to_numpy().tolist(), 5), MOST_ROWS)
-        lines = {"Claims": ", ".join(f"{count} {name}" for name, count in result.counts.items())}
+        _print_verdicts(result)
+        lines = {
+            kind: ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+            for kind, counts in (("Published claims", result.counts), ("Own checks", result.check_counts))
+            if counts
+        }
         cautions = result.cautions
     elif isinstance(result, FlowResult):
         for sentence in result.summary["findings"]:
@@ -75,6 +77,15 @@ def print_summary(result: Outcome, folder: Path) -> None:
         console.print(Text.assemble((f"{name:<{width}}  ", "dim"), value), soft_wrap=True)
     for caution in cautions:
         console.print(Text(printable(caution), style="yellow"), soft_wrap=True)
+
+
+def _print_verdicts(result: Reproduction) -> None:
+    shown = result.verdicts[result.verdicts["verdict"] != NOT_RUN]
+    for (topic, kind), claims in shown.groupby(["topic", "kind"], sort=False):
+        name = str(topic).capitalize()
+        header = [f"{name}: our own checks", "Expected"] if kind == OWN_CHECK else [name, "Published"]
+        rows = claims.drop(columns=["topic", "kind"]).to_numpy().tolist()
+        _print_table(Table("", [*header, "Ours", "Verdict", ""], rows, 5), MOST_ROWS)
 
 
 def _print_table(paper: Table, most: int) -> None:

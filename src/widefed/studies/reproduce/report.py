@@ -10,7 +10,7 @@ from widefed.runs.tables import to_csv
 from widefed.studies.reproduce.catalogue import EXPERIMENTS
 from widefed.studies.reproduce.result import Reproduction, conclude
 from widefed.studies.reproduce.shelf import Shelf
-from widefed.studies.reproduce.verdicts import NOT_RUN, Findings
+from widefed.studies.reproduce.verdicts import NOT_RUN, Findings, checks_table
 
 VERDICTS = "verdicts.csv"
 
@@ -19,6 +19,8 @@ def write_reproduction_files(shelf: Shelf) -> Reproduction:
     result, found = conclude(shelf)
     for name, table in {VERDICTS: result.verdicts, **found.tables}.items():
         files.write_whole(shelf.folder / name, to_csv(table))
+    counts = {"published_claims": result.counts, "own_checks": result.check_counts}
+    files.write_json(shelf.folder / files.REPRODUCTION, shelf.record.model_dump() | counts)
     _write_page(shelf, result, found, shelf.folder / files.REPORT)
     return result
 
@@ -30,6 +32,12 @@ def write_reproduction_page(shelf: Shelf, path: Path) -> None:
 def _write_page(shelf: Shelf, result: Reproduction, found: Findings, path: Path) -> None:
     def sections() -> Iterator[Section]:
         yield from found.sections()
+        if result.check_counts:
+            yield Section(
+                "Our own checks",
+                "No source states these values, so they are not counted among the published claims.",
+                table=checks_table(found.claims),
+            )
         rows = [
             [f"widefed {job.command} settings/{job.name}.toml", "done" if shelf.has(job.name) else NOT_RUN]
             for job in shelf.jobs
@@ -46,5 +54,9 @@ def _write_page(shelf: Shelf, result: Reproduction, found: Findings, path: Path)
         f"{EXPERIMENTS[result.experiment]}.",
         sections(),
         result.cautions,
-        {f"Claims {name}": str(count) for name, count in result.counts.items()},
+        {
+            f"{kind} {verdict}": str(count)
+            for kind, counts in (("Published claims", result.counts), ("Own checks", result.check_counts))
+            for verdict, count in counts.items()
+        },
     )

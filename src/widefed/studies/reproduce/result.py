@@ -6,7 +6,15 @@ from pathlib import Path
 import pandas as pd
 
 from widefed.studies.reproduce.shelf import Shelf
-from widefed.studies.reproduce.verdicts import MET, MISSED, NOT_JUDGED, NOT_RUN, Findings
+from widefed.studies.reproduce.verdicts import (
+    MET,
+    MISSED,
+    NOT_JUDGED,
+    NOT_RUN,
+    OWN_CHECK,
+    PUBLISHED_CLAIM,
+    Findings,
+)
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,16 @@ class Reproduction:
 
     @property
     def counts(self) -> dict[str, int]:
-        counts = self.verdicts["verdict"].value_counts()
+        """The published claims, by verdict."""
+        return self._counted(PUBLISHED_CLAIM)
+
+    @property
+    def check_counts(self) -> dict[str, int]:
+        """The checks of our own, by verdict."""
+        return self._counted(OWN_CHECK)
+
+    def _counted(self, kind: str) -> dict[str, int]:
+        counts = self.verdicts.loc[self.verdicts["kind"] == kind, "verdict"].value_counts()
         return {name: int(counts[name]) for name in (MET, MISSED, NOT_JUDGED, NOT_RUN) if name in counts}
 
 

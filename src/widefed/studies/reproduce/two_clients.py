@@ -11,7 +11,7 @@ from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
 from widefed.runs import folder as files
 from widefed.studies.reproduce.shelf import Shelf
-from widefed.studies.reproduce.verdicts import Claim, claims_table
+from widefed.studies.reproduce.verdicts import OWN_CHECK, Claim, claims_table
 from widefed.studies.sweep.folder import read_sweep, run_folder
 
 JOB, TOPIC = "two-clients", "two clients"
@@ -46,17 +46,21 @@ def reached(shelf: Shelf) -> pd.DataFrame:
 
 def claims(ends: pd.DataFrame | None, local_steps: list[int], lr: float) -> list[Claim]:
     stated = [
-        (1, "One local step ends at the optimum", "11/3", OPTIMUM, NEAR_A_LIMIT),
-        (max(local_steps), "Many end at the mean of the clients' minima", "3", MEAN_OF_MINIMA, NEAR_A_LIMIT),
+        (1, Claim(TOPIC, "One local step ends at the optimum", "11/3"), OPTIMUM, NEAR_A_LIMIT),
+        (
+            max(local_steps),
+            Claim(TOPIC, "Many end at the mean of the clients' minima", "3"),
+            MEAN_OF_MINIMA,
+            NEAR_A_LIMIT,
+        ),
     ]
     for steps in local_steps:
         x = closed_form(steps, lr)
-        stated.append(
-            (steps, f"The fixed point for τ = {steps}", f"{x:.6f}, by formula", x, NEAR_THE_FORMULA)
-        )
+        check = Claim(TOPIC, f"The fixed point for τ = {steps}", f"{x:.6f}, by formula", kind=OWN_CHECK)
+        stated.append((steps, check, x, NEAR_THE_FORMULA))
     made = []
-    for steps, words, published, value, tolerance in stated:
-        made.append(Claim(TOPIC, words, published))
+    for steps, claim, value, tolerance in stated:
+        made.append(claim)
         if ends is not None:
             x = ends.set_index("local_steps")["x"][steps]
             made[-1] = made[-1].judged(f"{x:.6f}", abs(x - value) <= tolerance)
@@ -67,8 +71,8 @@ def section(made: list[Claim], ends: pd.DataFrame | None, lr: float) -> Section:
     return Section(
         "Two clients",
         f"The clients' losses are (x − 1)² and 2(x − 5)², and each takes τ steps a round at rate {lr:g}. The "
-        "lecture gives the two ends. Between them the fixed point is Σq_kc_k/Σq_k, for minima c_k, "
-        "curvatures h_k and q_k = 1 − (1 − ηh_k)^τ.",
+        "lecture gives the two ends. Between them our own formula for the fixed point is Σq_kc_k/Σq_k, for "
+        "minima c_k, curvatures h_k and q_k = 1 − (1 − ηh_k)^τ.",
         {"losses": ("The losses", _losses()), "fixed_points": ("Where FedAvg ends", _ends(ends, lr))},
         claims_table(made, TOPIC),
         wide=True,

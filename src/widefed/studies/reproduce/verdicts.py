@@ -1,4 +1,4 @@
-"""A published claim beside ours, and the rules that judge the two."""
+"""A claim beside our figure, and the rules that judge the two."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from widefed.report.page import Section
 
 MET, MISSED, NOT_JUDGED, NOT_RUN = "met", "missed", "not judged", "not run"
+# A source states a published claim. A check is of a formula or an expectation of our own.
+PUBLISHED_CLAIM, OWN_CHECK = "published", "own check"
 # McMahan et al.'s own tables differ by this factor on identical settings.
 ROUNDS_FACTOR = 2
 
@@ -25,6 +27,7 @@ class Claim:
     ours: str = MISSING
     verdict: str = NOT_RUN
     note: str = ""
+    kind: str = PUBLISHED_CLAIM
 
     def judged(self, ours: str, holds: bool, note: str = "") -> "Claim":
         return replace(self, ours=ours, verdict=MET if holds else MISSED, note=note)
@@ -55,11 +58,22 @@ def first_round(metrics: pd.DataFrame, target: float) -> int | None:
 
 
 def claims_table(claims: Iterable[Claim], topic: str) -> Table:
+    """The published claims on a topic."""
+    return _table(
+        [each for each in claims if (each.topic, each.kind) == (topic, PUBLISHED_CLAIM)], "Claim", "Published"
+    )
+
+
+def checks_table(claims: Iterable[Claim]) -> Table:
+    return _table([each for each in claims if each.kind == OWN_CHECK], "Check", "Expected")
+
+
+def _table(claims: Iterable[Claim], *header: str) -> Table:
     """Misses are in bold, and what was not run comes last."""
-    shown = sorted((each for each in claims if each.topic == topic), key=lambda each: each.verdict == NOT_RUN)
+    shown = sorted(claims, key=lambda each: each.verdict == NOT_RUN)
     rows = [
         [each.claim, each.published, each.ours, each.verdict + f" ({each.note})" * bool(each.note)]
         for each in shown
     ]
     misses = [position for position, each in enumerate(shown) if each.verdict == MISSED]
-    return Table("", ["Claim", "Published", "Ours", "Verdict"], rows, 4, misses)
+    return Table("", [*header, "Ours", "Verdict"], rows, 4, misses)

@@ -8,10 +8,12 @@ from widefed.studies.flow.result import RESULTS_TABLE
 from widefed.studies.flow.teacher_student import PUBLISHED, PUBLISHED_RUNS
 from widefed.studies.reproduce.jobs import Job, packaged
 from widefed.studies.reproduce.shelf import Shelf
-from widefed.studies.reproduce.verdicts import Claim, Findings, claims_table
+from widefed.studies.reproduce.verdicts import OWN_CHECK, PUBLISHED_CLAIM, Claim, Findings, claims_table
 
 PATHS, CURVE = "paths", "success"
 FIGURES = ("3.2", "3.3", "3.4")
+# Of the other two, the thesis shows only the picture.
+CLAIMS_ZERO_LOSS = "3.2"
 
 
 def jobs(quick: bool) -> Iterator[Job]:
@@ -27,7 +29,10 @@ def jobs(quick: bool) -> Iterator[Job]:
 def _path_claim(shelf: Shelf, job: Job, figure: str) -> Claim:
     sizes = f"{job.settings['widths']:,} neurons learn a teacher of {job.settings['teacher']:,}"
     claim = Claim(
-        PATHS, f"{'After figure' if shelf.record.quick else 'Figure'} {figure}: {sizes}", "zero loss"
+        PATHS,
+        f"{'After figure' if shelf.record.quick else 'Figure'} {figure}: {sizes}",
+        "zero loss",
+        kind=PUBLISHED_CLAIM if figure == CLAIMS_ZERO_LOSS else OWN_CHECK,
     )
     if not shelf.has(job.name):
         return claim
@@ -58,7 +63,8 @@ def findings(shelf: Shelf) -> Findings:
             "Neurons' paths",
             "A neuron is drawn at |a|·w on a tanh radial scale. The thesis' captions give these sizes with "
             "d = 100, but such a picture needs d = 2, as in the original. Zero loss is met at a risk of "
-            f"{SUCCESS:g} or less, in the one run that is drawn. The thesis allows that a run may get stuck.",
+            f"{SUCCESS:g} or less, in the one run that is drawn. The thesis claims it only for figure "
+            f"{CLAIMS_ZERO_LOSS}, and allows that a run may get stuck.",
             table=claims_table(claims, PATHS),
             wide=True,
             pictures={
