@@ -15,9 +15,11 @@ from matplotlib.ticker import (
     NullFormatter,
     PercentFormatter,
 )
+from rich.cells import cell_len
 
 from widefed.report.intervals import mean_and_margin
-from widefed.report.style import COLOURS, GREY, line_style, log_axis, new_axes, percent, shorten
+from widefed.report.labels import name_label
+from widefed.report.style import COLOURS, GREY, line_style, log_axis, new_axes, percent
 
 MOST_CLIENTS_NAMED = 20
 MOST_CLIENTS_DRAWN = 400
@@ -60,7 +62,7 @@ def learning_curves(
     _scale_for_curves(axes, columns[0], [values for _, values, _ in curves.values()], cap=len(runs) > 1)
     _scale_progress(axes, against)
     if (against == "round" and any(curves)) or len(runs) > 1:
-        labels = [shorten(label, 64) for label in curves]
+        labels = [name_label(label, 64) for label in curves]
         figure.legend(lines, labels, loc="outside lower center", ncols=abreast)
     return figure
 
@@ -101,7 +103,7 @@ def seed_bands(
         axes.axhline(target, color=GREY, linestyle=":", linewidth=1)
     lines = [line for line, _, _ in bands.values()]
     _uncover(lines)
-    figure.legend(lines, [shorten(name, 64) for name in bands], loc="outside lower center", ncols=columns)
+    figure.legend(lines, [name_label(name, 64) for name in bands], loc="outside lower center", ncols=columns)
     return figure
 
 
@@ -126,7 +128,7 @@ def label_shares(labels: pd.DataFrame) -> Figure:
     axes.grid(visible=False)
     _name_clients(axes, list(shares.columns))
     every = -(-len(order) // 12)
-    axes.set_yticks(range(0, len(order), every), [shorten(label) for label in order[::every]])
+    axes.set_yticks(range(0, len(order), every), [name_label(label) for label in order[::every]])
     figure.colorbar(image, label="Share of the client's examples", format=PercentFormatter(1, decimals=0))
     return figure
 
@@ -178,7 +180,7 @@ def client_spread(runs: Mapping[str, pd.DataFrame | None], column: str) -> Figur
         if clients is not None and len(scores := clients.loc[clients[column].abs() < LARGEST_DRAWN, column]):
             shares = np.linspace(0, 1, 101)
             axes.plot(100 * shares, scores.quantile(shares), **line_style(position))
-            names.append(shorten(name, 64))
+            names.append(name_label(name, 64))
             everything.append(scores)
     if not names:
         return None
@@ -190,7 +192,7 @@ def client_spread(runs: Mapping[str, pd.DataFrame | None], column: str) -> Figur
 
 def _legend_columns(names: Collection[str]) -> int:
     """As many as fit, where a line's sample is as wide as eight letters."""
-    return max(1, min(4, len(names), 66 // (8 + max(map(len, names), default=0))))
+    return max(1, min(4, len(names), 66 // (8 + max(map(cell_len, names), default=0))))
 
 
 def _uncover(lines: Sequence[Line2D]) -> None:
@@ -225,10 +227,10 @@ def _name_clients(axes: Axes, names: list[str]) -> None:
     axes.grid(visible=False, axis="x")
     if len(names) > MOST_CLIENTS_NAMED:
         axes.set_xticks([])
-    elif max(map(len, names)) <= 2:
-        axes.set_xticks(range(len(names)), [shorten(name) for name in names])
+    elif max(map(cell_len, names)) <= 2:
+        axes.set_xticks(range(len(names)), [name_label(name) for name in names])
     else:
-        axes.set_xticks(range(len(names)), [shorten(name) for name in names], rotation=45, ha="right")
+        axes.set_xticks(range(len(names)), [name_label(name) for name in names], rotation=45, ha="right")
 
 
 def _progress(metrics: pd.DataFrame, against: str) -> "pd.Series[Any]":

@@ -8,6 +8,7 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
+from widefed.report.labels import numbering_names
 from widefed.report.paper import Table
 from widefed.report.style import house_style, render
 from widefed.runs.folder import REPORT, write_whole
@@ -38,9 +39,9 @@ def write_page(
     figure_folder = path.with_name("figures" if path.name == REPORT else f"{path.stem}-figures")
     figure_folder.mkdir(exist_ok=True)
     images = {}
-    with house_style():
-        made = list(sections)
-        for section in made:
+    with house_style(), numbering_names() as names:
+        made = [(section, names.take_used()) for section in sections]
+        for section, _ in made:
             for name, (_, figure) in section.figures.items():
                 for extension, content in (render(figure) if figure else {}).items():
                     write_whole(figure_folder / f"{name}.{extension}", content)

@@ -1,7 +1,7 @@
 """One look for every figure."""
 
 import io
-import warnings
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -9,7 +9,10 @@ from typing import Any, Literal
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import LogLocator, NullFormatter
+
+from widefed.report.fonts import USUAL_FAMILY, families_for
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -17,6 +20,7 @@ DASHES = ("-", "--", ":", "-.")
 GREY = "#5b6572"
 
 STYLE = {
+    "font.family": USUAL_FAMILY,
     "font.size": 10,
     "axes.edgecolor": GREY,
     "axes.spines.top": False,
@@ -34,10 +38,15 @@ STYLE = {
 
 @contextmanager
 def house_style() -> Iterator[None]:
-    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
-        # The page's tables show such names in full, in the browser's fonts.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        yield
+    # It logs a warning for each fallback font that has no regular weight.
+    logger = logging.getLogger("matplotlib.font_manager")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with matplotlib.style.context(["default", STYLE]):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def new_axes(xlabel: str, ylabel: str, height: float = 3.3) -> tuple[Figure, Axes]:
@@ -67,13 +76,11 @@ def percent(share: float, _position: object = None) -> str:
     return f"{100 * share:.4g}%"
 
 
-def shorten(name: str, longest: int = 16) -> str:
-    printable = "".join(character if character.isprintable() else " " for character in name)
-    return printable if len(name) <= longest else printable[: longest - 1] + "…"
-
-
 def render(figure: Figure) -> dict[str, bytes]:
     """The figure's files, by extension."""
+    for text in figure.findobj(Text):
+        if not text.get_text().isascii():
+            text.set_fontfamily(families_for(text.get_text()) or USUAL_FAMILY)
     png, svg = io.BytesIO(), io.BytesIO()
     figure.savefig(png, format="png", dpi=160)
     figure.set_layout_engine("none")  # The first pass has settled it.

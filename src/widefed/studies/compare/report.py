@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 
 from widefed.report import figures as common
 from widefed.report import words as run_words
+from widefed.report.labels import name_label
 from widefed.report.page import Section, write_page
 from widefed.report.run_report import data_section, settings_table
-from widefed.report.style import COLOURS, GREY, new_axes, percent, shorten
+from widefed.report.style import COLOURS, GREY, new_axes, percent
 from widefed.runs import folder as files
 from widefed.runs.tables import to_csv
 from widefed.studies.compare import words
@@ -85,7 +86,7 @@ def _sections(comparison: CompareResult) -> Iterator[Section]:
 def _axes_by_client(names: list[str], label: str) -> tuple[Figure, Any]:
     figure, axes = new_axes(label[0].upper() + label[1:], "", height=min(7.0, 1.6 + 0.42 * len(names)))
     named = names if len(names) <= MOST_CLIENTS_DRAWN else []
-    axes.set_yticks(range(len(named)), [shorten(name) for name in named])
+    axes.set_yticks(range(len(named)), [name_label(name) for name in named])
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.grid(visible=False, axis="y")
     return figure, axes

@@ -1,0 +1,57 @@
+"""Which installed fonts draw a text. matplotlib falls back only among the families that it is given."""
+
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+from matplotlib.font_manager import FontEntry, findSystemFonts, fontManager
+from matplotlib.ft2font import FT2Font
+from numpy.typing import NDArray
+
+USUAL_FAMILY = "DejaVu Sans"  # It comes with matplotlib.
+# What FreeType and matplotlib raise for a font file that is gone, damaged or made of bitmaps.
+UNUSABLE = (OSError, RuntimeError)
+
+
+def families_for(text: str) -> list[str] | None:
+    """Few families that together have every character, in the order to try them. None if there are none."""
+    codes = np.array([ord(each) for each in text if each != "\n"], np.int64)
+    missing = codes[~np.isin(codes, _usual_characters())]
+    families = []
+    while len(missing):
+        installed = _characters_by_family()
+        best = max(installed, key=lambda name: (np.isin(missing, installed[name]).sum(), "Sans" in name))
+        found = np.isin(missing, installed[best])
+        if not found.any():
+            return None
+        families.append(best)
+        missing = missing[~found]
+    # It comes last, since letters that join must all be from one font.
+    return [*families, USUAL_FAMILY]
+
+
+@cache
+def _usual_characters() -> NDArray[np.int64]:
+    return np.array(list(FT2Font(fontManager.findfont(USUAL_FAMILY)).get_charmap()))
+
+
+@cache
+def _characters_by_family() -> dict[str, NDArray[np.int64]]:
+    # matplotlib's list of fonts dates from its first use on this machine.
+    for path in sorted(set(findSystemFonts()) - {each.fname for each in fontManager.ttflist}):
+        with suppress(*UNUSABLE):
+            fontManager.addfont(path)
+    characters = {}
+    for font in sorted(fontManager.ttflist, key=_distance_from_regular):
+        # The Last Resort fonts have a box for every character.
+        if font.name not in characters and "lastresort" not in font.name.lower().replace(" ", ""):
+            with suppress(*UNUSABLE):
+                characters[font.name] = np.array(
+                    list(FT2Font(font.fname, face_index=font.index).get_charmap())
+                )
+    return characters
+
+
+def _distance_from_regular(font: FontEntry) -> tuple[bool, bool, float, str]:
+    weight = fontManager.score_weight("normal", font.weight)
+    return font.style != "normal", font.stretch != "normal", weight, font.name

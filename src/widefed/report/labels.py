@@ -1,0 +1,46 @@
+"""Users' names as labels in figures. A name that no installed font can draw is given a number."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from rich.cells import cell_len, set_cell_size
+
+from widefed.report.fonts import families_for
+
+
+class NumberedNames:
+    """A name keeps its number across all the figures of a page."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+        self._used: set[str] = set()
+
+    def label(self, name: str) -> str:
+        self._used.add(name)
+        return f"[{self._numbers.setdefault(name, len(self._numbers) + 1)}]"
+
+    def take_used(self) -> dict[int, str]:
+        """By number, the names that were labelled since the last call."""
+        used, self._used = self._used, set()
+        return {number: name for name, number in self._numbers.items() if name in used}
+
+
+_current: ContextVar[NumberedNames] = ContextVar("numbered names")
+
+
+@contextmanager
+def numbering_names() -> Iterator[NumberedNames]:
+    token = _current.set(names := NumberedNames())
+    try:
+        yield names
+    finally:
+        _current.reset(token)
+
+
+def name_label(name: str, longest: int = 16) -> str:
+    """At most as wide as `longest` Latin letters. Every name in a figure must pass through here."""
+    label = "".join(character if character.isprintable() else " " for character in name)
+    if cell_len(label) > longest:
+        label = set_cell_size(label, longest - 1) + "…"
+    return label if families_for(label) else _current.get().label(name)
