@@ -73,14 +73,15 @@ def test_a_run_that_diverges_exits_1_and_keeps_a_finite_model_and_a_report(tmp_p
 def test_a_run_that_is_ruined_but_finite_says_so_and_advice_mends_it(
     lr, ruined, tmp_path, monkeypatch, capsys, without_reports
 ):
+    monkeypatch.setattr("widefed.report.run_report.write_page", lambda path, *page: path.touch())
     monkeypatch.chdir(tmp_path)
     job = (
         f"run --model mlp2 --partition shards --local-epochs 5 --rounds 20 --lr {lr} --device cpu --out first"
     )
     status = execute(job.split())
     assert ("widefed advise" in "".join(capsys.readouterr())) == ruined
+    assert status == ruined
     if not ruined:
-        assert status == 0
         return
     assert execute(["advise", "first", "--out", "advice"]) == 0
     (command,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("To run it"))

@@ -114,7 +114,8 @@ def test_a_diverging_run_is_marked_and_harms_no_other():
     }
     result = sweep(**job, vary={"lr": [0.5, 1e100, 0.25]})
     assert result.runs["status"].tolist() == ["finished", "diverged", "finished"]
-    assert result.runs["rounds_done"].tolist() == [6, 3, 6]
+    # The test loss, x²/2, overflows in the second round.
+    assert result.runs["rounds_done"].tolist() == [6, 1, 6]
     assert result.runs["test_loss"].tolist() == pytest.approx(
         [0.5**12 / 2, math.nan, 0.75**12 / 2], nan_ok=True
     )
