@@ -4,7 +4,7 @@ import json
 
 import pytest
 from helpers import run
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import widefed
@@ -36,19 +36,17 @@ JOBS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=12)
+@settings(max_examples=25, phases=[Phase.explicit, Phase.generate])  # Shrinking would take minutes.
 @given(job=JOBS)
 def test_no_candidate_of_the_pilot_ended_with_a_lower_loss_than_the_recommended_one(job):
     advice = widefed.advise(**job, executor="reference", progress=False, device="cpu")
-    ends = advice.pilot.groupby(["search", *CANDIDATE]).tail(1)
-    if "lr" in job:
-        ends = ends[ends["lr"] == job["lr"]]
-    chosen, steps = advice.recommended, advice.summary["theory"]["local_steps"]
-    own = ends[
-        (ends[CANDIDATE] == [chosen["algorithm"].partition(":")[0], round(steps), chosen["lr"]]).all(axis=1)
-    ]
     # A candidate can be in several searches, and its longest run counts.
-    assert own.loc[own["rounds"] == own["rounds"].max(), "loss"].min() == ends["loss"].min()
+    ends = advice.pilot.sort_values(["rounds", "loss"], ascending=[False, True]).groupby(CANDIDATE).head(1)
+    safer, chosen = advice.summary["safer_lr"], advice.recommended
+    if "lr" in job:
+        ends = ends[ends["lr"] < job["lr"] if safer else ends["lr"] == job["lr"]]
+    key = chosen["algorithm"].partition(":")[0], chosen["local_steps"], safer or chosen["lr"]
+    assert ends.set_index(CANDIDATE)["loss"][key] == ends["loss"].min()
     assert f"loss {ends['loss'].min():.3g}" in advice.reasons
 
 
