@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
 from widefed.data.federation import Examples
 from widefed.engine.choice import Engine
-from widefed.engine.evaluation import Scores
 from widefed.engine.learner import ModelState
 from widefed.runs.experiment import Experiment
 from widefed.runs.personal import PersonalModels
@@ -32,11 +32,11 @@ def has_exploded(loss: float, first: float) -> bool:
     return loss > EXPLODED * max(1.0, abs(first))
 
 
-def fault_in(data: Examples, scores: Scores) -> str | None:
-    """What in these rows leaves a model without a finite loss. `scores` are that model's."""
+def fault_in(experiment: Experiment, data: Examples) -> str | None:
+    """What in these rows leaves a model without a finite loss."""
     if holds_non_finite(data, data.rows):
         return "those rows hold NaN or infinite values"
-    if not data.targets.is_floating_point() and not scores.answers.any() and np.ptp(data.labels()) == 0:
+    if not experiment.learner.labels.weight(data.targets[torch.from_numpy(data.rows)]):
         return "the loss ignores every label of those rows"
     return None
 
@@ -120,7 +120,9 @@ class LossCheck:
         else:
             data = data if name == "training" else data.pooled()
             last = score(experiment, engine, model, data)
-        if not last.examples.any():  # No site answered.
+        if not last.examples.any():  # No label counts, or else no site answered.
+            if fault := fault_in(experiment, data):
+                self._note(name, fault)
             return None
         first = score(experiment, engine, experiment.start, data)
         finite, finite_at_first = np.isfinite(last.loss_sums), np.isfinite(first.loss_sums)
@@ -135,10 +137,14 @@ class LossCheck:
         # One client's training rows do not leave the run without a score.
         if finite.all() or (name == "training" and last.examples[finite].any()):
             return None
-        fault = fault_in(data, first)
+        fault = fault_in(experiment, data)
         if name == "training" and not fault:
             cause = "the model or the loss gives NaN in evaluation mode, as it did with the first weights"
             return Symptom("no client's training loss was finite", cause=cause)
-        fault = fault or "the model or the loss is undefined on those rows, even with the first weights"
-        self.notes[name] = f"The {name} loss is not finite, because {fault}."
+        self._note(
+            name, fault or "the model or the loss is undefined on those rows, even with the first weights"
+        )
         return None
+
+    def _note(self, name: str, fault: str) -> None:
+        self.notes[name] = f"The {name} loss is not finite, because {fault}."

@@ -101,7 +101,7 @@ class Trial:
         self.scores[self.rounds] = scores.pooled()
         loss = self.scores[self.rounds][0]
         if not (self.rounds or math.isfinite(loss)):
-            fault = fault_in(self._own, scores) or "the model or the loss is undefined on those rows"
+            fault = fault_in(experiment, self._own) or "the model or the loss is undefined on those rows"
             raise InputError(
                 f"The first weights have no finite loss on the rows that score the pilot, because {fault}."
             )

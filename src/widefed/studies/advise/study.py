@@ -19,8 +19,7 @@ from widefed.runs.constants.verdict import USUAL_BETA, Constants, Verdict
 from widefed.runs.divergence import fault_in
 from widefed.runs.experiment import Experiment
 from widefed.runs.observer import Observer
-from widefed.runs.preparing import engine_for, prepare
-from widefed.runs.scoring import score
+from widefed.runs.preparing import prepare
 from widefed.runs.settings import NONE, Settings
 from widefed.runs.sources import Sources
 from widefed.studies.advise import words
@@ -148,8 +147,7 @@ class Advisor:
         )
 
     def _fault(self) -> str:
-        first, train = self._first, self._first.federation.train
-        fault = fault_in(train, score(first, engine_for([first], self._observer), first.start, train))
+        fault = fault_in(self._first, self._first.federation.train)
         return f"Look at the training rows: {fault}." if fault else "Look for NaN or huge values in the data."
 
     def _measure_along(self, trial: Trial) -> list[Point]:
