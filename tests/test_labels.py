@@ -212,3 +212,19 @@ def test_a_loss_that_shifts_the_labels_is_scored_on_the_next_one():
         model=Echo(), data=[(tokens, tokens.roll(1, 1).index_fill(1, torch.tensor(0), 2))], loss=next_token
     )
     assert result.clients["accuracy"][0] == 1
+
+
+def test_a_client_without_a_counted_label_adds_nothing_to_the_training_loss():
+    ((x, y),), net = random_clients([20]), seeded(lambda: nn.Linear(6, 3).double())
+    job = {"model": net, "data": [(x, y), (x, torch.full_like(y, 255))], "loss": IGNORING["partial"](255)}
+    assert run(**job, lr=0).metrics["train_loss"][0] == exactly(F.cross_entropy(net(x), y).item())
+
+
+def test_a_faulty_client_does_not_flip_an_ignored_label():
+    ((x, y),), net = random_clients([20]), seeded(lambda: nn.Linear(6, 3).double())
+    job = {"model": net, "loss": IGNORING["partial"](255)}
+    ignored = torch.arange(20) % 4 == 0
+    flipped = run(**job, data=[(x, y.masked_fill(ignored, 255))], faults="label-flip:share=0.9")
+    assert torch.equal(
+        flipped.model.weight, run(**job, data=[(x, (2 - y).masked_fill(ignored, 255))]).model.weight
+    )

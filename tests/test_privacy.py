@@ -13,7 +13,17 @@ import scipy.optimize
 import scipy.stats
 import torch
 import zoo
-from helpers import assert_same_model, assert_same_run, exactly, pushing, random_clients, run, seeded
+from helpers import (
+    Point,
+    assert_same_model,
+    assert_same_run,
+    exactly,
+    holding,
+    pushing,
+    random_clients,
+    run,
+    seeded,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -266,3 +276,18 @@ SAME = clinics(0, 40).assign(weight=np.arange(40) * 1.5)
 def test_what_would_leak_is_refused(settings, message):
     with pytest.raises(widefed.InputError, match=message):
         run(**{"privacy": "gaussian:noise=1"} | settings)
+
+
+def test_one_clients_loss_does_not_decide_which_model_is_published():
+    def overflowing(outputs, targets):
+        """Training gets a gradient of −1. Scoring overflows once x has passed the target."""
+        return (-outputs).mean() if outputs.requires_grad else (1 / (targets - outputs).relu()).mean()
+
+    def published(limit):
+        job = {"model": Point(), "loss": overflowing, "lr": 1, "batch_size": "full", "executor": "reference"}
+        data = [holding(100.0, 100.0), holding(limit, limit)]
+        return run(**job, data=data, test_share=0.5, rounds=6, privacy="gaussian:noise=0.01,seeded=true")
+
+    with pytest.raises(widefed.Diverged, match="test loss was not finite") as caught:
+        published(2.5)
+    assert caught.value.result.model.x.item() == published(100.0).model.x.item() > 5

@@ -14,7 +14,10 @@ class RunError(RuntimeError):
 
 
 class Diverged(RunError):
-    """Training left the finite numbers. `result` holds the last finite model and the rounds before it."""
+    """The weights or the loss became NaN or infinite, or the loss exploded.
+
+    `result` holds the last finite model and the rounds before it.
+    """
 
     result: Any = None
 

@@ -65,7 +65,8 @@ def run(
 
     Raises:
         InputError: A setting or object cannot be used. Nothing has been trained or written.
-        Diverged: Training left the finite numbers. Its `result` has the last finite model.
+        Diverged: The weights or the loss became NaN or infinite, or the loss exploded. Its `result` has
+            the last finite model.
         RunError: The folder could not be written.
 
     Example:

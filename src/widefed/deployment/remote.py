@@ -144,14 +144,15 @@ class RemoteEvaluator(Evaluator):
         if model is not self._scored:
             answers = self._sites.ask({site: {"task": "score"} for site in range(len(self._sizes))}, model)
             expected = {"scores": ((len(SPLITS), 4), torch.float64)}
-            self._scored, self._sums = (
-                model,
-                {
-                    site: answer.tensors["scores"].numpy()
-                    for site, answer in answers.items()
-                    if answer and _has_form(answer, expected) and answer.tensors["scores"].isfinite().all()
-                },
-            )
+            sums = {
+                site: answer.tensors["scores"].numpy()
+                for site, answer in answers.items()
+                if answer and _has_form(answer, expected)
+            }
+            finite = {site: each for site, each in sums.items() if np.isfinite(each).all()}
+            # A few sites cannot stop the run, but if most have no finite score, it has diverged.
+            diverged = 2 * (len(sums) - len(finite)) > len(self._sizes)
+            self._scored, self._sums = model, sums if diverged else finite
 
     def score(self, model: ModelState, data: Examples, units: tuple[float, ...] = (1.0,)) -> Scores:
         self.ask_about(model)

@@ -111,11 +111,17 @@ class Training:
         if number % experiment.settings.eval_every == 0:
             standing = played.standing
             row |= self._scores(standing)
-            if symptom := self._agreed(
+            symptom = self._agreed(
                 self._check.after_round(standing.model, standing.clients, row, self._history)
-            ):
+            )
+            if symptom and self._may_stop_on_losses:
                 self.failure = self._explain(symptom, number, kept=number - 1)
         return row
+
+    @property
+    def _may_stop_on_losses(self) -> bool:
+        """Under privacy, one client's loss must not decide which round's model is published."""
+        return not self._experiment.recipe.privacy
 
     def _agreed(self, symptom: Symptom | None) -> Symptom | None:
         """Ranks on unlike hardware can differ on what overflows, and must still stop together."""
@@ -214,7 +220,9 @@ class Training:
         if not symptom or (self.failure and (symptom.is_finite or not self._check.has_held_out_rows)):
             return scores, clients
         earlier = {number: model for number, model in self._fallbacks.values() if number < done}
-        for number in [] if symptom.is_finite else sorted(earlier, reverse=True):
+        for number in (
+            sorted(earlier, reverse=True) if self._may_stop_on_losses and not symptom.is_finite else []
+        ):
             failure = self._explain(symptom, done, kept=number)
             self._reached = number, replace(standing, model=earlier[number], failure=failure)
             earlier_scores, earlier_clients, left = self._evaluate()

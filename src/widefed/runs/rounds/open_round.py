@@ -111,6 +111,8 @@ class OpenRound:
         clients, experiment = replies.clients, self._experiment
         self._loss_sum += float(replies.numbers["loss_sums"].sum(dtype=torch.float64))
         self._seen += int(experiment.examples_seen(clients).sum())
+        if experiment.learner.labels.has_ignored_rows:
+            self._seen -= sum(self._rows_without_loss(k, self._number - staleness) for k in clients.tolist())
         self._changes.append((clients, replies.kept))
         if "bid" not in replies.numbers:
             self._accept(replies, staleness)
@@ -119,6 +121,14 @@ class OpenRound:
         ranks = list(zip(replies.numbers["bid"].tolist(), (-clients).tolist(), strict=True))
         if self._best is None or max(ranks) > self._best[0]:
             self._best = max(ranks), replies.only(np.array([ranks.index(max(ranks))]))
+
+    def _rows_without_loss(self, client: int, round_number: int) -> int:
+        """Those of its batches in which every label was ignored."""
+        experiment, train = self._experiment, self._experiment.federation.train
+        plan = train.held_by(client), int(experiment.fleet.steps[client]), self._seed, round_number, client
+        batches = (rows for block in experiment.recipe.work.batches(*plan) for rows in block)
+        counted = experiment.learner.labels.counted
+        return sum(len(rows) for rows in batches if not counted(train.targets[rows]).any())
 
     def _accept(self, replies: Replies, staleness: int) -> None:
         algorithm = self._algorithm
