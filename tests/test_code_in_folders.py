@@ -1,6 +1,7 @@
 """Code that lies in a run's folder is never imported unasked."""
 
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -109,3 +110,10 @@ def test_a_folder_that_is_given_for_its_settings(model, tmp_path, monkeypatch):
             call(".")
     assert not list((tmp_path / "run").rglob("imported"))
     assert len(widefed.run(".", model=model, progress=False).metrics) == 1
+
+
+def test_python_dash_m_takes_no_library_from_a_runs_folder(tmp_path):
+    run(out="run")
+    (tmp_path / "run" / "safetensors.py").write_text("raise SystemError")
+    command = [sys.executable, "-m", "widefed", "resume", "."]
+    assert subprocess.run(command, cwd=tmp_path / "run", capture_output=True).returncode == 0

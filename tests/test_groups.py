@@ -60,6 +60,7 @@ def test_a_random_label_for_each_patient_scores_as_chance():
             "MRN",
         ),
         *("subject#", "Subject", "USUBJID", "pid", "ID", "userId", "customer_no", "device_id", "患者ID"),
+        *("patient_uid", "patient_barcode", "nhs_number", "email", "RID", "uniquepid", "full_name"),
     ],
 )
 @pytest.mark.parametrize("spell", [int, "P-{:04}".format])
@@ -134,6 +135,7 @@ def test_columns_that_only_look_like_groups_stay_inputs():
         "ward_id": rng.integers(4, size=360),
         "uric acid": rng.integers(30, size=360),
         "lipid": rng.integers(30, size=360),
+        "category_id": rng.integers(40, size=360),
         "child_num": rng.integers(12, size=360),
         "patient": rng.choice(["in", "out"], 360),
         "subject": rng.choice(list("abcdefghijklmnop"), 360),
@@ -230,12 +232,14 @@ def test_row_names_with_gaps_are_no_input(name, among):
 
 def test_row_numbers_under_any_name():
     frame = noise_sorted_by_label(with_gaps(900), "Zeile")
-    for rows in (frame, frame.sample(frac=1, random_state=0)):
-        assert inputs_of(federation_of(rows, target="y")) == ["x"]
+    assert inputs_of(federation_of(frame, target="y")) == ["x"]
+    for shuffled in (frame, noise_sorted_by_label(with_gaps(1_000_000), "X")):
+        with pytest.raises(InputError, match="if it is a measurement"):
+            federation_of(shuffled.sample(frac=1, random_state=0), target="y")
     joined = noise_sorted_by_label([*range(300), *range(100)], "index")
     assert inputs_of(federation_of(joined, target="y")) == ["x"]
     sparse = noise_sorted_by_label(with_gaps(1_000_000), "Zeile")
-    with pytest.raises(InputError, match=r"sorted by 'y', and 'Zeile'.*drop.*numeric"):
+    with pytest.raises(InputError, match=r"'Zeile' holds whole numbers.*predict 'y'.*drop.*numeric"):
         federation_of(sparse, target="y")
     assert inputs_of(federation_of(sparse, target="y", numeric="Zeile")) == ["Zeile", "x"]
 
@@ -257,3 +261,40 @@ def test_namesakes_and_quantities_that_grow_together_are_no_obstacle():
     growth = growth.assign(y=np.sqrt(growth["cars"]), name=[f"Kelly {row % 45}" for row in range(50)])
     federation = federation_of(growth[:45], test=growth[45:], target="y")
     assert (inputs_of(federation), federation.source.groups) == (["x", "cars"], None)
+
+
+@pytest.mark.parametrize(
+    ("name", "spell"), [("sample_id", "S{}".format), ("id", int), ("patient_id", "1.{:03}".format)]
+)
+def test_an_identifier_that_each_site_has_once(name, spell):
+    frame = visits(60).sort_values("patient_id").assign(site=np.arange(360) % 6)
+    frame[name] = frame.pop("patient_id").map(spell)
+    assert_apart(federation_of(frame, target="y", client_column="site"), frame[name])
+
+
+def test_a_name_is_the_group_if_its_rows_have_related_numbers_to_predict():
+    frame = visits(60).assign(y=lambda rows: rows["x0"] + np.random.default_rng(1).normal(0, 0.5, 360))
+    frame["name"] = frame.pop("patient_id").map("Kelly {}".format)
+    assert_apart(federation_of(frame, target="y"), frame["name"])
+
+
+def test_an_identifier_that_is_asked_for_as_an_input_is_still_the_group():
+    federation = federation_of(visits(60), target="y", categorical="patient_id")
+    assert_apart(federation, visits(60)["patient_id"])
+    assert "patient_id" in inputs_of(federation)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"PID": np.arange(360) % 7},
+        {"store_id": np.arange(360) % 12},
+        {"tag": visits(60)["patient_id"].map("T{}".format)},
+    ],
+    ids=list,
+)
+def test_a_column_that_may_or_may_not_be_the_group_names_the_setting(column):
+    frame = visits(60).drop(columns="patient_id").assign(**column)
+    with pytest.raises(InputError, match="Set group"):
+        federation_of(frame, target="y")
+    assert inputs_of(federation_of(frame, target="y", group="none"))[20:] == list(column)

@@ -51,7 +51,7 @@ def test_a_formula_that_was_never_calculated_is_named(column, first, stored, tmp
     frame.to_excel(tmp_path / "t.xlsx", index=False)
     with_stored_values(tmp_path / "t.xlsx", stored)
     with pytest.raises(
-        InputError, match=rf"[A-G]{first + 2} of .*'{column}', is a formula with no stored value"
+        InputError, match=rf"row {first + 2} of .*'{column}' is a formula with no stored value"
     ):
         federation_of(tmp_path / "t.xlsx", **COLUMNS)
 
@@ -214,3 +214,31 @@ def test_under_privacy_what_public_leaves_open_needs_the_setting(tmp_path):
     with pytest.raises(InputError, match="Set dates"):
         private_inputs(rows, public, tmp_path, True)
     assert private_inputs(rows, public, tmp_path, True, dates="day-first") == [31, 12]
+
+
+def test_a_row_of_totals_may_hold_formulas_without_values(tmp_path):
+    total = pd.DataFrame({"site": ["Total"], "age": ["=SUM(B2:B121)"]})
+    pd.concat([FRAME.astype(object), total]).to_excel(tmp_path / "t.xlsx", index=False)
+    assert_same_federation(federation_of(tmp_path / "t.xlsx", **COLUMNS), CLEAN)
+
+
+def test_a_hive_folder_with_a_codebook_or_with_a_copy(tmp_path):
+    FRAME.to_parquet(tmp_path, partition_cols=["site"])
+    (tmp_path / "codebook.csv").write_text("name,meaning\nage,years")
+    assert_same_federation(federation_of(tmp_path, **COLUMNS), CLEAN)
+    FRAME[:5].to_csv(tmp_path / "site=North" / "part-0.csv")
+    with pytest.raises(InputError, match="may be copies"):
+        federation_of(tmp_path, **COLUMNS)
+
+
+def test_minutes_and_seconds_are_never_taken_for_hours_and_minutes(tmp_path):
+    races = [f"{minutes}:00" if minutes < 60 else f"1:{minutes - 60:02}:00" for minutes in range(50, 80)]
+    with pytest.raises(InputError, match=r"holds durations, but row 2 .* '50:00'"):
+        column_values(tmp_path, races)
+    assert column_values(tmp_path, ["1h 30m", "45m", "2 weeks"]) == [5400, 2700, 14 * 86400]
+
+
+def test_a_duration_as_the_target_is_regressed_in_seconds():
+    stays = pd.to_timedelta(np.arange(120) * 4000, "s").astype(str)
+    train = federation_of(FRAME.assign(ill=stays), **COLUMNS, scale="none").train
+    assert train.targets.tolist() == list(range(0, 480_000, 4000))

@@ -57,6 +57,11 @@ def hive_tables(folder: Path) -> dict[str, Parts]:
     A split is named by a file, or by folders such as split=test.
     """
     files = {file: values for file, values in partitioned_files(folder) if file_format(file) == "table"}
+    firsts: dict[Path, Path] = {}
+    for file in files:
+        first = firsts.setdefault(file.parent, file)
+        if first != file and not _are_parts(first, file, r"[\w.=-]+"):
+            raise InputError(f"{first} and {file} may be copies of one table. Keep one.")
     splits: dict[str, dict[Path, dict[str, str]]] = {}
     named = {
         key: {values.get(key, "") for values in files.values()} for key in next(iter(files.values()), ())
@@ -153,7 +158,7 @@ def client_files(folder: Path, kind: Format, without: Path | None = None) -> Cli
     return found
 
 
-def _are_parts(first: Path, second: Path) -> bool:
+def _are_parts(first: Path, second: Path, names: str = r"(?:part|data)[-_.]?\d[\w.-]*") -> bool:
     """As Spark, Dask, Arrow and DuckDB name the files of one table."""
-    numbered = all(re.match(r"(?:part|data)[-_.]?\d", each.name) for each in (first, second))
+    numbered = all(re.fullmatch(names, each.name) for each in (first, second))
     return numbered and first.parent == second.parent and first.suffix == second.suffix

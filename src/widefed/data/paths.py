@@ -97,11 +97,16 @@ def _find_tables(data: TableSource, test: TableSource | None) -> tuple[Tables, T
 def _tables_at(source: TableSource, without: Path | None) -> tuple[Tables, Tables, list[str]]:
     if not (isinstance(source, Path) and source.is_dir()):
         return {None: source}, {}, []
-    if not files_at(source, "table") and (splits := hive_tables(source)):
-        if without and without.resolve().is_relative_to(source.resolve()):
+    beside = files_at(source, "table")  # Such as a codebook.
+    if len(beside) <= 1 and (splits := hive_tables(source)):
+        beside = [file for file in beside if not (without and file.samefile(without))]
+        parts = (file.resolve() for each in splits.values() for file in each.files)
+        if without and any(file.is_relative_to(without.resolve()) for file in parts):
             raise InputError(f"The test set {without} is part of the training data. Keep it apart.")
         sides: list[Tables] = [{None: splits[side]} if side in splits else {} for side in ("train", "test")]
-        unread = [file.relative_to(source).as_posix() for file in splits.get("val", Parts({})).files]
+        unread = [
+            file.relative_to(source).as_posix() for file in (*beside, *splits.get("val", Parts({})).files)
+        ]
         return sides[0], sides[1], unread
     found = client_files(source, "table", without)
     by_client = [

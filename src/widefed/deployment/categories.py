@@ -6,13 +6,15 @@ from widefed.data.preprocessing import CategoryColumn, TableInputs
 from widefed.data.records import Records, natural_order
 from widefed.data.tables.columns import Column
 from widefed.data.tables.encoding import TableFeatures
-from widefed.data.tables.grouping import FEWEST_GROUPS
 from widefed.data.tables.identifiers import Naming, naming_of
 from widefed.errors import InputError
 
 MISSING = ""
 # A value in fewer rows than this, all at one site, may be a person with several visits.
 FEWEST_ROWS_OF_A_CATEGORY = 10
+# So may any value at one site, in a column with this many.
+MANY_VALUES = 20
+FEWEST_PEOPLE = 10
 
 
 def categories_of_public(fitted: TableInputs) -> dict[str, tuple[str, ...]]:
@@ -38,16 +40,16 @@ def _require_anonymous(column: Column, records: Records) -> None:
     if records.owners is not None and len(records.clients or ()) > 1:
         values_by_site = np.unique([column.values, records.owners], axis=1)[0]
         at_one_site = np.bincount(values_by_site, minlength=len(present)) == 1
-        is_rare |= at_one_site & (counts < FEWEST_ROWS_OF_A_CATEGORY)
+        is_rare |= at_one_site & ((counts < FEWEST_ROWS_OF_A_CATEGORY) | (present.sum() >= MANY_VALUES))
     distinct, rare, rows = int(present.sum()), int(is_rare[present].sum()), int(counts[present].sum())
     naming = naming_of(column.name)
     if (
         naming is Naming.INDIVIDUAL_ID
         or (naming is Naming.INDIVIDUAL and rare > distinct / 2)
-        or (naming and distinct >= FEWEST_GROUPS[Naming.THING])
+        or (naming and distinct >= FEWEST_PEOPLE)
     ):
         reason = "is named like an identifier"
-    elif rare >= FEWEST_GROUPS[Naming.THING] and rare > distinct / 2:
+    elif rare >= FEWEST_PEOPLE and rare > distinct / 2:
         reason = "holds mostly rare values, as names or notes would"
     else:
         return

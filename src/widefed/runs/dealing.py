@@ -93,7 +93,7 @@ def _deal(source: Source, settings: Settings) -> tuple[Federation, Settings]:
             raise InputError(
                 f"data already holds {len(source.names):,} clients, so partition and clients do not "
                 "apply. To have rows dealt out, pass one table without client_column, or one "
-                "(inputs, targets) pair."
+                "(inputs, targets) pair, or name a Hive folder's key in categorical or drop."
             )
         federation = Federation(source, source.names, source.train, own_test=source.own_test)
         return federation, settings.changed(clients=len(source.names))

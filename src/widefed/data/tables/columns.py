@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from widefed.data.reading import Reading
 from widefed.data.records import quoted
 from widefed.data.tables.dates import read_dates
-from widefed.data.tables.durations import read_durations
+from widefed.data.tables.durations import IN_TWO_PARTS, read_durations
 from widefed.data.tables.identifiers import FEWEST_TO_IDENTIFY, naming_of
 from widefed.data.tables.numbers import ROWS_SAMPLED, NumberReader
 from widefed.data.tables.table import Table, flags, is_text
 from widefed.data.tables.words import Quantities, Words
+from widefed.data.tasks import MOST_INFERRED_CLASSES
 from widefed.errors import InputError
 
 MOST_CATEGORIES = 1_000
@@ -56,11 +57,7 @@ class ColumnReader:
         for kind in kinds:
             attempt = self._attempt(name, kind, words, None)
             # A few values such as 1:10 and 1:20, or 1 day and longer, are categories.
-            if (
-                kind != "duration"
-                or len(words.texts) > FEWEST_TO_IDENTIFY
-                or _plainly_durations(words, attempt)
-            ):
+            if kind != "duration" or len(words.texts) > FEWEST_TO_IDENTIFY or _plainly_durations(attempt):
                 attempts[kind] = attempt
                 if not attempt.odd.any():
                     return _quantities(name, kind, attempt)
@@ -99,7 +96,13 @@ class ColumnReader:
 
     def numeric_target(self, name: str) -> Column | None:
         """None if the column holds labels that are not numbers."""
-        if self._reading.task == "regression":
+        cells, task = self._table.columns[name], self._reading.task
+        if is_text(cells) and task != "classification" and not self._numbers.plain(name):
+            words = Words.of(cells)
+            seconds = self._attempt(name, "duration", words, None).values
+            if not np.isnan(seconds).any() and (task or len(words.texts) > MOST_INFERRED_CLASSES):
+                return Column(name, "duration", seconds)
+        if task == "regression":
             return self.read_as(name, "number")
         if plain := self._numbers.plain(name):
             return Column(name, "number", plain.values)
@@ -140,7 +143,7 @@ class ColumnReader:
         if kind == "number":
             return self._numbers.careful(name, words, convention)
         if kind == "duration":
-            return read_durations(self._table.columns[name], words, self._reading)
+            return read_durations(self._table.columns[name], words, self._reading, convention)
         if kind == "date":
             return read_dates(self._table, name, words, self._reading, convention)
         values = np.select([words.among([*TRUE, "1.0"]), words.among([*FALSE, "0.0"])], [1.0, 0.0], np.nan)
@@ -169,5 +172,5 @@ def _quantities(name: str, kind: Kind, read: Quantities) -> Column:
     )
 
 
-def _plainly_durations(words: Words, attempt: Quantities) -> bool:
-    return not attempt.odd.any() and not flags(pc.match_substring_regex(words.texts, r"^\d+:\d+$")).any()
+def _plainly_durations(attempt: Quantities) -> bool:
+    return not attempt.odd.any() and attempt.convention != IN_TWO_PARTS

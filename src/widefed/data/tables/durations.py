@@ -9,30 +9,44 @@ from widefed.data.tables.table import Cells
 from widefed.data.tables.words import Quantities, Words
 
 _NUMBER = r"\d+(?:\.\d+)?"
-_CLOCK = r"\d+:[0-5]\d(?::[0-5]\d(?:\.\d+)?)?"
-# A lone 5m or 5s could be metres or a size, so single letters count only in a run such as 1h 30m.
+_CLOCK = r"\d+:[0-5]\d:[0-5]\d(?:\.\d+)?"
+_UNITS = "weeks?|days?|hours?|hrs?|minutes?|mins?|seconds?|secs?|h|ms"
 DURATION = (
     rf"-?(?:(?:\d+ days?,? \+?)?{_CLOCK}"
-    rf"|(?:{_NUMBER} ?(?:days?|hours?|hrs?|minutes?|mins?|seconds?|secs?|h|ms),? ?)+"
+    rf"|(?:{_NUMBER} ?(?:{_UNITS}),? ?)+"
     rf"|(?:{_NUMBER} ?[dhms] ?){{2,}}"
     rf"|P(?:\d+W)?(?:-?\d+D)?(?:T(?:{_NUMBER}[HMS])+)?)"
+)
+# A lone 5m could be metres, so it counts only beside other durations.
+ONE_LETTER = rf"{_NUMBER} ?[dms]"
+# 40:00 could be hours or minutes. That makes no difference in a column that holds nothing else.
+TWO_PARTS, IN_TWO_PARTS = r"\d+:[0-5]\d", "hours:minutes"
+UNITS = "units"
+SPELLINGS = (
+    (r"^(-\d+ days?),? (\d+:)", r"\1 +\2"),  # Python's -1 day, 23:00:00
+    (r"(hr|min|sec)s", r"\1"),
+    (r"(\d ?)d\b", r"\1D"),
+    (r"weeks?", "W"),
 )
 SECOND = pd.Timedelta(seconds=1).as_unit("s")
 
 
-def read_durations(cells: Cells, words: Words, reading: Reading) -> Quantities:
-    """`words` are those of the `cells`."""
+def read_durations(cells: Cells, words: Words, reading: Reading, convention: str | None = None) -> Quantities:
+    """`words` are those of the `cells`. `convention` is the one that training met."""
     if pa.types.is_duration(cells.type):
-        return Quantities(np.asarray(cells.to_pandas() / SECOND, np.float64), np.zeros(len(cells), bool))
+        return Quantities(
+            np.asarray(cells.to_pandas() / SECOND, np.float64), np.zeros(len(cells), bool), UNITS
+        )
     texts: pd.Series[str] = pd.Series(words.texts, dtype="str")
-    written = texts[texts.str.fullmatch(DURATION) & texts.str.contains(r"\d")]
-    # Python writes -1 day, 23:00:00 for what pandas writes as -1 days +23:00:00.
-    written = written.str.replace(r"^(-\d+ days?),? (\d+:)", r"\1 +\2", regex=True)
-    written = written.str.replace(r"^([^:]*:\d\d)$", r"\1:00", regex=True)
-    written = written.str.replace(r"(hr|min|sec)s", r"\1", regex=True).str.replace(
-        r"(\d ?)d\b", r"\1D", regex=True
-    )
+    with_units = texts.str.fullmatch(DURATION) & texts.str.contains(r"\d")
+    convention = convention or (UNITS if with_units.any() else IN_TWO_PARTS)
+    if convention == IN_TWO_PARTS:
+        written = texts[texts.str.fullmatch(TWO_PARTS)] + ":00"
+    else:
+        written = texts[with_units | texts.str.fullmatch(ONE_LETTER)]
+    for pattern, as_pandas_has_it in SPELLINGS:
+        written = written.str.replace(pattern, as_pandas_has_it, regex=True)
     seconds = (pd.to_timedelta(written, errors="coerce") / SECOND).reindex(texts.index)
     absent = words.missing(reading, quantity=True)
     values = np.where(absent, np.nan, np.asarray(seconds, np.float64))
-    return Quantities(values[words.codes], (np.isnan(values) & ~absent)[words.codes])
+    return Quantities(values[words.codes], (np.isnan(values) & ~absent)[words.codes], convention)

@@ -1,8 +1,9 @@
 """Finding the column that says which of a table's rows belong together."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -12,13 +13,19 @@ from numpy.typing import NDArray
 from widefed.data.federation import Groups, Indices
 from widefed.data.reading import NO_GROUP, Reading, names_in
 from widefed.data.records import NO_CLIENT, Targets, listed, quoted
+from widefed.data.tables.columns import Column
 from widefed.data.tables.identifiers import Naming, naming_of
 from widefed.data.tables.table import Table, flags
 from widefed.data.tables.words import Words
 from widefed.errors import InputError
 
-# With fewer values, a column such as ward_id names kinds of rows, not individuals.
-FEWEST_GROUPS = {Naming.THING: 10, Naming.INDIVIDUAL: 5, Naming.INDIVIDUAL_ID: 2}
+# By a column's name, the fewest values with which it may be the group, and with which it clearly is. With
+# fewer, a column such as ward_id names kinds of rows, not individuals.
+FEWEST_GROUPS = {Naming.THING: (10, 20), Naming.INDIVIDUAL: (3, 10), Naming.INDIVIDUAL_ID: (2, 2)}
+# Text under any other name is in doubt if it has so many values, of so few rows each, and decides the target.
+FEWEST_UNNAMED_GROUPS, MOST_ROWS_OF_UNNAMED_GROUPS = 50, 15
+# How far the targets of a value's rows agree, where they are related and where the value decides them.
+RELATED, DECIDED = 0.3, 0.75
 REMEDY = "Set group to the column whose rows belong together, or to none if the rows are independent."
 
 
@@ -49,14 +56,14 @@ class _Values:
         self.are_fractions = flags(pc.match_substring_regex(shown, r"^-?\d*[.,]\d+$")).sum() > len(shown) / 2
         self.are_words = not flags(pc.match_substring_regex(shown, r"\d")).any()
 
-    @property
-    def are_many(self) -> bool:
-        return (
-            self.count
-            >= FEWEST_GROUPS[
-                Naming.THING if self.are_words and self.naming is Naming.INDIVIDUAL else self.naming
-            ]
+        self.are_digits = flags(pc.match_substring_regex(shown, r"^\d+$")).all()
+        # A short name such as pid has other meanings.
+        is_short = (
+            self.naming is Naming.INDIVIDUAL_ID and len(column) <= 3 and column.lower() not in ("mrn", "ssn")
         )
+        self.is_plainly_named = self.naming is Naming.INDIVIDUAL_ID and not is_short
+        self.fewest, clear = FEWEST_GROUPS[Naming.INDIVIDUAL if is_short else max(self.naming, Naming.THING)]
+        self.are_many = self.count >= clear
 
     def repeat(self, within: Indices | None = None) -> bool:
         keys = self.codes if within is None else self._paired_with(within)
@@ -74,13 +81,28 @@ class _Values:
         """Whether rows that share one of these values share one of the other column's too."""
         return len(pd.unique(self._paired_with(other.codes)[self.present])) == self.count
 
-    def decide_the_target(self) -> bool:
-        """Whether a value's rows nearly always share their target, and far more often than by chance."""
-        labels = pd.factorize(self._rows.targets.values)[0]
-        keys = self.codes, self._paired_with(labels), labels
-        related, alike, by_chance = (_pairs_sharing(each[self.present]) for each in keys)
-        chance = by_chance / max(1, math.comb(int(self.present.sum()), 2))
-        return related >= 10 and 1 - alike / related < 0.1 * (1 - chance)
+    @cached_property
+    def agreement(self) -> float:
+        """1 − d/D, where d is the mean distance between the targets of two rows with one value.
+
+        D is that between any two rows. Classes are 0 or 1 apart, and numbers by their squared difference.
+        """
+        targets, codes = self._rows.targets, self.codes[self.present]
+        answers, sizes = targets.values[self.present], np.bincount(codes)
+        related = _pairs(sizes)
+        if related < 10:
+            return 0.0
+        if targets.classes is None:
+            centred = answers - answers.mean()
+            within = (sizes * np.bincount(codes, centred**2) - np.bincount(codes, centred) ** 2).sum()
+            overall = len(answers) * (centred**2).sum()
+        else:
+            cells = np.unique(answers * len(sizes) + codes, return_counts=True)[1]
+            within, overall = (
+                related - _pairs(cells),
+                math.comb(len(answers), 2) - _pairs(np.bincount(answers)),
+            )
+        return float(1 - (within / related) / (overall / math.comb(len(answers), 2))) if overall else 0.0
 
     def as_groups(self) -> Groups:
         """A row without a value is a group of its own."""
@@ -94,9 +116,8 @@ class _Values:
         return Groups(self.column, names, codes)
 
 
-def _pairs_sharing(keys: Indices) -> int:
-    counts = np.unique(keys, return_counts=True)[1]
-    return int((counts * (counts - 1) // 2).sum())
+def _pairs(sizes: Indices) -> int:
+    return int((sizes * (sizes - 1) // 2).sum())
 
 
 def find_groups(
@@ -110,17 +131,14 @@ def find_groups(
     named = [
         _Values(rows, column, reading)
         for column in columns
-        if column not in inputs
-        and naming_of(column) >= (Naming.INDIVIDUAL if column in dropped else Naming.THING)
+        if naming_of(column) >= (Naming.INDIVIDUAL if column in dropped else Naming.THING)
     ]
+    named = [each for each in named if each.column not in inputs or each.is_plainly_named]
     chosen: _Values | None
     if reading.group is not None:
         column = table.require(reading.group, "group")
-        if column in inputs or column not in columns:
-            raise InputError(
-                f"{column!r} is the group, so it cannot also be the target, client_column, categorical or "
-                "numeric."
-            )
+        if column not in columns:
+            raise InputError(f"{column!r} is the group, so it cannot also be the target or client_column.")
         chosen = _Values(rows, column, reading)
     else:
         chosen = _choose([each for each in named if _may_group(each, rows)], dropped)
@@ -130,20 +148,40 @@ def find_groups(
         return None, []
     groups = chosen.as_groups()
     _require_test_set_apart(groups, rows)
-    parts = [each for each in named if each.column not in (chosen.column, *dropped) and each.count]
+    parts = [each for each in named if each.column not in (chosen.column, *dropped, *inputs) and each.count]
     return groups, [each.column for each in parts if each.lie_within(chosen)]
 
 
+def require_no_unnamed_group(rows: Rows, inputs: Iterable[Column], reading: Reading) -> None:
+    """For a table without a group, where text such as a barcode may name people under any name."""
+    declared = set(map(rows.table.find, names_in(reading.categorical)))
+    fewest = max(FEWEST_UNNAMED_GROUPS, len(rows.table) / MOST_ROWS_OF_UNNAMED_GROUPS)
+    for column in inputs:
+        if len(column.levels or ()) >= fewest and column.name not in declared:
+            values = _Values(rows, column.name, reading)
+            if not values.are_digits and values.vary_within(rows.owners) and values.agreement >= DECIDED:
+                raise InputError(
+                    f"{column.name!r} has {values.count:,} values of a few rows each, and those rows share "
+                    f"their target, as one person's would. {REMEDY}"
+                )
+
+
 def _may_group(values: _Values, rows: Rows) -> bool:
-    if values.are_fractions or not values.repeat() or not values.vary_within(rows.owners):
+    if not values.repeat() or not values.vary_within(rows.owners):
         return False
-    # Where each file or client counts its rows from 1, only a name such as patient_id means more than that.
-    if not values.repeat(rows.sections) and (values.naming is Naming.THING or values.column.lower() == "id"):
+    if values.is_plainly_named:
+        return True
+    if values.are_fractions:
         return False
     name = values.column.lower()
-    if name == "name" or (name == "subject" and values.are_words):  # Or a namesake, or a school subject.
-        return values.count >= FEWEST_GROUPS[Naming.THING] and values.decide_the_target()
-    return values.are_many or (values.count > 2 and values.decide_the_target())
+    # Each file or client may count its rows from 1, people may share a name, and a subject may be a school's.
+    is_count = (
+        values.are_digits and not values.repeat(rows.sections) and values.naming is not Naming.INDIVIDUAL
+    )
+    if is_count or name in ("name", "full name", "full_name") or (name == "subject" and values.are_words):
+        return values.are_many and values.agreement >= RELATED
+    is_enough = values.are_many if values.are_words else values.count >= values.fewest
+    return is_enough or (values.count > 2 and values.agreement >= DECIDED)
 
 
 def _choose(candidates: list[_Values], dropped: Collection[str]) -> _Values | None:
@@ -154,11 +192,13 @@ def _choose(candidates: list[_Values], dropped: Collection[str]) -> _Values | No
 
     if not candidates:
         return None
+    if any(each.are_many for each in candidates):
+        candidates = [each for each in candidates if each.are_many or each.agreement >= DECIDED]
     best = max(map(rank, candidates))
     rivals = [
         each
         for each in candidates
-        if rank(each) == best or (each.column not in dropped and each.decide_the_target())
+        if rank(each) == best or (each.column not in dropped and each.agreement >= DECIDED)
     ]
     for each in rivals:
         # A thing that holds several others, as a hospital does its wards, may or may not be the group.

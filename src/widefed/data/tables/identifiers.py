@@ -2,13 +2,17 @@
 
 import re
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
 from widefed.data.records import Targets
 from widefed.errors import InputError
+
+Reals = NDArray[np.float64]
 
 # Fewer rows than this can all differ by chance.
 FEWEST_TO_IDENTIFY = 20
@@ -24,9 +28,13 @@ _OWNER = (
     "|case|record|medical record|kunde|cliente|patienten|kunden"
 )
 _KIN = "child|mother|family|household|hh"
-_THING = "client|serial|sample|specimen|device|machine|engine|unit|session|encounter|invoice|policy|lesion"
-_ID = "id|ids|uuid|guid|identifier"
-_NUMBER = "no|nr|nbr|num|number|nummer|numero|code|key|ref|name|hash|idx|index|#|编号|番号"
+_THING = (
+    "client|serial|sample|specimen|hospital|device|machine|engine|unit|session|encounter|invoice|policy"
+    "|lesion"
+)
+_ID = "id|ids|uid|uuid|guid|identifier|barcode|pseudonym"
+_KIND = "type|kind|category|class|status|source|level|education|gender|race|region|country|state|disposition"
+_NUMBER = "no|nr|nbr|num|number|nummer|numero|code|key|ref|name|hash|label|idx|index|#|编号|番号"
 
 
 class Naming(IntEnum):
@@ -41,11 +49,14 @@ class Naming(IntEnum):
 
 # The first that matches counts. They are matched against a name's words, in lower case.
 PATTERNS = {
+    Naming.NOTHING: rf"(.* )?({_KIND}) ({_ID})|id ({_KIND})",
     Naming.ROW: r"unnamed.*|(column|level) \d+|index( level \d+)?|#|idx|key|(s|sl|sr)? ?no"
     r"|row ?(names?|labels?|id|no|nr|num|number|index)?",
     Naming.INDIVIDUAL_ID: rf"(.* )?({_OWNER}|{_KIN}) ?({_ID})( .*)?|id ?(de |du |del )?({_OWNER}|{_KIN})"
-    r"|id ?(no|nr|num|number|code)?|[ehpu]id|nr|seqn|(.* )?mrn",
-    Naming.INDIVIDUAL: rf"{_INDIVIDUAL}|name|({_OWNER}) ?({_NUMBER})|({_NUMBER}) ({_INDIVIDUAL})",
+    r"|id ?(no|nr|num|number|code)?|[ehprsu]id|nr|seqn|(.* )?(mrn|ssn)|(patient|subject)\w+id"
+    r"|unique ?p?id|(nhs|chart|social security) ?(no|nr|num|number)",
+    Naming.INDIVIDUAL: rf"((anon|unique|study|source) )?({_INDIVIDUAL})|(full )?name|e ?mail( address)?"
+    rf"|({_OWNER}) ?({_NUMBER})|({_NUMBER}) ({_INDIVIDUAL})",
     Naming.THING: rf"(.* )?({_ID})( \d+)?|id .*|({_THING}) ?({_ID}|{_NUMBER})|({_KIN}) (code|key)"
     r"|(visit|order|product|item|movie|store|study|image|video)id",
 }
@@ -66,9 +77,7 @@ def holds_row_names(name: str) -> bool:
     return re.fullmatch(r"row[ ._]?names?", name, re.IGNORECASE) is not None
 
 
-def numbers_its_rows(
-    name: str, values: NDArray[np.float64], sections: Indices, targets: Targets, is_first: bool
-) -> bool:
+def numbers_its_rows(name: str, values: Reals, sections: Indices, targets: Targets, is_first: bool) -> bool:
     """Whether a column of numbers is a row number, perhaps with gaps and in any order.
 
     The count may start again in each of the `sections`, which are the files and clients.
@@ -85,38 +94,57 @@ def numbers_its_rows(
         gaps = np.diff(values[order])[np.diff(within[order]) == 0]
         if len(values) < fewest * (len(values) - len(gaps)) or (values[:1000] % 1 > 0).mean() > 0.5:
             continue
-        if (gaps > 0).mean() >= 0.9 if naming else _is_a_count(gaps):
+        is_count = gaps.all() and (gaps == 1).mean() >= 0.9
+        if (gaps > 0).mean() >= 0.9 if naming else is_count:
             return True
-        # In a time series, a quantity may well rise with the one that is to be predicted.
-        if not naming and (is_first or targets.classes) and _follows_the_target(values, within, targets):
-            if R_FIRST_COLUMN.fullmatch(name):
-                return True
-            raise InputError(
-                f"The table is sorted by {targets.name!r}, and {name!r} rises or falls from each row to the "
-                "next, as a row number does. Name it in drop if it is one, or else in numeric."
-            )
+        if not naming and _is_a_count_with_gaps(name, values, gaps, within, targets, is_first):
+            return True
     return False
 
 
-def _is_a_count(gaps: NDArray[np.float64]) -> bool:
-    """From the gaps between sorted values. n measurements spread over a range R have about n²/2R ties."""
-    if gaps.all() and (gaps == 1).mean() >= 0.9:
-        return True
+def _is_a_count_with_gaps(
+    name: str, values: Reals, gaps: Reals, within: Indices, targets: Targets, is_first: bool
+) -> bool:
+    """`gaps` lie between the sorted values. It is unclear where a measurement would look the same."""
     gaps = gaps[~np.isnan(gaps)]
     if not gaps.any() or gaps.min() == gaps.max():  # An even grid was chosen, not counted.
         return False
+    # n measurements that are spread over a range R have about n²/2R ties.
     expected = len(gaps) * min(1.0, len(gaps) / (2 * gaps.sum()))
-    return bool(expected >= FEWEST_EXPECTED_TIES and (gaps == 0).sum() <= 0.02 * expected)
-
-
-def _follows_the_target(values: NDArray[np.float64], within: Indices, targets: Targets) -> bool:
-    """Whether the values go one way by uneven steps, through rows that are sorted by their target."""
+    lacks_ties = expected >= FEWEST_EXPECTED_TIES and (gaps == 0).sum() <= 0.02 * expected
+    is_r_name = is_first and gaps.all() and R_FIRST_COLUMN.fullmatch(name)
     order = np.argsort(within, kind="stable")
     neighbours = np.diff(within[order]) == 0
     steps, changes = (np.diff(each[order])[neighbours] for each in (values, targets.values))
-    if not ((steps > 0).all() or (steps < 0).all()) or steps.min() == steps.max() or not changes.any():
+    goes_one_way = (steps > 0).all() or (steps < 0).all()
+    if lacks_ties or is_r_name:
+        if goes_one_way and (lacks_ties or _is_sorted(changes, within, targets)):
+            return True
+        if not _predicts(values, targets):
+            return bool(lacks_ties)
+    # In a time series, a quantity may well rise with the one that is to be predicted.
+    elif not (goes_one_way and (is_first or targets.classes) and _is_sorted(changes, within, targets)):
+        return False
+    raise InputError(
+        f"{name!r} holds whole numbers that never repeat, as row numbers do, and they predict "
+        f"{targets.name!r}. Name it in drop if it numbers the rows, or in numeric if it is a measurement."
+    )
+
+
+def _predicts(values: Reals, targets: Targets) -> bool:
+    """Whether the target explains more of the variance of the values' ranks than chance would."""
+    ranks, answers = pd.Series(values).rank(), pd.Series(targets.values)
+    if targets.classes is None:
+        return bool(ranks.corr(answers.rank()) ** 2 > max(0.1, 12 / len(ranks)))
+    explained = ranks.groupby(answers).transform("mean").var() / ranks.var()
+    return bool(explained > max(0.1, (10 + 2 * len(targets.classes)) / len(ranks)))
+
+
+def _is_sorted(changes: NDArray[Any], within: Indices, targets: Targets) -> bool:
+    """Whether rows are in the order of their target, whose `changes` are from each row to the next."""
+    if not changes.any():
         return False
     if targets.classes is None:
         return bool((changes >= 0).all() or (changes <= 0).all())
-    runs = len(values) - int((changes == 0).sum())
-    return runs == len(np.unique(within * len(targets.classes) + targets.values)) <= len(values) / 5
+    runs = len(within) - int((changes == 0).sum())
+    return runs == len(np.unique(within * len(targets.classes) + targets.values)) <= len(within) / 5

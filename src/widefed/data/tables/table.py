@@ -44,6 +44,9 @@ class Origin:
     label: str
     semicolons: bool = False  # Such a file is likely to have decimal commas.
 
+    def place(self, line: int) -> str:
+        return f"row {line:,} of {self.label}"
+
 
 @dataclass(frozen=True)
 class Mixed:
@@ -76,7 +79,7 @@ class Table:
     # In a column of text, the rows that were typed numbers. Their decimal mark is a point.
     typed: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
     categorical: frozenset[str] = frozenset()  # The columns whose type in the file is a category.
-    unreadable: dict[str, str] = field(default_factory=dict)  # For such a column, the message.
+    uncalculated: Sequence[tuple[str, str]] = ()  # A formula without a value: its column, and `where` it is.
     # Under privacy, a number for each row's client and file. Only those rows show how it is written.
     clients_apart: Indices | None = None
 
@@ -135,9 +138,14 @@ class Table:
             raise InputError(f"{setting} names a column that {self.origins[0].label} lacks. {problem}")
         return found
 
-    def require_readable(self, names: Iterable[str]) -> None:
-        if problems := [self.unreadable[name] for name in names if name in self.unreadable]:
-            raise InputError(problems[0])
+    def require_readable(self, names: Iterable[str], except_in: Iterable[int] = ()) -> None:
+        needed, unneeded = set(names), set(map(self.where, except_in))
+        for name, place in self.uncalculated:
+            if name in needed and place not in unneeded:
+                raise InputError(
+                    f"In {place}, {name!r} is a formula with no stored value, because no spreadsheet program "
+                    "has calculated it. Open the workbook in one and save it, or name the column in drop."
+                )
 
     @property
     def writer_of(self) -> Indices:
@@ -145,7 +153,7 @@ class Table:
         return self.origin_of if self.clients_apart is None else self.clients_apart
 
     def where(self, row: int) -> str:
-        return f"row {self.line_of[row]:,} of {self.origins[self.origin_of[row]].label}"
+        return self.origins[int(self.origin_of[row])].place(self.line_of[row])
 
     def without(self, rows: Indices) -> Self:
         if not len(rows):
@@ -197,7 +205,7 @@ def join(tables: Sequence[Table], optional: Iterable[str] = ()) -> Table:
         np.concatenate([table.line_of for table in tables]),
         typed,
         frozenset(name for name in columns for table in tables if table.find(name) in table.categorical),
-        {first.find(name) or name: text for table in tables for name, text in table.unreadable.items()},
+        [(first.find(name) or name, place) for table in tables for name, place in table.uncalculated],
     )
 
 

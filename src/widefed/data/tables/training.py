@@ -18,7 +18,7 @@ from widefed.data.tables.applying import read_known_columns, usual_convention
 from widefed.data.tables.columns import ColumnReader
 from widefed.data.tables.encoding import TableFeatures
 from widefed.data.tables.formats import TableSource, open_table
-from widefed.data.tables.grouping import Rows, find_groups
+from widefed.data.tables.grouping import Rows, find_groups, require_no_unnamed_group
 from widefed.data.tables.identifiers import holds_row_names, numbers_its_rows
 from widefed.data.tables.numbers import NumberReader
 from widefed.data.tables.table import Table, flags, is_text, join
@@ -65,12 +65,13 @@ def read_tables(
         raise InputError(f"{target!r} is the target, so it cannot also be client_column or be dropped.")
 
     unused = {name for name in map(whole.find, (*dropped, *ignored)) if name}
-    whole.require_readable(name for name in whole.columns if name not in unused)
     source_of_file = np.repeat(np.arange(len(opened)), [len(each.origins) for each in opened])
     if private:
         whole = replace(whole, clients_apart=_clients_apart(whole, client, sources[0][0] is not None))
     decimal = usual_convention(known, "number") if known else None
-    unanswered, totals = _unanswered(whole, target, reading, decimal), _totals(whole, known)
+    totals = _totals(whole, known)
+    whole.require_readable((name for name in whole.columns if name not in unused), except_in=totals)
+    unanswered = _unanswered(whole, target, reading, decimal)
     left_out = np.union1d(np.flatnonzero(unanswered), totals)
     table, notes = whole.without(left_out), []
     if len(totals):
@@ -96,7 +97,8 @@ def read_tables(
     others = [name for name in table.columns if name not in (target, client)]
     groups, parts_of_groups = find_groups(known_rows, others, unused, reading)
     group = groups.column if groups else None
-    names = [name for name in others if name not in unused and name != group]
+    kept = set(map(table.find, (*names_in(reading.categorical), *names_in(reading.numeric))))
+    names = [name for name in others if name not in unused and (name != group or name in kept)]
     features, remarks = (
         read_known_columns(table, known, reading, "public")
         if known
@@ -106,7 +108,9 @@ def read_tables(
         remarks.append(f"Left out because public has no values for them: {listed(sorted(unknown), 40)}.")
     if groups:
         count = len(np.unique(groups.of_rows))
-        remarks.append(f"Group: {group!r}, which is not an input. Its {count:,} groups are held out whole.")
+        remarks.append(f"Group: {group!r}, whose {count:,} groups are each held out whole or not at all.")
+    elif not known and reading.group is None:
+        require_no_unnamed_group(known_rows, features.columns, reading)
     features = replace(features, group=group)
     return Records(features, targets, tested, clients, owners, [*remarks, *notes], left_out, groups)
 
@@ -188,6 +192,8 @@ def _read_targets(
     column = None if _is_categorical(table, name, reading) else reader.numeric_target(name)
     if column and np.isnan(column.values).any():
         raise InputError(f"{name!r} is no number in {table.where(int(np.isnan(column.values).argmax()))}.")
+    if column and column.kind == "duration":
+        return Targets(name, column.values, None)
     task = reading.task or ("classification" if reader.holds_codes(name) else None)
     if column and not names_classes(column.values, task):
         return Targets(name, column.values, None)

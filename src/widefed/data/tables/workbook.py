@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import openpyxl
-from openpyxl.utils import get_column_letter
 
 from widefed.data.reading import require_size
 from widefed.data.records import listed
@@ -51,20 +50,15 @@ def read_workbook(path: Path, wanted: Collection[str], sheet: str | None) -> Tab
         if top < first <= top + len(rows) and left <= len(columns):
             column, covered = columns[left - 1], slice(first - top, last - top + 1)
             column[covered] = [column[first - top]] * len(column[covered])
-    unreadable = {
-        column_name(columns[left - 1][0], left): (
-            f"{get_column_letter(left)}{row} of {path}, in {column_name(columns[left - 1][0], left)!r}, is a "
-            "formula with no stored value, because no spreadsheet program has calculated it. Open the "
-            "workbook in one and save it, or name the column in drop."
-        )
-        for left, row in reversed(markup.uncalculated)
+    origin = Origin(str(path))
+    uncalculated = [
+        (column_name(columns[left - 1][0], left), origin.place(row))
+        for left, row in markup.uncalculated
         if row > top and left <= len(columns)
-    }
+    ]
     cells = [python_cells(column[1:]) for column in columns]
-    table = Table.of(
-        [column[0] for column in columns], cells, Origin(str(path)), top + 1 + np.arange(len(rows))
-    )
-    return replace(table, unreadable=unreadable).without_layout()
+    table = Table.of([column[0] for column in columns], cells, origin, top + 1 + np.arange(len(rows)))
+    return replace(table, uncalculated=uncalculated).without_layout()
 
 
 def _value(cell: Any) -> Any:
