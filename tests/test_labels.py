@@ -228,3 +228,67 @@ def test_a_faulty_client_does_not_flip_an_ignored_label():
     assert torch.equal(
         flipped.model.weight, run(**job, data=[(x, (2 - y).masked_fill(ignored, 255))]).model.weight
     )
+
+
+def dice(logits, masks):
+    shares = logits.sigmoid()
+    return 1 - 2 * (shares * masks).sum() / (shares.sum() + masks.sum() + 1e-6)
+
+
+def foreground_dice(scores, masks):
+    return dice(scores[:, 1] - scores[:, 0], masks)
+
+
+@pytest.mark.parametrize("loss", [dice, foreground_dice])
+def test_a_dice_loss_counts_the_background(loss):
+    images = torch.randn(12, 2, 6, 6, generator=torch.Generator().manual_seed(0))
+    masks = (images[:, :1] > 1).float() if loss is dice else (images[:, 0] > 1).long()
+    everywhere = nn.Conv2d(2, 1 if loss is dice else 2, 1)
+    nn.init.zeros_(everywhere.weight)
+    everywhere.bias.data = torch.tensor([2.0] if loss is dice else [0.0, 2.0])
+    result = run(model=everywhere, data=[(images, masks)], loss=loss, lr=0)
+    assert result.clients["accuracy"][0] == pytest.approx(masks.float().mean().item())
+
+
+@pytest.mark.parametrize(
+    "loss", [F.cross_entropy, lambda scores, targets: 1 - F.cosine_similarity(scores, targets).mean()]
+)
+def test_no_entry_of_one_hot_targets_is_ignored(loss):
+    pair = X, F.one_hot(X[:, :4].argmax(1)).double()
+    result = run(model=seeded(lambda: nn.Linear(6, 4).double()), data=[pair], test=pair, loss=loss)
+    assert result.summary["test_loss"] == exactly(loss(result.model(X), pair[1]).item())
+
+
+def test_labels_that_the_loss_works_out_from_the_targets():
+    tokens = torch.randint(5, (30, 7), generator=torch.Generator().manual_seed(0))
+    net = seeded(lambda: nn.Embedding(5, 6))
+    named = net(tokens).argmax(2)
+
+    def accuracy(scored, labels):
+        def loss(scores, targets):
+            return F.cross_entropy(scored(scores, targets).flatten(0, -2), labels(targets).flatten())
+
+        return run(model=net, data=[(tokens, tokens)], loss=loss, lr=0, executor="reference").clients[
+            "accuracy"
+        ][0]
+
+    def before_end(targets):
+        return targets.where((targets == 4).cumsum(1) == 0, -100)
+
+    right = (named == tokens)[before_end(tokens) >= 0]
+    assert accuracy(lambda scores, _: scores, before_end) == pytest.approx(right.float().mean().item())
+    right = named == tokens + 1
+    assert accuracy(lambda scores, _: scores, lambda y: y + 1) == pytest.approx(right.float().mean().item())
+    right = named[:, :-2] == tokens[:, 2:]
+    assert accuracy(lambda scores, _: scores[:, :-2], lambda y: y[:, 2:]) == pytest.approx(
+        right.float().mean().item()
+    )
+
+
+def test_an_ordinal_loss_counts_its_middle_class():
+    def ordinal(scores, targets):
+        return (scores.softmax(1) @ torch.arange(5.0).double() - targets).square().mean()
+
+    labels, net = X[:, 1:].argmax(1), seeded(lambda: nn.Linear(6, 5).double())
+    result = run(model=net, data=[(X, labels)], loss=ordinal, lr=0)
+    assert result.clients["accuracy"][0] == exactly((net(X).argmax(1) == labels).double().mean().item())

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+NO_CLASS = -1
+
 
 @dataclass(frozen=True)
 class Labels:
@@ -18,6 +20,8 @@ class Labels:
     ignored: tuple[float, ...] = ()
     positions: Tensor | None = None  # Which of a row's labels count, if not all do.
     predicts_next: bool = False  # Whether the outputs at one time are scored on the label of the next.
+    # For a loss that derives its labels from the targets: the class at each output, or NO_CLASS.
+    worked_out: Callable[[Tensor], Tensor] | None = None
     # What the loss is a mean over: rows, or else counted labels, each with its class's weight.
     averages_rows: bool = False
     class_weights: Tensor | None = None
@@ -56,6 +60,9 @@ class Labels:
             right = ((outputs > self.threshold) == (targets > 0.5)) & ~outputs.isnan()
         elif self.class_axis is not None:
             best, predicted = (each.reshape(targets.shape) for each in outputs.max(self.class_axis))
+            if self.worked_out:
+                labels = self.worked_out(targets)
+                return int((labels != NO_CLASS).sum()), int(((predicted == labels) & ~best.isnan()).sum())
             if self.predicts_next:
                 best, predicted = best.roll(1, 1), predicted.roll(1, 1)
             right = (predicted == targets) & ~best.isnan()

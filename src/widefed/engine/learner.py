@@ -35,9 +35,9 @@ class Learner:
         self.changed_by_algorithm: list[str] = []  # Those that the algorithm set in its dry run.
         self.before_use: Callable[[], None] | None = None  # Called before the module's mode is set.
         self.module = copy_module(template)
-        self._kept_in_eval = list(parts_kept_in_eval(self.module))
-        self._given_modes = [(each, each.training) for part in self._kept_in_eval for each in part.modules()]
+        self._modes = {each: each.training for each in self.module.modules()}
         self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        self.set_unused(())
         self.layers = tuple(parameter.numel() for parameter in self.parameters)
         self.buffer_names = [name for name, _ in self.module.named_buffers()]
         # Buffers outside the state_dict are caches, which a real client would not send.
@@ -63,7 +63,18 @@ class Learner:
         """A learner for copies of this one's module and loss, with what is known about them."""
         learner = type(self)(template, loss)
         learner.labels, learner.harmless = self.labels, self.harmless
+        learner.set_unused(self._unused)
         return learner
+
+    def set_unused(self, positions: Sequence[int]) -> None:
+        """The `parameters` at these positions get no gradient, so their layers' modes are kept too."""
+        for each, training in self._modes.items():
+            each.training = training
+        self._unused = positions
+        self._kept_in_eval = list(
+            parts_kept_in_eval(self.module, {id(self.parameters[k]) for k in positions})
+        )
+        self._given_modes = [(each, each.training) for part in self._kept_in_eval for each in part.modules()]
 
     def train(self) -> nn.Module:
         """The module, in the modes in which it trains."""
@@ -144,6 +155,8 @@ def copy_module(module: nn.Module) -> nn.Module:
     """A deep copy that keeps gradient hooks, and accepts the derived weights that pruning leaves behind."""
     attributes = (value for layer in module.modules() for value in vars(layer).values())
     derived = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
+    for buffer in filter(nn.parameter.is_lazy, module.buffers()):  # PyTorch cannot copy these.
+        derived[id(buffer)] = nn.UninitializedBuffer().to(buffer.device, buffer.dtype)
     with torch.no_grad():  # A scripted module is copied by `clone`, which must not be recorded.
         copied = copy.deepcopy(module, derived)
     for original, parameter in zip(module.parameters(), copied.parameters(), strict=True):

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from widefed.engine.class_axis import class_axes
 from widefed.engine.internals import Intercept
-from widefed.engine.labels import Labels
+from widefed.engine.labels import NO_CLASS, Labels
 from widefed.engine.learner import Loss
 from widefed.errors import InputError
 
@@ -29,7 +29,8 @@ TARGETS_AT_ONCE = 1 << 20
 NEUTRAL = 0.5
 # Just outside the range of probabilities, where a squared error pushes back and a cross-entropy does not.
 BEYOND = 1.25
-NO_CLASS = -1
+SURE = 10.0
+MOST_ROWS_CHECKED = 64
 MEAN = 1
 
 
@@ -92,7 +93,9 @@ class _Probe:
         if outputs.numel() == batch.numel():
             return self._of_single_outputs(targets)
         if axes := class_axes(outputs, batch):
-            return self._of_class_scores(axes, _distinct(_pieces(targets)))
+            labels = self._of_class_scores(axes, _distinct(_pieces(targets)))
+            axis = axes[0] if len(axes) == 1 else labels.class_axis
+            return labels if axis is None else self._checked_on(targets[0], labels, axis)
         return replace(self._as_pytorch_was_told(targets), decomposes=False)
 
     def _as_pytorch_was_told(self, targets: Sequence[Tensor]) -> Labels:
@@ -133,6 +136,24 @@ class _Probe:
             found = self._evaluate(self._made_up(FEWEST_ROWS), targets)
         return None if found is None else found[1][1:]
 
+    def _is_idle_among(self, label: float, other: float, axis: int | None) -> bool:
+        """Whether `label` also gets no gradient beside another, and at uneven outputs.
+
+        A Dice loss gives none to a batch without foreground, nor a softmax to a row of equal targets.
+        """
+        chosen = torch.rand(self._filled([0]).shape, generator=self._generator) < 0.5
+        chosen.view(-1)[:2] = torch.tensor([True, False])
+        found = self._evaluate(
+            self._uneven(FEWEST_ROWS), self._filled([label]).where(chosen, self._filled([other]))
+        )
+        if found is None:
+            return True
+        pulled = found[1].ne(0) if axis is None else found[1].ne(0).any(axis)
+        return not pulled.reshape(chosen.shape)[chosen].any()
+
+    def _uneven(self, rows: int) -> Tensor:
+        return self._made_up(rows).uniform_(0.4, 0.6, generator=self._generator)
+
     def _of_single_outputs(self, targets: Sequence[Tensor]) -> Labels:
         """A regression, or labels of 0 and 1."""
         # A missing target is written as NaN, or as a number at one end of the range.
@@ -141,7 +162,10 @@ class _Probe:
         if any(piece.isnan().any() for piece in _pieces(targets)):
             doubtful.add(math.nan)
         gradients = ((label, self._gradient_for(label, 1)) for label in doubtful)
-        labels = Labels(ignored=tuple(v for v, each in gradients if each is not None and not each.any()))
+        idle = [label for label, each in gradients if each is not None and not each.any()]
+        labels = Labels(
+            ignored=tuple(label for label in idle if self._is_idle_among(label, float(label != 1), None))
+        )
         threshold = self._threshold()
         if threshold is not None and (
             self._calls_binary_loss
@@ -195,7 +219,9 @@ class _Probe:
         for label in (*doubtful, *values[~is_class].tolist()):
             gradient = self._gradient_for(label, counted[0] if counted else 0)
             if gradient is not None and torch.equal(gradient.amin(axis), gradient.amax(axis)):
-                ignored.append(label)
+                is_plain = label == self._ignore_index or label not in doubtful
+                if is_plain or self._is_idle_among(label, counted[0], axis):
+                    ignored.append(label)
             elif label not in doubtful:
                 if gradient is None:
                     raise InputError(
@@ -207,6 +233,41 @@ class _Probe:
         if counted and self._batch[0].numel() > 1:
             labels = self._with_positions(labels, axis, counted)
         return self._with_pooling(labels, counted or [0])
+
+    def _checked_on(self, targets: Tensor, labels: Labels, axis: int) -> Labels:
+        """A loss may work its labels out from the targets, as one does that masks all after an end token.
+
+        If real targets show that, the classes that it favours stand for the labels in every batch.
+        """
+        if self._loss is F.cross_entropy or targets.is_floating_point():
+            return labels
+        rows = min(MOST_ROWS_CHECKED, max(FEWEST_ROWS, MOST_OUTPUTS // self._outputs[0].numel()))
+        sample = targets[torch.linspace(0, len(targets) - 1, rows).long()].cpu()
+        favoured = self._favoured(sample, axis)
+        expected = sample.where(labels.counted(sample), NO_CLASS)
+        expected = expected.roll(-1, 1) if labels.predicts_next else expected
+        if favoured.equal(expected) or (favoured == NO_CLASS).all():
+            return labels
+
+        def sure_of(classes: Tensor) -> Tensor:
+            outputs = self._made_up(rows)
+            index = classes.reshape(outputs.select(axis, 0).shape).clamp(0, outputs.shape[axis] - 1)
+            return outputs.scatter(axis, index.unsqueeze(axis), SURE)
+
+        # A loss that picks the hardest labels, or that pulls towards a mean, favours other classes too.
+        tried = [
+            self._evaluate(each, sample)
+            for each in (sure_of(favoured), sure_of(expected), self._uneven(rows))
+        ]
+        if not (tried[0] and tried[1] and tried[2]) or not tried[0][0] <= tried[1][0]:
+            return labels
+        if not tried[2][1].ne(0).any(axis).reshape(sample.shape).equal(favoured != NO_CLASS):
+            return labels
+
+        def worked_out(batch: Tensor) -> Tensor:
+            return self._favoured(batch.cpu(), axis).to(batch.device)
+
+        return Labels(class_axis=axis, ignored=labels.ignored, decomposes=False, worked_out=worked_out)
 
     def _not_favoured(self, classes: Tensor, axis: int) -> list[int]:
         """Most classes are shown to count many at a time."""
@@ -231,8 +292,7 @@ class _Probe:
 
         shifted = not matches(favoured) and matches(favoured.roll(1, 1))
         # Random outputs tell fixed positions from a loss that picks the hardest ones.
-        outputs = self._made_up(len(targets)).uniform_(0.4, 0.6, generator=self._generator)
-        found = self._evaluate(outputs, targets)
+        found = self._evaluate(self._uneven(len(targets)), targets)
         if found is None:
             return labels
         scored = found[1].ne(0).any(axis).reshape(targets.shape).roll(int(shifted), 1)

@@ -7,7 +7,7 @@ import operator
 import pickle
 import random
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -24,6 +24,7 @@ from widefed.engine.variables import (
     MOST_ENTRIES,
     Reachable,
     Variable,
+    entries_of,
 )
 
 # A snapshot is compared for each client, so a larger array is compared at this many even places.
@@ -96,7 +97,7 @@ class Snapshot:
         saved = next((each.saved for each in self._contents if each.value is value), None)
         if not isinstance(value, dict) or saved is None:
             return {}
-        return {key: item for key, item in saved.items() if _is_same(value.get(key, MISSING), item)}
+        return {key: item for key, item in saved.items() if _is_same(dict.get(value, key, MISSING), item)}
 
 
 def _is_same(first: object, second: object) -> bool:
@@ -116,7 +117,7 @@ class _Contents:
         if self.is_generator:
             self.saved = _generator_state(value)
         elif not self._is_array:
-            self.saved = dict(value) if isinstance(value, dict) else list(value)
+            self.saved = entries_of(value) if isinstance(value, dict) else list(value)
         else:
             self._stamp = _stamp(value)
             if restorable and (isinstance(value, Tensor) or value.flags.writeable):
@@ -134,10 +135,10 @@ class _Contents:
             return _stamp(value) != self._stamp or (is_compared and _bytes_of(value) != _bytes_of(saved))
         if not isinstance(value, dict):
             return len(value) != len(saved) or not all(map(operator.is_, value, saved))
-        if value.keys() != saved.keys():
+        if dict.keys(value) != saved.keys():
             return True
         # The entries of a small dict are variables themselves.
-        return len(value) > MOST_ENTRIES and not all(map(operator.is_, value.values(), saved.values()))
+        return len(saved) > MOST_ENTRIES and not all(map(operator.is_, dict.values(value), saved.values()))
 
     def restore(self, exact: bool) -> None:
         value, saved = self.value, self.saved
@@ -223,8 +224,8 @@ def leaves_of(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _parts(value: Any) -> list[Any]:
-    if isinstance(value, Mapping):
-        return list(value.values())
+    if isinstance(value, dict):
+        return list(dict.values(value))
     if isinstance(value, list | tuple | deque | set | bytearray):
         return list(value)
     if isinstance(value, FunctionType):

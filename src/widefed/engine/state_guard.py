@@ -16,7 +16,7 @@ from torch import Tensor
 
 from widefed.data.federation import Examples
 from widefed.engine.learner import Learner
-from widefed.engine.snapshot import Snapshot, digest_of
+from widefed.engine.snapshot import Snapshot, digest_of, leaves_of
 from widefed.engine.tainting import Taint, is_marker
 from widefed.engine.variables import Scope, Variable
 from widefed.errors import InputError
@@ -71,6 +71,7 @@ class StateGuard:
             variables |= {each.path: each for each in (*changed, *suspects, *self._start.iterators)}
             learned |= {each.path for each in suspects}
             unstable |= learned | {each.path for each in self._start.iterators}
+            unstable -= trial.refilled_among(variables.values())
             read = trial.read_among([variables[path] for path in sorted(unstable)])
             if not read and trial.history_matters():
                 read = trial.read_among(list(variables.values())) or list(variables.values())
@@ -86,7 +87,7 @@ def _refusal(variable: Variable) -> InputError:
     return InputError(
         f"The model or its loss keeps changing state in the {kind} {variable.path}, which would pass from "
         "client to client, and be neither averaged nor saved. Keep it in a tensor that the model creates "
-        "with register_buffer."
+        "with register_buffer. A loss's own buffers do not count."
     )
 
 
@@ -163,6 +164,33 @@ class _Trial:
             unstable.update(path for path, _ in once ^ twice)
             learned.update(path for path, _ in once ^ values_after(training, 1))
         return variables, unstable, learned
+
+    def refilled_among(self, variables: Collection[Variable]) -> set[str]:
+        """The paths of lists and dicts of tensors that hold the last pass's values, whatever came before.
+
+        Hooks collect features so. A marker could not follow them, so `history_matters` decides alone.
+        """
+        self._go_back()
+        start = self._snapshot()
+
+        def after(*variants: int) -> dict[str, bytes]:
+            start.restore()
+            for variant in variants:
+                self._pass(True, variant)
+            return {
+                each.path: digest_of(held, start.registered)
+                for each in variables
+                if isinstance(held := each.get(), list | dict)
+                and all(isinstance(leaf, Tensor) for leaf in leaves_of(held, set()))
+            }
+
+        first, second, first_again, second_again = after(0), after(1), after(1, 0), after(0, 1)
+        start.restore()
+        return {
+            path
+            for path in first.keys() & second.keys()
+            if first_again.get(path) == first[path] != second[path] == second_again.get(path)
+        }
 
     def _go_on(self, modes: Iterable[bool]) -> None:
         self._entry.restore()

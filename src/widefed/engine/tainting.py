@@ -6,6 +6,7 @@ write of it into a tensor, raises. So a dependence shows at once, however far of
 
 import ast
 import builtins
+import dis
 import linecache
 import sys
 from collections.abc import Callable, Collection
@@ -106,6 +107,14 @@ class Marker:
     def __getitem__(self, key: Any) -> Any:
         return self._entries[key] if isinstance(key, str | int) and key in self._entries else self._derived()
 
+    def resize_(self, *shape: Any) -> "Marker":
+        """A scratch tensor is resized just before it is overwritten."""
+        unmark = self._unmark
+        return Marker(self._taint, {}, unmark and (lambda: unmark().resize_(*shape)), self._kind)
+
+    def append(self, item: Any) -> None:
+        self._entries = {-1: item}
+
     def get(self, key: Any, _default: Any = None) -> Any:
         return self[key]
 
@@ -131,10 +140,13 @@ class Marker:
         return self._derived()
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Marker":
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         marker, name = _marker_in((args, kwargs)), getattr(func, "__name__", "")
+        out = (kwargs or {}).get("out")
+        if isinstance(out, Marker) and out._unmark and not any(map(is_marker, leaves_in(args))):
+            return func(*args, **kwargs | {"out": out._unmark()})
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        if (writes and not is_marker(args[0])) or (kwargs or {}).get("out") is not None:
+        if (writes and not is_marker(args[0])) or out is not None:
             marker._reveal()
         return marker
 
@@ -153,21 +165,33 @@ def _only_keeps_records(frame: FrameType, marked: Collection[str]) -> bool:
             node = node.value
         return _last_name(node) in marked and getattr(node, "id", None) not in frame.f_code.co_varnames
 
-    def is_harmless(statement: ast.stmt) -> bool:
+    def is_temporary(node: ast.expr, branch: ast.If) -> bool:
+        """A local variable that nothing outside the branch uses."""
+        if not isinstance(node, ast.Name) or node.id not in frame.f_code.co_varnames:
+            return False
+        uses = (
+            each.positions for each in dis.get_instructions(frame.f_code) if node.id in leaves_in(each.argval)
+        )
+        return all(at and branch.lineno <= (at.lineno or 0) <= (branch.end_lineno or 0) for at in uses)
+
+    def is_harmless(statement: ast.stmt, branch: ast.If) -> bool:
         match statement:
             case ast.Assign(targets=targets):
-                return all(map(is_marked, targets))
+                return all(is_marked(each) or is_temporary(each, branch) for each in targets)
             case ast.AugAssign(target=target):
                 return is_marked(target)
             case ast.Expr(value=ast.Call(func=called)):
                 is_method = isinstance(called, ast.Attribute) and is_marked(called.value)
-                return is_method or _last_name(called) in REPORTING
+                is_record = _last_name(called) == "append" and isinstance(
+                    getattr(called, "value", None), ast.Attribute
+                )
+                return is_method or is_record or _last_name(called) in REPORTING
         return isinstance(statement, ast.Raise | ast.Pass)
 
     source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
     return any(
         node.test.lineno <= frame.f_lineno <= (node.test.end_lineno or 0)
-        and all(map(is_harmless, node.body + node.orelse))
+        and all(is_harmless(each, node) for each in node.body + node.orelse)
         for node in ast.walk(ast.parse(source))
         if isinstance(node, ast.If)
     )

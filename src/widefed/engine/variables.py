@@ -6,6 +6,7 @@ and imported modules. It does not follow the code of installed libraries, except
 
 import dis
 import enum
+import gc
 import io
 import logging
 import random
@@ -41,6 +42,7 @@ from widefed.engine.internals import (
 MISSING: Any = object()
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 IMMUTABLE = (type(None), int, float, complex, str, bytes, np.generic, torch.dtype, torch.device, enum.Enum)
+CACHED_FUNCTION = type(lru_cache(print))
 MODULE_PLUMBING = frozenset(vars(nn.Module()))
 LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "widefed"}
 # PyTorch calls these by itself.
@@ -180,15 +182,24 @@ class Reachable:
             self._visit_attributes(value, path, scope)
 
     def _visit_parts(self, value: Any, path: str, home: Variable | None, scope: Scope) -> None:
-        if isinstance(value, dict) and len(value) <= MOST_ENTRIES:
-            for key in value:
+        if isinstance(value, dict) and dict.__len__(value) <= MOST_ENTRIES:
+            for key in entries_of(value):
                 self._declare(Variable(f"{path}[{key!r}]", value, key, scope))
         elif isinstance(value, dict):
-            self._add(value.values(), f"{path}[…]", home, scope)
+            self._add(dict.values(value), f"{path}[…]", home, scope)
         elif isinstance(value, list | tuple | deque | set | frozenset):
             for index, item in enumerate(value):
                 if not isinstance(item, IMMUTABLE):
                     self._add([item], f"{path}[{index}]", home, scope)
+        elif isinstance(value, CACHED_FUNCTION):
+            held = [
+                part
+                for each in gc.get_referents(value)
+                for part in (dict.values(each) if type(each) is dict else [each])
+            ]
+            for result in held:
+                if isinstance(result, Tensor | np.ndarray | list):
+                    self._declare(Variable(f"{path}(…)", {None: result}, None, scope))
         elif isinstance(value, partial):
             self._add([value.func], path, home, scope)
             for name in ("args", "keywords"):
@@ -266,6 +277,11 @@ class Reachable:
         for module in sorted(imports):
             found = sys.modules.get(module), sys.modules.get(f"{package}.{module}".rstrip("."))
             self._add(found, module, None, Scope.GLOBAL)
+
+
+def entries_of(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    """What it holds now. A subclass's own methods may load entries on demand, so none is called."""
+    return dict(dict.items(mapping))
 
 
 @lru_cache(maxsize=4096)

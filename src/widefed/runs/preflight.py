@@ -83,7 +83,8 @@ def preflight(learner: Learner, federation: Federation, work: LocalWork) -> None
     _require_classes(learner, targets, outputs)
     all_targets = [split.targets for split in federation.source.splits]
     learner.labels = find_labels(learner.loss, outputs, targets, all_targets)
-    _try_a_step(learner, train, 3)
+    gradients = _try_a_step(learner, train, 3)
+    learner.set_unused([position for position, each in enumerate(gradients) if each is None])
     if 1 in work.batch_sizes(train.sizes):
         _try_a_step(learner, train, 1)
 
@@ -119,7 +120,7 @@ def _require_classes(learner: Learner, targets: Tensor, outputs: object) -> None
 
 
 @torch.enable_grad()
-def _try_a_step(learner: Learner, data: Examples, rows: int) -> None:
+def _try_a_step(learner: Learner, data: Examples, rows: int) -> tuple[Tensor | None, ...]:
     inputs, targets = data.first_rows(rows)
     with _watching_state(learner):
         outputs = _forward(learner.train(), inputs)
@@ -143,7 +144,7 @@ def _try_a_step(learner: Learner, data: Examples, rows: int) -> None:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise InputError("The loss must return one number as a tensor: the mean over the batch.")
     try:
-        torch.autograd.grad(loss, learner.parameters, allow_unused=True)
+        return torch.autograd.grad(loss, learner.parameters, allow_unused=True)
     except RuntimeError as error:
         raise InputError(f"The backward pass failed for {pairing} ({one_line(error)}).") from error
 
