@@ -40,7 +40,7 @@ def peak_bytes(*arguments):
 
 
 if __name__ == "__main__":
-    print("| Data | File (MB) | Peak (MB) | Beyond the tiny run, over the file |\n" + "| --- " * 4 + "|")
+    print("| Data | File (MB) | Peak (MB) | Beyond the first run, over the file |\n" + "| --- " * 4 + "|")
     with tempfile.TemporaryDirectory() as folder:
         peak_bytes("-c", MAKE, folder, sys.argv[1] if sys.argv[1:] else 1)
         least = None

@@ -89,6 +89,8 @@ class ArrayFeatures:
             inputs.sub_(inputs.new_tensor(fitted.mean)).div_(inputs.new_tensor(fitted.deviation))
             if fitted.pixels and rows.dtype == torch.uint8:
                 return inputs.to(dtype)
-            return inputs.nan_to_num_(0).clamp_(-MOST_DEVIATIONS, MOST_DEVIATIONS).to(dtype)
+            if rows.is_floating_point():
+                inputs.nan_to_num_(0)
+            return inputs.clamp_(-MOST_DEVIATIONS, MOST_DEVIATIONS).to(dtype)
 
         return compact_if_large([stored], decode, "Use fewer or smaller examples.")
