@@ -29,6 +29,15 @@ ON_OWN, ON_PYTORCH = "on widefed's kernels", "on PyTorch's kernels,"
 UNCAPTURED, ALONE = "on PyTorch's kernels without captured steps,", "one client at a time"
 
 
+@pytest.fixture(autouse=True)
+def few_threads():
+    """With two threads or more for each client, a chunk does not take the fused loop."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(threads, 2))
+    yield
+    torch.set_num_threads(threads)
+
+
 def job(**settings):
     data = random_clients([47, 47, 33, 25, 20], (1, 8, 8))
     return {"model": "mlp1", "data": data, "rounds": 3, "lr": 0.01, "chunk_size": 2, **settings}
@@ -121,9 +130,14 @@ def test_a_launch_that_fails_halfway_through_an_update(monkeypatch, call, settin
 def test_a_replay_that_fails_in_a_later_round_leaves_each_client_watched_once(monkeypatch):
     from widefed.engine.stacked.cpu.marathon import Marathon
 
-    call, fault = Marathon.__call__, failing_from(22)
-    monkeypatch.setattr(Marathon, "__call__", lambda *given: fault(call(*given)))
-    result, reference = assert_steps_down(ON_PYTORCH, "shared memory", watch=True, dtype="float64", rounds=4)
+    call, fault = Marathon.__call__, failing_from(3)
+
+    def break_after_round_two(row):
+        if row["round"] == 2:
+            monkeypatch.setattr(Marathon, "__call__", lambda *given: fault(call(*given)))
+
+    settings = {"watch": True, "dtype": "float64", "rounds": 4, "progress": break_after_round_two}
+    result, reference = assert_steps_down(ON_PYTORCH, "shared memory", **settings)
     watched = [name for name in result.metrics if "drift" in name]
     assert watched
     for name in watched:
