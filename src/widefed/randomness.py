@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,3 +65,23 @@ def private_globals(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def generator_state(generator: Any) -> Any:
+    """Of a generator of Python, NumPy or PyTorch, in a form that pickles alike whenever it is equal."""
+    generator = getattr(generator, "bit_generator", generator)
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
+    return None if isinstance(generator, random.SystemRandom) else generator.__getstate__()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    generator = getattr(generator, "bit_generator", generator)
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(state))
+    else:
+        generator.__setstate__(state)

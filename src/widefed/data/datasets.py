@@ -63,16 +63,16 @@ class DatasetReader:
         self.reorders = not first[1].equal(second[1])
         return drew if ours == theirs else sorted(ours) != sorted(theirs)
 
-    def read_again(self, places: Indices, key: BatchKey, *part: int) -> Pair:
+    def read_again(self, places: Indices, key: BatchKey, part: int) -> Pair:
         """New draws of these items. `part` tells apart the Datasets that share a batch."""
         if self._is_iterable:
-            epoch = key.seed, key.round_number, key.epoch, *part
+            epoch = key.seed, key.round_number, key.epoch, part
             if self._last_pass is None or self._last_pass[0] != epoch:
                 with self._generators.keyed(key.seed, Purpose.TRANSFORMS, *epoch[1:]):
                     self._last_pass = epoch, self._like_first(self._read_all(), self._shapes[0][0])
             return _rows(self._last_pass[1], places)
         with self._generators.keyed(
-            key.seed, Purpose.TRANSFORMS, key.round_number, key.client, key.step, *part
+            key.seed, Purpose.TRANSFORMS, key.round_number, key.client, key.step, part
         ):
             return self._like_first(self._read(places), len(places))
 

@@ -245,21 +245,18 @@ class Federation:
         )
         return replace(self, train=train, own_test=own_test)
 
+    def mapped(self, change: Callable[[Examples], Examples]) -> Self:
+        """With `change` applied to each set of examples, the source's too."""
+
+        def changed(holder: object) -> dict[str, Any]:
+            return {name: change(each) for name, each in vars(holder).items() if isinstance(each, Examples)}
+
+        return replace(self, **changed(self), source=replace(self.source, **changed(self.source)))
+
     def over(self, inputs: Inputs, targets: Tensor, preprocessing: Preprocessing) -> Self:
         """The same clients and rows, in the pool that `preprocessing` made."""
-
-        def moved(holder: Any) -> dict[str, Any]:
-            return {
-                name: each.over(inputs, targets)
-                for name, each in vars(holder).items()
-                if isinstance(each, Examples)
-            }
-
-        return replace(
-            self,
-            **moved(self),
-            source=replace(self.source, **moved(self.source), preprocessing=preprocessing),
-        )
+        moved = self.mapped(lambda examples: examples.over(inputs, targets))
+        return replace(moved, source=replace(moved.source, preprocessing=preprocessing))
 
     def fingerprint(self) -> str:
         """A digest that changes with any value, name or assignment of rows."""

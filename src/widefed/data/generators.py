@@ -12,7 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from widefed.randomness import Purpose, private_globals, seed_globals, stream
+from widefed.randomness import (
+    Purpose,
+    generator_state,
+    private_globals,
+    seed_globals,
+    set_generator_state,
+    stream,
+)
 
 CPU = torch.device("cpu")
 GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
@@ -37,19 +44,19 @@ class Generators:
 
     @contextmanager
     def own_keyed(self, seed: int, purpose: Purpose, *key: int) -> Iterator[None]:
-        states = [_state_of(generator) for generator in self._own]
+        states = [generator_state(generator) for generator in self._own]
         try:
             for position, generator in enumerate(self._own):
                 _seed(generator, int(stream(seed, purpose, *key, position).integers(2**32)))
             yield
         finally:
             for generator, state in zip(self._own, states, strict=True):
-                _restore(generator, state)
+                set_generator_state(generator, state)
 
     def snapshot(self) -> bytes:
         """It changes with any draw."""
-        states = [random.getstate(), np.random.get_state(), torch.get_rng_state(), *map(_state_of, self._own)]
-        return pickle.dumps([each.numpy() if isinstance(each, torch.Tensor) else each for each in states])
+        own = map(generator_state, (torch.default_generator, *self._own))
+        return pickle.dumps([random.getstate(), np.random.get_state(), *own])
 
 
 def _generators_in(dataset: object) -> list[Any]:
@@ -84,21 +91,6 @@ def _parts(value: Any) -> list[Any]:
         return []
     methods = [vars(kind).get(name) for kind in type(value).__mro__ for name in READING_METHODS]
     return [*vars(value).values(), *methods]
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.BitGenerator):
-        return generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _restore(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.BitGenerator):
-        generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
 
 
 def _seed(generator: Any, seed: int) -> None:

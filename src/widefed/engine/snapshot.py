@@ -5,7 +5,6 @@ import inspect
 import logging
 import operator
 import pickle
-import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from types import FunctionType, ModuleType
@@ -26,6 +25,7 @@ from widefed.engine.variables import (
     Variable,
     entries_of,
 )
+from widefed.randomness import generator_state, set_generator_state
 
 # A snapshot is compared for each client, so a larger array is compared at this many even places.
 SAMPLED_VALUES = 1 << 16
@@ -145,7 +145,7 @@ class _Contents:
         if saved is None or not self.differs(exact):
             return
         if self.is_generator:
-            _set_generator_state(value, saved)
+            set_generator_state(value, saved)
         elif isinstance(value, Tensor):
             with unobserved():
                 if value.shape == saved.shape and value.dtype == saved.dtype:
@@ -166,21 +166,8 @@ class _Contents:
 
 
 def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, torch.Generator):
-        with unobserved():
-            return generator.get_state().numpy()
-    return None if isinstance(generator, random.SystemRandom) else generator.__getstate__()
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, torch.Generator):
-        generator.set_state(torch.from_numpy(state))
-    else:
-        generator.__setstate__(state)
+    with unobserved():
+        return generator_state(generator)
 
 
 def _stamp(array: Any) -> tuple[Any, ...]:

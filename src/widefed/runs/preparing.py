@@ -14,7 +14,7 @@ from torch import nn
 
 from widefed import memory
 from widefed.algorithms.participation import FedBuff
-from widefed.data.federation import Examples, Federation, Source
+from widefed.data.federation import Federation, Source
 from widefed.engine.binary import OnLabels, is_pytorchs_binary_loss
 from widefed.engine.choice import Demand, Engine, choose_engine
 from widefed.engine.internals import overridden
@@ -170,13 +170,7 @@ def _has_binary_labels(source: Source) -> bool:
 def _with_real_targets(federation: Federation, dtype: torch.dtype) -> Federation:
     """A built-in model then gets an output for each of a row's labels."""
     reals = {id(split.targets): split.targets.to(dtype) for split in federation.source.splits}
-
-    def converted(holder: object) -> dict[str, Any]:
-        sets = {name: each for name, each in vars(holder).items() if isinstance(each, Examples)}
-        return {name: replace(each, targets=reals[id(each.targets)]) for name, each in sets.items()}
-
-    source = replace(federation.source, **converted(federation.source))
-    return replace(federation, **converted(federation), source=source)
+    return federation.mapped(lambda examples: replace(examples, targets=reals[id(examples.targets)]))
 
 
 def _predicting_labels(federation: Federation) -> Federation:

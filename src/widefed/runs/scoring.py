@@ -86,9 +86,7 @@ def labels_table(federation: Federation) -> pd.DataFrame | None:
         return None
     labels, codes = np.unique(train.labels(), return_inverse=True)
     clients = len(federation.names)
-    pairs, counts = np.unique(
-        codes * clients + np.repeat(np.arange(clients), train.sizes), return_counts=True
-    )
+    pairs, counts = np.unique(codes * clients + train.holders, return_counts=True)
     names = [
         federation.source.class_names[label] if federation.source.class_names else str(label)
         for label in labels

@@ -96,17 +96,16 @@ class ColumnReader:
 
     def numeric_target(self, name: str) -> Column | None:
         """None if the column holds labels that are not numbers."""
+        if plain := self._numbers.plain(name):
+            return Column(name, "number", plain.values, convention=plain.convention)
         cells, task = self._table.columns[name], self._reading.task
-        if is_text(cells) and task != "classification" and not self._numbers.plain(name):
-            words = Words.of(cells)
+        words = Words.of(cells)
+        if is_text(cells) and task != "classification":
             seconds = self._attempt(name, "duration", words, None).values
             if not np.isnan(seconds).any() and (task or len(words.texts) > MOST_INFERRED_CLASSES):
                 return Column(name, "duration", seconds)
         if task == "regression":
             return self.read_as(name, "number")
-        if plain := self._numbers.plain(name):
-            return Column(name, "number", plain.values)
-        words = Words.of(self._table.columns[name])
         attempt = self._numbers.careful(name, words)
         if not np.isnan(attempt.values).any():
             return Column(name, "number", attempt.values)
