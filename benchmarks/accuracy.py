@@ -8,7 +8,7 @@ Where a row has a grid, its setting is chosen on validation rows under seed 0. S
 import sys
 
 import widefed
-from widefed.studies.sweep.words import paper_table
+from widefed.studies.sweep.conclusions import paper_table
 
 MNIST = {"data": "mnist", "model": "mlp2", "clients": 100, "per_round": 10, "rounds": 100, "eval_every": 5}
 SKEWED = MNIST | {"partition": "shards", "local_epochs": 2}

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import widefed
-from widefed.runs.observer import Observer
+from widefed.reporter import Reporter
 
 ROUNDS = 4
 SKEWED = "dirichlet:alpha=0.05"
@@ -56,13 +56,13 @@ class OwnConvolutional(nn.Module):
         return self.fc2(F.relu(self.fc1(x.view(-1, 490))))
 
 
-class Rounds(Observer):
+class Rounds(Reporter):
     """Collects the rounds' times, and stops the run before its closing evaluation."""
 
     def __init__(self):
         self.seconds = []
 
-    def round_done(self, metrics):
+    def progress(self, metrics):
         self.seconds.append(metrics["train_seconds"])
         if len(self.seconds) == ROUNDS:
             raise KeyboardInterrupt

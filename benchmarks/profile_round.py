@@ -9,14 +9,14 @@ import torch
 from torch.profiler import profile, record_function, schedule
 
 import widefed
-from widefed.engine.stacked.kernels import kernel_rules
-from widefed.runs.observer import Observer
+from widefed.compiler.kernels import kernel_rules
+from widefed.reporter import Reporter
 
 
 def show_own_cpu_kernels():
     """PyTorch's profiler does not see them. Each is named by the shapes of a client's tensors."""
-    from widefed.engine.stacked.cpu.program import Kernel
-    from widefed.engine.stacked.cpu.tape import Tape
+    from widefed.compiler.cpu.program import Kernel
+    from widefed.compiler.cpu.tape import Tape
 
     call, names = Kernel.__call__, {}
 
@@ -42,8 +42,8 @@ def main():
 
     with profile(schedule=schedule(wait=1, warmup=1, active=1, repeat=1)) as profiler:
 
-        class Stepper(Observer):
-            def round_done(self, metrics):
+        class Stepper(Reporter):
+            def progress(self, metrics):
                 profiler.step()
 
         result = widefed.run(

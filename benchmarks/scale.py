@@ -14,7 +14,7 @@ import psutil
 import torch
 
 import widefed
-from widefed.runs.observer import Observer
+from widefed.reporter import Reporter
 
 # Timings on a shared machine differ by this much from one run to the next.
 NOISE = 1.3
@@ -27,11 +27,11 @@ def generate(clients):
     return list(zip(inputs, labels, strict=True))
 
 
-class Memory(Observer):
+class Memory(Reporter):
     def __init__(self):
         self.by_round = {}
 
-    def round_done(self, metrics):
+    def progress(self, metrics):
         self.by_round[metrics["round"]] = psutil.Process().memory_info().rss / 1e9
 
 

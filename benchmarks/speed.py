@@ -21,8 +21,8 @@ from contenders import Contender, Timings, measure
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from widefed.compiler.products import matrix_product
 from widefed.data.named import NAMED_SETS
-from widefed.engine.stacked.products import matrix_product
 from widefed.models.builtin import MODELS
 
 PRODUCTS = {"torch.bmm": torch.bmm, "the best kernel": matrix_product}

@@ -14,9 +14,9 @@ import torch
 from sklearn import datasets, linear_model, metrics, neural_network
 
 import widefed
-from widefed.runs.observer import Observer
-from widefed.runs.settings import read_settings
-from widefed.runs.sources import Sources
+from widefed.config.settings import read_settings
+from widefed.reporter import Reporter
+from widefed.setup.data_provider import DataProvider
 
 ROWS = 1_000_000
 
@@ -54,7 +54,7 @@ def reading():
             path = Path(folder) / f"table.{suffix}"
             getattr(frame, f"to_{suffix}")(path, index=False, **options)
             settings = read_settings({"data": str(path), "target": "y", "client_column": "site"})
-            ours = timed(Sources({}, Observer()).federate, settings, torch.device("cpu"), torch.float32)
+            ours = timed(DataProvider({}, Reporter()).federate, settings, torch.device("cpu"), torch.float32)
             theirs = timed(getattr(pd, f"read_{suffix}"), path, **options)
             print(f"| {name} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.1f}× |", flush=True)
 

@@ -27,6 +27,6 @@ def without_reports(monkeypatch):
     monkeypatch.setattr("widefed.studies.sweep.report.write_page", lambda *page: None)
     monkeypatch.setattr("widefed.studies.advise.report.write_page", lambda *page: None)
     monkeypatch.setattr("widefed.studies.compare.report.write_page", lambda *page: None)
-    monkeypatch.setattr("widefed.studies.reproduce.report.write_page", lambda *page: None)
+    monkeypatch.setattr("widefed.research.reproduce.report.write_page", lambda *page: None)
     # Last, or a module first imported above would keep the stand-in for good.
     monkeypatch.setattr("widefed.report.page.write_page", lambda *page: None)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from federated.test_contract import COMBINATIONS, job
 from helpers import run
-from test_contract import COMBINATIONS, job
 from torch import distributed as dist
 from torch import nn
 
@@ -81,7 +81,7 @@ def stop_in_round_three(folder, how):
             how()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("widefed.runs.loop.SHORTEST_INTERVAL_SECONDS", 1e9)
+        patch.setattr("widefed.federated.checkpoint_schedule.SHORTEST_INTERVAL_SECONDS", 1e9)
         try:
             train(RESUMED | {"rounds": 9}, out=folder, progress=callback)
         except BaseException as error:

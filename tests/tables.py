@@ -5,9 +5,9 @@ import pandas as pd
 import torch
 
 from widefed.api.arguments import split_objects
-from widefed.runs.observer import Observer
-from widefed.runs.settings import read_settings
-from widefed.runs.sources import Sources
+from widefed.config.settings import read_settings
+from widefed.reporter import Reporter
+from widefed.setup.data_provider import DataProvider
 
 COLUMNS = {"target": "ill", "client_column": "site"}
 
@@ -32,7 +32,7 @@ def patients(rows=120, seed=0):
 
 def federation_of(data, **settings):
     given, objects = split_objects({"data": data, **settings})
-    sources = Sources(objects, Observer())
+    sources = DataProvider(objects, Reporter())
     return sources.federate(read_settings(given), torch.device("cpu"), torch.float64)[0]
 
 

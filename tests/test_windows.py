@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import sites
+from deployment.test_deploy import Network
 from helpers import assert_same_run, run
-from test_deploy import Network
 
 import widefed
 from widefed.cli.app import execute

@@ -7,19 +7,19 @@ import time
 from pathlib import Path
 
 import widefed
-from widefed.runs.observer import Observer
+from widefed.reporter import Reporter
 
 job = json.loads(os.environ["BENCHMARK_JOB"])
 names = ("data", "model", "clients", "per_round", "rounds", "local_epochs", "batch_size", "device")
 settings = {name: job[name] for name in names}
 
 
-class FirstRound(Observer):
+class FirstRound(Reporter):
     """It hears of a round after the evaluation, which only lengthens widefed's start-up."""
 
     ended = None
 
-    def round_done(self, metrics):
+    def progress(self, metrics):
         self.ended = self.ended or time.time()
 
 

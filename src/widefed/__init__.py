@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from widefed import algorithms, theory, wide
     from widefed.api import (
         AdviceResult,
+        Callback,
         CompareResult,
         FlowResult,
         Reproduction,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AdviceResult",
+    "Callback",
     "CompareResult",
     "Diverged",
     "FlowResult",

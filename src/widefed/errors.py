@@ -1,8 +1,12 @@
 """The errors that users see. Each message stands alone and names its cause."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+MOST_NAMES_LISTED = 20
+FROM_CALLBACK = "A callback raised this error."
 
 
 class InputError(ValueError):
@@ -30,12 +34,24 @@ class RunWarning(UserWarning):
     """The run goes on, but not quite as asked."""
 
 
+@contextmanager
+def in_callback() -> Iterator[None]:
+    """Mark an OSError as the callback's own, so that it is not taken for a failure to write the run."""
+    try:
+        yield
+    except OSError as error:
+        error.add_note(FROM_CALLBACK)
+        raise
+
+
 def unknown(kind: str, given: str, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among `known`, with the nearest one or else all of them."""
+    """The error for a name that is not among `known`. It lists them all only if they are few."""
     names = list(known)
-    nearest = difflib.get_close_matches(given.lower(), names, n=1)
-    if nearest:
-        return InputError(f"Unknown {kind} {given!r}. Did you mean {nearest[0]!r}?")
+    if close := difflib.get_close_matches(given.lower(), names, n=1):
+        return InputError(f"Unknown {kind} {given!r}. Did you mean {close[0]!r}?")
+    if len(names) > MOST_NAMES_LISTED:
+        nearest = difflib.get_close_matches(given.lower(), names, n=3, cutoff=0)
+        return InputError(f"Unknown {kind} {given!r}. The nearest names are {', '.join(nearest)}.")
     return InputError(f"Unknown {kind} {given!r}. Choose from: {', '.join(names) or '(there are none)'}.")
 
 

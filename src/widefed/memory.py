@@ -44,7 +44,7 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
         names = ("memory.max", "memory.limit_in_bytes", "hierarchical_memory_limit")
         if limits := [counters[name] for name in names if name in counters]:
             usage = counters.get("memory.current", counters.get("memory.usage_in_bytes", 0))
-            # The usage counts cached files and kernel caches, which are given up on demand.
+            # The usage counts cached files and kernel caches, which are given up on workload.
             caches = ("active_file", "inactive_file", "slab_reclaimable")
             cached = sum(counters.get(f"total_{name}", counters.get(name, 0)) for name in caches)
             yield min(limits), max(0, usage - cached)

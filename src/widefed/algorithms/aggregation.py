@@ -1,13 +1,13 @@
 """Combining a cohort's results. They arrive a chunk at a time, with clients on the first axis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from widefed.algorithms.requirements import Breaks, Property, Requirement
 from widefed.parts import Part
 
 
@@ -24,21 +24,30 @@ class Accumulator(Protocol):
 
 
 @dataclass(frozen=True)
-class Occasion:
-    """What a rule may need to know of its round."""
+class AggregationContext:
+    """What an aggregator may need to know of its round."""
 
     expected: int  # How many updates a full round has.
     weights: Tensor  # The global ones.
     shapes: Sequence[torch.Size]  # Of the trained parameters.
-    stream: Callable[[], np.random.Generator]
+    seed: int
+    secret: bytes
+    round_number: int
 
 
 @dataclass(frozen=True)
 class Aggregator(Part):
     # A weighted sum streams through the chunks. Any other rule holds the whole cohort's updates.
     is_weighted_sum: ClassVar[bool] = False
+    # It divides the plain sum by the expected cohort, and has a result even if no update arrives.
+    uses_expected_cohort: ClassVar[bool] = False
+    merges_buffers: ClassVar[bool] = True
 
-    def accumulator(self, like: Tensor, occasion: Occasion) -> Accumulator:
+    def requirements(self) -> Iterator[Requirement]:
+        if not self.is_weighted_sum:
+            yield Breaks(Property.WEIGHTED_SUM, f"{self.name} does not add the updates up")
+
+    def accumulator(self, like: Tensor, context: AggregationContext) -> Accumulator:
         """For one entry of the clients' messages."""
         raise NotImplementedError
 
@@ -55,7 +64,7 @@ class Mean(Aggregator):
     name = "mean"
     is_weighted_sum = True
 
-    def accumulator(self, like: Tensor, occasion: Occasion) -> Accumulator:
+    def accumulator(self, like: Tensor, context: AggregationContext) -> Accumulator:
         return WeightedMean(like)
 
     def buffer_accumulator(self, like: Tensor) -> Accumulator:
@@ -89,7 +98,7 @@ class BufferMerge:
         self.reals = aggregator.buffer_accumulator(start)
         self.largest: Tensor | None = None
 
-    def sound_rows(self, stack: Tensor) -> Tensor:
+    def valid_rows(self, stack: Tensor) -> Tensor:
         """For each client, whether every entry that it changed is finite."""
         return (stack.isfinite() | self._unchanged(stack)).reshape(len(stack), self._start.numel()).all(1)
 

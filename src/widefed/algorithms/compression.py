@@ -1,7 +1,7 @@
 """Making a client's update smaller to send. A stage returns what the server would unpack."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -10,21 +10,36 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from widefed.parts import Count, Part, UpToOne, by_name, share_of
+from widefed.algorithms.requirements import Breaks, Needs, Property, Requirement, needs_small_steps
+from widefed.algorithms.stages import StageContext, UpdateStage
+from widefed.parts import Count, UpToOne, by_name, share_of
+from widefed.randomness import Purpose
 
 INDEX_BYTES = 4
+# The name of the client state that holds what compression has left out so far.
+RESIDUAL = "residual"
 
 
 @dataclass(frozen=True)
-class Compressor(Part):
+class Compressor(UpdateStage):
     """This one sends updates whole."""
 
     name = "none"
 
-    @property
-    def feeds_back(self) -> bool:
-        """Whether a client adds what was left out to its next update."""
-        return False
+    def requirements(self) -> Iterator[Requirement]:
+        if self.name != Compressor.name:
+            yield Needs(Property.SHARED_INITIALISATION, f"compress {self.name} is made for small updates")
+        if self.keeps_client_state:
+            yield from needs_small_steps(f"The error feedback of {self.name}")
+
+    def transform(self, updates: Tensor, context: StageContext) -> Tensor:
+        """With error feedback, a client adds what was left out to its next update."""
+        if self.keeps_client_state:
+            updates = updates + context.read_state(RESIDUAL, torch.zeros_like(updates[:1]))
+        sent = self.apply(updates, context.streams(Purpose.COMPRESSION, context.clients))
+        if self.keeps_client_state:
+            context.new_state[RESIDUAL] = updates - sent
+        return sent
 
     def apply(self, updates: Tensor, streams: Iterable[np.random.Generator]) -> Tensor:
         """`updates` has a row for each client, and `streams` a generator."""
@@ -43,8 +58,13 @@ class TopK(Compressor):
     feedback: bool = True
 
     @property
-    def feeds_back(self) -> bool:
+    def keeps_client_state(self) -> bool:
         return self.feedback
+
+    def requirements(self) -> Iterator[Requirement]:
+        yield from super().requirements()
+        if self.fraction < 1:
+            yield Breaks(Property.DENSE_UPDATES, "under topk those are the only values that are not 0")
 
     def _count(self, length: int) -> int:
         return math.ceil(share_of(self.fraction, length))

@@ -1,7 +1,7 @@
 """Simulated faulty clients, to try robust aggregators on."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,14 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from widefed.algorithms.requirements import Breaks, Property, Requirement
+from widefed.algorithms.stages import StageContext, UpdateStage
 from widefed.errors import InputError
-from widefed.parts import BelowOne, NonNegative, Part, Whole, by_name, share_of
+from widefed.parts import BelowOne, NonNegative, Whole, by_name, share_of
+from widefed.randomness import Purpose
 
 DEFAULT_SHARE = 0.2
 
 
 @dataclass(frozen=True)
-class Fault(Part):
+class Fault(UpdateStage):
     """Either a `share` of all clients is faulty throughout, or `per_round` members of each cohort are."""
 
     alters_updates: ClassVar[bool] = True
@@ -28,6 +31,18 @@ class Fault(Part):
             raise InputError("give share or per_round, not both")
         if self.per_round is None and self.share is None:
             object.__setattr__(self, "share", DEFAULT_SHARE)
+
+    def requirements(self) -> Iterator[Requirement]:
+        if self.per_round:
+            clause = "with per_round faults, one client's presence changes another's update"
+            yield Breaks(Property.INDEPENDENT_CLIENTS, clause, "Use share instead.")
+
+    def transform(self, updates: Tensor, context: StageContext) -> Tensor:
+        if not len(context.faulty) or not (is_faulty := np.isin(context.clients, context.faulty)).any():
+            return updates
+        rows = torch.from_numpy(np.flatnonzero(is_faulty)).to(updates.device)
+        streams = context.streams(Purpose.FAULTS, context.clients[is_faulty])
+        return updates.index_copy(0, rows, self.corrupt(updates[rows], streams))
 
     def count_among(self, clients: int) -> int:
         """How many are faulty throughout, to the nearest client."""

@@ -4,7 +4,7 @@ A network is a matrix with a row for each neuron: its `outputs` outgoing weights
 w.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from widefed.algorithms.aggregation import Accumulator, Aggregator, Occasion, WeightedMean
+from widefed.algorithms.aggregation import Accumulator, AggregationContext, Aggregator, WeightedMean
+from widefed.algorithms.requirements import Breaks, Property, Requirement
+from widefed.randomness import Purpose, stream
 
 MOST_MATCHINGS = 20
 
@@ -120,8 +122,12 @@ class ByNeurons(Aggregator):
         """From [K, m, ·] to [m, ·]."""
         raise NotImplementedError
 
-    def accumulator(self, like: Tensor, occasion: Occasion) -> Accumulator:
-        return _Networks(self, occasion)
+    def requirements(self) -> Iterator[Requirement]:
+        yield from super().requirements()
+        yield Breaks(Property.NEURON_ORDER, f"{self.name} reorders the neurons")
+
+    def accumulator(self, like: Tensor, context: AggregationContext) -> Accumulator:
+        return _Networks(self, context)
 
     def buffer_accumulator(self, like: Tensor) -> Accumulator:
         return WeightedMean(like)
@@ -130,24 +136,25 @@ class ByNeurons(Aggregator):
 class _Networks:
     """Takes updates and gives one, but combines the networks that they lead to."""
 
-    def __init__(self, rule: ByNeurons, occasion: Occasion) -> None:
-        self._rule, self._occasion = rule, occasion
+    def __init__(self, rule: ByNeurons, context: AggregationContext) -> None:
+        self._rule, self._context = rule, context
         self._clients: dict[int, tuple[Tensor, Tensor]] = {}
 
     def add(self, stack: Tensor, shares: Tensor, clients: Sequence[int]) -> None:
         self._clients.update(
-            zip(clients, zip(stack + self._occasion.weights, shares, strict=True), strict=True)
+            zip(clients, zip(stack + self._context.weights, shares, strict=True), strict=True)
         )
 
     def result(self) -> Tensor:
         weights, shares = (
             torch.stack(each) for each in zip(*(self._clients[k] for k in sorted(self._clients)), strict=True)
         )
-        layers, shares = TwoLayers.of(self._occasion.shapes), shares / shares.sum()
+        layers, shares = TwoLayers.of(self._context.shapes), shares / shares.sum()
         assert layers is not None
         networks, rests = layers.split(weights)
-        neurons = self._rule.combine(networks, shares, layers.outputs, self._occasion.stream())
-        return layers.join(neurons, shares @ rests) - self._occasion.weights
+        rng = stream(self._context.seed, Purpose.RESAMPLING, self._context.round_number)
+        neurons = self._rule.combine(networks, shares, layers.outputs, rng)
+        return layers.join(neurons, shares @ rests) - self._context.weights
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,18 @@
 """Aggregators that a minority of wrong updates cannot carry far. Every client counts once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from widefed.algorithms.aggregation import Accumulator, Aggregator, Occasion
+from widefed.algorithms.aggregation import Accumulator, AggregationContext, Aggregator
+from widefed.algorithms.requirements import Needs, Property, Requirement
 from widefed.errors import InputError
 from widefed.parts import BelowOne, Count, Whole, share_of
 
@@ -63,11 +64,27 @@ def _gram_around(updates: Tensor, centre: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Robust(Aggregator):
+    is_coordinate_wise: ClassVar[bool] = False
+
     def combine(self, updates: Tensor) -> Tensor:
         """From [clients, values] to [values]."""
         raise NotImplementedError
 
-    def accumulator(self, like: Tensor, occasion: Occasion) -> Accumulator:
+    def requirements(self) -> Iterator[Requirement]:
+        yield from super().requirements()
+        yield Needs(
+            Property.EQUAL_WEIGHTS,
+            f"{self.name} counts each client once, since a faulty one could claim any size",
+        )
+        yield Needs(Property.SEVERAL_UPDATES, f"{self.name} combines several updates")
+        if self.is_coordinate_wise:
+            yield Needs(
+                Property.DENSE_UPDATES,
+                f"{self.name} discards the extreme values of each entry",
+                "Use geometric-median, krum or quantize.",
+            )
+
+    def accumulator(self, like: Tensor, context: AggregationContext) -> Accumulator:
         return Gathered(self.combine, like)
 
     def buffer_accumulator(self, like: Tensor) -> Accumulator:
@@ -79,6 +96,7 @@ class Median(Robust):
     """Each coordinate's median. Yin et al. 2018."""
 
     name = "median"
+    is_coordinate_wise = True
 
     def combine(self, updates: Tensor) -> Tensor:
         return median(updates)
@@ -89,6 +107,7 @@ class TrimmedMean(Robust):
     """Each coordinate's mean over n updates, without the ⌊fraction·n⌋ at either end. Yin et al. 2018."""
 
     name = "trimmed-mean"
+    is_coordinate_wise = True
     fraction: Annotated[BelowOne, Field(lt=0.5)] = 0.2
 
     def combine(self, updates: Tensor, expected: int = 0) -> Tensor:
@@ -96,8 +115,8 @@ class TrimmedMean(Robust):
         cut = math.floor(share_of(self.fraction, expected or len(updates)))
         return mean_of_middle(updates, min(cut, (len(updates) - 1) // 2))
 
-    def accumulator(self, like: Tensor, occasion: Occasion) -> Accumulator:
-        return Gathered(partial(self.combine, expected=occasion.expected), like)
+    def accumulator(self, like: Tensor, context: AggregationContext) -> Accumulator:
+        return Gathered(partial(self.combine, expected=context.expected), like)
 
     def check_cohort(self, size: int) -> None:
         if 0 < share_of(self.fraction, size) < 1:

@@ -8,16 +8,16 @@ from widefed.api.arguments import (
     PathLike,
     Progress,
     claiming,
+    reporting,
     settings_file,
     split_objects,
     unused_folder,
-    watching,
 )
+from widefed.config.toml import one_run_settings, overlay
+from widefed.io import folder as files
 from widefed.parts import invalid_value
 from widefed.ranks import require_alone
-from widefed.runs import folder as files
-from widefed.runs.config import one_run_settings, overlay
-from widefed.runs.preparing import find_device, repeatable
+from widefed.setup.device import find_device, repeatable
 from widefed.studies.advise.result import AdviceResult
 from widefed.studies.advise.study import Advisor, Options
 
@@ -58,8 +58,8 @@ def advise(
         raise invalid_value(error) from None
     require_alone("advise")
     checked, folder = one_run_settings(in_file, given, config), unused_folder(out)
-    with watching(progress) as observer, repeatable(find_device(checked)):
-        advisor = Advisor(checked, overlay(in_file, given), options, objects, observer)
+    with reporting(progress) as reporter, repeatable(find_device(checked)):
+        advisor = Advisor(checked, overlay(in_file, given), options, objects, reporter)
         with claiming(folder):
             result = AdviceResult(advisor.advise().summary(), folder)
             if folder:

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from widefed.api.callback import Callback, calling, require_callback
+from widefed.callbacks.progress_bar import ProgressBar
+from widefed.callbacks.user import ProgressFunction, reporting_to
+from widefed.config.settings import FROM_PYTHON, OBJECT_SETTINGS
+from widefed.config.toml import read_toml
 from widefed.errors import InputError
-from widefed.progress import ProgressDisplay
+from widefed.interrupts import interruptible
+from widefed.io import folder as files
+from widefed.io.paths import anchor, anchored, require_code_outside
 from widefed.ranks import ALONE, Ranks
-from widefed.runs import folder as files
-from widefed.runs.config import read_toml
-from widefed.runs.interrupts import interruptible
-from widefed.runs.locations import anchor, anchored, require_code_outside
-from widefed.runs.observer import Mute, Observer
-from widefed.runs.own_algorithms import as_setting
-from widefed.runs.settings import FROM_PYTHON, OBJECT_SETTINGS
+from widefed.reporter import Reporter, SilentReporter
+from widefed.setup.user_algorithms import as_setting
 
 PathLike = str | os.PathLike[str]
-Progress = bool | Callback | Observer
+Progress = bool | ProgressFunction | Reporter
 
 
 def split_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -107,19 +107,17 @@ def claiming(folder: Path | None, ranks: Ranks = ALONE) -> Iterator[None]:
 
 
 @contextmanager
-def watching(progress: Progress, ranks: Ranks = ALONE) -> Iterator[Observer]:
+def reporting(progress: Progress, ranks: Ranks = ALONE) -> Iterator[Reporter]:
     """What every public function does around its work: it reports progress, and can be interrupted."""
-    if not isinstance(progress, bool | np.bool_ | Observer | None):
-        require_callback(progress)
-    with interruptible(), _observer(progress, ranks) as observer:
-        yield observer
+    with interruptible(), _reporter(progress, ranks) as reporter:
+        yield reporter
 
 
-def _observer(progress: Progress, ranks: Ranks) -> AbstractContextManager[Observer]:
+def _reporter(progress: Progress, ranks: Ranks) -> AbstractContextManager[Reporter]:
     if not ranks.leads:
-        return nullcontext(Mute())
-    if isinstance(progress, Observer):
+        return nullcontext(SilentReporter())
+    if isinstance(progress, Reporter):
         return nullcontext(progress)
-    if callable(progress):
-        return calling(progress)
-    return ProgressDisplay(log=False) if progress else nullcontext(Observer())
+    if not isinstance(progress, bool | np.bool_ | None):
+        return reporting_to(progress)
+    return ProgressBar(log=False) if progress else nullcontext(Reporter())

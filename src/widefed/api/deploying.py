@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from widefed.api.arguments import PathLike, Progress, settings_file, split_objects, watching
+from widefed.api.arguments import PathLike, Progress, reporting, settings_file, split_objects
+from widefed.config.toml import one_run_settings
 from widefed.data.reading import names_in
 from widefed.deployment.app_folder import write_app
-from widefed.deployment.letters import SPLITS
+from widefed.deployment.messages import SPLITS
 from widefed.deployment.plan import describe_listing, make_plan, require_deployable, require_wait
 from widefed.deployment.server import CPU, experiment_of
 from widefed.deployment.site_table import FEWEST_ROWS
 from widefed.errors import InputError
 from widefed.ranks import require_alone
-from widefed.runs.config import one_run_settings
-from widefed.runs.makers import Makers
-from widefed.runs.preparing import repeatable
-from widefed.runs.recipe import read_recipe
+from widefed.setup.device import repeatable
+from widefed.setup.factory import Factory
+from widefed.setup.resolve import resolve_config
 
 USUAL_WAIT = 600.0
 
@@ -55,14 +55,14 @@ def deploy(
     require_wait(wait)
     checked = one_run_settings(settings_file(config, settings), given, config)
     names = names_in(sites) if isinstance(sites, str | None) else [str(each) for each in sites]
-    with watching(progress) as observer, repeatable(CPU):
-        recipe = read_recipe(checked, Makers({}))
-        require_deployable(checked, recipe)
+    with reporting(progress) as reporter, repeatable(CPU):
+        resolved = resolve_config(checked, Factory({}))
+        require_deployable(checked, resolved)
         # An algorithm that was given as a table is spelled out, so that its file can be found in it.
-        plan = make_plan(checked.changed(algorithm=recipe.algorithm_spelling), names, wait, observer)
+        plan = make_plan(checked.changed(algorithm=resolved.algorithm_spelling), names, wait, reporter)
         # Whatever the server would refuse is refused here.
         experiment_of(plan, plan.form, np.full((len(plan.sites), len(SPLITS)), FEWEST_ROWS))
         write_app(plan, Path(out).expanduser())
         for sentence in describe_listing(plan):
-            observer.inform(sentence)
+            reporter.info(sentence)
     return plan.sites

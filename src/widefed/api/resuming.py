@@ -5,14 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from widefed.api.arguments import PathLike, Progress, split_algorithms, watching
-from widefed.api.reproducing import carry_out
+from widefed.api.arguments import PathLike, Progress, reporting, split_algorithms
+from widefed.api.reproducing import run_reproduction
 from widefed.api.training import resume_training
+from widefed.callbacks.user import Callbacks
 from widefed.errors import InputError
-from widefed.runs import folder as files
-from widefed.runs.result import Result
-from widefed.studies.reproduce.result import Reproduction
-from widefed.studies.reproduce.shelf import open_shelf
+from widefed.io import folder as files
+from widefed.io.result import Result
+from widefed.research.reproduce.folder import open_reproduction
+from widefed.research.reproduce.result import Reproduction
 from widefed.studies.sweep.result import SweepResult
 
 
@@ -28,6 +29,7 @@ def resume(
     loss: Any = None,
     algorithm: Any = None,
     progress: Progress = True,
+    callbacks: Callbacks = (),
 ) -> Result | SweepResult | Reproduction:
     """Continue a run, a sweep or a reproduction, or extend a run or a sweep to a total of `rounds`.
 
@@ -42,9 +44,9 @@ def resume(
         {"algorithm": algorithm if isinstance(algorithm, list | tuple) else [algorithm]}, objects
     )
     if not files.holds_a_reproduction(folder):
-        return resume_training(folder, {"rounds": rounds, "device": device}, objects, progress)
-    if any(value is not None for value in (rounds, algorithm, *given.values())):
+        return resume_training(folder, {"rounds": rounds, "device": device}, objects, progress, callbacks)
+    if callbacks or any(value is not None for value in (rounds, algorithm, *given.values())):
         raise InputError(f"{folder} holds a reproduction, whose settings are fixed. Only device can be set.")
-    with watching(progress) as observer:
-        shelf = open_shelf(folder)
-        return carry_out(shelf, shelf.record.only, device, observer)
+    with reporting(progress) as reporter:
+        shelf = open_reproduction(folder)
+        return run_reproduction(shelf, shelf.record.only, device, reporter)

@@ -12,35 +12,37 @@ from widefed.api.arguments import (
     Progress,
     anchored_grid,
     claiming,
+    reporting,
     settings_file,
     split_algorithms,
     split_objects,
     unused_folder,
-    watching,
 )
-from widefed.engine.choice import Engine
+from widefed.callbacks.user import Callbacks, read_callbacks
+from widefed.config.settings import read_settings
+from widefed.config.toml import as_table, one_run_settings, overlay
 from widefed.errors import Diverged, InputError
+from widefed.federated.callback import Callback
+from widefed.federated.run import Run
+from widefed.io import folder as files
+from widefed.io.checkpoint import read_checkpoint
+from widefed.io.paths import require_code_outside
+from widefed.io.result import Result
+from widefed.io.resume import require_were_objects, resumed, settings_to_resume
 from widefed.ranks import require_alone, together
-from widefed.runs import folder as files
-from widefed.runs.checkpoint import Checkpoint, read_checkpoint
-from widefed.runs.config import as_table, one_run_settings, overlay
-from widefed.runs.experiment import Experiment
-from widefed.runs.locations import require_code_outside
-from widefed.runs.loop import train_together
-from widefed.runs.observer import Observer
-from widefed.runs.own_algorithms import require_given_again
-from widefed.runs.preparing import engine_for, find_device, prepare, repeatable, require_same_on
-from widefed.runs.result import Result
-from widefed.runs.resuming import require_were_objects, settings_to_resume
-from widefed.runs.settings import read_settings
-from widefed.runs.sources import Sources
-from widefed.runs.training import Training
+from widefed.reporter import Reporter
+from widefed.setup.data_provider import DataProvider
+from widefed.setup.device import find_device, repeatable
+from widefed.setup.prepare import prepare, require_same_on
+from widefed.setup.stacking import engine_for
+from widefed.setup.user_algorithms import require_given_again
 from widefed.studies.compare.result import CompareResult
 from widefed.studies.compare.study import Comparison
 from widefed.studies.sweep.folder import plan_to_resume, split_plan, with_columns_as_started, write_plan
 from widefed.studies.sweep.grid import Grid
 from widefed.studies.sweep.result import SweepResult, conclude, read_target
 from widefed.studies.sweep.study import Sweep
+from widefed.trainer import describe, fit
 
 
 def run(
@@ -48,6 +50,7 @@ def run(
     *,
     out: PathLike | None = None,
     progress: Progress = True,
+    callbacks: Callbacks = (),
     **settings: Any,
 ) -> Result:
     """Train one model by federated learning.
@@ -57,6 +60,7 @@ def run(
         out: A new folder for the results. Without it, nothing is written.
         progress: Whether to show a live bar, where there is a terminal or a notebook. Or a function,
             which is called after each round with that round's row of `metrics`, as a dict.
+        callbacks: `widefed.Callback` objects, or functions that are called with the run after each round.
         **settings: Any setting of `widefed run`. Some may also be objects. `model` is an
             `nn.Module`, which is left untouched. `data` is a DataFrame, a list or dict with an
             (inputs, targets) pair or a Dataset for each client, or one such entry to be partitioned.
@@ -75,15 +79,16 @@ def run(
         5
     """
     with together() as ranks:
+        hooks = read_callbacks(callbacks)
         given, objects = split_objects(settings)
         checked = one_run_settings(settings_file(config, settings), given, config)
         folder = unused_folder(out, ranks)
-        with watching(progress, ranks) as observer, repeatable(find_device(checked)):
-            experiment = prepare(checked, objects, Sources(objects, observer), ranks)
+        with reporting(progress, ranks) as reporter, repeatable(find_device(checked)):
+            experiment = prepare(checked, objects, DataProvider(objects, reporter), ranks)
             require_same_on(ranks, experiment)
-            engine = engine_for([experiment], observer)
+            engine = engine_for([experiment], reporter)
             with claiming(folder, ranks):
-                return _train(experiment, engine, observer, folder, None)
+                return _train(Run(experiment, engine, folder), reporter, hooks)
 
 
 def compare(
@@ -112,8 +117,8 @@ def compare(
     seeds = seeds_in_file if seeds is None else seeds
     checked = one_run_settings(in_file, given, config)
     folder = unused_folder(out)
-    with watching(progress) as observer, repeatable(find_device(checked)):
-        study = Comparison(checked, seeds, objects, observer)
+    with reporting(progress) as reporter, repeatable(find_device(checked)):
+        study = Comparison(checked, seeds, objects, reporter)
         if folder is None:
             return study.train(None)
         from widefed.studies.compare.report import write_comparison_files  # Plotting is slow to import.
@@ -134,6 +139,7 @@ def sweep(
     target_accuracy: float | None = None,
     out: PathLike | None = None,
     progress: Progress = True,
+    callbacks: Callbacks = (),
     **settings: Any,
 ) -> SweepResult:
     """Train every combination of `vary`. Runs whose steps have the same shape train as one stack.
@@ -144,6 +150,7 @@ def sweep(
         target_accuracy: The test accuracy, from 0 to 1, to count the rounds to.
         out: A new folder for the results. Without it, nothing is written.
         progress: As for `run`, but a function gets the count over all runs: `round` of `rounds`.
+        callbacks: As for `run`. They are called for every run.
         **settings: As for `run`.
 
     Raises as `run` does, except that a run which diverges is only marked so.
@@ -153,6 +160,7 @@ def sweep(
         6
     """
     with together() as ranks:
+        hooks = read_callbacks(callbacks)
         given, objects = split_objects(settings)
         base, file_vary, target = split_plan(settings_file(config, settings), config)
         if isinstance(vary, Mapping | None):
@@ -164,8 +172,8 @@ def sweep(
             raise InputError(f"{key} is given as an object, so it cannot also be varied.")
         target = read_target(target_accuracy) or target
         folder = unused_folder(out, ranks)
-        with watching(progress, ranks) as observer:
-            study = Sweep(grid, objects, observer, ranks)
+        with reporting(progress, ranks) as reporter:
+            study = Sweep(grid, objects, reporter, ranks, hooks)
             if folder is None:
                 return conclude(grid, study.train(None), target, None)
             with claiming(folder, ranks):
@@ -173,10 +181,15 @@ def sweep(
 
 
 def resume_training(
-    folder: Path, changes: Mapping[str, Any], objects: Mapping[str, Any], progress: Progress
+    folder: Path,
+    changes: Mapping[str, Any],
+    objects: Mapping[str, Any],
+    progress: Progress,
+    callbacks: Callbacks = (),
 ) -> Result | SweepResult:
     """Go on with a run or a sweep."""
     with together() as ranks:
+        hooks = read_callbacks(callbacks)
         files.require_run(folder)
         files.require_training(folder)
         if files.holds_a_comparison(folder):
@@ -186,7 +199,7 @@ def resume_training(
             )
         with (
             files.sole_writer(folder) if ranks.leads else nullcontext(),
-            watching(progress, ranks) as observer,
+            reporting(progress, ranks) as reporter,
         ):
             ranks.gather(None)  # No rank reads the folder until the lead holds it.
             if files.holds_a_sweep(folder):
@@ -196,16 +209,19 @@ def resume_training(
                 for point in grid.points():
                     require_code_outside(folder, grid.base | point)
                 grid = with_columns_as_started(folder, grid, objects)
-                return _train_sweep(Sweep(grid, objects, observer, ranks, folder), grid, target, folder)
+                return _train_sweep(
+                    Sweep(grid, objects, reporter, ranks, hooks, folder), grid, target, folder
+                )
             checkpoint = read_checkpoint(folder / files.CHECKPOINT)
             settings = settings_to_resume(folder, checkpoint, objects, changes)
             require_given_again([settings.algorithm], objects)
             require_code_outside(folder, dict(settings))
             with repeatable(find_device(settings), checkpoint.threads):
-                experiment = prepare(settings, objects, Sources(objects, observer), ranks)
+                experiment = prepare(settings, objects, DataProvider(objects, reporter), ranks)
                 require_same_on(ranks, experiment)
                 ranks.require_same(checkpoints=len(checkpoint.history))
-                return _train(experiment, engine_for([experiment], observer), observer, folder, checkpoint)
+                engine = engine_for([experiment], reporter)
+                return _train(resumed(Run(experiment, engine, folder), checkpoint), reporter, hooks)
 
 
 def _train_sweep(study: Sweep, grid: Grid, target: float | None, folder: Path) -> SweepResult:
@@ -223,23 +239,17 @@ def _train_sweep(study: Sweep, grid: Grid, target: float | None, folder: Path) -
     return result
 
 
-def _train(
-    experiment: Experiment,
-    engine: Engine,
-    observer: Observer,
-    folder: Path | None,
-    checkpoint: Checkpoint | None,
-) -> Result:
-    training = Training(experiment, engine, folder, checkpoint)
-    observer.started(experiment.describe(engine), training.rounds_done, experiment.settings.rounds)
+def _train(run: Run, reporter: Reporter, callbacks: list[Callback]) -> Result:
+    folder = run.folder
+    reporter.start(describe(run.experiment, run.engine), run.round, run.experiment.settings.rounds)
     with files.explaining_write_errors(folder) if folder else nullcontext():
-        (result,) = train_together([training], engine, observer)
-        if folder and experiment.ranks.leads:
+        (result,) = fit([run], reporter, callbacks)
+        if folder and run.ranks.leads:
             from widefed.report.run_report import write_report  # Plotting is slow to import.
 
             write_report([result], folder / files.REPORT)
-    if training.failure:
-        error = Diverged(training.failure)
+    if run.failure:
+        error = Diverged(run.failure)
         error.result = result
         raise error
     return result

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
-from widefed.cli.attending import BAD_INPUT, DONE, FAILED, INTERRUPTED, complain
 from widefed.cli.commands import app
 from widefed.cli.console import spell_out_missing_characters
+from widefed.cli.job import BAD_INPUT, DONE, FAILED, INTERRUPTED, complain
 from widefed.errors import InputError, RankLost, RunError, one_line
-from widefed.runs.interrupts import interruptible
+from widefed.interrupts import interruptible
 
 
 def execute(arguments: Sequence[str]) -> int:

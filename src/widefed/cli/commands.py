@@ -2,15 +2,15 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import App, Group, Parameter
 
-from widefed.cli.attending import DONE, attend, leads, new_folder, own_new_folder
 from widefed.cli.flags import with_setting_flags
+from widefed.cli.job import DONE, leads, new_folder, own_new_folder, run_job
 from widefed.errors import printable
-from widefed.studies.flow.settings import EXPERIMENTS
-from widefed.studies.reproduce import catalogue
+from widefed.research.flow.settings import EXPERIMENTS
+from widefed.research.reproduce import catalogue
 from widefed.version import __version__
 
 app = App(
@@ -27,7 +27,7 @@ app = App(
 
 @app.command(sort_key=1)
 @with_setting_flags
-def run(file: Path | None = None, /, *, out: Path | None = None, **settings: str | None) -> int:
+def run(file: Path | None = None, /, *, out: Path | None = None, **settings: Any) -> int:
     """Train one model by federated learning.
 
     Args:
@@ -37,13 +37,13 @@ def run(file: Path | None = None, /, *, out: Path | None = None, **settings: str
     from widefed import api
 
     folder = out or new_folder()
-    return attend(folder, lambda display: api.run(file, out=folder, progress=display, **settings))
+    return run_job(folder, lambda display: api.run(file, out=folder, progress=display, **settings))
 
 
 @app.command(sort_key=2)
 @with_setting_flags
 def compare(
-    file: Path | None = None, /, *, seeds: int | None = None, out: Path | None = None, **settings: str | None
+    file: Path | None = None, /, *, seeds: int | None = None, out: Path | None = None, **settings: Any
 ) -> int:
     """Is federating worth it? Train federated, pooled, and each client alone.
 
@@ -55,7 +55,7 @@ def compare(
     from widefed import api
 
     folder = out or new_folder()
-    return attend(
+    return run_job(
         folder, lambda display: api.compare(file, seeds=seeds, out=folder, progress=display, **settings)
     )
 
@@ -69,7 +69,7 @@ def sweep(
     vary: Annotated[list[str] | None, Parameter(json_list=False, metavar="SETTING=A,B")] = None,
     target_accuracy: float | None = None,
     out: Path | None = None,
-    **settings: str | None,
+    **settings: Any,
 ) -> int:
     """Train a grid of runs as one job.
 
@@ -83,7 +83,7 @@ def sweep(
     from widefed.studies.sweep.grid import read_vary_flags
 
     folder, grid = out or new_folder(), read_vary_flags(vary or ())
-    return attend(
+    return run_job(
         folder,
         lambda display: api.sweep(
             file, vary=grid, target_accuracy=target_accuracy, out=folder, progress=display, **settings
@@ -101,7 +101,7 @@ def advise(
     beta: float | None = None,
     epsilon: float | None = None,
     out: Path | None = None,
-    **settings: str | None,
+    **settings: Any,
 ) -> int:
     """Measure the problem, and recommend a rate, local steps and an algorithm.
 
@@ -117,7 +117,7 @@ def advise(
     from widefed import api
 
     folder = out or new_folder()
-    return attend(
+    return run_job(
         folder,
         lambda display: api.advise(
             file, round_cost=round_cost, beta=beta, epsilon=epsilon, out=folder, progress=display, **settings
@@ -136,7 +136,7 @@ def resume(folder: Path, /, *, rounds: int | None = None, device: str | None = N
     """
     from widefed import api
 
-    return attend(folder, lambda display: api.resume(folder, rounds=rounds, device=device, progress=display))
+    return run_job(folder, lambda display: api.resume(folder, rounds=rounds, device=device, progress=display))
 
 
 @app.command(sort_key=6)
@@ -169,12 +169,12 @@ def predict(
         missing: What else means no value in this file.
     """
     from widefed import api
-    from widefed.progress import ProgressDisplay
+    from widefed.callbacks.progress_bar import ProgressBar
 
     if not leads():
         return DONE
     reading = {"encoding": encoding, "sheet": sheet, "decimal": decimal, "dates": dates, "missing": missing}
-    with ProgressDisplay(log=True) as display:
+    with ProgressBar(log=True) as display:
         table = api.predict(folder, file, out=out, model=model, client=client, progress=display, **reading)
     print(f"{len(table):,} prediction{'s' * (len(table) > 1)}: {out}")
     return DONE
@@ -231,13 +231,13 @@ def reproduce(
         return DONE
     catalogue.require_experiment(name)
     from widefed.api import reproducing
-    from widefed.progress import ProgressDisplay
+    from widefed.callbacks.progress_bar import ProgressBar
 
     folder, entries = out or own_new_folder(), reproducing.entries_of_only(only)
     shelf = reproducing.plan(name, folder.expanduser(), quick, entries)
     if not estimate:
-        return attend(folder, lambda display: reproducing.carry_out(shelf, entries, device, display))
-    with ProgressDisplay(log=True) as display:
+        return run_job(folder, lambda display: reproducing.run_reproduction(shelf, entries, device, display))
+    with ProgressBar(log=True) as display:
         reproducing.announce_time(shelf, entries, device, display)
     return DONE
 
@@ -251,7 +251,7 @@ def deploy(
     out: Path,
     sites: str | None = None,
     wait: float | None = None,
-    **settings: str | None,
+    **settings: Any,
 ) -> int:
     """Write a Flower app that trains on real sites, each with its own table.
 
@@ -266,9 +266,9 @@ def deploy(
         wait: The seconds that a site has for each answer (default 600).
     """
     from widefed import api
-    from widefed.progress import ProgressDisplay
+    from widefed.callbacks.progress_bar import ProgressBar
 
-    with ProgressDisplay(log=True) as display:
+    with ProgressBar(log=True) as display:
         names = api.deploy(file, out=out, sites=sites, wait=wait, progress=display, **settings)
     print(printable(f"Sites: {', '.join(map(repr, names))}"))
     print(f"To run it: flwr run {shlex.quote(str(out))} CONNECTION --stream")
@@ -282,11 +282,11 @@ app.command(flow_app)
 
 
 def _add_experiment(name: str, position: int) -> None:
-    def experiment(file: Path | None = None, /, *, out: Path | None = None, **settings: str | None) -> int:
+    def experiment(file: Path | None = None, /, *, out: Path | None = None, **settings: Any) -> int:
         from widefed import api
 
         folder = out or new_folder()
-        return attend(folder, lambda display: api.flow(name, file, out=folder, progress=display, **settings))
+        return run_job(folder, lambda display: api.flow(name, file, out=folder, progress=display, **settings))
 
     summary = EXPERIMENTS[name].__doc__
     experiment.__doc__ = (

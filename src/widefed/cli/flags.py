@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from cyclopts import Group, Parameter
 from pydantic import BaseModel
 
-from widefed.runs.settings import Settings
+from widefed.config.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 

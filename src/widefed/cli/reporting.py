@@ -5,15 +5,15 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from widefed.errors import InputError
+from widefed.io import folder as files
+from widefed.io.result import read_result
 from widefed.report.run_report import write_report
-from widefed.runs import folder as files
-from widefed.runs.result import read_result
+from widefed.research.reproduce.folder import open_reproduction
+from widefed.research.reproduce.report import write_reproduction_files, write_reproduction_page
 from widefed.studies.advise.report import write_advice_page
 from widefed.studies.advise.result import read_advice
 from widefed.studies.compare.report import write_comparison_files, write_comparison_page
 from widefed.studies.compare.result import read_comparison
-from widefed.studies.reproduce.report import write_reproduction_files, write_reproduction_page
-from widefed.studies.reproduce.shelf import open_shelf
 from widefed.studies.sweep.folder import plan_to_resume, read_sweep, write_plan
 from widefed.studies.sweep.report import write_sweep_files, write_sweep_page
 
@@ -25,7 +25,7 @@ def report_on(folders: Sequence[Path], out: Path, target_accuracy: float | None)
     sweep = read_sweep(only, target_accuracy) if only and files.holds_a_sweep(only) else None
     comparison = read_comparison(only) if only and files.holds_a_comparison(only) else None
     advice = read_advice(only) if only and files.holds_advice(only) else None
-    shelf = open_shelf(only) if only and files.holds_a_reproduction(only) else None
+    shelf = open_reproduction(only) if only and files.holds_a_reproduction(only) else None
     if sweep is None and target_accuracy is not None:
         raise InputError("target_accuracy applies to the report on one sweep.")
     study = sweep or comparison or advice or shelf

@@ -9,18 +9,18 @@ from rich.console import Console
 from rich.text import Text
 
 from widefed.errors import printable
-from widefed.report import words
+from widefed.io.folder import REPORT
+from widefed.io.result import Result
+from widefed.report import run_text
 from widefed.report.paper import Table
-from widefed.runs.folder import REPORT
-from widefed.runs.result import Result
+from widefed.research.flow.result import FlowResult
+from widefed.research.reproduce.result import Reproduction
+from widefed.research.reproduce.verdicts import NOT_RUN, OWN_CHECK
 from widefed.studies.advise.report import headline as advice_headline
 from widefed.studies.advise.result import RECOMMENDED, Advice, AdviceResult
-from widefed.studies.compare import words as compare_words
+from widefed.studies.compare import conclusions as compare_words
 from widefed.studies.compare.result import CompareResult
-from widefed.studies.flow.result import FlowResult
-from widefed.studies.reproduce.result import Reproduction
-from widefed.studies.reproduce.verdicts import NOT_RUN, OWN_CHECK
-from widefed.studies.sweep import words as sweep_words
+from widefed.studies.sweep import conclusions as sweep_words
 from widefed.studies.sweep.result import SweepResult
 
 MOST_ROWS, MOST_CLIENTS = 40, 12
@@ -70,7 +70,7 @@ def print_summary(result: Outcome, folder: Path) -> None:
             console.print(Text(printable(verdict)), soft_wrap=True)
         lines, cautions = {}, sweep_words.cautions(result)
     else:
-        lines, cautions = words.headline(result), words.cautions(result)
+        lines, cautions = run_text.headline(result), run_text.cautions(result)
     lines |= {"Results": str(folder), "Report": str(folder / REPORT)}
     width = max(map(len, lines))
     for name, value in lines.items():

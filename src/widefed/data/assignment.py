@@ -31,9 +31,9 @@ def assignment_table(source: Source, names: list[str], dealt: Examples) -> pd.Da
 
 def read_assignment(path: Path, source: Source) -> tuple[list[str], Examples]:
     """Rows count from 0. Without a column row, the table's own rows stand for the data's, in order."""
+    from widefed.data.tables.cell_text import Words
     from widefed.data.tables.columns import ColumnReader
     from widefed.data.tables.formats import open_table
-    from widefed.data.tables.words import Words
 
     if not path.is_file():
         raise InputError(f"There is no partition file {path}.")

@@ -115,6 +115,10 @@ class Examples:
         """A batch to try a model on. Rows repeat if there are too few."""
         return self.take(self.rows[np.arange(count) % len(self)])
 
+    def holds_non_finite(self, rows: Indices) -> bool:
+        batches = (rows[first : first + 1024] for first in range(0, len(rows), 1024))
+        return not all(tensor.isfinite().all() for batch in batches for tensor in self.take(batch))
+
     def regroup(self, holdings: Sequence[Indices]) -> Self:
         """New holders, each with the listed rows of the pool."""
         return replace(
@@ -217,13 +221,19 @@ class Federation:
     train: Examples
     validation: Examples | None = None
     own_test: Examples | None = None
-    dealt: Examples | None = None  # What a partition gave each client, before any row was held out.
+    partitioned: Examples | None = None  # What a partition gave each client, before any row was held out.
 
     @property
     def test(self) -> Examples | None:
         """The test set that came with the data, or else all the clients' test rows."""
         test = self.source.test or self.own_test
         return test and test.pooled()
+
+    @property
+    def target_units(self) -> tuple[float, ...]:
+        """What a standardised target, or each of several, is multiplied by to be in its own units."""
+        fitted = self.source.preprocessing
+        return fitted.target.deviation if fitted else (1.0,)
 
     def hold_out(self, share: float, streams: Iterator[np.random.Generator]) -> Self:
         """Move `share` of each client's rows to validation."""
@@ -258,6 +268,7 @@ class Federation:
         moved = self.mapped(lambda examples: examples.over(inputs, targets))
         return replace(moved, source=replace(moved.source, preprocessing=preprocessing))
 
+    @cached_property
     def fingerprint(self) -> str:
         """A digest that changes with any value, name or assignment of rows."""
         digest = hashlib.sha256(self.source.digest + json.dumps(self.names).encode())

@@ -1,1 +1,1 @@
-"""Training on real sites. Only `flower.py` knows Flower; the rest exchanges `Letter`s."""
+"""Training on real sites. Only `flower.py` knows Flower; the rest exchanges `Message`s."""

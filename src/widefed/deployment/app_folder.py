@@ -6,8 +6,8 @@ import tomli_w
 
 from widefed.deployment.plan import PLAN, Plan
 from widefed.errors import InputError
-from widefed.runs import folder as files
-from widefed.runs.locations import code_file
+from widefed.io import folder as files
+from widefed.io.paths import code_file
 
 MODULE = "widefed_app"
 CODE = """from pathlib import Path

@@ -8,18 +8,19 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, RecordDict
+from flwr.app import Message as FlowerMessage
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from widefed.deployment.letters import STRANGER, Letter
+from widefed.callbacks.progress_bar import ProgressBar
+from widefed.deployment.messages import STRANGER, Message
 from widefed.deployment.plan import Plan
 from widefed.deployment.server import serve
 from widefed.deployment.site import LOCAL_SETTINGS, Site
 from widefed.deployment.site_table import NotASite
 from widefed.errors import InputError, unknown
-from widefed.progress import ProgressDisplay
-from widefed.runs import folder as files
+from widefed.io import folder as files
 
 SECONDS_BETWEEN_PULLS = 0.2
 # Flower's code for a failure that it knows nothing more of.
@@ -28,16 +29,16 @@ UNKNOWN = 0
 _log = logging.getLogger("flwr")
 
 
-def _content(letter: Letter) -> RecordDict:
+def _content(letter: Message) -> RecordDict:
     arrays = {name: Array(each.detach().cpu().numpy()) for name, each in letter.tensors.items()}
     return RecordDict(
         {"fields": ConfigRecord({"json": json.dumps(letter.fields)}), "tensors": ArrayRecord(arrays)}
     )
 
 
-def _letter(content: RecordDict) -> Letter:
+def _letter(content: RecordDict) -> Message:
     tensors = {name: torch.tensor(each.numpy()) for name, each in content.array_records["tensors"].items()}
-    return Letter(dict(json.loads(str(content.config_records["fields"]["json"]))), tensors)
+    return Message(dict(json.loads(str(content.config_records["fields"]["json"]))), tensors)
 
 
 class FlowerLink:
@@ -47,13 +48,15 @@ class FlowerLink:
     def nodes(self) -> set[int]:
         return set(self._grid.get_node_ids())
 
-    def ask(self, letters: Mapping[int, Letter], seconds: float) -> dict[int, Letter | None]:
+    def ask(self, letters: Mapping[int, Message], seconds: float) -> dict[int, Message | None]:
         end = time.monotonic() + seconds
         # A letter expires with its round, so that a site which comes back does not work through old ones.
-        messages = [Message(_content(letter), node, "train", ttl=seconds) for node, letter in letters.items()]
+        messages = [
+            FlowerMessage(_content(letter), node, "train", ttl=seconds) for node, letter in letters.items()
+        ]
         sent = zip(self._grid.push_messages(messages), letters, strict=False)
         due = {identifier: node for identifier, node in sent if identifier}
-        answers: dict[int, Letter | None] = dict.fromkeys(letters.keys() - due.values())
+        answers: dict[int, Message | None] = dict.fromkeys(letters.keys() - due.values())
         while due and time.monotonic() < end:
             time.sleep(SECONDS_BETWEEN_PULLS)
             for message in self._grid.pull_messages(list(due)):
@@ -65,11 +68,11 @@ class FlowerLink:
         return answers
 
 
-def _readable(content: RecordDict) -> Letter:
+def _readable(content: RecordDict) -> Message:
     try:
         return _letter(content)
     except (KeyError, TypeError, ValueError, EOFError):
-        return Letter()
+        return Message()
 
 
 def _site(app: Path, context: Context) -> Site:
@@ -92,7 +95,7 @@ def server_app(app: Path) -> ServerApp:
     def main(grid: Grid, context: Context) -> None:
         config = context.run_config
         folder = Path(str(config["out"])).expanduser().absolute()
-        with ProgressDisplay(log=True) as display:
+        with ProgressBar(log=True) as display:
             serve(
                 Plan.read(app),
                 FlowerLink(grid),
@@ -110,15 +113,17 @@ def client_app(app: Path) -> ClientApp:
     client = ClientApp()
 
     @client.train()
-    def answer(message: Message, context: Context) -> Message:
+    def answer(message: FlowerMessage, context: Context) -> FlowerMessage:
         try:
-            return Message(_content(_site(app, context).answer(_letter(message.content))), reply_to=message)
+            return FlowerMessage(
+                _content(_site(app, context).answer(_letter(message.content))), reply_to=message
+            )
         except NotASite as error:
             _log.warning("widefed: %s", error)
-            return Message(_content(STRANGER), reply_to=message)
+            return FlowerMessage(_content(STRANGER), reply_to=message)
         except Exception as error:
             # Flower would send the server the error's text, which can quote a cell of the table.
             _log.error("widefed: %s", error, exc_info=not isinstance(error, InputError))
-            return Message(Error(UNKNOWN, "The reason is in the site's own log."), reply_to=message)
+            return FlowerMessage(Error(UNKNOWN, "The reason is in the site's own log."), reply_to=message)
 
     return client

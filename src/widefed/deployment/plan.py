@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from widefed.algorithms.participation import FedBuff
+from widefed.config.settings import AT_SITES, Settings, read_settings, short_name
+from widefed.config.toml import as_table
 from widefed.data.layout import format_of
 from widefed.data.preprocessing import CategoryColumn, Preprocessing, TableInputs, Target
 from widefed.data.reading import names_in
@@ -18,14 +19,12 @@ from widefed.data.tables.identifiers import Naming, naming_of
 from widefed.data.tables.table import fold
 from widefed.deployment.categories import MISSING, categories_of_data, categories_of_public
 from widefed.errors import InputError, one_line
+from widefed.federated.resolved_config import ResolvedConfig
+from widefed.io.paths import anchored
 from widefed.parts import Positive
-from widefed.runs.config import as_table
-from widefed.runs.dealing import DEFAULT_TEST_SHARE
-from widefed.runs.file_data import FileData, from_files
-from widefed.runs.locations import anchored
-from widefed.runs.observer import Observer
-from widefed.runs.recipe import Recipe
-from widefed.runs.settings import AT_SITES, Settings, read_settings, short_name
+from widefed.reporter import Reporter
+from widefed.setup.file_data import FileData, from_files
+from widefed.setup.partitioning import DEFAULT_TEST_SHARE
 from widefed.version import __version__
 
 PLAN = "plan.json"
@@ -96,22 +95,22 @@ def require_wait(seconds: float) -> None:
         raise InputError(f"wait should be a number of seconds above 0 (got {seconds}).")
 
 
-def require_deployable(settings: Settings, recipe: Recipe) -> None:
-    for refusal in _refusals(settings, recipe):
+def require_deployable(settings: Settings, config: ResolvedConfig) -> None:
+    for refusal in _refusals(settings, config):
         raise InputError(refusal)
 
 
-def _refusals(settings: Settings, recipe: Recipe) -> Iterator[str]:
+def _refusals(settings: Settings, config: ResolvedConfig) -> Iterator[str]:
     for name, reason in REFUSED.items():
         if getattr(settings, name) != Settings.model_fields[name].default:
             yield f"{name} does not deploy: {reason}."
     reasons = {
-        _PERSONAL: recipe.clients_keep_models,
-        "a Flower round waits for its sites, and this does not": isinstance(recipe.algorithm, FedBuff),
-        "asking the best bidder for its model would take a second exchange": recipe.algorithm.has_own("bid"),
+        _PERSONAL: config.clients_keep_models,
+        "a Flower round waits for its sites, and this does not": config.strategy.is_asynchronous,
+        "asking the best bidder for its model would take a second exchange": config.algorithm.has_own("bid"),
     }
     for reason in filter(reasons.get, reasons):
-        yield f"{recipe.algorithm_name} does not deploy: {reason}."
+        yield f"{config.algorithm_name} does not deploy: {reason}."
     if not from_files(settings, {}) or format_of(Path(settings.data)) != "table":
         yield (
             "Only tables deploy. Set data to one with the sites' columns and every class. Its rows may be "
@@ -119,9 +118,9 @@ def _refusals(settings: Settings, recipe: Recipe) -> Iterator[str]:
         )
 
 
-def make_plan(settings: Settings, sites: Sequence[str], wait: float, observer: Observer) -> Plan:
+def make_plan(settings: Settings, sites: Sequence[str], wait: float, reporter: Reporter) -> Plan:
     """`data` is read for its columns, categories and classes, and by default for the sites' names."""
-    records, outline, public, settings = FileData({}, observer).read(settings)
+    records, outline, public, settings = FileData({}, reporter).read(settings)
     if len(set(sites)) < len(sites):
         raise InputError("sites names a site twice.")
     names = natural_order(sites or outline.names or ())

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from widefed.data.federation import Examples
-from widefed.deployment.letters import SPLITS, Letter, Link, grouped
+from widefed.deployment.messages import SPLITS, Link, Message, grouped
 from widefed.engine.evaluation import Evaluator, Scores
 from widefed.engine.learner import ModelState
 from widefed.errors import RunError
-from widefed.runs.experiment import Experiment
-from widefed.runs.observer import Observer
-from widefed.runs.rounds.errands import Errand
-from widefed.runs.rounds.open_round import OpenRound, Round
-from widefed.runs.rounds.standing import Standing
-from widefed.runs.rounds.uplink import Replies
+from widefed.federated.clients import ClientRound
+from widefed.federated.experiment import Experiment
+from widefed.federated.replies import Replies
+from widefed.federated.server import RoundResult, ServerRound
+from widefed.federated.state import TrainState
+from widefed.reporter import Reporter
 
 # The table of the last round in which each site's update was accepted.
 ACCEPTED = "accepted"
@@ -32,19 +32,19 @@ class Sites:
     nodes: list[int]
     wait: float
     common: Mapping[str, Any]  # The fields of every letter.
-    observer: Observer
+    reporter: Reporter
     failing: set[int] = field(default_factory=set)  # Those whose latest update could not be used.
 
     def ask(
         self, fields: Mapping[int, Mapping[str, Any]], model: ModelState, **more: Mapping[str, Tensor]
-    ) -> dict[int, Letter | None]:
+    ) -> dict[int, Message | None]:
         """As `Link.ask`. A site that is known to be offline fails at once."""
         online, tensors = (
             self.link.nodes(),
             {"weights": model.weights, **grouped(buffers=model.buffers, **more)},
         )
         letters = {
-            self.nodes[site]: Letter({**self.common, **own}, tensors)
+            self.nodes[site]: Message({**self.common, **own}, tensors)
             for site, own in fields.items()
             if self.nodes[site] in online
         }
@@ -52,22 +52,22 @@ class Sites:
         return {site: answers[self.nodes[site]] for site in fields if self.nodes[site] in answers}
 
 
-def _has_form(letter: Letter, expected: Mapping[str, tuple[tuple[int, ...], torch.dtype]]) -> bool:
+def _has_form(letter: Message, expected: Mapping[str, tuple[tuple[int, ...], torch.dtype]]) -> bool:
     return {name: (tuple(each.shape), each.dtype) for name, each in letter.tensors.items()} == expected
 
 
-class RemoteRound(OpenRound):
-    def __init__(self, experiment: Experiment, standing: Standing, round_number: int, sites: Sites) -> None:
-        super().__init__(experiment, standing, round_number)
+class RemoteRound(ServerRound):
+    def __init__(self, experiment: Experiment, state: TrainState, round_number: int, sites: Sites) -> None:
+        super().__init__(experiment, state, round_number)
         self._sites = sites
         self._misshapen: list[int] = []
 
-    def errands(self, evaluator: Evaluator) -> list[Errand]:
+    def broadcast(self, evaluator: Evaluator) -> list[ClientRound]:
         """The sites train meanwhile, which leaves none for the executor."""
-        asked, (model, broadcast) = self._roster.members, self._dispatches[self._number]
-        accepted = self._standing.clients.read(ACCEPTED, asked, torch.zeros(1, dtype=torch.int64)).tolist()
+        asked, (model, broadcast) = self.cohort.members, self._sent[self.number]
+        accepted = self._state.clients.read(ACCEPTED, asked, torch.zeros(1, dtype=torch.int64)).tolist()
         fields = {
-            site: {"task": "train", "round": self._number, "accepted": last}
+            site: {"task": "train", "round": self.number, "accepted": last}
             for site, last in zip(asked.tolist(), accepted, strict=True)
         }
         answers = self._sites.ask(fields, model, broadcast=broadcast)
@@ -76,14 +76,14 @@ class RemoteRound(OpenRound):
             if problem := self._take(site, answers):
                 self._sites.failing.add(site)
                 name = self._experiment.federation.names[site]
-                self._sites.observer.inform(f"Round {self._number}: the site {name!r} {problem}.")
+                self._sites.reporter.info(f"Round {self.number}: the site {name!r} {problem}.")
         replied = np.array([site for site, answer in answers.items() if answer], np.int64)
-        self._roster = replace(
-            self._roster, members=replied, dropped=len(answers) - len(replied), late=len(asked) - len(answers)
+        self.cohort = replace(
+            self.cohort, members=replied, dropped=len(answers) - len(replied), late=len(asked) - len(answers)
         )
         return []
 
-    def _take(self, site: int, answers: Mapping[int, Letter | None]) -> str | None:
+    def _take(self, site: int, answers: Mapping[int, Message | None]) -> str | None:
         if site not in answers:
             return f"did not answer within {self._sites.wait:g} s"
         if (answer := answers[site]) is None:
@@ -92,7 +92,7 @@ class RemoteRound(OpenRound):
             self._misshapen.append(site)
             return "sent an update of the wrong shape, which was rejected"
         remembered, numbers = (
-            {ACCEPTED: torch.tensor([self._number])},
+            {ACCEPTED: torch.tensor([self.number])},
             {"loss_sums": answer.tensors["loss_sum"]},
         )
         replies = Replies(
@@ -102,8 +102,8 @@ class RemoteRound(OpenRound):
         return "sent an update that was not finite, which was rejected" if site in self._rejected else None
 
     def _expected(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        experiment, model = self._experiment, self._standing.model
-        buffers = {name: model.buffers[name] for name in experiment.merged_buffers}
+        experiment, model = self._experiment, self._state.model
+        buffers = {name: model.buffers[name] for name in experiment.messages.merged_buffers}
         return {
             **{
                 f"message/{key}": ((1, *shape), model.weights.dtype)
@@ -113,18 +113,18 @@ class RemoteRound(OpenRound):
             "loss_sum": ((1,), torch.float64),
         }
 
-    def close(self) -> Round:
+    def step(self) -> RoundResult:
         """Updates that are not finite show that the run has diverged only if they are every site's."""
         everyone, rejected = len(self._sites.nodes), len(self._rejected) + len(self._misshapen)
         if len(self._rejected) < everyone:
             self._rejected = []
             if len(self._sites.failing) == everyone:
                 raise RunError(
-                    f"By round {self._number}, every site has failed. Once they are back, run the app again "
+                    f"By round {self.number}, every site has failed. Once they are back, run the app again "
                     "to go on."
                 )
-        played = super().close()
-        return replace(played, metrics=played.metrics | {"rejected": rejected})
+        result = super().step()
+        return replace(result, metrics=result.metrics | {"rejected": rejected})
 
 
 class RemoteEvaluator(Evaluator):

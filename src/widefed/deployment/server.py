@@ -10,27 +10,29 @@ import numpy as np
 import torch
 from pydantic import ValidationError
 
+from widefed.config.toml import as_table
 from widefed.data.federation import Examples, Federation, Indices, Source, offsets_of
 from widefed.data.preprocessing import Preprocessing, TableInputs
 from widefed.data.records import listed, quoted
-from widefed.deployment.letters import SPLITS, STRANGER, Letter, Link
+from widefed.deployment.messages import SPLITS, STRANGER, Link, Message
 from widefed.deployment.plan import CODE_SETTINGS, Plan, require_wait
 from widefed.deployment.remote import RemoteEvaluator, RemoteRound, Sites
 from widefed.deployment.survey import Survey, fitted, is_whole, unlisted_notes
 from widefed.engine.choice import Engine
 from widefed.engine.reference import ReferenceExecutor
 from widefed.errors import Diverged, InputError, RunError
-from widefed.runs import folder as files
-from widefed.runs.checkpoint import Checkpoint, read_checkpoint
-from widefed.runs.config import as_table
-from widefed.runs.experiment import Experiment
-from widefed.runs.loop import train_together
-from widefed.runs.observer import Observer
-from widefed.runs.preparing import prepare, repeatable
-from widefed.runs.result import Result
-from widefed.runs.rounds.open_round import OpenRound
-from widefed.runs.sources import GivenFederation
-from widefed.runs.training import Training
+from widefed.federated.experiment import Experiment
+from widefed.federated.run import Run
+from widefed.federated.server import ServerRound
+from widefed.io import folder as files
+from widefed.io.checkpoint import Checkpoint, read_checkpoint
+from widefed.io.result import Result
+from widefed.io.resume import resumed
+from widefed.reporter import Reporter
+from widefed.setup.data_provider import FixedDataProvider
+from widefed.setup.device import repeatable
+from widefed.setup.prepare import prepare
+from widefed.trainer import describe, fit
 
 CPU = torch.device("cpu")
 SECONDS_BETWEEN_LOOKS = 1.0
@@ -66,42 +68,37 @@ def experiment_of(
     plan: Plan, preprocessing: Preprocessing, sizes: Indices, notes: Sequence[str] = (), **changes: Any
 ) -> Experiment:
     """`sizes` has a row for each site, and a column for each of SPLITS. Call this inside `repeatable`."""
-    counts = GivenFederation(partial(_counts, plan.sites, preprocessing, sizes, notes))
+    counts = FixedDataProvider(partial(_counts, plan.sites, preprocessing, sizes, notes))
     return prepare(plan.settings_with({"device": "cpu", **changes}), {}, counts)
 
 
-class _Deployed(Training):
-    def __init__(
-        self,
-        experiment: Experiment,
-        sites: Sites,
-        sizes: Indices,
-        folder: Path,
-        checkpoint: Checkpoint | None,
-    ) -> None:
-        self._sites, self._evaluator = sites, RemoteEvaluator(sites, sizes)
-        idle = ReferenceExecutor(experiment.learner, experiment.recipe.work)
-        self.engine = Engine(idle, self._evaluator, files.DEPLOYED, "the rows stay at the sites")
-        super().__init__(experiment, self.engine, folder, checkpoint)
-        self._labels = None  # Sites do not say how many rows of each label they hold.
+class DeployedRun(Run):
+    # A round tells the sites which of their old states to forget, so no resume may go back before it.
+    checkpoints_every_round = True
+    knows_labels = False  # Sites do not say how many rows of each label they hold.
 
-    def open_round(self) -> OpenRound:
-        # This round tells the sites which of their old states to forget, so no resume may go back before it.
-        self.checkpoint()
-        return RemoteRound(self._experiment, self._reached[1], self.rounds_done + 1, self._sites)
+    def __init__(self, experiment: Experiment, sites: Sites, sizes: Indices, folder: Path) -> None:
+        self._sites, self._evaluator = sites, RemoteEvaluator(sites, sizes)
+        idle = ReferenceExecutor(experiment.learner, experiment.config.work)
+        engine = Engine(idle, self._evaluator, files.DEPLOYED, "the rows stay at the sites")
+        super().__init__(experiment, engine, folder)
+
+    def start_round(self) -> ServerRound:
+        return RemoteRound(self.experiment, self.state, self.round + 1, self._sites)
+
+    def finish(self) -> bool:
+        went_back = super().finish()
+        self._evaluator.ask_about(self.state.model)
+        names = self.experiment.federation.names
+        self.summary_entries["unscored_sites"] = [names[site] for site in self._evaluator.unheard]
+        return went_back
 
     def _last_scores(self) -> dict[str, float]:
-        """Afresh, since a site that the last round's scores left out may be back."""
-        return self._scores(self._reached[1])
-
-    def _last_words(self) -> dict[str, Any]:
-        self._evaluator.ask_about(self.model)
-        return {
-            "unscored_sites": [self._experiment.federation.names[site] for site in self._evaluator.unheard]
-        }
+        """They are taken again, since a site that the last round's scores left out may be back."""
+        return self._scores(self.state)
 
 
-def serve(plan: Plan, link: Link, folder: Path, rounds: int, wait: float, observer: Observer) -> Result:
+def serve(plan: Plan, link: Link, folder: Path, rounds: int, wait: float, reporter: Reporter) -> Result:
     """Train, or go on with the run that `folder` holds."""
     from widefed.report.run_report import write_report  # Plotting is slow to import.
 
@@ -112,27 +109,26 @@ def serve(plan: Plan, link: Link, folder: Path, rounds: int, wait: float, observ
     with files.sole_writer(folder), files.explaining_write_errors(folder), repeatable(CPU):
         checkpoint = read_checkpoint(folder / files.CHECKPOINT) if files.holds_a_run(folder) else None
         run = f"{plan.identity} {folder.resolve()}"
-        observer.inform(f"Waiting up to {wait:g} s for the sites {listed(plan.sites)}.")
+        reporter.info(f"Waiting up to {wait:g} s for the sites {listed(plan.sites)}.")
         surveys = _survey(plan, link, {"task": "survey", "run": run, "resumes": bool(checkpoint)}, wait)
         preprocessing = fitted(plan, list(surveys.values()))
         sizes = np.array([each.sizes for each in surveys.values()])
         notes = unlisted_notes(list(surveys.values()))
         for note in notes:
-            observer.note(note)
+            reporter.warning(note)
         experiment = experiment_of(plan, preprocessing, sizes, notes, **_going_on(checkpoint, rounds, folder))
         # A site has its own copy of the code, and its own idea of the device.
         settings = {
             key: value for key, value in as_table(experiment.settings).items() if key not in CODE_SETTINGS
         }
         common = {"run": run, "settings": settings, "preprocessing": preprocessing.model_dump()}
-        training = _Deployed(
-            experiment, Sites(link, list(surveys), wait, common, observer), sizes, folder, checkpoint
-        )
-        observer.started(experiment.describe(training.engine), training.rounds_done, rounds)
-        (result,) = train_together([training], training.engine, observer)
+        sites = Sites(link, list(surveys), wait, common, reporter)
+        deployed = resumed(DeployedRun(experiment, sites, sizes, folder), checkpoint)
+        reporter.start(describe(experiment, deployed.engine), deployed.round, rounds)
+        (result,) = fit([deployed], reporter)
         write_report([result], folder / files.REPORT)
-    if training.failure:
-        raise Diverged(training.failure)
+    if deployed.failure:
+        raise Diverged(deployed.failure)
     return result
 
 
@@ -156,7 +152,7 @@ def _survey(plan: Plan, link: Link, fields: Mapping[str, Any], wait: float) -> d
             time.sleep(min(left, SECONDS_BETWEEN_LOOKS))
             continue
         asked |= fresh
-        for node, answer in link.ask(dict.fromkeys(fresh, Letter(fields)), wait).items():
+        for node, answer in link.ask(dict.fromkeys(fresh, Message(fields)), wait).items():
             strangers += answer is not None and answer.fields == STRANGER.fields
             if survey := _read(answer, plan):
                 if survey.site in found:
@@ -169,7 +165,7 @@ def _survey(plan: Plan, link: Link, fields: Mapping[str, Any], wait: float) -> d
     return dict(found[site] for site in plan.sites)
 
 
-def _read(answer: Letter | None, plan: Plan) -> Survey | None:
+def _read(answer: Message | None, plan: Plan) -> Survey | None:
     try:
         survey = Survey.model_validate(answer and answer.fields)
     except ValidationError:

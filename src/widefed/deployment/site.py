@@ -14,23 +14,23 @@ import torch
 from widefed.data.federation import Federation
 from widefed.data.preprocessing import Preprocessing
 from widefed.data.records import Records
-from widefed.deployment.letters import SPLITS, Letter, grouped
+from widefed.deployment.messages import SPLITS, Message, grouped
 from widefed.deployment.plan import Plan
 from widefed.deployment.site_table import read_site
 from widefed.deployment.survey import Survey, statistics
 from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
 from widefed.errors import InputError
-from widefed.runs import folder as files
-from widefed.runs.experiment import Experiment
-from widefed.runs.observer import Observer
-from widefed.runs.preparing import engine_for, find_device, prepare, repeatable
-from widefed.runs.rounds.client_states import ClientStates
-from widefed.runs.rounds.errands import Errand
-from widefed.runs.rounds.standing import Dispatch
-from widefed.runs.rounds.uplink import reply
-from widefed.runs.scoring import score
-from widefed.runs.sources import GivenFederation
+from widefed.federated.client_states import ClientStates
+from widefed.federated.clients import ClientRound
+from widefed.federated.experiment import Experiment
+from widefed.federated.state import ServerMessage
+from widefed.io import folder as files
+from widefed.reporter import Reporter
+from widefed.setup.data_provider import FixedDataProvider
+from widefed.setup.device import find_device, repeatable
+from widefed.setup.prepare import prepare
+from widefed.setup.stacking import engine_for
 
 # What a site may set for itself.
 LOCAL_SETTINGS = ("encoding", "sheet", "missing", "decimal", "dates", "device")
@@ -52,7 +52,7 @@ class Site:
     home: Path  # For the state of all its runs.
     local: dict[str, Any]
 
-    def answer(self, letter: Letter) -> Letter:
+    def answer(self, letter: Message) -> Message:
         asked = letter.fields
         device = self.plan.settings["device"]
         missing = ",".join(
@@ -66,20 +66,22 @@ class Site:
         if asked["task"] == "survey":
             sizes = [len(getattr(federation, split) or ()) for split in SPLITS]
             found = statistics(self.plan, records, np.sort(federation.train.rows))
-            return Letter(Survey.model_validate({"site": self.name, "sizes": sizes, **found}).model_dump())
+            return Message(Survey.model_validate({"site": self.name, "sizes": sizes, **found}).model_dump())
         with repeatable(find_device(settings)):
             fitted = Preprocessing.model_validate(asked["preprocessing"])
             experiment = prepare(
-                settings, {}, GivenFederation(partial(_encoded, records, federation, fitted))
+                settings, {}, FixedDataProvider(partial(_encoded, records, federation, fitted))
             )
-            engine = engine_for([experiment], Observer())
-            letter = Letter(
+            engine = engine_for([experiment], Reporter())
+            letter = Message(
                 asked, {name: each.to(experiment.learner.device) for name, each in letter.tensors.items()}
             )
             model = ModelState(letter.tensors["weights"], letter.under("buffers"))
             if asked["task"] == "score":
                 return self._score(experiment, engine, model)
-            return self._train(experiment, engine, Dispatch(model, letter.under("broadcast")), letter, kept)
+            return self._train(
+                experiment, engine, ServerMessage(model, letter.under("broadcast")), letter, kept
+            )
 
     def _require_same_file(self, kept: Path, is_first: bool) -> None:
         """The scaling, the held-out rows and the site's weight were all settled from the file as it was."""
@@ -97,34 +99,34 @@ class Site:
                 "new run."
             )
 
-    def _score(self, experiment: Experiment, engine: Engine, model: ModelState) -> Letter:
+    def _score(self, experiment: Experiment, engine: Engine, model: ModelState) -> Message:
         sums = torch.zeros((len(SPLITS), 4), dtype=torch.float64)
         for row, split in zip(sums, SPLITS, strict=True):
             if data := getattr(experiment.federation, split):
-                found = score(experiment, engine, model, data.pooled())
+                found = experiment.scorer(engine).score(model, data.pooled())
                 row += torch.from_numpy(np.concatenate(astuple(found)))
-        return Letter(tensors={"scores": sums})
+        return Message(tensors={"scores": sums})
 
     def _train(
-        self, experiment: Experiment, engine: Engine, sent: Dispatch, letter: Letter, kept: Path
-    ) -> Letter:
+        self, experiment: Experiment, engine: Engine, sent: ServerMessage, letter: Message, kept: Path
+    ) -> Message:
         """It starts from its state after the last round whose update the server accepted."""
         number, accepted = int(letter.fields["round"]), int(letter.fields["accepted"])
         own, states = np.array([self.plan.sites.index(self.name)]), ClientStates(len(self.plan.sites))
-        if accepted and experiment.clients_remember:
+        if accepted and experiment.placement.clients_keep_state:
             device = str(experiment.learner.device)
             states.write(own, safetensors.torch.load_file(kept / f"{accepted}.safetensors", device))
         origin = states, sent, number, experiment.settings.seed
-        errand = Errand(experiment, engine.evaluator, *origin, experiment.federation.train, own, None)
-        (replies,) = (
-            reply(errand, trained, own[:0]) for trained in engine.executor.train([errand.assignment])
+        clients = ClientRound(
+            experiment.client_spec, engine.evaluator, *origin, experiment.federation.train, own, own[:0]
         )
-        if experiment.clients_remember:
-            state = {name: rows.cpu().contiguous() for name, rows in replies.remembered.items()}
+        (replies,) = (clients.reply(trained) for trained in engine.executor.train([clients.task]))
+        if experiment.placement.clients_keep_state:
+            state = {name: rows.cpu().contiguous() for name, rows in replies.new_state.items()}
             files.write_whole(kept / f"{number}.safetensors", safetensors.torch.save(state))
             for old in kept.iterdir():
                 if re.fullmatch(r"\d+\.safetensors", old.name) and int(old.stem) < accepted:
                     old.unlink(missing_ok=True)
-        buffers = {name: replies.buffers[name] for name in experiment.merged_buffers}
-        loss_sum = replies.numbers["loss_sums"].double()
-        return Letter(tensors=grouped(message=replies.message, buffers=buffers) | {"loss_sum": loss_sum})
+        buffers = {name: replies.buffers[name] for name in experiment.messages.merged_buffers}
+        loss_sum = replies.scalars["loss_sums"].double()
+        return Message(tensors=grouped(message=replies.message, buffers=buffers) | {"loss_sum": loss_sum})

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from widefed.config.settings import Settings
 from widefed.data.federation import Federation, Source
 from widefed.data.reading import names_in
 from widefed.data.records import Records, Targets, listed, quoted
@@ -11,9 +12,8 @@ from widefed.data.tables.formats import open_table
 from widefed.data.tables.training import read_tables
 from widefed.deployment.plan import Plan
 from widefed.errors import InputError
-from widefed.runs.dealing import federate
-from widefed.runs.file_data import reading_of
-from widefed.runs.settings import Settings
+from widefed.setup.file_data import reading_of
+from widefed.setup.partitioning import federate
 
 # Sums and updates over fewer rows come close to being the rows.
 FEWEST_ROWS = 10

@@ -15,7 +15,7 @@ from widefed.data.tables.encoding import MOST_FEATURES, UNSEEN, TableFeatures, p
 from widefed.deployment.categories import MISSING
 from widefed.deployment.plan import Plan
 from widefed.errors import InputError
-from widefed.runs.file_data import scalings
+from widefed.setup.file_data import scalings
 
 MOST_ROWS = 10**9
 # The operator is told when this share of a site's training rows has a category that the app does not list.

@@ -8,6 +8,10 @@ from weakref import WeakMethod
 import torch
 
 from widefed import memory
+from widefed.compiler.failures import StepFailed
+from widefed.compiler.graphs import Unsupported
+from widefed.compiler.kernels import kernel_rules, load_failure
+from widefed.compiler.replay import STEPS_BEFORE_CAPTURE
 from widefed.data.federation import Examples, Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.footprint import Footprint, measure_footprint
@@ -16,13 +20,9 @@ from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.check import check_against_reference
 from widefed.engine.stacked.executor import StackedExecutor
-from widefed.engine.stacked.failures import StepFailed
-from widefed.engine.stacked.graphs import Unsupported
-from widefed.engine.stacked.kernels import kernel_rules, load_failure
 from widefed.engine.stacked.pools import Pools
-from widefed.engine.stacked.replay import STEPS_BEFORE_CAPTURE
 from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, takes_few_full_batches
-from widefed.engine.work import Executor, LocalWork, Stepping
+from widefed.engine.work import Executor, LocalWork, StepKind
 from widefed.errors import one_line
 
 # For each CPU thread: every step passes over the clients' state, which should stay in cache.
@@ -40,7 +40,7 @@ TRIAL_COPIES = 50
 
 
 @dataclass(frozen=True)
-class Demand:
+class Workload:
     """What the runs that train together will ask of an executor."""
 
     work: LocalWork
@@ -49,7 +49,7 @@ class Demand:
     sizes: Indices  # Of every client of every run.
     smallest_lr: float
     decays: bool
-    steppings: frozenset[Stepping]
+    step_kinds: frozenset[StepKind]
 
 
 @dataclass
@@ -75,16 +75,16 @@ class Engine:
 def choose_engine(
     learner: Learner,
     sets: Sequence[Examples],
-    demand: Demand,
+    workload: Workload,
     requested: str,
     chunk_size: int | None,
     notify: Callable[[str], None],
 ) -> Engine:
     """`sets` has each run's training rows. `notify` is told in one line when the kernels step down."""
-    work, device, data = demand.work, learner.device, sets[0]
-    batch = work.largest_batch(int(demand.sizes.max()))
+    work, device, data = workload.work, learner.device, sets[0]
+    batch = work.largest_batch(int(workload.sizes.max()))
     footprint = measure_footprint(learner, data, work.optimizer)
-    server = SERVER_COPIES * demand.runs * footprint.weights
+    server = SERVER_COPIES * workload.runs * footprint.weights
     purpose = f"training one client on batches of {batch:,}"
     memory.require(server + footprint.client(batch), device, purpose, "Use a smaller batch_size or model.")
 
@@ -97,11 +97,11 @@ def choose_engine(
     trial = TRIAL_COPIES * footprint.weights
     if trial > memory.total(device) // 2:
         return reference("the model is too large to stack")
-    chunk = min(demand.clients, chunk_size or _chunk_size(footprint, batch, demand.clients, device))
-    if chunk == 1 < demand.clients and not chunk_size and takes_few_full_batches(work):
+    chunk = min(workload.clients, chunk_size or _chunk_size(footprint, batch, workload.clients, device))
+    if chunk == 1 < workload.clients and not chunk_size and takes_few_full_batches(work):
         return reference("one client's full batch is as much as a stack should hold", slower=False)
     # Each client of a chunk also has a gradient, its flat weights and its update, and perhaps a correction.
-    copies = 3 if demand.steppings == {Stepping.PLAIN} else 7
+    copies = 3 if workload.step_kinds == {StepKind.PLAIN} else 7
     needed = server + max(trial, chunk * (footprint.client(batch) + copies * footprint.weights))
     remedy = "Use a smaller chunk_size, or the reference executor."
     memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
@@ -117,7 +117,9 @@ def choose_engine(
         return StackedExecutor(stack, work, pools)
 
     try:
-        check_against_reference(learner, data, work, demand.smallest_lr, demand.decays, demand.steppings)
+        check_against_reference(
+            learner, data, work, workload.smallest_lr, workload.decays, workload.step_kinds
+        )
         ladder = Ladder(build, *_first_level(device), notify)
     except Unsupported as error:
         return reference(str(error))

@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from widefed.compiler.failures import StepFailed, as_step_failure
+from widefed.compiler.torch_internals import Intercept, tensors_in
 from widefed.data.federation import Examples
 from widefed.engine.footprint import Footprint
-from widefed.engine.internals import Intercept, tensors_in
 from widefed.engine.learner import Learner, ModelState
-from widefed.engine.stacked.failures import StepFailed, as_step_failure
 from widefed.engine.stacked.forward import StackedForward
 
 BATCH_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}

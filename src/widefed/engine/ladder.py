@@ -9,9 +9,9 @@ from weakref import WeakMethod
 import numpy as np
 from torch import Tensor
 
+from widefed.compiler.failures import StepFailed, as_step_failure
 from widefed.data.federation import Indices
-from widefed.engine.stacked.failures import StepFailed, as_step_failure
-from widefed.engine.work import Assignment, Executor, Trained, Watch
+from widefed.engine.work import ClientTask, Executor, StepHook, Trained
 
 
 class Level(IntEnum):
@@ -67,8 +67,8 @@ class Ladder:
         way = "one client at a time" if self.level is Level.REFERENCE else f"on {STACKED_ON[self.level]}"
         return f"Training {way}, which is slower, because {', and '.join(self._causes)}."
 
-    def train(self, assignments: Sequence[Assignment]) -> Iterator[Trained]:
-        left = [replace(each, watch=_once(each.watch)) if each.watch else each for each in assignments]
+    def train(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
+        left = [replace(each, watch=_once(each.watch)) if each.watch else each for each in tasks]
         positions = list(range(len(left)))
         while True:
             done: dict[int, list[Indices]] = defaultdict(list)
@@ -76,8 +76,8 @@ class Ladder:
                 with as_step_failure():
                     self._executor = self._executor or self._build(self.level)
                 for trained in self._executor.train(left):
-                    done[trained.assignment].append(trained.clients)
-                    yield replace(trained, assignment=positions[trained.assignment])
+                    done[trained.task].append(trained.clients)
+                    yield replace(trained, task=positions[trained.task])
                 self._announce()
                 return
             except StepFailed as failure:
@@ -101,12 +101,12 @@ class Ladder:
             self._notify(self.notice)
 
 
-def _without(assignment: Assignment, done: list[Indices]) -> Assignment:
-    kept = ~np.isin(assignment.cohort, np.concatenate(done) if done else [])
-    return replace(assignment, cohort=assignment.cohort[kept], steps=assignment.steps[kept])
+def _without(task: ClientTask, done: list[Indices]) -> ClientTask:
+    kept = ~np.isin(task.cohort, np.concatenate(done) if done else [])
+    return replace(task, cohort=task.cohort[kept], steps=task.steps[kept])
 
 
-def _once(watch: Watch) -> Watch:
+def _once(watch: StepHook) -> StepHook:
     """A client that starts again passes its points again, but is seen once at each."""
     seen: dict[int, set[int]] = defaultdict(set)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from widefed.engine.internals import gradient_hooks
+from widefed.compiler.torch_internals import gradient_hooks
 from widefed.engine.labels import Labels
 from widefed.engine.modes import parts_kept_in_eval
 
@@ -113,6 +113,11 @@ class Learner:
         return torch.cat(
             [(torch.zeros_like(like) if each is None else each.to_dense()).flatten() for each, like in pairs]
         )
+
+    @property
+    def parameter_count(self) -> int:
+        """It includes the frozen parameters."""
+        return sum(parameter.numel() for parameter in self.template.parameters())
 
     def state(self) -> ModelState:
         weights = torch.cat([parameter.detach().flatten() for parameter in self.parameters])

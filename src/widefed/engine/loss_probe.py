@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
+from widefed.compiler.torch_internals import Intercept
 from widefed.engine.class_axis import class_axes
-from widefed.engine.internals import Intercept
 from widefed.engine.labels import NO_CLASS, Labels
 from widefed.engine.learner import Loss
 from widefed.errors import InputError

@@ -16,9 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from widefed.algorithms.optimizers import SGD
+from widefed.compiler.torch_internals import overridden, quiet_vmap
 from widefed.data.federation import Examples, Indices
 from widefed.engine.footprint import measure_footprint
-from widefed.engine.internals import overridden, quiet_vmap
 from widefed.engine.learner import Learner, ModelState
 
 # For the weights, gradients and activations of the pairs that are taken together.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from widefed.engine.learner import Learner, ModelState
-from widefed.engine.work import Assignment, LocalWork, Setup, Trained
+from widefed.engine.work import ClientTask, LocalWork, TaskSetup, Trained
 from widefed.randomness import Purpose, seed_globals
 
 
@@ -18,27 +18,25 @@ class ReferenceExecutor:
     learner: Learner
     work: LocalWork
 
-    def train(self, assignments: Sequence[Assignment]) -> Iterator[Trained]:
-        for position, assignment in enumerate(assignments):
-            for client, steps in zip(assignment.cohort.tolist(), assignment.steps.tolist(), strict=True):
-                loss_sum = self._train_client(assignment, client, steps)
+    def train(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
+        for position, task in enumerate(tasks):
+            for client, steps in zip(task.cohort.tolist(), task.steps.tolist(), strict=True):
+                loss_sum = self._train_client(task, client, steps)
                 end = self.learner.state()
                 buffers = {name: buffer[None] for name, buffer in end.buffers.items()}
                 yield Trained(position, np.array([client]), end.weights[None], buffers, loss_sum)
 
-    def _train_client(self, assignment: Assignment, client: int, steps: int) -> Tensor:
-        learner, data = self.learner, assignment.data
-        setup = assignment.set_up(np.array([client]))
-        seed_globals(learner.device, assignment.seed, Purpose.LAYERS, assignment.round_number, client)
+    def _train_client(self, task: ClientTask, client: int, steps: int) -> Tensor:
+        learner, data = self.learner, task.data
+        setup = task.set_up(np.array([client]))
+        seed_globals(learner.device, task.seed, Purpose.LAYERS, task.round_number, client)
         learner.load(setup.start)
         learner.train()
-        optimizer = self.work.optimizer.plain(learner.parameters, assignment.lr, assignment.weight_decay)
+        optimizer = self.work.optimizer.plain(learner.parameters, task.lr, task.weight_decay)
         loss_sum = setup.start.weights.new_zeros(1)
-        blocks = self.work.batches(
-            data.held_by(client), steps, assignment.seed, assignment.round_number, client
-        )
-        keys = assignment.batch_keys(self.work, client)
-        watch = assignment.watch
+        blocks = self.work.batches(data.held_by(client), steps, task.seed, task.round_number, client)
+        keys = task.batch_keys(self.work, client)
+        watch = task.watch
         stops = watch.stops(steps) if watch else []
         for taken, rows in enumerate(itertools.chain.from_iterable(blocks), 1):
             loss, gradients = self._gradients(setup, *data.training_batch(rows, next(keys)))
@@ -53,7 +51,7 @@ class ReferenceExecutor:
 
     @torch.no_grad()
     def _gradients(
-        self, setup: Setup, inputs: Tensor, targets: Tensor
+        self, setup: TaskSetup, inputs: Tensor, targets: Tensor
     ) -> tuple[Tensor, Sequence[Tensor | None]]:
         learner = self.learner
         if setup.gradient is None:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from widefed.engine.internals import storages_in, unobserved, version_of
+from widefed.compiler.torch_internals import storages_in, unobserved, version_of
 from widefed.engine.variables import (
     GENERATORS,
     IMMUTABLE,

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any, NoReturn
 
-from widefed.engine.internals import leaves_in
+from widefed.compiler.torch_internals import leaves_in
 from widefed.engine.variables import MISSING, Scope, Variable
 
 BINARY = (

@@ -31,7 +31,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from widefed.engine.internals import (
+from widefed.compiler.torch_internals import (
     gradient_hooks,
     module_hooks,
     registered_tensors,

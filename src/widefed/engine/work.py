@@ -103,7 +103,7 @@ class LocalWork:
             yield held[rng.integers(len(held), size=len(held))] if self.replacement else rng.permutation(held)
 
 
-class Stepping(IntEnum):
+class StepKind(IntEnum):
     """What the optimiser is given in place of a batch's gradient g, before weight decay."""
 
     PLAIN = 0  # g
@@ -116,7 +116,7 @@ GradientAt = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Setup:
+class TaskSetup:
     """How some clients start and step. A tensor has a row for each of them, or broadcasts to that."""
 
     start: ModelState
@@ -126,7 +126,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Watch:
+class StepHook:
     """Shows clients' weights at `points` even shares of their steps, of which the last is their end."""
 
     points: int
@@ -138,10 +138,10 @@ class Watch:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class ClientTask:
     """Clients of one run that train from one round's model."""
 
-    set_up: Callable[[Indices], Setup]  # For members of the cohort, just before they train.
+    set_up: Callable[[Indices], TaskSetup]  # For members of the cohort, just before they train.
     data: Examples
     cohort: Indices  # None of its members is empty.
     steps: Indices  # For each member.
@@ -149,8 +149,8 @@ class Assignment:
     round_number: int
     lr: float
     weight_decay: float
-    stepping: Stepping = Stepping.PLAIN
-    watch: Watch | None = None
+    step_kind: StepKind = StepKind.PLAIN
+    watch: StepHook | None = None
 
     def batch_keys(self, work: LocalWork, client: int) -> Iterator[BatchKey]:
         """For each of a client's steps in turn."""
@@ -161,9 +161,9 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Trained:
-    """Some clients of one assignment after local training, one to a row. Valid until the next is yielded."""
+    """Some clients of one task after local training, one to a row. Valid until the next is yielded."""
 
-    assignment: int  # Its position among those given.
+    task: int  # Its position among those given.
     clients: Indices
     weights: Tensor
     buffers: dict[str, Tensor]
@@ -171,5 +171,5 @@ class Trained:
 
 
 class Executor(Protocol):
-    def train(self, assignments: Sequence[Assignment]) -> Iterator[Trained]:
+    def train(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
         """Train every member of every cohort."""

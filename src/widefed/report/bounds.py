@@ -9,11 +9,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from widefed.convergence.assumptions import Theorem
+from widefed.convergence.verdict import NAMES, Verdict, is_vacuous, says_nothing
 from widefed.report.page import Section
 from widefed.report.paper import Table
 from widefed.report.style import COLOURS, log_axis, new_axes
-from widefed.runs.constants.assumptions import Theorem
-from widefed.runs.constants.verdict import NAMES, Verdict, is_vacuous, says_nothing
 from widefed.theory import Bound
 
 # A term keeps its colour from figure to figure. The drift lemma's are those that it adds to the theorem.
@@ -70,7 +70,7 @@ def terms_figure(
 def standing_sentence(verdict: Verdict, theorem: Theorem, rounds: int, start: float) -> str:
     bound = verdict.convex(rounds) if theorem == "convex" else verdict.nonconvex(rounds)
     vacuous = says_nothing(theorem, bound, start) if is_vacuous(bound, start) else None
-    if verdict.standing_of(theorem) == "guarantee":
+    if verdict.status_of(theorem) == "guarantee":
         if vacuous:
             return f"{vacuous} It is a guarantee here, since all its assumptions hold, but an empty one."
         return f"{NAMES[theorem]} is a guarantee here, on average over seeds: all its assumptions hold."

@@ -8,10 +8,10 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
+from widefed.io.folder import REPORT, write_whole
 from widefed.report.labels import numbering_names
 from widefed.report.paper import Table
 from widefed.report.style import house_style, render
-from widefed.runs.folder import REPORT, write_whole
 from widefed.version import __version__
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from widefed.convergence.verdict import Verdict
 from widefed.data.problems import names_a_problem
-from widefed.report import figures, words
+from widefed.io.result import Result
+from widefed.report import figures, run_text
 from widefed.report.bounds import watched_sections
 from widefed.report.page import Section, write_page
 from widefed.report.paper import Table
-from widefed.runs.constants.verdict import Verdict
-from widefed.runs.result import Result
 
 MOST_CLIENTS_LISTED = 10
 
@@ -23,15 +23,15 @@ def write_report(results: Sequence[Result], path: Path) -> None:
         (only,) = results
         write_page(
             path,
-            words.title(only),
-            words.method(only),
+            run_text.title(only),
+            run_text.method(only),
             _one_run(only),
-            words.cautions(only),
-            words.headline(only),
+            run_text.cautions(only),
+            run_text.headline(only),
         )
         return
-    runs = dict(zip(words.run_names(results), results, strict=True))
-    cautions = [f"{name}: {note}" for name, run in runs.items() for note in words.cautions(run)]
+    runs = dict(zip(run_text.run_names(results), results, strict=True))
+    cautions = [f"{name}: {note}" for name, run in runs.items() for note in run_text.cautions(run)]
     write_page(path, f"{len(runs)} runs compared", "", _several_runs(runs), cautions, {})
 
 
@@ -65,7 +65,9 @@ def _one_run(result: Result) -> Iterator[Section]:
 
 
 def _columns(score: str) -> list[str]:
-    return [name for name in (*words.SHOWN_SCORES, *words.SHOWN_PERSONAL_SCORES) if name.endswith(score)]
+    return [
+        name for name in (*run_text.SHOWN_SCORES, *run_text.SHOWN_PERSONAL_SCORES) if name.endswith(score)
+    ]
 
 
 def _costs(runs: Mapping[str, pd.DataFrame]) -> Iterator[Section]:
@@ -80,14 +82,14 @@ def costs_section(
 ) -> Iterator[Section]:
     """The main score against what was spent. `curves` draws a column, by its label, against a cost."""
     column = next(
-        (name for name in words.SHOWN_SCORES if any(each[name].notna().any() for each in runs)), None
+        (name for name in run_text.SHOWN_SCORES if any(each[name].notna().any() for each in runs)), None
     )
     if column is None:
         return
     # Personal models are the point of a run that has them in every round.
     if all(f"personal_{column}" in each and each[f"personal_{column}"].count() > 1 for each in runs):
         column = f"personal_{column}"
-    label = words.heading(column)
+    label = run_text.heading(column)
     costs = {"bytes": "all bytes sent"}
     if any((each["bytes_up"] != each["bytes_down"]).any() for each in runs):
         costs["bytes_up"] = "bytes sent by clients"
@@ -130,7 +132,7 @@ def _holdings(result: Result) -> Iterator[Section]:
 
 
 def _by_client(clients: pd.DataFrame) -> Section:
-    held_out, score = words.own_rows(clients)
+    held_out, score = run_text.own_rows(clients)
     column = held_out + score
     worst = clients.sort_values(column, ascending=column.endswith("accuracy")).head(MOST_CLIENTS_LISTED)
     personal = [f"personal_{column}"] * ("personal_loss" in clients)
@@ -139,7 +141,7 @@ def _by_client(clients: pd.DataFrame) -> Section:
     worst = worst[["client", *(held_out + name for name in ("examples", "loss", "accuracy")), *personal]]
     worst = worst.dropna(axis="columns", how="all")
     rows = [
-        [value if key == "client" else words.number(str(key), value) for key, value in row.items()]
+        [value if key == "client" else run_text.number(str(key), value) for key, value in row.items()]
         for row in worst.to_dict("records")
     ]
     return Section(
@@ -151,7 +153,7 @@ def _by_client(clients: pd.DataFrame) -> Section:
         {"clients": ("Score by client", figures.client_scores(clients, column))},
         Table(
             "Every client" if len(worst) == len(clients) else f"The {len(worst)} clients served worst",
-            [words.heading(name) for name in worst.columns],
+            [run_text.heading(name) for name in worst.columns],
             rows,
         ),
     )
@@ -159,27 +161,28 @@ def _by_client(clients: pd.DataFrame) -> Section:
 
 def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
     results = list(runs.values())
-    differing = words.differing_settings(results)
-    headlines = [words.headline(result) for result in results]
+    differing = run_text.differing_settings(results)
+    headlines = [run_text.headline(result) for result in results]
     columns = list(
         dict.fromkeys(key for headline in sorted(headlines, key=len, reverse=True) for key in headline)
     )
     rows = [
-        [name, *(headline.get(column, words.MISSING) for column in columns)]
+        [name, *(headline.get(column, run_text.MISSING) for column in columns)]
         for name, headline in zip(runs, headlines, strict=True)
     ]
     yield Section("Results", "Each run's scores in its last round.", table=Table("", ["Run", *columns], rows))
     if differing:
         rows = [
-            [name, *(run.settings.get(key, words.MISSING) for key in differing)] for name, run in runs.items()
+            [name, *(run.settings.get(key, run_text.MISSING) for key in differing)]
+            for name, run in runs.items()
         ]
         yield Section(
             "How the runs differ", "", table=Table("", ["Run", *differing], rows, 1 + len(differing))
         )
     metrics = {name: result.metrics for name, result in runs.items()}
     curves = {}
-    for column in (*words.SHOWN_SCORES, *words.SHOWN_PERSONAL_SCORES):
-        caption = words.heading(column)
+    for column in (*run_text.SHOWN_SCORES, *run_text.SHOWN_PERSONAL_SCORES):
+        caption = run_text.heading(column)
         curves[column] = caption, figures.learning_curves(metrics, [column], caption)
     yield Section("Learning curves", "", curves)
     yield from _costs(metrics)
@@ -207,6 +210,6 @@ def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
 
 
 def shared_settings(results: Sequence[Result]) -> Section:
-    differing = words.differing_settings(results)
+    differing = run_text.differing_settings(results)
     shared = [(key, value) for key, value in results[0].settings.items() if key not in differing]
     return Section("Shared settings", "", table=settings_table(dict(shared)))

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from widefed.data.reading import Reading
 from widefed.data.records import quoted
+from widefed.data.tables.cell_text import Quantities, Words
 from widefed.data.tables.dates import read_dates
 from widefed.data.tables.durations import IN_TWO_PARTS, read_durations
 from widefed.data.tables.identifiers import FEWEST_TO_IDENTIFY, naming_of
 from widefed.data.tables.numbers import ROWS_SAMPLED, NumberReader
 from widefed.data.tables.table import Table, flags, is_text
-from widefed.data.tables.words import Quantities, Words
 from widefed.data.tasks import MOST_INFERRED_CLASSES
 from widefed.errors import InputError
 

@@ -7,8 +7,8 @@ import pandas as pd
 
 from widefed.data.reading import Reading
 from widefed.data.records import quoted
+from widefed.data.tables.cell_text import Quantities, Words
 from widefed.data.tables.table import Table
-from widefed.data.tables.words import Quantities, Words
 from widefed.errors import InputError
 
 ORDERS = "day-first", "month-first"

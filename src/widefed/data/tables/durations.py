@@ -5,8 +5,8 @@ import pandas as pd
 import pyarrow as pa
 
 from widefed.data.reading import Reading
+from widefed.data.tables.cell_text import Quantities, Words
 from widefed.data.tables.table import Cells
-from widefed.data.tables.words import Quantities, Words
 
 _NUMBER = r"\d+(?:\.\d+)?"
 _CLOCK = r"\d+:[0-5]\d:[0-5]\d(?:\.\d+)?"

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from widefed.data.federation import Groups, Indices
 from widefed.data.reading import NO_GROUP, Reading, names_in
 from widefed.data.records import NO_CLIENT, Targets, listed, quoted
+from widefed.data.tables.cell_text import Words
 from widefed.data.tables.columns import Column
 from widefed.data.tables.identifiers import Naming, naming_of
 from widefed.data.tables.table import Table, flags
-from widefed.data.tables.words import Words
 from widefed.errors import InputError
 
 # By a column's name, the fewest values with which it may be the group, and with which it clearly is. With

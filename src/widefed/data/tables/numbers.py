@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from widefed.data.reading import Reading, names_in
 from widefed.data.records import quoted
+from widefed.data.tables.cell_text import Quantities, Words
 from widefed.data.tables.table import Cells, Table, flags, is_text
-from widefed.data.tables.words import Quantities, Words
 from widefed.errors import InputError
 
 # For each convention, its decimal mark and the mark between thousands.
@@ -139,8 +139,10 @@ class NumberReader:
                 written = ~table.typed[name][rows] if name in table.typed else True
                 # A stray number in a column of text shows nothing.
                 votes = 2 * (point | comma) - flags(pc.not_equal(sample, ""))
-                tally = votes.sum() if table.clients_apart is None else np.bincount(writers, votes)[writers]
-                shown.append((point.astype(np.int8) - comma) * (written & (tally >= 0)))
+                progress = (
+                    votes.sum() if table.clients_apart is None else np.bincount(writers, votes)[writers]
+                )
+                shown.append((point.astype(np.int8) - comma) * (written & (progress >= 0)))
         count = max(len(table.origins), writers.max(initial=0) + 1)
         return _by_writer(np.concatenate(shown), np.tile(writers, len(shown)), count)
 

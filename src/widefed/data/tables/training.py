@@ -15,6 +15,7 @@ from widefed.data.preprocessing import TableInputs
 from widefed.data.reading import Reading, names_in
 from widefed.data.records import NO_CLIENT, Records, Targets, listed, natural_order
 from widefed.data.tables.applying import read_known_columns, usual_convention
+from widefed.data.tables.cell_text import Words
 from widefed.data.tables.columns import ColumnReader
 from widefed.data.tables.encoding import TableFeatures
 from widefed.data.tables.formats import TableSource, open_table
@@ -22,7 +23,6 @@ from widefed.data.tables.grouping import Rows, find_groups, require_no_unnamed_g
 from widefed.data.tables.identifiers import holds_row_names, numbers_its_rows
 from widefed.data.tables.numbers import NumberReader
 from widefed.data.tables.table import Table, flags, is_text, join
-from widefed.data.tables.words import Words
 from widefed.data.tasks import names_classes, require_classes, spell_number
 from widefed.errors import InputError
 

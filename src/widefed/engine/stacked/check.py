@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widefed.algorithms.optimizers import SGD, Adam
+from widefed.compiler.graphs import Unsupported
+from widefed.compiler.precision import full_precision
+from widefed.compiler.torch_internals import Intercept
 from widefed.data.federation import Examples
-from widefed.engine.internals import Intercept
 from widefed.engine.learner import Learner
-from widefed.engine.precision import full_precision
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.executor import StackedExecutor
-from widefed.engine.stacked.graphs import Unsupported
 from widefed.engine.stacked.stack import Stack
-from widefed.engine.work import Assignment, LocalWork, Setup, Stepping, Trained
+from widefed.engine.work import ClientTask, LocalWork, StepKind, TaskSetup, Trained
 
 aten = torch.ops.aten
 
@@ -42,7 +42,7 @@ def check_against_reference(
     work: LocalWork,
     lr: float,
     decays: bool,
-    steppings: Collection[Stepping],
+    step_kinds: Collection[StepKind],
 ) -> None:
     """Train three tiny clients both ways for two rounds, and raise `Unsupported` if they differ.
 
@@ -58,10 +58,10 @@ def check_against_reference(
     rates = min(lr, 1e-3) or 1e-3, 0.1 * decays
     with Intercept(_without_chance), sdpa_kernel(SDPBackend.MATH), full_precision(learner.device):
         try:
-            _compare(learner, sample, work, rates, steppings, torch.float64)
+            _compare(learner, sample, work, rates, step_kinds, torch.float64)
         except _NotInThisPrecision:
             # Adam would magnify float32's rounding wherever a gradient should be zero.
-            _compare(learner, sample, replace(work, optimizer=SGD()), rates, steppings, torch.float32)
+            _compare(learner, sample, replace(work, optimizer=SGD()), rates, step_kinds, torch.float32)
 
 
 class _NotInThisPrecision(Unsupported):
@@ -73,7 +73,7 @@ def _compare(
     sample: Examples,
     work: LocalWork,
     rates: tuple[float, float],
-    steppings: Collection[Stepping],
+    step_kinds: Collection[StepKind],
     dtype: torch.dtype,
 ) -> None:
     sample = sample.to(learner.device, dtype)
@@ -82,26 +82,26 @@ def _compare(
     rate, decay = rates
     shift = torch.linspace(-0.1, 0.1, len(start.weights)).to(start.weights)
     setups = {
-        Stepping.PLAIN: Setup(start),
-        Stepping.CORRECTED: Setup(start, correction=(shift.new_full((1, 1), 0.1), shift)),
-        Stepping.GENERAL: Setup(start, gradient=lambda _slots, w, at: at(w) + at(w + rate * shift)),
+        StepKind.PLAIN: TaskSetup(start),
+        StepKind.CORRECTED: TaskSetup(start, correction=(shift.new_full((1, 1), 0.1), shift)),
+        StepKind.GENERAL: TaskSetup(start, gradient=lambda _slots, w, at: at(w) + at(w + rate * shift)),
     }
 
-    def job(clients: int, round_number: int, stepping: Stepping) -> list[Assignment]:
+    def job(clients: int, round_number: int, step_kind: StepKind) -> list[ClientTask]:
         steps = work.usual_steps(sample.sizes[:clients])
-        plan = sample, np.arange(clients), steps, 0, round_number, rate / round_number, decay, stepping
-        return [Assignment(lambda _clients: setups[stepping], *plan)]
+        plan = sample, np.arange(clients), steps, 0, round_number, rate / round_number, decay, step_kind
+        return [ClientTask(lambda _clients: setups[step_kind], *plan)]
 
     try:
-        next(reference.train(job(1, 1, Stepping.PLAIN)))
+        next(reference.train(job(1, 1, StepKind.PLAIN)))
     except (RuntimeError, ValueError) as error:
         raise _NotInThisPrecision(f"the model cannot run a trial batch of {BATCH_SIZE}") from error
     stack = Stack(learner.converted(dtype), sample, work, len(SIZES), BATCH_SIZE, math.inf, own_kernels=False)
     stack.trace(BATCH_SIZE)
     stacked = StackedExecutor(stack, work)
     origins = [start.weights, start.weights.new_zeros(()), *start.buffers.values()]
-    for stepping, round_number in itertools.product(sorted(steppings), (1, 2)):
-        everyone = job(len(SIZES), round_number, stepping)
+    for step_kind, round_number in itertools.product(sorted(step_kinds), (1, 2)):
+        everyone = job(len(SIZES), round_number, step_kind)
         (together,) = stacked.train(everyone)
         for slot, alone in enumerate(reference.train(everyone)):
             for ours, theirs, origin in zip(_outcome(together), _outcome(alone), origins, strict=True):

@@ -10,7 +10,7 @@ from torch import Tensor
 from widefed.data.federation import BatchKey, Examples, Indices
 from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.stack import Stack
-from widefed.engine.work import Assignment, LocalWork, Stepping, Trained
+from widefed.engine.work import ClientTask, LocalWork, StepKind, Trained
 from widefed.randomness import Purpose, seed_globals
 
 NO_STEPS = np.empty((0, 0), np.int64)
@@ -24,22 +24,22 @@ class StackedExecutor:
     """
 
     def __init__(self, stack: Stack, work: LocalWork, pools: Pools | None = None) -> None:
-        """Without `pools`, every assignment's data are the stack's own pool."""
+        """Without `pools`, every task's data are the stack's own pool."""
         self._stack, self._work, self._pools = stack, work, pools
         self._held_by = pools.held_by if pools else Examples.held_by
 
-    def train(self, assignments: Sequence[Assignment]) -> Iterator[Trained]:
-        # A chunk's clients all step in one way, and a general step's function serves one assignment.
-        groups: dict[tuple[Stepping, int], list[int]] = {}
-        for position, each in enumerate(assignments):
-            groups.setdefault((each.stepping, position * (each.stepping is Stepping.GENERAL)), []).append(
+    def train(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
+        # A chunk's clients all step in one way, and a general step's function serves one task.
+        groups: dict[tuple[StepKind, int], list[int]] = {}
+        for position, each in enumerate(tasks):
+            groups.setdefault((each.step_kind, position * (each.step_kind is StepKind.GENERAL)), []).append(
                 position
             )
         for positions in groups.values():
-            yield from self._train_alike(assignments, positions)
+            yield from self._train_alike(tasks, positions)
 
-    def _train_alike(self, assignments: Sequence[Assignment], positions: list[int]) -> Iterator[Trained]:
-        alike = [assignments[position] for position in positions]
+    def _train_alike(self, tasks: Sequence[ClientTask], positions: list[int]) -> Iterator[Trained]:
+        alike = [tasks[position] for position in positions]
         owners = np.repeat(positions, [len(each.cohort) for each in alike])
         clients = np.concatenate([each.cohort for each in alike])
         steps = np.concatenate([each.steps for each in alike])
@@ -52,10 +52,8 @@ class StackedExecutor:
                 owner: np.flatnonzero(owners[chunk] == owner) for owner in np.unique(owners[chunk]).tolist()
             }
             for owner, own in owned.items():
-                self._stack.start(
-                    self._slots(own), assignments[owner], assignments[owner].set_up(clients[chunk[own]])
-                )
-            self._train_chunk([assignments[owner] for owner in owners[chunk]], clients[chunk], steps[chunk])
+                self._stack.start(self._slots(own), tasks[owner], tasks[owner].set_up(clients[chunk[own]]))
+            self._train_chunk([tasks[owner] for owner in owners[chunk]], clients[chunk], steps[chunk])
             weights, buffers, loss_sums = self._stack.results(len(chunk))
             for owner, own in owned.items():
                 slots = self._slots(own)
@@ -68,24 +66,24 @@ class StackedExecutor:
         return slice(own[0], own[-1] + 1) if adjacent else torch.from_numpy(own).to(self._stack.device)
 
     @torch.no_grad()
-    def _train_chunk(self, assignments: list[Assignment], clients: Indices, steps: Indices) -> None:
+    def _train_chunk(self, tasks: list[ClientTask], clients: Indices, steps: Indices) -> None:
         """Each argument has an entry for each slot."""
-        first = assignments[0]
+        first = tasks[0]
         seed_globals(self._stack.device, first.seed, Purpose.LAYERS, first.round_number, int(clients[0]))
-        self._stack.begin(assignments)
+        self._stack.begin(tasks)
         plans = [
             self._work.batches(self._held_by(each.data, client), count, each.seed, each.round_number, client)
-            for each, client, count in zip(assignments, clients.tolist(), steps.tolist(), strict=True)
+            for each, client, count in zip(tasks, clients.tolist(), steps.tolist(), strict=True)
         ]
-        keys = [each.batch_keys(self._work, k) for each, k in zip(assignments, clients.tolist(), strict=True)]
-        if not any(each.watch for each in assignments):
+        keys = [each.batch_keys(self._work, k) for each, k in zip(tasks, clients.tolist(), strict=True)]
+        if not any(each.watch for each in tasks):
             self._take(plans, keys)
             return
         legs = [
             _in_legs(plan, each.watch.stops(count) if each.watch else [count])
-            for plan, each, count in zip(plans, assignments, steps.tolist(), strict=True)
+            for plan, each, count in zip(plans, tasks, steps.tolist(), strict=True)
         ]
-        watches = [each.watch for each in assignments]
+        watches = [each.watch for each in tasks]
         for point, leg in enumerate(itertools.zip_longest(*legs, fillvalue=[])):
             self._take(leg, keys)
             weights = self._stack.results(len(clients))[0]

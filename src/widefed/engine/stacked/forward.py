@@ -5,15 +5,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from widefed.compiler.batching import StackedGraph
+from widefed.compiler.graphs import Unsupported
+from widefed.compiler.kernels import kernel_rules
+from widefed.compiler.rewrites import simplify_forward
+from widefed.compiler.rules import empty_stack
+from widefed.compiler.torch_internals import is_random, mutates
 from widefed.data.federation import Examples
-from widefed.engine.internals import is_random, mutates
 from widefed.engine.learner import Learner
 from widefed.engine.snapshot import Snapshot
-from widefed.engine.stacked.graphs import Unsupported
-from widefed.engine.stacked.kernels import kernel_rules
-from widefed.engine.stacked.lifting import StackedGraph
-from widefed.engine.stacked.rewrites import simplify_forward
-from widefed.engine.stacked.rules import empty_stack
 from widefed.engine.stacked.side_effects import outside_state
 from widefed.engine.stacked.tracing import trace_outputs
 from widefed.engine.variables import Scope

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, fx
 
-from widefed.engine.internals import storages_in
+from widefed.compiler.graphs import Unsupported, constant
+from widefed.compiler.torch_internals import storages_in
 from widefed.engine.learner import Learner, named_tensors
 from widefed.engine.snapshot import Snapshot, digest_of, leaves_of
-from widefed.engine.stacked.graphs import Unsupported, constant
 from widefed.engine.variables import Scope, Variable
 
 

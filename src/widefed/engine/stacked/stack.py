@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from widefed.algorithms.optimizers import Add, Corrected, add_scaled, multiplied_out
+from widefed.compiler.batching import StackedGraph
+from widefed.compiler.failures import as_step_failure
+from widefed.compiler.fusions import fuse_rectifiers
+from widefed.compiler.kernel_check import checked_general_rules, checked_kernels
+from widefed.compiler.kernels import Rules, kernel_rules
+from widefed.compiler.replay import STEPS_BEFORE_CAPTURE, Replayer
+from widefed.compiler.replay_check import State
+from widefed.compiler.rewrites import simplify
+from widefed.compiler.rules import RULES, empty_stack, rows_at
 from widefed.data.federation import Examples, Indices
 from widefed.engine.learner import Learner
-from widefed.engine.stacked.failures import as_step_failure
-from widefed.engine.stacked.fusions import fuse_rectifiers
-from widefed.engine.stacked.kernel_check import checked_general_rules, checked_kernels
-from widefed.engine.stacked.kernels import Rules, kernel_rules
-from widefed.engine.stacked.lifting import StackedGraph
-from widefed.engine.stacked.replay import STEPS_BEFORE_CAPTURE, Replayer
-from widefed.engine.stacked.replay_check import State
-from widefed.engine.stacked.rewrites import simplify
-from widefed.engine.stacked.rules import RULES, empty_stack, rows_at
 from widefed.engine.stacked.tracing import trace_gradients
-from widefed.engine.work import Assignment, LocalWork, Setup, Stepping
+from widefed.engine.work import ClientTask, LocalWork, StepKind, TaskSetup
 from widefed.randomness import private_globals
 
 # A lone client's odd-sized batch is traced up to this size. Beyond it there may be as many sizes as
@@ -70,7 +70,7 @@ class Stack:
         self._loss_sums = like.new_empty(slots)
         self._counts = torch.arange(largest_batch + 1).to(like)
         self._descent, self._slopes = like.new_empty((2, slots))  # −η, and λ with weight decay.
-        self._stepping, self._decays, self._largest_batch = Stepping.PLAIN, False, largest_batch
+        self._stepping, self._decays, self._largest_batch = StepKind.PLAIN, False, largest_batch
         self._general: Callable[..., Tensor] | None = None
         self._stride = STEPS_PER_GPU_GRAPH if self.device.type == "cuda" else 1
         self._rows = torch.empty(self._stride * slots * largest_batch, dtype=torch.int64, device=self.device)
@@ -98,12 +98,12 @@ class Stack:
         """Laid out as the weights are. It holds a correction's c, or a general step's point."""
         return [empty_stack(parameter.detach(), self.slots) for parameter in self._learner.parameters]
 
-    def start(self, slots: slice | Tensor, assignment: Assignment, setup: Setup) -> None:
-        """Put some clients of one assignment into their slots."""
+    def start(self, slots: slice | Tensor, task: ClientTask, setup: TaskSetup) -> None:
+        """Put some clients of one task into their slots."""
         self._fill(self._weights, slots, setup.start.weights)
         for name, stack in self._buffers.items():
             stack[slots] = setup.start.buffers[name]
-        self._descent[slots], self._slopes[slots] = -assignment.lr, assignment.weight_decay
+        self._descent[slots], self._slopes[slots] = -task.lr, task.weight_decay
         if setup.correction:
             slopes, offsets = setup.correction
             self._slopes[slots] += slopes.flatten()
@@ -114,12 +114,12 @@ class Stack:
         for stack, values in zip(stacks, self._learner.unflatten(flat), strict=True):
             stack[slots] = values
 
-    def begin(self, assignments: Sequence[Assignment]) -> None:
-        """Get ready to step the first slots, which were started for these assignments."""
+    def begin(self, tasks: Sequence[ClientTask]) -> None:
+        """Get ready to step the first slots, which were started for these tasks."""
         for stack in (self._loss_sums, *itertools.chain(*self._optimizer_state)):
-            stack[: len(assignments)].zero_()
-        self._stepping = assignments[0].stepping
-        self._decays = any(each.weight_decay for each in assignments)
+            stack[: len(tasks)].zero_()
+        self._stepping = tasks[0].step_kind
+        self._decays = any(each.weight_decay for each in tasks)
 
     def results(self, count: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         """The flat weights, the buffers and the loss sums. The first `count` slots are filled in."""
@@ -142,7 +142,7 @@ class Stack:
         slots = slice(first_slot, first_slot + count)
         with as_step_failure():
             # A replay would fix a general step's Python numbers and branches.
-            if self._stepping is Stepping.GENERAL:
+            if self._stepping is StepKind.GENERAL:
                 self._stacked_steps(graph, slots, schedule)
             else:
                 self._replayed_steps(graph, slots, schedule)
@@ -214,7 +214,7 @@ class Stack:
         look_up, add = kernels.get(rows_at, rows_at), kernels.get(add_scaled, add_scaled)
         buffers = [stack[slots] for stack in self._buffers.values()]
         batch = look_up(self._pool.inputs, rows), look_up(self._pool.targets, rows)
-        if self._stepping is Stepping.GENERAL:
+        if self._stepping is StepKind.GENERAL:
             loss, *gradients = self._general_gradients(differentiate, slots, buffers, batch)
         else:
             loss, *gradients = differentiate([*(stack[slots] for stack in self._weights), *buffers, *batch])
@@ -247,7 +247,7 @@ class Stack:
         descent, slopes = self._descent[slots], self._slopes[slots]
         for position, gradient in enumerate(gradients):
             weights = self._weights[position][slots]
-            if self._stepping is Stepping.CORRECTED:
+            if self._stepping is StepKind.CORRECTED:
                 plain = torch.zeros_like(weights) if gradient is None else gradient
                 gradient = Corrected(plain, slopes, self._spare[position][slots])
             elif gradient is None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from widefed.engine.internals import mutates, overridden
+from widefed.compiler.graphs import Unsupported, record_graph, run_graph
+from widefed.compiler.torch_internals import mutates, overridden
 from widefed.engine.learner import Learner
-from widefed.engine.stacked.graphs import Unsupported, record_graph, run_graph
 from widefed.engine.stacked.side_effects import PythonState
 
 

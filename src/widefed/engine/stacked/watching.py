@@ -7,7 +7,7 @@ from torch import Tensor
 
 from widefed.data.federation import Indices
 from widefed.engine.snapshot import Snapshot
-from widefed.engine.work import Assignment, Executor, GradientAt, Setup, Trained
+from widefed.engine.work import ClientTask, Executor, GradientAt, TaskSetup, Trained
 from widefed.errors import InputError
 
 
@@ -20,23 +20,23 @@ class WatchingExecutor:
     traced_with: Snapshot
     on_fallback: Callable[[str], None]  # It gets the variable's path.
 
-    def train(self, assignments: Sequence[Assignment]) -> Iterator[Trained]:
+    def train(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
         if self.executor is not self.reference and (changed := self.traced_with.changed()):
             self.executor = self.reference
             self.on_fallback(changed[0].path)
         if self.executor is self.reference:
-            yield from self.reference.train(assignments)
+            yield from self.reference.train(tasks)
             return
-        for trained in self.executor.train([self._watched(each) for each in assignments]):
+        for trained in self.executor.train([self._watched(each) for each in tasks]):
             self._require_unchanged()
             yield trained
             self._require_unchanged()
 
-    def _watched(self, assignment: Assignment) -> Assignment:
+    def _watched(self, task: ClientTask) -> ClientTask:
         """An algorithm's own gradient can set a variable and put it back within one step."""
 
-        def set_up(clients: Indices) -> Setup:
-            setup = assignment.set_up(clients)
+        def set_up(clients: Indices) -> TaskSetup:
+            setup = task.set_up(clients)
             own = setup.gradient
             if own is None:
                 return setup
@@ -50,7 +50,7 @@ class WatchingExecutor:
 
             return replace(setup, gradient=gradient)
 
-        return replace(assignment, set_up=set_up)
+        return replace(task, set_up=set_up)
 
     def _require_unchanged(self) -> None:
         if changed := self.traced_with.changed():

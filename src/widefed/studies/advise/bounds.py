@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from widefed import theory
+from widefed.convergence.assumptions import EVERYONE, PLAIN, Theorem
+from widefed.convergence.verdict import VACUOUS, Verdict, generated_problem, is_vacuous
 from widefed.data.problems import Quadratic
-from widefed.runs.constants.assumptions import EVERYONE, PLAIN, Theorem
-from widefed.runs.constants.verdict import VACUOUS, Verdict, is_vacuous
-from widefed.runs.experiment import Experiment
+from widefed.federated.experiment import Experiment
 
 # The rounds needed are counted to this share of the first gap, or of the first squared gradient.
 TARGET_SHARE = 0.1
@@ -112,22 +112,22 @@ def steps_where_drift_leads(verdict: Verdict, rounds: int) -> float:
 
 
 def _on_quadratics(experiment: Experiment, verdict: Verdict) -> dict[str, Any]:
-    instance = experiment.instance
+    instance = generated_problem(experiment.settings)
     if instance is None or not isinstance(instance.problem, Quadratic):
         return {}
-    clients, rate = (instance.hessians, experiment.importance), experiment.settings.server_lr or 0
-    work = {"local_steps": experiment.fleet.steps}
+    clients, rate = (instance.hessians, experiment.population.weights), experiment.settings.server_lr or 0
+    work = {"local_steps": experiment.population.steps}
     unmet = [each.name for each in verdict.assumptions if each.name in (PLAIN, EVERYONE) and not each.holds]
-    standing = {"kind": "estimate" if unmet else "guarantee", "unmet_assumptions": unmet}
+    kind = {"kind": "estimate" if unmet else "guarantee", "unmet_assumptions": unmet}
     limit = theory.stability_limit(*clients, **work, server_lr=rate)
-    results = {"stability_limit": {"value": limit, **standing}}
+    results = {"stability_limit": {"value": limit, **kind}}
     if verdict.lr < limit:
         point = theory.fixed_point(
-            instance.hessians, instance.centres, experiment.importance, lr=verdict.lr, **work
+            instance.hessians, instance.centres, experiment.population.weights, lr=verdict.lr, **work
         )
         results["fixed_point"] = {
             "value": float(np.linalg.norm(point - instance.optimum)),
             "weights": point.tolist(),
-            **standing,
+            **kind,
         }
     return results

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from widefed.algorithms.optimizers import SGD
-from widefed.runs.experiment import Experiment
+from widefed.federated.experiment import Experiment
 
 # As multiples of 1/L. Gradient descent on a quadratic is stable below 2/L, but a cross-entropy flattens as it
 # falls.
@@ -26,7 +26,7 @@ def notch_near(value: float) -> int:
 
 
 def rate_notches(experiment: Experiment, curvature: float) -> range:
-    optimizer = experiment.recipe.work.optimizer
+    optimizer = experiment.config.work.optimizer
     if not isinstance(optimizer, SGD) or not curvature:  # Adam's steps do not scale with the loss.
         middle = notch_near(optimizer.default_lr)
         return range(middle - 2, middle + 4)

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from widefed.config.toml import LOCAL_WORK
+from widefed.convergence.measurement import Point, crossing
+from widefed.convergence.verdict import USUAL_BETA, Constants, Verdict
 from widefed.errors import Diverged
-from widefed.runs.config import LOCAL_WORK
-from widefed.runs.constants.measuring import Point, crossing
-from widefed.runs.constants.verdict import USUAL_BETA, Constants, Verdict
-from widefed.runs.experiment import Experiment
-from widefed.runs.rounds.open_round import likely_cause
-from widefed.studies.advise import words
+from widefed.federated.divergence import likely_cause
+from widefed.federated.experiment import Experiment
+from widefed.studies.advise import explanation
 from widefed.studies.advise.bounds import free_steps
 from widefed.studies.advise.brackets import rate_notches, step_candidates
 from widefed.studies.advise.pilot import Trial
@@ -40,7 +40,7 @@ class Choice:
             )
 
     def _with_free_rate(self) -> Trial:
-        if self._steps_are_free or self._differences_matter(self._first.mean_steps):
+        if self._steps_are_free or self._differences_matter(self._first.population.mean_steps):
             self._contest(self._best_rate("first lr", finals=False))
         leader = self._best_rate("lr", finals=True)
         return self._adopt(self._search.settle(leader, self._search.tried))
@@ -51,7 +51,7 @@ class Choice:
         better = self._best_rate("lr", finals=False) if trial.got_worse else None
         if better and better.lr < trial.lr:
             better = search.settle(better, [each for each in search.tried if each.lr < trial.lr])
-            self.reasons.append(words.on_too_high_a_rate(trial, better, self._start))
+            self.reasons.append(explanation.on_too_high_a_rate(trial, better, self._start))
             self.cautions.append(
                 f"The recommended settings keep the rate {trial.lr:g}, so they will not train well until you "
                 f"set lr to {better.lr:g}. The constants were measured along a pilot at that rate."
@@ -61,7 +61,7 @@ class Choice:
             self._contest(trial)
             leader = search.only(self.changes) if self.changes else trial
             trial = self._adopt(search.settle(leader, [each for each in search.tried if each.lr == trial.lr]))
-        self.reasons.insert(0, words.on_given_rate(trial, self._start))
+        self.reasons.insert(0, explanation.on_given_rate(trial, self._start))
         return trial
 
     def _adopt(self, trial: Trial) -> Trial:
@@ -78,14 +78,14 @@ class Choice:
             )
             shown = own if own.loss <= usual.loss else trial
             self.reasons.append(
-                words.on_steps(shown, usual, contest, search.round_cost, search.rounds_are_fixed)
+                explanation.on_steps(shown, usual, contest, search.round_cost, search.rounds_are_fixed)
             )
         if contest := search.trials.get("algorithm"):
             fedavg = _lowest(each for each in search.tried if each.algorithm == contest[0].algorithm)
             if rivals := contest[1:]:
-                self.reasons.append(words.on_algorithm(trial, fedavg, rivals))
+                self.reasons.append(explanation.on_algorithm(trial, fedavg, rivals))
         elif "algorithm" not in self._given and not self._differences_matter(trial.steps):
-            self.reasons.append(words.NO_CORRECTION)
+            self.reasons.append(explanation.NO_CORRECTION)
         return trial
 
     def _take(self, trial: Trial) -> None:
@@ -102,7 +102,7 @@ class Choice:
     def _steps_are_free(self) -> bool:
         return (
             not any(key in self._given for key in LOCAL_WORK)
-            and not self._first.recipe.algorithm.single_gradient
+            and not self._first.config.algorithm.single_gradient
         )
 
     def _differences_matter(self, steps: float) -> bool:
@@ -113,7 +113,7 @@ class Choice:
     def _contest(self, usual: Trial) -> None:
         search, first, leader, rate_is_free = self._search, self._first, usual, "lr" not in self._given
         if self._steps_are_free:
-            moved = float((usual.standing.model.weights - first.start.weights).norm())
+            moved = float((usual.state.model.weights - first.start.weights).norm())
             constants = Constants.known(first, USUAL_BETA) or Constants.measured(
                 [self._start], USUAL_BETA, moved
             )

@@ -8,15 +8,16 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from widefed.convergence.verdict import generated_problem
 from widefed.data.federation import Examples
 from widefed.engine.choice import Engine
 from widefed.errors import Diverged, InputError
+from widefed.federated.divergence import fault_in, has_exploded
+from widefed.federated.experiment import Experiment
+from widefed.federated.loop import train_round
+from widefed.federated.personal import PersonalModels
+from widefed.federated.server import ServerRound
 from widefed.randomness import Purpose, stream
-from widefed.runs.divergence import fault_in, has_exploded
-from widefed.runs.experiment import Experiment
-from widefed.runs.personal import PersonalModels
-from widefed.runs.rounds.open_round import OpenRound, play
-from widefed.runs.scoring import score
 
 MOST_ROWS_SCORED = 2000
 # A trial is scored after about this many of its rounds, however long it runs.
@@ -32,7 +33,7 @@ class Trial:
 
     def __init__(self, experiment: Experiment, validation: float) -> None:
         """Rows are held out after preprocessing is fitted, so that the trial's weights fit the real run."""
-        self.steps = round(experiment.mean_steps)  # In the real run.
+        self.steps = round(experiment.population.mean_steps)  # In the real run.
         if validation and not experiment.federation.validation:
             streams = itertools.repeat(stream(experiment.settings.seed, Purpose.VALIDATION))
             experiment = replace(experiment, federation=experiment.federation.hold_out(validation, streams))
@@ -40,21 +41,21 @@ class Trial:
         self.scores: dict[int, tuple[float, float]] = {}  # By round, the loss and the accuracy.
         self.visited: dict[int, Tensor] = {}  # The global weights after rounds 1, 2, 4, … and the latest.
         self.stops: dict[int, tuple[float, float]] = {}  # Its recent scores wherever it was judged.
-        self.standing = experiment.first_standing()
+        self.state = experiment.initial_state()
         federation = experiment.federation
         self._own = federation.validation or federation.train
         rows = stream(experiment.settings.seed, Purpose.MEASURING).permutation(self._own.rows)
         # A generated problem's test loss is its training loss, from one row for each client.
-        exact = federation.test if experiment.instance else None
+        exact = federation.test if generated_problem(experiment.settings) else None
         self._rows: Examples = exact or self._own.regroup([np.sort(rows[:MOST_ROWS_SCORED])])
 
     @property
     def lr(self) -> float:
-        return self.experiment.recipe.lr
+        return self.experiment.config.lr
 
     @property
     def algorithm(self) -> str:
-        return self.experiment.recipe.algorithm_name
+        return self.experiment.config.algorithm_name
 
     @property
     def recent(self) -> tuple[float, float]:
@@ -93,11 +94,11 @@ class Trial:
         )
 
     def record(self, engine: Engine) -> None:
-        experiment, standing = self.experiment, self.standing
-        if experiment.recipe.clients_keep_models:
-            scores = PersonalModels(experiment, standing.model, standing.clients).score(engine, self._own)
+        experiment, state = self.experiment, self.state
+        if experiment.config.clients_keep_models:
+            scores = PersonalModels(experiment, state.model, state.clients).score(engine, self._own)
         else:
-            scores = score(experiment, engine, standing.model, self._rows)
+            scores = experiment.scorer(engine).score(state.model, self._rows)
         self.scores[self.rounds] = scores.pooled()
         loss = self.scores[self.rounds][0]
         if not (self.rounds or math.isfinite(loss)):
@@ -120,19 +121,22 @@ def advance(
         for each, last in zip(trials, until, strict=True)
         if each.rounds < last and not each.diverged
     ]:
-        rounds = [OpenRound(each.experiment, each.standing, each.rounds + 1) for each, _ in going]
-        for (trial, last), started, outcome in zip(going, rounds, play(rounds, engine), strict=True):
-            trial.examples_seen += started.examples_due
+        rounds = [ServerRound(each.experiment, each.state, each.rounds + 1) for each, _ in going]
+        for (trial, last), server, outcome in zip(going, rounds, train_round(rounds, engine), strict=True):
+            seen = int(trial.experiment.population.examples_seen[server.cohort.members].sum())
+            trial.examples_seen += seen * (
+                1 + trial.experiment.config.algorithm.has_own("personal_correction")
+            )
             trial.rounds += 1
             round_done()
             if isinstance(outcome, Diverged) or outcome.rejected:
                 trial.diverged = True
                 continue
-            trial.standing = outcome.standing
+            trial.state = outcome.state
             trial.visited = {
                 number: each for number, each in trial.visited.items() if number.bit_count() == 1
             }
-            trial.visited[trial.rounds] = outcome.standing.model.weights
+            trial.visited[trial.rounds] = outcome.state.model.weights
             if (last - trial.rounds) % max(1, last // SCORINGS) == 0:
                 trial.record(engine)
     for trial in trials:

@@ -8,16 +8,16 @@ import numpy as np
 import tomli_w
 from matplotlib.figure import Figure
 
-from widefed.report import words
+from widefed.convergence.measurement import ClientRange
+from widefed.convergence.verdict import VACUOUS, Verdict, is_vacuous
+from widefed.io import folder as files
+from widefed.io.tables import to_csv
+from widefed.report import run_text
 from widefed.report.bounds import WHERE_DRAWN, assumptions_section, constants_in_words, terms_figure
 from widefed.report.page import Section, write_page
 from widefed.report.paper import Table
 from widefed.report.run_report import settings_table
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
-from widefed.runs import folder as files
-from widefed.runs.constants.measuring import Spread
-from widefed.runs.constants.verdict import VACUOUS, Verdict, is_vacuous
-from widefed.runs.tables import to_csv
 from widefed.studies.advise.result import PILOT_TABLE, RECOMMENDED, Advice, AdviceResult
 from widefed.studies.advise.search import SEARCHES
 
@@ -46,7 +46,7 @@ def write_advice_files(result: AdviceResult, folder: Path) -> None:
 def headline(advice: Advice) -> dict[str, str]:
     names = {"lr": "Rate", "local_steps": "Local steps", "local_epochs": "Local epochs"}
     chosen = {
-        names.get(key, key.capitalize()): str(words.setting(key, value))
+        names.get(key, key.capitalize()): str(run_text.setting(key, value))
         for key, value in advice.recommended.items()
     }
     if advice.safer_lr:
@@ -56,13 +56,13 @@ def headline(advice: Advice) -> dict[str, str]:
 
 def write_advice_page(result: AdviceResult, path: Path) -> None:
     advice = Advice.model_validate(result.summary)
-    title = f"Advice for {words.subject(advice.settings)}"
+    title = f"Advice for {run_text.subject(advice.settings)}"
     write_page(path, title, advice.reasons, _sections(advice), advice.cautions, headline(advice))
 
 
 def _number(value: float | str | None) -> str:
     if value is None:
-        return words.MISSING
+        return run_text.MISSING
     return "∞" if math.isinf(float(value)) else f"{float(value):.3g}"
 
 
@@ -76,7 +76,7 @@ def _sections(advice: Advice) -> Iterator[Section]:
             f"{each.lr:g}",
             each.rounds,
             "diverged" if each.loss is None else _number(each.loss),
-            words.number("accuracy", each.accuracy),
+            run_text.number("accuracy", each.accuracy),
         ]
         for each in {
             (row.search, row.algorithm, row.local_steps, row.lr): row for row in advice.pilot
@@ -129,7 +129,7 @@ def _rates_figure(advice: Advice) -> Figure | None:
 
 
 def _measurements(advice: Advice) -> Section:
-    def spread(values: Spread) -> str:
+    def spread(values: ClientRange) -> str:
         return f"{values.typical:.3g} ({values.least:.3g} to {values.most:.3g})"
 
     sample = advice.sample

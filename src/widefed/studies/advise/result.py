@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from widefed.runs import folder as files
-from widefed.runs.constants.measuring import Point
-from widefed.runs.constants.verdict import Constants, Record, Verdict
+from widefed.convergence.measurement import Point
+from widefed.convergence.verdict import Constants, Record, Verdict
+from widefed.io import folder as files
 
 RECOMMENDED = "recommended.toml"
 PILOT_TABLE = "pilot.csv"

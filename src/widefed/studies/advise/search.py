@@ -9,11 +9,11 @@ from typing import Any
 from widefed.algorithms.optimizers import SGD
 from widefed.engine.choice import Engine
 from widefed.errors import InputError
-from widefed.runs.experiment import Experiment
-from widefed.runs.preparing import engine_for
+from widefed.federated.experiment import Experiment
+from widefed.setup.stacking import engine_for
 from widefed.studies.advise.brackets import notch, notch_near
 from widefed.studies.advise.pilot import Trial, advance
-from widefed.studies.tally import Tally
+from widefed.studies.progress import StudyProgress
 
 # Every candidate trains for the first share of a run, and the best few go on to the second.
 FIRST_SHARE, SECOND_SHARE, FINALISTS = 0.16, 0.44, 3
@@ -53,7 +53,7 @@ class Search:
     """`prepare` makes the experiment with some settings changed."""
 
     prepare: Callable[[Changes], Experiment]
-    tally: Tally
+    progress: StudyProgress
     round_cost: float
     validation: float
     rounds_are_fixed: bool
@@ -72,8 +72,8 @@ class Search:
         """In local steps. `round_cost` is for one model each way, and SCAFFOLD sends two."""
         return (
             self.round_cost
-            * (1 + bool(experiment.rehearsal.broadcast and experiment.recipe.algorithm.tracks_clients))
-            + experiment.mean_steps
+            * (1 + bool(experiment.dry_run.broadcast and experiment.config.algorithm.tracks_clients))
+            + experiment.population.mean_steps
         )
 
     def rates(self, name: str, changes: Changes, notches: range, finals: bool) -> Trial | None:
@@ -149,14 +149,14 @@ class Search:
     def algorithm(self, default: Trial, changes: Changes, budget: float, rate_is_free: bool) -> Trial:
         """An algorithm with state on the clients is tried only if they come back."""
         experiment, base = default.experiment, {**changes, "lr": default.lr}
-        returning = experiment.sampling_rate * self.rounds_within(budget, experiment) >= 2
+        returning = experiment.population.sampling_rate * self.rounds_within(budget, experiment) >= 2
         rivals = []
         # FedDyn's server has a momentum that only α·η·τ damps, so α must follow the scale of the loss.
         alpha = notch(notch_near(FEDDYN_DAMPING / (default.lr * default.steps)))
-        feddyn = [f"feddyn:alpha={alpha}"] * isinstance(experiment.recipe.work.optimizer, SGD)
+        feddyn = [f"feddyn:alpha={alpha}"] * isinstance(experiment.config.work.optimizer, SGD)
         for name in ("scaffold", *feddyn, *["fedadam"] * (not self.is_narrow)):
             with suppress(InputError):  # It does not go with the other settings.
-                if not self.prepare({**base, "algorithm": name}).rehearsal.state_bytes or returning:
+                if not self.prepare({**base, "algorithm": name}).dry_run.state_bytes or returning:
                     rivals += [
                         {**base, "algorithm": name, "lr": lr}
                         for lr in self._rates_near(default.lr, -rate_is_free)
@@ -189,7 +189,7 @@ class Search:
         self.trials.setdefault(name, []).extend(trials)
         if trials:
             # They differ only in what an engine takes from each assignment.
-            engine = engine_for([trial.experiment for trial in trials], self.tally)
+            engine = engine_for([trial.experiment for trial in trials], self.progress)
             for trial, changes in zip(trials, candidates, strict=True):
                 experiment = trial.experiment
                 horizon = self.rounds_within(budget, experiment) if budget else experiment.settings.rounds
@@ -209,15 +209,15 @@ class Search:
             entry = self._entries[trial]
             entry.share = share
             groups.setdefault(id(entry.engine), []).append(trial)
-        self.tally.done = 0
-        self.tally.begin(
+        self.progress.done = 0
+        self.progress.begin(
             f"Pilot for {SEARCHES[search]}, with {len(trials)} candidate{'s' * (len(trials) > 1)}",
             sum(max(0, last - trial.rounds) for trial, last in until.items()),
             "Pilot round",
         )
         for group in groups.values():
             engine = self._entries[group[0]].engine
-            advance(group, [until[trial] for trial in group], engine, lambda: self.tally.skip(1))
+            advance(group, [until[trial] for trial in group], engine, lambda: self.progress.advance(1))
 
 
 def _ranked_rates(trials: Sequence[Trial]) -> list[Trial]:

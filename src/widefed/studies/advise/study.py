@@ -8,27 +8,28 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from widefed.algorithms.optimizers import SGD
+from widefed.config.settings import NONE, Settings
+from widefed.config.toml import LOCAL_WORK, as_table
+from widefed.convergence.measurement import ConstantEstimator, Point, crossing
+from widefed.convergence.verdict import USUAL_BETA, Constants, Verdict
 from widefed.data.problems import names_a_problem
 from widefed.errors import InputError
+from widefed.federated.divergence import fault_in
+from widefed.federated.experiment import Experiment
 from widefed.models.builtin import architecture, is_built_in
 from widefed.models.families import Wide
 from widefed.parts import NonNegative, Positive, name_and_parameters
-from widefed.runs.config import LOCAL_WORK, as_table
-from widefed.runs.constants.measuring import Gauge, Point, crossing
-from widefed.runs.constants.verdict import USUAL_BETA, Constants, Verdict
-from widefed.runs.divergence import fault_in
-from widefed.runs.experiment import Experiment
-from widefed.runs.observer import Observer
-from widefed.runs.preparing import prepare
-from widefed.runs.settings import NONE, Settings
-from widefed.runs.sources import Sources
-from widefed.studies.advise import words
+from widefed.reporter import Reporter
+from widefed.setup.data_provider import DataProvider
+from widefed.setup.prepare import prepare
+from widefed.studies.advise import explanation
 from widefed.studies.advise.bounds import evaluate_bounds
 from widefed.studies.advise.choosing import Choice
 from widefed.studies.advise.pilot import Trial
 from widefed.studies.advise.result import Advice, Candidate
 from widefed.studies.advise.search import SCALE_FREE, Changes, Search
-from widefed.studies.tally import Tally
+from widefed.studies.progress import StudyProgress
+from widefed.trainer import describe
 
 VALIDATION = 0.1
 MOST_POINTS_ALONG = 5
@@ -50,15 +51,15 @@ class Advisor:
         given: Collection[str],
         options: Options,
         objects: Mapping[str, Any],
-        observer: Observer,
+        reporter: Reporter,
     ) -> None:
         """The settings named in `given` stay as they are."""
         self._settings, self._given, self._options, self._objects = settings, set(given), options, objects
-        self._observer, self._sources = observer, Sources(objects, observer)
+        self._reporter, self._sources = reporter, DataProvider(objects, reporter)
         self._real = prepare(settings, objects, self._sources)
         self._narrow = _narrowed(self._real)
         self._first = first = self._with({}) if self._narrow else self._real
-        if not first.recipe.lr:
+        if not first.config.lr:
             raise InputError(
                 "lr is 0, so there is nothing to advise on. Leave it out to have one recommended."
             )
@@ -68,18 +69,23 @@ class Advisor:
         self._validation = settings.validation or VALIDATION * can_hold_out
         # More rounds would spend more privacy, or outrun a schedule.
         horizon = "rounds" in name_and_parameters("lr_schedule", settings.lr_schedule)[1]
-        fixed = "rounds" in given or horizon or first.recipe.privacy is not None
+        fixed = "rounds" in given or horizon or first.settings.rows_are_secret
         self._search = Search(
-            self._with, Tally(observer), options.round_cost, self._validation, fixed, bool(self._narrow)
+            self._with,
+            StudyProgress(reporter),
+            options.round_cost,
+            self._validation,
+            fixed,
+            bool(self._narrow),
         )
-        self._gauge = Gauge(first, options.beta)
+        self._estimator = ConstantEstimator(first, options.beta)
 
     def _with(self, changes: Changes) -> Experiment:
         return prepare(self._settings.changed(**changes, **self._narrow), self._objects, self._sources)
 
     def advise(self) -> Advice:
-        self._observer.inform(f"Measuring {self._first.describe()}")
-        start = self._gauge.measure(0, self._first.start.weights, curvature=True)
+        self._reporter.info(f"Measuring {describe(self._first)}")
+        start = self._estimator.measure(0, self._first.start.weights, curvature=True)
         if not start.is_finite:
             raise InputError(
                 f"The loss or its derivatives are not finite at the first weights. {self._fault()}"
@@ -92,19 +98,19 @@ class Advisor:
             choice.cautions,
         )
         points = [start, *self._measure_along(trial)]
-        moved = float((trial.standing.model.weights - self._first.start.weights).double().norm())
+        moved = float((trial.state.model.weights - self._first.start.weights).double().norm())
         beta = self._options.beta
         verdict = Verdict.on(final, Constants.known(final, beta) or Constants.measured(points, beta, moved))
         bounds = evaluate_bounds(final, verdict, start.gradient_norm, self._options.epsilon)
         if "lr" not in self._given:
             rates = self._search.trials["lr"] + self._search.differing_in_rate(trial)
-            notes.insert(0, words.on_rate(trial, rates, start, bounds["tuned"]["lr"]))
+            notes.insert(0, explanation.on_rate(trial, rates, start, bounds["tuned"]["lr"]))
         if self._narrow:
             notes.append(
                 f"The pilot and the measurements ran at width {NARROW_WIDTH}, since one rate suits every "
                 "width of this model."
             )
-        if final.recipe.privacy:
+        if final.settings.rows_are_secret:
             cautions.append(
                 "The measurements and the pilot use the clients' rows, and ε does not cover them."
             )
@@ -117,18 +123,18 @@ class Advisor:
             recommended={
                 key: settings[key] for key in ("lr", *LOCAL_WORK, "algorithm", "rounds") if key in settings
             },
-            safer_lr=trial.lr if trial.lr < final.recipe.lr and "lr" in self._given else None,
+            safer_lr=trial.lr if trial.lr < final.config.lr and "lr" in self._given else None,
             reasons=[
                 *notes,
-                *words.on_drift(final, verdict, crossing(points), bounds),
-                *words.on_vacuous(bounds),
+                *explanation.on_drift(final, verdict, crossing(points), bounds),
+                *explanation.on_vacuous(bounds),
             ],
             cautions=cautions,
             round_cost=self._options.round_cost,
             theory=verdict,
             bounds=bounds,
             points=points,
-            sample=self._gauge.sample_sizes(),
+            sample=self._estimator.sample_sizes(),
             pilot=[
                 row
                 for name, trials in self._search.trials.items()
@@ -137,7 +143,7 @@ class Advisor:
             ],
             scored_on="validation rows" if self._validation else "training rows",
             gradients={
-                "measuring": self._gauge.objective.examples_differentiated,
+                "measuring": self._estimator.objective.examples_differentiated,
                 "pilot": sum(
                     each.examples_seen for trials in self._search.trials.values() for each in trials
                 ),
@@ -154,22 +160,24 @@ class Advisor:
         """Curvature costs dozens of passes, so it is measured again only at the end."""
         visited = list(trial.visited.items())[-MOST_POINTS_ALONG:]
         points = [
-            self._gauge.measure(number, weights, number == visited[-1][0]) for number, weights in visited
+            self._estimator.measure(number, weights, number == visited[-1][0]) for number, weights in visited
         ]
         return [point for point in points if point.is_finite]
 
 
 def _narrowed(experiment: Experiment) -> dict[str, str]:
     """The setting for a narrow copy of a wide model, where what is learnt about one holds for the other."""
-    settings, recipe = experiment.settings, experiment.recipe
+    settings, config = experiment.settings, experiment.config
     model = architecture(settings.model) if is_built_in(settings.model) else None
     if not isinstance(model, Wide) or model.scaling == "standard" or model.width <= 2 * NARROW_WIDTH:
         return {}
     # Anything that acts on each weight apart, or adds noise to each, does more at a greater width.
     scales = (
-        isinstance(recipe.work.optimizer, SGD) and recipe.algorithm.name in SCALE_FREE and not recipe.is_users
+        isinstance(config.work.optimizer, SGD)
+        and config.algorithm.name in SCALE_FREE
+        and not config.has_user_algorithm
     )
-    plain = recipe.aggregator.is_weighted_sum and {settings.compress, settings.privacy, settings.faults} == {
+    plain = config.aggregator.is_weighted_sum and {settings.compress, settings.privacy, settings.faults} == {
         NONE
     }
     return (
@@ -193,5 +201,7 @@ def _candidates(search: str, trial: Trial) -> Iterator[Candidate]:
 
 
 def _examples_in_a_run(experiment: Experiment) -> int:
-    seen = experiment.recipe.work.examples_seen(experiment.federation.train.sizes, experiment.fleet.steps)
+    seen = experiment.config.work.examples_seen(
+        experiment.federation.train.sizes, experiment.population.steps
+    )
     return round(experiment.settings.rounds * experiment.updates_per_round * float(seen.mean()))

@@ -7,24 +7,27 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from widefed.io import folder as files
+from widefed.io.tables import to_csv
 from widefed.report import figures as common
-from widefed.report import words as run_words
+from widefed.report import run_text as run_words
 from widefed.report.labels import name_label
 from widefed.report.page import Section, write_page
 from widefed.report.run_report import data_section, settings_table
 from widefed.report.style import COLOURS, GREY, new_axes, percent
-from widefed.runs import folder as files
-from widefed.runs.tables import to_csv
-from widefed.studies.compare import words
+from widefed.studies.compare import conclusions
+from widefed.studies.compare.conclusions import GAIN, METRIC_NAMES, ROW_NAMES, WAY_NAMES, Figures
 from widefed.studies.compare.result import SCORES_TABLE, WAYS, CompareResult
-from widefed.studies.compare.words import GAIN, METRIC_NAMES, ROW_NAMES, WAY_NAMES, Figures
 
 MOST_CLIENTS_DRAWN = 20
 MARKERS = {"federated": "o", "pooled": "s", "local": "^"}
 
 
 def write_comparison_files(comparison: CompareResult, folder: Path) -> None:
-    tables = [words.overall_table(comparison), *(words.client_table(comparison, rows) for rows in ROW_NAMES)]
+    tables = [
+        conclusions.overall_table(comparison),
+        *(conclusions.client_table(comparison, rows) for rows in ROW_NAMES),
+    ]
     files.write_whole(folder / SCORES_TABLE, to_csv(comparison.scores))
     files.write_whole(folder / "table.md", "\n".join(table.markdown() for table in tables))
     files.write_whole(folder / "table.tex", "\n".join(table.latex() for table in tables))
@@ -34,13 +37,18 @@ def write_comparison_files(comparison: CompareResult, folder: Path) -> None:
 def write_comparison_page(comparison: CompareResult, path: Path) -> None:
     title = f"Is federating worth it? {run_words.title(comparison.results[0])}"
     write_page(
-        path, title, words.verdict(comparison), _sections(comparison), comparison.summary["cautions"], {}
+        path,
+        title,
+        conclusions.verdict(comparison),
+        _sections(comparison),
+        comparison.summary["cautions"],
+        {},
     )
 
 
 def _sections(comparison: CompareResult) -> Iterator[Section]:
     summary, figures, first = comparison.summary, Figures(comparison), comparison.results[0]
-    overall = words.overall_table(comparison)
+    overall = conclusions.overall_table(comparison)
     yield Section(
         "Over all clients",
         f"{overall.caption} On everyone's rows, the figure for training alone is the mean of the clients' "
@@ -49,7 +57,7 @@ def _sections(comparison: CompareResult) -> Iterator[Section]:
     )
     for metric in figures.metrics:
         for rows in ROW_NAMES:
-            table = words.client_table(comparison, rows, metric)
+            table = conclusions.client_table(comparison, rows, metric)
             yield Section(
                 table.caption.rstrip("."),
                 "The change is federated minus alone on the same rows, with an interval of its own."

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import pandas as pd
 from pydantic import BaseModel
 
-from widefed.runs import folder as files
-from widefed.runs.result import Result, read_result
+from widefed.io import folder as files
+from widefed.io.result import Result, read_result
 from widefed.studies.compare import estimates
 from widefed.studies.compare.scoring import METRICS, Metrics, SeedScores
 from widefed.studies.sweep.folder import run_folder
@@ -72,7 +72,7 @@ class CompareResult:
 
     @property
     def verdict(self) -> str:
-        from widefed.studies.compare.words import verdict
+        from widefed.studies.compare.conclusions import verdict
 
         return " ".join(verdict(self))
 

@@ -8,10 +8,9 @@ import numpy as np
 from widefed.data.federation import Examples, Indices, offsets_of
 from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
-from widefed.runs.experiment import Experiment
-from widefed.runs.losses import LOSSES
-from widefed.runs.personal import PersonalModels
-from widefed.runs.scoring import score
+from widefed.federated.experiment import Experiment
+from widefed.federated.personal import PersonalModels
+from widefed.setup.losses import LOSSES
 from widefed.studies.compare import estimates
 from widefed.studies.compare.estimates import GROUPS, UNKNOWN, Estimate
 
@@ -75,14 +74,16 @@ class _Scorer:
         groups = self._groups[len(pool.inputs)]
         cells = np.repeat(np.arange(len(sets)), whole.sizes) * GROUPS + groups[whole.rows]
         offsets = offsets_of(np.bincount(cells, minlength=len(sets) * GROUPS))
-        sums = score(
-            experiment,
-            self._engine,
+        sums = experiment.scorer(self._engine).score(
             model,
             replace(whole, rows=whole.rows[np.argsort(cells)], offsets=offsets),
         )
         # A loss with class weights is no mean over rows, so its value needs each set in one piece.
-        losses = None if experiment.settings.loss in LOSSES else score(experiment, self._engine, model, whole)
+        losses = (
+            None
+            if experiment.settings.loss in LOSSES
+            else experiment.scorer(self._engine).score(model, whole)
+        )
         margins = self._margins(model, whole)
         results = []
         for position, rows in enumerate(sets):

@@ -7,28 +7,28 @@ from typing import Any
 
 import numpy as np
 
+from widefed.config.settings import Settings
+from widefed.config.toml import as_table
 from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
-from widefed.engine.work import Stepping
+from widefed.engine.work import StepKind
 from widefed.errors import Diverged, InputError
-from widefed.report.words import score_notes
-from widefed.runs import folder as files
-from widefed.runs.config import as_table
-from widefed.runs.divergence import LossCheck
-from widefed.runs.experiment import Experiment
-from widefed.runs.loop import train_together
-from widefed.runs.observer import Observer
-from widefed.runs.preparing import engine_for, prepare, stack_key
-from widefed.runs.result import Result
-from widefed.runs.rounds.open_round import likely_cause
-from widefed.runs.settings import Settings
-from widefed.runs.sources import Sources
-from widefed.runs.training import Training
-from widefed.studies.compare import ways
+from widefed.federated.divergence import DivergenceCheck, likely_cause
+from widefed.federated.experiment import Experiment
+from widefed.federated.run import Run
+from widefed.io import folder as files
+from widefed.io.result import Result
+from widefed.report.run_text import score_notes
+from widefed.reporter import Reporter
+from widefed.setup.data_provider import DataProvider
+from widefed.setup.prepare import prepare
+from widefed.setup.stacking import engine_for, stack_key
+from widefed.studies.compare import baselines
 from widefed.studies.compare.result import Client, CompareResult, Record, summarise, tabulate
 from widefed.studies.compare.scoring import SeedScores, score_seed
+from widefed.studies.progress import StudyProgress
 from widefed.studies.sweep.folder import run_folder
-from widefed.studies.tally import Tally
+from widefed.trainer import describe, fit
 
 MOST_SEEDS = 100
 # Small data have noisier splits, and cost less to repeat.
@@ -43,12 +43,12 @@ class Comparison:
     """Building one checks the settings, the data and the model. Use it inside `repeatable`."""
 
     def __init__(
-        self, settings: Settings, seeds: object, objects: Mapping[str, Any], observer: Observer
+        self, settings: Settings, seeds: object, objects: Mapping[str, Any], reporter: Reporter
     ) -> None:
         if seeds is not None and (type(seeds) is not int or not 1 <= seeds <= MOST_SEEDS):
             raise InputError(f"seeds should be a count from 1 to {MOST_SEEDS} (got {seeds!r}).")
-        self._objects, self._tally = objects, Tally(observer)
-        self._sources = Sources(objects, observer, wants_own_test=True)
+        self._objects, self._progress = objects, StudyProgress(reporter)
+        self._sources = DataProvider(objects, reporter, wants_own_test=True)
         self._first = first = prepare(settings, objects, self._sources)
         federation = first.federation
         if federation.own_test is None:
@@ -61,7 +61,7 @@ class Comparison:
         usual = SEEDS_FOR_FEW if len(federation.train) <= FEW_ROWS else SEEDS_FOR_MANY
         self.seeds = [settings.seed + offset for offset in range(seeds or usual)]
         # Dealt rows go to the same clients under every seed, or a client's figures would mean nothing.
-        fixed = federation.dealt is not None and settings.partition_seed is None
+        fixed = federation.partitioned is not None and settings.partition_seed is None
         self.settings = first.settings.changed(partition_seed=settings.seed) if fixed else first.settings
         self._lone = np.sort(np.random.default_rng(0).permutation(holding)[:MOST_ALONE]).tolist()
         self._cautions = []
@@ -74,9 +74,9 @@ class Comparison:
             self._cautions.append(
                 "With one seed, the intervals leave out the luck of training. Use more seeds."
             )
-        if first.recipe.personalises:
+        if first.config.personalises:
             self._cautions.append("The federated figures are those of each client's personal model.")
-        if first.recipe.privacy:
+        if first.settings.rows_are_secret:
             self._cautions.append(
                 "Only the federated runs use privacy. Each seed's run spends its own ε, and none covers "
                 "these figures."
@@ -86,13 +86,13 @@ class Comparison:
     def train(self, folder: Path | None) -> CompareResult:
         first = self._first
         seeds = f"{len(self.seeds)} seed{'s' * (len(self.seeds) > 1)}"
-        description = f"Federated, pooled and alone, for {seeds}. {first.describe()}"
-        self._tally.begin(description, 3 * len(self.seeds) * self.settings.rounds)
+        description = f"Federated, pooled and alone, for {seeds}. {describe(first)}"
+        self._progress.begin(description, 3 * len(self.seeds) * self.settings.rounds)
         outcomes: dict[int, tuple[Result, SeedScores]] = {}
         for stack in self._stacks():
             outcomes |= self._train_stack(stack, folder)
         results, scores = zip(*(outcomes[position] for position in sorted(outcomes)), strict=True)
-        federation, work = first.federation, ways.pooled(first).recipe.work
+        federation, work = first.federation, baselines.pooled(first).config.work
         assert federation.own_test is not None
         clients = {
             k: Client(
@@ -134,37 +134,35 @@ class Comparison:
         self, stack: dict[int, Experiment], folder: Path | None
     ) -> dict[int, tuple[Result, SeedScores]]:
         experiments = list(stack.values())
-        lone = [ways.alone(experiment, client) for experiment in experiments for client in self._lone]
+        lone = [baselines.alone(experiment, client) for experiment in experiments for client in self._lone]
         # A lone client's steps have the shape of a member's, so one engine serves both.
-        engine = engine_for(lone, self._tally)
+        engine = engine_for(lone, self._progress)
         with ExitStack() as held:
             folders = {position: run_folder(folder, position) for position in stack} if folder else {}
             for each in folders.values():
                 held.enter_context(files.sole_writer(each))
             federated_engine = (
-                engine if self._serves_all(experiments[0]) else engine_for(experiments, self._tally)
+                engine if self._serves_all(experiments[0]) else engine_for(experiments, self._progress)
             )
-            trainings = [
-                Training(each, federated_engine, folders.get(position)) for position, each in stack.items()
-            ]
-            results = train_together(trainings, federated_engine, self._tally)
-        for experiment, training, result in zip(experiments, trainings, results, strict=True):
-            if training.failure:
-                error = Diverged(f"Federated, seed {experiment.settings.seed}: {training.failure}")
+            runs = [Run(each, federated_engine, folders.get(position)) for position, each in stack.items()]
+            results = fit(runs, self._progress)
+        for experiment, run, result in zip(experiments, runs, results, strict=True):
+            if run.failure:
+                error = Diverged(f"Federated, seed {experiment.settings.seed}: {run.failure}")
                 error.result = result
                 raise error
-        pooled = [ways.pooled(experiment) for experiment in experiments]
-        pooled_models = self._baselines(pooled, engine_for(pooled, self._tally), len(stack))
+        pooled = [baselines.pooled(experiment) for experiment in experiments]
+        pooled_models = self._baselines(pooled, engine_for(pooled, self._progress), len(stack))
         lone_models = iter(self._baselines(lone, engine, len(stack)))
         outcomes = {}
-        for position, training, result, model in zip(stack, trainings, results, pooled_models, strict=True):
+        for position, run, result, model in zip(stack, runs, results, pooled_models, strict=True):
             experiment = stack[position]
             if isinstance(model, Diverged):
                 raise Diverged(f"Pooled, seed {experiment.settings.seed}: {model}")
             ended = {client: next(lone_models) for client in self._lone}
             sound = {client: each for client, each in ended.items() if isinstance(each, ModelState)}
-            shared = {"federated": training.model, "pooled": model}
-            scores = score_seed(experiment, engine, shared, sound, training.personal)
+            shared = {"federated": run.state.model, "pooled": model}
+            scores = score_seed(experiment, engine, shared, sound, run.personal)
             self._failed |= ended.keys() - sound.keys()
             self._failed |= _diverged_in_loss(experiment, engine, model, sound, scores)
             if len(self._failed) == len(self._lone):
@@ -173,13 +171,13 @@ class Comparison:
         return outcomes
 
     def _serves_all(self, experiment: Experiment) -> bool:
-        plain = experiment.recipe.steppings == {Stepping.PLAIN} and not experiment.flipped_labels
+        plain = experiment.config.step_kinds == {StepKind.PLAIN} and not experiment.faulty.flipped_rows
         return plain and len(self._lone) == np.count_nonzero(experiment.federation.train.sizes)
 
     def _baselines(
         self, experiments: list[Experiment], engine: Engine, seeds: int
     ) -> list[ModelState | Diverged]:
-        return ways.train_baselines(experiments, engine, lambda: self._tally.skip(seeds))
+        return baselines.train_baselines(experiments, engine, lambda: self._progress.advance(seeds))
 
 
 def _diverged_in_loss(
@@ -190,7 +188,7 @@ def _diverged_in_loss(
     scores: SeedScores,
 ) -> set[int]:
     """The clients whose own models diverged with finite weights. Raises if the pooled model did."""
-    check, diverged = LossCheck(experiment, engine), set()
+    check, diverged = DivergenceCheck(experiment, engine), set()
     losses = [each["loss"].value for each in scores.everyone["pooled"].values()]
     if losses and (symptom := check.of_losses(pooled, None, {"test": losses[0]})):
         cause = likely_cause(experiment, experiment.settings.rounds, [])

@@ -6,12 +6,12 @@ from typing import Any
 
 import tomli_w
 
+from widefed.config.settings import ADJUSTABLE
+from widefed.config.toml import read_config, read_toml
 from widefed.errors import InputError
-from widefed.runs import folder as files
-from widefed.runs.config import read_config, read_toml
-from widefed.runs.migration import columns_as_started
-from widefed.runs.result import read_result
-from widefed.runs.settings import ADJUSTABLE
+from widefed.io import folder as files
+from widefed.io.migration import columns_as_started
+from widefed.io.result import read_result
 from widefed.studies.sweep.grid import Grid, dotted
 from widefed.studies.sweep.result import SweepResult, conclude, read_target
 

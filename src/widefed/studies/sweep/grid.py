@@ -11,11 +11,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from widefed.config.settings import DEFAULT_PARTITION, PART_SETTINGS, Settings, read_settings
+from widefed.config.toml import overlay
 from widefed.data.problems import names_a_problem
 from widefed.errors import InputError, unknown
 from widefed.parts import Part, name_and_parameters, spell_part
-from widefed.runs.config import overlay
-from widefed.runs.settings import DEFAULT_PARTITION, PART_SETTINGS, Settings, read_settings
 
 MOST_RUNS = 10_000
 # Their values can be written as a range, such as 0-4.

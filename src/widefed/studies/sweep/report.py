@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from widefed.report import figures, words
+from widefed.io import folder as files
+from widefed.io.tables import to_csv
+from widefed.report import figures, run_text
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.page import Section, write_page
 from widefed.report.paper import Table
 from widefed.report.run_report import costs_section, shared_settings
-from widefed.runs import folder as files
-from widefed.runs.tables import to_csv
-from widefed.studies.sweep import words as sweep_words
+from widefed.studies.sweep import conclusions as sweep_words
 from widefed.studies.sweep.folder import RUNS_TABLE
 from widefed.studies.sweep.result import SweepResult
 
@@ -56,12 +56,12 @@ def _sections(sweep: SweepResult) -> Iterator[Section]:
     texts = ["run", *settings, "status"]
     rows = [
         [
-            *(words.setting(key, row[key]) for key in texts),
-            *(words.number(name, row[name]) for name in numbers),
+            *(run_text.setting(key, row[key]) for key in texts),
+            *(run_text.number(name, row[name]) for name in numbers),
         ]
         for row in listed.to_dict("records")
     ]
-    header = ["Run", *settings, "Status", *map(words.heading, numbers)]
+    header = ["Run", *settings, "Status", *map(run_text.heading, numbers)]
     yield Section(
         "Every run" if len(listed) == len(sweep.runs) else f"The first {len(listed)} runs",
         f"{RUNS_TABLE} has them all, and each has a folder of its own under runs/.",
@@ -84,10 +84,10 @@ def _curves(sweep: SweepResult) -> Iterator[Section]:
     pictures = {}
     # A large grid gets several figures for its main score, rather than one that nobody could read.
     pages = [labels[first : first + MOST_CURVES] for first in range(0, len(labels), MOST_CURVES)]
-    measured = [name for name in words.SHOWN_SCORES if sweep.table[name].notna().any()]
-    personal = [name for name in words.SHOWN_PERSONAL_SCORES if sweep.table[name].notna().any()]
+    measured = [name for name in run_text.SHOWN_SCORES if sweep.table[name].notna().any()]
+    personal = [name for name in run_text.SHOWN_PERSONAL_SCORES if sweep.table[name].notna().any()]
     for column in (*measured[: 4 if len(pages) == 1 else 1], *personal[:1]):
-        caption = words.heading(column)
+        caption = run_text.heading(column)
         target = sweep.target_accuracy if column == "test_accuracy" else None
         for number, page in enumerate(pages[:MOST_FIGURES], 1):
             figure = figures.seed_bands({name: groups[name] for name in page}, column, caption, target)

@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 
 from widefed.errors import InputError
+from widefed.federated.metrics import HELD_OUT_SCORES, PERSONAL_SCORES
+from widefed.io.result import Result
 from widefed.report.intervals import mean_and_margin
-from widefed.runs.result import Result
-from widefed.runs.tables import HELD_OUT_SCORES, PERSONAL_SCORES
 from widefed.studies.sweep.grid import Grid
 
 # These decide what the validation rows are or how they are scored, so no best is chosen across them.

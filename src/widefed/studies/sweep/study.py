@@ -15,31 +15,27 @@ from widefed import memory
 from widefed.engine.choice import SERVER_COPIES, Engine
 from widefed.engine.learner import copy_module, named_tensors
 from widefed.errors import InputError, one_line, printable
+from widefed.federated.callback import Callback
+from widefed.federated.experiment import Experiment
+from widefed.federated.run import Run
+from widefed.io import folder as files
+from widefed.io.checkpoint import read_checkpoint
+from widefed.io.result import Result
+from widefed.io.resume import resumed
 from widefed.randomness import private_globals
 from widefed.ranks import Ranks
-from widefed.runs import folder as files
-from widefed.runs.checkpoint import read_checkpoint
-from widefed.runs.experiment import Experiment
-from widefed.runs.file_data import from_files
-from widefed.runs.loop import train_together
-from widefed.runs.observer import Observer
-from widefed.runs.preparing import (
-    bytes_held_in_a_round,
-    engine_for,
-    find_device,
-    prepare,
-    repeatable,
-    require_same_on,
-    stack_key,
-)
-from widefed.runs.recipe import read_recipe
-from widefed.runs.result import Result
-from widefed.runs.sources import Sources
-from widefed.runs.training import Training
+from widefed.reporter import Reporter
+from widefed.setup.data_provider import DataProvider
+from widefed.setup.device import find_device, repeatable
+from widefed.setup.file_data import from_files
+from widefed.setup.prepare import bytes_held_in_a_round, prepare, require_same_on
+from widefed.setup.resolve import resolve_config
+from widefed.setup.stacking import engine_for, stack_key
+from widefed.studies.progress import StudyProgress
 from widefed.studies.sweep.folder import run_folder
 from widefed.studies.sweep.grid import Grid
-from widefed.studies.sweep.stock import Stock, take_stock
-from widefed.studies.tally import Tally
+from widefed.studies.sweep.saved_run import SavedRun, read_saved_run
+from widefed.trainer import fit
 
 # Each run of a stack keeps a lock file open, and a few copies of its model.
 MOST_RUNS_TOGETHER = 128
@@ -59,22 +55,23 @@ class Sweep:
         self,
         grid: Grid,
         objects: Mapping[str, Any],
-        observer: Observer,
+        reporter: Reporter,
         ranks: Ranks,
+        callbacks: Sequence[Callback] = (),
         resuming: Path | None = None,
     ) -> None:
-        self.ranks = ranks
+        self.ranks, self._callbacks = ranks, callbacks
         ranks.require_same(grids=(grid.base, grid.vary))
         self._objects, self._points = objects, grid.points()
         self._settings = [grid.settings_at(point) for point in self._points]
-        self._progress = Tally(observer)
-        self._sources = Sources(objects, observer)
+        self._progress = StudyProgress(reporter)
+        self._sources = DataProvider(objects, reporter)
         with private_globals(torch.device("cpu")):
-            recipes = (
-                self._naming(point, read_recipe, each, self._sources.makers)
+            configs = (
+                self._naming(point, resolve_config, each, self._sources.factory)
                 for point, each in enumerate(self._settings)
             )
-            self._sources.some_run_personalises = any(recipe.personalises for recipe in recipes)
+            self._sources.some_run_personalises = any(config.personalises for config in configs)
         self._resuming = resuming
         self._ended: dict[int, Result] = {}
         self._done: dict[int, int] = {}
@@ -162,7 +159,7 @@ class Sweep:
                 require_same_on(self.ranks, experiment)
                 if self._resuming:
                     folder = run_folder(self._resuming, position)
-                    self._go_on_from(take_stock(experiment, folder, self._objects), position, experiment)
+                    self._go_on_from(read_saved_run(experiment, folder, self._objects), position, experiment)
             size = sum(tensor.nbytes for tensor in named_tensors(experiment.learner.template).values())
             kept_bytes += size
             memory.require(kept_bytes, device, f"keeping {position + 1:,} runs' models", "Split the sweep.")
@@ -178,18 +175,18 @@ class Sweep:
                 self._kept[position] = experiment
         return [stack for stacks in alike.values() for stack in stacks]
 
-    def _go_on_from(self, stock: Stock | None, position: int, experiment: Experiment) -> None:
-        if stock is None:
+    def _go_on_from(self, saved: SavedRun | None, position: int, experiment: Experiment) -> None:
+        if saved is None:
             self._unstarted = True
             return
-        self._past_horizon |= stock.settings != experiment.settings
-        self._settings[position] = stock.settings
-        if stock.settings != experiment.settings:  # Its schedule or its ε may not allow more rounds.
+        self._past_horizon |= saved.settings != experiment.settings
+        self._settings[position] = saved.settings
+        if saved.settings != experiment.settings:  # Its schedule or its ε may not allow more rounds.
             with repeatable(experiment.learner.device):
                 self._prepare(position)
-        self._done[position] = stock.rounds_done
-        if stock.result:
-            self._ended[position] = stock.result
+        self._done[position] = saved.rounds_done
+        if saved.result:
+            self._ended[position] = saved.result
 
     def _train_stack(self, stack: Sequence[int], going: Sequence[int], folder: Path | None) -> list[Result]:
         with ExitStack() as held:
@@ -206,12 +203,12 @@ class Sweep:
             experiments = {position: self._prepare(position) for position in stack}
             engine = self._kept_engine or engine_for(list(experiments.values()), self._progress)
             self._kept, self._kept_engine = {}, None
-            trainings = [
-                Training(experiments[position], engine, folders.get(position), checkpoints.get(position))
+            runs = [
+                resumed(Run(experiments[position], engine, folders.get(position)), checkpoints.get(position))
                 for position in going
             ]
-            results = train_together(trainings, engine, self._progress)
-        self._progress.skip(sum(result.settings["rounds"] - len(result.metrics) for result in results))
+            results = fit(runs, self._progress, self._callbacks)
+        self._progress.advance(sum(result.settings["rounds"] - len(result.metrics) for result in results))
         return results
 
 

@@ -1,0 +1,140 @@
+"""Using what was trained."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from torch import nn
+
+from widefed.api.arguments import PathLike, Progress, reporting
+from widefed.config.settings import FROM_PYTHON, read_settings
+from widefed.data.reading import Reading
+from widefed.errors import InputError
+from widefed.io import folder as files
+from widefed.io.model_file import holds_only_a_model, read_published
+from widefed.io.models import with_model
+from widefed.io.paths import anchor, require_code_outside
+from widefed.io.result import Result, read_result
+from widefed.models.builtin import is_built_in
+from widefed.reporter import Reporter
+from widefed.research.flow.result import FlowResult, read_flow
+from widefed.research.reproduce.folder import open_reproduction
+from widefed.research.reproduce.result import Reproduction, conclude
+from widefed.studies.advise.result import AdviceResult, read_advice
+from widefed.studies.compare.result import CompareResult, read_comparison
+from widefed.studies.sweep.folder import read_sweep, run_folder
+from widefed.studies.sweep.result import SweepResult
+
+# How a new file is written, which need not be how the training file was.
+FILE_SETTINGS = ("encoding", "sheet", "decimal", "dates", "missing")
+
+
+def load(
+    folder: PathLike, *, model: nn.Module | str | None = None
+) -> Result | SweepResult | CompareResult | AdviceResult | FlowResult | Reproduction:
+    """Read the folder that any command wrote. No code that it names is run.
+
+    A built-in model comes back trained, on the CPU. For a model of your own, pass one, or its
+    `file.py:name`, to get a trained copy; without it `result.model` is None, as it is for an unfinished run.
+    """
+    folder, model = Path(folder).expanduser(), anchor("model", model)
+    if files.holds_a_reproduction(folder):
+        return conclude(open_reproduction(folder))[0]
+    if files.holds_a_flow(folder):
+        return read_flow(folder)
+    if files.holds_advice(folder):
+        return read_advice(folder)
+    if files.holds_a_comparison(folder):
+        comparison = read_comparison(folder)
+        return replace(comparison, results=[with_model(result, model) for result in comparison.results])
+    if files.holds_a_sweep(folder):
+        sweep = read_sweep(folder)
+        return replace(sweep, results=[result and with_model(result, model) for result in sweep.results])
+    return with_model(read_result(folder), model)
+
+
+def predict(
+    trained: PathLike | Result | CompareResult,
+    data: Any,
+    *,
+    out: PathLike | None = None,
+    model: nn.Module | str | None = None,
+    client: str | int | None = None,
+    progress: Progress = True,
+    **settings: Any,
+) -> pd.DataFrame:
+    """Apply a run's preprocessing and model to new examples.
+
+    Args:
+        trained: A run's result or folder, which needs only model.safetensors and preprocessing.json. Of a
+            comparison, the first seed's federated model is used.
+        data: A file or folder in the format of the training data, a DataFrame, or an array.
+        out: A CSV file to write the answers to.
+        model: As for `load`. A run that named its model as `file.py:name` imports that by default.
+        client: Whose personal model to use, in place of the global one.
+        progress: As for `run`. A function is called once, at the end.
+        **settings: `encoding`, `sheet`, `decimal`, `dates` and `missing`, for this file.
+
+    Returns:
+        A row for each example, with its identifiers, `prediction` and `probability_<class>`.
+    """
+    from widefed.io import prediction  # Its readers are slow to import.
+
+    if strays := settings.keys() - set(FILE_SETTINGS):
+        raise InputError(f"predict takes the settings {', '.join(FILE_SETTINGS)}, not {min(strays)}.")
+    checked = read_settings(settings)
+    reading = Reading(**{name: getattr(checked, name) for name in FILE_SETTINGS})
+    source = Path(data).expanduser() if isinstance(data, str | os.PathLike) else data
+    path = None if out is None else Path(out).expanduser()
+    if path:
+        prediction.require_replaceable(path)
+        if isinstance(source, Path) and path.resolve() == source.resolve():
+            raise InputError(f"out is the file to predict from, {path}. Choose another name.")
+    with reporting(progress) as reporter:
+        result = _ready(trained, model, reporter)
+        if client is not None:
+            result = replace(result, model=result.personal_model(client))
+        elif result.clients is not None and "personal_model" in result.clients:
+            untrained = ", whose local layers are untrained" * bool(result.summary["kept_local"])
+            reporter.info(f"Using the global model{untrained}. To use a personal one, name its client.")
+        table = prediction.predictions(result, source, reading, reporter)
+    if path:
+        prediction.write_predictions(table, path)
+    return table
+
+
+def _ready(trained: object, model: nn.Module | str | None, reporter: Reporter) -> Result:
+    """The run, with its model."""
+    if isinstance(trained, CompareResult):
+        trained = trained.results[0]
+    if isinstance(trained, str | os.PathLike):
+        folder = Path(trained).expanduser()
+        folder = folder.parent if folder.name == files.MODEL else folder
+        if files.holds_a_sweep(folder):
+            raise InputError(
+                f"{folder} holds a sweep. Name one of its runs, such as {run_folder(folder, 0)}."
+            )
+        folder = run_folder(folder, 0) if files.holds_a_comparison(folder) else folder
+        trained = read_published(folder) if holds_only_a_model(folder) else read_result(folder)
+    if not isinstance(trained, Result):
+        raise InputError(f"predict needs a run's result or folder, not a {type(trained).__name__}.")
+    if trained.summary["status"] == "unfinished":
+        raise InputError(f"The run in {trained.folder} is unfinished. Resume it first.")
+    if trained.summary["status"] == "diverged":
+        raise InputError(f"There is no model to trust. {trained.summary['failure']}")
+    if trained.model is not None:
+        return trained
+    name = trained.settings["model"]
+    if model is None and name == FROM_PYTHON:
+        raise InputError(
+            "This run's model was a Python object. Give its code as model, such as file.py:name."
+            if "rounds" in trained.summary
+            else f"{files.MODEL} does not name a built-in model. Give model, such as mlp1 or file.py:name."
+        )
+    if model is None and not is_built_in(name):
+        assert trained.folder is not None
+        require_code_outside(trained.folder, {"model": name})
+        reporter.info(f"Importing the model from {name}.")
+    return with_model(trained, name if model is None else anchor("model", model))

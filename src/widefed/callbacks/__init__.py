@@ -1,0 +1,1 @@
+"""What happens around training: writing the run folder, reporting rounds, and the progress bar."""

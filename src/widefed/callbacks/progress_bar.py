@@ -1,0 +1,122 @@
+"""Showing a run as it goes: a live bar on a terminal or in a notebook, and an occasional line in a log."""
+
+import math
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
+from rich.text import Text
+
+from widefed.errors import printable
+from widefed.reporter import Reporter
+
+SECONDS_BETWEEN_LOG_LINES = 10.0
+
+
+class ProgressBar(Reporter):
+    """With `log`, it also writes lines where there is no terminal, and prints notes instead of warning."""
+
+    def __init__(self, log: bool) -> None:
+        self._console = Console(stderr=True, soft_wrap=True)
+        self._live = self._console.is_interactive or self._console.is_jupyter
+        self._log = log
+        self._bar: Progress | None = None
+        self._subject = ""
+        self._score = ""
+        self._rounds = 0
+        self._logged = -math.inf
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._close_bar()
+
+    def download(self, name: str, received: int, total: int) -> None:
+        if name != self._subject:
+            self._open_bar(name, total or None, 0, DownloadColumn())
+            if not self._live:
+                self._say(f"Downloading {name}")
+        self._advance(received, "")
+
+    def info(self, message: str) -> None:
+        self._say(message)
+
+    def start(self, description: str, rounds_done: int, rounds: int, unit: str = "Round") -> None:
+        self._close_bar()
+        self._say(description)
+        self._rounds = rounds
+        self._open_bar(unit, rounds, rounds_done, MofNCompleteColumn())
+
+    def progress(self, metrics: Mapping[str, float]) -> None:
+        held_out = _held_out_score(metrics)
+        self._score = held_out or self._score
+        status = self._score or (f"train loss {metrics['train_loss']:.4g}" if "train_loss" in metrics else "")
+        self._advance(metrics["round"], status)
+        if not self._live and time.monotonic() - self._logged >= SECONDS_BETWEEN_LOG_LINES:
+            self._logged = time.monotonic()
+            self._say(
+                f"{self._subject} "
+                f"{metrics['round']}/{self._rounds}{status and ': '}{status}{self._time_left()}"
+            )
+
+    def warning(self, message: str) -> None:
+        if self._log:
+            self._console.print(Text(printable(message), style="yellow"))
+        else:
+            super().warning(message)
+
+    def _say(self, message: str) -> None:
+        if self._live or self._log:
+            self._console.print(Text(printable(message)))
+
+    def _time_left(self) -> str:
+        seconds = self._bar.tasks[0].time_remaining if self._bar else None
+        return f", {timedelta(seconds=seconds)} left" if seconds else ""
+
+    def _open_bar(self, subject: str, total: int | None, done: int, counter: ProgressColumn) -> None:
+        self._close_bar()
+        self._subject = subject
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            counter,
+            TextColumn("{task.fields[status]}", markup=False),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=self._console,
+            disable=not self._live,
+            refresh_per_second=4,
+            speed_estimate_period=600,
+            redirect_stdout=False,
+        )
+        self._bar.add_task(subject, total=total, completed=done, status="")
+        self._bar.start()
+
+    def _advance(self, done: float, status: str) -> None:
+        assert self._bar is not None
+        self._bar.update(self._bar.task_ids[0], completed=done, status=status)
+
+    def _close_bar(self) -> None:
+        if self._bar is not None and self._live:
+            self._bar.stop()
+        self._bar = None
+
+
+def _held_out_score(metrics: Mapping[str, float]) -> str | None:
+    for name in ("test_accuracy", "validation_accuracy", "test_loss", "validation_loss"):
+        value = metrics.get(name, math.nan)
+        if not math.isnan(value):
+            return f"{name.replace('_', ' ')} {value:{'.2%' if name.endswith('accuracy') else '.4g'}}"
+    return None

@@ -1,0 +1,40 @@
+"""Passing each round's metrics, and anything that went wrong in it, to the job's reporter."""
+
+from widefed.federated.callback import Callback
+from widefed.federated.divergence import likely_cause
+from widefed.federated.run import Run
+from widefed.reporter import Reporter
+
+
+class RoundLogger(Callback):
+    """Each kind of problem is reported the first time only."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._reported: set[str] = set()
+
+    def on_round_end(self, run: Run) -> None:
+        metrics, warn = run.metrics, self._reporter.round_warning
+        for note in filter(self._is_new, run.divergence.notes.values()):
+            warn(note)
+        if run.rejected and self._is_new("rejected"):
+            name = run.experiment.federation.names[run.rejected[0]]
+            warn(
+                f"Round {run.round}: the update of client {name!r} was not finite and was rejected. Most "
+                f"likely {likely_cause(run.experiment, run.round, run.rejected)}. The metrics count all "
+                "rejections."
+            )
+        if not (metrics["accepted"] or run.experiment.config.sampler.may_be_empty) and self._is_new("empty"):
+            if metrics["rejected"]:
+                reason = "no update could be used"
+            elif metrics["dropped"] or metrics["late"]:
+                reason = "every client dropped out or was late"
+            else:
+                reason = "the cohort had no examples"
+            warn(f"Round {run.round}: {reason}, so the model is unchanged.")
+        self._reporter.progress(metrics)
+
+    def _is_new(self, problem: str) -> bool:
+        is_new = problem not in self._reported
+        self._reported.add(problem)
+        return is_new

@@ -1,0 +1,93 @@
+"""Keeping a run's folder up to date as the run goes.
+
+The checkpoint is the record. Every other file can be written again from it, and `resume` does so.
+"""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from widefed.config.toml import as_toml
+from widefed.data.assignment import assignment_table
+from widefed.federated.callback import Callback
+from widefed.federated.run import Run
+from widefed.io import folder as files
+from widefed.io.model_file import metadata_of
+from widefed.io.result import Result
+from widefed.io.resume import take_checkpoint
+from widefed.io.summary import labels_table, summarise
+from widefed.io.tables import metrics_frame, metrics_line, to_csv
+
+
+class RunWriter(Callback):
+    """Every rank has one, because a checkpoint may need the clients of all. Only the first rank writes."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._seconds = folder, 0.0
+
+    def on_train_begin(self, run: Run) -> None:
+        """This also drops any rows of metrics.csv that came after the checkpoint."""
+        # A new run starts with its checkpoint, so that a folder with anything in it can resume.
+        self.on_checkpoint(run)
+        if not run.ranks.leads:
+            return
+        folder, federation, metrics = (
+            self._folder,
+            run.experiment.federation,
+            metrics_frame(run.history, run.columns),
+        )
+        files.write_whole(folder / files.CONFIG, as_toml(run.experiment.settings))
+        files.write_json(folder / files.SUMMARY, summarise(run, metrics, "unfinished"))
+        if fitted := federation.source.preprocessing:
+            files.write_json(folder / files.PREPROCESSING, {"format": files.FORMAT, **fitted.model_dump()})
+        if federation.partitioned:
+            assignment = assignment_table(federation.source, federation.names, federation.partitioned)
+            files.write_whole(folder / files.PARTITION, to_csv(assignment))
+        files.write_whole(folder / files.METRICS, to_csv(metrics))
+        if (labels := labels_table(run)) is not None:
+            files.write_whole(folder / files.LABELS, to_csv(labels))
+
+    def on_round_end(self, run: Run) -> None:
+        if run.ranks.leads:
+            with (self._folder / files.METRICS).open("a", encoding="utf-8", newline="") as file:
+                file.write(metrics_line(run.metrics, run.columns))
+
+    def on_checkpoint(self, run: Run) -> None:
+        state = run.state
+        if run.experiment.placement.state_is_spread:
+            state = replace(state, clients=state.clients.collected(run.ranks, keep=run.ranks.leads))
+        if run.ranks.leads:
+            began = time.monotonic()
+            checkpoint = take_checkpoint(run.experiment, state, run.history)
+            checkpoint.save(self._folder / files.CHECKPOINT, owner_only=bool(state.secret))
+            self._seconds += time.monotonic() - began
+            run.summary_entries["checkpoint_seconds"] = self._seconds
+
+
+def write_result(result: Result, folder: Path) -> None:
+    assert result.model is not None
+    assert result.clients is not None
+    _write_tensors(folder / files.MODEL, result.model.state_dict(), metadata_of(result))
+    for position, name in enumerate(result.clients["client"]):
+        if own := result.personal.get(name):
+            path = folder / files.personal_file(position)
+            path.parent.mkdir(exist_ok=True)
+            _write_tensors(path, own)
+    files.write_whole(folder / files.METRICS, to_csv(result.metrics))
+    files.write_whole(folder / files.CLIENTS, to_csv(result.clients))
+    # Last, because it declares the others complete.
+    files.write_json(folder / files.SUMMARY, result.summary)
+
+
+def _write_tensors(path: Path, state: Mapping[str, object], metadata: dict[str, str] | None = None) -> None:
+    # Tied weights are copied, since the format has no aliases and `load_state_dict` wants every key.
+    tensors = {
+        name: value.cpu().clone(memory_format=torch.contiguous_format)
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor)
+    }
+    files.write_whole(path, safetensors.torch.save(tensors, metadata))

@@ -1,0 +1,75 @@
+"""What a user passes from Python as `callbacks`, or as `progress`."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from widefed.errors import InputError, in_callback
+from widefed.federated.callback import Callback
+from widefed.federated.metrics import METRICS_COLUMNS
+from widefed.federated.run import Run
+from widefed.reporter import Reporter
+
+Callbacks = Sequence[Callback | Callable[[Run], object]]
+ProgressFunction = Callable[[dict[str, float]], object]
+HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
+
+
+def read_callbacks(given: Any) -> list[Callback]:
+    """A plain function is called after each round."""
+    callbacks = []
+    for each in given if isinstance(given, list | tuple) else [] if given is None else [given]:
+        if isinstance(each, Callback):
+            hooks = {name: getattr(each, name) for name in dir(each) if name.startswith("on_")}
+            if strays := [name for name in hooks if name not in HOOKS and callable(hooks[name])]:
+                raise InputError(
+                    f"{type(each).__name__}.{strays[0]} would never be called. Use {', '.join(HOOKS)}."
+                )
+        else:
+            _require_function(
+                each, "callbacks should hold widefed.Callback objects, or functions that take the run"
+            )
+            hooks = {"on_round_end": each}
+        callbacks.append(Callback())
+        vars(callbacks[-1]).update({name: in_callback()(hooks[name]) for name in HOOKS if name in hooks})
+    return callbacks
+
+
+@contextmanager
+def reporting_to(function: Any) -> Iterator[Reporter]:
+    _require_function(function, "progress should be True, False or a function that takes a dict of metrics")
+    reporter = _FunctionReporter(function)
+    yield reporter
+    if reporter.total is None:  # Work that has no rounds counts as one.
+        function({"round": 1, "rounds": 1})
+
+
+class _FunctionReporter(Reporter):
+    def __init__(self, function: ProgressFunction) -> None:
+        self._function = in_callback()(function)
+        self.total: int | None = None
+
+    def start(self, description: str, rounds_done: int, rounds: int, unit: str = "Round") -> None:
+        self.total = rounds
+
+    def progress(self, metrics: Mapping[str, float]) -> None:
+        if metrics.keys() == {"round"}:  # A study counts the rounds of all its runs.
+            self._function({**metrics, "rounds": self.total or 0})
+        else:
+            self._function({**dict.fromkeys(METRICS_COLUMNS, math.nan), **metrics})
+
+
+def _require_function(function: Any, wanted: str) -> None:
+    if isinstance(function, type):
+        raise InputError(f"{wanted}, not the class {function.__name__} itself.")
+    if not callable(function):
+        raise InputError(f"{wanted}, not a value of type {type(function).__name__}.")
+    if inspect.iscoroutinefunction(function):
+        raise InputError(f"{wanted}. This one is async, and nothing would await it.")
+    try:
+        with suppress(ValueError):  # Some built-in functions have no signature.
+            inspect.signature(function).bind({})
+    except TypeError as error:
+        raise InputError(f"{wanted} as its one argument ({error}).") from None

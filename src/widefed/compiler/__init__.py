@@ -1,0 +1,1 @@
+"""Turns one client's traced training step into kernels that run it for many clients at once."""

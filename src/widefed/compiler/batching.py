@@ -1,0 +1,86 @@
+"""Running one client's graph on a whole stack of clients."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from widefed.compiler.graphs import Values, evaluate, run_graph
+from widefed.compiler.kernels import Rules
+from widefed.compiler.rewrites import product
+from widefed.compiler.rules import RULES
+from widefed.compiler.torch_internals import is_random, quiet_vmap
+
+aten = torch.ops.aten
+
+# With frozen weights, these are best left to `vmap`, which makes one large batch of the stack.
+WEIGHT_POSITION = {
+    aten.embedding.default: 0,
+    aten.mm.default: 1,
+    aten.addmm.default: 2,
+    aten.convolution.default: 1,
+    aten.convolution_backward.default: 2,
+}
+
+
+class StackedGraph:
+    """A value has a leading client axis if it depends on an input or on chance. The rest are shared."""
+
+    def __init__(self, graph: fx.Graph, kernels: Rules, general: Rules = RULES) -> None:
+        self._graph = graph
+        self._rule_books = kernels, general
+        self._stacked: set[fx.Node] = set()
+        for node in graph.nodes:
+            varies = node.op == "placeholder" or is_random(node.target) or node.target is product
+            if varies or self._stacked.intersection(node.all_input_nodes):
+                self._stacked.add(node)
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        """The graph's results, each with a client axis, from inputs that each have one."""
+        clients = len(inputs[0])
+        with quiet_vmap():
+            results = run_graph(self._graph, inputs, lambda node, values: self._call(node, values, clients))
+        sources: Any = self._graph.output_node().args[0]
+        return [
+            source and self._stack(source, result, clients)
+            for source, result in zip(sources, results, strict=True)
+        ]
+
+    def _stack(self, source: fx.Node, value: Any, clients: int) -> Any:
+        return value if source in self._stacked else value.expand(clients, *value.shape)
+
+    def _call(self, node: fx.Node, values: Values, clients: int) -> Any:
+        op = node.target
+        if node not in self._stacked or op is operator.getitem:
+            return evaluate(node, values)
+        frozen = op in WEIGHT_POSITION and node.args[WEIGHT_POSITION[op]] not in self._stacked
+        for rules in self._rule_books:
+            if op in rules and not frozen:
+                args = fx.map_arg(node.args, lambda source: self._stack(source, values[source], clients))
+                result = rules[op](*args, **node.kwargs)
+                if result is not NotImplemented:
+                    return result
+        return self._through_vmap(node, values, clients)
+
+    def _through_vmap(self, node: fx.Node, values: Values, clients: int) -> Any:
+        inputs = {source: values[source] for source in node.all_input_nodes}
+        # A random operation draws for each client even from a shared tensor.
+        mapped = [source for source in inputs if source in self._stacked or is_random(node.target)]
+        absent: list[bool] = []
+
+        def for_one_client(*rows: Tensor) -> Any:
+            result = evaluate(node, inputs | dict(zip(mapped, rows, strict=False)))
+            if isinstance(result, Tensor):
+                return result
+            # Backward operations return None for gradients that were not asked for, which vmap refuses.
+            absent.extend(item is None for item in result)
+            return [item for item in result if item is not None]
+
+        stacks = [self._stack(source, inputs[source], clients) for source in mapped]
+        result = torch.vmap(for_one_client, randomness="different")(*stacks or [torch.empty(clients, 0)])
+        if isinstance(result, Tensor):
+            return result
+        present = iter(result)
+        return [None if missing else next(present) for missing in absent]

@@ -1,0 +1,138 @@
+"""Recording a function's operations as a graph, and running such a graph.
+
+`make_fx` builds the same graph, but takes so much longer that a graph for each batch size would not pay.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from widefed.compiler.torch_internals import Intercept, is_random, mutates, storage_of, tensors_in
+
+aten = torch.ops.aten
+
+Values = dict[fx.Node, Any]
+
+
+class Unsupported(Exception):
+    """The stacked path cannot serve this model. The message completes "because …"."""
+
+
+def constant(tensor: Tensor) -> Tensor:
+    """The graph operation that stands for a tensor made outside the step."""
+    return tensor
+
+
+class _RefuseExports(TorchFunctionMode):
+    """These methods read a tensor's values without any operation that `Intercept` would see."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"}:
+            raise Unsupported(f"the model takes values out of PyTorch ({func.__name__})")
+        return func(*args, **(kwargs or {}))
+
+
+class _GraphBuilder:
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        self.graph = fx.Graph()
+        self._nodes = WeakIdKeyDictionary()
+        self._varying: set[StorageWeakRef] = set()
+        self._constant: set[StorageWeakRef] = set()
+        self._device = inputs[0].device
+        self._generators = self._generator_states()
+        for position, tensor in enumerate(inputs):
+            self._bind(tensor, self.graph.placeholder(f"input_{position}"))
+
+    def node_for(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value not in self._nodes:
+            if storage_of(value) in self._varying:
+                raise Unsupported("the model reaches a tensor's memory by a route that cannot be followed")
+            self._constant.add(storage_of(value))
+            self._bind(value, self.graph.call_function(constant, (value.detach(),)))
+        return self._nodes[value]
+
+    def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags):
+            # Indexing has a shape that depends on the data only when it is by a mask.
+            by_position = op is aten.index.Tensor and all(i.dtype != torch.bool for i in tensors_in(args[1]))
+            if not by_position:
+                raise Unsupported(f"the model's control flow or shapes depend on the data ({op})")
+        if op is aten.lift_fresh.default:  # `torch.tensor(...)`, which must be made anew at every step.
+            op = aten.clone.default
+        node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self.node_for)
+        if mutates(op) and any(storage_of(tensor) in self._constant for tensor in tensors_in(args[0])):
+            raise Unsupported("the model changes a tensor that is neither a buffer nor trained")
+        if is_random(op):
+            self.require_one_stream(
+                own_generator=any(isinstance(v, torch.Generator) for v in (*args, *kwargs.values()))
+            )
+        result = op(*args, **kwargs)
+        if is_random(op):
+            self._generators = self._generator_states()
+        self._bind(result, self.graph.call_function(op, tuple(node_args), dict(node_kwargs)))
+        return result
+
+    def require_one_stream(self, own_generator: bool = False) -> None:
+        """A graph draws afresh at each random operation, so the model must not seed or rewind a generator."""
+        if own_generator or not all(map(torch.equal, self._generators, self._generator_states())):
+            raise Unsupported("the model seeds or rewinds a random number generator")
+
+    def _generator_states(self) -> list[Tensor]:
+        on_gpu = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
+        return [torch.get_rng_state(), *on_gpu]
+
+    def _bind(self, value: Any, node: fx.Node) -> None:
+        if isinstance(value, Tensor):
+            if value.layout != torch.strided:
+                raise Unsupported("the model uses sparse or opaque tensors")
+            self._nodes[value] = node
+            # Known only for a tensor that fills its memory, which is what strided addressing starts from.
+            node.meta["strides"] = (
+                value.stride() if value.nbytes == value.untyped_storage().nbytes() else None
+            )
+            if storage_of(value) not in self._constant:
+                self._varying.add(storage_of(value))
+        elif isinstance(value, tuple | list):
+            for position, item in enumerate(value):
+                self._bind(item, self.graph.call_function(operator.getitem, (node, position)))
+
+
+def record_graph(function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Tensor]) -> fx.Graph:
+    """Run `function(*inputs)` once, and return its operations as a graph from `inputs` to its results."""
+    builder = _GraphBuilder(inputs)
+    with _RefuseExports(), Intercept(builder.handle):
+        results = function(*inputs)
+    builder.require_one_stream()
+    builder.graph.output([builder.node_for(result) for result in results])
+    return builder.graph
+
+
+def evaluate(node: Any, values: Values) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    return node.target(*args, **kwargs)
+
+
+def run_graph(
+    graph: fx.Graph, inputs: Sequence[Any], call: Callable[[fx.Node, Values], Any] = evaluate
+) -> Any:
+    """Evaluate each operation by `call`, dropping values after their last use."""
+    values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    waiting = {node: len(node.users) for node in graph.nodes}
+    for node in graph.nodes:
+        if node.op == "output":
+            return fx.map_arg(node.args[0], values.__getitem__)
+        if node.op == "call_function":
+            values[node] = call(node, values)
+            for source in node.all_input_nodes:
+                waiting[source] -= 1
+                if not waiting[source]:
+                    del values[source]
+    raise AssertionError("a graph ends with its output")

@@ -1,0 +1,1 @@
+"""The constants in FedAvg's convergence theorems, measured on one experiment."""

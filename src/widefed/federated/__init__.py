@@ -1,0 +1,1 @@
+"""Federated training. Start with `loop.py`, which is the whole training loop."""

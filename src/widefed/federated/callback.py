@@ -1,0 +1,27 @@
+"""The points at which the training loop calls other code."""
+
+from widefed.federated.run import Run
+from widefed.federated.server import ServerRound
+from widefed.federated.state import TrainState
+
+
+class Callback:
+    """Override the methods that you need. An exception from any of them ends the job at a checkpoint."""
+
+    def on_train_begin(self, run: Run) -> None:
+        """Called before the first round. In a resumed run, `run.round` is the number already done."""
+
+    def on_round_begin(self, run: Run, server: ServerRound) -> None:
+        """Called once the cohort is sampled, before its clients train."""
+
+    def on_evaluate(self, run: Run, state: TrainState, metrics: dict[str, float]) -> None:
+        """Called with a round's new state and its metrics, before the run moves on to them."""
+
+    def on_round_end(self, run: Run) -> None:
+        """Called after each round that did not diverge."""
+
+    def on_checkpoint(self, run: Run) -> None:
+        """Called when a checkpoint is due: now and then, on an interrupt, and after the last round."""
+
+    def on_train_end(self, run: Run) -> None:
+        """Called after the final evaluation, also for a run that was stopped or that diverged."""

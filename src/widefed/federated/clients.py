@@ -1,0 +1,174 @@
+"""The clients' side of a round: the task that an executor trains, and the replies made from its result."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from widefed.algorithms.fedavg import Correction
+from widefed.algorithms.stages import StageContext
+from widefed.algorithms.views import UPDATE, Client
+from widefed.data.federation import Examples, Indices
+from widefed.engine.evaluation import Evaluator
+from widefed.engine.learner import Learner, ModelState, copy_module
+from widefed.engine.work import ClientTask, GradientAt, StepHook, StepKind, TaskSetup, Trained
+from widefed.federated.client_states import ClientStates
+from widefed.federated.local_parameters import one_of, personal_models
+from widefed.federated.messages import MessageSpec
+from widefed.federated.replies import Replies
+from widefed.federated.resolved_config import ResolvedConfig
+from widefed.federated.state import ServerMessage
+from widefed.randomness import Purpose, seed_globals
+
+# The algorithm's client state is stored under this prefix and its key.
+ALGORITHM_STATE = "algorithm/"
+
+
+@dataclass(frozen=True)
+class ClientSpec:
+    """What the clients know for the whole run."""
+
+    config: ResolvedConfig
+    learner: Learner
+    messages: MessageSpec
+    steps: Indices  # For each client, in a round.
+    seed: int
+
+    def independent_weights(self, client: int) -> Tensor:
+        """First weights that a client draws for itself, by each layer's `reset_parameters`."""
+        seed_globals(self.learner.device, self.seed, Purpose.INITIAL_WEIGHTS, client)
+        module = copy_module(self.learner.template)
+        module.apply(lambda layer: getattr(layer, "reset_parameters", lambda: None)())
+        return torch.cat([each.detach().flatten() for each in module.parameters() if each.requires_grad])
+
+
+@dataclass
+class ClientRound:
+    """Clients that train on one set of rows, from one message of the server."""
+
+    spec: ClientSpec
+    evaluator: Evaluator
+    states: ClientStates
+    received: ServerMessage
+    round_number: int  # In which that message was sent.
+    seed: int
+    data: Examples
+    cohort: Indices
+    faulty: Indices
+    hook: StepHook | None = None
+    personal: bool = False  # Whether this trains the clients' own models, which they do not send.
+    _training: Client | None = field(default=None, init=False)  # The clients that were set up last.
+
+    @cached_property
+    def task(self) -> ClientTask:
+        config = self.spec.config
+        return ClientTask(
+            self._set_up,
+            self.data,
+            self.cohort,
+            self.spec.steps[self.cohort],
+            self.seed,
+            self.round_number,
+            config.lr_at(self.round_number),
+            config.weight_decay,
+            StepKind.CORRECTED if self.personal else config.step_kind,
+            self.hook,
+        )
+
+    def _set_up(self, clients: Indices) -> TaskSetup:
+        """The executor calls this just before it trains `clients`."""
+        spec, algorithm = self.spec, self.spec.config.algorithm
+        self._seed_user_algorithm(clients, 0)
+        start = spec.messages.local.with_local_parts(self.received.model, self.states, clients)
+        client = self._view(clients, start)
+        if self.personal:
+            correction = _as_tensors(algorithm.personal_correction(client), start.weights)
+            return TaskSetup(personal_models(start, self.states, clients), correction)
+        self._training = client
+        if spec.config.starts_apart(self.round_number):  # The update still counts from the server's weights.
+            start = replace(
+                start, weights=torch.stack([spec.independent_weights(k) for k in clients.tolist()])
+            )
+        added = (
+            _as_tensors(algorithm.correction(client), start.weights)
+            if algorithm.has_own("correction")
+            else None
+        )
+        if self.task.step_kind is not StepKind.GENERAL:
+            return TaskSetup(start, added)
+
+        def gradient(rows: slice, weights: Tensor, gradient_at: GradientAt) -> Tensor:
+            direction = algorithm.gradient(client.during_step(rows), weights, gradient_at)
+            return direction if added is None else direction + added[0][rows] * weights + added[1][rows]
+
+        return TaskSetup(start, gradient=gradient)
+
+    def reply(self, trained: Trained) -> Replies:
+        """The algorithm's message, after every update stage, from the clients that were set up last."""
+        config, messages, clients = self.spec.config, self.spec.messages, trained.clients
+        assert self._training is not None
+        client = replace(self._training, scorer=partial(self._score, clients, trained.buffers))
+        self._training = None
+        self._seed_user_algorithm(clients, 1)
+        message = messages.as_sent(config.algorithm.client_update(client, trained.weights), len(clients))
+        context = StageContext(
+            clients,
+            self.faulty,
+            self.seed,
+            self.round_number,
+            lambda name, row: self.states.read(name, clients, row),
+        )
+        for stage in config.stages:
+            message[UPDATE] = stage.transform(message[UPDATE], context)
+        if client.state:
+            state = config.algorithm.remember(client, trained.weights, messages.as_received(message))
+            for key, value in state.items():  # The executor reuses its memory, which this could be a view of.
+                context.new_state[ALGORITHM_STATE + key] = value.to(client.state[key], copy=True)
+        scalars = {"loss_sums": trained.loss_sums}
+        if config.algorithm.has_own("bid"):
+            scalars["bid"] = config.algorithm.bid(client, trained.weights).flatten()
+        local = messages.local.local_rows(trained.weights, trained.buffers)
+        return Replies(clients, message, trained.buffers, context.new_state, local, scalars)
+
+    def _view(self, clients: Indices, start: ModelState) -> Client:
+        config = self.spec.config
+        first_state = config.algorithm.client_state(self.received.model.weights)
+        counts = np.stack([self.data.sizes_of(clients), self.spec.steps[clients]])
+        examples, steps = torch.from_numpy(counts).to(start.weights)[..., None]
+        return Client(
+            start=start.weights,
+            received=self.received.broadcast,
+            state={
+                key: self.states.read(ALGORITHM_STATE + key, clients, value[None])
+                for key, value in first_state.items()
+            },
+            examples=examples,
+            steps=steps,
+            effective_steps=config.work.optimizer.effective_steps(steps),
+            lr=self.task.lr,
+            round=self.round_number,
+            layers=self.spec.learner.layers,
+            scorer=partial(self._score, clients, start.buffers),
+        )
+
+    def _score(self, clients: Indices, buffers: dict[str, Tensor], weights: Tensor) -> tuple[Tensor, Tensor]:
+        models, scores = ModelState(weights, buffers), []
+        for row, client in enumerate(clients.tolist()):
+            own = self.data.regroup([self.data.held_by(client)])
+            scores.append(self.evaluator.score(one_of(models, row), own).pooled())
+        loss, accuracy = weights.new_tensor(scores).T[..., None]
+        return loss, accuracy
+
+    def _seed_user_algorithm(self, clients: Indices, phase: int) -> None:
+        """A user's algorithm may draw from the global generators, and must draw the same after a resume."""
+        if self.spec.config.has_user_algorithm:
+            key = self.round_number, int(clients[0]), phase
+            seed_globals(self.spec.learner.device, self.seed, Purpose.ALGORITHM, *key)
+
+
+def _as_tensors(correction: Correction, weights: Tensor) -> tuple[Tensor, Tensor]:
+    slope, offset = correction
+    slopes = torch.as_tensor(slope, dtype=weights.dtype, device=weights.device).reshape(-1, 1)
+    return slopes.expand(len(weights), 1), offset.expand_as(weights)

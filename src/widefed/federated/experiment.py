@@ -1,0 +1,78 @@
+"""Everything about a run that is fixed before its first round.
+
+`Experiment` only holds the parts and connects them. Each part is built from just what it uses.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from widefed.config.settings import Settings
+from widefed.data.federation import Federation
+from widefed.engine.choice import Engine
+from widefed.engine.learner import Learner, ModelState
+from widefed.federated.client_states import ClientStates
+from widefed.federated.clients import ClientSpec
+from widefed.federated.dry_run import DryRun, run_dry
+from widefed.federated.evaluation import Scorer
+from widefed.federated.faulty_clients import FaultyClients
+from widefed.federated.messages import MessageSpec
+from widefed.federated.placement import Placement
+from widefed.federated.population import Population
+from widefed.federated.resolved_config import ResolvedConfig
+from widefed.federated.state import TrainState
+from widefed.randomness import Purpose, seed_globals
+from widefed.ranks import ALONE, Ranks
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: Settings  # With every default filled in.
+    config: ResolvedConfig
+    federation: Federation
+    learner: Learner
+    start: ModelState
+    cohort_size: int
+    ranks: Ranks = ALONE  # The processes that share each round.
+
+    @property
+    def updates_per_round(self) -> int:
+        return self.config.strategy.updates_per_round(self.cohort_size)
+
+    @cached_property
+    def dry_run(self) -> DryRun:
+        return run_dry(self.config, self.learner, self.settings.rounds)
+
+    @cached_property
+    def messages(self) -> MessageSpec:
+        return MessageSpec.of(self.config, self.dry_run, self.learner)
+
+    @cached_property
+    def population(self) -> Population:
+        sizes, traffic = self.federation.train.sizes, (self.messages.bytes_down, self.messages.bytes_up)
+        return Population.of(self.settings, self.config.work, sizes, self.cohort_size, *traffic)
+
+    @cached_property
+    def faulty(self) -> FaultyClients:
+        return FaultyClients(self.config.faults, self.federation, self.learner.labels, self.settings.seed)
+
+    @cached_property
+    def placement(self) -> Placement:
+        stages = any(stage.keeps_client_state for stage in self.config.stages)
+        keep_state = bool(self.dry_run.state_bytes) or stages or self.config.clients_keep_models
+        return Placement(self.ranks, self.population.examples_seen, keep_state)
+
+    @cached_property
+    def client_spec(self) -> ClientSpec:
+        return ClientSpec(self.config, self.learner, self.messages, self.population.steps, self.settings.seed)
+
+    def scorer(self, engine: Engine) -> Scorer:
+        return Scorer(engine.evaluator, self.federation, self.learner.device, self.settings.seed)
+
+    def initial_state(self, spill: Path | None = None) -> TrainState:
+        """`spill` is the folder for any client state that does not fit in memory."""
+        secret = self.config.sampler.new_secret(self.settings.seed)
+        secret = secret and self.ranks.gather(secret)[0]
+        seed_globals(self.learner.device, self.settings.seed, Purpose.ALGORITHM)
+        server = self.config.algorithm.server_state(self.start.weights)
+        return TrainState(self.start, server, ClientStates(len(self.federation.names), spill), secret)

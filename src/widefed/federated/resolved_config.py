@@ -1,0 +1,88 @@
+"""How a run trains: the objects that its settings name, with every default filled in."""
+
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+from widefed.algorithms.aggregation import Aggregator
+from widefed.algorithms.compression import Compressor
+from widefed.algorithms.faults import Fault
+from widefed.algorithms.fedavg import FedAvg
+from widefed.algorithms.sampling import Sampler
+from widefed.algorithms.schedules import Schedule
+from widefed.algorithms.stages import UpdateStage
+from widefed.config.settings import short_name
+from widefed.engine.work import LocalWork, StepKind
+from widefed.federated.strategies import RoundStrategy, strategy_for
+from widefed.parts import name_and_parameters
+
+
+@dataclass(frozen=True)
+class ResolvedConfig:
+    algorithm: FedAvg
+    algorithm_spelling: str
+    work: LocalWork
+    lr: float
+    schedule: Schedule
+    weight_decay: float
+    independent_start: bool  # Whether each client draws its own first weights.
+    finetune: int
+    aggregator: Aggregator
+    faults: Fault | None
+    compressor: Compressor
+    privacy: UpdateStage | None
+
+    @cached_property
+    def stages(self) -> list[UpdateStage]:
+        """In order. Clipping is last, so that its bound holds for exactly what is summed."""
+        return [stage for stage in (self.faults, self.compressor, self.privacy) if stage]
+
+    @cached_property
+    def strategy(self) -> RoundStrategy:
+        return strategy_for(self.algorithm, self.sampler)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return reduce(lambda usual, stage: stage.sampler(usual), self.stages, Sampler())
+
+    @cached_property
+    def server_aggregator(self) -> Aggregator:
+        """`aggregator`, unless a stage replaces it."""
+        return reduce(lambda usual, stage: stage.aggregator(usual), self.stages, self.aggregator)
+
+    def lr_at(self, round_number: int) -> float:
+        return self.lr * self.schedule.factor(round_number)
+
+    def starts_apart(self, round_number: int) -> bool:
+        return self.independent_start and round_number == 1
+
+    @property
+    def algorithm_name(self) -> str:
+        return short_name(name_and_parameters("algorithm", self.algorithm_spelling)[0])
+
+    @cached_property
+    def has_user_algorithm(self) -> bool:
+        return name_and_parameters("algorithm", self.algorithm_spelling)[0] != self.algorithm.name
+
+    @property
+    def step_kind(self) -> StepKind:
+        if self.algorithm.has_own("gradient"):
+            return StepKind.GENERAL
+        return StepKind.CORRECTED if self.algorithm.has_own("correction") else StepKind.PLAIN
+
+    @property
+    def step_kinds(self) -> set[StepKind]:
+        """Those of all the run's local training, which includes personal models and fine-tuning."""
+        kinds = {self.step_kind}
+        if self.algorithm.has_own("personal_correction"):
+            kinds.add(StepKind.CORRECTED)
+        if self.finetune:
+            kinds.add(StepKind.PLAIN)
+        return kinds
+
+    @property
+    def clients_keep_models(self) -> bool:
+        return any(map(self.algorithm.has_own, ("kept_local", "personal_correction")))
+
+    @property
+    def personalises(self) -> bool:
+        return bool(self.finetune) or self.clients_keep_models

@@ -1,0 +1,212 @@
+"""The server's side of a round: sampling the cohort, receiving its replies, and the server's step."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from widefed.algorithms.aggregation import AggregationContext, finite_rows
+from widefed.algorithms.views import Server
+from widefed.engine.evaluation import Evaluator
+from widefed.engine.learner import ModelState
+from widefed.engine.work import StepHook, Trained
+from widefed.errors import Diverged
+from widefed.federated.accumulator import RoundAccumulator
+from widefed.federated.client_states import Change
+from widefed.federated.clients import ClientRound
+from widefed.federated.divergence import divergence_message, likely_cause
+from widefed.federated.experiment import Experiment
+from widefed.federated.local_parameters import personal_rows
+from widefed.federated.replies import Replies
+from widefed.federated.state import ServerMessage, TrainState
+from widefed.randomness import Purpose, seed_globals
+
+
+@dataclass(frozen=True)
+class RoundResult:
+    state: TrainState
+    rejected: list[int]  # The clients whose updates were not finite.
+    metrics: dict[str, float]
+
+
+class ServerRound:
+    """`state` is left as it is, so a round that is cut short changes nothing."""
+
+    def __init__(self, experiment: Experiment, state: TrainState, number: int) -> None:
+        state.clients.commit()
+        config, population, seed = experiment.config, experiment.population, experiment.settings.seed
+        self._experiment, self._state, self.number = experiment, state, number
+        self._seed = state.seed_of_round(seed, number)
+        self.cohort = config.strategy.next_cohort(population, state, number)
+        self.hook: StepHook | None = None  # Set it to see the clients' weights during local training.
+        self._seed_user_algorithm(0)
+        self._sent = {
+            **state.sent,
+            number: ServerMessage(state.model, config.algorithm.broadcast(state.server)),
+        }
+        shapes = [parameter.shape for parameter in experiment.learner.parameters]
+        self._accumulator = RoundAccumulator(
+            config.server_aggregator,
+            AggregationContext(
+                experiment.updates_per_round, state.model.weights, shapes, seed, state.secret, number
+            ),
+            experiment.messages,
+            state.model.buffers,
+            population.weights,
+            self.cohort.members,
+            experiment.ranks,
+        )
+        self._changes: list[Change] = []
+        self._best_bid: tuple[tuple[float, int], Replies] | None = None
+        self._loss_sum, self._seen = 0.0, 0
+        self._rejected: list[int] = []
+
+    def broadcast(self, evaluator: Evaluator) -> list[ClientRound]:
+        """The local training that this rank has to do."""
+        experiment, cohort, rounds = self._experiment, self.cohort, []
+        here, faulty = (
+            experiment.placement.trained_here(cohort.members),
+            experiment.faulty.among(cohort.members, self.number),
+        )
+        for number in sorted(set(cohort.sent_in.tolist())):
+            known = (
+                experiment.client_spec,
+                evaluator,
+                self._state.clients,
+                self._sent[number],
+                number,
+                self._seed,
+            )
+            for data, clients in experiment.faulty.by_data(
+                cohort.members[here & (cohort.sent_in == number)], faulty
+            ):
+                rounds.append(ClientRound(*known, data, clients, faulty, self.hook))
+        if experiment.config.algorithm.has_own("personal_correction"):
+            rounds += [replace(each, personal=True, hook=None) for each in rounds]
+        return rounds
+
+    def collect(self, clients: ClientRound, trained: Trained) -> None:
+        if clients.personal:
+            self._changes.append((trained.clients, personal_rows(trained.weights, trained.buffers)))
+        else:
+            self.receive(clients.reply(trained), self.number - clients.round_number)
+
+    def receive(self, replies: Replies, staleness: int) -> None:
+        valid = self._accumulator.valid(replies).cpu().numpy()
+        self._rejected += replies.clients[~valid].tolist()
+        if not valid.any():
+            return
+        # A zero share would not remove a NaN, so rejected rows are left out.
+        replies = replies if valid.all() else replies.only(valid)
+        clients, experiment = replies.clients, self._experiment
+        self._loss_sum += float(replies.scalars["loss_sums"].sum(dtype=torch.float64))
+        self._seen += int(experiment.population.examples_seen[clients].sum())
+        if experiment.learner.labels.has_ignored_rows:
+            self._seen -= sum(self._rows_without_loss(k, self.number - staleness) for k in clients.tolist())
+        self._changes.append((clients, replies.local_parameters))
+        if "bid" not in replies.scalars:
+            self._accept(replies, staleness)
+            return
+        # Of equal bids, the first client's wins.
+        bids = list(zip(replies.scalars["bid"].tolist(), (-clients).tolist(), strict=True))
+        if self._best_bid is None or max(bids) > self._best_bid[0]:
+            self._best_bid = max(bids), replies.only(np.array([bids.index(max(bids))]))
+
+    def _rows_without_loss(self, client: int, round_number: int) -> int:
+        """The rows of those of its batches in which every label was ignored."""
+        experiment, train = self._experiment, self._experiment.federation.train
+        plan = (
+            train.held_by(client),
+            int(experiment.population.steps[client]),
+            self._seed,
+            round_number,
+            client,
+        )
+        batches = (rows for block in experiment.config.work.batches(*plan) for rows in block)
+        counted = experiment.learner.labels.counted
+        return sum(len(rows) for rows in batches if not counted(train.targets[rows]).any())
+
+    def _accept(self, replies: Replies, staleness: int) -> None:
+        self._accumulator.add(replies, self._experiment.config.strategy.discount(staleness))
+        self._changes.append((replies.clients, replies.new_state))
+
+    def step(self) -> RoundResult:
+        """Aggregate the replies and update the global model, or raise `Diverged`."""
+        experiment, cohort, messages = self._experiment, self.cohort, self._experiment.messages
+        if experiment.ranks.size > 1:
+            self._all_reduce()
+        bytes_up, clock = len(cohort.members) * messages.bytes_up, cohort.clock
+        if self._best_bid:
+            winner = self._best_bid[1]
+            self._accept(winner, 0)
+            bytes_up += messages.bytes_of_winner
+            clock += experiment.population.seconds_to_send(int(winner.clients[0]), messages.bytes_of_winner)
+        state = replace(
+            self._server_update(),
+            clients=self._state.clients.after(self._changes),
+            clock=clock,
+            pending=cohort.pending,
+            sent={reply.round_number: self._sent[reply.round_number] for reply in cohort.pending},
+        )
+        units = float(np.square(experiment.federation.target_units).mean())
+        metrics = {
+            "train_loss": units * self._loss_sum / self._seen if self._seen else math.nan,
+            "bytes_up": bytes_up,
+            "bytes_down": 0
+            if experiment.config.starts_apart(self.number)
+            else cohort.contacted * messages.bytes_down,
+            "accepted": self._accumulator.accepted,
+            "rejected": len(self._rejected),
+            "dropped": cohort.dropped,
+            "late": cohort.late,
+            "simulated_seconds": clock,
+            **experiment.config.strategy.metrics(cohort, self.number),
+        }
+        return RoundResult(state, sorted(self._rejected), metrics)
+
+    def _all_reduce(self) -> None:
+        """Afterwards all ranks hold the same round, and take the same step."""
+        best = self._best_bid and (self._best_bid[0], self._best_bid[1].as_sent("cpu"))
+        own = self._loss_sum, self._seen, self._rejected, best, self._accumulator.totals()
+        loss_sums, seen, rejected, bests, totals = zip(*self._experiment.ranks.gather(own), strict=True)
+        self._accumulator.all_reduce(totals)
+        self._loss_sum, self._seen = sum(loss_sums), sum(seen)
+        self._rejected = [client for clients in rejected for client in clients]
+        winner = max(filter(None, bests), key=lambda bid: bid[0], default=None)
+        if winner and not (best and best[0] == winner[0]):
+            self._best_bid = winner[0], winner[1].as_sent(self._state.model.weights.device)
+
+    def _server_update(self) -> TrainState:
+        experiment, state, accumulator = self._experiment, self._state, self._accumulator
+        if experiment.config.server_aggregator.uses_expected_cohort:
+            share = experiment.population.sampling_rate
+        elif accumulator.accepted:
+            share = accumulator.weight / experiment.population.total_weight
+        elif self._rejected:
+            raise self._diverged("every client's update became NaN or infinite")
+        else:
+            return state
+        before, server_lr, local = (
+            state.model.weights,
+            experiment.settings.server_lr,
+            experiment.messages.local.local,
+        )
+        assert server_lr is not None
+        aggregate = accumulator.aggregate()
+        self._seed_user_algorithm(1)
+        server = Server(before, state.server, server_lr, self.number, experiment.learner.layers, share)
+        weights, server_state = experiment.config.algorithm.server_update(server, aggregate)
+        if local is not None:
+            weights = weights.index_copy(0, local, before[local])
+        if not finite_rows(weights[None]):
+            raise self._diverged("the weights became NaN or infinite in the server's step")
+        return replace(state, model=ModelState(weights, accumulator.buffers()), server=server_state)
+
+    def _seed_user_algorithm(self, phase: int) -> None:
+        if self._experiment.config.has_user_algorithm:
+            seed_globals(self._experiment.learner.device, self._seed, Purpose.ALGORITHM, self.number, phase)
+
+    def _diverged(self, symptom: str) -> Diverged:
+        cause = likely_cause(self._experiment, self.number, self.cohort.members)
+        return Diverged(divergence_message(self.number, symptom, cause, kept=self.number - 1))

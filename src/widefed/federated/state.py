@@ -1,0 +1,104 @@
+"""The state of a run between two rounds, and its form in a checkpoint."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from widefed.algorithms.views import Named
+from widefed.engine.learner import ModelState
+from widefed.federated.client_states import ClientStates
+from widefed.randomness import Purpose, secret_seed
+
+
+class ServerMessage(NamedTuple):
+    """What the server sent out in one round."""
+
+    model: ModelState
+    broadcast: Named
+
+
+class PendingReply(NamedTuple):
+    """A client that is still training, in an asynchronous run."""
+
+    due: float
+    round_number: int  # In which it was sent the model.
+    client: int
+    drops_out: bool
+
+
+@dataclass(frozen=True)
+class TrainState:
+    model: ModelState
+    server: Named
+    clients: ClientStates
+    secret: bytes = field(default=b"", repr=False)  # If set, it replaces the seed in every draw of a round.
+    clock: float = 0.0
+    pending: tuple[PendingReply, ...] = ()
+    sent: Mapping[int, ServerMessage] = field(default_factory=dict)  # By round, for the pending replies.
+    # Why the run went back to an earlier model. The other state could not go back, so training cannot go on.
+    failure: str | None = None
+
+    def seed_of_round(self, seed: int, round_number: int) -> int:
+        """A secret covers the batches too, because a client's draws can depend on who else trains."""
+        return secret_seed(self.secret, Purpose.BATCHES, round_number) if self.secret else seed
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Everything but the model, for a checkpoint. Only the clients' rows are not copies."""
+        tensors = {f"server/{name}": value for name, value in self.server.items()}
+        for number, (model, broadcast) in self.sent.items():
+            tensors[f"sent/{number}/weights/"] = model.weights
+            tensors |= {f"sent/{number}/buffers/{name}": value for name, value in model.buffers.items()}
+            tensors |= {f"sent/{number}/broadcast/{name}": value for name, value in broadcast.items()}
+        tensors = {
+            name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
+        }
+        tensors["run/secret"] = torch.tensor(list(self.secret), dtype=torch.uint8)
+        if self.failure:
+            tensors["run/failure"] = torch.tensor(list(self.failure.encode()), dtype=torch.uint8)
+        tensors["run/clock"] = torch.tensor(self.clock, dtype=torch.float64)
+        tensors["run/flights"] = torch.tensor(self.pending, dtype=torch.float64)
+        for name, (clients, rows) in self.clients.tables().items():
+            tensors |= {f"holders/{name}": torch.from_numpy(clients), f"rows/{name}": rows.cpu()}
+        return tensors
+
+    def restored(self, model: ModelState, tensors: Mapping[str, Tensor], at_home: NDArray[np.bool_]) -> Self:
+        """Call this on a run's first state, whose tables are empty. They get the clients `at_home`."""
+        device, groups = model.weights.device, _grouped(tensors)
+
+        def own(named: Named) -> dict[str, Tensor]:
+            return {name: value.to(device, copy=True) for name, value in named.items()}
+
+        for name, clients in groups["holders"].items():
+            self.clients.restore(name, clients.numpy(), groups["rows"][name], at_home, device)
+        sent = {int(number): _grouped(own(parts)) for number, parts in _grouped(groups["sent"]).items()}
+        run = groups["run"]
+        return replace(
+            self,
+            model=model,
+            server=own(groups["server"]),
+            secret=bytes(run["secret"].tolist()),
+            failure=bytes(run["failure"].tolist()).decode() if "failure" in run else None,
+            clock=float(run["clock"]),
+            pending=tuple(
+                PendingReply(due, int(at), int(k), bool(out)) for due, at, k, out in run["flights"].tolist()
+            ),
+            sent={
+                number: ServerMessage(ModelState(parts["weights"][""], parts["buffers"]), parts["broadcast"])
+                for number, parts in sent.items()
+            },
+        )
+
+
+def _grouped(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """By what stands before a name's first slash."""
+    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in tensors.items():
+        group, _, name = key.partition("/")
+        groups[group][name] = value
+    return groups

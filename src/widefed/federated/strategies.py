@@ -1,0 +1,138 @@
+"""Round strategies: whose updates a round takes, and when it ends. None of this depends on training."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from widefed.algorithms.fedavg import FedAvg
+from widefed.algorithms.participation import FedBuff
+from widefed.algorithms.requirements import Breaks, Needs, Property, Requirement, needs_small_steps
+from widefed.algorithms.sampling import Sampler
+from widefed.data.federation import Indices
+from widefed.errors import InputError
+from widefed.federated.population import Population
+from widefed.federated.state import PendingReply, TrainState
+from widefed.randomness import Purpose, stream
+
+
+@dataclass(frozen=True)
+class Cohort:
+    contacted: int  # How many clients were sent the model.
+    members: Indices  # Those whose replies arrive, in client order.
+    sent_in: Indices  # For each member, the round whose model it trains from.
+    dropped: int
+    late: int
+    clock: float
+    pending: tuple[PendingReply, ...] = ()
+
+
+class RoundStrategy:
+    # Clients go on training across the server's steps, so the run needs a simulated clock.
+    is_asynchronous: ClassVar[bool] = False
+
+    def next_cohort(self, population: Population, state: TrainState, round_number: int) -> Cohort:
+        raise NotImplementedError
+
+    def updates_per_round(self, cohort_size: int) -> int:
+        return cohort_size
+
+    def discount(self, staleness: int) -> float:
+        """The factor for an update to the model of this many rounds ago."""
+        return 1.0
+
+    def metrics(self, cohort: Cohort, round_number: int) -> dict[str, float]:
+        return {}
+
+    def requirements(self) -> Iterable[Requirement]:
+        return ()
+
+    def check(self, population: Population) -> None:
+        """Raise `InputError` if these clients could never complete a round."""
+
+
+@dataclass(frozen=True)
+class Synchronous(RoundStrategy):
+    """The server samples a cohort, and waits for all of it or for the deadline."""
+
+    sampler: Sampler
+
+    def next_cohort(self, population: Population, state: TrainState, round_number: int) -> Cohort:
+        seed, size = population.seed, population.cohort_size
+        sampled = self.sampler.sample(seed, state.secret, round_number, len(population), size)
+        working = sampled[population.steps[sampled] > 0]
+        dropped = np.zeros(len(working), bool)
+        if population.dropout:
+            rng = stream(state.seed_of_round(seed, round_number), Purpose.DROPOUTS, round_number)
+            dropped = rng.random(len(working)) < population.dropout
+        late = population.late[working] & ~dropped
+        members = working[~dropped & ~late]
+        # A dropout is noticed when its reply is due.
+        clock = state.clock + float(population.seconds[sampled].max(initial=0 * population.seconds[0]))
+        sent_in = np.full(len(members), round_number)
+        return Cohort(len(sampled), members, sent_in, int(dropped.sum()), int(late.sum()), clock)
+
+
+@dataclass(frozen=True)
+class Buffered(RoundStrategy):
+    """The server keeps `per_round` clients training, and steps whenever its buffer is full."""
+
+    is_asynchronous = True
+    algorithm: FedBuff
+
+    def next_cohort(self, population: Population, state: TrainState, round_number: int) -> Cohort:
+        """A client that has replied is not sampled again before the server's step."""
+        rng, now, pending = (
+            stream(population.seed, Purpose.COHORT, round_number),
+            state.clock,
+            list(state.pending),
+        )
+        is_idle = population.steps > 0
+        is_idle[[reply.client for reply in pending]] = False
+        idle: list[int] = np.flatnonzero(is_idle).tolist()
+        arrived: dict[int, int] = {}
+        contacted = dropped = late = 0
+        while len(arrived) < self.updates_per_round(population.cohort_size):
+            while idle and len(pending) < population.cohort_size:
+                client = idle.pop(rng.integers(len(idle)))
+                due, drops_out = now + float(population.seconds[client]), rng.random() < population.dropout
+                heapq.heappush(pending, PendingReply(due, round_number, client, drops_out))
+                contacted += 1
+            now, sent_in, client, drops_out = heapq.heappop(pending)
+            if drops_out or population.late[client]:
+                dropped, late = dropped + drops_out, late + (not drops_out)
+                idle.append(client)
+            else:
+                arrived[client] = sent_in
+        members, rounds = np.array(sorted(arrived.items())).T.copy()
+        return Cohort(contacted, members, rounds, dropped, late, now, tuple(pending))
+
+    def updates_per_round(self, cohort_size: int) -> int:
+        return self.algorithm.buffer_size(cohort_size)
+
+    def discount(self, staleness: int) -> float:
+        return self.algorithm.discount(staleness)
+
+    def metrics(self, cohort: Cohort, round_number: int) -> dict[str, float]:
+        return {"staleness": round_number - float(cohort.sent_in.mean())}
+
+    def requirements(self) -> Iterator[Requirement]:
+        yield Breaks(Property.WHOLE_COHORT, "fedbuff takes updates late and discounts them")
+        yield Breaks(Property.INDEPENDENT_CLIENTS, "under fedbuff the fastest clients fill the buffer")
+        yield Breaks(Property.COMMON_START, "under fedbuff they start from the models of different rounds")
+        yield Needs(Property.SEVERAL_UPDATES, "fedbuff fills a buffer with several updates")
+        yield from needs_small_steps("fedbuff")
+
+    def check(self, population: Population) -> None:
+        size = self.updates_per_round(population.cohort_size)
+        if size > (able := np.count_nonzero((population.steps > 0) & ~population.late)):
+            raise InputError(
+                f"A buffer of {size:,} would never fill: only {able:,} clients have examples and can reply "
+                "in time."
+            )
+
+
+def strategy_for(algorithm: FedAvg, sampler: Sampler) -> RoundStrategy:
+    return Buffered(algorithm) if isinstance(algorithm, FedBuff) else Synchronous(sampler)

@@ -1,0 +1,119 @@
+"""All that a run needs in order to continue, in one safetensors file with no pickles.
+
+Random numbers are keyed by round, so no generator is stored: only the secret that keys them, if there is one.
+"""
+
+import errno
+import hashlib
+import json
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from widefed.errors import InputError, one_line
+from widefed.federated.metrics import COUNTS, Row
+from widefed.io.folder import FORMAT, replacing, require_format
+from widefed.io.tables import metrics_frame
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: dict[str, Any]
+    data_fingerprint: str
+    trained_names: list[str]
+    probe_loss: float  # On a few rows. It changes if the model's code or the loss does.
+    probe_of_algorithm: float
+    threads: int  # 0 from several ranks, whose bits one process would not repeat anyway.
+    tensors: dict[str, Tensor]  # Every parameter and buffer, frozen ones too.
+    state: Mapping[str, Tensor]  # What the server and the clients remember.
+    columns: list[str]
+    history: list[Row]
+
+    def save(self, path: Path, owner_only: bool) -> None:
+        tensors = {
+            f"model/{name}": tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for name, tensor in self.tensors.items()
+        }
+        tensors.update(self.state.items())
+        tensors["metrics"] = torch.tensor(
+            metrics_frame(self.history, self.columns).to_numpy("float64")
+        ).contiguous()
+        fields = {
+            key: value for key, value in vars(self).items() if key not in ("tensors", "state", "history")
+        }
+        header = json.dumps({"format": FORMAT, **fields})
+        metadata = {"widefed": header, "sha256": _digest(header, tensors)}
+        # Straight from the tensors' memory, because the clients' state may not fit there twice.
+        with replacing(path, owner_only) as partial:
+            try:
+                safetensors.torch.save_file(tensors, partial, metadata)
+            except safetensors.SafetensorError as error:
+                raise OSError(errno.EIO, str(error).rpartition("I/O error: ")[2]) from error
+
+
+class _TensorsInFile(Mapping[str, Tensor]):
+    """Mapped only while the caller holds them. They may not fit in memory, so they are not copied."""
+
+    def __init__(self, path: Path, names: Iterable[str]) -> None:
+        self._path, self._names = path, list(names)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return dict(self.items())[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def items(self) -> ItemsView[str, Tensor]:
+        tensors = safetensors.torch.load_file(self._path)
+        return {name: tensors[name] for name in self._names}.items()
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """The result holds no mapping of the file, because Windows cannot replace a file that is mapped.
+
+    Use its `state` before the next checkpoint is written.
+    """
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        header = json.loads(metadata["widefed"])
+        version = header.pop("format")
+    except (OSError, safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise InputError(
+            f"{path} is missing or damaged ({one_line(error)}), so the run cannot resume."
+        ) from None
+    require_format(version, path)
+    if metadata.get("sha256") != _digest(metadata["widefed"], tensors):
+        raise InputError(f"{path} is damaged: its checksum does not match, so the run cannot resume.")
+    columns = header["columns"]
+    history: list[Row] = [
+        {
+            column: int(value) if column in COUNTS else value
+            for column, value in zip(columns, row, strict=True)
+        }
+        for row in tensors.pop("metrics").tolist()
+    ]
+    model = {
+        name.removeprefix("model/"): tensors.pop(name).clone()
+        for name in list(tensors)
+        if name.startswith("model/")
+    }
+    return Checkpoint(**header, tensors=model, state=_TensorsInFile(path, tensors), history=history)
+
+
+def _digest(header: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,46 @@
+"""Resuming a run on a table whose columns release 0.1.0 inferred otherwise than this one does."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from widefed.config.settings import FROM_PYTHON, Settings
+from widefed.data.preprocessing import TableInputs
+from widefed.data.reading import NO_GROUP, names_in
+from widefed.errors import InputError
+from widefed.io.result import read_preprocessing
+from widefed.reporter import Reporter
+from widefed.setup.file_data import FileData
+
+
+def columns_as_started(folder: Path, settings: Settings, objects: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings under which the run in `folder` reads its columns as it did. Usually there are none."""
+    saved = None
+    with suppress(InputError):  # Resuming writes a damaged file again.
+        saved = read_preprocessing(folder)
+    if not (saved and isinstance(saved.inputs, TableInputs)) or "group" in saved.inputs.model_fields_set:
+        return {}
+    if settings.group is not None or (settings.data == FROM_PYTHON and "data" not in objects):
+        return {}
+    kinds = {column.name: column.kind for column in saved.inputs.columns}
+    with suppress(InputError):
+        if _kinds_read(settings, objects) == (kinds, None):
+            return {}
+    changes: dict[str, Any] = {"group": NO_GROUP}
+    for setting, kind in (("numeric", "number"), ("categorical", "category")):
+        named = [*names_in(getattr(settings, setting)), *(name for name in kinds if kinds[name] == kind)]
+        changes[setting] = list(dict.fromkeys(named)) or None
+    new = [name for name in _kinds_read(settings.changed(**changes), objects)[0] if name not in kinds]
+    changed = settings.changed(**changes, drop=[*names_in(settings.drop), *new] or None)
+    return {key: value for key, value in changed if value != getattr(settings, key)}
+
+
+def _kinds_read(settings: Settings, objects: Mapping[str, Any]) -> tuple[dict[str, str], str | None]:
+    """Each input column's kind, and the group."""
+    records, _, public, settings = FileData(objects, Reporter()).read(settings)
+    inputs = public.inputs if public else records.features.fit(np.arange(1), False)
+    assert isinstance(inputs, TableInputs)
+    return {column.name: column.kind for column in inputs.columns}, settings.group

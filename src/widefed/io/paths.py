@@ -1,0 +1,80 @@
+"""Settings that name files. They are made absolute, so that a run resumes and repeats from anywhere."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from widefed.config.settings import FROM_PYTHON
+from widefed.data.assignment import names_a_file
+from widefed.data.named import NAMED_SETS
+from widefed.data.problems import names_a_problem
+from widefed.errors import InputError
+from widefed.io import folder as files
+from widefed.models.imported import file_of, places_of
+from widefed.parts import OWN_PART
+
+
+def anchored(values: Mapping[str, Any], home: Path | None = None) -> dict[str, Any]:
+    """A relative path is looked for in `home`, the folder of a settings file, and then in the current one."""
+    return {key: anchor(key, value, home) for key, value in values.items()}
+
+
+def anchor(key: str, value: Any, home: Path | None = None) -> Any:
+    if isinstance(value, os.PathLike):
+        return _absolute(Path(value), home)
+    if key == "algorithm" and isinstance(value, Mapping) and "name" in value:
+        return {**value, "name": anchor(key, value["name"], home)}
+    if not isinstance(value, str) or value == "" or value.startswith(FROM_PYTHON):
+        return value
+    if key == "algorithm" and (file := _file_of_algorithm(value)):
+        return _absolute(file, home) + value[value.rindex(".py:") + len(".py") :]
+    if key in ("model", "loss") and (file := file_of(value)):
+        return f"{_absolute(file, home)}:{value.rpartition(':')[2]}"
+    is_path = (
+        key in ("test", "public")
+        or (key == "data" and value not in NAMED_SETS and not names_a_problem(value))
+        or (key == "partition" and names_a_file(value))
+    )
+    return _absolute(Path(value), home) if is_path else value
+
+
+def _file_of_algorithm(spelling: str) -> Path | None:
+    own = OWN_PART.fullmatch(spelling)
+    return file_of(own[1]) if own else None
+
+
+def code_file(key: str, value: object) -> Path | None:
+    """The file that a model, a loss or an algorithm is in."""
+    return (_file_of_algorithm if key == "algorithm" else file_of)(str(value))
+
+
+def _absolute(path: Path, home: Path | None) -> str:
+    """A path that does not exist stays as it was written, for the message about it."""
+    places = [folder / os.path.expanduser(path) for folder in (home, Path.cwd()) if folder]  # noqa: PTH111
+    # Links are kept, because a file's own name tells its format and its client.
+    return next((os.path.abspath(place) for place in places if os.path.exists(place)), str(path))  # noqa: PTH100, PTH110
+
+
+def require_code_outside(folder: Path, settings: Mapping[str, Any]) -> None:
+    """A run starts in an empty folder, so code that lies in one did not come from widefed.
+
+    That holds for the folder of the sweep or comparison around a run, too.
+    """
+    folder = folder.resolve()
+    study = folder.parent.parent
+    if folder.parent.name == "runs" and (files.holds_a_sweep(study) or files.holds_a_comparison(study)):
+        folder = study
+    for key in ("model", "loss", "algorithm"):
+        value = settings.get(key)
+        name = str(value.get("name") if isinstance(value, Mapping) else value)
+        own = OWN_PART.fullmatch(name) if key == "algorithm" else None
+        reference = own[1] if own else name
+        for place in places_of(reference):
+            # A link in the folder is the folder's choice of code, wherever it leads.
+            spellings = place.resolve(), place.absolute().parent.resolve()
+            relative = file_of(reference) and not place.is_absolute()
+            if relative or any(each.is_relative_to(folder) for each in spellings):
+                raise InputError(
+                    f"{folder} names code of its own, {place}, as its {key}. widefed does not run that."
+                )

@@ -1,0 +1,116 @@
+"""Applying a trained model to new examples, and saying the answers in the data's own terms."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from widefed.data.compact import Inputs
+from widefed.data.preprocessing import Target
+from widefed.data.problems import names_a_problem
+from widefed.data.reading import Reading
+from widefed.data.unlabelled import read_unlabelled
+from widefed.engine.binary import ends_in_sigmoid
+from widefed.engine.learner import copy_module
+from widefed.errors import InputError, one_line
+from widefed.io import folder as files
+from widefed.io.result import Result
+from widefed.io.tables import REMEDY, to_csv
+from widefed.models.builtin import is_built_in
+from widefed.randomness import Purpose, private_globals, seed_globals
+from widefed.reporter import Reporter
+
+PREDICTION = "prediction"
+ROWS_AT_ONCE = 512
+
+
+def predictions(result: Result, data: Any, reading: Reading, reporter: Reporter) -> pd.DataFrame:
+    """A row for each example: its identifiers, the prediction, and each class's probability."""
+    assert result.model is not None
+    if names_a_problem(result.settings["data"]):
+        raise InputError("A generated problem has nothing to predict. Its weights are in the model, as w.")
+    if result.preprocessing is None:
+        raise InputError(f"{result.folder} has no {files.PREPROCESSING}. {REMEDY}")
+    dtype = getattr(torch, result.settings["dtype"])
+    examples = read_unlabelled(data, result.preprocessing.inputs, reading, dtype)
+    for note in examples.notes:
+        reporter.warning(note)
+    target, inputs = result.preprocessing.target, examples.inputs
+    input_type = dtype if is_built_in(result.settings["model"]) else inputs.dtype
+    answers = _answers(_outputs(result.model, inputs, input_type, target), target)
+    table = pd.concat([examples.identifiers.drop(columns=answers.columns, errors="ignore"), answers], axis=1)
+    return table.set_axis(data.index) if isinstance(data, pd.DataFrame) else table
+
+
+@torch.no_grad()
+def _outputs(model: nn.Module, inputs: Inputs, dtype: torch.dtype, target: Target) -> Tensor:
+    """For classes, logits."""
+    model, device = copy_module(model), next(model.parameters()).device
+    model.eval()  # An overridden `train` need not return the module.
+    joined = None
+    with private_globals(device):
+        seed_globals(device, 0, Purpose.EVALUATION)
+        for first in range(0, len(inputs), ROWS_AT_ONCE):
+            batch = inputs[first : first + ROWS_AT_ONCE].to(device, dtype)
+            rows = torch.cat([batch, batch]) if len(batch) == 1 else batch  # Many models mishandle one row.
+            try:
+                output = model(rows)
+            except Exception as error:
+                raise InputError(f"The model failed on these examples ({one_line(error)}).") from error
+            if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
+                raise InputError("To predict, the model must return one tensor with a row for each example.")
+            if joined is None:  # Small tensors kept between large batches would fragment the heap.
+                joined = torch.empty((len(inputs), *output.shape[1:]), dtype=torch.float64)
+            joined[first : first + len(batch)] = output[: len(batch)]
+        assert joined is not None
+        probabilities = (
+            target.labels
+            and (target.multi_label or joined[0].numel() == 1)
+            and ends_in_sigmoid(model, rows[:2])
+        )
+    return joined.logit(1e-12) if probabilities else joined
+
+
+def _answers(outputs: Tensor, target: Target) -> pd.DataFrame:
+    """Outputs for classes are logits. A single one is the second class's."""
+    if not target.labels:
+        values = outputs.reshape(len(outputs), -1).numpy() * target.deviation + target.mean
+        names = [f"{PREDICTION}_{column}" for column in range(values.shape[1])]
+        return pd.DataFrame(values, columns=names if len(names) > 1 else [PREDICTION])
+    if target.multi_label:
+        chances = pd.DataFrame(outputs.reshape(len(outputs), -1).sigmoid().numpy())
+        present = (chances > 0.5).astype("Int64").mask(chances.isna())
+        return pd.concat([present.add_prefix(f"{PREDICTION}_"), chances.add_prefix("probability_")], axis=1)
+    if outputs.ndim > 2:
+        raise InputError("The model names several labels for each example, which one table cannot show.")
+    scores = outputs.reshape(len(outputs), -1)
+    if scores.shape[1] == 1:
+        scores = torch.cat([torch.zeros_like(scores), scores], 1)
+    classes = target.classes or [str(number) for number in range(scores.shape[1])]
+    shares = scores[:, : len(classes)].softmax(1).numpy()
+    table = pd.DataFrame(shares, columns=[f"probability_{name}" for name in classes[: shares.shape[1]]])
+    named = pd.Series(np.array(classes, object)[shares.argmax(1)], dtype="str")
+    table.insert(0, PREDICTION, named.where(~np.isnan(shares).any(1)))
+    return table
+
+
+def require_replaceable(path: Path) -> None:
+    """Only earlier predictions are written over."""
+    if path.suffix.lower() != ".csv":
+        raise InputError(f"out must name a .csv file, not {path}.")
+    if path.exists() and path.stat().st_size:
+        try:
+            names = list(pd.read_csv(path, nrows=0).columns)
+        except (OSError, ValueError):
+            names = []
+        first = next((place for place, name in enumerate(names) if name.startswith(PREDICTION)), None)
+        if first is None or not all(name.startswith((PREDICTION, "probability_")) for name in names[first:]):
+            raise InputError(f"{path} exists, and does not hold predictions. Choose another name.")
+
+
+def write_predictions(table: pd.DataFrame, path: Path) -> None:
+    files.make_folder(path.parent)
+    files.write_whole(path, to_csv(table))

@@ -1,0 +1,129 @@
+"""What a run leaves: in memory as a `Result`, and in its folder as the same thing in files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+import safetensors.torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from widefed.config.toml import as_table, read_config
+from widefed.data.preprocessing import Preprocessing
+from widefed.data.records import listed
+from widefed.engine.learner import copy_module
+from widefed.errors import InputError, one_line
+from widefed.federated.metrics import metrics_columns
+from widefed.io import folder as files
+from widefed.io.tables import REMEDY, read_csv
+
+# A config.toml without these is not one that a run wrote.
+RESOLVED_SETTINGS = ("clients", "per_round", "batch_size", "lr", "dtype")
+
+
+class _SummaryKeys(BaseModel):
+    """What readers rely on in summary.json."""
+
+    status: Literal["unfinished", "finished", "diverged"]
+    rounds: int
+    parameters: int
+    clients: int
+    examples: int
+    input_shape: list[int]
+    outputs: int
+    executor: str
+    executor_reason: str
+    versions: dict[str, str]
+    failure: str | None = None
+    data_notes: list[str] = []
+    privacy_statement: str = ""
+    kept_local: list[str]
+    theory: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """`metrics`, `clients` and `labels` have the columns of the CSV files of those names."""
+
+    settings: Mapping[str, Any] = field(repr=False)
+    summary: Mapping[str, Any]
+    metrics: pd.DataFrame = field(repr=False)
+    clients: pd.DataFrame | None = field(repr=False)
+    labels: pd.DataFrame | None = field(repr=False)
+    model: nn.Module | None = field(repr=False)
+    folder: Path | None
+    preprocessing: Preprocessing | None = field(default=None, repr=False)
+    # By client, the entries of the `state_dict` that are its own. A result that was loaded has them in files.
+    personal: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict, repr=False)
+
+    def personal_model(self, client: str | int) -> nn.Module:
+        """A copy of `model` with whatever this client, by its name in `clients`, has of its own."""
+        if self.model is None or self.clients is None:
+            raise InputError(
+                "This result has no model. Finish the run, or pass your own model to widefed.load."
+            )
+        if "personal_model" not in self.clients:
+            raise InputError(
+                "This run has no personal models. They come from finetune, fedper, fedbn and ditto."
+            )
+        client, names = str(client), self.clients["client"].tolist()
+        if client not in names:
+            raise InputError(f"This run has no client {client!r}. Its clients are {listed(names)}.")
+        model, position = copy_module(self.model), names.index(client)
+        if client in self.personal:
+            model.load_state_dict(model.state_dict() | dict(self.personal[client]))
+        elif self.folder and self.clients["personal_model"][position]:
+            path = self.folder / files.personal_file(position)
+            try:
+                model.load_state_dict(model.state_dict() | safetensors.torch.load_file(path))
+            except (OSError, safetensors.SafetensorError, RuntimeError) as error:
+                raise InputError(
+                    f"Cannot load {path} into the model ({one_line(error)}). {REMEDY}"
+                ) from error
+        return model
+
+
+def read_result(folder: Path) -> Result:
+    """A folder's tables, without its model. The run may be unfinished. Nothing in it is executed."""
+    files.require_run(folder)
+    files.require_training(folder)
+    if files.holds_a_sweep(folder) or files.holds_a_comparison(folder):
+        kind = "sweep" if files.holds_a_sweep(folder) else "comparison"
+        raise InputError(
+            f"{folder} holds a {kind}. Report on it alone, or name runs under {folder / 'runs'}."
+        )
+    summary = _read_summary(folder / files.SUMMARY)
+    ended = summary["status"] != "unfinished"
+    settings = as_table(read_config(folder / files.CONFIG))
+    if not settings.keys() >= set(RESOLVED_SETTINGS):
+        raise InputError(f"{folder / files.CONFIG} is damaged: settings are missing. Delete it. {REMEDY}")
+    metrics = read_csv(folder / files.METRICS, metrics_columns(settings["watch"]), growing=not ended)
+    if metrics["round"].tolist() != list(range(1, 1 + (summary["rounds"] if ended else len(metrics)))):
+        raise InputError(f"{folder / files.METRICS} is damaged: rounds are missing or out of order. {REMEDY}")
+    clients = labels = None
+    if ended:
+        clients = read_csv(folder / files.CLIENTS, ["client", "examples", "loss", "accuracy"])
+        if len(clients) != summary["clients"]:
+            raise InputError(f"{folder / files.CLIENTS} should list {summary['clients']:,} clients. {REMEDY}")
+    if (folder / files.LABELS).exists():
+        labels = read_csv(folder / files.LABELS, ["client", "label", "examples"])
+        if labels["examples"].sum() != summary["examples"]:
+            raise InputError(f"{folder / files.LABELS} is damaged: its counts do not add up. {REMEDY}")
+    return Result(settings, summary, metrics, clients, labels, None, folder, read_preprocessing(folder))
+
+
+def read_preprocessing(folder: Path) -> Preprocessing | None:
+    path = folder / files.PREPROCESSING
+    if not path.exists():
+        return None
+    record = files.read_record(path, REMEDY)
+    del record["format"]
+    return files.as_model(Preprocessing, record, path, REMEDY)
+
+
+def _read_summary(path: Path) -> dict[str, Any]:
+    summary = files.read_record(path, REMEDY)
+    files.as_model(_SummaryKeys, summary, path, REMEDY, strict=True)
+    return summary

@@ -1,0 +1,122 @@
+"""Taking a checkpoint of an experiment, and checking that a resumed experiment is the same one."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from widefed.config.settings import ADJUSTABLE, FROM_PYTHON, Settings, read_settings
+from widefed.config.toml import as_table, read_config
+from widefed.engine.learner import ModelState, named_tensors
+from widefed.errors import InputError
+from widefed.federated.experiment import Experiment
+from widefed.federated.metrics import Row, metrics_columns
+from widefed.federated.run import Run
+from widefed.federated.state import TrainState
+from widefed.io.checkpoint import Checkpoint
+from widefed.io.folder import CONFIG
+from widefed.io.migration import columns_as_started
+from widefed.randomness import Purpose, seed_globals
+
+PROBE_ROWS = 8
+
+
+def take_checkpoint(experiment: Experiment, state: TrainState, history: Sequence[Row]) -> Checkpoint:
+    return Checkpoint(
+        settings=as_table(experiment.settings),
+        data_fingerprint=experiment.federation.fingerprint,
+        trained_names=_trained_names(experiment),
+        probe_loss=_probe(experiment, state.model),
+        probe_of_algorithm=experiment.dry_run.checksum,
+        threads=torch.get_num_threads() if experiment.ranks.size == 1 else 0,
+        tensors=named_tensors(experiment.learner.module),
+        state=state.tensors(),
+        columns=list(metrics_columns(experiment.settings.watch)),
+        history=list(history),
+    )
+
+
+def settings_to_resume(
+    folder: Path, checkpoint: Checkpoint, objects: Mapping[str, Any], changes: Mapping[str, Any]
+) -> Settings:
+    saved = settings = read_settings(checkpoint.settings)
+    if (folder / CONFIG).exists():
+        settings = read_config(folder / CONFIG)
+        for key, value in saved:
+            if key not in ADJUSTABLE and getattr(settings, key) != value:
+                raise InputError(
+                    f"{folder / CONFIG} was edited: {key} was {value!r} when the run started. Put it back "
+                    "to resume, or start a new run from that file."
+                )
+    require_were_objects(saved, objects)
+    settings = settings.changed(**columns_as_started(folder, settings, objects))
+    settings = settings.changed(**{key: value for key, value in changes.items() if value is not None})
+    if settings.rounds < len(checkpoint.history):
+        raise InputError(
+            f"rounds is {settings.rounds:,}, but the run has already done {len(checkpoint.history):,}. "
+            "Give the new total, not the number to add."
+        )
+    return settings
+
+
+def require_were_objects(saved: Settings, objects: Mapping[str, Any]) -> None:
+    for key in objects:
+        if key != "algorithm" and getattr(saved, key) != FROM_PYTHON:
+            raise InputError(f"This run was not given its {key} as a Python object, so resume takes none.")
+
+
+def resumed(run: Run, checkpoint: Checkpoint | None) -> Run:
+    """Move a new run on to its checkpoint, if it has one."""
+    if checkpoint:
+        model, at_home = restore(run.experiment, checkpoint), run.experiment.placement.at_home
+        run.continue_from(run.state.restored(model, checkpoint.state, at_home), checkpoint.history)
+    return run
+
+
+def restore(experiment: Experiment, checkpoint: Checkpoint) -> ModelState:
+    """Load the checkpoint's model, unless the experiment's data, model, loss or algorithm have changed."""
+    if experiment.federation.fingerprint != checkpoint.data_fingerprint:
+        raise InputError("The data differ from those that this run started with, so it cannot resume.")
+    tensors = named_tensors(experiment.learner.module)
+    ours, theirs = ({name: t.shape for name, t in each.items()} for each in (tensors, checkpoint.tensors))
+    if ours != theirs or _trained_names(experiment) != checkpoint.trained_names:
+        raise InputError("The model's parameters or buffers differ from this run's, so it cannot resume.")
+    with torch.no_grad():
+        for name, tensor in tensors.items():
+            tensor.copy_(checkpoint.tensors[name])
+    model = experiment.learner.state()
+    probe = _probe(experiment, model)
+    comparable = (
+        math.isfinite(checkpoint.probe_loss) and checkpoint.settings["device"] == experiment.settings.device
+    )
+    if comparable and not math.isclose(probe, checkpoint.probe_loss, rel_tol=1e-3, abs_tol=1e-6):
+        raise InputError(
+            f"The model or the loss has changed: with the saved weights, the loss on the first rows was "
+            f"{checkpoint.probe_loss:.6g} and is now {probe:.6g}. The run cannot resume."
+        )
+    if comparable and not math.isclose(
+        experiment.dry_run.checksum, checkpoint.probe_of_algorithm, rel_tol=1e-5
+    ):
+        raise InputError(
+            f"The algorithm {experiment.config.algorithm_name} computes other values than when this run "
+            "started, so the run cannot resume."
+        )
+    return model
+
+
+def _trained_names(experiment: Experiment) -> list[str]:
+    return [name for name, p in experiment.learner.module.named_parameters() if p.requires_grad]
+
+
+@torch.no_grad()
+def _probe(experiment: Experiment, model: ModelState) -> float:
+    """Leaves `model` loaded in the learner."""
+    learner = experiment.learner
+    learner.load(model)
+    learner.module.eval()
+    seed_globals(learner.device, experiment.settings.seed, Purpose.SETUP)
+    loss = float(learner.batch_loss(*experiment.federation.train.first_rows(PROBE_ROWS)))
+    learner.load(model)  # Some modules write their buffers in evaluation too.
+    return loss

@@ -1,0 +1,119 @@
+"""Describing a run: its summary, its tables by client, and the `Result` that holds them."""
+
+import math
+import platform
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from widefed.config.toml import as_table
+from widefed.federated.metrics import HELD_OUT_SCORES
+from widefed.federated.run import Run
+from widefed.io.folder import FORMAT, personal_file
+from widefed.io.result import Result
+from widefed.io.tables import metrics_frame
+from widefed.version import __version__
+
+
+def result_of(run: Run) -> Result:
+    """Call this once the run has finished."""
+    federation, rows = run.experiment.federation, run.history
+    # The final scores stay out of the checkpoint, so that an extended run equals an unbroken one.
+    rows[-1:] = [{**row, **run.final_scores} for row in rows[-1:]]
+    metrics = metrics_frame(rows, run.columns)
+    summary = summarise(
+        run,
+        metrics,
+        "diverged" if run.failure else "finished",
+        **run.final_scores,
+        **{"checkpoint_seconds": 0.0, **run.summary_entries},
+        failure=run.failure,
+        score_notes=list(run.divergence.notes.values()),
+    )
+    personal = run.personal.own_tensors() if run.personal else {}
+    return Result(
+        settings=as_table(run.experiment.settings),
+        summary=summary,
+        metrics=metrics,
+        clients=_clients_table(run),
+        labels=labels_table(run),
+        model=run.model,
+        folder=run.folder,
+        preprocessing=federation.source.preprocessing,
+        personal={federation.names[client]: tensors for client, tensors in personal.items()},
+    )
+
+
+def _clients_table(run: Run) -> pd.DataFrame:
+    table, population, faulty = run.client_scores, run.experiment.population, run.experiment.faulty.throughout
+    if run.personal:
+        holders = set(run.personal.holders)
+        table = table.assign(personal_model=[personal_file(k) if k in holders else "" for k in table.index])
+    if population.drawn:
+        table = table.assign(**population.drawn, local_steps=population.steps)
+    return table.assign(faulty=table.index.isin(faulty)) if len(faulty) else table
+
+
+def labels_table(run: Run) -> pd.DataFrame | None:
+    """How many training rows of each label each client holds, in label order. Zeros are left out."""
+    federation, train = run.experiment.federation, run.experiment.federation.train
+    if not (train.has_labels and run.knows_labels):
+        return None
+    labels, codes = np.unique(train.labels(), return_inverse=True)
+    clients = len(federation.names)
+    pairs, counts = np.unique(codes * clients + train.holders, return_counts=True)
+    names = [
+        federation.source.class_names[label] if federation.source.class_names else str(label)
+        for label in labels
+    ]
+    return pd.DataFrame(
+        {
+            "client": [federation.names[client] for client in pairs % clients],
+            "label": [names[code] for code in pairs // clients],
+            "examples": counts,
+        }
+    )
+
+
+def summarise(run: Run, metrics: pd.DataFrame, status: str, **extra: Any) -> dict[str, Any]:
+    """The content of summary.json. Scores are the last round's, never the best."""
+    experiment, engine = run.experiment, run.engine
+    federation, device = experiment.federation, experiment.learner.device
+    for stage in experiment.config.stages:
+        extra |= stage.summary(experiment.population.sampling_rate, len(metrics), len(federation.names))
+    summary = {
+        "format": FORMAT,
+        "status": status,
+        "rounds": len(metrics),
+        "parameters": experiment.learner.parameter_count,
+        "clients": len(federation.names),
+        **dict.fromkeys(HELD_OUT_SCORES),
+        **extra,
+        "examples": len(federation.train),
+        "input_shape": list(federation.train.inputs.shape[1:]),
+        "outputs": federation.source.outputs,
+        "data_notes": list(federation.source.notes),
+        "kept_local": experiment.messages.local.names,
+        "rejected_updates": int(metrics["rejected"].sum()),
+        "dropped_clients": int(metrics["dropped"].sum()),
+        "late_clients": int(metrics["late"].sum()),
+        "simulated_seconds": float(metrics["simulated_seconds"].max()),
+        "empty_rounds": int((metrics["accepted"] == 0).sum()),
+        "train_seconds": float(metrics["train_seconds"].sum()),
+        "executor": engine.name,
+        "executor_reason": engine.reason,
+        "chunk_size": engine.chunk_size,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "ranks": experiment.ranks.size,
+        "threads": torch.get_num_threads(),
+        "versions": {
+            "widefed": __version__,
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+        },
+    }
+    # JSON has no NaN.
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in summary.items()}

@@ -1,0 +1,78 @@
+"""A run's tables, in memory and as CSV."""
+
+import io
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from widefed.errors import InputError, one_line
+from widefed.federated.metrics import COUNTS, Row
+
+TEXT_COLUMNS = ("client", "label", "personal_model")
+REMEDY = "Resuming the run writes it again."
+# A spreadsheet would run a cell that starts with one of these, unless it is a plain number.
+_RUNS_AS_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z) *[=+\-@\t\r\n']")
+
+
+def metrics_frame(rows: Sequence[Row], columns: Sequence[str]) -> pd.DataFrame:
+    values = np.array([[row.get(column, math.nan) for column in columns] for row in rows])
+    frame = pd.DataFrame(values.reshape(len(rows), len(columns)), columns=list(columns))
+    return frame.astype(dict.fromkeys(COUNTS, "int64"))
+
+
+def metrics_line(row: Row, columns: Sequence[str]) -> str:
+    """One line of metrics.csv, as `to_csv` would write it."""
+    values = (row.get(column, math.nan) for column in columns)
+    return ",".join("" if math.isnan(value) else str(value) for value in values) + "\n"
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    """An apostrophe in front keeps text from being run as a formula."""
+    guarded = frame.rename(columns=_as_text)
+    texts = guarded.select_dtypes(["object", "str"]).columns
+    for column in texts:
+        if any(_as_text(cell) is not cell for cell in guarded[column].unique()):
+            guarded[column] = guarded[column].map(_as_text)
+    # With CRLF as the terminator, the writer quotes a name that holds either character.
+    return guarded.to_csv(index=False, lineterminator="\r\n" if len(texts) else "\n")
+
+
+def _as_text(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and _RUNS_AS_FORMULA.match(cell) else cell
+
+
+def read_csv(path: Path, required: Sequence[str], growing: bool = False) -> pd.DataFrame:
+    """Read back what `to_csv` wrote. A `growing` file's last line may still be half written."""
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+        frame = pd.read_csv(
+            io.StringIO(text[: text.rfind("\n") + 1] if growing else text),
+            dtype=dict.fromkeys(TEXT_COLUMNS, str),
+            keep_default_na=False,
+            na_values=[""],
+        )
+        frame = frame.dropna(how="all").reset_index(drop=True)
+        for column in frame.columns:  # A column that a reader added is left as it is.
+            if column in TEXT_COLUMNS:
+                frame[column] = frame[column].fillna("").str.removeprefix("'")
+            elif (
+                column in required
+                or column.removeprefix("personal_").removeprefix("validation_").removeprefix("test_")
+                in required
+            ):
+                frame[column] = pd.to_numeric(frame[column]).astype("float64")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {REMEDY}") from None
+    for column in required:
+        if column not in frame:
+            raise InputError(f"{path} has no column {column!r}. {REMEDY}")
+    for column in frame.columns.intersection([*COUNTS, "examples", "validation_examples", "test_examples"]):
+        if (frame[column] % 1 != 0).any():
+            raise InputError(f"{path} is damaged: column {column!r} should hold whole numbers. {REMEDY}")
+        frame[column] = frame[column].astype("int64")
+    return frame

@@ -1,0 +1,237 @@
+"""A run's figures in words, for the page and the terminal alike."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from rich.filesize import decimal
+
+from widefed.algorithms.accounting import rounded_up
+from widefed.config.settings import FROM_PYTHON, NONE, short_name
+from widefed.data.problems import names_a_problem
+from widefed.data.records import listed
+from widefed.io.folder import DEPLOYED
+from widefed.io.result import Result
+
+MISSING = "–"
+# In the order in which pages show them.
+SHOWN_SCORES = ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss")
+SHOWN_PERSONAL_SCORES = (
+    "personal_test_accuracy",
+    "personal_test_loss",
+    "personal_validation_accuracy",
+    "personal_validation_loss",
+)
+# A loss that ends at this many times its first value has blown up.
+BLOWN_UP, FEWEST_ROUNDS_TO_LEARN = 10, 5
+# What the line on a run's method names, unless it is as given here.
+PLAIN = {
+    "aggregate": "mean",
+    "compress": NONE,
+    "privacy": NONE,
+    "faults": NONE,
+    "finetune": 0,
+    "start": "shared",
+    "client_dropout": 0,
+}
+
+
+def heading(column: str) -> str:
+    return column.replace("_", " ").capitalize()
+
+
+def setting(key: str, value: Any) -> Any:
+    """An algorithm of the user's own goes by its class's name."""
+    return re.sub(r"^[^:]*\.py:", "", short_name(value)) if key == "algorithm" else value
+
+
+def epsilon(value: float) -> str:
+    return "∞" if math.isinf(value) else f"{rounded_up(value):g}"
+
+
+def number(column: str, value: Any) -> str:
+    if value is None or math.isnan(value):
+        return MISSING
+    if column.endswith("accuracy"):
+        return f"{value:.2%}"
+    return f"{value:.4g}" if column.endswith("loss") else f"{int(value):,}"
+
+
+def duration(seconds: float, roughly: bool = False) -> str:
+    if seconds < 100:
+        return f"{seconds:{'.0f' if roughly else '.3g'}} s"
+    return f"{seconds / 60:.{0 if roughly else 1}f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
+def title(result: Result) -> str:
+    return subject(result.settings).replace("your model", "Your model").replace("a generated", "A generated")
+
+
+def subject(settings: Mapping[str, Any]) -> str:
+    if names_a_problem(settings["data"]):
+        return f"a generated {settings['model']} problem"
+    model = "your model" if settings["model"] == FROM_PYTHON else short_name(settings["model"])
+    data = "your data" if settings["data"] == FROM_PYTHON else short_name(settings["data"])
+    return f"{model} on {data}"
+
+
+def method(result: Result) -> str:
+    settings = result.settings
+    count, unit = (
+        (settings["local_steps"], "step")
+        if "local_steps" in settings
+        else (settings.get("local_epochs"), "epoch")
+    )
+    split = f" ({short_name(str(settings['partition']))})" if "partition" in settings else ""
+    stages = "; ".join(f"{key} {settings[key]}" for key, plain in PLAIN.items() if settings[key] != plain)
+    asynchronous = result.metrics["staleness"].notna().any()
+    timing = (
+        "at work at once" if asynchronous else "each round" + " on average" * (settings["privacy"] != NONE)
+    )
+    return (
+        f"{setting('algorithm', settings['algorithm'])} over {result.summary['clients']:,} clients{split}, "
+        f"{settings['per_round']} of them {timing}, with {count} "
+        f"local {unit}{'' if count == 1 else 's'} "
+        f"at batch size {settings['batch_size']} and rate {settings['lr']}."
+    ) + (f" With {stages}." if stages else "")
+
+
+def headline(result: Result) -> dict[str, str]:
+    """The last round's scores, and what the run cost."""
+    metrics = result.metrics
+    figures = {}
+    for column in SHOWN_SCORES:
+        if len(values := metrics[column].dropna()):
+            figures[heading(column)] = number(column, values.iloc[-1])
+    figures |= _personal_beside_global(result)
+    if "private" in result.summary and len(metrics):
+        name = "ε" if result.summary["private"] else "ε (not private)"
+        figures[name] = f"{epsilon(metrics['epsilon'].iloc[-1])} at δ = {result.summary['delta']:g}"
+    if metrics["simulated_seconds"].notna().any():
+        figures["Simulated time"] = duration(metrics["simulated_seconds"].max())
+    return figures | {
+        "Rounds": f"{len(metrics):,}",
+        "Training time": duration(metrics["train_seconds"].sum()),
+        "Sent by clients": decimal(int(metrics["bytes_up"].sum())),
+    }
+
+
+def own_rows(clients: pd.DataFrame) -> tuple[str, str]:
+    """The prefix of the clients' best rows to score on, and the name of the score."""
+    rows = next((prefix for prefix in ("test_", "validation_") if prefix + "loss" in clients), "")
+    return rows, "accuracy" if clients[rows + "accuracy"].notna().any() else "loss"
+
+
+def _personal_beside_global(result: Result) -> dict[str, str]:
+    if result.clients is None or "personal_loss" not in result.clients:
+        return {}
+    rows, score = own_rows(result.clients)
+    clients = result.clients[result.clients[rows + "examples"] > 0]
+    return {
+        f"{name} {score}, own {rows.rstrip('_') or 'training'} rows": number(
+            score, np.average(clients[prefix + rows + score], weights=clients[rows + "examples"])
+        )
+        for name, prefix in (("Personal", "personal_"), ("Global", ""))
+    }
+
+
+def cautions(result: Result) -> list[str]:
+    """What a reader must know before trusting the figures."""
+    metrics, summary = result.metrics, result.summary
+    notes = []
+    if summary["status"] == "diverged":
+        notes.append(summary["failure"])
+    if summary["status"] == "unfinished":
+        notes.append(
+            f"The run is unfinished: {len(metrics):,} of {result.settings['rounds']:,} rounds are done."
+        )
+    notes += score_notes([result])
+    if rejected := metrics["rejected"].sum():
+        fault = "not finite" + " or had the wrong shape" * (summary["executor"] == DEPLOYED)
+        notes.append(f"Client updates rejected because they were {fault}: {rejected:,}.")
+    if unscored := summary.get("unscored_sites"):
+        notes.append(f"The final scores leave out sites that did not answer: {listed(unscored)}.")
+    dropped, late = metrics["dropped"].sum(), metrics["late"].sum()
+    if dropped or late:
+        notes.append(
+            f"Clients that dropped out of a round: {dropped:,}. Clients that missed the deadline: {late:,}."
+        )
+    if "private" in summary:
+        # An unfinished run's summary is behind its metrics.
+        notes += [summary["privacy_statement"]] * (
+            summary["status"] != "unfinished" or not summary["private"]
+        )
+    elif empty := (metrics["accepted"] == 0).sum():
+        reason = "no client replied" if dropped or late else "the cohort had no examples"
+        notes.append(f"Rounds that changed nothing because {reason}: {empty:,}.")
+    return notes + _failure_to_learn(result) + _personal_cautions(result)
+
+
+def score_notes(results: Sequence[Result | None]) -> list[str]:
+    """Why scores are missing where training is not to blame."""
+    notes = (note for result in results if result for note in result.summary.get("score_notes", []))
+    return list(dict.fromkeys(notes))
+
+
+def _failure_to_learn(result: Result) -> list[str]:
+    """A run can be ruined and stay finite, and then nothing else would say so."""
+    metrics, summary = result.metrics, result.summary
+    if summary["status"] != "finished" or summary["kept_local"]:
+        return []
+    rows = next((name for name in ("test", "validation") if metrics[f"{name}_loss"].notna().any()), "train")
+    losses, classes = metrics[f"{rows}_loss"].dropna(), summary["outputs"]
+    guesses = (
+        rows != "train"
+        and len(metrics) >= FEWEST_ROUNDS_TO_LEARN
+        and result.settings["loss"] == "cross-entropy"
+        and losses.iloc[-1] >= 0.99 * math.log(classes)
+        and metrics[f"{rows}_accuracy"].iloc[-1] <= 1 / classes + 0.02
+    )
+    # Train losses are those of different cohorts, so they differ more by chance.
+    factor = BLOWN_UP**4 if rows == "train" else BLOWN_UP
+    grew = len(losses) and losses.iloc[-1] > factor * losses.iloc[0] > 0
+    if not (guesses or grew):
+        return []
+    symptom = (
+        f"The {rows} loss grew from {losses.iloc[0]:.3g} to {losses.iloc[-1]:.3g}"
+        if grew
+        else "The model is no better than guessing"
+    )
+    return [f"{symptom}. To see whether lr is the cause, give this run's folder to widefed advise."]
+
+
+def _personal_cautions(result: Result) -> list[str]:
+    clients, notes = result.clients, []
+    if result.summary.get("kept_local"):
+        notes.append(
+            "The global model has its first values in the layers that stay on the clients, so go by the "
+            "personal scores."
+        )
+    if clients is None or "personal_loss" not in clients:
+        return notes
+    if not own_rows(clients)[0]:
+        notes.append(
+            "Personal models are scored on their training rows, which flatters them. Set test_share."
+        )
+    if broken := (~np.isfinite(clients.loc[clients["examples"] > 0, "personal_loss"])).sum():
+        notes.append(f"Personal models whose loss is not finite: {broken:,}. Most likely lr is too high.")
+    return notes
+
+
+def differing_settings(results: Sequence[Result]) -> list[str]:
+    keys = dict.fromkeys(key for result in results for key in result.settings)
+    return [key for key in keys if len({str(result.settings.get(key)) for result in results}) > 1]
+
+
+def run_names(results: Sequence[Result]) -> list[str]:
+    """Folders' own names where they tell the runs apart, and otherwise their paths."""
+    folders = [result.folder.resolve() for result in results if result.folder]
+    names = [folder.name for folder in folders]
+    if len(set(names)) == len(results):
+        return names
+    shared = os.path.commonpath(folders)
+    return [str(folder.relative_to(shared)) for folder in folders]

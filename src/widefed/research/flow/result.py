@@ -1,0 +1,43 @@
+"""What an experiment found, in memory and in its folder."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from widefed.errors import InputError, one_line
+from widefed.io import folder as files
+
+RESULTS_TABLE = "results.csv"
+
+
+@dataclass(frozen=True)
+class FlowResult:
+    """`results` has the columns of results.csv, and `summary` is the content of flow.json."""
+
+    results: pd.DataFrame = field(repr=False)
+    summary: Mapping[str, Any] = field(repr=False)
+    folder: Path | None
+
+    @property
+    def findings(self) -> str:
+        return " ".join(self.summary["findings"])
+
+    def __repr__(self) -> str:
+        return f"FlowResult({self.findings!r})"
+
+
+def without_nan(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON can hold it."""
+    return dict(json.loads(json.dumps(summary), parse_constant=lambda _: None))
+
+
+def read_flow(folder: Path) -> FlowResult:
+    summary = files.read_record(folder / files.FLOW)
+    try:
+        return FlowResult(pd.read_csv(folder / RESULTS_TABLE), summary, folder)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder / RESULTS_TABLE} is damaged or unreadable ({one_line(error)}).") from None

@@ -1,0 +1,104 @@
+"""The lecture's two clients, with losses F₁ = (x − 1)² and F₂ = 2(x − 5)²."""
+
+import numpy as np
+import pandas as pd
+import safetensors.torch
+from matplotlib.figure import Figure
+from torch import nn
+
+from widefed import theory
+from widefed.io import folder as files
+from widefed.report.page import Section
+from widefed.report.style import COLOURS, GREY, log_axis, new_axes
+from widefed.research.reproduce.folder import ReproductionFolder
+from widefed.research.reproduce.verdicts import OWN_CHECK, Claim, claims_table
+from widefed.studies.sweep.folder import read_sweep, run_folder
+
+JOB, TOPIC = "two-clients", "two clients"
+OPTIMUM, MEAN_OF_MINIMA = 11 / 3, 3.0
+# The lecture's two values are limits, which 200 rounds and 100 local steps only approach.
+NEAR_A_LIMIT, NEAR_THE_FORMULA = 1e-4, 1e-9
+
+
+def one_weight() -> nn.Module:
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    return model
+
+
+def closed_form(local_steps: int, lr: float) -> float:
+    hessians, centres = np.array([[[2.0]], [[4.0]]]), np.array([[1.0], [5.0]])
+    return float(theory.fixed_point(hessians, centres, np.full(2, 0.5), lr=lr, local_steps=local_steps)[0])
+
+
+def reached(shelf: ReproductionFolder) -> pd.DataFrame:
+    """Where each run's one weight ended, read from its saved model."""
+    folder = shelf.folder_of(JOB)
+    steps, ends = read_sweep(folder).vary["local_steps"], []
+    for position in range(len(steps)):
+        path = run_folder(folder, position) / files.MODEL
+        try:
+            ends.append(safetensors.torch.load_file(path)["weight"].item())
+        except (OSError, safetensors.SafetensorError) as error:
+            raise shelf.damaged(JOB, path, error) from None
+    return pd.DataFrame({"local_steps": steps, "x": ends})
+
+
+def claims(ends: pd.DataFrame | None, local_steps: list[int], lr: float) -> list[Claim]:
+    stated = [
+        (1, Claim(TOPIC, "One local step ends at the optimum", "11/3"), OPTIMUM, NEAR_A_LIMIT),
+        (
+            max(local_steps),
+            Claim(TOPIC, "Many end at the mean of the clients' minima", "3"),
+            MEAN_OF_MINIMA,
+            NEAR_A_LIMIT,
+        ),
+    ]
+    for steps in local_steps:
+        x = closed_form(steps, lr)
+        check = Claim(TOPIC, f"The fixed point for τ = {steps}", f"{x:.6f}, by formula", kind=OWN_CHECK)
+        stated.append((steps, check, x, NEAR_THE_FORMULA))
+    made = []
+    for steps, claim, value, tolerance in stated:
+        made.append(claim)
+        if ends is not None:
+            x = ends.set_index("local_steps")["x"][steps]
+            made[-1] = made[-1].judged(f"{x:.6f}", abs(x - value) <= tolerance)
+    return made
+
+
+def section(made: list[Claim], ends: pd.DataFrame | None, lr: float) -> Section:
+    return Section(
+        "Two clients",
+        f"The clients' losses are (x − 1)² and 2(x − 5)², and each takes τ steps a round at rate {lr:g}. The "
+        "lecture gives the two ends. Between them our own formula for the fixed point is Σq_kc_k/Σq_k, for "
+        "minima c_k, curvatures h_k and q_k = 1 − (1 − ηh_k)^τ.",
+        {"losses": ("The losses", _losses()), "fixed_points": ("Where FedAvg ends", _ends(ends, lr))},
+        claims_table(made, TOPIC),
+        wide=True,
+    )
+
+
+def _losses() -> Figure:
+    figure, axes = new_axes("x", "Loss")
+    x = np.linspace(0, 6, 200)
+    first, second = (x - 1) ** 2, 2 * (x - 5) ** 2
+    axes.plot(x, first, color=COLOURS[2], linestyle="--", label="first client")
+    axes.plot(x, second, color=COLOURS[3], linestyle="--", label="second client")
+    axes.plot(x, (first + second) / 2, color=COLOURS[0], label="their mean")
+    axes.axvline(OPTIMUM, color=GREY, linestyle=":", linewidth=1, label="optimum")
+    axes.set_ylim(0, 25)
+    figure.legend(loc="outside lower center", ncols=4, columnspacing=1, handlelength=1.6)
+    return figure
+
+
+def _ends(ends: pd.DataFrame | None, lr: float) -> Figure:
+    figure, axes = new_axes("Local steps τ", "x")
+    steps = range(1, 101)
+    axes.plot(steps, [closed_form(each, lr) for each in steps], color=GREY, label="formula")
+    if ends is not None:
+        axes.plot(ends["local_steps"], ends["x"], "o", color=COLOURS[0], label="reached")
+    axes.axhline(OPTIMUM, color=GREY, linestyle=":", linewidth=1, label="optimum")
+    log_axis(axes, "x")
+    figure.legend(loc="outside lower center", ncols=3)
+    return figure

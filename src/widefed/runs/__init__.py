@@ -1,1 +1,0 @@
-"""One federated run: its settings, its rounds, its folder and its checkpoints."""

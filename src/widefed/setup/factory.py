@@ -1,0 +1,112 @@
+"""A run's first model, loss and algorithm: built in, given as objects, or imported from the user's code."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from widefed import memory
+from widefed.algorithms.fedavg import FedAvg
+from widefed.algorithms.registry import ALGORITHMS, built_in
+from widefed.compiler.torch_internals import has_accumulation_hooks
+from widefed.config.settings import FROM_PYTHON, short_name
+from widefed.engine.learner import Loss, copy_module
+from widefed.errors import InputError, one_line
+from widefed.models.builtin import architecture
+from widefed.models.imported import build_imported, build_imported_loss, import_object, is_reference
+from widefed.parts import build_part, name_and_parameters
+from widefed.randomness import Purpose, seed_globals
+from widefed.setup import user_algorithms as user_algorithms
+from widefed.setup.losses import named_loss, own_loss
+
+_JOINED_WRONGLY = re.compile(r":[^/\\]*\+[a-zA-Z][^/\\]*$|^[\w-]+\+.*\.py:")
+
+
+class Factory:
+    """Imports the user's code once, however many runs ask for it."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._objects = objects
+        self._imported: dict[str, Any] = {}
+
+    def check(self, setting: str, name: str | None) -> None:
+        """Refuse a wrong name at once, before any data are read."""
+        if is_reference(name):
+            assert name is not None
+            if name not in self._imported:
+                # What a file draws as it is imported must not depend on the run that came first.
+                seed_globals(torch.device("cpu"), 0, Purpose.SETUP)
+                self._imported[name] = import_object(name, setting)
+        elif name not in (None, FROM_PYTHON):
+            (architecture if setting == "model" else named_loss)(str(name))
+
+    def algorithm(self, setting: object) -> tuple[FedAvg, str]:
+        """The algorithm, and its spelling with every parameter."""
+        if (
+            isinstance(setting, str)
+            and _JOINED_WRONGLY.search(setting)
+            and not Path(setting.partition(":")[0]).is_file()
+        ):
+            raise InputError(
+                f"algorithm {setting!r}: join built-in names first, as in fedprox+fedadam:mu=0.1. "
+                "To join one of your own, have its class extend the other."
+            )
+        name, parameters = name_and_parameters("algorithm", setting)
+        if name.startswith(FROM_PYTHON):
+            given = self._objects.get("algorithm", {})
+            alike = [each for spelling, each in given.items() if spelling.partition(":")[0] == name]
+            if not alike:
+                raise InputError(
+                    f"This run's algorithm, {name.removeprefix(FROM_PYTHON)}, was a Python object, which a "
+                    "file cannot hold. Pass it again from Python, as in widefed.resume(folder, algorithm=…)."
+                )
+            maker = given.get(str(setting), alike[0])
+        elif name.partition(":")[0] in ALGORITHMS and is_reference(name):
+            raise InputError(f"algorithm {name!r}: write parameters as name:key=value,key=value.")
+        elif is_reference(name):
+            self.check("algorithm", name)
+            maker = self._imported[name]
+        else:
+            algorithm = build_part("algorithm", name, built_in(name), parameters)
+            return algorithm, str(algorithm)
+        algorithm = user_algorithms.make(short_name(name), maker, parameters)
+        return algorithm, user_algorithms.spell(name, algorithm)
+
+    def model(self, name: str, shape: Sequence[int], outputs: int) -> nn.Module:
+        """A copy of the user's module, or a new one whose weights are drawn from the global generator."""
+        if name == FROM_PYTHON:
+            return copy_model(self._objects["model"])
+        if is_reference(name):
+            return copy_model(build_imported(name, self._imported[name], shape, outputs))
+        build = architecture(name)
+        with torch.device("meta"):
+            needed = sum(parameter.nbytes for parameter in build(shape, outputs).parameters())
+        purpose = f"{name} with inputs of shape {list(shape)} and {outputs:,} outputs"
+        memory.require(
+            4 * needed, torch.device("cpu"), purpose, "Use smaller inputs, and labels that count from 0."
+        )
+        return build(shape, outputs)
+
+    def loss(self, name: str, device: torch.device, dtype: torch.dtype) -> Loss:
+        if name == FROM_PYTHON:
+            return own_loss(self._objects["loss"], device, dtype)
+        if is_reference(name):
+            return own_loss(build_imported_loss(name, self._imported[name]), device, dtype)
+        return named_loss(name)
+
+
+def copy_model(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise InputError(f"model must be a built-in model's name or an nn.Module instance, not {given}.")
+    if any(has_accumulation_hooks(parameter) for parameter in model.parameters()):
+        raise InputError(
+            "Hooks that run after a gradient is accumulated are not supported. Use register_hook."
+        )
+    try:
+        return copy_module(model)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"The model cannot be copied ({one_line(error)}).") from error

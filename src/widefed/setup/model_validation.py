@@ -1,0 +1,179 @@
+"""Trying the model, the loss and the data together, so that a misfit is named before training starts."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from widefed.compiler.torch_internals import Intercept, mutates, storages_in
+from widefed.data.federation import Examples, Federation
+from widefed.engine.learner import Learner, copy_module, named_tensors
+from widefed.engine.loss_probe import find_labels
+from widefed.engine.snapshot import Snapshot, digest_of
+from widefed.engine.work import LocalWork
+from widefed.errors import InputError, one_line
+from widefed.randomness import private_globals
+
+# The start of the warning that PyTorch's losses give before they broadcast.
+BROADCAST_WARNING = "Using a target size"
+
+
+@contextmanager
+def keeping_away_from(original: object) -> Iterator[None]:
+    """Refuse, before it runs, any operation on the caller's own module: only its copies are trained."""
+    theirs = storages_in(named_tensors(original)) if isinstance(original, nn.Module) else set()
+
+    def guard(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if theirs & storages_in((args, kwargs)):
+            raise InputError(
+                "The model or the loss refers to your original module through a closure, but widefed trains "
+                "copies of it. Use methods in place of lambdas in the model, and have forward return "
+                "whatever the loss needs, such as a penalty."
+            )
+        return op(*args, **kwargs)
+
+    with Intercept(guard) if theirs else nullcontext():
+        yield
+
+
+@torch.no_grad()
+def materialise(template: nn.Module, inputs: Tensor, data: Examples) -> tuple[object, set[str]]:
+    """Run one batch, so that lazy layers and caches exist before copies are made, and are alike in all.
+
+    Returns the outputs, and the paths of the variables that other rows of `data` would have set otherwise.
+    """
+    modes = {module: module.training for module in template.modules()}
+    values = {name: t.clone() for name, t in named_tensors(template).items() if not nn.parameter.is_lazy(t)}
+    twin, before = copy_module(template), Snapshot(template, None)
+    with private_globals(inputs.device):
+        other_rows = data.take(data.rows[np.arange(-len(inputs), 0) % len(data)])[0]
+        with_other_rows = _variables_set_by(twin, other_rows)[1]
+    before.restore()  # The twin shares the globals.
+    outputs, with_inputs = _variables_set_by(template, inputs.clone())
+    for name, tensor in named_tensors(template).items():
+        if name in values and values[name].shape == tensor.shape:
+            tensor.copy_(values[name])
+    template.train()  # A module may drop what it has cached for evaluation.
+    for module, training in modes.items():
+        module.training = training
+    return outputs, {path for path, _ in with_inputs ^ with_other_rows}
+
+
+def _variables_set_by(module: nn.Module, inputs: Tensor) -> tuple[object, set[tuple[str, bytes]]]:
+    """The outputs, and each changed variable's path and digest."""
+    module.eval()
+    before = Snapshot(module, None)
+    outputs = _forward(module, inputs)
+    return outputs, {
+        (each.path, digest_of(each.get(), before.registered)) for each in before.changed(exact=True)
+    }
+
+
+def validate_model(learner: Learner, federation: Federation, work: LocalWork) -> None:
+    _check_parameters(learner)
+    train = federation.train
+    inputs, targets = train.first_rows(2)
+    with torch.no_grad():
+        outputs = _forward(learner.eval(), inputs)
+    _require_classes(learner, targets, outputs)
+    all_targets = [split.targets for split in federation.source.splits]
+    learner.labels = find_labels(learner.loss, outputs, targets, all_targets)
+    gradients = _try_a_step(learner, train, 3)
+    learner.set_unused([position for position, each in enumerate(gradients) if each is None])
+    if 1 in work.batch_sizes(train.sizes):
+        _try_a_step(learner, train, 1)
+
+
+def _check_parameters(learner: Learner) -> None:
+    for name, parameter in learner.module.named_parameters():
+        if parameter.requires_grad and (parameter.is_complex() or not parameter.isfinite().all()):
+            raise InputError(f"The model's parameter {name!r} must hold finite real numbers.")
+
+
+def _forward(module: nn.Module, inputs: Tensor) -> object:
+    try:
+        return module(inputs)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The model failed on a batch of shape {list(inputs.shape)} and type {inputs.dtype} "
+            f"({one_line(error)})."
+        ) from error
+
+
+def _require_classes(learner: Learner, targets: Tensor, outputs: object) -> None:
+    loss = learner.loss
+    by_class = loss in (F.cross_entropy, F.nll_loss) or isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
+    if not by_class or targets.is_floating_point() or not isinstance(outputs, Tensor):
+        return
+    if outputs.ndim < 2 or outputs.shape[1] < 2:
+        raise InputError(
+            "Integer targets are class labels, but the model has one output. Give it one for each class, "
+            "set loss to binary-cross-entropy for two classes, or pass real-valued targets."
+        )
+
+
+@torch.enable_grad()
+def _try_a_step(learner: Learner, data: Examples, rows: int) -> tuple[Tensor | None, ...]:
+    inputs, targets = data.first_rows(rows)
+    with _watching_state(learner):
+        outputs = _forward(learner.train(), inputs)
+    shape = (
+        f"of shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"in a {type(outputs).__name__}"
+    )
+    pairing = f"outputs {shape} and {targets.dtype} targets of shape {list(targets.shape)}"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error" if rows > 1 else "ignore", BROADCAST_WARNING)
+        try:
+            loss = learner.loss(outputs, targets)
+        except InputError:
+            raise
+        except Exception as error:
+            if str(error).startswith(BROADCAST_WARNING):
+                raise InputError(
+                    f"The loss would broadcast {pairing}, and so compare each output with other rows' "
+                    "targets. Give them the same shape."
+                ) from None
+            raise InputError(f"The loss failed on {pairing} ({one_line(error)}).") from error
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise InputError("The loss must return one number as a tensor: the mean over the batch.")
+    try:
+        return torch.autograd.grad(loss, learner.parameters, allow_unused=True)
+    except RuntimeError as error:
+        raise InputError(f"The backward pass failed for {pairing} ({one_line(error)}).") from error
+
+
+@contextmanager
+def _watching_state(learner: Learner) -> Iterator[None]:
+    """Refuse changes to the module that could be neither reset for each client nor averaged."""
+
+    def frozen() -> set[Any]:
+        return storages_in([p for p in learner.module.parameters() if not p.requires_grad])
+
+    def shapes() -> dict[str, torch.Size]:
+        return {name: tensor.shape for name, tensor in named_tensors(learner.module).items()}
+
+    def note(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        written.update(storages_in(args[0]) if mutates(op) else ())
+        return op(*args, **kwargs)
+
+    written: set[Any] = set()
+    frozen_before, shapes_before = frozen(), shapes()
+    with Intercept(note) if frozen_before else nullcontext():
+        yield
+    if frozen() != frozen_before - written:
+        raise InputError(
+            "The model changes a frozen parameter in its forward pass. Register it as a buffer instead."
+        )
+    for name, shape in shapes().items():
+        if shapes_before.get(name) != shape:
+            raise InputError(
+                f"The model creates or resizes {name!r} as it trains, so it cannot be averaged. "
+                "Give it a fixed shape, or keep a cache in a plain attribute."
+            )

@@ -1,0 +1,177 @@
+"""Building an experiment from settings, with every check that comes before training."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from widefed import memory
+from widefed.config.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, cohort_size
+from widefed.config.toml import as_table
+from widefed.data.federation import Federation, Source
+from widefed.engine.binary import OnLabels, is_pytorchs_binary_loss
+from widefed.engine.learner import Learner, named_tensors
+from widefed.engine.stacked.side_effects import outside_state
+from widefed.engine.state_guard import StateGuard
+from widefed.errors import InputError
+from widefed.federated.experiment import Experiment
+from widefed.models.builtin import is_built_in, spelled_out
+from widefed.randomness import Purpose, seed_globals
+from widefed.ranks import ALONE, Ranks
+from widefed.setup.data_provider import DataProvider
+from widefed.setup.device import find_device
+from widefed.setup.losses import BINARY, LOSSES, fitted_loss, has_several_binary_labels, usual_loss
+from widefed.setup.model_validation import keeping_away_from, materialise, validate_model
+from widefed.setup.partitioning import read_partition
+from widefed.setup.problem_defaults import with_problem_defaults
+from widefed.setup.resolve import calibrated, resolve_config, resolved_settings
+from widefed.setup.table_defaults import with_table_defaults
+from widefed.setup.validation import validate_config, validate_experiment
+from widefed.version import __version__
+
+DEFAULT_COHORT = 10
+
+
+def prepare(
+    settings: Settings, objects: Mapping[str, Any], sources: DataProvider, ranks: Ranks = ALONE
+) -> Experiment:
+    """`objects` holds the settings that were given as Python objects. Call this inside `repeatable`."""
+    _require_objects(settings, objects)
+    device, factory = find_device(settings), sources.factory
+    # Wrong names are refused before any download.
+    settings = with_problem_defaults(settings, resolve_config(settings, factory))
+    config = resolve_config(settings, factory)
+    validate_config(config, resolved_settings(settings, config))
+    read_partition(settings)
+    factory.check("model", settings.model)
+    factory.check("loss", settings.loss)
+    precision = settings.dtype or _own_precision(objects.get("model"))
+    dtype = getattr(torch, precision)
+    for name in ("lr", "server_lr", "weight_decay"):
+        if (value := getattr(settings, name)) and value > torch.finfo(dtype).max:
+            raise InputError(f"{name} ({value:g}) is too large for {precision}.")
+
+    federation, settings = sources.federate(settings, device, dtype, config.personalises)
+    settings = with_table_defaults(settings, config, federation)
+    config = resolve_config(settings, factory)
+    clients = len(federation.names)
+    per_round = settings.per_round or min(clients, DEFAULT_COHORT)
+    cohort = cohort_size(per_round, clients)
+    config = calibrated(config, cohort / clients, settings.rounds)
+    settings = resolved_settings(settings, config)
+    loss_name, loss = settings.loss, None
+    if loss_name is not None and loss_name not in LOSSES:
+        loss = factory.loss(loss_name, device, dtype)
+        if is_pytorchs_binary_loss(loss) and _has_binary_labels(federation.source):
+            loss = OnLabels(loss)
+    elif (
+        loss_name in (None, BINARY)
+        and is_built_in(settings.model)
+        and has_several_binary_labels(federation.source)
+    ):
+        loss_name, federation = BINARY, _with_real_targets(federation, dtype)
+
+    seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS)
+    shape = federation.train.inputs.shape[1:]
+    template = factory.model(settings.model, shape, federation.source.outputs).to(device, dtype)
+    with keeping_away_from(objects.get("model")):
+        sample = federation.train.first_rows(2)[0]
+        if settings.rows_are_secret:  # A layer may set itself up from its first batch.
+            sample = torch.zeros_like(sample)
+        try:
+            outputs, learned = materialise(template, sample, federation.train)
+        except InputError as error:
+            if settings.data != Settings.model_fields["data"].default:
+                raise
+            raise InputError(f"{error} The data are {settings.data}, unless you set data.") from error
+        loss_name = loss_name or usual_loss(federation.source, outputs)
+        if loss is None:
+            loss = fitted_loss(loss_name, federation.source, template, sample, outputs)
+        if loss_name == BINARY:
+            federation = _predicting_labels(federation)
+        learner = Learner(template, loss)
+        if not learner.parameters:
+            raise InputError("The model has no parameters to train.")
+        start = learner.state()
+        batch_size = config.work.largest_batch(int(federation.train.sizes.max()))
+        # One process that takes the clients in turn counts its steps as a plain PyTorch loop would.
+        in_turn = settings.executor == "reference" and ranks.size == 1 and not settings.rows_are_secret
+        guard = StateGuard(learner, federation.train, batch_size, settings.rows_are_secret, in_turn)
+        validate_model(learner, federation, config.work)
+    guard.check(learned)
+
+    settings = settings.changed(
+        model=spelled_out(settings.model),
+        per_round=per_round,
+        loss=loss_name,
+        device=device.type,
+        dtype=precision,
+    )
+    experiment = Experiment(settings, config, federation, learner, start, cohort, ranks)
+    before = outside_state(learner)
+    validate_experiment(experiment)  # It makes the algorithm's dry run.
+    learner.changed_by_algorithm = [each.path for each in before.changed()]
+    remedy = "Use a smaller per_round or model."
+    memory.require(bytes_held_in_a_round(experiment), device, "holding a round's updates and states", remedy)
+    return experiment
+
+
+def _has_binary_labels(source: Source) -> bool:
+    return (source.train.has_labels and source.outputs == 2) or has_several_binary_labels(source)
+
+
+def _with_real_targets(federation: Federation, dtype: torch.dtype) -> Federation:
+    """A built-in model then gets an output for each of a row's labels."""
+    reals = {id(split.targets): split.targets.to(dtype) for split in federation.source.splits}
+    return federation.mapped(lambda examples: replace(examples, targets=reals[id(examples.targets)]))
+
+
+def _predicting_labels(federation: Federation) -> Federation:
+    """So that `predict` reads each output as the logit of a label, which arrays alone do not tell."""
+    fitted = federation.source.preprocessing
+    if fitted is None:
+        return federation
+    form = {"labels": True, "multi_label": federation.train.targets[0].numel() > 1}
+    fitted = fitted.model_copy(update={"target": fitted.target.model_copy(update=form)})
+    return replace(federation, source=replace(federation.source, preprocessing=fitted))
+
+
+def require_same_on(ranks: Ranks, experiment: Experiment) -> None:
+    if ranks.size == 1:
+        return
+    weights = hashlib.sha256()
+    for tensor in named_tensors(experiment.learner.template).values():
+        weights.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+    ranks.require_same(
+        versions_of_widefed=__version__,
+        settings=as_table(experiment.settings),
+        data=experiment.federation.fingerprint,
+        first_weights=weights.digest(),
+    )
+
+
+def bytes_held_in_a_round(experiment: Experiment) -> int:
+    """Beyond FedAvg's running sum: gathered updates, new client states, and the models of pending clients."""
+    config, model = experiment.config, experiment.start.weights.nbytes
+    copies = 0 if config.aggregator.is_weighted_sum else 4
+    copies += sum(stage.keeps_client_state for stage in config.stages) + config.personalises
+    pending = experiment.cohort_size * model if config.strategy.is_asynchronous else 0
+    return experiment.updates_per_round * (copies * model + experiment.dry_run.state_bytes) + pending
+
+
+def _require_objects(settings: Settings, objects: Mapping[str, Any]) -> None:
+    missing = [key for key in OBJECT_SETTINGS if getattr(settings, key) == FROM_PYTHON and key not in objects]
+    if missing:
+        raise InputError(
+            "This run was given Python objects, which a file cannot hold. Pass them again from Python, as "
+            f"in widefed.resume(folder, {', '.join(f'{key}=…' for key in missing)})."
+        )
+
+
+def _own_precision(template: object) -> str:
+    """A module that its author made float64 is not rounded down unasked."""
+    double = isinstance(template, nn.Module) and any(p.dtype == torch.float64 for p in template.parameters())
+    return "float64" if double else "float32"

@@ -1,0 +1,133 @@
+"""Refusing combinations that would run, but would not do what their parts promise."""
+
+from collections.abc import Iterator
+
+import torch
+
+from widefed.algorithms.faults import LabelFlip
+from widefed.algorithms.fedavg import FUNCTIONS
+from widefed.algorithms.neurons import ByNeurons
+from widefed.algorithms.optimizers import SGD
+from widefed.algorithms.requirements import (
+    Breaks,
+    Needs,
+    Property,
+    Requirement,
+    needs_small_steps,
+    require_compatible,
+)
+from widefed.algorithms.views import UPDATE
+from widefed.config.settings import Settings
+from widefed.data.records import listed
+from widefed.errors import InputError
+from widefed.federated.experiment import Experiment
+from widefed.federated.resolved_config import ResolvedConfig
+from widefed.setup.two_layers import require_two_layers
+
+
+def validate_config(config: ResolvedConfig, settings: Settings) -> None:
+    """The checks that need no data. `settings` are resolved."""
+    require_compatible([*requirements_of(config), *_of_settings(settings)])
+    if config.algorithm.tracks_clients and config.algorithm.needs_sgd and not config.lr:
+        raise InputError(f"{config.algorithm_name} divides by the learning rate, so lr must be above 0.")
+    if settings.deadline and settings.speed is None and settings.bandwidth is None:
+        raise InputError("deadline is in simulated seconds, so it needs speed or bandwidth.")
+    if settings.stragglers and not settings.deadline:
+        raise InputError("stragglers says what happens at the deadline, so it needs a deadline.")
+
+
+def validate_experiment(experiment: Experiment) -> None:
+    """Call this after a step in training mode, which shows the buffers that training changes."""
+    config, draw = experiment.config, experiment.client_spec.independent_weights
+    config.aggregator.check_cohort(experiment.updates_per_round)
+    config.strategy.check(experiment.population)
+    _validate_faults(experiment)
+    if config.independent_start and torch.equal(draw(0), draw(1)):
+        raise InputError(
+            "With start independent, each client calls the layers' reset_parameters, and that draws "
+            "nothing for this model."
+        )
+    if isinstance(config.aggregator, ByNeurons):
+        require_two_layers(
+            experiment.learner, experiment.start, experiment.federation.train, config.aggregator
+        )
+    require_compatible([*requirements_of(config), *_of_messages(experiment)])
+
+
+def requirements_of(config: ResolvedConfig) -> Iterator[Requirement]:
+    yield from _of_algorithm(config)
+    yield from config.aggregator.requirements()
+    yield from config.strategy.requirements()
+    for stage in config.stages:
+        yield from stage.requirements()
+
+
+def _of_algorithm(config: ResolvedConfig) -> Iterator[Requirement]:
+    """These follow from its attributes and the functions that it replaces, so users declare nothing."""
+    algorithm, name, optimizer = config.algorithm, config.algorithm_name, config.work.optimizer
+    if algorithm.needs_sgd:
+        yield Needs(
+            Property.SGD_STEPS, f"{name} treats an update as the learning rate times a sum of gradients"
+        )
+    if not isinstance(optimizer, SGD):
+        yield Breaks(Property.SGD_STEPS, f"that holds only for sgd, and optimizer is {optimizer.name}")
+    if algorithm.tracks_clients:
+        clause = f"{name} needs the server's state to stay the sum of the clients' states"
+        yield Needs(Property.WEIGHTED_SUM, clause, "Set aggregate to mean, or use another algorithm.")
+        yield from (Needs(Property.NO_NOISE, clause), Needs(Property.WHOLE_COHORT, clause))
+    if algorithm.has_own("bid"):
+        clause = f"{name} takes only one update a round"
+        yield from (Breaks(Property.WHOLE_COHORT, clause), Breaks(Property.SEVERAL_UPDATES, clause))
+        yield Breaks(Property.INDEPENDENT_CLIENTS, f"{name} chooses a client by a score from its rows")
+    if algorithm.has_own("kept_local"):
+        yield Breaks(Property.COMMON_START, f"under {name} each has layers of its own")
+    if any(map(algorithm.has_own, set(FUNCTIONS) - {"gradient", "correction"})):
+        yield from needs_small_steps(name)
+    elif algorithm.has_own("correction"):
+        yield Needs(Property.SHARED_INITIALISATION, f"{name} corrects each step using the global weights")
+
+
+def _of_settings(settings: Settings) -> Iterator[Requirement]:
+    if settings.weighting == "examples":
+        yield Breaks(Property.EQUAL_WEIGHTS, "weighting is examples", "Set weighting to uniform.")
+    if settings.server_lr != 1:
+        yield from needs_small_steps("A server_lr other than 1")
+    if settings.watch:
+        clause = "watch follows clients that start from one model"
+        yield from (Needs(Property.COMMON_START, clause), Needs(Property.SHARED_INITIALISATION, clause))
+    if settings.start == "independent":
+        yield Breaks(
+            Property.SHARED_INITIALISATION, "with start independent each client draws its own first weights"
+        )
+
+
+def _of_messages(experiment: Experiment) -> Iterator[Requirement]:
+    learner, local = experiment.learner, experiment.messages.local.local_buffers
+    if extras := experiment.dry_run.message.keys() - {UPDATE}:
+        yield Breaks(
+            Property.UPDATE_ONLY, f"{experiment.config.algorithm_name} also sends {listed(sorted(extras))}"
+        )
+    for name, buffer in learner.buffers().items():
+        is_sent = name in learner.sent_buffers and name not in local
+        if is_sent and not torch.allclose(buffer, experiment.start.buffers[name], 0, 0, equal_nan=True):
+            yield Breaks(
+                Property.UPDATE_ONLY,
+                f"training also changes the model's buffer {name!r}",
+                "For BatchNorm, use GroupNorm, track_running_stats=False, or the algorithm fedbn, which "
+                "keeps it on the clients.",
+            )
+
+
+def _validate_faults(experiment: Experiment) -> None:
+    faults, size = experiment.config.faults, experiment.updates_per_round
+    if isinstance(faults, LabelFlip) and experiment.federation.train.targets.is_floating_point():
+        raise InputError(
+            "label-flip needs class labels, and the targets are real numbers. Use sign-flip or noise."
+        )
+    if faults and (faults.per_round or 0) > size:
+        raise InputError(f"faults has per_round={faults.per_round}, but a round has only {size:,} updates.")
+    if faults and faults.share and not len(experiment.faulty.throughout):
+        raise InputError(
+            f"A share of {faults.share:g} of {len(experiment.population):,} clients is none of them. Raise "
+            "the share of faults."
+        )

@@ -1,0 +1,56 @@
+"""What a resumed sweep finds on disk for one of its runs."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from widefed.config.settings import ADJUSTABLE, Settings
+from widefed.errors import InputError
+from widefed.federated.experiment import Experiment
+from widefed.io import folder as files
+from widefed.io.checkpoint import read_checkpoint
+from widefed.io.result import Result, read_result
+from widefed.io.resume import restore, settings_to_resume
+from widefed.setup.resolve import as_first_resolved
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    settings: Settings  # A cosine schedule keeps the horizon that it started with.
+    rounds_done: int
+    result: Result | None  # Set if nothing is left to train or to write.
+
+
+def read_saved_run(experiment: Experiment, folder: Path, objects: Mapping[str, Any]) -> SavedRun | None:
+    """Check that the run in `folder` is this one. None if it has not started."""
+    if not files.holds_a_run(folder):
+        return None
+    settings = experiment.settings
+    try:
+        checkpoint = read_checkpoint(folder / files.CHECKPOINT)
+        changes = {key: getattr(settings, key) for key in ADJUSTABLE}
+        resumed = settings_to_resume(folder, checkpoint, objects, changes)
+        if resumed != as_first_resolved(settings, resumed):
+            raise InputError("It holds a run with other settings than this sweep gives it.")
+        model = restore(experiment, checkpoint)
+    except InputError as error:
+        raise InputError(f"{folder}: {error} (Without that folder, the run is trained afresh.)") from None
+    done = len(checkpoint.history)
+    # Files that are missing or damaged are written again from the checkpoint.
+    with suppress(InputError, OSError, safetensors.SafetensorError):
+        safetensors.torch.load_file(folder / files.MODEL)
+        result = read_result(folder)
+        status = result.summary["status"]
+        complete = status == "diverged" or (status == "finished" and done == settings.rounds)
+        own = result.clients.get("personal_model", ()) if result.clients is not None else ()
+        if (
+            complete
+            and len(result.metrics) == done
+            and all((folder / name).is_file() for name in own if name)
+        ):
+            return SavedRun(resumed, settings.rounds, replace(result, model=experiment.learner.export(model)))
+    return SavedRun(resumed, done, None)

@@ -1,0 +1,53 @@
+"""Training runs with the standard callbacks, and collecting their results."""
+
+from collections.abc import Sequence
+
+from widefed.callbacks.round_logger import RoundLogger
+from widefed.callbacks.run_writer import RunWriter, write_result
+from widefed.config.settings import FROM_PYTHON, short_name
+from widefed.convergence.monitor import ConvergenceMonitor
+from widefed.data.problems import names_a_problem
+from widefed.engine.choice import Engine
+from widefed.federated.callback import Callback
+from widefed.federated.experiment import Experiment
+from widefed.federated.loop import train
+from widefed.federated.run import Run
+from widefed.io.result import Result
+from widefed.io.summary import result_of
+from widefed.reporter import Reporter
+
+
+def fit(runs: Sequence[Run], reporter: Reporter, callbacks: Sequence[Callback] = ()) -> list[Result]:
+    """Train runs that share an engine. `callbacks` are called for every run, on that run's first rank."""
+    train(
+        {run: [*_standard_callbacks(run, reporter), *(callbacks if run.ranks.leads else ())] for run in runs}
+    )
+    results = [result_of(run) for run in runs]
+    for run, result in zip(runs, results, strict=True):
+        if run.folder and run.ranks.leads:
+            write_result(result, run.folder)
+    return results
+
+
+def _standard_callbacks(run: Run, reporter: Reporter) -> list[Callback]:
+    callbacks: list[Callback] = []
+    if run.experiment.settings.watch:
+        callbacks.append(ConvergenceMonitor(run.experiment))
+    if run.folder:
+        callbacks.append(RunWriter(run.folder))
+    return [*callbacks, RoundLogger(reporter)]
+
+
+def describe(experiment: Experiment, engine: Engine | None = None) -> str:
+    """The line that opens a run's output."""
+    settings, learner = experiment.settings, experiment.learner
+    model = type(learner.template).__name__ if settings.model == FROM_PYTHON else short_name(settings.model)
+    data = "your data" if settings.data == FROM_PYTHON else short_name(settings.data)
+    data = "a generated problem" if names_a_problem(settings.data) else data
+    place = f"{engine.name} executor on {settings.device}" if engine else f"on {settings.device}"
+    if experiment.ranks.size > 1:
+        place += f", over {experiment.ranks.size:,} ranks"
+    return (
+        f"{model} ({learner.parameter_count:,} parameters) on {data}: {settings.clients:,} clients, "
+        f"{experiment.cohort_size:,} a round, {place}"
+    )

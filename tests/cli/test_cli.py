@@ -1,0 +1,131 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import safetensors.torch
+from sklearn.datasets import load_digits
+from torch import nn, tensor
+
+from widefed.cli.app import execute
+
+DEMO = Path(__file__).parents[2] / "examples/demo.toml"
+
+
+def test_the_demo_reaches_95_percent_and_leaves_a_folder_that_needs_no_widefed(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert execute(["run", str(DEMO)]) == 0
+    (folder,) = Path("runs").iterdir()
+    summary = json.loads((folder / "summary.json").read_text())
+    assert summary["test_accuracy"] >= 0.95
+    assert (summary["format"], summary["rounds"], summary["executor"]) == (1, 60, "batched")
+    closing = capsys.readouterr().out
+    assert f"{summary['test_accuracy']:.2%}" in closing
+    assert str(folder / "report.html") in closing
+    assert pd.read_csv(folder / "metrics.csv")["round"].tolist() == list(range(1, 61))
+    assert pd.read_csv(folder / "clients.csv")["examples"].sum() == 1437
+
+    net = nn.Sequential(nn.Flatten(), nn.Linear(64, 200), nn.ReLU(), nn.Linear(200, 10))
+    net.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+    pixels, labels = (tensor(array[::5]) for array in load_digits(return_X_y=True))
+    named = net((pixels.float() / 16 - 0.3052) / 0.3763).argmax(1)
+    assert (named == labels).sum().item() / 360 == summary["test_accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run --local-epoch 5", "--local-epochs"),
+        ("run --lr -0.1", "lr should be greater than or equal to 0"),
+        ("run --rounds many", "rounds should be a valid integer"),
+        ("run --rounds", "--rounds"),
+        ("run --model [bold]x", "'[bold]x'"),
+        ("run missing.toml", "missing.toml"),
+        ("resume nowhere", "no folder nowhere"),
+        ("resume .", "holds no run"),
+        ("report .", "holds no run"),
+        ("report", "FOLDERS"),
+        ("runn", "run"),
+        ("sweep --vary seed=4-0", "Put the lower number first"),
+        ("sweep --vary seed=0-999999999", "over 10,000 values"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert execute(arguments.split()) == 2
+    said = capsys.readouterr().err
+    assert message in said
+    assert said.count("\n") == 1
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_run_that_diverges_exits_1_and_keeps_a_finite_model_and_a_report(tmp_path, capsys):
+    assert execute(["run", "--model=mlp2", "--lr=1e6", "--out", str(tmp_path)]) == 1
+    assert "diverged in round" in capsys.readouterr().err
+    weights = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert all(values.isfinite().all() for values in weights.values())
+    assert "diverged in round" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("lr", "ruined"), [(0.05, False), (0.9, True), (2, True)])
+def test_a_run_that_is_ruined_but_finite_says_so_and_advice_mends_it(
+    lr, ruined, tmp_path, monkeypatch, capsys, without_reports
+):
+    monkeypatch.setattr("widefed.report.run_report.write_page", lambda path, *page: path.touch())
+    monkeypatch.chdir(tmp_path)
+    job = (
+        f"run --model mlp2 --partition shards --local-epochs 5 --rounds 20 --lr {lr} --device cpu --out first"
+    )
+    status = execute(job.split())
+    assert ("widefed advise" in "".join(capsys.readouterr())) == ruined
+    assert status == ruined
+    if not ruined:
+        return
+    assert execute(["advise", "first", "--out", "advice"]) == 0
+    (command,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("To run it"))
+    assert execute([*command.partition("widefed ")[2].split(), "--out", "mended"]) == 0
+    assert json.loads(Path("mended/summary.json").read_text())["test_accuracy"] > 0.8
+
+
+def test_a_failure_of_the_users_code_in_mid_run_names_its_line(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("late.py").write_text(
+        "from widefed.algorithms import FedAvg\n"
+        "class Late(FedAvg):\n"
+        "    def server_update(self, server, aggregate):\n"
+        "        return server.weights + aggregate['update'] * (1 // (server.round - 3)), {}\n"
+    )
+    assert execute(["run", "--algorithm=late.py:Late", "--rounds=10", "--out=run"]) == 1
+    assert "line 4 of late.py (ZeroDivisionError" in capsys.readouterr().err
+    assert len(pd.read_csv("run/metrics.csv")) == 2
+
+
+def test_a_terminal_gets_a_bar_with_accuracy_and_time_left(tmp_path, monkeypatch, capsys, without_reports):
+    for name, value in {
+        "TTY_COMPATIBLE": "1",
+        "TTY_INTERACTIVE": "1",
+        "TERM": "xterm",
+        "NO_COLOR": "1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert execute(["run", "--rounds=2", "--out", str(tmp_path)]) == 0
+    assert execute(["resume", str(tmp_path), "--rounds=3"]) == 0
+    bar = capsys.readouterr().err
+    assert all(piece in bar for piece in ("━", "2/2", "3/3", "test accuracy", "left"))
+
+
+def test_help_answers_without_loading_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "widefed", "run", "--help"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--local-epochs" in finished.stdout
+    assert " torch" not in finished.stderr
+
+
+def test_real_mnist_learns_on_the_batched_path(mnist_folder, tmp_path, without_reports):
+    flags = "--data mnist --model mlp2 --clients 100 --per-round 10 --rounds 8 --local-epochs 5 --lr 0.01"
+    assert execute(["run", *flags.split(), "--out", str(tmp_path)]) == 0
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["executor"], summary["parameters"]) == ("batched", 199_210)
+    assert summary["test_accuracy"] > 0.92

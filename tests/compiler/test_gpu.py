@@ -1,0 +1,181 @@
+"""What only a CUDA device can show. Run these alone with `pytest tests/test_gpu.py`."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import zoo
+from engine.test_ladder import (
+    ON_OWN,
+    ON_PYTORCH,
+    UNCAPTURED,
+    assert_steps_down,
+    failing_from,
+    slightly_wrong,
+    spoil,
+)
+from federated.test_contract import assert_same_outcome, every_combination
+from federated.test_contract import job as small_job
+from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded
+from torch import nn
+
+import widefed
+from widefed.algorithms.optimizers import add_scaled
+from widefed.compiler.fusions import rectified_dense
+from widefed.compiler.kernels import kernel_rules
+from widefed.models.builtin import MODELS
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "sgd:momentum=0.9", "adam"])
+@pytest.mark.parametrize("model", MODELS)
+def test_captured_graphs_match_the_reference_and_the_cpu_under_a_schedule(model, optimizer, monkeypatch):
+    replays = []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    job = {
+        "model": model,
+        "data": random_clients([81, 28, 81], (1, 8, 8)),
+        "optimizer": optimizer,
+        "batch_size": 4,
+        "lr": 0.001,
+        "lr_schedule": "exponential:decay=0.5",
+        "weight_decay": 0.01,
+        "rounds": 3,
+        "dtype": "float64",
+    }
+    on_gpu = assert_agrees_with_reference(**job, device="cuda")
+    assert len(replays) > 20
+    assert_same_model(on_gpu.model, run(**job).model, 1e-9)
+
+
+@pytest.mark.parametrize("name", ["functional cnn", "normalised residual", "attention", "tied", "frozen"])
+def test_users_modules(name):
+    build, shape = zoo.STACKABLE[name]
+    assert_agrees_with_reference(model=seeded(build), data=random_clients([1, 31, 33], shape), device="cuda")
+
+
+def test_dropout_repeats_through_a_resume_and_leaves_the_generator_alone(tmp_path):
+    objects = {"model": nn.Sequential(nn.Dropout(0.5), nn.Linear(6, 3)), "data": random_clients([60, 60])}
+    before = torch.cuda.get_rng_state()
+    straight = run(**objects, rounds=4, device="cuda")
+    assert straight.summary["executor"] == "batched"
+    run(**objects, rounds=2, device="cuda", out=tmp_path)
+    assert_same_model(widefed.resume(tmp_path, rounds=4, **objects).model, straight.model, 1e-6)
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+def test_a_run_inside_a_sweep_equals_the_same_run_alone_on_the_cpu():
+    job = {"model": "cnn1", "partition": "dirichlet", "rounds": 3, "dtype": "float64", "per_round": "all"}
+    sweep = widefed.sweep(
+        **job, vary={"lr": [0.01, 0.05], "weight_decay": [0, 0.1], "seed": [0, 1]}, device="cuda"
+    )
+    for inside in sweep.results:
+        assert inside.summary["executor"] == "batched"
+        assert_same_model(inside.model, run(**{**inside.settings, "device": "cpu"}).model, 1e-9)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_kernels_match_the_cpu_in_float32_and_repeat_their_bits(model):
+    job = {"model": model, "data": random_clients([203, 90, 203], (1, 8, 8)), "batch_size": 4, "lr": 0.002}
+    job |= {"rounds": 2, "weight_decay": 0.01}
+    first, second = (run(**job, device="cuda") for _ in range(2))
+    assert kernel_rules(torch.device("cuda", 0))
+    assert first.summary["executor_reason"].endswith(ON_OWN)
+    assert_same_model(first.model, second.model)
+    assert_same_model(first.model, run(**job, executor="reference").model, 1e-4)
+
+
+def own_rules():
+    return kernel_rules(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("call", [3, 150])
+def test_a_launch_that_fails_steps_down_to_pytorchs_kernels(monkeypatch, call):
+    spoil(monkeypatch, own_rules(), add_scaled, failing_from(call))
+    assert_steps_down(ON_PYTORCH, "shared memory", device="cuda", local_steps=50)
+
+
+@pytest.mark.parametrize("rows", [10, 7])
+def test_a_kernel_that_is_wrong_at_one_batch_size_steps_down(monkeypatch, rows):
+    spoil(monkeypatch, own_rules(), rectified_dense, slightly_wrong(rows, 1.05))
+    assert_steps_down(ON_PYTORCH, "did not match PyTorch", device="cuda")
+
+
+def test_a_graph_of_ten_steps_that_does_nothing_steps_down(monkeypatch):
+    replay, captured = torch.cuda.CUDAGraph.replay, []
+
+    def only_once(graph):
+        if graph not in captured:
+            captured.append(graph)
+            replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", only_once)
+    assert_steps_down(UNCAPTURED, "a captured step did not match", device="cuda", local_steps=50)
+
+
+def test_a_spoilt_capture_steps_down_and_leaves_dropout_working(monkeypatch):
+    def waits(result, *_args):
+        torch.cuda.current_stream().synchronize()
+        return result
+
+    spoil(monkeypatch, own_rules(), add_scaled, waits)
+    net = seeded(lambda: nn.Sequential(nn.Dropout(0.5), nn.Linear(6, 3)))
+    with pytest.warns(widefed.RunWarning, match="could not be captured"):
+        result = run(model=net, data=random_clients([60, 60]), local_steps=50, device="cuda")
+    assert ON_PYTORCH in result.summary["executor_reason"]
+
+
+@pytest.mark.parametrize("model", ["mlp2", "cnn2"])
+def test_tf32_raises_no_alarm(model, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    data = random_clients([200, 200], (1, 28, 28))
+    result = run(model=model, data=data, batch_size=40, local_steps=50, lr=0.001, device="cuda")
+    assert result.summary["executor_reason"].endswith(ON_OWN)
+    assert torch.backends.cuda.matmul.allow_tf32
+
+
+def test_a_label_out_of_range_fails_an_assertion_on_the_device():
+    """In a process of its own, because the device is of no use afterwards."""
+    script = (
+        "import torch; from widefed.compiler.gpu.loss import cross_entropy;"
+        "cross_entropy(torch.zeros(1, 1, 3).cuda(), torch.tensor([[3]]).cuda()); torch.cuda.synchronize()"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ended.returncode
+    assert "device-side assert" in ended.stderr
+
+
+def test_graphs_may_be_dropped_while_others_live(monkeypatch):
+    monkeypatch.setattr("widefed.compiler.replay.MOST_SHAPES", 3)
+    data = random_clients([400, 300, 200, 100])
+    job = {"model": "mlp1", "data": data, "batch_size": 2, "optimizer": "sgd:momentum=0.9", "lr": 0.001}
+    assert_agrees_with_reference(**job, device="cuda")
+
+
+@pytest.mark.filterwarnings("ignore:Round .* every client dropped")
+@every_combination
+def test_every_algorithm_and_stage_matches_the_cpu(settings):
+    objects, settings = small_job(settings | {"rounds": 3})
+    assert_same_outcome(run(**objects, **settings, device="cuda"), run(**objects, **settings), 1e-9)
+
+
+@pytest.mark.parametrize("aggregate", ["mean", "mixture", "barycentre"])
+def test_wide_models_and_their_watching_match_the_cpu(aggregate):
+    settings = {"model": "wide:width=16", "data": random_clients([30, 41]), "aggregate": aggregate}
+    settings |= {"dtype": "float64", "rounds": 2, "watch": True}
+    assert_same_outcome(run(**settings, device="cuda"), run(**settings), 1e-9)
+
+
+def test_advice_and_the_flow_match_the_cpu():
+    def on(device):
+        common = {"device": device, "progress": False}
+        advice = widefed.advise(model="linear", rounds=10, dtype="float64", **common)
+        flow = widefed.flow("teacher-student", dim=5, teacher=2, widths=4, repeats=3, steps=50, **common)
+        return advice.summary["recommended"], flow.results["risk"].tolist()
+
+    (advised, risks), (expected_advice, expected_risks) = on("cuda"), on("cpu")
+    assert advised == expected_advice
+    assert risks == pytest.approx(expected_risks, rel=1e-3)

@@ -1,0 +1,186 @@
+"""widefed's own kernels, each against PyTorch's operation on one client at a time."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from widefed.algorithms.optimizers import Product, add_scaled
+from widefed.compiler.fusions import gated_product, rectified_dense
+from widefed.compiler.kernels import kernel_rules
+from widefed.compiler.rewrites import cross_entropy_and_gradient
+from widefed.compiler.rules import RULES as GENERAL_RULES
+
+aten = torch.ops.aten
+
+clients = st.integers(1, 3)
+few = settings(max_examples=15)
+
+
+def pairs(low, high):
+    return st.lists(st.integers(low, high), min_size=2, max_size=2)
+
+
+class Kernels:
+    def __init__(self, rules, device, dtype):
+        self.rules, self.device, self.dtype = rules, device, dtype
+
+    def random(self, *shape):
+        generator = torch.Generator().manual_seed(hash(shape) % 1000)
+        return torch.randn(shape, generator=generator).to(self.device, self.dtype)
+
+    def assert_matches(self, op, *arguments, plain=None):
+        results = self.rules[op](*arguments)
+        assert results is not NotImplemented
+        for client in range(len(arguments[0])):
+            own = [exact(each[client]) if isinstance(each, torch.Tensor) else each for each in arguments]
+            for ours, theirs in zip(as_tuple(results), as_tuple((plain or op)(*own)), strict=True):
+                self.assert_close(ours[client], theirs)
+
+    def assert_close(self, ours, theirs):
+        error = 100 * torch.finfo(self.dtype).eps * max(1, theirs.nan_to_num(0, 0, 0).abs().max().item())
+        torch.testing.assert_close(exact(ours), theirs, rtol=0, atol=error, equal_nan=True)
+
+
+def exact(tensor):
+    return tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()
+
+
+def as_tuple(results):
+    return (results,) if isinstance(results, torch.Tensor) else results
+
+
+@pytest.fixture(scope="module", params=["cpu float32", "cpu float64", "triton float32"])
+def kernels(request):
+    kind, precision = request.param.split()
+    if kind == "triton":
+        pytest.importorskip("triton")
+        from widefed.compiler.gpu.rules import RULES
+
+        return Kernels(RULES, "cuda" if torch.cuda.is_available() else "cpu", torch.float32)
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("needs AVX2")
+    pytest.importorskip("llvmlite")
+    return Kernels(kernel_rules(torch.device("cpu")), "cpu", getattr(torch, precision))
+
+
+@few
+@given(clients, st.integers(1, 32), st.integers(1, 150), st.integers(1, 90), st.booleans())
+def test_dense_layers(kernels, count, rows, inner, columns, transposed):
+    inputs, bias = kernels.random(count, rows, inner), kernels.random(count, columns)
+    weights = (
+        kernels.random(count, columns, inner).mT if transposed else kernels.random(count, inner, columns)
+    )
+    inputs[0, 0, 0] = torch.nan
+    kernels.assert_matches(aten.addmm.default, bias, inputs, weights)
+    kernels.assert_matches(rectified_dense, bias, inputs, weights)
+    kernels.assert_matches(gated_product, inputs, weights, kernels.random(count, rows, columns).relu())
+
+
+@few
+@given(clients, st.integers(1, 32), st.integers(1, 70), st.integers(1, 150))
+def test_an_update_changes_its_own_slots_alone(kernels, count, rows, outputs, inputs):
+    stack, scales = kernels.random(count + 2, outputs, inputs), kernels.random(count)
+    left, right = kernels.random(count, rows, outputs).mT, kernels.random(count, rows, inputs)
+    expected = exact(stack).clone()
+    expected[1:-1] += exact(scales)[:, None, None] * (exact(left) @ exact(right))
+    expected[1:-1] += exact(scales)[:, None, None] * exact(dense := kernels.random(count, outputs, inputs))
+    for term in (Product(left, right), dense):
+        kernels.rules[add_scaled](stack[1:-1], term, scales)
+    kernels.assert_close(stack, expected)
+
+
+@few
+@given(
+    clients,
+    pairs(1, 7),
+    st.integers(1, 5),
+    st.integers(1, 40),
+    pairs(1, 4),
+    pairs(0, 2),
+    pairs(1, 2),
+    pairs(1, 3),
+)
+def test_convolutions(kernels, count, channels, height, width, taps, padding, dilation, stride):
+    if "cpu.rules" in kernels.rules[aten.convolution.default].__module__:  # It declines the others.
+        stride, padding = [1, 1], [min(pad, tap - 1) for pad, tap in zip(padding, taps, strict=True)]
+    images = kernels.random(count, 2, channels[0], height + 6, width + 6)
+    filters, bias = kernels.random(count, channels[1], channels[0], *taps), kernels.random(count, channels[1])
+    options = stride, padding, dilation, False, [0, 0], 1
+    kernels.assert_matches(aten.convolution.default, images, filters, bias, *options)
+    gradient = kernels.random(count, *aten.convolution(images[0], filters[0], None, *options).shape)
+    kernels.assert_matches(
+        aten.convolution_backward.default, gradient, images, filters, [channels[1]], *options, [True] * 3
+    )
+
+
+@few
+@given(clients, st.integers(1, 5), st.integers(2, 7), st.integers(2, 70), pairs(1, 3))
+def test_pooling_with_ties_infinities_and_nans(kernels, count, channels, height, width, window):
+    if "cpu.rules" in kernels.rules[aten.convolution.default].__module__:
+        window = [2, 2]
+    assume(window[0] <= height and window[1] <= width)
+    images = kernels.random(count, 2, channels, height, width).round()
+    images[images <= -1], images[images == 2] = -torch.inf, torch.nan
+    kernels.assert_matches(aten.max_pool2d_with_indices.default, images, window)
+    pooled, places = kernels.rules[aten.max_pool2d_with_indices.default](images, window)
+    options = window, window, [0, 0], [1, 1], False
+    kernels.assert_matches(
+        aten.max_pool2d_with_indices_backward.default, kernels.random(*pooled.shape), images, *options, places
+    )
+
+
+def loss_by_autograd(scores, labels, ignored=-100):
+    loss = F.cross_entropy(scores.requires_grad_(), labels, ignore_index=ignored)
+    return loss, *torch.autograd.grad(loss, scores)
+
+
+@few
+@given(clients, st.integers(1, 40), st.integers(2, 32), st.sampled_from([1, 1000]))
+def test_cross_entropy(kernels, count, rows, classes, scale):
+    labels = kernels.random(count, rows, classes + 1)[..., 1:].argmax(2)
+    scores = scale * kernels.random(count, rows, classes)
+    kernels.assert_matches(cross_entropy_and_gradient, scores, labels, plain=loss_by_autograd)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("ignored", [-100, 0, 3, 255])
+def test_cross_entropy_with_some_none_and_all_of_the_labels_ignored(kernels, ignored):
+    labels, scores = 1 + kernels.random(3, 19, 2).argmax(2), kernels.random(3, 19, 3)
+    labels[0, ::3], labels[2] = ignored, ignored
+    general = Kernels(GENERAL_RULES, kernels.device, kernels.dtype)
+    for each in (kernels, general):
+        each.assert_matches(cross_entropy_and_gradient, scores, labels, ignored, plain=loss_by_autograd)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 4), (4, 16)])
+def test_convolutions_of_16_channels_are_left_to_the_libraries(kernels, inputs, outputs):
+    images, filters = kernels.random(1, 1, inputs, 2, 2), kernels.random(1, outputs, inputs, 1, 1)
+    gradient, options = kernels.random(1, 1, outputs, 2, 2), ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+    forward, backward = (kernels.rules[op.default] for op in (aten.convolution, aten.convolution_backward))
+    assert forward(images, filters, None, *options) is NotImplemented
+    assert backward(gradient, images, filters, None, *options, [True] * 3) is NotImplemented
+
+
+def test_an_axis_of_one_may_have_any_stride(kernels):
+    one = kernels.random(1).as_strided((1,) * 5, (0,) * 5)
+    options = [1], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True] * 3
+    kernels.assert_matches(aten.convolution_backward.default, one, one, one.clone(), *options)
+
+
+def test_the_triton_kernels_compile_in_full_precision(tmp_path):
+    """The interpreter accepts Python that the compiler does not."""
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    script = Path(__file__).with_name("compile_for_gpu.py")
+    printed = subprocess.check_output([sys.executable, script], env=environment, text=True)
+    assert len({line.split()[0] for line in printed.splitlines()}) == 8
+    assert "TF32" not in printed
+    assert [line.split()[0] for line in printed.splitlines() if "asserts" in line] == ["_cross_entropy"]
+    assert "overflow" not in printed

@@ -1,0 +1,160 @@
+"""What `watch` records, against values by hand; and generated problems, against autograd."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    Point,
+    assert_same_model,
+    assert_same_run,
+    exactly,
+    half_square,
+    holding,
+    random_clients,
+    run,
+    seeded,
+    slope,
+)
+from torch import nn
+
+import widefed
+from widefed.cli.app import execute
+from widefed.data.problems import Instance, Logistic, Quadratic
+from widefed.federated.metrics import WATCHED
+from widefed.models.objectives import OBJECTIVES
+
+
+@pytest.mark.parametrize("settings", [{"executor": "reference"}, {"chunk_size": 1}, {}])
+def test_a_round_by_hand(settings):
+    # The clients go 0, 0, 0 and 0, 2, 3, weighted 1 to 3. So w̄ is 1.5 and 2.25, where F = ((w − 3)² + 3)/2.
+    job = {
+        "model": Point(),
+        "data": [holding(0), holding(4, 4, 4)],
+        "loss": half_square,
+        "batch_size": "full",
+    }
+    row = run(**job, lr=0.5, local_steps=2, watch=True, **settings).metrics.iloc[0]
+    drifts = 0.25 * 0.75 * 2**2, 0.25 * 0.75 * 3**2
+    assert row[["drift", "largest_drift", "gradient_norm"]].tolist() == exactly([drifts[0] / 2, drifts[1], 3])
+    assert row["shadow_loss"] == exactly((1.5**2 + 3 + 0.75**2 + 3) / 4)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"local_epochs": 2}, {"algorithm": "ditto+scaffold", "work_factor": [1, 3, 0.1]}]
+)
+def test_watching_changes_nothing_and_is_the_same_on_each_executor_and_after_a_resume(
+    settings, tmp_path, without_reports
+):
+    data = random_clients([9, 30, 14])
+    job = {"model": "mlp1", "data": data, "batch_size": 4, "dtype": "float64", "rounds": 3, **settings}
+    watched, plain = run(**job, watch=True), run(**job)
+    assert_same_model(watched.model, plain.model, 1e-14)
+    assert not set(WATCHED) & set(plain.metrics)
+    reference = run(**job, watch=True, executor="reference")
+    np.testing.assert_allclose(watched.metrics[list(WATCHED)], reference.metrics[list(WATCHED)], atol=1e-10)
+    run(**job | {"rounds": 1}, watch=True, out=tmp_path)
+    assert widefed.resume(tmp_path, rounds=3, data=data).summary["theory"] == watched.summary["theory"]
+    assert_same_run(tmp_path, watched)
+
+
+def test_on_a_sample_of_rows_the_gradients_norm_has_its_noise_taken_off(monkeypatch):
+    monkeypatch.setattr("widefed.convergence.measurement.CURVATURE_WORK", 0)
+    net = seeded(lambda: nn.Linear(300, 3))
+    nn.init.zeros_(net.weight)
+    job = {
+        "model": net,
+        "data": random_clients([15000, 15000], (300,)),
+        "local_steps": 1,
+        "lr": 1e-9,
+        "watch": True,
+    }
+    job["data"] = [(x + 0.02 * y[:, None], y) for x, y in job["data"]]
+    sampled = run(**job).metrics["gradient_norm"][0]
+    monkeypatch.setattr("widefed.convergence.measurement.CURVATURE_WORK", 10**9)
+    assert sampled == pytest.approx(run(**job).metrics["gradient_norm"][0], rel=0.15)
+
+
+def test_the_report_calls_a_networks_bounds_vacuous_and_a_quadratics_guarantees(tmp_path):
+    assert execute(["run", "--watch", "--rounds", "2", "--out", str(tmp_path / "net")]) == 0
+    page = (tmp_path / "net" / "report.html").read_text(encoding="utf-8")
+    assert ("is a guarantee" in page, page.count("bound says nothing here:"), "kinks of relu" in page) == (
+        False,
+        2,
+        True,
+    )
+    run(data="quadratic", lr=0.01, watch=True, rounds=2, out=tmp_path / "known")
+    assert (tmp_path / "known" / "report.html").read_text(encoding="utf-8").count("is a guarantee here") == 2
+    assert {"drift.svg", "shadow.svg", "gradient.svg"} <= {
+        path.name for path in tmp_path.glob("known/figures/*")
+    }
+
+
+def test_rows_drawn_with_replacement_are_independent():
+    # Each of 400 clients takes the mean of 8 draws of ±1. In turn, they would cancel.
+    job = {
+        "model": Point(1.0),
+        "data": [holding(1, -1, 1, -1)] * 400,
+        "loss": slope,
+        "lr": 1 / 8,
+        "batch_size": 1,
+    }
+    drifts = [
+        run(**job, local_steps=8, watch=True, sampling=way).metrics["largest_drift"][0]
+        for way in ("replacement", "shuffle")
+    ]
+    assert drifts == pytest.approx([1 / 8, 4 / 3 / 64], rel=0.2)
+
+
+@pytest.mark.parametrize("clients", [2, 5])
+@pytest.mark.parametrize("kind", [Quadratic, Logistic])
+def test_a_generated_problem_has_the_constants_and_the_optimum_that_were_chosen(kind, clients):
+    instance = Instance(kind(L=3, sigma=2, zeta=0.5, distance=4, condition=6, dim=5, rows=7), clients)
+    source, model = instance.source(), OBJECTIVES[kind.name]((5,), 1)
+
+    def losses(w):
+        return torch.func.functional_call(model, {"w": w}, source.train.inputs) - source.train.targets
+
+    def gradients(w):
+        return torch.autograd.functional.jacobian(losses, w).view(clients, 7, 5)
+
+    best, zero = torch.from_numpy(instance.optimum), torch.zeros(5).double()
+    assert [
+        best.norm().item(),
+        losses(best).mean().item(),
+        gradients(best).mean((0, 1)).norm().item(),
+    ] == exactly([4, 0, 0])
+    assert losses(zero).mean().item() == exactly(instance.first_gap)
+    for w in (zero, best, 9 * best.flip(0)):
+        each = gradients(w)
+        assert (each.mean(1) - each.mean((0, 1))).norm(dim=1).tolist() == exactly([0.5] * clients)
+        assert each.var(1, correction=0).sum(1).tolist() == exactly([4] * clients)
+        curvatures = torch.linalg.eigvalsh(
+            torch.autograd.functional.hessian(lambda w: losses(w)[:7].mean(), w)
+        )
+        assert 0.5 - 1e-9 <= curvatures[0] <= curvatures[-1] <= 3 + 1e-9
+        assert w is not zero or curvatures[-1].item() == exactly(3)
+
+
+def test_kappa_of_unequal_quadratics_is_the_supremum():
+    instance = Instance(Quadratic(mismatch=0.3, dim=2, condition=3), 3)
+    points = instance.optimum + np.stack(np.meshgrid(*[np.linspace(-3, 3, 601)] * 2), -1).reshape(-1, 1, 2)
+    gradients = np.einsum("kij,pkj->pki", instance.hessians, points - instance.centres)
+    excess = (gradients**2).sum(2).mean(1) - 2 * (gradients.mean(1) ** 2).sum(1)
+    assert instance.kappa(2**0.5) ** 2 == pytest.approx(excess.max(), abs=1e-4)
+    assert (instance.kappa(2**0.5) > 1, instance.kappa(1), instance.zeta) == (True, np.inf, np.inf)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"data": "quadratic", "model": "linear"}, "their own model"),
+        ({"data": "quadratic", "validation": 0.1}, "does not apply"),
+        ({"data": "logistic:l=2"}, "Unknown logistic parameter 'l'"),
+        ({"data": "quadratic:dim=1000000"}, "Not enough memory"),
+        ({"model": "quadratic"}, "data of those names"),
+        ({"algorithm": "fedbuff", "watch": True}, "start from one model"),
+    ],
+)
+def test_what_does_not_go_together_is_refused(settings, message):
+    with pytest.raises(widefed.InputError, match=message):
+        run(**settings)
