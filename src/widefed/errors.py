@@ -1,7 +1,7 @@
 """The errors that users see. Each message stands alone and names its cause."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,14 +44,17 @@ def in_callback() -> Iterator[None]:
         raise
 
 
-def unknown(kind: str, given: str, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among `known`. It lists them all only if they are few."""
+def unknown(kind: str, given: str, known: Iterable[str], related: Sequence[str] = ()) -> InputError:
+    """The error for a name that is not among `known`. It lists them all only if they are few.
+
+    `related` are the names that are near it in meaning.
+    """
     names = list(known)
     if close := difflib.get_close_matches(given.lower(), names, n=1):
         return InputError(f"Unknown {kind} {given!r}. Did you mean {close[0]!r}?")
     if len(names) > MOST_NAMES_LISTED:
-        nearest = difflib.get_close_matches(given.lower(), names, n=3, cutoff=0)
-        return InputError(f"Unknown {kind} {given!r}. The nearest names are {', '.join(nearest)}.")
+        nearest = related[:3] or difflib.get_close_matches(given.lower(), names, n=3, cutoff=0)
+        return InputError(f"Unknown {kind} {given!r}. The nearest names are: {', '.join(nearest)}.")
     return InputError(f"Unknown {kind} {given!r}. Choose from: {', '.join(names) or '(there are none)'}.")
 
 

@@ -158,7 +158,7 @@ def test_a_general_step_keeps_the_correction_that_it_inherits(executor):
 
 
 def test_a_class_that_would_silently_be_another_algorithm_is_refused():
-    with pytest.raises(widefed.InputError, match="sets mu in vain"):
+    with pytest.raises(widefed.InputError, match="sets mu, which has no effect"):
         run(algorithm=type("Strong", (FedProx,), {"mu": 5.0}))
     with pytest.raises(widefed.InputError, match="both decide the clients' objective"):
         run(algorithm=type("Both", (FedProx, widefed.algorithms.Scaffold), {}))

@@ -56,7 +56,7 @@ class Aggregator(Part):
         raise NotImplementedError
 
     def check_cohort(self, size: int) -> None:
-        """Raise `InputError` if the rule means nothing for this many updates."""
+        """Raise `InputError` if the rule is undefined for this many updates."""
 
 
 @dataclass(frozen=True)

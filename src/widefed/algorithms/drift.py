@@ -1,6 +1,7 @@
-"""Algorithms against the bias of local steps. Client k goes from w to w_k at rate η, and Δ_k = w_k − w.
+"""Algorithms that correct client drift.
 
-A bar is the cohort's weighted mean, s is the cohort's share of all clients' weight, and α is `server_lr`.
+Client k goes from w to w_k at learning rate η, and Δ_k = w_k − w. A bar is the cohort's weighted mean, s is
+the cohort's share of all clients' weight, and α is `server_lr`.
 """
 
 from dataclasses import dataclass
@@ -100,6 +101,5 @@ class FedDyn(FedAvg):
 
     def server_update(self, server: Server, aggregate: Named) -> tuple[Tensor, Named]:
         gradient = server.state["gradient"] - self.alpha * server.share * aggregate[UPDATE]
-        return server.weights + server.lr * (aggregate[UPDATE] - gradient / self.alpha), {
-            "gradient": gradient
-        }
+        step = aggregate[UPDATE] - gradient / self.alpha
+        return server.weights + server.lr * step, {"gradient": gradient}

@@ -23,7 +23,7 @@ class FedAvg(Part):
     name = "fedavg"
     default_server_lr: ClassVar[float] = 1.0
     single_gradient: ClassVar[bool] = False
-    # Its formulas take a client's change to be `lr` times a sum of gradients.
+    # Its formulas treat a client's update as the learning rate times a sum of gradients.
     needs_sgd: ClassVar[bool] = False
     # The server's state must stay the weighted sum of all the clients'.
     tracks_clients: ClassVar[bool] = False

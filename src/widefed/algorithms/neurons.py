@@ -1,7 +1,6 @@
 """Aggregating two-layer networks as sets of neurons, whose order means nothing.
 
-A network is a matrix with a row for each neuron: its `outputs` outgoing weights a, and then its incoming ones
-w.
+A network is a matrix with a row for each neuron: its outgoing weights a, and then its incoming weights w.
 """
 
 from collections.abc import Iterator, Sequence
@@ -92,7 +91,7 @@ class TwoLayers:
         (width, inputs), (outputs, _) = matrices
         listed = [tuple(shape) for shape in shapes]
         for has_bias in (True, False):
-            expected = [(width, inputs), *[(width,)] * has_bias, (outputs, width)]
+            expected = [(width, inputs), *([(width,)] if has_bias else []), (outputs, width)]
             if listed in (expected, [*expected, (outputs,)]):
                 return cls(width, inputs, outputs, has_bias)
         return None
@@ -134,7 +133,7 @@ class ByNeurons(Aggregator):
 
 
 class _Networks:
-    """Takes updates and gives one, but combines the networks that they lead to."""
+    """It combines the networks that the updates lead to, and returns the result as an update."""
 
     def __init__(self, rule: ByNeurons, context: AggregationContext) -> None:
         self._rule, self._context = rule, context

@@ -16,7 +16,7 @@ from widefed.errors import InputError, unknown
 from widefed.parts import by_name
 
 
-def _algorithms_in_package() -> Iterator[type[FedAvg]]:
+def algorithms_in_package() -> Iterator[type[FedAvg]]:
     """Every subclass of FedAvg in this package that sets `name`, so that a new one needs no list edited."""
     for module in pkgutil.iter_modules(algorithms.__path__, "widefed.algorithms."):
         for value in list(vars(importlib.import_module(module.name)).values()):
@@ -24,7 +24,7 @@ def _algorithms_in_package() -> Iterator[type[FedAvg]]:
                 yield value
 
 
-ALGORITHMS = dict(sorted(by_name(*_algorithms_in_package()).items()))
+ALGORITHMS = dict(sorted(by_name(*algorithms_in_package()).items()))
 AGGREGATORS: dict[str, type[Aggregator]] = by_name(
     Mean, Median, TrimmedMean, Krum, GeometricMedian, Mixture, Barycentre
 )

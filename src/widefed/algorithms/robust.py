@@ -1,4 +1,4 @@
-"""Aggregators that a minority of wrong updates cannot carry far. Every client counts once."""
+"""Robust aggregators, which a minority of faulty updates cannot move far. Every client counts once."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ WEISZFELD_TOLERANCE, MOST_ITERATIONS = 1e-12, 1000
 
 
 class Gathered:
-    """Holds every update, and gives them to `rule` in client order, so that ties fall alike everywhere."""
+    """Holds every update, and gives them to `rule` in client order, so that ties always break alike."""
 
     def __init__(self, rule: Callable[[Tensor], Tensor], like: Tensor) -> None:
         self._rule, self._shape = rule, like.shape
@@ -33,9 +33,8 @@ class Gathered:
         self._rows.update(zip(clients, stack.reshape(len(stack), -1).clone(), strict=True))
 
     def result(self) -> Tensor:
-        return self._rule(torch.stack([self._rows[client] for client in sorted(self._rows)])).view(
-            self._shape
-        )
+        updates = torch.stack([self._rows[client] for client in sorted(self._rows)])
+        return self._rule(updates).view(self._shape)
 
 
 def mean_of_middle(updates: Tensor, cut: int) -> Tensor:
@@ -53,7 +52,7 @@ def median(updates: Tensor) -> Tensor:
 
 
 def _gram_around(updates: Tensor, centre: Tensor) -> Tensor:
-    """⟨u_i − c, u_j − c⟩. With c among the honest updates, a huge one cannot drown their distances."""
+    """⟨u_i − c, u_j − c⟩. With c among the honest updates, a huge one cannot swamp their distances."""
     gram = updates.new_zeros((len(updates),) * 2, dtype=torch.float64)
     width = max(1, VALUES_AT_ONCE // len(updates))
     for block, middle in zip(updates.split(width, 1), centre.split(width), strict=True):
@@ -129,7 +128,7 @@ class TrimmedMean(Robust):
 class Krum(Robust):
     """The mean of the `keep` updates with the least Σ‖u_i − u_j‖² over their n − f − 2 nearest.
 
-    f is `faulty`, but at most the (n − 3)/2 that the rule can bear. Blanchard et al. 2017.
+    f is `faulty`, but at most the (n − 3)/2 that the rule tolerates. Blanchard et al. 2017.
     """
 
     name = "krum"
@@ -153,8 +152,8 @@ class Krum(Robust):
             raise InputError(f"{self} needs at least {fewest} updates a round, and there are {size}.")
         if self.keep > size - (faulty := (size - 3) // 2 if self.faulty is None else self.faulty):
             raise InputError(
-                f"{self} would keep faulty updates: up to {faulty} of the {size} may be. Lower keep or "
-                "faulty."
+                f"{self} would keep faulty updates, since up to {faulty} of the {size} may be faulty. Lower "
+                "keep or faulty."
             )
 
 
@@ -171,7 +170,7 @@ class GeometricMedian(Robust):
         # z stays a mixture of the updates, so the iteration needs only their inner products.
         centre = median(updates)
         gram = _gram_around(updates, centre).cpu().numpy()
-        usable = np.isfinite(gram.diagonal())  # An update too far out to measure has no pull.
+        usable = np.isfinite(gram.diagonal())  # An update too far out to measure is ignored.
         gram = gram[usable][:, usable]
         scale = math.sqrt(np.median(gram.diagonal())) if usable.any() else 0.0
         if not scale:  # Most of the updates are one and the same.
@@ -181,8 +180,8 @@ class GeometricMedian(Robust):
         shares /= shares.sum()
         for _ in range(MOST_ITERATIONS):
             squares = gram.diagonal() - 2 * gram @ shares + shares @ gram @ shares
-            pulls = 1 / np.sqrt(np.maximum(squares, (1e-6 * scale) ** 2))
-            step, shares = pulls / pulls.sum() - shares, pulls / pulls.sum()
+            inverses = 1 / np.sqrt(np.maximum(squares, (1e-6 * scale) ** 2))
+            step, shares = inverses / inverses.sum() - shares, inverses / inverses.sum()
             if step @ gram @ step <= (WEISZFELD_TOLERANCE * scale) ** 2:
                 break
         return torch.from_numpy(shares).to(updates) @ updates[torch.from_numpy(usable)]

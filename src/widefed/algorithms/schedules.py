@@ -1,4 +1,4 @@
-"""How the clients' rate changes from round to round. In the formulas, t counts rounds from 1."""
+"""Schedules for the clients' learning rate. In the formulas, t counts rounds from 1."""
 
 import math
 from dataclasses import dataclass

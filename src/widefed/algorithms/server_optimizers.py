@@ -48,10 +48,8 @@ class _Adaptive(FedAvg):
     def server_update(self, server: Server, aggregate: Named) -> tuple[Tensor, Named]:
         mean = server.state["mean"].lerp(aggregate[UPDATE], 1 - self.beta1)
         square = self.second_moment(server.state["square"], aggregate[UPDATE].square())
-        return server.weights + server.lr * mean / (square.sqrt() + self.tau), {
-            "mean": mean,
-            "square": square,
-        }
+        step = server.lr * mean / (square.sqrt() + self.tau)
+        return server.weights + step, {"mean": mean, "square": square}
 
 
 @dataclass(frozen=True)

@@ -20,21 +20,31 @@ HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 def read_callbacks(given: Any) -> list[Callback]:
     """A plain function is called after each round."""
     callbacks = []
-    for each in given if isinstance(given, list | tuple) else [] if given is None else [given]:
-        if isinstance(each, Callback):
-            hooks = {name: getattr(each, name) for name in dir(each) if name.startswith("on_")}
-            if strays := [name for name in hooks if name not in HOOKS and callable(hooks[name])]:
-                raise InputError(
-                    f"{type(each).__name__}.{strays[0]} would never be called. Use {', '.join(HOOKS)}."
-                )
-        else:
-            _require_function(
-                each, "callbacks should hold widefed.Callback objects, or functions that take the run"
-            )
-            hooks = {"on_round_end": each}
+    for each in given if isinstance(given, list | tuple) else filter(None, [given]):
+        hooks = _hooks_of(each)
         callbacks.append(Callback())
-        vars(callbacks[-1]).update({name: in_callback()(hooks[name]) for name in HOOKS if name in hooks})
+        vars(callbacks[-1]).update({name: in_callback()(hook) for name, hook in hooks.items()})
     return callbacks
+
+
+def _hooks_of(callback: Any) -> dict[str, Callable[..., object]]:
+    if not isinstance(callback, Callback):
+        _require_function(
+            callback, "callbacks should hold widefed.Callback objects, or functions that take the run"
+        )
+        return {"on_round_end": callback}
+    kind = type(callback)
+    for name in (name for name, _ in inspect.getmembers(kind, callable) if name.startswith("on_")):
+        if name not in HOOKS:
+            raise InputError(f"{kind.__name__}.{name} would never be called. Use {', '.join(HOOKS)}.")
+        arguments = list(inspect.signature(getattr(Callback, name)).parameters)
+        try:
+            inspect.signature(getattr(callback, name)).bind(*arguments[1:])
+        except TypeError:
+            raise InputError(
+                f"{kind.__name__}.{name} must take the arguments ({', '.join(arguments)})."
+            ) from None
+    return {name: getattr(callback, name) for name in HOOKS}
 
 
 @contextmanager

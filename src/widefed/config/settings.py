@@ -120,28 +120,29 @@ class Settings(BaseModel):
     data: str = _setting(
         "Data",
         "digits",
-        "digits, mnist, fashion-mnist; a generated quadratic:L=1,sigma=1,zeta=1 or logistic; or a path: a "
-        "table (CSV, TSV, Parquet, xlsx), a folder with one for each client, .npz, IDX files, a folder of "
-        "images, or LEAF's JSON.",
+        "The data: digits, mnist, fashion-mnist; a generated problem, quadratic:L=1,sigma=1,zeta=1 or "
+        "logistic; or the path of a table (CSV, TSV, Parquet, xlsx), a folder with a table for each client, "
+        "an .npz file, IDX files, a folder of images, or LEAF's JSON.",
     )
     test: str | None = _setting("Data", None, "A test set, in the format of data.")
     test_share: BelowOne | None = _setting(
         "Data",
         None,
-        "Share of each client's rows held out to test on (default 0.2 for files without a test set).",
+        "The share of each client's rows that is held out for testing (default 0.2 for files without a test "
+        "set).",
     )
     validation: BelowOne = _setting(
-        "Data", 0.0, "Share of each client's other rows held out for choosing settings."
+        "Data", 0.0, "The share of each client's remaining rows that is held out for choosing settings."
     )
     partition: Any = _setting(
         "Data",
         None,
-        "How rows are dealt to clients: iid (default), shards:per_client=2, labels:per_client=2, "
+        "How rows are partitioned among clients: iid (default), shards:per_client=2, labels:per_client=2, "
         "dirichlet:alpha=0.5, unbalanced:ratio=100, features:strength=1, or a run's partition.csv.",
     )
-    clients: Count | None = _setting("Data", None, "How many clients to make (default 10).")
+    clients: Count | None = _setting("Data", None, "The number of clients (default 10).")
     partition_seed: Whole | None = _setting(
-        "Data", None, "Fixes the partition while seed varies (default: seed)."
+        "Data", None, "A seed that keeps the partition fixed while seed varies (default: seed)."
     )
 
     target: Name | None = _setting("Files", None, "The column to predict.")
@@ -153,31 +154,38 @@ class Settings(BaseModel):
         "column that is named like an identifier and whose values repeat).",
     )
     task: Literal["classification", "regression"] | None = _setting(
-        "Files", None, "classification or regression (default: inferred from the target)."
+        "Files", None, "The task: classification or regression (default: inferred from the target)."
     )
     drop: Names | None = _setting("Files", None, "Columns to leave out, as in a,b.")
     categorical: Names | None = _setting(
-        "Files", None, "Columns whose values are categories, even if numbers."
+        "Files", None, "Columns to read as categories, even if their values are numbers."
     )
     numeric: Names | None = _setting(
-        "Files", None, "Columns to keep as numbers, even if they look like identifiers."
+        "Files", None, "Columns to read as numbers, even if they look like identifiers."
     )
     missing: Names | None = _setting(
-        "Files", None, "What else means no value, beside empty, NA and ?, as in -999,n.d."
+        "Files", None, "Further values that mean missing, beside an empty cell, NA and ?, as in -999,n.d."
     )
     decimal: Literal["point", "comma"] | None = _setting(
-        "Files", None, "point or comma, where a file leaves it open."
+        "Files", None, "The decimal mark, point or comma, if a file is ambiguous."
     )
     dates: Literal["day-first", "month-first"] | None = _setting(
-        "Files", None, "day-first or month-first, where a file leaves it open."
+        "Files", None, "The order of dates, day-first or month-first, if a file is ambiguous."
     )
     letter_case: Literal["ignore", "keep"] | None = _setting(
-        "Files", None, "ignore or keep, where values differ only as Yes and yes do."
+        "Files", None, "Whether to ignore or keep differences of case, as between Yes and yes."
     )
-    encoding: str | None = _setting("Files", None, "Of a CSV or TSV file, such as cp1252 (default utf-8).")
-    sheet: Name | None = _setting("Files", None, "Of a workbook (default: the one that has the target).")
+    encoding: str | None = _setting(
+        "Files", None, "The encoding of a CSV or TSV file, such as cp1252 (default utf-8)."
+    )
+    sheet: Name | None = _setting(
+        "Files", None, "The sheet of a workbook (default: the one that has the target)."
+    )
     scale: Literal["standard", "none"] | None = _setting(
-        "Files", None, "standard (default) scales numbers by the training rows; none leaves them as they are."
+        "Files",
+        None,
+        "With standard (default), numbers are standardised on the training rows. With none, they are left "
+        "as they are.",
     )
     image_size: Annotated[Count, Field(le=4096)] | None = _setting(
         "Files", None, "The side that images are resized to (default: their own up to 64, else 64)."
@@ -186,48 +194,53 @@ class Settings(BaseModel):
     model: str = _setting(
         "Model",
         "mlp1",
-        "linear, mlp1, mlp2, cnn1, cnn2, resnet1, resnet2, wide:width=1000, residual:depth=8, neural-ode, "
-        "or your own: file.py:name or package.module:name.",
+        "The model: linear, mlp1, mlp2, cnn1, cnn2, resnet1, resnet2, wide:width=1000, residual:depth=8, "
+        "neural-ode, or your own as file.py:name or package.module:name.",
     )
     loss: str | None = _setting(
         "Model",
         None,
-        "cross-entropy, binary-cross-entropy, mse, or your own, named as a model is (default: by task).",
+        "The loss: cross-entropy, binary-cross-entropy, mse, or your own as file.py:name (default: chosen "
+        "from the task).",
     )
 
-    rounds: Count = _setting("Server", 50, "Rounds of communication.")
+    rounds: Count = _setting("Server", 50, "The number of communication rounds.")
     per_round: Annotated[int | str, PlainValidator(_per_round)] | None = _setting(
         "Server",
         None,
-        "Clients a round: a count, a share such as 10%, or all (default: all, up to 10; 100 for a table).",
+        "The cohort size, or clients in a round: a count, a share such as 10%, or all (default: all, but at "
+        "most 10, or 100 for a table).",
     )
     algorithm: Any = _setting(
         "Server",
         "fedavg",
-        "fedavg, fedsgd, fedprox:mu=0.01, scaffold, fednova, feddyn:alpha=0.1, fedavgm, fedadam, fedyogi, "
-        "fedadagrad, best-client, fedper, fedbn, ditto:lam=0.1, fedbuff; several joined, as in "
-        "fedprox+fedadam; or your own: file.py:name.",
+        "The algorithm: fedavg, fedsgd, fedprox:mu=0.01, scaffold, fednova, feddyn:alpha=0.1, fedavgm, "
+        "fedadam, fedyogi, fedadagrad, best-client, fedper, fedbn, ditto:lam=0.1 or fedbuff; several "
+        "joined, as in fedprox+fedadam; or your own as file.py:name.",
     )
     server_lr: NonNegative | None = _setting(
-        "Server", None, "The server's rate (default 1; 0.01 for fedadam, fedyogi and fedadagrad)."
+        "Server", None, "The server's learning rate (default 1, or 0.01 for fedadam, fedyogi and fedadagrad)."
     )
     weighting: Literal["examples", "uniform"] | None = _setting(
         "Server",
         None,
-        "Weight updates by examples (default), or uniform (default for privacy, robust rules and fedbuff).",
+        "How updates are weighted: by examples (default), or uniform (the default for privacy, robust "
+        "aggregation and fedbuff).",
     )
     aggregate: Any = _setting(
         "Server",
         "mean",
-        "mean, or a robust rule: median, trimmed-mean:fraction=0.2, krum, geometric-median; or for two "
-        "layers, mixture or barycentre.",
+        "The aggregation rule: mean; a robust one, median, trimmed-mean:fraction=0.2, krum or "
+        "geometric-median; or for two-layer networks, mixture or barycentre.",
     )
     start: Literal["shared", "independent"] = _setting(
         "Server",
         "shared",
-        "shared sends every client the first weights; with independent, each draws its own.",
+        "With shared, every client gets the server's initial weights. With independent, each draws its own.",
     )
-    eval_every: Count = _setting("Server", 1, "Rounds between evaluations. The last is always evaluated.")
+    eval_every: Count = _setting(
+        "Server", 1, "The number of rounds between evaluations. The last round is always evaluated."
+    )
 
     watch: bool = _setting(
         "Server",
@@ -236,33 +249,41 @@ class Settings(BaseModel):
     )
 
     local_epochs: Count | None = _setting(
-        "Clients", None, "Passes over its data in a round (default 1, except for a table)."
+        "Clients", None, "The epochs that a client trains for in a round (default 1, except for a table)."
     )
     local_steps: Count | None = _setting(
-        "Clients", None, "Steps in a round, in place of epochs (default for a table: by its rows)."
+        "Clients",
+        None,
+        "The steps that a client takes in a round, in place of epochs (for a table, the default depends on "
+        "its rows).",
     )
     batch_size: Annotated[int | str, PlainValidator(_batch_size)] | None = _setting(
-        "Clients", None, "A count, or full (default 10; 32 for a table; full for fedsgd)."
+        "Clients", None, "The batch size: a count, or full (default 10; 32 for a table; full for fedsgd)."
     )
     sampling: Literal["shuffle", "replacement"] | None = _setting(
         "Clients",
         None,
-        "shuffle (default) takes a client's rows in turn; replacement draws each independently.",
+        "With shuffle (default), a client takes its rows in turn. With replacement, it draws each "
+        "independently.",
     )
-    optimizer: Any = _setting("Clients", "sgd", "sgd, sgd:momentum=0.9 or adam.")
+    optimizer: Any = _setting("Clients", "sgd", "The clients' optimiser: sgd, sgd:momentum=0.9 or adam.")
     lr: NonNegative | None = _setting(
         "Clients",
         None,
-        "Learning rate (default 0.05 × (1 − momentum); 0.001 for adam; for a table, by its task).",
+        "The clients' learning rate (default 0.05 × (1 − momentum), or 0.001 for adam; for a table, it "
+        "depends on the task).",
     )
     lr_schedule: Any = _setting(
         "Clients",
         "constant",
-        "By round: constant, exponential:decay=0.99, step:every=30,decay=0.1, inverse-sqrt or cosine.",
+        "How the learning rate changes by round: constant, exponential:decay=0.99, step:every=30,decay=0.1, "
+        "inverse-sqrt or cosine.",
     )
-    weight_decay: NonNegative = _setting("Clients", 0.0, "L2 penalty, as torch.optim applies it.")
-    compress: Any = _setting("Clients", NONE, "Of the updates: none, topk:fraction=0.01 or quantize:bits=8.")
-    finetune: Whole = _setting("Clients", 0, "Epochs in which each client makes the final model its own.")
+    weight_decay: NonNegative = _setting("Clients", 0.0, "The L2 penalty, applied as torch.optim applies it.")
+    compress: Any = _setting(
+        "Clients", NONE, "The compression of updates: none, topk:fraction=0.01 or quantize:bits=8."
+    )
+    finetune: Whole = _setting("Clients", 0, "The epochs for which each client fine-tunes the final model.")
 
     privacy: Any = _setting(
         "Privacy",
@@ -278,44 +299,52 @@ class Settings(BaseModel):
     faults: Any = _setting(
         "Unreliable clients",
         NONE,
-        "label-flip, sign-flip:scale=1 or noise:deviation=1, for share=0.2 of all clients or per_round=2 "
-        "of a cohort.",
+        "What faulty clients do: label-flip, sign-flip:scale=1 or noise:deviation=1. Add share=0.2 of all "
+        "clients, or per_round=2 of each cohort.",
     )
     client_dropout: BelowOne = _setting(
-        "Unreliable clients", 0.0, "The chance that a drawn client never replies."
+        "Unreliable clients", 0.0, "The probability that a sampled client never replies."
     )
     speed: PerClient = _setting(
         "Unreliable clients",
         None,
-        "Examples a second, on a simulated clock: a number, a list with one for each client, "
+        "A client's examples per second, on a simulated clock: a number, a list with one for each client, "
         "lognormal:median=1000,sigma=1 or uniform:low=100,high=1000.",
     )
     bandwidth: PerClient = _setting(
-        "Unreliable clients", None, "Bytes a second, each way. Written as speed is."
+        "Unreliable clients", None, "A client's bytes per second in each direction, written like speed."
     )
     work_factor: PerClient = _setting(
-        "Unreliable clients", None, "What a client's number of steps is multiplied by. Written as speed is."
+        "Unreliable clients", None, "A factor for a client's number of steps, written like speed."
     )
     deadline: Positive | None = _setting(
-        "Unreliable clients", None, "Simulated seconds that the server waits for a client."
+        "Unreliable clients", None, "The simulated seconds that the server waits for a client."
     )
     stragglers: Literal["drop", "partial"] | None = _setting(
         "Unreliable clients",
         None,
-        "drop (default) ignores a client too slow for the deadline; partial takes fewer steps from it.",
+        "With drop (default), a client too slow for the deadline is ignored. With partial, it takes fewer "
+        "steps.",
     )
 
     seed: Whole = _setting(
-        "Engine", 0, "Decides the partition, held-out rows, first weights, cohorts and batches."
+        "Engine",
+        0,
+        "The seed for the partition, the held-out rows, the initial weights, the cohorts and the batches.",
     )
-    device: Literal["auto", "cpu", "cuda"] = _setting("Engine", "auto", "auto, cpu or cuda.")
-    dtype: Literal["float32", "float64"] | None = _setting("Engine", None, "float32 (default) or float64.")
+    device: Literal["auto", "cpu", "cuda"] = _setting("Engine", "auto", "The device: auto, cpu or cuda.")
+    dtype: Literal["float32", "float64"] | None = _setting(
+        "Engine", None, "The precision: float32 (default) or float64."
+    )
     executor: Literal["auto", "reference"] = _setting(
         "Engine",
         "auto",
-        "auto steps the cohort as one stack; reference is plain PyTorch, a client at a time.",
+        "With auto, the cohort trains as one stack. With reference, clients train one at a time in plain "
+        "PyTorch.",
     )
-    chunk_size: Count | None = _setting("Engine", None, "Clients stacked at once (default: from shapes).")
+    chunk_size: Count | None = _setting(
+        "Engine", None, "The number of clients stacked at once (default: chosen from the shapes)."
+    )
 
     @property
     def rows_are_secret(self) -> bool:
@@ -344,7 +373,9 @@ def read_settings(values: Mapping[str, Any]) -> Settings:
     """Validate settings from any source. A value of None counts as not given."""
     for key in values:
         if key not in Settings.model_fields:
-            raise unknown("setting", key, Settings.model_fields)
+            words, fields = key.lower().replace("_", " "), Settings.model_fields
+            related = [name for name, field in fields.items() if words in str(field.description).lower()]
+            raise unknown("setting", key, fields, sorted(related, key=len))
     for key in PART_SETTINGS:
         _require_spelled(key, values.get(key))
     try:

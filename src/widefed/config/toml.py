@@ -38,7 +38,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def overlay(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """An override of None is not given. One kind of local work replaces the other."""
+    """An override of None counts as not given. One kind of local work replaces the other."""
     given = {key: value for key, value in overrides.items() if value is not None}
     replaced = LOCAL_WORK if given.keys() & LOCAL_WORK else ()
     return {key: value for key, value in values.items() if key not in replaced} | given

@@ -1,4 +1,4 @@
-"""A run's folder: its file names, its one writer, and writes that are whole or absent."""
+"""A run's folder: its file names, its lock, and atomic writes."""
 
 import json
 import os
@@ -123,8 +123,8 @@ def require_unused(folder: Path) -> None:
     with _refusing_unusable(folder):
         if holds_a_run(folder):
             raise InputError(f"{folder} already holds a run. Resume that run, or choose another folder.")
-        leavings = LOCK, *(name + PARTIAL for name in (CHECKPOINT, SWEEP, REPRODUCTION))
-        if folder.exists() and any(each.name not in leavings for each in folder.iterdir()):
+        leftovers = LOCK, *(name + PARTIAL for name in (CHECKPOINT, SWEEP, REPRODUCTION))
+        if folder.exists() and any(each.name not in leftovers for each in folder.iterdir()):
             raise InputError(f"{folder} is not empty. Choose a new or empty folder.")
 
 
@@ -166,7 +166,7 @@ def explaining_write_errors(folder: Path) -> Iterator[None]:
             raise
         remedy = "resume the run" if holds_a_run(folder) else "start the run again"
         raise RunError(
-            f"Cannot write to {folder}: {error.strerror}. Once that is put right, {remedy}."
+            f"Cannot write to {folder}: {error.strerror}. Once that is fixed, {remedy}."
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""A run's first model, loss and algorithm: built in, given as objects, or imported from the user's code."""
+"""Building a run's model, loss and algorithm: built in, given as objects, or imported from a file."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from widefed.models.imported import build_imported, build_imported_loss, import_
 from widefed.parts import build_part, name_and_parameters
 from widefed.randomness import Purpose, seed_globals
 from widefed.setup import user_algorithms as user_algorithms
-from widefed.setup.losses import named_loss, own_loss
+from widefed.setup.losses import named_loss, user_loss
 
 _JOINED_WRONGLY = re.compile(r":[^/\\]*\+[a-zA-Z][^/\\]*$|^[\w-]+\+.*\.py:")
 
@@ -29,7 +29,7 @@ class Factory:
     """Imports the user's code once, however many runs ask for it."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._objects = objects
+        self.objects = objects
         self._imported: dict[str, Any] = {}
 
     def check(self, setting: str, name: str | None) -> None:
@@ -56,7 +56,7 @@ class Factory:
             )
         name, parameters = name_and_parameters("algorithm", setting)
         if name.startswith(FROM_PYTHON):
-            given = self._objects.get("algorithm", {})
+            given = self.objects.get("algorithm", {})
             alike = [each for spelling, each in given.items() if spelling.partition(":")[0] == name]
             if not alike:
                 raise InputError(
@@ -78,7 +78,7 @@ class Factory:
     def model(self, name: str, shape: Sequence[int], outputs: int) -> nn.Module:
         """A copy of the user's module, or a new one whose weights are drawn from the global generator."""
         if name == FROM_PYTHON:
-            return copy_model(self._objects["model"])
+            return copy_model(self.objects["model"])
         if is_reference(name):
             return copy_model(build_imported(name, self._imported[name], shape, outputs))
         build = architecture(name)
@@ -92,9 +92,9 @@ class Factory:
 
     def loss(self, name: str, device: torch.device, dtype: torch.dtype) -> Loss:
         if name == FROM_PYTHON:
-            return own_loss(self._objects["loss"], device, dtype)
+            return user_loss(self.objects["loss"], device, dtype)
         if is_reference(name):
-            return own_loss(build_imported_loss(name, self._imported[name]), device, dtype)
+            return user_loss(build_imported_loss(name, self._imported[name]), device, dtype)
         return named_loss(name)
 
 

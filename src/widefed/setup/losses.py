@@ -1,14 +1,15 @@
 """The loss of a run: the caller's own, or the usual one for its targets."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from widefed.data.federation import Source
-from widefed.engine.binary import binary_cross_entropy
+from widefed.data.federation import Federation, Source
+from widefed.engine.binary import OnLabels, binary_cross_entropy, is_pytorchs_binary_loss
 from widefed.engine.class_axis import class_axes, class_axis_of
 from widefed.engine.learner import Loss
 from widefed.errors import InputError, unknown
@@ -74,13 +75,37 @@ def fitted_loss(name: str, source: Source, model: nn.Module, inputs: Tensor, out
     return F.cross_entropy if is_first else sequence_cross_entropy
 
 
+def for_labels(loss: Loss, source: Source) -> Loss:
+    """PyTorch's binary losses take real targets, so they are wrapped if the data have 0/1 labels."""
+    is_binary = is_pytorchs_binary_loss(loss) and (
+        (source.train.has_labels and source.outputs == 2) or has_several_binary_labels(source)
+    )
+    return OnLabels(loss) if is_binary else loss
+
+
+def with_real_targets(federation: Federation, dtype: torch.dtype) -> Federation:
+    """A built-in model then gets an output for each of a row's labels."""
+    reals = {id(split.targets): split.targets.to(dtype) for split in federation.source.splits}
+    return federation.mapped(lambda examples: replace(examples, targets=reals[id(examples.targets)]))
+
+
+def predicting_labels(federation: Federation) -> Federation:
+    """So that `predict` reads each output as the logit of a label, which arrays alone do not tell."""
+    fitted = federation.source.preprocessing
+    if fitted is None:
+        return federation
+    form = {"labels": True, "multi_label": federation.train.targets[0].numel() > 1}
+    fitted = fitted.model_copy(update={"target": fitted.target.model_copy(update=form)})
+    return replace(federation, source=replace(federation.source, preprocessing=fitted))
+
+
 def named_loss(name: str) -> Loss:
     if name not in LOSSES:
         raise unknown("loss", name, LOSSES)
     return LOSSES[name]
 
 
-def own_loss(loss: object, device: torch.device, dtype: torch.dtype) -> Loss:
+def user_loss(loss: object, device: torch.device, dtype: torch.dtype) -> Loss:
     if getattr(loss, "keywords", {}).get("reduction", getattr(loss, "reduction", None)) == "sum":
         raise InputError("The loss must return the mean over the batch, not the sum.")
     if isinstance(loss, nn.Module):

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,19 +10,29 @@ from torch import nn
 from widefed import memory
 from widefed.config.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, cohort_size
 from widefed.config.toml import as_table
-from widefed.data.federation import Federation, Source
-from widefed.engine.binary import OnLabels, is_pytorchs_binary_loss
-from widefed.engine.learner import Learner, named_tensors
+from widefed.data.federation import Federation
+from widefed.engine.learner import Learner, ModelState, named_tensors
 from widefed.engine.stacked.side_effects import outside_state
 from widefed.engine.state_guard import StateGuard
 from widefed.errors import InputError
 from widefed.federated.experiment import Experiment
+from widefed.federated.resolved_config import ResolvedConfig
 from widefed.models.builtin import is_built_in, spelled_out
 from widefed.randomness import Purpose, seed_globals
 from widefed.ranks import ALONE, Ranks
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.device import find_device
-from widefed.setup.losses import BINARY, LOSSES, fitted_loss, has_several_binary_labels, usual_loss
+from widefed.setup.factory import Factory
+from widefed.setup.losses import (
+    BINARY,
+    LOSSES,
+    fitted_loss,
+    for_labels,
+    has_several_binary_labels,
+    predicting_labels,
+    usual_loss,
+    with_real_targets,
+)
 from widefed.setup.model_validation import keeping_away_from, materialise, validate_model
 from widefed.setup.partitioning import read_partition
 from widefed.setup.problem_defaults import with_problem_defaults
@@ -61,25 +70,46 @@ def prepare(
     per_round = settings.per_round or min(clients, DEFAULT_COHORT)
     cohort = cohort_size(per_round, clients)
     config = calibrated(config, cohort / clients, settings.rounds)
-    settings = resolved_settings(settings, config)
+    settings = resolved_settings(settings, config).changed(
+        per_round=per_round, device=device.type, dtype=precision
+    )
+
+    learner, start, federation, loss = _build_learner(settings, config, federation, factory, ranks)
+    settings = settings.changed(model=spelled_out(settings.model), loss=loss)
+    experiment = Experiment(settings, config, federation, learner, start, cohort, ranks)
+    before = outside_state(learner)
+    validate_experiment(experiment)  # It makes the algorithm's dry run.
+    learner.changed_by_algorithm = [each.path for each in before.changed()]
+    remedy = "Use a smaller per_round or model."
+    memory.require(bytes_held_in_a_round(experiment), device, "holding a round's updates and states", remedy)
+    return experiment
+
+
+def _build_learner(
+    settings: Settings, config: ResolvedConfig, federation: Federation, factory: Factory, ranks: Ranks
+) -> tuple[Learner, ModelState, Federation, str]:
+    """The validated model and loss, the first weights, the data as that loss needs them, and its name."""
+    device, dtype, secret = (
+        find_device(settings),
+        getattr(torch, settings.dtype or ""),
+        settings.rows_are_secret,
+    )
     loss_name, loss = settings.loss, None
     if loss_name is not None and loss_name not in LOSSES:
-        loss = factory.loss(loss_name, device, dtype)
-        if is_pytorchs_binary_loss(loss) and _has_binary_labels(federation.source):
-            loss = OnLabels(loss)
+        loss = for_labels(factory.loss(loss_name, device, dtype), federation.source)
     elif (
         loss_name in (None, BINARY)
         and is_built_in(settings.model)
         and has_several_binary_labels(federation.source)
     ):
-        loss_name, federation = BINARY, _with_real_targets(federation, dtype)
+        loss_name, federation = BINARY, with_real_targets(federation, dtype)
 
     seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS)
-    shape = federation.train.inputs.shape[1:]
-    template = factory.model(settings.model, shape, federation.source.outputs).to(device, dtype)
-    with keeping_away_from(objects.get("model")):
+    template = factory.model(settings.model, federation.train.inputs.shape[1:], federation.source.outputs)
+    template = template.to(device, dtype)
+    with keeping_away_from(factory.objects.get("model")):
         sample = federation.train.first_rows(2)[0]
-        if settings.rows_are_secret:  # A layer may set itself up from its first batch.
+        if secret:  # A layer may set itself up from its first batch.
             sample = torch.zeros_like(sample)
         try:
             outputs, learned = materialise(template, sample, federation.train)
@@ -91,52 +121,18 @@ def prepare(
         if loss is None:
             loss = fitted_loss(loss_name, federation.source, template, sample, outputs)
         if loss_name == BINARY:
-            federation = _predicting_labels(federation)
+            federation = predicting_labels(federation)
         learner = Learner(template, loss)
         if not learner.parameters:
             raise InputError("The model has no parameters to train.")
         start = learner.state()
         batch_size = config.work.largest_batch(int(federation.train.sizes.max()))
         # One process that takes the clients in turn counts its steps as a plain PyTorch loop would.
-        in_turn = settings.executor == "reference" and ranks.size == 1 and not settings.rows_are_secret
-        guard = StateGuard(learner, federation.train, batch_size, settings.rows_are_secret, in_turn)
+        in_turn = settings.executor == "reference" and ranks.size == 1 and not secret
+        guard = StateGuard(learner, federation.train, batch_size, secret, in_turn)
         validate_model(learner, federation, config.work)
     guard.check(learned)
-
-    settings = settings.changed(
-        model=spelled_out(settings.model),
-        per_round=per_round,
-        loss=loss_name,
-        device=device.type,
-        dtype=precision,
-    )
-    experiment = Experiment(settings, config, federation, learner, start, cohort, ranks)
-    before = outside_state(learner)
-    validate_experiment(experiment)  # It makes the algorithm's dry run.
-    learner.changed_by_algorithm = [each.path for each in before.changed()]
-    remedy = "Use a smaller per_round or model."
-    memory.require(bytes_held_in_a_round(experiment), device, "holding a round's updates and states", remedy)
-    return experiment
-
-
-def _has_binary_labels(source: Source) -> bool:
-    return (source.train.has_labels and source.outputs == 2) or has_several_binary_labels(source)
-
-
-def _with_real_targets(federation: Federation, dtype: torch.dtype) -> Federation:
-    """A built-in model then gets an output for each of a row's labels."""
-    reals = {id(split.targets): split.targets.to(dtype) for split in federation.source.splits}
-    return federation.mapped(lambda examples: replace(examples, targets=reals[id(examples.targets)]))
-
-
-def _predicting_labels(federation: Federation) -> Federation:
-    """So that `predict` reads each output as the logit of a label, which arrays alone do not tell."""
-    fitted = federation.source.preprocessing
-    if fitted is None:
-        return federation
-    form = {"labels": True, "multi_label": federation.train.targets[0].numel() > 1}
-    fitted = fitted.model_copy(update={"target": fitted.target.model_copy(update=form)})
-    return replace(federation, source=replace(federation.source, preprocessing=fitted))
+    return learner, start, federation, loss_name
 
 
 def require_same_on(ranks: Ranks, experiment: Experiment) -> None:
@@ -172,6 +168,6 @@ def _require_objects(settings: Settings, objects: Mapping[str, Any]) -> None:
 
 
 def _own_precision(template: object) -> str:
-    """A module that its author made float64 is not rounded down unasked."""
+    """A module that its author made float64 stays float64 unless `dtype` is set."""
     double = isinstance(template, nn.Module) and any(p.dtype == torch.float64 for p in template.parameters())
     return "float64" if double else "float32"

@@ -52,11 +52,9 @@ def make(name: str, maker: Any, parameters: Mapping[str, Any]) -> FedAvg:
     """`maker` is a class, or an object whose parameters these replace."""
     kind = maker if isinstance(maker, type) else type(maker)
     if not issubclass(kind, FedAvg):
-        raise InputError(
-            f"algorithm {name} must extend widefed.algorithms.FedAvg, and it is not one of those."
-        )
+        raise InputError(f"algorithm {name} must extend widefed.algorithms.FedAvg.")
     _require_all_in_use(name, kind)
-    # A resolved spelling also lists attributes that are no parameters. They must come out as they were.
+    # A resolved spelling also lists attributes that are not parameters. They must come out as they were.
     fields = {field.name for field in dataclasses.fields(kind) if field.init}
     given = {key: _converted(name, kind, key, value) for key, value in parameters.items() if key in fields}
     try:
@@ -102,7 +100,7 @@ def _converted(name: str, kind: type, key: str, value: Any) -> Any:
 
 
 def _require_all_in_use(name: str, kind: type[FedAvg]) -> None:
-    """Whatever a class says in vain would leave a run that silently is another algorithm's."""
+    """A function or attribute that has no effect would silently leave the run with another algorithm."""
     own = [
         each
         for each in kind.__mro__
@@ -125,8 +123,8 @@ def _require_all_in_use(name: str, kind: type[FedAvg]) -> None:
         setter = next((each for each in kind.__mro__ if field.name in vars(each)), None)
         if setter in own and vars(setter)[field.name] is not field.default:
             raise InputError(
-                f"{name} sets {field.name} in vain. Give it a type, as in {field.name}: float = …, and mark "
-                "the class with @dataclass(frozen=True)."
+                f"{name} sets {field.name}, which has no effect. Give it a type, as in {field.name}: float "
+                "= …, and mark the class with @dataclass(frozen=True)."
             )
     require_joinable(inherited, settled=functions)
 
