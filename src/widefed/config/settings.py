@@ -13,7 +13,7 @@ from fractions import Fraction
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 
 from widefed.errors import InputError, unknown
 from widefed.parts import BelowOne, Count, NonNegative, Positive, Whole, invalid_value
@@ -33,6 +33,10 @@ NONE = "none"
 # What may differ between a run and its continuation.
 ADJUSTABLE = ("rounds", "device")
 DEFAULT_PARTITION = "iid"
+# Run folders of release 0.1.0 name this model by the module that it had then.
+MOVED_MODELS = {
+    "widefed.studies.reproduce.two_clients:one_weight": "widefed.research.reproduce.two_clients:one_weight"
+}
 
 
 def _as_count(value: object) -> int | None:
@@ -191,7 +195,7 @@ class Settings(BaseModel):
         "Files", None, "The side that images are resized to (default: their own up to 64, else 64)."
     )
 
-    model: str = _setting(
+    model: Annotated[str, AfterValidator(lambda name: MOVED_MODELS.get(name, name))] = _setting(
         "Model",
         "mlp1",
         "The model: linear, mlp1, mlp2, cnn1, cnn2, resnet1, resnet2, wide:width=1000, residual:depth=8, "
