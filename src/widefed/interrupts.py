@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as exceptions, so that a run can save its finished rounds. PyTorch is not needed."""
+"""Ctrl-C and SIGTERM as exceptions, so that a run can save its finished rounds. It imports no PyTorch."""
 
 import _thread
 import signal
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
 
-# Long enough for a finaliser to return.
+# An interrupt that a finaliser dropped is raised again after this time, when the finaliser has returned.
 SECONDS_BEFORE_RETRY = 0.05
 
 
@@ -28,7 +28,7 @@ def interruptible() -> Iterator[None]:
         return
     handler, hook = signal.getsignal(signal.SIGTERM), sys.unraisablehook
     dropped: list[BaseException] = []
-    retries: list[threading.Timer] = []
+    retries = ExitStack()
 
     def on_sigterm(number: int, frame: FrameType | None) -> None:
         if dropped:
@@ -41,19 +41,16 @@ def interruptible() -> Iterator[None]:
     def on_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
         if isinstance(unraisable.exc_value, KeyboardInterrupt | SystemExit):
             dropped.append(unraisable.exc_value)
-            retries.append(threading.Timer(SECONDS_BEFORE_RETRY, _thread.interrupt_main, [signal.SIGTERM]))
-            retries[-1].start()
+            retry = threading.Timer(SECONDS_BEFORE_RETRY, _thread.interrupt_main, [signal.SIGTERM])
+            retry.start()
+            retries.callback(retry.join)
+            retries.callback(retry.cancel)
         else:
             hook(unraisable)
 
-    def cancel_retries() -> None:
-        for retry in retries:
-            retry.cancel()
-            retry.join()
-
     with ExitStack() as undo:
         undo.callback(signal.signal, signal.SIGTERM, handler)
-        undo.callback(cancel_retries)
+        undo.push(retries)
         undo.callback(setattr, sys, "unraisablehook", hook)
         signal.signal(signal.SIGTERM, on_sigterm)
         sys.unraisablehook = on_unraisable
@@ -71,32 +68,27 @@ def _handled_by(handler: Callable[[int, FrameType | None], object] | signal.Hand
 
 
 def uninterruptible() -> AbstractContextManager[None]:
-    """For a run that is already stopping. A launcher passes a signal on to ranks that have had it once."""
+    """Ignore signals while a run stops, since a launcher may forward one that the ranks have already had."""
     return _handled_by(signal.SIG_IGN)
 
 
 class PostponedSignals:
     def __init__(self) -> None:
         self.received: set[int] = set()
-        self._handlers = ExitStack()
+        self._undo = ExitStack()
 
-    @contextmanager
-    def postponing(self) -> Iterator[None]:
-        self._postpone()
-        try:
-            yield
-        finally:
-            self._release()
+    def postponing(self) -> ExitStack:
+        """A context that records SIGINT and SIGTERM, and calls their usual handlers only at its end."""
+        self._undo.callback(self._raise_received)
+        self._undo.enter_context(_handled_by(lambda number, _: self.received.add(number)))
+        return self._undo
 
     def deliver(self) -> None:
         """Call the usual handlers now. If they do not raise, later signals are postponed again."""
-        self._release()
-        self._postpone()
+        self._undo.close()
+        self.postponing()
 
-    def _postpone(self) -> None:
-        self._handlers.enter_context(_handled_by(lambda number, _: self.received.add(number)))
-
-    def _release(self) -> None:
-        self._handlers.close()
-        while self.received:
-            signal.raise_signal(self.received.pop())
+    def _raise_received(self) -> None:
+        with ExitStack() as handlers:  # Each one is called, even if another raises.
+            while self.received:
+                handlers.callback(signal.raise_signal, self.received.pop())

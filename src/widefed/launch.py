@@ -1,6 +1,7 @@
-"""Whether this process is one of several that a launcher started. PyTorch is not needed."""
+"""Whether this process is one of several that a launcher started. It does not import PyTorch."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,12 +12,12 @@ import psutil
 
 @dataclass(frozen=True)
 class Launch:
+    job: str  # The same on all ranks of a job, and different for any other job, if the launcher gives one.
     rank: int
     size: int
-    # Among the ranks on this machine, if the launcher says.
+    # The position among the ranks on this machine, and their number, if the launcher gives them.
     local_rank: int | None = None
     local_size: int | None = None
-    job: str = ""  # What the launcher tells all of a job's ranks, and no other job's.
 
 
 def find_launch() -> Launch | None:
@@ -34,6 +35,7 @@ def find_launch() -> Launch | None:
 
 
 def _numbers(*names: str) -> tuple[int, ...]:
+    """The values of these environment variables, or nothing unless all of them are whole numbers."""
     values = [os.environ.get(name, "").strip() for name in names]
     return tuple(map(int, values)) if all(value.isdecimal() for value in values) else ()
 
@@ -42,36 +44,23 @@ def _job(*names: str) -> str:
     return " ".join(os.environ.get(name, "") for name in names)
 
 
-def _from_variables(names: list[str], job: str) -> Launch | None:
-    if not (found := _numbers(*names)):
-        return None
-    rank, size, local_rank, local_size = found
-    return Launch(rank, size, local_rank, local_size, job)
-
-
 def _by_torchrun() -> Launch | None:
-    names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]
-    return _from_variables(names, _job("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"))
+    found = _numbers("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    return Launch(_job("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"), *found) if found else None
 
 
 def _by_open_mpi() -> Launch | None:
-    names = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
-    # The second is a random key.
-    return _from_variables(names, _job("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"))
+    """The variable about transports holds a random key, which tells jobs apart."""
+    found = _numbers(*(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")))
+    return Launch(_job("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"), *found) if found else None
 
 
 def _by_mpich() -> Launch | None:
     """No variable names the job, but the proxy on each machine is given the address of its mpiexec."""
-    if "MPI_LOCALRANKID" not in os.environ:
+    if not (found := _numbers("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")):
         return None
-    addresses = (
-        value
-        for _, command in _ancestors()
-        for flag, value in itertools.pairwise(command)
-        if flag == "--control-port"
-    )
-    names = ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"]
-    return _from_variables(names, next(addresses, ""))
+    pairs = (pair for _, command in _ancestors() for pair in itertools.pairwise(command))
+    return Launch(next((value for flag, value in pairs if flag == "--control-port"), ""), *found)
 
 
 def _by_srun() -> Launch | None:
@@ -81,7 +70,7 @@ def _by_srun() -> Launch | None:
         return None
     rank, size, local_rank, machines = found
     job = _job("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
-    return Launch(rank, size, local_rank, -(-size // machines), job)
+    return Launch(job, rank, size, local_rank, math.ceil(size / machines))
 
 
 def _in_a_shell_or_batch_script() -> bool:
@@ -103,12 +92,11 @@ def _in_a_shell_or_batch_script() -> bool:
 def _by_rank_and_size(*names: str) -> Launch | None:
     if not (found := _numbers(*names)) or found[0] >= found[1]:
         return None
-    local_rank = _numbers("LOCAL_RANK")
-    return Launch(found[0], found[1], local_rank[0] if local_rank else None)
+    return Launch("", *found, *_numbers("LOCAL_RANK"))
 
 
 def _ancestors() -> Iterator[tuple[psutil.Process, list[str]]]:
-    """Each with its command line, from the parent up to the first that this user may not see."""
+    """Each ancestor and its command line, from the parent up, as far as this user may see them."""
     with suppress(psutil.Error):
         process = psutil.Process()
         while parent := process.parent():

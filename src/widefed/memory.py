@@ -1,4 +1,4 @@
-"""Refusing a job that cannot fit, before the operating system kills it."""
+"""How much memory there is, so that a job that cannot fit is refused before the system kills it."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,7 +30,7 @@ def _counters(folder: Path) -> dict[str, int]:
     """The entries of memory.stat, and the limit and the usage under their files' names."""
     found = {}
     for name in ("memory.max", "memory.current", "memory.limit_in_bytes", "memory.usage_in_bytes"):
-        with suppress(OSError, ValueError):  # Each version has two of them, and no limit is written "max".
+        with suppress(OSError, ValueError):  # A version has only two of these, and "max" means no limit.
             found[name] = int((folder / name).read_bytes())
     with suppress(OSError):
         words = (folder / "memory.stat").read_text(encoding="ascii").split()
@@ -39,12 +39,12 @@ def _counters(folder: Path) -> dict[str, int]:
 
 
 def _cgroup_limits() -> Iterator[tuple[int, int]]:
-    """Each limit of a container or a batch job, with what all its processes use. psutil sees the host."""
+    """Each limit of a container or a batch job, and what its processes use. psutil sees only the host."""
     for counters in map(_counters, _cgroup_folders()):
         names = ("memory.max", "memory.limit_in_bytes", "hierarchical_memory_limit")
         if limits := [counters[name] for name in names if name in counters]:
             usage = counters.get("memory.current", counters.get("memory.usage_in_bytes", 0))
-            # The usage counts cached files and kernel caches, which are given up on workload.
+            # The usage counts cached files and kernel caches, which the kernel frees on demand.
             caches = ("active_file", "inactive_file", "slab_reclaimable")
             cached = sum(counters.get(f"total_{name}", counters.get(name, 0)) for name in caches)
             yield min(limits), max(0, usage - cached)
@@ -62,9 +62,8 @@ def available(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return min(
-        [psutil.virtual_memory().available, *(max(0, limit - used) for limit, used in _cgroup_limits())]
-    )
+    under_limits = [max(0, limit - used) for limit, used in _cgroup_limits()]
+    return min([psutil.virtual_memory().available, *under_limits])
 
 
 def require(needed: int, device: torch.device, purpose: str, remedy: str) -> None:

@@ -41,12 +41,12 @@ def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:
 
 
 def secret_seed(secret: bytes, purpose: Purpose, round_number: int) -> int:
-    """Whoever learns one of these learns nothing of the secret, nor of any other."""
+    """HMAC-SHA256(secret, "purpose,round"). One seed reveals neither the secret nor any other seed."""
     return int.from_bytes(hmac.digest(secret, f"{purpose.value},{round_number}".encode(), "sha256"))
 
 
 def seed_globals(device: torch.device, seed: int, purpose: Purpose, *key: int) -> None:
-    """Key the global generators, from which users' modules draw. Call it inside `private_globals`."""
+    """Seed the global generators, from which users' modules draw. Call it inside `private_globals`."""
     value = int(np.random.SeedSequence(seed, spawn_key=(purpose, *key)).generate_state(1)[0])
     random.seed(value)
     np.random.seed(value)
@@ -57,7 +57,7 @@ def seed_globals(device: torch.device, seed: int, purpose: Purpose, *key: int) -
 
 @contextmanager
 def private_globals(device: torch.device) -> Iterator[None]:
-    """Leave the global generators of Python, NumPy and PyTorch as they were found."""
+    """Restore the global generators of Python, NumPy and PyTorch at the end of the block."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
@@ -68,7 +68,7 @@ def private_globals(device: torch.device) -> Iterator[None]:
 
 
 def generator_state(generator: Any) -> Any:
-    """Of a generator of Python, NumPy or PyTorch, in a form that pickles alike whenever it is equal."""
+    """The state of a Python, NumPy or PyTorch generator, in a form where equal states pickle alike."""
     generator = getattr(generator, "bit_generator", generator)
     if isinstance(generator, np.random.BitGenerator):
         return generator.state

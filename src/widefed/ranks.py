@@ -20,17 +20,17 @@ from torch import distributed as dist
 from widefed.errors import InputError, RankLost, RunError, one_line
 from widefed.launch import Launch, find_launch
 
-MEETING_TIME = timedelta(minutes=5)
-# A rank that has done its share of a sweep waits for the others. One that has died is noticed at once.
-LONGEST_WAIT = timedelta(days=7)
+RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
+# It is long because a rank that has done its share of a sweep waits for the rest. A death is noticed at once.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 # The name of the loopback interface on Linux, and on macOS.
-LOOPBACKS = ("lo", "lo0")
+LOOPBACKS = {"lo", "lo0"}
 
 T = TypeVar("T")
 
 
 class Ranks:
-    """One process alone. All ranks must make the same calls in the same order."""
+    """The ranks of a job, here a single process. All ranks must make the same calls in the same order."""
 
     rank, size = 0, 1
 
@@ -43,89 +43,88 @@ class Ranks:
         return [value]
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
-        """Replace these, which share a type and a device, by their sums over the ranks.
+        """Replace these tensors, which share a type and a device, by their sums over the ranks.
 
-        It must directly follow a `gather`, which is where a rank's failure is heard of.
+        It must directly follow a `gather`, because only a `gather` reports another rank's failure.
         """
 
     def now(self) -> float:
-        """A time on which all ranks agree: the lead's, as of the last `gather`."""
+        """A time on which all ranks agree: rank 0's, as of the last `gather`."""
         return time.monotonic()
 
     def require_same(self, **facts: object) -> None:
         first, *others = self.gather(facts)
         for rank, theirs in enumerate(others, 1):
-            for name in (name for name in first if theirs.get(name) != first[name]):
+            if differing := [name.replace("_", " ") for name in first if theirs.get(name) != first[name]]:
                 raise InputError(
-                    f"Ranks 0 and {rank} were given different {name.replace('_', ' ')}. The ranks share one "
-                    "job, so all need the same command, files and seeds."
+                    f"Ranks 0 and {rank} were given different {differing[0]}. The ranks share one job, so "
+                    "all need the same command, files and seeds."
                 )
 
 
 ALONE = Ranks()
 
 
-class _Group(Ranks):
+class _ProcessGroup(Ranks):
     def __init__(self, launch: Launch) -> None:
         self.rank, self.size = launch.rank, launch.size
-        self._now, self._job, self._lost = 0.0, hashlib.sha256(launch.job.encode()).hexdigest()[:16], False
-        self.heard: BaseException | None = None  # The last failure that all ranks know of.
-        atexit.register(self.leave, orderly=True)
+        self.shared_failure: BaseException | None = None  # The last one that all ranks know of.
+        self._now = 0.0
+        self._group: Any = None
         self._file: Path | None = None
         self._owns_default = not dist.is_initialized()
+        atexit.register(self.leave, orderly=True)
         try:
-            store = self._store() if self._owns_default else None
-            _take_own_share_of_the_machine(_placed(launch, store) if store else launch)
+            store = self._store(launch) if self._owns_default else None
+            _take_own_share_of_the_machine(_with_local_rank(launch, store) if store else launch)
             if store:
                 dist.init_process_group(
-                    "gloo", store=store, rank=self.rank, world_size=self.size, timeout=MEETING_TIME
+                    "gloo", store=store, rank=self.rank, world_size=self.size, timeout=RENDEZVOUS_TIMEOUT
                 )
-            self._group = dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
+            self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
             # NCCL refuses ranks that share a GPU. gloo sums their tensors through the host's memory.
             gpus = self.gather(_gpu_for_nccl())
             if all(gpus) and len(set(gpus)) == self.size:
                 dist.destroy_process_group(self._group)
-                self._group = dist.new_group(backend="cpu:gloo,cuda:nccl", timeout=LONGEST_WAIT)
+                self._group = dist.new_group(backend="cpu:gloo,cuda:nccl", timeout=COLLECTIVE_TIMEOUT)
         except (RuntimeError, ValueError, OSError) as error:
             self.leave()
             raise RankLost(
-                f"Rank {self.rank} could not meet the other ranks ({one_line(error)}). Start all in one "
-                "shared folder that they can write to, or set MASTER_ADDR and MASTER_PORT."
+                f"Rank {self.rank} could not connect to the other ranks ({one_line(error)}). Start them all "
+                "in one shared folder that they can write to, or set MASTER_ADDR and MASTER_PORT."
             ) from error
 
-    def _store(self) -> dist.Store:
-        """torchrun names a server. Elsewhere a file serves, which needs no address and opens no port."""
+    def _store(self, launch: Launch) -> dist.Store:
+        """torchrun names a server. Otherwise the store is a file, which needs no address or port."""
+        job = hashlib.sha256(launch.job.encode()).hexdigest()[:16]
         if "MASTER_ADDR" in os.environ:
-            store = next(dist.rendezvous("env://", self.rank, self.size, timeout=MEETING_TIME))[0]
+            store = next(dist.rendezvous("env://", self.rank, self.size, timeout=RENDEZVOUS_TIMEOUT))[0]
         else:
-            self._file = Path(f".widefed-ranks-{self._job}").absolute()
+            self._file = Path(f".widefed-ranks-{job}").absolute()
             self._file.touch(0o600)
             store = dist.FileStore(str(self._file), self.size)
         # torchrun's server outlives a command, and still holds the addresses that its ranks had.
-        command = store.add(f"{self._job}/commands of {self.rank}", 1)
-        return dist.PrefixStore(f"{self._job}/{command}", store)
+        command = store.add(f"{job}/commands of {self.rank}", 1)
+        return dist.PrefixStore(f"{job}/{command}", store)
 
-    def gather(self, value: T) -> list[T]:
-        return self.exchange(value, None)
-
-    def exchange(self, value: T, failure: Exception | None) -> list[T]:
-        """A `gather` in which a rank may report its failure instead, which the others then raise."""
-        notes: list[Any] = [None] * self.size
-        with self._noticing_loss():
-            dist.all_gather_object(notes, (value, failure, time.monotonic()), self._group)
-        values, failures, times = zip(*notes, strict=True)
+    def gather(self, value: T, failure: Exception | None = None) -> list[T]:
+        """A rank may report its failure in place of a value, and the others then raise it."""
+        messages: list[Any] = [None] * self.size
+        with self._raising_rank_lost():
+            dist.all_gather_object(messages, (value, failure, time.monotonic()), self._group)
+        values, failures, times = zip(*messages, strict=True)
         self._now = times[0]
         for rank, theirs in enumerate(failures):
             if theirs and not failure:
-                self.heard = type(theirs)(f"On rank {rank}: {theirs}" if rank else str(theirs))
-                raise self.heard
+                self.shared_failure = type(theirs)(f"On rank {rank}: {theirs}" if rank else str(theirs))
+                raise self.shared_failure
         return list(values)
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         if not tensors:
             return
         flat = torch.cat([tensor.flatten() for tensor in tensors])
-        with self._noticing_loss():
+        with self._raising_rank_lost():
             dist.all_reduce(flat, group=self._group)
         for tensor, total in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
             tensor.copy_(total.view_as(tensor))
@@ -134,30 +133,27 @@ class _Group(Ranks):
         return self._now
 
     def leave(self, orderly: bool = False) -> None:
-        """Closing the connections is what tells the others."""
-        if not self._lost and hasattr(self, "_group"):
+        """Close the connections, which is how the other ranks learn that this one has stopped."""
+        if self._group is not None:
             with suppress(RuntimeError, ValueError, AssertionError):
                 dist.destroy_process_group(None if self._owns_default else self._group)
-            del self._group
-        self._lost = True
-        # A rank that is slow to exit must not remove the file in which the next command is meeting.
+            self._group = None
+        # A rank that is slow to exit must not remove the file through which the next command connects.
         if self._file and (self.leads or not orderly):
             with suppress(OSError):
                 self._file.unlink()
 
     @contextmanager
-    def _noticing_loss(self) -> Iterator[None]:
-        if self._lost:
-            raise RankLost(f"Rank {self.rank} has lost touch with the other ranks. Launch the job again.")
+    def _raising_rank_lost(self) -> Iterator[None]:
+        if self._group is None:
+            raise RankLost(f"Rank {self.rank} is disconnected from the other ranks. Launch the job again.")
         try:
             yield
         except RuntimeError as error:
-            raise RankLost(
-                f"Rank {self.rank} lost touch with another rank, which was probably killed."
-            ) from error
+            raise RankLost(f"Rank {self.rank} lost another rank, which was probably killed.") from error
 
 
-def _placed(launch: Launch, store: dist.Store) -> Launch:
+def _with_local_rank(launch: Launch, store: dist.Store) -> Launch:
     """Where the launcher does not say which ranks share a machine, their host names do."""
     if launch.local_size is not None:
         return launch
@@ -183,14 +179,14 @@ def _take_own_share_of_the_machine(launch: Launch) -> None:
         share = (os.cpu_count() or 1) // launch.local_size
         torch.set_num_threads(max(1, min(torch.get_num_threads(), share)))
     if launch.local_size == launch.size:  # Nothing outside the machine need reach the ranks' ports.
-        for name in (name for _, name in socket.if_nameindex() if name in LOOPBACKS):
+        for name in LOOPBACKS & {name for _, name in socket.if_nameindex()}:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
 @functools.cache
-def _join(launch: Launch) -> _Group:
-    return _Group(launch)
+def _join(launch: Launch) -> _ProcessGroup:
+    return _ProcessGroup(launch)
 
 
 def have_met() -> bool:
@@ -198,7 +194,7 @@ def have_met() -> bool:
 
 
 def launched() -> Ranks:
-    """The ranks that a launcher started, which meet on the first call."""
+    """The ranks that a launcher started, which connect to each other on the first call."""
     return _join(launch) if (launch := find_launch()) else ALONE
 
 
@@ -206,7 +202,7 @@ def launched() -> Ranks:
 def together() -> Iterator[Ranks]:
     """One job of all the ranks. If it fails on any, it fails on all."""
     ranks = launched()
-    if not isinstance(ranks, _Group):
+    if not isinstance(ranks, _ProcessGroup):
         yield ranks
         return
     try:
@@ -216,18 +212,15 @@ def together() -> Iterator[Ranks]:
         ranks.leave()
         raise
     except Exception as error:
-        if error is not ranks.heard:
-            kind = InputError if isinstance(error, InputError) else RunError
+        if error is not ranks.shared_failure:
+            message = str(error) if isinstance(error, InputError | RunError) else one_line(error)
             with suppress(RankLost):
-                ranks.exchange(
-                    None, kind(str(error) if isinstance(error, InputError | RunError) else one_line(error))
+                ranks.gather(
+                    None, InputError(message) if isinstance(error, InputError) else RunError(message)
                 )
         raise
 
 
 def require_alone(command: str) -> None:
     if launch := find_launch():
-        raise InputError(
-            f"{command} does not spread over ranks, and this is one of {launch.size}. Start it as one "
-            "process."
-        )
+        raise InputError(f"{command} cannot run on {launch.size} ranks. Start it as one process.")
