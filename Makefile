@@ -1,18 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# tests/conftest.py chooses the number of workers, and the order in which they take the files.
+WORKERS ?= auto
+PARALLEL_PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test wheel benchmark gpu install
+.PHONY: demo test style bytecode wheel benchmark gpu install
 
 demo: $(READY)
 	$(BIN)/widefed run examples/demo.toml
 
-test: $(READY)
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+test: $(READY) style bytecode
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(PARALLEL_PYTEST)
+
+style: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# Where PYTHONDONTWRITEBYTECODE is set, every process that the tests start would compile the package again.
+bytecode: $(READY)
+	$(BIN)/python -m compileall -q src
 
 # The wheel alone, in a new environment outside the checkout, must run a job and write its report.
 wheel: $(READY)
@@ -27,7 +36,7 @@ benchmark: $(READY)
 
 gpu: $(READY)
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no CUDA GPU'"
-	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/pytest tests/compiler/test_gpu.py
 	$(BIN)/python benchmarks/speed.py --device cuda
 
 install: $(READY)

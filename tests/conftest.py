@@ -1,15 +1,105 @@
+"""What all tests share: threads, the order of the files, and common fixtures.
+
+PyTorch is imported only inside functions, so that the process that directs a parallel run never loads it.
+"""
+
+import gc
 import os
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
 
-if not torch.cuda.is_available():  # Triton then runs its kernels in NumPy, so they are tested everywhere.
-    os.environ["TRITON_INTERPRET"] = "1"
+TESTS = Path(__file__).parent
+# Each worker takes about 1 GB, and beyond this many the longest file decides the time.
+MOST_WORKERS = 8
+# These start first, so that no long file is left to run alone at the end. The Flower network mostly waits.
+SLOWEST_FIRST = [
+    "deployment/test_flower.py",
+    "federated/test_ranks.py",
+    "test_manual.py",
+    "research",
+    "convergence",
+    "engine",
+    "studies",
+    "federated",
+    "compiler",
+    "deployment",
+    "io",
+]
+# A worker has one thread. The tests of these folders get more, because the kernels share work among threads.
+MULTITHREADED = ["compiler", "engine"]
 
 settings.register_profile("widefed", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("widefed")
+
+
+def pytest_configure():
+    for name in (*SLOWEST_FIRST, *MULTITHREADED):
+        if not (TESTS / name).exists():
+            raise pytest.UsageError(f"tests/conftest.py names tests/{name}, which does not exist.")
+    # By default OpenMP's idle threads spin, which takes the cores from the other processes.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One for each core, and one more to use the time in which others wait for their subprocesses."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores + 1, MOST_WORKERS)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """Imports create many objects that are never freed, which the garbage collector need not scan."""
+    if session.config.pluginmanager.has_plugin("dsession"):  # This process only directs the workers.
+        return (yield)
+    gc.disable()
+    import torch
+
+    if not torch.cuda.is_available():  # Triton then runs its kernels in NumPy, so they are tested everywhere.
+        os.environ["TRITON_INTERPRET"] = "1"
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(10_000)
+        gc.enable()
+
+
+def pytest_collection_modifyitems(config, items):
+    def position(item):
+        places = (place for place, name in enumerate(SLOWEST_FIRST) if item.path.is_relative_to(TESTS / name))
+        return next(places, len(SLOWEST_FIRST))
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=position)
+
+
+def _on_several_threads():
+    import torch
+    from helpers import thread_count
+
+    with thread_count(max(2, torch.get_num_threads())):
+        yield
+
+
+@pytest.fixture
+def several_threads():
+    yield from _on_several_threads()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _threads_by_folder(request):
+    if any(request.path.is_relative_to(TESTS / name) for name in MULTITHREADED):
+        yield from _on_several_threads()
+    else:
+        yield
 
 
 @pytest.fixture
@@ -23,10 +113,6 @@ def mnist_folder():
 @pytest.fixture
 def without_reports(monkeypatch):
     """Drawing takes longer than a tiny run, so tests of other things leave it out."""
-    monkeypatch.setattr("widefed.report.run_report.write_page", lambda *page: None)
-    monkeypatch.setattr("widefed.studies.sweep.report.write_page", lambda *page: None)
-    monkeypatch.setattr("widefed.studies.advise.report.write_page", lambda *page: None)
-    monkeypatch.setattr("widefed.studies.compare.report.write_page", lambda *page: None)
-    monkeypatch.setattr("widefed.research.reproduce.report.write_page", lambda *page: None)
-    # Last, or a module first imported above would keep the stand-in for good.
-    monkeypatch.setattr("widefed.report.page.write_page", lambda *page: None)
+    from helpers import replace_page_writer
+
+    replace_page_writer(monkeypatch, lambda *_, **__: None)

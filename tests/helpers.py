@@ -1,6 +1,7 @@
-"""Tiny problems whose answers can be worked out by hand."""
+"""Tiny problems whose answers can be worked out by hand, and assertions that many tests share."""
 
 import math
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ class Vector(nn.Module):
 
 
 def pushing(*updates, rows=1):
-    """Settings under which a step at rate 1 gives each client exactly this update."""
+    """Settings under which a step at learning rate 1 gives each client exactly this update."""
     data = [(torch.zeros(rows, 1), -torch.tensor([each] * rows, dtype=torch.float64)) for each in updates]
     start = Vector(*[0.0] * len(updates[0]))
     return {"model": start, "data": data, "loss": _dot, "lr": 1, "batch_size": "full"}
@@ -89,6 +90,23 @@ def run(**settings):
     return widefed.run(**{"rounds": 1, "per_round": "all", "device": "cpu", "progress": False, **settings})
 
 
+@contextmanager
+def thread_count(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def replace_page_writer(monkeypatch, stand_in):
+    """Swap the function's code, which reaches every module that has imported it or will import it."""
+    from widefed.report.page import write_page
+
+    monkeypatch.setattr(write_page, "__code__", stand_in.__code__)
+
+
 def final_x(**settings):
     return run(**{"model": Point(), "loss": half_square, "batch_size": "full", **settings}).model.x.item()
 
@@ -103,6 +121,23 @@ def assert_same_metrics(first, second):
     assert first.drop(columns="train_seconds").equals(second.drop(columns="train_seconds"))
 
 
+def assert_same_outcome(first, second, tolerance):
+    """The two results have the same model, metrics and clients' scores."""
+    assert_same_model(first.model, second.model, tolerance)
+    for table in ("metrics", "clients"):
+        ours, theirs = (
+            getattr(each, table).select_dtypes("number").drop(columns="train_seconds", errors="ignore")
+            for each in (first, second)
+        )
+        torch.testing.assert_close(
+            torch.tensor(ours.to_numpy(float)),
+            torch.tensor(theirs.to_numpy(float)),
+            rtol=0,
+            atol=tolerance,
+            equal_nan=True,
+        )
+
+
 def assert_same_run(folder, straight):
     resumed = widefed.load(folder, model=straight.model)
     assert_same_model(resumed.model, straight.model)
@@ -115,7 +150,7 @@ def assert_agrees_with_reference(**settings):
     """The batched executor takes the run, and matches the reference to 1e-9 in float64."""
     settings = {"rounds": 3, "dtype": "float64", **settings}
     batched, reference = run(**settings), run(**settings, executor="reference")
-    assert batched.summary["executor"] == "batched"
+    assert (batched.summary["executor"], reference.summary["executor"]) == ("batched", "reference")
     assert_same_model(batched.model, reference.model, 1e-9)
     assert (batched.metrics["train_loss"] - reference.metrics["train_loss"]).abs().max() < 1e-9
     assert batched.metrics["train_loss"].nunique() > 1

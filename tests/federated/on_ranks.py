@@ -1,24 +1,20 @@
-"""The script that test_ranks.py has every rank run.
+"""What test_ranks.py has each of three ranks do. Each saves what it finds in the folder that it is given."""
 
-It writes what it finds into the folder that it is given.
-"""
-
+import os
 import signal
-import sys
+import traceback
 import warnings
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from federated.test_contract import COMBINATIONS, job
-from helpers import run
+from federated.combinations import COMBINATIONS, job
+from helpers import replace_page_writer, run
 from torch import distributed as dist
 from torch import nn
 
 import widefed
 from widefed.ranks import launched
-from widefed.report import run_report
-from widefed.studies.sweep import report as sweep_report
 
 CASES = [
     *COMBINATIONS,
@@ -53,7 +49,7 @@ def refusal(action):
     return f"{type(caught.value).__name__}: {caught.value}"
 
 
-def count_sums():
+def all_reduce_sizes():
     sizes, all_reduce = [], dist.all_reduce
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
@@ -66,7 +62,9 @@ def count_sums():
 def fail_on_one_rank():
     class Fragile(widefed.algorithms.FedAvg):
         def broadcast(self, state):
-            if launched().rank == 1 and sys._getframe(1).f_globals["__name__"].endswith("open_round"):
+            callers = [frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None)]
+            # The dry run before training calls this too.
+            if launched().rank == 1 and "widefed.federated.loop" in callers:
                 raise ZeroDivisionError("only here")
             return {}
 
@@ -88,14 +86,31 @@ def stop_in_round_three(folder, how):
             return type(error).__name__
 
 
+def connect_with_stand_in_gpus(expected_backend):
+    """BUSES has the PCI bus of each GPU that this rank sees. gloo stands in for whatever is asked for."""
+    buses, backends, chosen, new_group = os.environ["BUSES"], [], [], dist.new_group
+    torch.cuda.is_available = dist.is_nccl_available = lambda: True
+    torch.cuda.device_count = lambda: len(buses)
+    torch.cuda.set_device = chosen.append
+    torch.cuda.current_device = lambda: chosen[0]
+    torch.cuda.get_device_properties = lambda index: SimpleNamespace(
+        pci_domain_id=0, pci_bus_id=buses[index], pci_device_id=0
+    )
+    dist.new_group = lambda backend, **how: backends.append(backend) or new_group(backend="gloo", **how)
+    total = torch.ones(1)
+    launched().add_up([total])
+    assert (total.item(), backends[-1]) == (2, expected_backend), backends
+
+
 def main(folder):
     warnings.simplefilter("ignore")
-    run_report.write_page = sweep_report.write_page = lambda *page: None
-    rank, objects = launched().rank, job({})[0]
+    replace_page_writer(pytest.MonkeyPatch(), lambda *_, **__: None)
+    rank = launched().rank
+    objects, _ = job({})
     torch.manual_seed(rank)
     found = {
         "cases": [train(case) for case in CASES],
-        "sums": count_sums(),
+        "all-reduces": all_reduce_sizes(),
         "resumed": widefed.resume(folder / "begun alone", rounds=4, **objects),
         "begun": train(RESUMED | {"rounds": 2}, out=folder / "begun together"),
         "sweep": sweep(out=folder / "sweep").results,
@@ -109,11 +124,7 @@ def main(folder):
         "compare": refusal(widefed.compare),
         "callback": stop_in_round_three(folder / "callback", lambda: 1 / 0),
         "afterwards": train({}),
-        # Last, because the ranks part.
+        # Last, because it disconnects the ranks.
         "signal": stop_in_round_three(folder / "signal", lambda: signal.raise_signal(signal.SIGTERM)),
     }
     torch.save(found, folder / f"{rank}.pt")
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -1,22 +1,26 @@
 """Every algorithm and stage gives one result: on each executor, in a sweep or alone, resumed or not."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
+from federated.combinations import (
+    FEDSAM,
+    ONE_METHOD,
+    PRIVATE,
+    SEVERAL_METHODS,
+    every_combination,
+    job,
+    name_of,
+)
 from helpers import (
     assert_agrees_with_reference,
-    assert_same_model,
+    assert_same_outcome,
     assert_same_run,
     random_clients,
     run,
-    seeded,
 )
-from torch import nn
 
 import widefed
-from widefed.algorithms.registry import ALGORITHMS
 from widefed.federated.client_states import ClientStates
 
 pytestmark = [
@@ -24,79 +28,9 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:Round .* every client dropped"),
 ]
 
-FEDSAM = f"{Path(__file__).parents[2] / 'examples' / 'fedsam.py'}:FedSAM"
-PRIVATE = "gaussian:noise=0.5,clip=0.1,seeded=true"
-UNEQUAL = {"speed": "lognormal:median=10", "bandwidth": 1e4, "client_dropout": 0.2}
-COMBINATIONS = [
-    *({"algorithm": name} for name in (*ALGORITHMS, FEDSAM)),
-    *(
-        {"aggregate": name, "faults": "sign-flip:per_round=1", "algorithm": "fedavgm"}
-        for name in ("mean", "median", "trimmed-mean", "krum", "geometric-median")
-    ),
-    {
-        "algorithm": "scaffold+fedper",
-        "compress": "topk:fraction=0.3",
-        "optimizer": "sgd:momentum=0.5",
-        "finetune": 1,
-    },
-    {
-        "algorithm": "fedprox+fedyogi",
-        "compress": "quantize:bits=3",
-        "optimizer": "adam",
-        "faults": "noise:deviation=0.01",
-    },
-    {"algorithm": "fedbn+fedadam", "privacy": PRIVATE, "compress": "topk:fraction=0.3", **UNEQUAL},
-    {
-        "algorithm": "fednova",
-        "work_factor": "uniform:low=0.2,high=2",
-        "aggregate": "median",
-        "faults": "label-flip",
-    },
-    {"algorithm": "feddyn", **UNEQUAL, "deadline": 1, "stragglers": "partial", "weight_decay": 0.01},
-    {
-        "algorithm": "fedbuff+ditto+fedavgm",
-        **UNEQUAL,
-        "deadline": 4,
-        "compress": "topk",
-        "faults": "label-flip:per_round=1",
-    },
-    {"algorithm": "best-client+fedper", "compress": "topk:fraction=0.3", **UNEQUAL},
-    {
-        "algorithm": f"{FEDSAM}:rho=0.1",
-        "optimizer": "adam",
-        "work_factor": "uniform:low=0.2,high=2",
-        "finetune": 2,
-    },
-]
-every_combination = pytest.mark.parametrize(
-    "settings", COMBINATIONS, ids=lambda each: Path(" ".join(map(str, each.values()))).name
-)
 
-
-def job(settings):
-    net = seeded(
-        lambda: nn.Sequential(
-            nn.Linear(6, 5, bias=False), nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, 3)
-        ).double()
-    )
-    objects = {"model": net, "data": random_clients([11, 20, 0, 6, 20, 16, 10])}
-    return objects, {"per_round": 5, "batch_size": 4, "validation": 0.2, "lr": 0.02, **settings}
-
-
-def assert_same_outcome(first, second, tolerance):
-    assert_same_model(first.model, second.model, tolerance)
-    for table in ("metrics", "clients"):
-        ours, theirs = (
-            getattr(each, table).select_dtypes("number").drop(columns="train_seconds", errors="ignore")
-            for each in (first, second)
-        )
-        torch.testing.assert_close(
-            torch.tensor(ours.to_numpy(float)),
-            torch.tensor(theirs.to_numpy(float)),
-            rtol=0,
-            atol=tolerance,
-            equal_nan=True,
-        )
+def executors_of(*results):
+    return [result.summary["executor"] for result in results]
 
 
 @every_combination
@@ -106,18 +40,25 @@ def test_the_reference_a_stack_and_a_sweep_agree(settings):
     sweep = widefed.sweep(
         **objects, **settings, rounds=3, chunk_size=7, vary={"seed": [0, 1]}, progress=False
     )
-    assert sweep.results[1].summary["executor"] == "batched"
+    assert executors_of(reference, *sweep.results) == ["reference", "batched", "batched"]
     assert_same_outcome(sweep.results[1], reference, 1e-9)
     assert not torch.equal(reference.model[0].weight, objects["model"][0].weight)
 
 
-@every_combination
-def test_four_rounds_and_six_more_equal_ten(settings, tmp_path):
-    objects, settings = job(
-        settings | {"eval_every": 3, "executor": "auto" if len(settings) > 3 else "reference"}
-    )
-    run(**objects, **settings, rounds=4, out=tmp_path)
-    resumed, straight = widefed.resume(tmp_path, rounds=10, **objects), run(**objects, **settings, rounds=10)
+@pytest.mark.parametrize(
+    ("settings", "asked_for", "executor"),
+    [
+        *((settings, "reference", "reference") for settings in ONE_METHOD),
+        *((settings, "auto", "batched") for settings in SEVERAL_METHODS),
+    ],
+    ids=lambda value: name_of(value) if isinstance(value, dict) else value,
+)
+def test_four_rounds_and_six_more_equal_ten(settings, asked_for, executor, tmp_path):
+    objects, settings = job(settings | {"eval_every": 3, "executor": asked_for})
+    begun = run(**objects, **settings, rounds=4, out=tmp_path)
+    resumed = widefed.resume(tmp_path, rounds=10, **objects)
+    straight = run(**objects, **settings, rounds=10)
+    assert executors_of(begun, resumed, straight) == [executor] * 3
     assert_same_run(tmp_path, straight)
     torch.testing.assert_close(dict(resumed.personal), dict(straight.personal), rtol=0, atol=0)
 
@@ -127,6 +68,7 @@ def test_algorithms_that_step_differently_share_a_sweep_and_it_resumes(tmp_path)
     names = ["fedavg", "scaffold", "ditto", FEDSAM, f"{FEDSAM}:rho=1", "fedbuff", "fedprox:mu=1"]
     widefed.sweep(**objects, **settings, vary={"algorithm": names}, rounds=2, out=tmp_path, progress=False)
     sweep = widefed.resume(tmp_path, rounds=4, **objects)
+    assert executors_of(*sweep.results) == ["batched"] * len(names)
     for name, result in zip(names, sweep.results, strict=True):
         assert_same_outcome(
             result, run(**objects, **settings, algorithm=name, rounds=4, executor="reference"), 1e-9
@@ -145,20 +87,20 @@ def test_corrected_and_general_steps_pass_through_the_kernels_and_the_module(alg
 def test_an_interrupt_anywhere_in_writing_clients_state_loses_nothing(tmp_path, monkeypatch):
     objects, settings = job({"algorithm": "scaffold+fedbn", "rounds": 3, "executor": "reference"})
     straight, write = run(**objects, **settings), ClientStates.write
-    for fatal in range(0, 20, 3):
+    for stop_at in range(0, 20, 3):
         calls = iter(range(10**6))
 
-        def interrupted(*arguments, calls=calls, fatal=fatal):
+        def interrupted(*arguments, calls=calls, stop_at=stop_at):
             write(*arguments)
-            if next(calls) == fatal:
+            if next(calls) == stop_at:
                 raise KeyboardInterrupt
 
         with monkeypatch.context() as patch:
             patch.setattr(ClientStates, "write", interrupted)
             with pytest.raises(KeyboardInterrupt):
-                run(**objects, **settings, out=tmp_path / str(fatal))
-        widefed.resume(tmp_path / str(fatal), **objects)
-        assert_same_run(tmp_path / str(fatal), straight)
+                run(**objects, **settings, out=tmp_path / str(stop_at))
+        widefed.resume(tmp_path / str(stop_at), **objects)
+        assert_same_run(tmp_path / str(stop_at), straight)
 
 
 def test_state_too_large_for_memory_goes_to_disk_with_the_same_result(tmp_path, monkeypatch):
@@ -214,6 +156,6 @@ def test_state_too_large_for_memory_goes_to_disk_with_the_same_result(tmp_path, 
         ({"speed": "lognormal"}, "median must be given"),
     ],
 )
-def test_what_is_unsound_is_refused_with_the_reason(settings, reason):
+def test_invalid_combinations_are_refused_with_the_reason(settings, reason):
     with pytest.raises(widefed.InputError, match=reason):
         run(**settings)

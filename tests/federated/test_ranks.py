@@ -1,4 +1,4 @@
-"""Real processes on loopback, under torchrun and mpirun, against one process."""
+"""Real processes on loopback, under torchrun, mpirun and Slurm's variables, against one process."""
 
 import itertools
 import os
@@ -7,17 +7,19 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import numpy as np
-import on_ranks
 import psutil
 import pytest
 import torch
-from federated.test_contract import assert_same_outcome, job
-from helpers import assert_same_model, run
+from federated import on_ranks
+from federated.combinations import job
+from helpers import assert_same_model, assert_same_outcome, run
 from hypothesis import given
 from hypothesis import strategies as st
+from processes import ENVIRONMENT, SLOW_IMPORTS, TIMEOUT_SECONDS, forked, torchrun, widefed_command
 
 import widefed
 from widefed.federated.placement import balanced
@@ -29,7 +31,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:Round .* the model is unchanged"),
 ]
 
-ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 JOB = {"model": "linear", "clients": 5, "algorithm": "scaffold", "dtype": "float64", "local_steps": 2}
 
 
@@ -39,19 +40,46 @@ def flags(**more):
 
 def launcher(name, ranks):
     if name == "torchrun":
-        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        return [sys.executable, "-m", "torch.distributed.run", *meeting, f"--nproc-per-node={ranks}"]
+        return [*torchrun(), f"--nproc-per-node={ranks}"]
     if not shutil.which("mpirun"):
         pytest.skip("needs Open MPI")
-    as_root = ["--allow-run-as-root"] * (os.geteuid() == 0)
-    loopback = ["--mca", "oob_tcp_if_include", "lo"]
-    return ["mpirun", *as_root, *loopback, "--oversubscribe", "-n", str(ranks), sys.executable]
+    command = ["mpirun", "--mca", "oob_tcp_if_include", "lo", "--oversubscribe", "-n", str(ranks)]
+    if os.geteuid() == 0:
+        command.append("--allow-run-as-root")
+    return [*command, sys.executable]
 
 
 def finished(command, folder):
     return subprocess.run(
-        command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=900, check=False
+        command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
     )
+
+
+def as_srun_would(ranks):
+    """Each rank's variables. As under srun's defaults, nothing ends the other ranks when one dies."""
+    step = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NUM_NODES": "1",
+        "SLURM_STEP_NUM_TASKS": str(ranks),
+    }
+    return [step | dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID"), str(rank)) for rank in range(ranks)]
+
+
+@contextmanager
+def forked_ranks(variables, folder, function, *arguments):
+    """A process for each rank's variables."""
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(forked(function, *arguments, folder=folder, environment=ENVIRONMENT | each))
+            for each in variables
+        ]
+
+
+def run_on_ranks(variables, folder, function, *arguments):
+    with forked_ranks(variables, folder, function, *arguments) as processes:
+        statuses = [process.wait() for process in processes]
+        assert not any(statuses), "\n".join(process.output for process in processes)
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +91,7 @@ def folder(tmp_path_factory):
 def found(folder):
     """What each of three ranks found."""
     on_ranks.train(on_ranks.RESUMED | {"rounds": 2}, out=folder / "begun alone")
-    job = finished([*launcher("torchrun", 3), on_ranks.__file__, str(folder)], folder)
-    assert job.returncode == 0, job.stderr
+    run_on_ranks(as_srun_would(3), folder, on_ranks.main, folder)
     return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(3)]
 
 
@@ -82,7 +109,7 @@ def test_every_algorithm_gives_each_rank_the_result_of_one_process(found, positi
 
 
 def test_a_round_takes_one_all_reduce(found):
-    assert len(found[0]["sums"]) == 3
+    assert len(found[0]["all-reduces"]) == 3
 
 
 def test_a_run_resumes_on_another_number_of_ranks(found, folder):
@@ -93,8 +120,9 @@ def test_a_run_resumes_on_another_number_of_ranks(found, folder):
 
 
 def test_a_sweep_shares_its_runs(found, folder):
+    sweep = on_ranks.sweep()
     for own in found:
-        for ours, alone in zip(own["sweep"], on_ranks.sweep().results, strict=True):
+        for ours, alone in zip(own["sweep"], sweep.results, strict=True):
             assert_same_result(ours, alone)
     longer = on_ranks.train({"algorithm": "fedper"}, seed=1)
     assert_same_result(found[1]["longer sweep"][3], longer)
@@ -121,11 +149,14 @@ def test_privacy_noise_is_added_once(found):
         ("folder", "already holds a run"),
         ("failure", "only here"),
         ("diverged", "Diverged: The run diverged in round 1"),
-        ("compare", "compare does not spread over ranks"),
+        ("compare", "compare cannot run on 3 ranks"),
     ],
 )
-def test_a_job_fails_on_all_ranks_alike_and_the_next_one_runs(found, name, message):
+def test_a_job_fails_on_all_ranks_alike(found, name, message):
     assert all(message in own[name] for own in found)
+
+
+def test_a_job_runs_after_others_have_failed(found):
     assert_same_result(found[1]["afterwards"], on_ranks.train({}))
 
 
@@ -158,101 +189,69 @@ def test_a_wrong_setting_is_named_once(tmp_path):
     assert (job.returncode, job.stderr.count("Unknown model")) == (2, 1)
 
 
-@contextmanager
-def started(commands, folder):
-    """Pairs of a command and its environment. Whatever is left of them is ended."""
-    processes = [
-        psutil.Popen(
-            command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True
-        )
-        for command, environment in commands
-    ]
-    try:
-        yield processes
-    finally:
-        for process in processes:
-            if process.poll() is None:
-                for each in (*process.children(recursive=True), process):
-                    each.kill()
-            process.communicate()
-
-
-def as_srun_would(ranks):
-    """Slurm's variables. As under srun's defaults, nothing ends the other ranks when one dies."""
-    step = {
-        "SLURM_JOB_ID": "7",
-        "SLURM_STEP_ID": "0",
-        "SLURM_STEP_NUM_NODES": "1",
-        "SLURM_STEP_NUM_TASKS": str(ranks),
-    }
-    return [
-        ENVIRONMENT | step | dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID"), str(k)) for k in range(ranks)
-    ]
-
-
 def rounds_saved(folder):
     path = folder / "checkpoint.safetensors"
     return len(read_checkpoint(path).history) if path.exists() else 0
 
 
-@pytest.mark.parametrize(("name", "victim"), [("torchrun", 1), ("srun", 0)])
-def test_when_a_rank_is_killed_the_others_end_and_the_run_resumes(name, victim, tmp_path):
-    arguments = ["-m", "widefed", "run", *flags(rounds=100_000, out="out")]
-    if name == "srun":
-        commands = [([sys.executable, *arguments], each) for each in as_srun_would(2)]
-    else:
-        commands = [([*launcher(name, 2), *arguments], ENVIRONMENT)]
-    with started(commands, tmp_path) as processes:
-        while not rounds_saved(tmp_path / "out"):
-            assert all(each.poll() is None for each in processes)
-            time.sleep(0.2)
-        ranks = processes if name == "srun" else sorted(processes[0].children(), key=lambda each: each.pid)
-        ranks[victim].kill()
-        message = processes[-1].communicate(timeout=120)[1]
-        assert processes[-1].returncode
-    assert f"Rank {1 - victim} " in message
-    assert "To go on: widefed resume out" in message
-    assert [each.name for each in tmp_path.iterdir()] == ["out"]
-    rounds = rounds_saved(tmp_path / "out") + 2
-    resumed = widefed.resume(tmp_path / "out", rounds=rounds, progress=False)
+def wait_for_a_checkpoint(folder, is_running):
+    while not rounds_saved(folder):
+        assert is_running()
+        time.sleep(0.05)
+
+
+def assert_resumes_after_a_kill(folder, survivor, message):
+    assert f"Rank {survivor} " in message
+    assert "widefed resume out" in message
+    assert [each.name for each in folder.iterdir()] == ["out"]
+    rounds = rounds_saved(folder / "out") + 2
+    resumed = widefed.resume(folder / "out", rounds=rounds, progress=False)
     assert_same_model(resumed.model, run(**JOB, rounds=rounds).model, 1e-9)
+
+
+def test_when_a_rank_is_killed_torchrun_ends_the_other_and_the_run_resumes(tmp_path):
+    command = [*launcher("torchrun", 2), "-m", "widefed", "run", *flags(rounds=100_000, out="out")]
+    with psutil.Popen(command, cwd=tmp_path, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as agent:
+        try:
+            wait_for_a_checkpoint(tmp_path / "out", lambda: agent.poll() is None)
+            (victim,) = (rank for rank in agent.children() if rank.environ().get("RANK") == "1")
+            victim.kill()
+            message = agent.communicate(timeout=TIMEOUT_SECONDS)[1]
+        finally:
+            if agent.poll() is None:
+                for process in (*agent.children(recursive=True), agent):
+                    process.kill()
+    assert agent.returncode
+    assert_resumes_after_a_kill(tmp_path, 0, message)
+
+
+def test_when_the_first_rank_is_killed_under_srun_the_other_notices_and_the_run_resumes(tmp_path):
+    arguments = ["run", *flags(rounds=100_000, out="out")]
+    with forked_ranks(as_srun_would(2), tmp_path, widefed_command, *arguments) as (first, second):
+        wait_for_a_checkpoint(tmp_path / "out", lambda: first.is_alive() and second.is_alive())
+        first.send_signal(signal.SIGKILL)
+        assert second.wait() == 1
+        assert_resumes_after_a_kill(tmp_path, 1, second.output)
 
 
 @pytest.mark.parametrize("name", ["rank and size", "mpich", "nested srun"])
 def test_other_launchers_start_one_job(name, tmp_path):
-    command = [sys.executable, "-m", "widefed", "run", *flags(rounds=2, out="out", executor="reference")]
+    arguments = ["run", *flags(rounds=2, out="out", executor="reference")]
     if name == "mpich":
         if not (hydra := shutil.which("mpiexec.hydra")):
             pytest.skip("needs MPICH")
-        commands = [([hydra, "-iface", "lo", "-hosts", "127.0.0.1", "-n", "2", *command], ENVIRONMENT)]
+        mpiexec = [hydra, "-iface", "lo", "-hosts", "127.0.0.1", "-n", "2"]
+        job = finished([*mpiexec, sys.executable, "-m", "widefed", *arguments], tmp_path)
+        assert job.returncode == 0, job.stderr
     elif name == "nested srun":
-        commands = [(command, each | {"SLURM_PTY_PORT": "40000"}) for each in as_srun_would(2)]
+        variables = [each | {"SLURM_PTY_PORT": "40000"} for each in as_srun_would(2)]
+        run_on_ranks(variables, tmp_path, widefed_command, *arguments)
     else:
-        commands = [(command, ENVIRONMENT | {"RANK": rank, "WORLD_SIZE": "2"}) for rank in "01"]
-    with started(commands, tmp_path) as processes:
-        for process in processes:
-            said = process.communicate(timeout=900)[1]
-            assert process.returncode == 0, said
+        variables = [{"RANK": rank, "WORLD_SIZE": "2"} for rank in "01"]
+        run_on_ranks(variables, tmp_path, widefed_command, *arguments)
     result = widefed.load(tmp_path / "out")
     assert result.summary["ranks"] == 2
     assert_same_model(result.model, run(**JOB, rounds=2, executor="reference").model, 1e-9)
-
-
-WITH_STAND_IN_GPUS = """
-import os, types, torch, torch.distributed as dist
-from widefed.ranks import launched
-backends, new_group, chosen = [], dist.new_group, []
-torch.cuda.is_available = dist.is_nccl_available = lambda: True
-torch.cuda.device_count = lambda: len(os.environ["BUSES"])
-torch.cuda.set_device, torch.cuda.current_device = chosen.append, lambda: chosen[0]
-torch.cuda.get_device_properties = lambda index: types.SimpleNamespace(
-    pci_domain_id=0, pci_bus_id=os.environ["BUSES"][index], pci_device_id=0
-)
-dist.new_group = lambda backend, **how: backends.append(backend) or new_group(backend="gloo", **how)
-total = torch.ones(1)
-launched().add_up([total])
-assert (total.item(), backends[-1]) == (2, os.environ["EXPECTED"]), backends
-"""
 
 
 @pytest.mark.parametrize(
@@ -261,18 +260,12 @@ assert (total.item(), backends[-1]) == (2, os.environ["EXPECTED"]), backends
 )
 def test_nccl_is_used_only_if_every_rank_has_a_gpu_of_its_own(visible, backend, tmp_path):
     """`visible` has, for each rank, the PCI bus of each GPU that it sees."""
-    commands = [
-        ([sys.executable, "-c", WITH_STAND_IN_GPUS], each | {"BUSES": buses, "EXPECTED": backend})
-        for each, buses in zip(as_srun_would(2), visible, strict=True)
-    ]
-    with started(commands, tmp_path) as processes:
-        for process in processes:
-            said = process.communicate(timeout=900)[1]
-            assert process.returncode == 0, said
+    variables = [each | {"BUSES": buses} for each, buses in zip(as_srun_would(2), visible, strict=True)]
+    run_on_ranks(variables, tmp_path, on_ranks.connect_with_stand_in_gpus, backend)
 
 
 @given(work=st.lists(st.integers(0, 50), min_size=1, max_size=7), ranks=st.integers(1, 3))
-def test_the_busiest_rank_is_within_a_third_of_the_best_sharing(work, ranks):
+def test_the_busiest_rank_is_within_a_third_of_the_best_assignment(work, ranks):
     def busiest(owners):
         return np.bincount(owners, work).max()
 
@@ -280,23 +273,37 @@ def test_the_busiest_rank_is_within_a_third_of_the_best_sharing(work, ranks):
     assert busiest(balanced(np.array(work), ranks)) <= 4 / 3 * best
 
 
+# Each command is a process of its own. They are forked, so that a rank imports PyTorch once.
+SEVERAL_COMMANDS = """
+import os, sys, {modules}
+sys.path.append({tests!r})
+from processes import widefed_command
+for arguments in {commands}:
+    if not os.fork():
+        widefed_command(*arguments)
+    assert os.wait()[1] == 0
+os._exit(0)
+"""
+
+
 @pytest.mark.parametrize("name", ["torchrun", "mpirun"])
 def test_one_launch_may_run_several_commands(name, tmp_path):
     commands = [["run", *flags(rounds=1, out="out")], ["resume", "out", "--rounds=2"], ["report", "out"]]
-    (tmp_path / "job.py").write_text(
-        f"import subprocess, sys\nfor each in {commands}:\n"
-        "    subprocess.run([sys.executable, '-m', 'widefed', *each], check=True)"
-    )
+    tests = str(Path(__file__).parents[1])
+    script = SEVERAL_COMMANDS.format(modules=", ".join(SLOW_IMPORTS), tests=tests, commands=commands)
+    (tmp_path / "job.py").write_text(script)
     job = finished([*launcher(name, 2), "job.py"], tmp_path)
     assert job.returncode == 0, job.stderr
-    assert len(widefed.load(tmp_path / "out").metrics) == 2
+    assert job.stdout.count("report.html") == len(commands)
+    summary = widefed.load(tmp_path / "out").summary
+    assert (summary["rounds"], summary["ranks"]) == (2, 2)
 
 
 def test_termination_does_not_cut_the_last_checkpoint_short(tmp_path, monkeypatch):
     class Lost(Reporter):
         def progress(self, metrics):
             monkeypatch.setattr(Checkpoint, "save", terminated)
-            raise widefed.RunError
+            raise widefed.RunError("a rank was lost")
 
     def terminated(*arguments, save=Checkpoint.save, **how):
         signal.raise_signal(signal.SIGTERM)
@@ -304,7 +311,7 @@ def test_termination_does_not_cut_the_last_checkpoint_short(tmp_path, monkeypatc
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with pytest.raises((widefed.RunError, KeyboardInterrupt)):
+        with pytest.raises(widefed.RunError, match="a rank was lost"):
             run(rounds=3, out=tmp_path, progress=Lost())
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -113,7 +113,9 @@ def test_a_folder_that_is_given_for_its_settings(model, tmp_path, monkeypatch):
 
 
 def test_python_dash_m_takes_no_library_from_a_runs_folder(tmp_path):
-    run(out="run")
+    run(out="run", model="linear", executor="reference")
     (tmp_path / "run" / "safetensors.py").write_text("raise SystemError")
-    command = [sys.executable, "-m", "widefed", "resume", "."]
-    assert subprocess.run(command, cwd=tmp_path / "run", capture_output=True).returncode == 0
+    command = [sys.executable, "-m", "widefed", "resume", ".", "--rounds=2"]
+    job = subprocess.run(command, cwd=tmp_path / "run", capture_output=True, text=True)
+    assert job.returncode == 0, job.stderr
+    assert len(widefed.load("run").metrics) == 2

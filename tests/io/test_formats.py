@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from federated.test_contract import assert_same_outcome
-from helpers import run
+from helpers import assert_same_outcome, run
 from sklearn.datasets import load_digits
 
 import widefed
@@ -57,7 +56,7 @@ def visits():
 
 
 @pytest.mark.parametrize("inner", ["", "runs/002"])
-def test_a_run_on_a_table_goes_on_with_the_columns_that_it_started_with(inner, tmp_path, without_reports):
+def test_a_run_on_a_table_resumes_with_the_columns_that_it_started_with(inner, tmp_path, without_reports):
     folder = shutil.copytree(Path(__file__).parents[1] / "format-1-sweep", tmp_path / "old")
     before = widefed.predict(folder / "runs/002", visits())
     assert list(before.columns[:2]) == ["stay", "note"]

@@ -4,17 +4,19 @@ import errno
 import itertools
 import os
 import signal
-import subprocess
-import sys
 import time
+import weakref
 
 import pytest
 import torch
 import zoo
-from helpers import assert_same_run, random_clients, run, seeded
+from helpers import assert_same_run, random_clients, run, seeded, thread_count
+from processes import ENVIRONMENT, TIMEOUT_SECONDS, forked, widefed_command
 from torch import nn
 
 import widefed
+from widefed.callbacks.run_writer import RunWriter
+from widefed.federated import checkpoint_schedule
 from widefed.io import folder as files
 from widefed.reporter import Reporter
 
@@ -29,36 +31,44 @@ JOB = {
 }
 
 
+needs_signals = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+both_executors = pytest.mark.parametrize(
+    ("executor", "used"), [("auto", "batched"), ("reference", "reference")]
+)
+
+
 def own_objects(seed=0):
     net = seeded(lambda: nn.Sequential(zoo.frozen(), nn.BatchNorm1d(3), nn.Dropout(0.2)), seed)
     return {"model": net, "data": random_clients([31, 45, 12, 45])}
 
 
-@pytest.mark.parametrize("executor", ["auto", "reference"])
-def test_four_rounds_and_six_more_equal_ten(tmp_path, executor):
+@both_executors
+def test_four_rounds_and_six_more_equal_ten(tmp_path, executor, used, several_threads):
     run(**JOB, rounds=4, validation=0.1, executor=executor, out=tmp_path)
-    assert widefed.resume(tmp_path, rounds=10).settings["rounds"] == 10
+    resumed = widefed.resume(tmp_path, rounds=10)
+    assert (resumed.settings["rounds"], resumed.summary["executor"]) == (10, used)
     assert_same_run(tmp_path, run(**JOB, rounds=10, validation=0.1, executor=executor))
 
 
-@pytest.mark.parametrize("executor", ["auto", "reference"])
-def test_own_objects_resume_from_a_model_with_other_weights(tmp_path, executor):
+@both_executors
+def test_own_objects_resume_from_a_model_with_other_weights(tmp_path, executor, used):
     run(**own_objects(), per_round=3, rounds=2, executor=executor, out=tmp_path)
     with pytest.raises(widefed.InputError, match=r"widefed.resume\(folder, model=…, data=…\)"):
         widefed.resume(tmp_path)
-    widefed.resume(tmp_path, rounds=5, **own_objects(seed=1))
+    assert widefed.resume(tmp_path, rounds=5, **own_objects(seed=1)).summary["executor"] == used
     assert_same_run(tmp_path, run(**own_objects(), per_round=3, rounds=5, executor=executor))
 
 
-def test_resume_uses_the_runs_own_number_of_threads(tmp_path):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+@pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")
+@pytest.mark.parametrize(("at_first", "later"), [(1, 2), (2, 1)])
+def test_resume_uses_the_runs_own_number_of_threads(at_first, later, tmp_path):
+    with thread_count(at_first):
         run(out=tmp_path)
-    finally:
-        torch.set_num_threads(threads)
-    assert widefed.resume(tmp_path, rounds=2).summary["threads"] == 1
-    assert torch.get_num_threads() == threads
+        straight = run(rounds=2)
+    with thread_count(later):
+        assert widefed.resume(tmp_path, rounds=2).summary["threads"] == at_first
+        assert torch.get_num_threads() == later
+    assert_same_run(tmp_path, straight)
 
 
 def test_changed_data_model_or_loss_is_refused_and_the_folder_left_as_it_was(tmp_path):
@@ -87,8 +97,8 @@ def test_edited_settings_fewer_rounds_and_damaged_checkpoints_are_refused(tmp_pa
     config.write_text(config.read_text().replace("lr = 0.05", "lr = 0.5"))
     with pytest.raises(widefed.InputError, match=r"edited: lr was 0\.05"):
         widefed.resume(tmp_path)
-    sound = checkpoint.read_bytes()
-    for damaged in (b"", sound[:-100], sound[:-1] + bytes([sound[-1] ^ 1])):
+    intact = checkpoint.read_bytes()
+    for damaged in (b"", intact[:-100], intact[:-1] + bytes([intact[-1] ^ 1])):
         checkpoint.write_bytes(damaged)
         with pytest.raises(widefed.InputError, match="damaged"):
             widefed.resume(tmp_path)
@@ -152,21 +162,21 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
 
 
 def wait_for_rounds(process, folder, rounds):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not (folder / files.METRICS).exists() or (folder / files.METRICS).read_text().count("\n") <= rounds:
-        assert process.poll() is None, process.communicate()
+        assert process.is_alive(), process.output
         assert time.monotonic() < deadline
-        time.sleep(0.002)
+        time.sleep(0.005)
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def command_with_a_checkpoint_every_round(*arguments):
+    """A kill is then likely to land in one."""
+    checkpoint_schedule.SHORTEST_INTERVAL_SECONDS = checkpoint_schedule.WORK_PER_CHECKPOINT = 0
+    widefed_command(*arguments)
+
+
+@needs_signals
 def test_a_real_process_is_killed_terminated_and_interrupted_and_shuts_others_out(tmp_path):
-    # Checkpoints follow every round here, so that a kill is likely to land in one.
-    program = (
-        "import signal, widefed.federated.checkpoint_schedule as j; j.SHORTEST_INTERVAL_SECONDS = "
-        "j.WORK_PER_CHECKPOINT = 0; signal.signal(signal.SIGINT, signal.default_int_handler); import "
-        "widefed.cli.app as a; a.main()"
-    )
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in JOB.items()]
     command = ["run", *flags, "--rounds=100000", "--device=cpu", "--out", tmp_path]
     for rounds, stop in [
@@ -176,42 +186,36 @@ def test_a_real_process_is_killed_terminated_and_interrupted_and_shuts_others_ou
         (30, signal.SIGKILL),
     ]:
         done = len(widefed.load(tmp_path).metrics) if files.holds_a_run(tmp_path) else 0
-        with subprocess.Popen(
-            [sys.executable, "-c", program, *command], stderr=subprocess.PIPE, text=True
-        ) as process:
-            try:
-                wait_for_rounds(process, tmp_path, max(rounds, done + 2))
-                with pytest.raises(widefed.InputError, match="Another process"):
-                    widefed.resume(tmp_path)
-                process.send_signal(stop)
-                said = process.communicate(timeout=60)[1]
-            finally:
-                process.kill()
-        if stop != signal.SIGKILL:
-            assert process.returncode == 130
-            assert f"widefed resume {tmp_path}" in said
-            assert "Traceback" not in said
+        with forked(command_with_a_checkpoint_every_round, *command, folder=tmp_path.parent) as process:
+            wait_for_rounds(process, tmp_path, max(rounds, done + 2))
+            with pytest.raises(widefed.InputError, match="Another process"):
+                widefed.resume(tmp_path)
+            process.send_signal(stop)
+            assert process.wait() == (-stop if stop == signal.SIGKILL else 130)
+            assert stop == signal.SIGKILL or f"widefed resume {tmp_path}" in process.output
+            assert "Traceback" not in process.output
         command = ["resume", tmp_path]
     total = len(widefed.load(tmp_path).metrics) + 3
     widefed.resume(tmp_path, rounds=total)
-    assert_same_run(tmp_path, run(**JOB, rounds=total))
+    with thread_count(int(ENVIRONMENT["OMP_NUM_THREADS"])):
+        assert_same_run(tmp_path, run(**JOB, rounds=total))
 
 
+def command_that_is_terminated_in_a_finaliser(*arguments):
+    begin = RunWriter.on_train_begin
+
+    def begin_and_finalise(*arguments):
+        begin(*arguments)
+        weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)
+
+    RunWriter.on_train_begin = begin_and_finalise
+    widefed_command(*arguments)
+
+
+@needs_signals
 def test_an_interrupt_that_lands_in_a_finaliser_still_stops_the_run(tmp_path):
-    program = (
-        "import signal, weakref, widefed.cli.app as a, widefed.callbacks.run_writer as w; begin = "
-        "w.RunWriter.on_train_begin; w.RunWriter.on_train_begin = lambda *args: (begin(*args), "
-        "weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)); a.main()"
-    )
-    command = [
-        sys.executable,
-        "-c",
-        program,
-        "run",
-        "--rounds=1000",
-        "--executor=reference",
-        "--out",
-        tmp_path,
-    ]
-    stopped = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
-    assert (stopped.returncode, "To go on" in stopped.stderr) == (130, True)
+    arguments = ["run", "--rounds=1000", "--executor=reference", "--out=out"]
+    with forked(command_that_is_terminated_in_a_finaliser, *arguments, folder=tmp_path) as process:
+        assert process.wait() == 130
+        assert "widefed resume out" in process.output
+    assert len(widefed.load(tmp_path / "out").metrics) < 1000
