@@ -168,7 +168,7 @@ UNSTACKABLE = {
     "branch": (lambda net, x: net.a(x) if x.sum() > -1e9 else net.b(x), "depend on the data"),
     "mask": (lambda net, x: net.a(x) + x[x > 0].sum(), "depend on the data"),
     "numpy": (lambda net, x: net.a(x) * float(x.detach().numpy().std()), "out of PyTorch"),
-    "python chance": (lambda net, x: net.a(x) * (2 if random.random() < 0.001 else 1), "in Python"),
+    "python random": (lambda net, x: net.a(x) * (2 if random.random() < 0.001 else 1), "in Python"),
     "max norm": (limits_its_weights, "own parameters"),
     "recomputed dropout": (
         lambda net, x: checkpoint(lambda x: F.dropout(net.a(x), 0.5, net.training), x, use_reentrant=False),

@@ -103,7 +103,7 @@ def test_recurrent_layers_stack_step_by_step(kind, dtype, tolerance):
     assert_same_model(run(**job).model, run(**job, executor="reference").model, tolerance)
 
 
-def test_the_trial_catches_a_rule_that_is_slightly_wrong(monkeypatch):
+def test_the_equivalence_check_catches_a_rule_that_is_slightly_wrong(monkeypatch):
     monkeypatch.setitem(RULES, torch.ops.aten.relu.default, lambda stack: stack.relu() * 1.0001)
     with pytest.warns(widefed.RunWarning, match="did not match the reference"):
         assert run(model="cnn1", data=random_clients([5, 5], (1, 8, 8))).summary["executor"] == "reference"

@@ -43,7 +43,7 @@ def test_epochs_take_the_ceiling_of_rows_over_batch_size(executor):
     assert final_x(**settings, local_steps=5) == exactly(-5)
 
 
-def test_momentum_starts_afresh_for_every_client_and_round(executor):
+def test_momentum_starts_from_zero_for_every_client_and_round(executor):
     settings = {"data": [holding(1)] * 3, "loss": slope, "lr": 0.1, "executor": executor, "chunk_size": 2}
     assert final_x(**settings, optimizer="sgd:momentum=0.9", rounds=2) == exactly(-0.2)
     assert final_x(**settings, optimizer="sgd:momentum=0.9", local_steps=2) == exactly(-0.1 - 0.19)
@@ -74,7 +74,7 @@ def test_a_finished_client_is_frozen_whole(executor):
 
 
 @pytest.mark.parametrize(
-    ("schedule", "rates"),
+    ("schedule", "lrs"),
     [
         ("constant", [1, 1, 1, 1]),
         ("exponential:decay=0.5", [1, 0.5, 0.25, 0.125]),
@@ -83,7 +83,7 @@ def test_a_finished_client_is_frozen_whole(executor):
         ("cosine:rounds=2,final=0.2", [1, 0.6, 0.2, 0.2]),
     ],
 )
-def test_a_scheduled_rate_reaches_steps_that_were_captured_earlier(executor, schedule, rates):
+def test_a_scheduled_learning_rate_reaches_steps_that_were_captured_earlier(executor, schedule, lrs):
     result = run(
         model=Point(),
         data=[holding(1)],
@@ -94,8 +94,8 @@ def test_a_scheduled_rate_reaches_steps_that_were_captured_earlier(executor, sch
         local_steps=10,
         executor=executor,
     )
-    assert result.metrics["lr"].tolist() == exactly(rates)
-    assert result.model.x.item() == exactly(-10 * sum(rates))
+    assert result.metrics["lr"].tolist() == exactly(lrs)
+    assert result.model.x.item() == exactly(-10 * sum(lrs))
 
 
 @pytest.mark.parametrize(("steps", "fixed_point"), [(1, 3.666667), (2, 3.618182), (10, 3.312581)])
@@ -123,7 +123,7 @@ def test_fedsgd_on_everyone_is_gradient_descent_on_the_pooled_rows(executor):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_batchnorm_statistics_are_weighted_and_bypass_the_server_rate(executor, order):
+def test_batchnorm_statistics_are_weighted_and_bypass_server_lr(executor, order):
     data = [
         (torch.full((size, 1, 2), value), torch.zeros(size, 1, 2)) for size, value in ((1, 0.0), (3, 4.0))
     ]
@@ -183,7 +183,7 @@ def test_a_cohort_without_examples_changes_nothing_and_says_so(executor):
     assert result.summary["empty_rounds"] == 12 - trained_rounds
 
 
-def test_an_empty_client_has_no_say_under_uniform_weights(executor):
+def test_an_empty_client_has_no_weight_under_uniform_weights(executor):
     assert final_x(data=[holding(4), holding()], lr=1, weighting="uniform", executor=executor) == exactly(4)
 
 

@@ -1,9 +1,11 @@
 """Faults injected into kernels and captured steps: the run steps down, says so, and stays right."""
 
+import gc
 import itertools
 import json
 import sys
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -19,6 +21,9 @@ from widefed.compiler.fusions import rectified_dense
 from widefed.compiler.rewrites import cross_entropy_and_gradient
 from widefed.compiler.rules import RULES, rows_at
 from widefed.engine import evaluation
+from widefed.engine.choice import Engine
+from widefed.engine.stacked.forward import StackedForward
+from widefed.engine.stacked.stack import Stack
 
 aten = torch.ops.aten
 
@@ -38,13 +43,25 @@ def few_threads():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def engines(monkeypatch):
+    """The engines that the test's runs have used, in order."""
+    made, create = [], Engine.__init__
+    monkeypatch.setattr(Engine, "__init__", lambda *call, **kw: made.append(call[0]) or create(*call, **kw))
+    return made
+
+
+def steps_of(engine):
+    return [(each["from"], each["to"]) for each in engine.fallbacks]
+
+
 def job(**settings):
     data = random_clients([47, 47, 33, 25, 20], (1, 8, 8))
     return {"model": "mlp1", "data": data, "rounds": 3, "lr": 0.01, "chunk_size": 2, **settings}
 
 
 def assert_steps_down(level, cause, **settings):
-    """With at most one notice for each level, to the reference's result."""
+    """The run warns at most once for each level, and gives the reference's result."""
     settings = job(**settings)
     with pytest.warns(widefed.RunWarning) as caught:
         result = run(**settings)
@@ -80,8 +97,24 @@ def failing_from(call):
     return fault
 
 
-def test_a_sound_run_names_widefeds_kernels():
+def test_a_faultless_run_names_widefeds_kernels(engines):
     assert run(**job()).summary["executor_reason"].endswith(ON_OWN)
+    assert run(**job(executor="reference")).summary["executor_reason"] == "it was asked for"
+    assert [each.fallbacks for each in engines] == [[], []]
+
+
+def test_a_model_that_cannot_be_stacked_steps_down_once(engines):
+    wiring, reason = zoo.UNSTACKABLE["branch"]
+    assert_steps_down(ALONE, reason, model=seeded(lambda: zoo.Layers(wiring)), data=random_clients([5, 12]))
+    assert engines[0].fallbacks == [
+        {"from": "widefed-kernels", "to": "reference", "reason": engines[0].reason}
+    ]
+
+
+def test_a_model_too_large_for_the_equivalence_check_is_not_stacked(monkeypatch, engines):
+    monkeypatch.setattr("widefed.engine.choice.CHECK_COPIES", 1 << 50)
+    assert_steps_down(ALONE, "too large to stack")
+    assert steps_of(engines[0]) == [("widefed-kernels", "reference")]
 
 
 @pytest.fixture
@@ -92,15 +125,17 @@ def reloaded():
 
 
 @pytest.mark.usefixtures("reloaded")
-def test_kernels_that_cannot_be_imported(monkeypatch):
+def test_kernels_that_cannot_be_imported(monkeypatch, engines):
     monkeypatch.setitem(sys.modules, "widefed.compiler.cpu.rules", None)
     assert_steps_down(ON_PYTORCH, "could not be loaded (ModuleNotFoundError")
+    assert steps_of(engines[0]) == [("widefed-kernels", "pytorch-kernels")]
 
 
 @pytest.mark.usefixtures("reloaded")
-def test_a_processor_without_kernels_gets_a_reason_and_no_notice(monkeypatch):
+def test_a_processor_without_kernels_gets_a_reason_and_no_warning(monkeypatch, engines):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
     assert "PyTorch's kernels, since widefed has no kernels" in run(**job()).summary["executor_reason"]
+    assert engines[0].fallbacks == []
 
 
 def test_a_kernel_that_cannot_be_compiled(monkeypatch, tmp_path, without_reports):
@@ -127,7 +162,7 @@ def test_a_launch_that_fails_halfway_through_an_update(monkeypatch, call, settin
     assert_steps_down(ON_PYTORCH, "shared memory", **settings)
 
 
-def test_a_replay_that_fails_in_a_later_round_leaves_each_client_watched_once(monkeypatch):
+def test_a_replay_that_fails_in_a_later_round_leaves_each_client_reported_once(monkeypatch):
     from widefed.compiler.cpu.fused_loop import FusedLoop
 
     call, fault = FusedLoop.__call__, failing_from(3)
@@ -157,14 +192,19 @@ def test_every_run_of_a_sweep_survives_a_failure_in_a_shared_chunk(monkeypatch):
         assert_same_model(ours.model, theirs.model, 1e-6)
 
 
-def test_a_kernel_that_first_fails_in_scoring(monkeypatch):
-    from widefed.engine.stacked.forward import StackedForward
-
+@pytest.mark.parametrize(("call", "cause"), [(1, "could not be traced"), (3, "forward pass failed")])
+def test_a_kernel_that_first_fails_in_evaluation_is_recorded_without_a_warning(
+    monkeypatch, engines, call, cause
+):
     monkeypatch.setitem(evaluation.BATCH_BYTES, "cpu", 1 << 14)
     settings = job(test=random_clients([200], (1, 8, 8))[0])
-    expected, call, fault = run(**settings), StackedForward.__call__, failing_from(3)
-    monkeypatch.setattr(StackedForward, "__call__", lambda *given: fault(call(*given)))
-    assert run(**settings).summary["test_loss"] == pytest.approx(expected.summary["test_loss"])
+    expected, forward, fault = run(**settings), StackedForward.__call__, failing_from(call)
+    monkeypatch.setattr(StackedForward, "__call__", lambda *given: fault(forward(*given)))
+    summary = run(**settings).summary
+    assert summary["test_loss"] == pytest.approx(expected.summary["test_loss"])
+    assert summary["executor_reason"].endswith(ON_OWN)
+    assert [steps_of(each) for each in engines] == [[], [("traced-evaluation", "module-evaluation")]]
+    assert f"{cause} (RuntimeError: out of resource" in engines[1].fallbacks[0]["reason"]
 
 
 SCALE = 0.5
@@ -178,6 +218,21 @@ class ReadsAGlobal(nn.Linear):
 def test_a_model_whose_globals_are_watched_steps_down_as_visibly(monkeypatch):
     spoil(monkeypatch, OWN, add_scaled, failing_from(20))
     assert_steps_down(ON_PYTORCH, "shared memory", model=seeded(lambda: ReadsAGlobal(64, 3)))
+
+
+def test_a_global_that_changes_between_rounds_ends_both_kinds_of_tracing(monkeypatch, engines):
+    def change_it(_row):
+        monkeypatch.setitem(globals(), "SCALE", 0.25)
+
+    monkeypatch.setitem(evaluation.BATCH_BYTES, "cpu", 1 << 14)
+    with pytest.warns(widefed.RunWarning, match="one client at a time.*reads SCALE") as caught:
+        summary = run(**job(model=seeded(lambda: ReadsAGlobal(64, 3)), progress=change_it)).summary
+    assert (len(caught), summary["executor"], summary["chunk_size"]) == (1, "reference", 1)
+    assert steps_of(engines[0]) == [
+        ("widefed-kernels", "reference"),
+        ("traced-evaluation", "module-evaluation"),
+    ]
+    assert {each["reason"] for each in engines[0].fallbacks} == {summary["executor_reason"]}
 
 
 def slightly_wrong(rows, factor=1.001):
@@ -250,7 +305,7 @@ def test_a_library_kernel_that_is_wrong_at_the_runs_type_ends_on_the_reference(m
     assert result.summary["chunk_size"] == 1
 
 
-def test_a_failure_of_every_stacked_level_in_mid_run_ends_on_the_reference(monkeypatch):
+def test_a_failure_of_every_stacked_level_in_mid_run_ends_on_the_reference(monkeypatch, engines):
     fault, take = failing_from(9), replay.Replayer.run
 
     def failing(self, key, step, current, *rest):
@@ -259,7 +314,31 @@ def test_a_failure_of_every_stacked_level_in_mid_run_ends_on_the_reference(monke
             fault(None)
 
     monkeypatch.setattr(replay.Replayer, "run", failing)
-    assert_steps_down(ALONE, "shared memory", algorithm="scaffold")
+    result, _ = assert_steps_down(ALONE, "shared memory", algorithm="scaffold")
+    levels = ["widefed-kernels", "pytorch-kernels", "uncaptured-steps", "reference"]
+    assert steps_of(engines[0]) == list(itertools.pairwise(levels))
+    assert all("shared memory" in each["reason"] for each in engines[0].fallbacks)
+    assert result.summary["executor_reason"].count("shared memory") == 1
+
+
+def test_a_stack_is_freed_at_a_step_down_without_the_garbage_collector(monkeypatch):
+    stacks, alive, create = [], [], Stack.__init__
+
+    def record(stack, *args, **kwargs):
+        if kwargs.get("checked"):
+            alive.append(sum(each() is not None for each in stacks))
+            stacks.append(weakref.ref(stack))
+        create(stack, *args, **kwargs)
+
+    monkeypatch.setattr(Stack, "__init__", record)
+    spoil(monkeypatch, OWN, add_scaled, failing_from(20))
+    gc.disable()
+    try:
+        with pytest.warns(widefed.RunWarning, match="shared memory"):
+            run(**job())
+    finally:
+        gc.enable()
+    assert alive == [0, 0]
 
 
 class Graphs:
@@ -276,8 +355,6 @@ class Graphs:
 
 @pytest.fixture
 def ten_steps_at_a_time(monkeypatch):
-    from widefed.engine.stacked.stack import Stack
-
     build = Stack.__init__
 
     def with_stride(stack, *args, **kwargs):

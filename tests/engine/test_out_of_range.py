@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from engine.test_stacked import everyone, local_work, set_up, stacked_executor
+from engine.executor_helpers import everyone, local_work, set_up, stacked_executor
 from helpers import assert_agrees_with_reference, random_clients, run, seeded
 from torch import nn
 from torch.nn import functional as F
 
+from widefed.compiler.failures import StepFailed
 from widefed.compiler.kernels import kernel_rules
 from widefed.compiler.rewrites import cross_entropy_and_gradient
 from widefed.compiler.rules import RULES, rows_at
@@ -62,7 +63,7 @@ def warmed_up(sizes):
 def test_a_captured_step_refuses_a_label_that_arrives_later():
     executor, data, job = warmed_up([16, 16])
     data.targets[20] = 3
-    with pytest.raises(Exception, match="out of bounds"):
+    with pytest.raises(StepFailed, match="out of bounds"):
         list(executor.train(job))
 
 
@@ -70,7 +71,7 @@ def test_a_captured_step_refuses_a_label_that_arrives_later():
 def test_the_fused_loop_refuses_a_row_out_of_range():
     executor, data, job = warmed_up([16, 16])
     data.rows[20] = 32
-    with pytest.raises(Exception, match="out of bounds for 32 rows"):
+    with pytest.raises(StepFailed, match="out of bounds for 32 rows"):
         list(executor.train(job))
 
 
@@ -94,10 +95,10 @@ def test_ignored_labels_match_the_reference(ignored, classes):
     assert_agrees_with_reference(model=model, data=data, loss=loss, batch_size=20)
 
 
-def strayed(inputs, labels, stray):
-    """Three clients. One row of the second has the input and the label in `stray`."""
+def with_one_bad_row(inputs, labels, bad):
+    """Three clients. One row of the second has the input and the label in `bad`."""
     data = [(inputs.clone(), labels.clone()) for _ in range(3)]
-    data[1][0][137], data[1][1][137] = stray
+    data[1][0][137], data[1][1][137] = bad
     return data
 
 
@@ -106,7 +107,7 @@ def test_a_run_raises_pytorchs_error_for_a_label_that_only_the_loss_finds_wrong(
     def loss(outputs, targets):
         return F.cross_entropy(outputs, targets - shift if shift else targets)
 
-    data = strayed(torch.ones(400, 6), torch.arange(400) % 3 + shift, (1, label))
+    data = with_one_bad_row(torch.ones(400, 6), torch.arange(400) % 3 + shift, (1, label))
     with pytest.raises((IndexError, ValueError), match=f"out of bounds|label {label}"):
         run(model=seeded(lambda: nn.Linear(6, 3)), data=data, loss=loss)
 
@@ -114,10 +115,12 @@ def test_a_run_raises_pytorchs_error_for_a_label_that_only_the_loss_finds_wrong(
 @pytest.mark.parametrize("token", [5, -1])
 def test_a_token_out_of_range_never_reads_another_clients_embedding(token):
     model = seeded(lambda: nn.Sequential(nn.Embedding(5, 3), nn.Flatten()))
-    learner, data = set_up(model, strayed(torch.arange(400)[:, None] % 5, torch.arange(400) % 3, (token, 0)))
+    learner, data = set_up(
+        model, with_one_bad_row(torch.arange(400)[:, None] % 5, torch.arange(400) % 3, (token, 0))
+    )
     executor = stacked_executor(learner, data, local_work(10, 1), 1)
     job = everyone(learner.state(), data, local_work(10, 1))
-    with pytest.raises(Exception, match="out of range"):
+    with pytest.raises(StepFailed, match="out of range"):
         list(executor.train(job))
 
 

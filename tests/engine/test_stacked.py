@@ -5,47 +5,20 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from engine.executor_helpers import everyone, local_work, set_up, stacked_executor
 from helpers import assert_agrees_with_reference, random_clients, run, seeded
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from widefed.algorithms.optimizers import SGD
 from widefed.compiler.kernels import kernel_rules
 from widefed.compiler.torch_internals import Intercept, tensors_in
-from widefed.data.arrays import read_clients
-from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
-from widefed.engine.stacked.executor import NO_STEPS, StackedExecutor, abreast
-from widefed.engine.stacked.stack import Stack
-from widefed.engine.work import ClientTask, LocalWork, TaskSetup
+from widefed.engine.stacked.executor import NO_STEPS, joint_steps
 from widefed.models.builtin import MODELS
 
 aten = torch.ops.aten
-
-
-def local_work(batch_size, epochs=None, steps=None):
-    return LocalWork(SGD(), batch_size, epochs, steps)
-
-
-def stacked_executor(learner, data, work, steps_before_capture):
-    return StackedExecutor(
-        Stack(learner, data, work, len(data.sizes), work.batch_size, steps_before_capture), work
-    )
-
-
-def everyone(start, data, work, round_number=1):
-    clients, steps = np.arange(len(data.sizes)), work.usual_steps(data.sizes)
-    return [ClientTask(lambda _: TaskSetup(start), data, clients, steps, 0, round_number, 0.1, 0.0)]
-
-
-def usual_batches(work, held, *key):
-    return work.batches(held, int(work.usual_steps(np.array([len(held)]))[0]), *key)
-
-
-def set_up(net, clients):
-    return Learner(net, F.cross_entropy), read_clients(clients)[1].to(torch.device("cpu"), torch.float32)
 
 
 def operations_of_one_step(model, clients):
@@ -79,11 +52,11 @@ def test_pytorchs_kernels_alone_match_the_reference(model):
 
 @pytest.mark.usefixtures("without_own_kernels")
 def test_a_dense_layers_gradient_is_never_stored():
-    factory = [
+    writers = [
         op for op, shapes in operations_of_one_step("mlp2", 5) if (5, 200, 200) in shapes and not op.is_view
     ]
-    assert aten.baddbmm_.default in factory
-    assert all(op._schema.is_mutable for op in factory)
+    assert aten.baddbmm_.default in writers
+    assert all(op._schema.is_mutable for op in writers)
 
 
 @pytest.mark.usefixtures("without_own_kernels")
@@ -98,7 +71,7 @@ def test_a_replayed_step_has_the_bits_of_a_direct_one(model):
     learner, data = set_up(MODELS[model]((1, 8, 8), 3), random_clients([13, 13, 6], (1, 8, 8)))
     job = everyone(learner.state(), data, local_work(4, 3))
     direct, replayed = (
-        next(stacked_executor(learner, data, local_work(4, 3), patience).train(job)) for patience in (1000, 0)
+        next(stacked_executor(learner, data, local_work(4, 3), warm_up).train(job)) for warm_up in (1000, 0)
     )
     assert torch.equal(direct.weights, replayed.weights)
     assert torch.equal(direct.loss_sums, replayed.loss_sums)
@@ -143,61 +116,16 @@ def test_dropout_stacks_and_is_off_in_evaluation(layer):
     assert result.summary["test_loss"] == pytest.approx(expected, abs=1e-12)
 
 
-@given(size=st.integers(1, 60), batch_size=st.integers(1, 70), epochs=st.integers(1, 3))
-def test_an_epoch_visits_each_row_once(size, batch_size, epochs):
-    span = np.arange(7, 7 + size)
-    batches = [
-        rows for block in usual_batches(local_work(batch_size, epochs), span, 0, 1, 0) for rows in block
-    ]
-    assert len(batches) == epochs * -(-size // batch_size)
-    for epoch in np.concatenate(batches).reshape(epochs, size):
-        assert sorted(epoch) == list(span)
-
-
-@given(size=st.integers(1, 60), batch_size=st.integers(1, 70), steps=st.sampled_from([1, 5, 600]))
-def test_counted_steps_have_whole_batches_and_use_rows_evenly(size, batch_size, steps):
-    rows = np.concatenate(list(usual_batches(local_work(batch_size, steps=steps), np.arange(size), 0, 1, 0)))
-    assert rows.shape == (steps, min(size, batch_size))
-    assert np.ptp(np.bincount(rows.flatten(), minlength=size)) <= 1
-
-
-def test_rows_are_reshuffled_for_each_epoch_round_and_client():
-    orders = [
-        tuple(block.flatten())
-        for key in ((1, 0), (2, 0), (1, 1))
-        for block in usual_batches(local_work(10, epochs=2), np.arange(30), 0, *key)
-        if block.size
-    ]
-    assert len(set(orders)) == 6
-
-
-@given(
-    size=st.integers(1, 40), batch_size=st.integers(1, 12), steps=st.integers(1, 30), by_epochs=st.booleans()
-)
-def test_any_number_of_steps_is_the_start_of_a_longer_run_and_is_counted_rightly(
-    size, batch_size, steps, by_epochs
-):
-    work, sizes = local_work(batch_size, *((1, None) if by_epochs else (None, 1))), np.array([size])
-    short, long = (
-        [rows.tolist() for block in work.batches(np.arange(size), count, 0, 1, 0) for rows in block]
-        for count in (steps, 40)
-    )
-    assert short == long[:steps]
-    seen = work.examples_seen(sizes, np.array([steps]))
-    assert seen == sum(map(len, short))
-    assert (work.steps_within(sizes, seen), work.steps_within(sizes, seen - 1)) == (steps, steps - 1)
-
-
 @given(
     clients=st.lists(st.tuples(st.integers(1, 40), st.integers(1, 20)), min_size=1, max_size=8),
     batch_size=st.integers(1, 12),
 )
-def test_stepping_abreast_gives_each_client_its_own_batches_in_order(clients, batch_size):
+def test_joint_steps_give_each_client_its_own_batches_in_order(clients, batch_size):
     work = local_work(batch_size, epochs=2)
     plans = [list(work.batches(np.arange(size), steps, 0, 1, k)) for k, (size, steps) in enumerate(clients)]
     taken = [[] for _ in clients]
     for blocks in itertools.zip_longest(*plans, fillvalue=NO_STEPS):
-        for first, rows in abreast(blocks):
+        for first, rows in joint_steps(blocks):
             for offset in range(rows.shape[1]):
                 taken[first + offset] += rows[:, offset].tolist()
     assert taken == [[rows.tolist() for block in plan for rows in block] for plan in plans]

@@ -1,6 +1,6 @@
 """Clients' optimisers, as `torch.optim` defines them, and the same step for a stack of clients.
 
-A stack has clients on its first axis. Rates are tensors, so that a captured step sees them change.
+A stack has clients on its first axis. Learning rates are tensors, so that a captured step sees them change.
 """
 
 import math
@@ -33,21 +33,21 @@ class Corrected(NamedTuple):
 Gradient = Tensor | Product | Corrected
 
 
-def _along(per_client: Tensor, stack: Tensor) -> Tensor:
-    return per_client.view(-1, *[1] * (stack.ndim - 1))
+def _per_client(values: Tensor, stack: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (stack.ndim - 1))
 
 
 def add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
-    """stack += scales · term, with a scale for each client. A corrected term's weights are `stack`."""
-    along = _along(scales, stack)
+    """stack += scales · term, with a scale for each client. For a `Corrected` term, w is `stack`."""
+    factors = _per_client(scales, stack)
     if isinstance(term, Corrected):
         add_in_parts(stack, term, scales, add_scaled)
     elif not isinstance(term, Product):
-        stack.addcmul_(term, along)
+        stack.addcmul_(term, factors)
     elif term.left.numel() <= term.right.numel():
-        stack.baddbmm_(term.left * along, term.right)
+        stack.baddbmm_(term.left * factors, term.right)
     else:
-        stack.baddbmm_(term.left, term.right * along)
+        stack.baddbmm_(term.left, term.right * factors)
 
 
 # `add_scaled`, or an executor's faster form of it.
@@ -64,7 +64,9 @@ def add_in_parts(weights: Tensor, term: Corrected, scales: Tensor, add: Add) -> 
 
 def multiplied_out(gradient: Gradient, weights: Tensor) -> Tensor:
     if isinstance(gradient, Corrected):
-        total = multiplied_out(gradient.gradient, weights).addcmul(weights, _along(gradient.slopes, weights))
+        total = multiplied_out(gradient.gradient, weights).addcmul(
+            weights, _per_client(gradient.slopes, weights)
+        )
         return total if gradient.offsets is None else total.add_(gradient.offsets)
     return torch.bmm(*gradient) if isinstance(gradient, Product) else gradient
 
@@ -75,18 +77,20 @@ class Optimizer(Part):
     def default_lr(self) -> float:
         raise NotImplementedError
 
-    def plain(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
+    def torch_optimizer(
+        self, parameters: Sequence[Tensor], lr: float, weight_decay: float
+    ) -> torch.optim.Optimizer:
         """PyTorch's own optimiser, for one client."""
         raise NotImplementedError
 
     def new_state(self, weights: Tensor) -> list[Tensor]:
-        """What a stack of one parameter remembers between steps. Zeros mean a fresh start."""
+        """The optimiser's state for a stack of one parameter. Zeroing it resets the optimiser."""
         raise NotImplementedError
 
     def step(
-        self, weights: Tensor, gradient: Gradient, state: list[Tensor], descent: Tensor, add: Add
+        self, weights: Tensor, gradient: Gradient, state: list[Tensor], negative_lrs: Tensor, add: Add
     ) -> None:
-        """Update `weights` and `state` in place. `descent` is each client's −η."""
+        """Update `weights` and `state` in place. `negative_lrs` is each client's −η."""
         raise NotImplementedError
 
     def effective_steps(self, steps: Tensor) -> Tensor:
@@ -111,7 +115,9 @@ class SGD(Optimizer):
         # Momentum multiplies a steady step by 1/(1 − μ).
         return round(0.05 * (1 - self.momentum), 12)
 
-    def plain(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
+    def torch_optimizer(
+        self, parameters: Sequence[Tensor], lr: float, weight_decay: float
+    ) -> torch.optim.Optimizer:
         return torch.optim.SGD(
             parameters, lr, momentum=self.momentum, weight_decay=weight_decay, nesterov=self.nesterov
         )
@@ -120,12 +126,12 @@ class SGD(Optimizer):
         return [torch.zeros_like(weights)] if self.momentum else []
 
     def step(
-        self, weights: Tensor, gradient: Gradient, state: list[Tensor], descent: Tensor, add: Add
+        self, weights: Tensor, gradient: Gradient, state: list[Tensor], negative_lrs: Tensor, add: Add
     ) -> None:
         if self.nesterov:
             dense = multiplied_out(gradient, weights)
             torch.add(dense, state[0], alpha=self.momentum, out=state[0])
-            add(weights, dense.add(state[0], alpha=self.momentum), descent)
+            add(weights, dense.add(state[0], alpha=self.momentum), negative_lrs)
         elif self.momentum:
             velocity = state[0]
             plain = gradient.gradient if isinstance(gradient, Corrected) else gradient
@@ -134,12 +140,12 @@ class SGD(Optimizer):
             else:
                 torch.add(plain, velocity, alpha=self.momentum, out=velocity)
             if isinstance(gradient, Corrected):
-                velocity.addcmul_(weights, _along(gradient.slopes, weights))
+                velocity.addcmul_(weights, _per_client(gradient.slopes, weights))
                 if gradient.offsets is not None:
                     velocity += gradient.offsets
-            add(weights, velocity, descent)
+            add(weights, velocity, negative_lrs)
         else:
-            add(weights, gradient, descent)
+            add(weights, gradient, negative_lrs)
 
     def effective_steps(self, steps: Tensor) -> Tensor:
         """a = Σ_{t=1..τ} (1 − μᵗ)/(1 − μ), or τ + μa in Nesterov's form."""
@@ -161,15 +167,17 @@ class Adam(Optimizer):
     def default_lr(self) -> float:
         return 0.001
 
-    def plain(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
+    def torch_optimizer(
+        self, parameters: Sequence[Tensor], lr: float, weight_decay: float
+    ) -> torch.optim.Optimizer:
         return torch.optim.Adam(parameters, lr, (self.beta1, self.beta2), self.eps, weight_decay)
 
     def new_state(self, weights: Tensor) -> list[Tensor]:
-        steps = _along(weights.new_zeros(len(weights)), weights)
+        steps = _per_client(weights.new_zeros(len(weights)), weights)
         return [torch.zeros_like(weights), torch.zeros_like(weights), steps]
 
     def step(
-        self, weights: Tensor, gradient: Gradient, state: list[Tensor], descent: Tensor, add: Add
+        self, weights: Tensor, gradient: Gradient, state: list[Tensor], negative_lrs: Tensor, add: Add
     ) -> None:
         mean, square, steps = state
         dense = multiplied_out(gradient, weights)
@@ -177,9 +185,9 @@ class Adam(Optimizer):
         square.mul_(self.beta2).addcmul_(dense, dense, value=1 - self.beta2)
         steps += 1
         root = _one_minus_power(self.beta2, steps).sqrt_()
-        rate = _along(descent, weights) * root / _one_minus_power(self.beta1, steps)
+        scale = _per_client(negative_lrs, weights) * root / _one_minus_power(self.beta1, steps)
         direction = square.sqrt().add_(root, alpha=self.eps)
-        weights.addcmul_(torch.div(mean, direction, out=direction), rate)
+        weights.addcmul_(torch.div(mean, direction, out=direction), scale)
 
 
 def _one_minus_power(base: float, exponent: Tensor) -> Tensor:

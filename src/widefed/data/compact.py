@@ -1,4 +1,4 @@
-"""Inputs that are held as bytes or category codes, and become the model's reals a batch at a time."""
+"""Inputs that are stored in another form, such as bytes or category codes, and decoded a batch at a time."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from widefed import memory
+from widefed.data.trees import Tree, leaves, with_leaves
 
 # Inputs up to this size are decoded once, which is faster than at every use.
 LARGEST_DECODED_BYTES = 64 << 20
@@ -17,10 +18,10 @@ BLOCK_BYTES = 16 << 20
 
 @dataclass(frozen=True, eq=False)
 class CompactInputs:
-    """It offers those members of a tensor that readers of a pool need."""
+    """Stands in for the tensor of all decoded inputs, with the members that `Examples` and its users need."""
 
     stored: Sequence[Tensor]  # Each has a row for each example.
-    decode: Callable[..., Tensor]  # From some rows of each of those, to the inputs of these rows.
+    decode: Callable[..., Tensor]  # Maps some rows of each stored tensor to those rows' inputs.
 
     @cached_property
     def _first_row(self) -> Tensor:
@@ -55,12 +56,22 @@ class CompactInputs:
         return replace(self, stored=[part.to(device) for part in self.stored])
 
 
+class TreeInputs(CompactInputs):
+    """A dict or tuple of tensors. Decoding only restores that structure, so it has no `shape` or `dtype`."""
+
+
 Inputs = Tensor | CompactInputs
+
+
+def as_inputs(given: Inputs | Tree) -> Inputs:
+    if isinstance(given, Inputs):
+        return given
+    return TreeInputs(leaves(given), lambda *tensors: with_leaves(given, tensors))
 
 
 def row_bytes(inputs: Inputs) -> int:
     """The size of one example as the model gets it."""
-    return max(1, math.prod(inputs.shape[1:]) * inputs.dtype.itemsize)
+    return max(1, sum(math.prod(each.shape[1:]) * each.itemsize for each in leaves(inputs[:1])))
 
 
 def blocks_of(inputs: Inputs) -> Iterator[Tensor]:
@@ -70,7 +81,7 @@ def blocks_of(inputs: Inputs) -> Iterator[Tensor]:
 
 
 def compact_if_large(stored: Sequence[Tensor], decode: Callable[..., Tensor], remedy: str) -> Inputs:
-    """The inputs are decoded now, unless they would then be large and take twice the memory or more.
+    """Decode the inputs now, unless they would then be large and take at least twice the memory.
 
     The choice follows from shapes alone, and the values are the same either way.
     """
@@ -79,7 +90,8 @@ def compact_if_large(stored: Sequence[Tensor], decode: Callable[..., Tensor], re
     if needed > max(LARGEST_DECODED_BYTES, 2 * compact.nbytes - 1):
         return compact
     memory.require(needed, compact.device, "holding the data", remedy)
-    inputs, first = torch.empty(compact.shape, dtype=compact.dtype, device=compact.device), 0
+    inputs = torch.empty(compact.shape, dtype=compact.dtype, device=compact.device)
+    first = 0
     for block in blocks_of(compact):
         inputs[first : first + len(block)] = block
         first += len(block)

@@ -1,4 +1,4 @@
-"""PyTorch Datasets. One whose items are random is read again whenever a client trains."""
+"""Reading PyTorch Datasets. A Dataset with random items is read again whenever a client trains."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from widefed.data.federation import BatchKey, Indices, Pair
+from widefed.data.federation import BatchKey, Examples, Indices, Pair
 from widefed.data.generators import Generators
 from widefed.data.tensors import as_tensor, require_room
 from widefed.errors import InputError, RunError
 from widefed.randomness import Purpose
 
-# A Dataset that draws from no generator in sight is constant if this many of its items read the same twice.
+# A Dataset that draws from no known generator counts as constant if this many items read the same twice.
 ITEMS_COMPARED = 200
 
 
 def read_dataset(dataset: Any, owner: str) -> tuple[Pair, "DatasetReader | None"]:
-    """The first reading, which gives the labels and the rows to score, and a reader if it is random."""
+    """A first reading, for labels and evaluation, and a reader for training if the Dataset is random."""
     reader = DatasetReader(dataset, owner)
     first, is_random = reader.read_first()
     return first, reader if is_random else None
@@ -33,7 +33,7 @@ class DatasetReader:
         self._generators = Generators(dataset)
         self._shapes: list[torch.Size] = []
         self._last_pass: tuple[object, Pair] | None = None
-        self.reorders = False  # Whether an item's position in one pass says nothing about the next.
+        self.reorders = False  # Whether the order of the items changes from pass to pass.
 
     def read_first(self) -> tuple[Pair, bool]:
         """All items, and whether another reading could differ."""
@@ -47,8 +47,8 @@ class DatasetReader:
         with self._generators.keyed(1, Purpose.SETUP):
             if self._is_iterable:
                 return first, self._passes_differ(first, self._read_all(), drew)
-            places = np.unique(np.linspace(0, len(first[0]) - 1, ITEMS_COMPARED).astype(np.int64))
-            return first, drew or _digests(self._read(places)) != _digests(_rows(first, places))
+            indices = np.unique(np.linspace(0, len(first[0]) - 1, ITEMS_COMPARED).astype(np.int64))
+            return first, drew or _digests(self._read(indices)) != _digests(_rows(first, indices))
 
     def _passes_differ(self, first: Pair, second: Pair, drew: bool) -> bool:
         """A pass that only shuffles the items changes nothing, and an exhausted stream has nothing new."""
@@ -63,18 +63,18 @@ class DatasetReader:
         self.reorders = not first[1].equal(second[1])
         return drew if ours == theirs else sorted(ours) != sorted(theirs)
 
-    def read_again(self, places: Indices, key: BatchKey, part: int) -> Pair:
+    def read_again(self, indices: Indices, key: BatchKey, part: int) -> Pair:
         """New draws of these items. `part` tells apart the Datasets that share a batch."""
         if self._is_iterable:
             epoch = key.seed, key.round_number, key.epoch, part
             if self._last_pass is None or self._last_pass[0] != epoch:
                 with self._generators.keyed(key.seed, Purpose.TRANSFORMS, *epoch[1:]):
                     self._last_pass = epoch, self._like_first(self._read_all(), self._shapes[0][0])
-            return _rows(self._last_pass[1], places)
+            return _rows(self._last_pass[1], indices)
         with self._generators.keyed(
             key.seed, Purpose.TRANSFORMS, key.round_number, key.client, key.step, part
         ):
-            return self._like_first(self._read(places), len(places))
+            return self._like_first(self._read(indices), len(indices))
 
     def _like_first(self, pair: Pair, rows: int) -> Pair:
         for new, first in zip(pair, self._shapes, strict=True):
@@ -96,8 +96,8 @@ class DatasetReader:
                 require_room(2 * len(dataset) * sum(tensor.nbytes for tensor in self._stacked([item])))
             yield item
 
-    def _read(self, places: Indices) -> Pair:
-        return self._stacked(self._dataset[place] for place in places.tolist())
+    def _read(self, indices: Indices) -> Pair:
+        return self._stacked(self._dataset[index] for index in indices.tolist())
 
     def _stacked(self, items: Iterable[Any]) -> Pair:
         pairs = []
@@ -116,7 +116,7 @@ class DatasetReader:
 
 @dataclass(frozen=True)
 class RandomDatasets:
-    """The random Datasets among those whose first readings lie end to end in a pool."""
+    """The batch source for a pool of Datasets' first readings. A constant Dataset has no reader."""
 
     readers: Sequence[DatasetReader | None]
     offsets: Indices
@@ -130,23 +130,25 @@ class RandomDatasets:
                     "pass, so its rows cannot be partitioned or held out. Give a Dataset with __getitem__."
                 )
 
-    def __call__(self, rows: Indices, key: BatchKey, batch: Pair) -> None:
-        """Write new draws over the `batch` of these rows."""
-        origins = np.searchsorted(self.offsets, rows, "right") - 1
-        for origin in np.unique(origins).tolist():
-            if reader := self.readers[origin]:
-                own = np.flatnonzero(origins == origin)
-                drawn = reader.read_again(rows[own] - self.offsets[origin], key, origin)
-                for tensor, values in zip(batch, drawn, strict=True):
-                    tensor[own] = values.reshape(len(own), *tensor.shape[1:]).to(tensor)
+    def __call__(self, pool: Examples, rows: Indices, keys: Sequence[BatchKey]) -> Pair:
+        batches = pool.take(rows.ravel())
+        for number, (batch, key) in enumerate(zip(rows, keys, strict=True)):
+            origins = np.searchsorted(self.offsets, batch, "right") - 1
+            for origin in np.unique(origins).tolist():
+                if reader := self.readers[origin]:
+                    own = np.flatnonzero(origins == origin)
+                    drawn = reader.read_again(batch[own] - self.offsets[origin], key, origin)
+                    for tensor, values in zip(batches, drawn, strict=True):
+                        tensor[number * len(batch) + own] = values.reshape(-1, *tensor.shape[1:]).to(tensor)
+        return batches
 
 
-def _rows(pair: Pair, places: Indices) -> Pair:
-    return pair[0][places], pair[1][places]
+def _rows(pair: Pair, indices: Indices) -> Pair:
+    return pair[0][indices], pair[1][indices]
 
 
 def _digests(pair: Pair) -> list[bytes]:
-    """One for each item."""
+    """A digest of each item."""
     if not len(pair[0]):
         return []
     rows = torch.cat([each.reshape(len(each), -1).contiguous().view(torch.uint8) for each in pair], 1)

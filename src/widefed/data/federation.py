@@ -1,33 +1,42 @@
-"""All clients' examples, held once, with row numbers that say who holds which."""
+"""All clients' examples, stored once, with row numbers that say which client has which."""
 
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from widefed.data.compact import Inputs, blocks_of, compact_if_large
+from widefed.data.compact import Inputs, TreeInputs, as_inputs, blocks_of, compact_if_large
 from widefed.data.preprocessing import Preprocessing
+from widefed.data.trees import Tree, leaves, map_tensors
 
 Indices = NDArray[np.int64]
-Pair = tuple[Tensor, Tensor]
+Pair = tuple[Tree, Tensor]  # Inputs and targets.
 
 
 class BatchKey(NamedTuple):
-    """Which batch of a run this is. It keys what a random Dataset draws."""
+    """Identifies a batch of a run. A batch source seeds its random draws with it."""
 
     seed: int
     round_number: int
     client: int
     epoch: int
     step: int
+
+
+class BatchSource(Protocol):
+    """Makes training batches that are not just stored rows. Evaluation always uses the stored rows."""
+
+    def __call__(self, pool: "Examples", rows: Indices, keys: Sequence[BatchKey], /) -> Pair:
+        """New tensors like `pool.take(rows.ravel())`. `rows` has a row, and `keys` a key, for each batch."""
 
 
 def offsets_of(sizes: Sequence[int] | Indices) -> Indices:
@@ -37,7 +46,7 @@ def offsets_of(sizes: Sequence[int] | Indices) -> Indices:
 def evenly_spread(
     rows: Indices, labels: NDArray[Any], count: int, rng: np.random.Generator
 ) -> tuple[Indices, Indices]:
-    """The rest of `rows`, and `count` of them that are drawn evenly over their labels."""
+    """Split `rows` into the rest and a sample of `count`, which is stratified by label."""
     shuffled = rng.permutation(rows)
     ordered = shuffled[np.argsort(labels[shuffled], kind="stable")]
     chosen = ((np.arange(count) + rng.random()) * len(rows) / max(1, count)).astype(np.int64)
@@ -55,21 +64,21 @@ class Groups:
 
 @dataclass(frozen=True)
 class Examples:
-    """A pool of inputs and targets, and who holds which: holder k has `rows[offsets[k]:offsets[k + 1]]`.
+    """A pool of inputs and targets, shared among holders: holder k has `rows[offsets[k]:offsets[k + 1]]`.
 
-    Dealing rows out copies no data, so the runs of a sweep share one pool.
+    A holder is usually a client. Partitioning copies no data, so the runs of a sweep share one pool.
     """
 
     inputs: Inputs
     targets: Tensor
     rows: Indices
     offsets: Indices
-    # For random Datasets, it writes new draws over a batch of these rows of the pool.
-    redraw: Callable[[Indices, BatchKey, Pair], None] | None = None
+    redraw: BatchSource | None = None  # Without one, training takes the stored rows.
 
     @classmethod
-    def in_order(cls, inputs: Inputs, targets: Tensor, sizes: Sequence[int] | None = None) -> Self:
+    def in_order(cls, inputs: Inputs | Tree, targets: Tensor, sizes: Sequence[int] | None = None) -> Self:
         """Holders of these sizes, one after another. By default one holder has everything."""
+        inputs = as_inputs(inputs)
         return cls(inputs, targets, np.arange(len(inputs)), offsets_of(sizes or [len(inputs)]))
 
     def __len__(self) -> int:
@@ -81,11 +90,11 @@ class Examples:
 
     @property
     def holders(self) -> Indices:
-        """For each of `rows`."""
+        """The holder of each of `rows`."""
         return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
     def sizes_of(self, holders: Indices) -> Indices:
-        """At a cost that does not grow with the number of other holders."""
+        """Unlike `sizes`, this takes no longer when there are many other holders."""
         sizes: Indices = self.offsets[holders + 1] - self.offsets[holders]
         return sizes
 
@@ -105,19 +114,29 @@ class Examples:
         index = torch.from_numpy(rows).to(self.inputs.device)
         return self.inputs.index_select(0, index), self.targets.index_select(0, index)
 
-    def training_batch(self, rows: Indices, key: BatchKey) -> Pair:
-        batch = self.take(rows)
+    def training_batches(self, rows: Indices, keys: Iterator[BatchKey]) -> Pair:
+        """A batch for each row of the matrix `rows`, laid end to end. Both executors train on these."""
         if self.redraw:
-            self.redraw(rows, key, batch)
-        return batch
+            return self.redraw(self, rows, list(itertools.islice(keys, len(rows))))
+        return self.take(rows.ravel())
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether training batches are plain rows of `tensors`, which a stack can then read in place."""
+        return not self.redraw and isinstance(self.inputs, Tensor | TreeInputs)
+
+    @property
+    def tensors(self) -> Pair:
+        """The whole pool. Only compact inputs are copied."""
+        return self.inputs if isinstance(self.inputs, Tensor) else self.inputs[:], self.targets
 
     def first_rows(self, count: int) -> Pair:
-        """A batch to try a model on. Rows repeat if there are too few."""
+        """A batch to test a model with. Rows repeat if there are too few."""
         return self.take(self.rows[np.arange(count) % len(self)])
 
     def holds_non_finite(self, rows: Indices) -> bool:
         batches = (rows[first : first + 1024] for first in range(0, len(rows), 1024))
-        return not all(tensor.isfinite().all() for batch in batches for tensor in self.take(batch))
+        return not all(tensor.isfinite().all() for batch in batches for tensor in leaves(self.take(batch)))
 
     def regroup(self, holdings: Sequence[Indices]) -> Self:
         """New holders, each with the listed rows of the pool."""
@@ -125,21 +144,20 @@ class Examples:
             self, rows=np.concatenate(holdings), offsets=offsets_of([len(held) for held in holdings])
         )
 
-    def over(self, inputs: Inputs, targets: Tensor) -> Self:
+    def over(self, inputs: Inputs | Tree, targets: Tensor) -> Self:
         """The same rows of another pool."""
-        return replace(self, inputs=inputs, targets=targets, redraw=None)
+        return replace(self, inputs=as_inputs(inputs), targets=targets, redraw=None)
 
     def relabelled(self, relabel: Callable[[Tensor], Tensor]) -> Self:
-        """With `relabel` applied to the targets, those that are drawn later too."""
+        """A copy with `relabel` applied to the targets, including those that a batch source makes later."""
 
-        def redraw(rows: Indices, key: BatchKey, batch: Pair) -> None:
-            inputs, targets = self.training_batch(rows, key)
-            batch[0].copy_(inputs)
-            batch[1].copy_(relabel(targets))
+        def redraw(_pool: Examples, rows: Indices, keys: Sequence[BatchKey]) -> Pair:
+            inputs, targets = self.training_batches(rows, iter(keys))
+            return inputs, relabel(targets)
 
         return replace(self, targets=relabel(self.targets), redraw=self.redraw and redraw)
 
-    def divided(
+    def split(
         self,
         share: float,
         streams: Iterator[np.random.Generator],
@@ -160,30 +178,27 @@ class Examples:
         return replace(self, offsets=offsets_of([len(self)]))
 
     def to(self, device: torch.device, dtype: torch.dtype, real_inputs: bool = False) -> Self:
-        """Move to `device`. Real numbers take `dtype`; labels and, unless asked, integer inputs do not."""
-        given = self.inputs
-        assert isinstance(given, Tensor)
-        inputs: Inputs
-        if given.is_floating_point():
-            inputs = given.to(device, dtype).contiguous()
-        elif real_inputs:
-            inputs = compact_if_large([given.to(device)], lambda rows: rows.to(dtype), "Use fewer examples.")
-        else:
-            inputs = given.to(device).contiguous()
-        target_type = dtype if self.targets.is_floating_point() else self.targets.dtype
-        return replace(self, inputs=inputs, targets=self.targets.to(device, target_type).contiguous())
+        """Move to `device`. Real numbers take `dtype`, and so do integer inputs if `real_inputs`."""
+
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(device, dtype if tensor.is_floating_point() else None).contiguous()
+
+        inputs, targets = map_tensors(moved, self.tensors)
+        if real_inputs and not inputs.is_floating_point():
+            inputs = compact_if_large([inputs], lambda rows: rows.to(dtype), "Use fewer examples.")
+        return replace(self, inputs=as_inputs(inputs), targets=targets)
 
 
 @dataclass(frozen=True)
 class Source:
-    """Data as they were read. With `names` they have clients already; without, they await a partition."""
+    """Data as they were read. They have clients if they have `names`, and otherwise need a partition."""
 
     train: Examples
     test: Examples | None = None
     names: list[str] | None = None
     class_names: Sequence[str] | None = None
     own_test: Examples | None = None  # The rows of `test` that belong to each of `names`.
-    left_out: Indices | None = None  # The places in its table of rows that are not in the pool.
+    left_out: Indices | None = None  # The positions of the table's rows that are not in the pool.
     preprocessing: Preprocessing | None = None
     notes: Sequence[str] = ()  # What was inferred or left out in reading, in sentences.
     groups: Groups | None = None
@@ -197,9 +212,9 @@ class Source:
         """Classes run from 0 to the largest label in any split, so train and test always agree on them."""
         if self.train.targets.is_floating_point():
             return math.prod(self.train.targets.shape[1:])
-        return len(self.class_names or ()) or max(
-            2, 1 + max(int(split.targets.max()) for split in self.splits)
-        )
+        if self.class_names:
+            return len(self.class_names)
+        return max(2, 1 + max(int(split.targets.max()) for split in self.splits))
 
     @cached_property
     def digest(self) -> bytes:
@@ -231,7 +246,7 @@ class Federation:
 
     @property
     def target_units(self) -> tuple[float, ...]:
-        """What a standardised target, or each of several, is multiplied by to be in its own units."""
+        """The factor that converts each standardised target back to its own units."""
         fitted = self.source.preprocessing
         return fitted.target.deviation if fitted else (1.0,)
 
@@ -242,21 +257,20 @@ class Federation:
             shuffled = rng.permutation(rows)
             return shuffled[count:], shuffled[:count]
 
-        train, validation = self.train.divided(share, streams, at_random)
+        train, validation = self.train.split(share, streams, at_random)
         return replace(self, train=train, validation=validation)
 
     def hold_out_test(self, share: float, streams: Iterator[np.random.Generator]) -> Self:
-        """Move `share` of each client's rows to its test set, evenly over its labels."""
-        labels = (
-            self.train.targets.cpu().numpy() if self.train.has_labels else np.zeros(len(self.train.targets))
-        )
-        train, own_test = self.train.divided(
+        """Move `share` of each client's rows to its test set, stratified by label."""
+        targets = self.train.targets
+        labels = targets.cpu().numpy() if self.train.has_labels else np.zeros(len(targets))
+        train, own_test = self.train.split(
             share, streams, lambda rows, count, rng: evenly_spread(rows, labels, count, rng)
         )
         return replace(self, train=train, own_test=own_test)
 
     def mapped(self, change: Callable[[Examples], Examples]) -> Self:
-        """With `change` applied to each set of examples, the source's too."""
+        """A copy with `change` applied to each set of examples, including the source's."""
 
         def changed(holder: object) -> dict[str, Any]:
             return {name: change(each) for name, each in vars(holder).items() if isinstance(each, Examples)}

@@ -24,8 +24,8 @@ from widefed.randomness import (
 CPU = torch.device("cpu")
 GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 # A longer list in a Dataset holds its examples, not its transforms.
-LONGEST_SEARCHED = 100
-DEEPEST_SEARCHED = 16
+MAX_SEARCH_LENGTH = 100
+MAX_SEARCH_DEPTH = 16
 READING_METHODS = ("__getitem__", "__iter__", "__call__", "forward")
 
 
@@ -37,7 +37,7 @@ class Generators:
 
     @contextmanager
     def keyed(self, seed: int, purpose: Purpose, *key: int) -> Iterator[None]:
-        """Seed them all, and put each back afterwards."""
+        """Seed all the generators, and restore their states afterwards."""
         with private_globals(CPU), self.own_keyed(seed, purpose, *key):
             seed_globals(CPU, seed, purpose, *key)
             yield
@@ -54,7 +54,7 @@ class Generators:
                 set_generator_state(generator, state)
 
     def snapshot(self) -> bytes:
-        """It changes with any draw."""
+        """A value that changes whenever any of the generators draws."""
         own = map(generator_state, (torch.default_generator, *self._own))
         return pickle.dumps([random.getstate(), np.random.get_state(), *own])
 
@@ -62,8 +62,9 @@ class Generators:
 def _generators_in(dataset: object) -> list[Any]:
     """The generators that a Dataset's attributes and transforms hold, without the global ones."""
     shared = [each.__self__ for each in (random.random, np.random.rand)]  # type: ignore[attr-defined]
-    seen, found, level = {id(each): each for each in (*shared, torch.default_generator)}, [], [dataset]
-    for _ in range(DEEPEST_SEARCHED):
+    seen = {id(each): each for each in (*shared, torch.default_generator)}
+    found, level = [], [dataset]
+    for _ in range(MAX_SEARCH_DEPTH):
         new = {id(each): each for each in level if id(each) not in seen}
         seen |= new
         found += [each for each in new.values() if isinstance(each, GENERATORS)]
@@ -78,7 +79,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.bit_generator]
     if isinstance(value, list | tuple | dict):
         parts = value.values() if isinstance(value, dict) else value
-        return list(parts) if len(value) <= LONGEST_SEARCHED else []
+        return list(parts) if len(value) <= MAX_SEARCH_LENGTH else []
     if isinstance(value, MethodType | BuiltinMethodType):
         return [value.__self__]
     if isinstance(value, functools.partial):

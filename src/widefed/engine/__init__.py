@@ -1,1 +1,1 @@
-"""Executors: they train a cohort of clients from given weights, and know no algorithm by name."""
+"""Training a cohort of clients from given weights, and evaluating a model. No algorithm is known here."""

@@ -1,9 +1,8 @@
-"""Choosing the executor and its chunk size. Both follow from shapes and settings, never from a timing."""
+"""Choosing the executor and its chunk size from shapes and settings, never from a timing."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from weakref import WeakMethod
+from dataclasses import dataclass, field
 
 import torch
 
@@ -15,28 +14,29 @@ from widefed.compiler.replay import STEPS_BEFORE_CAPTURE
 from widefed.data.federation import Examples, Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.footprint import Footprint, measure_footprint
-from widefed.engine.ladder import Ladder, Level
+from widefed.engine.ladder import VARIABLE_CHANGES, FallbackExecutor, Ladder, Level
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
-from widefed.engine.stacked.check import check_against_reference
+from widefed.engine.stacked.equivalence_check import check_against_reference
 from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.pools import Pools
+from widefed.engine.stacked.side_effects import outside_state
 from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, takes_few_full_batches
 from widefed.engine.work import Executor, LocalWork, StepKind
 from widefed.errors import one_line
 
-# For each CPU thread: every step passes over the clients' state, which should stay in cache.
+# Every step reads all the clients' state, so each CPU thread's share of it should stay in cache.
 STATE_BYTES_PER_THREAD = 4 << 20
 ACTIVATION_BYTES_PER_THREAD = 32 << 20
-# Clients too large for the cache still go several to a thread, which was measured faster, up to this size.
+# Up to this size, a thread gets several clients even if they overflow its cache, which measured faster.
 LARGEST_CHUNK_BYTES = 256 << 20
 GPU_CHUNK_SHARE = 0.2
 
-# Beside a client's own state: the template, the working copy and its gradient, the global weights
-# before and after a round, the running sum, and a checkpoint being written.
+# Copies of the weights outside the clients: the template, the working copy and its gradient, the global
+# weights before and after a round, the running sum, and a checkpoint being written.
 SERVER_COPIES = 8
-# The trial holds three clients' weights, gradients and optimiser state, and two learners, in float64.
-TRIAL_COPIES = 50
+# The equivalence check holds two learners, and three clients with gradients and optimiser state, in float64.
+CHECK_COPIES = 50
 
 
 @dataclass(frozen=True)
@@ -45,31 +45,40 @@ class Workload:
 
     work: LocalWork
     runs: int
-    clients: int  # In all their cohorts.
-    sizes: Indices  # Of every client of every run.
+    clients: int  # The total of their cohorts.
+    sizes: Indices  # The number of examples of every client of every run.
     smallest_lr: float
-    decays: bool
+    has_weight_decay: bool
     step_kinds: frozenset[StepKind]
+    changing_variables: Sequence[str]  # Python variables that the model reads and an algorithm sets.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Engine:
+    """An executor and an evaluator. The properties follow the ladder, and go into summary.json."""
+
     executor: Executor
     evaluator: Evaluator
-    name: str
-    reason: str
-    chunk_size: int = 1
-    fell_back: bool = False
-    ladder: Ladder | None = None  # `executor`, or what it wraps. The fields above follow it as it steps down.
+    # A deployed run trains at its sites, so it gives a name and a reason in place of the ladder's.
+    given_name: str = ""
+    given_reason: str = ""
+    ladder: Ladder = field(default_factory=Ladder)
 
-    def __post_init__(self) -> None:
-        if self.ladder:
-            self.ladder.on_step_down = WeakMethod(self._follow)
+    @property
+    def name(self) -> str:
+        return self.given_name or ("reference" if self.ladder.level is Level.REFERENCE else "batched")
 
-    def _follow(self, level: Level, reason: str) -> None:
-        self.reason = reason
-        if level is Level.REFERENCE:
-            self.name, self.chunk_size = "reference", 1
+    @property
+    def reason(self) -> str:
+        return self.given_reason or self.ladder.reason
+
+    @property
+    def chunk_size(self) -> int:
+        return 1 if self.ladder.level is Level.REFERENCE else self.ladder.stacked_clients
+
+    @property
+    def fallbacks(self) -> list[dict[str, str]]:
+        return [dict(each) for each in self.ladder.fallbacks]
 
 
 def choose_engine(
@@ -78,31 +87,41 @@ def choose_engine(
     workload: Workload,
     requested: str,
     chunk_size: int | None,
-    notify: Callable[[str], None],
+    warn: Callable[[str], None],
 ) -> Engine:
-    """`sets` has each run's training rows. `notify` is told in one line when the kernels step down."""
+    """`sets` has each run's training rows. `warn` gets one line whenever training steps down."""
     work, device, data = workload.work, learner.device, sets[0]
     batch = work.largest_batch(int(workload.sizes.max()))
     footprint = measure_footprint(learner, data, work.optimizer)
-    server = SERVER_COPIES * workload.runs * footprint.weights
+    server_bytes = SERVER_COPIES * workload.runs * footprint.weights
+    client_bytes, check_bytes = footprint.client(batch), CHECK_COPIES * footprint.weights
     purpose = f"training one client on batches of {batch:,}"
-    memory.require(server + footprint.client(batch), device, purpose, "Use a smaller batch_size or model.")
+    memory.require(server_bytes + client_bytes, device, purpose, "Use a smaller batch_size or model.")
 
-    def reference(reason: str, slower: bool = True) -> Engine:
-        executor, evaluator = ReferenceExecutor(learner, work), Evaluator(learner, footprint, data)
-        return Engine(executor, evaluator, "reference", reason, fell_back=slower)
+    def reference(ladder: Ladder) -> Engine:
+        return Engine(ReferenceExecutor(learner, work), Evaluator(learner, footprint, data), ladder=ladder)
+
+    def fall_back(reason: str) -> Engine:
+        ladder.step_down(Level.REFERENCE, reason)
+        ladder.announce()
+        return reference(ladder)
 
     if requested == "reference":
-        return reference("it was asked for", slower=False)
-    trial = TRIAL_COPIES * footprint.weights
-    if trial > memory.total(device) // 2:
-        return reference("the model is too large to stack")
+        return reference(Ladder(start_reason="it was asked for"))
     chunk = min(workload.clients, chunk_size or _chunk_size(footprint, batch, workload.clients, device))
+    if kernel_rules(device) or load_failure(device):
+        ladder = Ladder(Level.OWN_KERNELS, "", warn, chunk)
+    else:
+        ladder = Ladder(Level.PYTORCH_KERNELS, "widefed has no kernels for this machine", warn, chunk)
+    if workload.changing_variables:
+        return fall_back(VARIABLE_CHANGES.format(workload.changing_variables[0]))
+    if check_bytes > memory.total(device) // 2:
+        return fall_back("the model is too large to stack")
     if chunk == 1 < workload.clients and not chunk_size and takes_few_full_batches(work):
-        return reference("one client's full batch is as much as a stack should hold", slower=False)
+        return reference(Ladder(start_reason="one client's full batch is as much as a stack should hold"))
     # Each client of a chunk also has a gradient, its flat weights and its update, and perhaps a correction.
     copies = 3 if workload.step_kinds == {StepKind.PLAIN} else 7
-    needed = server + max(trial, chunk * (footprint.client(batch) + copies * footprint.weights))
+    needed = server_bytes + max(check_bytes, chunk * (client_bytes + copies * footprint.weights))
     remedy = "Use a smaller chunk_size, or the reference executor."
     memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
     pools = Pools(sets, chunk * batch)
@@ -110,42 +129,34 @@ def choose_engine(
     def build(level: Level) -> Executor:
         if level is Level.REFERENCE:
             return ReferenceExecutor(learner, work)
-        patience = math.inf if level is Level.WITHOUT_REPLAY else STEPS_BEFORE_CAPTURE
+        warm_up = math.inf if level is Level.WITHOUT_REPLAY else STEPS_BEFORE_CAPTURE
         own = level is Level.OWN_KERNELS
-        stack = Stack(learner, pools.joined, work, chunk, batch, patience, own_kernels=own, checked=True)
+        stack = Stack(learner, pools.joined, work, chunk, batch, warm_up, own_kernels=own, checked=True)
         stack.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
-        return StackedExecutor(stack, work, pools)
+        return StackedExecutor(stack, pools)
 
     try:
         check_against_reference(
-            learner, data, work, workload.smallest_lr, workload.decays, workload.step_kinds
+            learner, data, work, workload.smallest_lr, workload.has_weight_decay, workload.step_kinds
         )
-        ladder = Ladder(build, *_first_level(device), notify)
+        if failure := load_failure(device):
+            ladder.step_down(Level.PYTORCH_KERNELS, f"widefed's kernels could not be loaded ({failure})")
+        stacked = build(ladder.level)
     except Unsupported as error:
-        return reference(str(error))
+        return fall_back(str(error))
     except (MemoryError, torch.OutOfMemoryError):
         raise
-    except Exception as error:  # The reference has run this model, so the fault lies in stacking it.
+    except Exception as error:  # The model has run unstacked, so the fault lies in stacking it.
         cause = error if isinstance(error, StepFailed) else one_line(error)
-        return reference(f"the model could not be stacked ({cause})")
-    if load_failure(device):
-        notify(ladder.notice)
+        return fall_back(f"the model could not be stacked ({cause})")
+    ladder.announce()
     evaluator = Evaluator(learner, footprint, data)
-    evaluator.speed_up(data)
-    return Engine(ladder, evaluator, "batched", ladder.reason, chunk, ladder=ladder)
-
-
-def _first_level(device: torch.device) -> tuple[Level, str]:
-    """And why it is not the fastest."""
-    if kernel_rules(device):
-        return Level.OWN_KERNELS, ""
-    if failure := load_failure(device):
-        return Level.PYTORCH_KERNELS, f"widefed's kernels could not be loaded ({failure})"
-    return Level.PYTORCH_KERNELS, "widefed has no kernels for this machine"
+    evaluator.trace(data, ladder)
+    return Engine(FallbackExecutor(ladder, build, stacked, outside_state(learner)), evaluator, ladder=ladder)
 
 
 def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: torch.device) -> int:
-    """The clients in the fewest equal chunks that fit the device's budget."""
+    """The size that splits the clients into the fewest equal chunks that fit the device's budget."""
     if device.type == "cuda":
         fitting = int(GPU_CHUNK_SHARE * memory.total(device)) // footprint.client(batch_size)
         return _equal_share(clients, fitting)
@@ -159,7 +170,7 @@ def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: tor
         max(by_state, min(several * threads, past_cache)), max(by_activations, min(2 * threads, past_cache))
     )
     chunk = _equal_share(clients, fitting)
-    # Products are shared among threads a client at a time.
+    # Each thread takes whole clients, so a multiple of the number of threads leaves none idle.
     return chunk if chunk < threads else math.ceil(chunk / threads) * threads
 
 

@@ -1,8 +1,7 @@
-"""Scoring a model on every holder's rows, in evaluation mode."""
+"""Evaluating a model on each client's rows."""
 
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +11,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from widefed.compiler.failures import StepFailed, as_step_failure
+from widefed.compiler.graphs import Unsupported
 from widefed.compiler.torch_internals import Intercept, tensors_in
 from widefed.data.federation import Examples
+from widefed.data.trees import Tree, leaves
 from widefed.engine.footprint import Footprint
+from widefed.engine.ladder import VARIABLE_CHANGES, Ladder
 from widefed.engine.learner import Learner, ModelState
 from widefed.engine.stacked.forward import StackedForward
+from widefed.errors import one_line
 
 BATCH_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
-# The outputs and targets that the loss sees at once. A loss that is no weighted mean gets more.
+# The outputs and targets that the loss sees at once. A loss that is not a weighted mean gets more.
 BLOCK_BYTES, WHOLE_BLOCK_BYTES = 8 << 20, 512 << 20
 
 
@@ -48,10 +51,10 @@ class Evaluator:
 
     def __init__(self, learner: Learner, footprint: Footprint, data: Examples) -> None:
         self._learner = learner
-        self._fast: StackedForward | None = None
+        self._traced: StackedForward | None = None
         probes = {rows: _try_forward(learner, data.first_rows(rows)[0]) for rows in (2, 3)}
         # Autograd saves nothing for frozen layers, so the footprint alone would leave them out. A layer
-        # holds about three of its activations at once, and the sizes that vary with the rows are those.
+        # holds about three activations at once, and those are the tensors whose size varies with the rows.
         widest = max(probes[3][1] - probes[2][1], default=0) // 3
         per_example = max(footprint.per_example, 3 * widest)
         self._batch_size = max(2, BATCH_BYTES[learner.device.type] // per_example)
@@ -61,38 +64,44 @@ class Evaluator:
         )
         if self._by_row:
             budget = BLOCK_BYTES if learner.labels.decomposes else WHOLE_BLOCK_BYTES
-            self._block_size = max(
-                2, 2 * budget // max(1, probes[2][0].nbytes + data.first_rows(2)[1].nbytes)
-            )
+            two_rows = probes[2][0].nbytes + data.first_rows(2)[1].nbytes
+            self._block_size = max(2, 2 * budget // max(1, two_rows))
 
     @torch.no_grad()
-    def speed_up(self, data: Examples) -> None:
-        """Where it serves, use the stacked path's kernels for whole batches on the CPU."""
+    def trace(self, data: Examples, ladder: Ladder) -> None:
+        """From now on, run full batches on the CPU through a traced forward pass with the stack's kernels."""
+        self._step_down = ladder.step_down_evaluation
         if self._by_row and self._learner.device.type == "cpu" and len(data.inputs) >= 2 * self._batch_size:
-            with suppress(Exception):  # The module itself gives the same scores.
-                self._fast = StackedForward(self._learner, data, self._batch_size)
-                self._batch_size = self._fast.batch_size
+            try:
+                self._traced = StackedForward(self._learner, data, self._batch_size)
+                self._batch_size = self._traced.batch_size
+            except Unsupported as error:
+                self._step_down(str(error))
+            except Exception as error:
+                self._step_down(f"the forward pass could not be traced ({one_line(error)})")
 
-    def _outputs(self, inputs: Tensor) -> Any:
-        if self._fast and len(inputs) == self._batch_size:
+    def _outputs(self, inputs: Tree, rows: int) -> Any:
+        if self._traced and rows == self._batch_size:
             try:
                 with as_step_failure():
-                    return self._fast(inputs)
-            except StepFailed:  # The module itself gives the same scores, or raises its own error.
-                self._fast = None
-        return self._learner.module(inputs)
+                    return self._traced(inputs)
+            except StepFailed as failure:  # The module itself gives the same scores, or raises its own error.
+                self._traced = None
+                self._step_down(f"the traced forward pass failed ({failure})")
+        return self._learner.forward(inputs)
 
     def _load(self, model: ModelState) -> None:
         self._learner.load(model)
         self._learner.eval()
-        if self._fast and not self._fast.is_current:
-            self._fast = None
-        if self._fast:
-            self._fast.refresh()
+        if self._traced and (changed := self._traced.traced_with.changed()):
+            self._traced = None
+            self._step_down(VARIABLE_CHANGES.format(changed[0].path))
+        if self._traced:
+            self._traced.refresh()
 
     @torch.no_grad()
     def outputs(self, model: ModelState, data: Examples) -> Tensor | None:
-        """A row for each of the rows of `data`, if that is the form of the model's outputs."""
+        """The outputs for `data`, or None unless the model returns one tensor with a row for each example."""
         self._load(model)
         return self._outputs_of(data, slice(0, len(data)))[0] if self._by_row else None
 
@@ -122,7 +131,7 @@ class Evaluator:
         joined: list[Tensor] = []
         for rows in _cut(block.start, block.stop, self._batch_size):
             inputs, targets = data.take(data.rows[rows])
-            batch = self._outputs(inputs), targets
+            batch = self._outputs(inputs, len(targets)), targets
             joined = joined or [each.new_empty((block.stop - block.start, *each.shape[1:])) for each in batch]
             for whole, part in zip(joined, batch, strict=True):
                 whole[rows.start - block.start : rows.stop - block.start] = part
@@ -143,11 +152,11 @@ class Evaluator:
         for holder, (first, last) in enumerate(itertools.pairwise(data.offsets.tolist())):
             for rows in _cut(first, last, self._batch_size):
                 inputs, targets = data.take(data.rows[rows])
-                yield holder, self._learner.module(inputs), targets
+                yield holder, self._learner.forward(inputs), targets
 
 
 def _cut(first: int, last: int, size: int) -> Iterator[slice]:
-    """Runs of `size` rows. A lone last row joins the run before it: many models mishandle a batch of one."""
+    """Slices of `size` rows. A lone last row joins the slice before it: a batch of one often fails."""
     while first < last:
         stop = last if first + size + 1 >= last else first + size
         yield slice(first, stop)
@@ -155,15 +164,15 @@ def _cut(first: int, last: int, size: int) -> Iterator[slice]:
 
 
 @torch.no_grad()
-def _try_forward(learner: Learner, inputs: Tensor) -> tuple[Any, set[int]]:
+def _try_forward(learner: Learner, inputs: Tree) -> tuple[Any, set[int]]:
     """The outputs, and the sizes in bytes of the tensors on the way to them."""
-    sizes = {inputs.nbytes}
+    sizes = {each.nbytes for each in leaves(inputs)}
 
-    def note(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         sizes.update(tensor.numel() * tensor.element_size() for tensor in tensors_in(result))
         return result
 
-    module = learner.eval()
-    with Intercept(note):
-        return module(inputs), sizes
+    learner.eval()
+    with Intercept(record):
+        return learner.forward(inputs), sizes

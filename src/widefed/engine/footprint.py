@@ -7,6 +7,7 @@ from torch import Tensor
 
 from widefed.algorithms.optimizers import Optimizer
 from widefed.data.federation import Examples
+from widefed.data.trees import leaves
 from widefed.engine.learner import Learner, named_tensors
 
 PROBE_ROWS = (2, 4)
@@ -14,7 +15,7 @@ PROBE_ROWS = (2, 4)
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes."""
+    """Sizes in bytes."""
 
     weights: int
     state: int  # One client's weights, buffers and optimiser state.
@@ -27,7 +28,7 @@ class Footprint:
 def measure_footprint(learner: Learner, data: Examples, optimizer: Optimizer) -> Footprint:
     """Run two tiny batches, and extrapolate from the tensors that autograd saves."""
     weights = sum(parameter.nbytes for parameter in learner.parameters)
-    remembered = sum(
+    optimizer_state = sum(
         tensor.nbytes
         for parameter in learner.parameters
         for tensor in optimizer.new_state(torch.empty_like(parameter, device="meta")[None])
@@ -35,20 +36,20 @@ def measure_footprint(learner: Learner, data: Examples, optimizer: Optimizer) ->
     buffers = sum(buffer.nbytes for buffer in learner.buffers().values())
     small, large = (_working_bytes(learner, data, rows) for rows in PROBE_ROWS)
     per_example = max(1, (large - small) // (PROBE_ROWS[1] - PROBE_ROWS[0]))
-    return Footprint(weights, weights + remembered + buffers, per_example)
+    return Footprint(weights, weights + optimizer_state + buffers, per_example)
 
 
 def _working_bytes(learner: Learner, data: Examples, count: int) -> int:
     inputs, targets = data.first_rows(count)
-    saved = {inputs.untyped_storage().data_ptr(): inputs.nbytes}
+    saved = {each.untyped_storage().data_ptr(): each.nbytes for each in leaves(inputs)}
 
-    def note(tensor: Tensor) -> Tensor:
+    def record(tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided:
             saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     learner.train()
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         learner.batch_loss(inputs, targets)
     for tensor in named_tensors(learner.module).values():
         saved.pop(tensor.untyped_storage().data_ptr(), None)

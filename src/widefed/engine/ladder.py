@@ -1,104 +1,141 @@
-"""Stepping down to a slower way of training when a faster one fails, at any point of a run."""
+"""The ladder of fall-backs: stepping down to a slower way of training when a faster one cannot be used."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from enum import IntEnum
-from weakref import WeakMethod
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 
 import numpy as np
 from torch import Tensor
 
 from widefed.compiler.failures import StepFailed, as_step_failure
 from widefed.data.federation import Indices
-from widefed.engine.work import ClientTask, Executor, StepHook, Trained
+from widefed.engine.snapshot import Snapshot
+from widefed.engine.work import ClientTask, Executor, GradientAt, StepHook, TaskSetup, Trained, chain
+from widefed.errors import InputError
+
+VARIABLE_CHANGES = "the model reads {}, which changes during the run"
 
 
-class Level(IntEnum):
-    """From the fastest down."""
+class Level(StrEnum):
+    """The ways of training, from the fastest down. The values appear in summary.json."""
 
-    OWN_KERNELS = 0
-    PYTORCH_KERNELS = 1
-    WITHOUT_REPLAY = 2  # PyTorch's kernels, with no CUDA graph or tape.
-    REFERENCE = 3
+    OWN_KERNELS = "widefed-kernels"
+    PYTORCH_KERNELS = "pytorch-kernels"
+    WITHOUT_REPLAY = "uncaptured-steps"  # PyTorch's kernels, with no CUDA graph or tape.
+    REFERENCE = "reference"
 
 
-STACKED_ON = {
-    Level.OWN_KERNELS: "widefed's kernels",
-    Level.PYTORCH_KERNELS: "PyTorch's kernels",
-    Level.WITHOUT_REPLAY: "PyTorch's kernels without captured steps",
+DESCRIPTIONS = {
+    Level.OWN_KERNELS: "on widefed's kernels",
+    Level.PYTORCH_KERNELS: "on PyTorch's kernels",
+    Level.WITHOUT_REPLAY: "on PyTorch's kernels without captured steps",
+    Level.REFERENCE: "one client at a time",
 }
 
 
+@dataclass
 class Ladder:
-    """An executor that trains at one level until a step fails, and from then on at the next.
+    """The level at which an engine trains, and how it got there. Every reason completes "because …"."""
 
-    The clients that were in the stack at the failure start their local training again, so nothing that a
-    failed step wrote is kept. A fault of the model or the data fails at every level, and is then raised by
-    the reference as PyTorch words it.
-    """
-
-    def __init__(
-        self,
-        build: Callable[[Level], Executor],
-        level: Level,
-        cause: str,
-        notify: Callable[[str], None],
-    ) -> None:
-        """`cause` says why `level` is not the first, and completes "because …"."""
-        self.level, self._build, self._notify = level, build, notify
-        self._causes = [cause] if cause else []
-        self._executor: Executor | None = build(level)
-        self._announced = level
-        # It gets the new level and reason. A strong reference to its owner would keep the stack's memory.
-        self.on_step_down: WeakMethod[Callable[[Level, str], None]] | None = None
+    level: Level = Level.REFERENCE
+    start_reason: str = ""  # Why the engine does not start at the top.
+    warn: Callable[[str], None] | None = None
+    stacked_clients: int = 1  # The chunk size at every level above the reference.
+    fallbacks: list[dict[str, str]] = field(default_factory=list)
+    _causes: list[str] = field(default_factory=list)
+    _warning_is_due: bool = False
 
     @property
     def reason(self) -> str:
-        """Why the run is on the batched executor, or on the reference. It completes "because …"."""
-        causes = ", and ".join(self._causes)
+        """Why the engine uses the batched executor, or why it uses the reference."""
+        causes = ", and ".join(self._causes) or self.start_reason
         if self.level is Level.REFERENCE:
             return causes
-        stacked = f"the model's operations stack and match the reference, on {STACKED_ON[self.level]}"
+        stacked = f"the model's operations stack and match the reference, {DESCRIPTIONS[self.level]}"
         return f"{stacked}, since {causes}" if causes else stacked
 
-    @property
-    def notice(self) -> str:
-        way = "one client at a time" if self.level is Level.REFERENCE else f"on {STACKED_ON[self.level]}"
-        return f"Training {way}, which is slower, because {', and '.join(self._causes)}."
+    def step_down(self, level: Level, reason: str, error: str = "") -> None:
+        """An `error` that recurs at several levels is named only once in the warning."""
+        self.fallbacks.append({"from": self.level.value, "to": level.value, "reason": reason})
+        if not any((error or reason) in cause for cause in self._causes):
+            self._causes.append(reason)
+        self.level, self._warning_is_due = level, True
+
+    def step_down_evaluation(self, reason: str) -> None:
+        """The module gives the same scores as its traced forward pass, so this needs no warning."""
+        self.fallbacks.append({"from": "traced-evaluation", "to": "module-evaluation", "reason": reason})
+
+    def announce(self) -> None:
+        """Warn once of the steps down so far. Call this when the new level is known to work."""
+        is_due, self._warning_is_due = self._warning_is_due, False
+        if is_due and self.warn:
+            causes = ", and ".join(self._causes)
+            self.warn(f"Training {DESCRIPTIONS[self.level]}, which is slower, because {causes}.")
+
+
+@dataclass
+class FallbackExecutor:
+    """Trains at the ladder's level until a step fails, and from then on at the next level.
+
+    The clients that were in the stack at the failure start their local training again, so nothing that a
+    failed step wrote is kept. An error in the model or the data fails at every level without a warning, and
+    the reference then raises it in PyTorch's words.
+    """
+
+    ladder: Ladder
+    build: Callable[[Level], Executor]
+    executor: Executor | None  # After a step down it is None, so its memory is free for the next one.
+    traced_with: Snapshot  # The Python variables whose values are fixed in the stack's graphs.
 
     def train(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
-        left = [replace(each, watch=_once(each.watch)) if each.watch else each for each in tasks]
-        positions = list(range(len(left)))
+        ladder = self.ladder
+        if path := self._changed_variable():
+            self.executor = None
+            ladder.step_down(Level.REFERENCE, VARIABLE_CHANGES.format(path))
+        pending = {position: self._guarded(task) for position, task in enumerate(tasks)}
         while True:
-            done: dict[int, list[Indices]] = defaultdict(list)
+            positions, done = list(pending), defaultdict(list)
             try:
                 with as_step_failure():
-                    self._executor = self._executor or self._build(self.level)
-                for trained in self._executor.train(left):
-                    done[trained.task].append(trained.clients)
+                    self.executor = self.executor or self.build(ladder.level)
+                for trained in self.executor.train(list(pending.values())):
+                    done[positions[trained.task]].append(trained.clients)
+                    self._require_unchanged()
                     yield replace(trained, task=positions[trained.task])
-                self._announce()
+                    self._require_unchanged()
+                ladder.announce()
                 return
             except StepFailed as failure:
-                self._step_down(str(failure))
-            rest = [_without(each, done[place]) for place, each in enumerate(left)]
-            positions = [position for position, each in zip(positions, rest, strict=True) if len(each.cohort)]
-            left = [each for each in rest if len(each.cohort)]
+                self.executor, below = None, list(Level)[list(Level).index(ladder.level) + 1]
+                reason = f"a step {DESCRIPTIONS[ladder.level]} failed ({failure})"
+                ladder.step_down(below, reason, str(failure))
+            unfinished = {position: _without(task, done[position]) for position, task in pending.items()}
+            pending = {position: task for position, task in unfinished.items() if len(task.cohort)}
 
-    def _step_down(self, failure: str) -> None:
-        if not any(failure in cause for cause in self._causes):
-            self._causes.append(f"a step on {STACKED_ON[self.level]} failed ({failure})")
-        # The next executor is built only once this one's memory is free.
-        self.level, self._executor = Level(self.level + 1), None
-        if follow := self.on_step_down and self.on_step_down():
-            follow(self.level, self.reason)
+    def _guarded(self, task: ClientTask) -> ClientTask:
+        """Check before each gradient too, since an algorithm can set a variable and restore it in a step."""
 
-    def _announce(self) -> None:
-        """Only a level that got past the failure is announced, so the model's own fault gives no notice."""
-        if self._announced is not self.level:
-            self._announced = self.level
-            self._notify(self.notice)
+        def check(_rows: slice, weights: Tensor, gradient_at: GradientAt) -> Tensor:
+            self._require_unchanged()
+            return gradient_at(weights)
+
+        def set_up(clients: Indices) -> TaskSetup:
+            setup = task.set_up(clients)
+            return replace(setup, gradient=chain(check, setup.gradient)) if setup.gradient else setup
+
+        return replace(task, set_up=set_up, hook=task.hook and _without_repeats(task.hook))
+
+    def _changed_variable(self) -> str | None:
+        is_traced = self.ladder.level is not Level.REFERENCE and self.traced_with.variables
+        return next((each.path for each in self.traced_with.changed()), None) if is_traced else None
+
+    def _require_unchanged(self) -> None:
+        if path := self._changed_variable():
+            raise InputError(
+                f"The model or its loss reads {path}, which changed while clients were training "
+                "together. Set executor to reference, which trains them one at a time."
+            )
 
 
 def _without(task: ClientTask, done: list[Indices]) -> ClientTask:
@@ -106,14 +143,14 @@ def _without(task: ClientTask, done: list[Indices]) -> ClientTask:
     return replace(task, cohort=task.cohort[kept], steps=task.steps[kept])
 
 
-def _once(watch: StepHook) -> StepHook:
-    """A client that starts again passes its points again, but is seen once at each."""
+def _without_repeats(hook: StepHook) -> StepHook:
+    """A client that starts again passes the hook's points again, but is reported only once at each."""
     seen: dict[int, set[int]] = defaultdict(set)
 
-    def see(point: int, clients: Indices, weights: Tensor) -> None:
+    def callback(point: int, clients: Indices, weights: Tensor) -> None:
         new = [row for row, client in enumerate(clients.tolist()) if client not in seen[point]]
         seen[point].update(clients.tolist())
         if new:
-            watch.see(point, clients[new], weights if len(new) == len(clients) else weights[new])
+            hook.callback(point, clients[new], weights if len(new) == len(clients) else weights[new])
 
-    return replace(watch, see=see)
+    return replace(hook, callback=callback)

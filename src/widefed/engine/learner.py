@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from widefed.compiler.torch_internals import gradient_hooks
+from widefed.data.trees import Tree
 from widefed.engine.labels import Labels
 from widefed.engine.modes import parts_kept_in_eval
 
@@ -25,16 +26,19 @@ class ModelState:
 
 
 class Learner:
-    """Training runs `module`. `template` stays as it was given, to make further copies from."""
+    """Training runs `module`, while `template` stays as it was given, for further copies.
+
+    The two share the memory of their frozen parameters, so a write to one of those reaches both.
+    """
 
     def __init__(self, template: nn.Module, loss: Loss) -> None:
         self.template = template
         self.loss = loss
         self.labels = Labels()  # Replaced once the loss has been tried on the data.
         self.harmless: set[str] = set()  # The Python variables whose changes are known to have no effect.
-        self.changed_by_algorithm: list[str] = []  # Those that the algorithm set in its dry run.
+        self.changed_by_algorithm: list[str] = []  # Python variables that the algorithm's dry run set.
         self.before_use: Callable[[], None] | None = None  # Called before the module's mode is set.
-        self.module = copy_module(template)
+        self.module = copy_module(template, share_frozen=True)
         self._modes = {each: each.training for each in self.module.modules()}
         self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         self.set_unused(())
@@ -55,25 +59,32 @@ class Learner:
         return self.parameters[0].dtype
 
     def converted(self, dtype: torch.dtype) -> Self:
-        """An independent learner that starts from the template."""
+        """Another learner, which starts from the template in this precision."""
         loss = copy.deepcopy(self.loss).to(dtype) if isinstance(self.loss, nn.Module) else self.loss
-        return self.with_template(copy_module(self.template).to(dtype), loss)
+        return self.with_template(copy_module(self.template, share_frozen=True).to(dtype), loss)
 
     def with_template(self, template: nn.Module, loss: Loss) -> Self:
-        """A learner for copies of this one's module and loss, with what is known about them."""
+        """A learner for copies of this one's module and loss, which keeps what validation found out."""
         learner = type(self)(template, loss)
         learner.labels, learner.harmless = self.labels, self.harmless
         learner.set_unused(self._unused)
         return learner
+
+    def share_frozen_with(self, other: Self) -> None:
+        """Free each frozen parameter that `other` has too, and use the memory of that one."""
+        theirs = _frozen_parameters(other.template)
+        for module in (self.template, self.module):
+            for name, parameter in _frozen_parameters(module).items():
+                if name in theirs and parameter.equal(theirs[name]):
+                    parameter.data = theirs[name].data
 
     def set_unused(self, positions: Sequence[int]) -> None:
         """The `parameters` at these positions get no gradient, so their layers' modes are kept too."""
         for each, training in self._modes.items():
             each.training = training
         self._unused = positions
-        self._kept_in_eval = list(
-            parts_kept_in_eval(self.module, {id(self.parameters[k]) for k in positions})
-        )
+        unused = {id(self.parameters[position]) for position in positions}
+        self._kept_in_eval = list(parts_kept_in_eval(self.module, unused))
         self._given_modes = [(each, each.training) for part in self._kept_in_eval for each in part.modules()]
 
     def train(self) -> nn.Module:
@@ -95,7 +106,7 @@ class Learner:
         return self.module
 
     def buffers(self) -> dict[str, Tensor]:
-        """Looked up afresh, because a forward pass may replace a buffer rather than write into it."""
+        """Looked up at every call, because a forward pass may replace a buffer rather than write into it."""
         current = dict(self.module.named_buffers(remove_duplicate=False)) if self.buffer_names else {}
         return {name: current[name] for name in self.buffer_names}
 
@@ -116,7 +127,7 @@ class Learner:
 
     @property
     def parameter_count(self) -> int:
-        """It includes the frozen parameters."""
+        """The number of weights, including the frozen ones."""
         return sum(parameter.numel() for parameter in self.template.parameters())
 
     def state(self) -> ModelState:
@@ -131,24 +142,29 @@ class Learner:
         for name, buffer in self.buffers().items():
             buffer.copy_(state.buffers[name].reshape(buffer.shape))
 
-    def batch_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return self.mean_loss(self.module(inputs), targets)
+    def forward(self, inputs: Tree) -> Any:
+        args, kwargs = call_arguments(inputs)
+        return self.module(*args, **kwargs)
+
+    def batch_loss(self, inputs: Tree, targets: Tensor) -> Tensor:
+        """What a local step differentiates, on either executor."""
+        return self.mean_loss(self.forward(inputs), targets)
 
     def mean_loss(self, outputs: Any, targets: Tensor) -> Tensor:
         loss = self.labels.training_loss(self.loss, outputs, targets)
         return loss.reshape(()) if loss.ndim else loss
 
-    def gradients(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+    def gradients(self, inputs: Tree, targets: Tensor) -> tuple[Tensor, tuple[Tensor | None, ...]]:
         """The loss on a batch, and its gradient for each parameter that took part."""
         with torch.enable_grad():
             loss = self.batch_loss(inputs, targets)
             gradients = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         return loss.detach(), gradients
 
-    def export(self, state: ModelState) -> nn.Module:
+    def export(self, state: ModelState, share_frozen: bool = False) -> nn.Module:
         """A copy of the user's module that holds `state`, and none of this class's hooks."""
         self.load(state)
-        exported = copy_module(self.template)
+        exported = copy_module(self.template, share_frozen)
         values = named_tensors(self.module)
         with torch.no_grad():
             for name, tensor in named_tensors(exported).items():
@@ -156,14 +172,28 @@ class Learner:
         return exported
 
 
-def copy_module(module: nn.Module) -> nn.Module:
+def call_arguments(inputs: Tree) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
+    """A model is called as `model(**inputs)` for a dict, `model(*inputs)` for a tuple, or `model(inputs)`."""
+    if isinstance(inputs, dict):
+        return (), inputs
+    return inputs if isinstance(inputs, tuple) else (inputs,), {}
+
+
+def perturbed(weights: Tensor) -> Tensor:
+    """For comparing two ways of running a model, where a layer that starts at zero would hide differences."""
+    return weights + 0.05 * torch.randn(weights.shape, generator=torch.Generator().manual_seed(0)).to(weights)
+
+
+def copy_module(module: nn.Module, share_frozen: bool = False) -> nn.Module:
     """A deep copy that keeps gradient hooks, and accepts the derived weights that pruning leaves behind."""
     attributes = (value for layer in module.modules() for value in vars(layer).values())
-    derived = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
+    memo = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
     for buffer in filter(nn.parameter.is_lazy, module.buffers()):  # PyTorch cannot copy these.
-        derived[id(buffer)] = nn.UninitializedBuffer().to(buffer.device, buffer.dtype)
+        memo[id(buffer)] = nn.UninitializedBuffer().to(buffer.device, buffer.dtype)
+    if share_frozen:
+        memo |= {id(each): nn.Parameter(each.data, False) for each in _frozen_parameters(module).values()}
     with torch.no_grad():  # A scripted module is copied by `clone`, which must not be recorded.
-        copied = copy.deepcopy(module, derived)
+        copied = copy.deepcopy(module, memo)
     for original, parameter in zip(module.parameters(), copied.parameters(), strict=True):
         if original.requires_grad and not parameter.requires_grad:
             parameter.requires_grad_()
@@ -172,8 +202,15 @@ def copy_module(module: nn.Module) -> nn.Module:
     return copied
 
 
+def _frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Subclasses, such as lazy or quantised parameters, are left out, since they define their own copying."""
+    return {
+        name: p for name, p in module.named_parameters() if type(p) is nn.Parameter and not p.requires_grad
+    }
+
+
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Every parameter and buffer, a tied one once."""
+    """Every parameter and buffer. A tied one appears once."""
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 

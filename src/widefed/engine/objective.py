@@ -1,7 +1,7 @@
 """A model's loss as a function of flat weights, for many pairs of weights and rows at once.
 
-It is what training descends without its chance: dropout is off, and BatchNorm takes each batch's own
-statistics unless it is kept in evaluation mode.
+This is the objective that training minimises, without its randomness: dropout is off, and BatchNorm uses
+each batch's own statistics unless it is kept in evaluation mode.
 """
 
 import warnings
@@ -18,10 +18,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from widefed.algorithms.optimizers import SGD
 from widefed.compiler.torch_internals import overridden, quiet_vmap
 from widefed.data.federation import Examples, Indices
+from widefed.data.trees import Tree, map_tensors
 from widefed.engine.footprint import measure_footprint
-from widefed.engine.learner import Learner, ModelState
+from widefed.engine.learner import Learner, ModelState, call_arguments, perturbed
 
-# For the weights, gradients and activations of the pairs that are taken together.
+# The budget for the weights, gradients and activations of the pairs that are computed together.
 BYTES_AT_ONCE = 128 << 20
 PROBE_ROWS = 12
 
@@ -29,49 +30,44 @@ PROBE_ROWS = 12
 class Objective:
     """mean loss + (weight_decay/2)‖w‖², on rows of `data`.
 
-    Pairs are stacked by `vmap` if that matches the module itself at their batch size, and else taken in turn.
+    Pairs are stacked by `vmap` if that matches the module at their batch size, and otherwise taken in turn.
     """
 
     def __init__(self, learner: Learner, model: ModelState, data: Examples, weight_decay: float) -> None:
         # Two copies, because a functional call can leave a module that reuses a submodule changed.
         self._plain, self._functional = (
-            learner.with_template(learner.export(model), learner.loss) for _ in range(2)
+            learner.with_template(learner.export(model, share_frozen=True), learner.loss) for _ in range(2)
         )
         self._model, self._data, self._decay = model, data, weight_decay
         self.footprint = measure_footprint(self._plain, data, SGD())
         self._names = [name for name, each in self._plain.module.named_parameters() if each.requires_grad]
         for copy in (self._plain, self._functional):
-            norms = [
-                each for each in copy.train().modules() if isinstance(each, _BatchNorm) and each.training
-            ]
+            training = [layer for layer in copy.train().modules() if layer.training]
             copy.eval()
-            for norm in norms:
-                norm.train()
-        # A layer that starts at zero would hide every difference before it.
-        shake = torch.randn(model.weights.shape, generator=torch.Generator().manual_seed(0))
-        self._shaken = model.weights + 0.05 * shake.to(model.weights)
+            for layer in training:
+                if isinstance(layer, _BatchNorm):
+                    layer.train()
+        self._perturbed = perturbed(model.weights)
         self._probe = data.rows[np.linspace(0, len(data) - 1, PROBE_ROWS).astype(np.int64)]
         self._stacks_at: dict[int, bool] = {}
         self.examples_differentiated = 0  # A product with the Hessian counts twice.
 
     @torch.no_grad()
     def losses(self, points: Tensor, batches: Sequence[Indices]) -> Tensor:
-        """For each batch, at its row of `points`, or at the one point."""
+        """Each batch's loss at its own row of `points`, or at the same point if `points` is a vector."""
         result = points.new_empty(len(batches))
         for positions, weights, rows in self._groups(points, batches):
             with _general_kernels():
-                stacked = self._stacks(rows)
-                result[positions] = (
-                    self._stacked(weights, rows)
-                    if stacked
-                    else torch.stack(list(map(self._loss, weights, rows)))
-                )
+                if self._stacks(rows):
+                    result[positions] = self._stacked(weights, rows)
+                else:
+                    result[positions] = torch.stack(list(map(self._loss, weights, rows)))
         return result
 
     def gradients(
         self, point: Tensor, batches: Sequence[Indices]
     ) -> Iterator[tuple[Indices, Tensor, Tensor]]:
-        """Some batches' positions at a time, with their losses and gradients at `point`."""
+        """Yields the positions of a few batches at a time, with their losses and gradients at `point`."""
         for positions, weights, rows in self._groups(point, batches):
             self.examples_differentiated += rows.size
             with torch.enable_grad(), _general_kernels():
@@ -100,7 +96,7 @@ class Objective:
     def is_mean_over_rows(self) -> bool:
         """Whether each row has a loss of its own. BatchNorm and class weights tie a batch's rows together."""
         try:
-            together, *apart = self.losses(self._shaken, [self._probe, *self._probe[:, None]]).tolist()
+            together, *apart = self.losses(self._perturbed, [self._probe, *self._probe[:, None]]).tolist()
         except (RuntimeError, ValueError, IndexError):  # The model cannot take a batch of one.
             return False
         return bool(np.isclose(together, np.mean(apart), rtol=1e-5, atol=1e-7))
@@ -122,11 +118,11 @@ class Objective:
         """Whether to stack these batches. A model may take another branch for a batch of one."""
         size = min(rows.shape[1], PROBE_ROWS // 2)
         if len(rows) > 1 and size not in self._stacks_at:
-            trial = self._shaken.expand(2, -1), self._probe.reshape(2, -1)[:, :size]
+            probe = self._perturbed.expand(2, -1), self._probe.reshape(2, -1)[:, :size]
             with torch.enable_grad():
-                plain = self._differentiate(*trial, stacked=False)[1]
+                plain = self._differentiate(*probe, stacked=False)[1]
                 try:
-                    error = (self._differentiate(*trial, stacked=True)[1] - plain).norm()
+                    error = (self._differentiate(*probe, stacked=True)[1] - plain).norm()
                 except Exception:  # The model branches on its data, or has an operation that does not stack.
                     error = plain.new_tensor(torch.inf)
             self._stacks_at[size] = bool(error <= 1e-3 * plain.norm())
@@ -157,9 +153,8 @@ class Objective:
 
     def _by_differences(self, weights: Tensor, rows: Indices, vectors: Tensor) -> Tensor:
         size = vectors.norm(dim=1, keepdim=True).clamp(min=1e-30)
-        step = (
-            torch.finfo(vectors.dtype).eps ** (1 / 3) * weights.norm(dim=1, keepdim=True).clamp(min=1) / size
-        )
+        scale = weights.norm(dim=1, keepdim=True).clamp(min=1)
+        step = torch.finfo(vectors.dtype).eps ** (1 / 3) * scale / size
         ahead, behind = (
             self._differentiate(weights + sign * step * vectors, rows, self._stacks(rows))[1]
             for sign in (1, -1)
@@ -168,8 +163,8 @@ class Objective:
 
     @cached_property
     def _differentiates_twice(self) -> bool:
-        """Only `backward` tells: `grad` can silently leave out an operation that does not."""
-        gradient = self._gradient(self._loss(self._shaken, self._probe), again=True)
+        """Tested with `backward`, since `grad` can silently skip an operation without a second derivative."""
+        gradient = self._gradient(self._loss(self._perturbed, self._probe), create_graph=True)
         try:
             if gradient.requires_grad:
                 gradient.sum().backward()
@@ -178,34 +173,36 @@ class Objective:
         return True
 
     def _loss(self, weights: Tensor, rows: Indices) -> Tensor:
-        """Through the module itself."""
+        """One batch's loss, computed by the module itself."""
         plain = self._plain
         plain.load(ModelState(weights, self._model.buffers))
         loss = plain.batch_loss(*self._data.take(rows))
-        return (
-            loss + self._decay / 2 * plain.flatten(plain.parameters).square().sum() if self._decay else loss
-        )
+        if self._decay:
+            return loss + self._decay / 2 * plain.flatten(plain.parameters).square().sum()
+        return loss
 
-    def _gradient(self, value: Tensor, again: bool = False) -> Tensor:
+    def _gradient(self, value: Tensor, create_graph: bool = False) -> Tensor:
         if not value.requires_grad:
-            return torch.zeros_like(self._shaken)
-        return self._plain.flatten(
-            torch.autograd.grad(value, self._plain.parameters, create_graph=again, allow_unused=True)
+            return torch.zeros_like(self._perturbed)
+        parts = torch.autograd.grad(
+            value, self._plain.parameters, create_graph=create_graph, allow_unused=True
         )
+        return self._plain.flatten(parts)
 
     def _product(self, weights: Tensor, rows: Indices, vector: Tensor) -> Tensor:
         self.examples_differentiated += len(rows)
-        return self._gradient(self._gradient(self._loss(weights, rows), again=True) @ vector)
+        return self._gradient(self._gradient(self._loss(weights, rows), create_graph=True) @ vector)
 
     def _stacked(self, weights: Tensor, rows: Indices) -> Tensor:
         learner, buffers = self._functional, self._model.buffers
 
-        def one(flat: Tensor, inputs: Tensor, targets: Tensor, *own: Tensor) -> Tensor:
+        def one(flat: Tensor, inputs: Tree, targets: Tensor, *own: Tensor) -> Tensor:
             tensors = dict(zip((*self._names, *buffers), (*learner.unflatten(flat), *own), strict=True))
-            loss = learner.mean_loss(torch.func.functional_call(learner.module, tensors, (inputs,)), targets)
+            outputs = torch.func.functional_call(learner.module, tensors, *call_arguments(inputs))
+            loss = learner.mean_loss(outputs, targets)
             return loss + self._decay / 2 * flat.square().sum() if self._decay else loss
 
-        batch = [torch.unflatten(tensor, 0, rows.shape) for tensor in self._data.take(rows.ravel())]
+        batch = map_tensors(lambda each: torch.unflatten(each, 0, rows.shape), self._data.take(rows.ravel()))
         copies = [buffer.expand(len(rows), *buffer.shape).clone() for buffer in buffers.values()]
         with quiet_vmap():
             losses: Tensor = torch.vmap(one, randomness="same")(weights, *batch, *copies)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from widefed.data.federation import Pair
 from widefed.engine.learner import Learner, ModelState
 from widefed.engine.work import ClientTask, LocalWork, TaskSetup, Trained
 from widefed.randomness import Purpose, seed_globals
@@ -32,57 +33,47 @@ class ReferenceExecutor:
         seed_globals(learner.device, task.seed, Purpose.LAYERS, task.round_number, client)
         learner.load(setup.start)
         learner.train()
-        optimizer = self.work.optimizer.plain(learner.parameters, task.lr, task.weight_decay)
+        optimizer = self.work.optimizer.torch_optimizer(learner.parameters, task.lr, task.weight_decay)
         loss_sum = setup.start.weights.new_zeros(1)
         blocks = self.work.batches(data.held_by(client), steps, task.seed, task.round_number, client)
         keys = task.batch_keys(self.work, client)
-        watch = task.watch
-        stops = watch.stops(steps) if watch else []
+        hook_steps = task.hook.steps_at_points(steps) if task.hook else []
         for taken, rows in enumerate(itertools.chain.from_iterable(blocks), 1):
-            loss, gradients = self._gradients(setup, *data.training_batch(rows, next(keys)))
+            loss, gradients = self._gradients(setup, data.training_batches(rows[None], keys))
             for parameter, gradient in zip(learner.parameters, gradients, strict=True):
                 parameter.grad = gradient
             optimizer.step()
             loss_sum += loss * len(rows)
-            for point, stop in enumerate(stops):
-                if watch and stop == taken:
-                    watch.see(point, np.array([client]), learner.state().weights[None])
+            for point, stop in enumerate(hook_steps):
+                if task.hook and stop == taken:
+                    task.hook.callback(point, np.array([client]), learner.state().weights[None])
         return loss_sum
 
     @torch.no_grad()
-    def _gradients(
-        self, setup: TaskSetup, inputs: Tensor, targets: Tensor
-    ) -> tuple[Tensor, Sequence[Tensor | None]]:
+    def _gradients(self, setup: TaskSetup, batch: Pair) -> tuple[Tensor, Sequence[Tensor | None]]:
         learner = self.learner
-        if setup.gradient is None:
-            loss, gradients = self._backward(inputs, targets)
-            if setup.correction is None:
-                return loss, gradients
-            slope, offset = setup.correction
-            return loss, learner.unflatten(
-                learner.flatten(gradients) + (slope * learner.state().weights + offset).flatten()
-            )
+        if not (setup.gradient or setup.correction):
+            return self._backward(batch)
 
-        weights = learner.state().weights
-        # The step's loss and buffers are those of the first gradient taken.
-        first: list[tuple[Tensor, ModelState]] = []
+        def differentiate(point: Tensor, is_first: bool) -> tuple[Tensor, Tensor]:
+            if setup.gradient:
+                before = learner.state()
+                learner.load(ModelState(point, before.buffers))
+                loss, gradients = self._backward(batch)
+                learner.load(ModelState(before.weights, learner.buffers()) if is_first else before)
+            else:  # A correction needs the gradient only at the weights that the module holds.
+                loss, gradients = self._backward(batch)
+            return loss, learner.flatten(gradients)[None]
 
-        def gradient_at(point: Tensor) -> Tensor:
-            learner.load(ModelState(point, learner.buffers()))
-            loss, gradients = self._backward(inputs, targets)
-            if not first:
-                first.append((loss, learner.state()))
-            learner.load(ModelState(weights, first[0][1].buffers))
-            return learner.flatten(gradients)[None]
-
-        direction = setup.gradient(slice(0, 1), weights[None], gradient_at)
-        return first[0][0], learner.unflatten(direction[0].clone())
+        loss, gradient = setup.loss_and_gradient(slice(0, 1), learner.state().weights[None], differentiate)
+        # A transform may return a tensor that it keeps, and an optimiser may write to its gradient.
+        return loss, learner.unflatten(gradient[0].clone() if setup.gradient else gradient[0])
 
     @torch.enable_grad()
-    def _backward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, list[Tensor | None]]:
+    def _backward(self, batch: Pair) -> tuple[Tensor, list[Tensor | None]]:
         learner = self.learner
         for parameter in learner.parameters:
             parameter.grad = None
-        loss = learner.batch_loss(inputs, targets)
+        loss = learner.batch_loss(*batch)
         loss.backward(inputs=learner.parameters)
         return loss.detach(), [parameter.grad for parameter in learner.parameters]

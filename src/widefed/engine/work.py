@@ -1,4 +1,4 @@
-"""What an executor is asked to do, and what it hands back."""
+"""What an executor is asked to do, and what it returns. `TaskSetup` describes a local step."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -20,13 +20,13 @@ STEPS_PER_BLOCK = 512
 
 @dataclass(frozen=True)
 class LocalWork:
-    """The shape of a client's training, which runs must share to be stacked."""
+    """A client's optimiser and batches. Runs must agree on these to be stacked."""
 
     optimizer: Optimizer
-    batch_size: int | None  # None is the client's whole data.
+    batch_size: int | None  # None means all of the client's examples.
     epochs: int | None  # Exactly one of these two is set.
     steps: int | None
-    replacement: bool = False  # Whether a shuffle gives way to as many independent draws.
+    replacement: bool = False  # Whether rows are drawn with replacement rather than shuffled.
 
     def largest_batch(self, examples: int) -> int:
         return min(self.batch_size or examples, examples)
@@ -35,13 +35,12 @@ class LocalWork:
         return sizes if self.batch_size is None else np.minimum(sizes, self.batch_size)
 
     def steps_per_epoch(self, sizes: Indices) -> Indices:
-        """For clients of these sizes."""
         return -(-sizes // np.maximum(self._largest_batches(sizes), 1))
 
     def usual_steps(self, sizes: Indices) -> Indices:
-        return (
-            self.epochs * self.steps_per_epoch(sizes) if self.epochs else (self.steps or 0) * np.sign(sizes)
-        )
+        if self.epochs:
+            return self.epochs * self.steps_per_epoch(sizes)
+        return (self.steps or 0) * np.sign(sizes)
 
     def examples_seen(self, sizes: Indices, steps: Indices) -> Indices:
         batch = self._largest_batches(sizes)
@@ -71,9 +70,9 @@ class LocalWork:
     ) -> Iterator[Indices]:
         """A client's batches in order, as blocks of row numbers with shape [steps, batch size].
 
-        An epoch is a block of whole batches and a block with the smaller last one, perhaps empty, so that
-        a stack can take its clients' blocks abreast. Counted steps run on from one shuffle into the next,
-        so their batches are all whole.
+        Each epoch gives a block of full batches and then a block with the smaller last batch, which may be
+        empty, so that the blocks of a stack's clients line up. With `steps`, one shuffle continues into the
+        next, so every batch is full.
         """
         size = self.largest_batch(len(held))
         shuffles = self._shuffles(held, seed, round_number, client)
@@ -82,9 +81,8 @@ class LocalWork:
             for left in range(steps, 0, len(held) // -size):
                 rows = next(shuffles)
                 yield rows[:whole].reshape(-1, size)[:left]
-                yield rows[whole:].reshape(int(whole < len(held)), len(held) - whole)[
-                    : int(left * size > whole)
-                ]
+                takes_last = whole < min(len(held), left * size)
+                yield rows[None, whole:] if takes_last else rows[None, whole:][:0]
             return
         rows = np.empty(0, np.int64)
         for taken in range(0, steps, STEPS_PER_BLOCK):
@@ -96,44 +94,73 @@ class LocalWork:
 
     def _shuffles(self, held: Indices, seed: int, round_number: int, client: int) -> Iterator[Indices]:
         if self.batch_size is None or (self.batch_size >= len(held) and not self.replacement):
-            while True:
-                yield held
+            yield from itertools.repeat(held)
         rng = stream(seed, Purpose.BATCHES, round_number, client)
         while True:
             yield held[rng.integers(len(held), size=len(held))] if self.replacement else rng.permutation(held)
 
 
 class StepKind(IntEnum):
-    """What the optimiser is given in place of a batch's gradient g, before weight decay."""
+    """What the optimiser gets in place of a batch's gradient g. A stack fuses and replays the first two."""
 
     PLAIN = 0  # g
     CORRECTED = 1  # g + λw + c
-    GENERAL = 2  # Whatever a function says.
+    GENERAL = 2  # The result of any gradient transform.
 
 
-# From flat weights, a row for each client, to the gradients there on the step's batches.
+# Maps flat weights, with a row for each client, to the gradients there on the step's batches.
 GradientAt = Callable[[Tensor], Tensor]
+# Maps (rows of the setup's clients, their weights, their `GradientAt`) to the gradients to step by.
+GradientTransform = Callable[[slice, Tensor, GradientAt], Tensor]
+
+
+def chain(first: GradientTransform, second: GradientTransform) -> GradientTransform:
+    """The transform that applies `second` to the gradients that `first` gives."""
+    return lambda rows, weights, at: second(rows, weights, lambda point: first(rows, point, at))
 
 
 @dataclass(frozen=True)
 class TaskSetup:
-    """How some clients start and step. A tensor has a row for each of them, or broadcasts to that."""
+    """Where some clients start, and how their gradients are transformed.
 
-    start: ModelState
-    correction: tuple[Tensor, Tensor] | None = None  # λ as a column, and c.
-    # It is told which of these clients the rows of the weights are.
-    gradient: Callable[[slice, Tensor, GradientAt], Tensor] | None = None
+    On either executor, a local step differentiates `Learner.batch_loss`, applies `gradient` and then
+    `correction`, and gives the result to `LocalWork.optimizer`, which adds weight decay.
+    """
+
+    start: ModelState  # Each tensor has a row for each client, or broadcasts to that.
+    correction: tuple[Tensor, Tensor] | None = None  # λ as a column, and c, with a row for each client.
+    gradient: GradientTransform | None = None  # It needs a task of `StepKind.GENERAL`.
+
+    def loss_and_gradient(
+        self, rows: slice, weights: Tensor, differentiate: Callable[[Tensor, bool], tuple[Tensor, Tensor]]
+    ) -> tuple[Tensor, Tensor]:
+        """A step's losses and transformed gradients, for these rows of the clients.
+
+        `differentiate(point, is_first)` gives the batch's losses and flat gradients at a point. A step keeps
+        the loss and the buffers of its first call only.
+        """
+        losses: list[Tensor] = []
+
+        def gradient_at(point: Tensor) -> Tensor:
+            loss, gradient = differentiate(point, not losses)
+            losses.append(loss)
+            return gradient
+
+        gradient = self.gradient(rows, weights, gradient_at) if self.gradient else gradient_at(weights)
+        if self.correction:
+            slopes, offsets = self.correction
+            gradient = gradient + (slopes[rows] * weights + offsets[rows])
+        return losses[0], gradient
 
 
 @dataclass(frozen=True)
 class StepHook:
-    """Shows clients' weights at `points` even shares of their steps, of which the last is their end."""
+    """Reports clients' weights at evenly spaced points of their training, the last of which is its end."""
 
     points: int
-    see: Callable[[int, Indices, Tensor], None]  # It gets the point, from 0, some clients, and their weights.
+    callback: Callable[[int, Indices, Tensor], None]  # It gets the point from 0, clients, and their weights.
 
-    def stops(self, steps: int) -> list[int]:
-        """How many of its steps a client has taken at each point."""
+    def steps_at_points(self, steps: int) -> list[int]:
         return [-(-steps * point // self.points) for point in range(1, self.points + 1)]
 
 
@@ -141,19 +168,19 @@ class StepHook:
 class ClientTask:
     """Clients of one run that train from one round's model."""
 
-    set_up: Callable[[Indices], TaskSetup]  # For members of the cohort, just before they train.
+    set_up: Callable[[Indices], TaskSetup]  # Called for members of the cohort just before they train.
     data: Examples
-    cohort: Indices  # None of its members is empty.
-    steps: Indices  # For each member.
+    cohort: Indices  # Every member has examples.
+    steps: Indices  # How many each member takes.
     seed: int
     round_number: int
     lr: float
     weight_decay: float
     step_kind: StepKind = StepKind.PLAIN
-    watch: StepHook | None = None
+    hook: StepHook | None = None
 
     def batch_keys(self, work: LocalWork, client: int) -> Iterator[BatchKey]:
-        """For each of a client's steps in turn."""
+        """The key of each of a client's steps in turn."""
         per_epoch = int(work.steps_per_epoch(self.data.sizes_of(np.array([client])))[0])
         for step in itertools.count():
             yield BatchKey(self.seed, self.round_number, client, step // per_epoch, step)
@@ -161,9 +188,9 @@ class ClientTask:
 
 @dataclass(frozen=True)
 class Trained:
-    """Some clients of one task after local training, one to a row. Valid until the next is yielded."""
+    """Clients of one task after local training, one to a row. The next result overwrites the tensors."""
 
-    task: int  # Its position among those given.
+    task: int  # The task's position among those given to the executor.
     clients: Indices
     weights: Tensor
     buffers: dict[str, Tensor]

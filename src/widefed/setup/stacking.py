@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from widefed.engine.choice import Engine, Workload, choose_engine
-from widefed.engine.reference import ReferenceExecutor
-from widefed.engine.stacked.side_effects import constants_digest, outside_state
-from widefed.engine.stacked.watching import WatchingExecutor
+from widefed.engine.stacked.side_effects import constants_digest
 from widefed.federated.experiment import Experiment
 from widefed.models.imported import is_reference
 from widefed.reporter import Reporter
@@ -32,45 +29,24 @@ def stack_key(experiment: Experiment) -> tuple[Any, ...]:
 
 
 def engine_for(experiments: Sequence[Experiment], reporter: Reporter) -> Engine:
-    """One engine for experiments with the same `stack_key`."""
+    """One engine for experiments with the same `stack_key`. They then share their frozen parameters."""
     first = experiments[0]
-    work = first.config.work
+    for each in experiments[1:]:
+        each.learner.share_frozen_with(first.learner)
     workload = Workload(
-        work=work,
+        work=first.config.work,
         runs=len(experiments),
         clients=sum(math.ceil(each.updates_per_round / each.ranks.size) for each in experiments),
         sizes=np.concatenate([each.federation.train.sizes for each in experiments]),
         smallest_lr=min(each.config.lr for each in experiments),
-        decays=any(each.settings.weight_decay for each in experiments),
+        has_weight_decay=any(each.settings.weight_decay for each in experiments),
         step_kinds=frozenset().union(*(each.config.step_kinds for each in experiments)),
+        changing_variables=[path for each in experiments for path in each.learner.changed_by_algorithm],
     )
+    sets = [
+        data for each in experiments for data in (each.federation.train, each.faulty.flipped_rows) if data
+    ]
     settings = first.settings
-    changing = [path for each in experiments for path in each.learner.changed_by_algorithm]
-    engine = choose_engine(
-        first.learner,
-        [data for each in experiments for data in (each.federation.train, each.faulty.flipped_rows) if data],
-        workload,
-        "reference" if changing else settings.executor,
-        settings.chunk_size,
-        reporter.warning,
+    return choose_engine(
+        first.learner, sets, workload, settings.executor, settings.chunk_size, reporter.warning
     )
-
-    def note_fallback() -> None:
-        reporter.warning(f"Training one client at a time, which is slower, because {engine.reason}.")
-
-    def fall_back(path: str) -> None:
-        # The runs hold this engine already, and their summaries must name the executor that finished them.
-        reason = f"the model reads {path}, which changes during the run"
-        engine.name, engine.reason, engine.chunk_size = "reference", reason, 1
-        note_fallback()
-
-    if changing and settings.executor != "reference":
-        fall_back(changing[0])
-    elif engine.fell_back:
-        note_fallback()
-    elif engine.name != "reference" and (traced_with := outside_state(first.learner)).variables:
-        reference = ReferenceExecutor(first.learner, work)
-        engine = replace(
-            engine, executor=WatchingExecutor(engine.executor, reference, traced_with, fall_back)
-        )
-    return engine

@@ -1,1 +1,1 @@
-"""The tuned path: a cohort steps as one stack. docs/architecture.md walks through it."""
+"""The batched executor, which trains many clients as one stack. docs/architecture.md explains its stages."""

@@ -12,7 +12,8 @@ from widefed.compiler.rewrites import simplify_forward
 from widefed.compiler.rules import empty_stack
 from widefed.compiler.torch_internals import is_random, mutates
 from widefed.data.federation import Examples
-from widefed.engine.learner import Learner
+from widefed.data.trees import Tree, leaves
+from widefed.engine.learner import Learner, perturbed
 from widefed.engine.snapshot import Snapshot
 from widefed.engine.stacked.side_effects import outside_state
 from widefed.engine.stacked.tracing import trace_outputs
@@ -25,7 +26,7 @@ MOST_COPIES = 16
 
 
 class StackedForward:
-    """Serves batches of exactly `batch_size` rows. Raises if it cannot match the module on a first one."""
+    """Takes batches of exactly `batch_size` rows. Creating one raises if it does not match the module."""
 
     def __init__(self, learner: Learner, data: Examples, batch_size: int) -> None:
         narrowest = min((len(p) for p in learner.parameters if p.ndim == 4), default=CHANNELS_WANTED)
@@ -43,24 +44,15 @@ class StackedForward:
         self._graph = StackedGraph(graph, kernel_rules(learner.device))
         self._state = [empty_stack(tensor.detach(), self._copies) for tensor in self._sources()]
         self._require_agreement(data)
-        self._traced_with = outside_state(learner)
-
-    @property
-    def is_current(self) -> bool:
-        """Whether the globals that the model reads still have the values that were traced."""
-        return not self._traced_with.changed()
+        self.traced_with = outside_state(learner)  # The variables whose values are fixed in the graph.
 
     def _require_agreement(self, data: Examples) -> None:
-        """At shaken weights, because a layer that starts at zero would hide every difference before it."""
         learner = self._learner
         state = learner.state()
-        shake = torch.randn(state.weights.shape, generator=torch.Generator().manual_seed(0)).to(state.weights)
         try:
-            learner.load(replace(state, weights=state.weights + 0.05 * shake))
+            learner.load(replace(state, weights=perturbed(state.weights)))
             self.refresh()
-            ours, theirs = (
-                forward(data.first_rows(self.batch_size)[0]) for forward in (self, learner.module)
-            )
+            ours, theirs = (run(data.first_rows(self.batch_size)[0]) for run in (self, learner.forward))
         finally:
             learner.load(state)
         if not (ours - theirs).norm() <= 200 * torch.finfo(theirs.dtype).eps * theirs.norm():
@@ -70,10 +62,11 @@ class StackedForward:
         return [*self._learner.parameters, *self._learner.buffers().values()]
 
     def refresh(self) -> None:
-        """Take over the learner's present weights and buffers."""
+        """Copy the learner's current weights and buffers."""
         for stack, tensor in zip(self._state, self._sources(), strict=True):
             stack.copy_(tensor)
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self._graph([*self._state, torch.unflatten(inputs, 0, (self._copies, -1))])[0]
+    def __call__(self, inputs: Tree) -> Tensor:
+        batch = [torch.unflatten(each, 0, (self._copies, -1)) for each in leaves(inputs)]
+        outputs: Tensor = self._graph([*self._state, *batch])[0]
         return outputs.flatten(0, 1)

@@ -14,7 +14,7 @@ from widefed.engine.variables import Scope, Variable
 
 
 def outside_state(learner: Learner) -> Snapshot:
-    """The globals, closures and class attributes whose present values a graph would fix."""
+    """The globals, closures and class attributes whose current values a graph would fix."""
 
     def matters(variable: Variable) -> bool:
         return variable.scope is not Scope.OWN and variable.path not in learner.harmless
@@ -28,25 +28,19 @@ class PythonState:
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
         leaves = list(leaves_of([learner.module, learner.loss], set()))
-        if any(
-            isinstance(leaf, random.Random | np.random.Generator | np.random.RandomState) for leaf in leaves
-        ):
+        generators = random.Random | np.random.Generator | np.random.RandomState
+        if any(isinstance(leaf, generators) for leaf in leaves):
             raise Unsupported("the model has a random number generator of its own")
         self._outside = outside_state(learner)
         numpy_state: Any = np.random.get_state()
-        self._values = (
-            [
-                leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf)
-                for leaf in leaves
-                if not isinstance(leaf, Tensor)
-            ],
-            (random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]),
-        )
+        plain = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
+        self._values: list[Any] = [x.tobytes() if isinstance(x, np.ndarray) else repr(x) for x in plain]
+        self._values.append((random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]))
         self._attributes = storages_in([leaf for leaf in leaves if isinstance(leaf, Tensor)])
         self._state = {name: storages_in(tensor) for name, tensor in named_tensors(learner.module).items()}
 
     def require_unchanged(self, graph: fx.Graph) -> None:
-        """`graph` was recorded since this snapshot. A tensor attribute that is only written does no harm."""
+        """Raise if recording `graph` changed the state. Only writing a tensor attribute is harmless."""
         if changed := self._outside.changed() + self._outside.generators_used():
             raise Unsupported(f"the model changes {changed[0].path} in Python, outside PyTorch")
         now = PythonState(self._learner)
@@ -58,6 +52,6 @@ class PythonState:
 
 
 def constants_digest(learner: Learner) -> bytes:
-    """It changes with anything in the model that is neither trained nor a buffer."""
+    """A digest of everything in the model that is neither a trained parameter nor a buffer."""
     frozen = [parameter for parameter in learner.template.parameters() if not parameter.requires_grad]
     return digest_of([frozen, learner.template])

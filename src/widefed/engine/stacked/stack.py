@@ -19,6 +19,7 @@ from widefed.compiler.replay_check import State
 from widefed.compiler.rewrites import simplify
 from widefed.compiler.rules import RULES, empty_stack, rows_at
 from widefed.data.federation import Examples, Indices
+from widefed.data.trees import leaves, with_leaves
 from widefed.engine.learner import Learner
 from widefed.engine.stacked.tracing import trace_gradients
 from widefed.engine.work import ClientTask, LocalWork, StepKind, TaskSetup
@@ -27,14 +28,14 @@ from widefed.randomness import private_globals
 # A lone client's odd-sized batch is traced up to this size. Beyond it there may be as many sizes as
 # clients, and a step is long enough to hide PyTorch's overhead.
 LARGEST_TRACED_ODD_BATCH = 32
-# Nor does tracing pay for a lone client that takes fewer full batches than this in a round.
+# Tracing does not pay for a lone client that takes fewer full batches than this in a round.
 FEWEST_TRACED_FULL_BATCHES = 5
+# A stack with this many slots repays compiling kernels for odd batches up to this size.
 LARGE_STACK, SMALL_ODD_BATCH = 50, 10
 # Launching a CUDA graph takes about as long as a small step, so one graph holds several.
 STEPS_PER_GPU_GRAPH = 10
 
-
-# From (*weights, *buffers, inputs, targets) to (loss, *gradients), each with a client axis.
+# Maps (*weights, *buffers, *inputs, targets) to (loss, *gradients), each with a client axis.
 Differentiate = Callable[[Sequence[Tensor]], Sequence[Any]]
 
 
@@ -59,7 +60,8 @@ class Stack:
     ) -> None:
         """If `checked`, each kernel and each captured step is checked for equivalence at its first use."""
         self.slots, self.device = slots, learner.device
-        self._learner, self._pool, self._work = learner, pool, work
+        self._learner, self._pool, self.work = learner, pool, work
+        self._tables = leaves(pool.tensors)
         self._weights = [empty_stack(parameter.detach(), slots) for parameter in learner.parameters]
         self._optimizer_state = [work.optimizer.new_state(stack) for stack in self._weights]
         self._buffers = {
@@ -69,15 +71,17 @@ class Stack:
         self._flat_weights = like.new_empty((slots, sum(p.numel() for p in learner.parameters)))
         self._loss_sums = like.new_empty(slots)
         self._counts = torch.arange(largest_batch + 1).to(like)
-        self._descent, self._slopes = like.new_empty((2, slots))  # −η, and λ with weight decay.
-        self._stepping, self._decays, self._largest_batch = StepKind.PLAIN, False, largest_batch
-        self._general: Callable[..., Tensor] | None = None
+        self._negative_lrs, self._slopes = like.new_empty((2, slots))  # −η, and λ with weight decay.
+        self._largest_batch = largest_batch
+        self._step_kind, self._has_weight_decay = StepKind.PLAIN, False
+        self._general_setup: TaskSetup | None = None
         self._stride = STEPS_PER_GPU_GRAPH if self.device.type == "cuda" else 1
         self._rows = torch.empty(self._stride * slots * largest_batch, dtype=torch.int64, device=self.device)
         self._graphs: dict[int, StackedGraph | None] = {}
         self._replayer = Replayer(self.device, steps_before_capture)
         kernels = kernel_rules(self.device) if own_kernels else {}
-        self._kernels, self._checked = checked_kernels(kernels) if checked else kernels, checked
+        self._kernels = checked_kernels(kernels) if checked else kernels
+        self._checked = checked
 
     def trace(self, batch_size: int) -> None:
         """Make the graph for batches of this size. Raises if the model cannot be traced."""
@@ -87,15 +91,15 @@ class Stack:
             simplify(graph)
             fuse_rectifiers(graph)
             spare_buffers = [buffer.clone() for buffer in learner.buffers().values()]
-            arguments = [*learner.parameters, *spare_buffers, *self._pool.first_rows(batch_size)]
-            # A dry run finds an operation that cannot be stacked, which is no failure of a kernel.
+            arguments = [*learner.parameters, *spare_buffers, *leaves(self._pool.first_rows(batch_size))]
+            # Run it once without kernels, so that an unstackable operation is not blamed on one of them.
             StackedGraph(graph, {})([tensor.detach()[None] for tensor in arguments])
         general = checked_general_rules() if self._checked and batch_size == self._largest_batch else RULES
         self._graphs[batch_size] = StackedGraph(graph, self._kernels_for(batch_size), general)
 
     @cached_property
     def _spare(self) -> list[Tensor]:
-        """Laid out as the weights are. It holds a correction's c, or a general step's point."""
+        """Stacks like the weights, for a correction's c or the point at which a gradient is taken."""
         return [empty_stack(parameter.detach(), self.slots) for parameter in self._learner.parameters]
 
     def start(self, slots: slice | Tensor, task: ClientTask, setup: TaskSetup) -> None:
@@ -103,12 +107,12 @@ class Stack:
         self._fill(self._weights, slots, setup.start.weights)
         for name, stack in self._buffers.items():
             stack[slots] = setup.start.buffers[name]
-        self._descent[slots], self._slopes[slots] = -task.lr, task.weight_decay
-        if setup.correction:
+        self._negative_lrs[slots], self._slopes[slots] = -task.lr, task.weight_decay
+        self._general_setup = setup if task.step_kind is StepKind.GENERAL else None
+        if setup.correction and not self._general_setup:
             slopes, offsets = setup.correction
             self._slopes[slots] += slopes.flatten()
             self._fill(self._spare, slots, offsets)
-        self._general = setup.gradient
 
     def _fill(self, stacks: Sequence[Tensor], slots: slice | Tensor, flat: Tensor) -> None:
         for stack, values in zip(stacks, self._learner.unflatten(flat), strict=True):
@@ -118,19 +122,18 @@ class Stack:
         """Get ready to step the first slots, which were started for these tasks."""
         for stack in (self._loss_sums, *itertools.chain(*self._optimizer_state)):
             stack[: len(tasks)].zero_()
-        self._stepping = tasks[0].step_kind
-        self._decays = any(each.weight_decay for each in tasks)
+        self._step_kind = tasks[0].step_kind
+        self._has_weight_decay = any(each.weight_decay for each in tasks)
 
     def results(self, count: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         """The flat weights, the buffers and the loss sums. The first `count` slots are filled in."""
-        for piece, stack in zip(
-            self._learner.unflatten(self._flat_weights[:count]), self._weights, strict=True
-        ):
+        pieces = self._learner.unflatten(self._flat_weights[:count])
+        for piece, stack in zip(pieces, self._weights, strict=True):
             piece.copy_(stack[:count])
         return self._flat_weights, self._buffers, self._loss_sums
 
     def take_steps(self, first_slot: int, rows: Indices) -> None:
-        """`rows` has shape [steps, clients, batch size]. After `StepFailed`, the stack is of no more use."""
+        """`rows` has shape [steps, clients, batch size]. After `StepFailed`, the stack cannot be used."""
         _, count, batch_size = rows.shape
         schedule = torch.from_numpy(rows).to(self.device, non_blocking=True)
         graph = self._graph_for(count, batch_size)
@@ -141,8 +144,8 @@ class Stack:
             return
         slots = slice(first_slot, first_slot + count)
         with as_step_failure():
-            # A replay would fix a general step's Python numbers and branches.
-            if self._stepping is StepKind.GENERAL:
+            # A replay would freeze the Python numbers and branches of a gradient transform.
+            if self._general_setup:
                 self._stacked_steps(graph, slots, schedule)
             else:
                 self._replayed_steps(graph, slots, schedule)
@@ -155,27 +158,18 @@ class Stack:
             if len(part):
                 current = self._rows[: stride * count * batch_size].view(stride, count, batch_size)
                 steps = partial(self._stacked_steps, graph, slots, current)
-                key = slots.start, current.shape, self._stepping, self._decays
+                key = slots.start, current.shape, self._step_kind, self._has_weight_decay
                 self._replayer.run(key, steps, current, part.view(-1, *current.shape), state)
 
     def _state_of(self, slots: slice) -> State:
-        kinds = (
-            self._weights,
-            itertools.chain(*self._optimizer_state),
-            self._buffers.values(),
-            [self._loss_sums],
-        )
+        optimizer_state = itertools.chain(*self._optimizer_state)
+        kinds = self._weights, optimizer_state, self._buffers.values(), [self._loss_sums]
         return [[stack[slots] for stack in kind] for kind in kinds]
 
     def _graph_for(self, clients: int, batch_size: int) -> StackedGraph | None:
         """Decided by shapes alone, never by what ran before, so that a resumed run takes the same steps."""
-        work = self._work
-        seldom = takes_few_full_batches(work)
-        if (
-            clients == 1
-            and batch_size != work.batch_size
-            and (seldom or batch_size > LARGEST_TRACED_ODD_BATCH)
-        ):
+        is_lone_odd_batch = clients == 1 and batch_size != self.work.batch_size
+        if is_lone_odd_batch and (batch_size > LARGEST_TRACED_ODD_BATCH or takes_few_full_batches(self.work)):
             return None
         if batch_size not in self._graphs:
             try:
@@ -187,7 +181,7 @@ class Stack:
         return self._graphs[batch_size]
 
     def _kernels_for(self, batch_size: int) -> Rules:
-        """The CPU's kernels are compiled for each batch size. The usual one repays that, or a large stack."""
+        """The CPU's kernels are compiled for each batch size. Only frequent sizes repay that."""
         repaid = (
             self.device.type == "cuda"
             or batch_size == self._largest_batch
@@ -200,59 +194,54 @@ class Stack:
             self._step(graph, slots, rows, self._kernels_for(schedule.shape[2]))
 
     def _through_module(self, arguments: Sequence[Tensor]) -> Sequence[Any]:
-        """What a graph does, for a stack of one client."""
-        learner, (*state, inputs, targets) = self._learner, (stack[0] for stack in arguments)
+        """Does what a graph does, for a stack of one client, by running the module itself."""
+        learner, tensors = self._learner, [stack[0] for stack in arguments]
+        state, batch = tensors[: -len(self._tables)], tensors[-len(self._tables) :]
         for tensor, values in zip((*learner.parameters, *learner.buffers().values()), state, strict=True):
             tensor.copy_(values)
         learner.train()
-        loss, gradients = learner.gradients(inputs, targets)
+        loss, gradients = learner.gradients(*with_leaves(self._pool.tensors, batch))
         for values, buffer in zip(state[len(gradients) :], learner.buffers().values(), strict=True):
             values.copy_(buffer)
         return [None if each is None else each[None] for each in (loss, *gradients)]
 
     def _step(self, differentiate: Differentiate, slots: slice, rows: Tensor, kernels: Rules) -> None:
         look_up, add = kernels.get(rows_at, rows_at), kernels.get(add_scaled, add_scaled)
+        weights = [stack[slots] for stack in self._weights]
         buffers = [stack[slots] for stack in self._buffers.values()]
-        batch = look_up(self._pool.inputs, rows), look_up(self._pool.targets, rows)
-        if self._stepping is StepKind.GENERAL:
-            loss, *gradients = self._general_gradients(differentiate, slots, buffers, batch)
-        else:
-            loss, *gradients = differentiate([*(stack[slots] for stack in self._weights), *buffers, *batch])
-        add(self._loss_sums[slots], loss, self._counts[rows.shape[1]].expand(len(loss)))
-        self._descend(slots, gradients, add)
+        batch = [look_up(table, rows) for table in self._tables]
 
-    def _general_gradients(
-        self, differentiate: Differentiate, slots: slice, buffers: list[Tensor], batch: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """The step's loss and buffers are those of the first gradient taken."""
-        assert self._general is not None
-        losses: list[Tensor] = []
-
-        def flat(stacks: Sequence[Tensor]) -> Tensor:
-            return torch.cat([stack.reshape(len(stack), -1) for stack in stacks], 1)
-
-        def gradient_at(point: Tensor) -> Tensor:
+        def differentiate_at(point: Tensor, is_first: bool) -> tuple[Tensor, Tensor]:
             self._fill(self._spare, slots, point)
-            weights = [stack[slots] for stack in self._spare]
-            used = [buffer.clone() for buffer in buffers] if losses else buffers
-            loss, *gradients = differentiate([*weights, *used, *(tensor.clone() for tensor in batch)])
-            losses.append(loss)
-            pairs = zip(gradients, weights, strict=True)
-            return flat([torch.zeros_like(w) if g is None else multiplied_out(g, w) for g, w in pairs])
+            moved = [stack[slots] for stack in self._spare]
+            used = buffers if is_first else [buffer.clone() for buffer in buffers]
+            loss, *gradients = differentiate([*moved, *used, *(tensor.clone() for tensor in batch)])
+            pairs = zip(gradients, moved, strict=True)
+            return loss, _flat([torch.zeros_like(w) if g is None else multiplied_out(g, w) for g, w in pairs])
 
-        direction = self._general(slots, flat([stack[slots] for stack in self._weights]), gradient_at)
-        return [losses[0], *self._learner.unflatten(direction)]
+        if self._general_setup:
+            loss, gradient = self._general_setup.loss_and_gradient(slots, _flat(weights), differentiate_at)
+            gradients = self._learner.unflatten(gradient)
+        else:
+            loss, *gradients = differentiate([*weights, *buffers, *batch])
+        add(self._loss_sums[slots], loss, self._counts[rows.shape[1]].expand(len(loss)))
+        self._optimizer_step(slots, gradients, add)
 
-    def _descend(self, slots: slice, gradients: Sequence[Any], add: Add) -> None:
-        descent, slopes = self._descent[slots], self._slopes[slots]
+    def _optimizer_step(self, slots: slice, gradients: Sequence[Any], add: Add) -> None:
+        """A correction and weight decay are left to the optimiser, which applies them in the same pass."""
+        negative_lrs, slopes = self._negative_lrs[slots], self._slopes[slots]
         for position, gradient in enumerate(gradients):
             weights = self._weights[position][slots]
-            if self._stepping is StepKind.CORRECTED:
+            if self._step_kind is StepKind.CORRECTED:
                 plain = torch.zeros_like(weights) if gradient is None else gradient
                 gradient = Corrected(plain, slopes, self._spare[position][slots])
             elif gradient is None:
                 continue
-            elif self._decays:
+            elif self._has_weight_decay:
                 gradient = Corrected(gradient, slopes, None)
             state = [stack[slots] for stack in self._optimizer_state[position]]
-            self._work.optimizer.step(weights, gradient, state, descent, add)
+            self.work.optimizer.step(weights, gradient, state, negative_lrs, add)
+
+
+def _flat(stacks: Sequence[Tensor]) -> Tensor:
+    return torch.cat([stack.reshape(len(stack), -1) for stack in stacks], 1)

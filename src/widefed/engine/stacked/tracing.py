@@ -10,12 +10,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widefed.compiler.graphs import Unsupported, record_graph, run_graph
 from widefed.compiler.torch_internals import mutates, overridden
+from widefed.data.trees import Tree, leaves
 from widefed.engine.learner import Learner
 from widefed.engine.stacked.side_effects import PythonState
 
 
-def trace_gradients(learner: Learner, inputs: Tensor, targets: Tensor) -> fx.Graph:
-    """The graph from (*parameters, *buffers, inputs, targets) to (loss, *gradients), at this batch's shape.
+def trace_gradients(learner: Learner, inputs: Tree, targets: Tensor) -> fx.Graph:
+    """The graph from (*parameters, *buffers, *inputs, targets) to (loss, *gradients), at this batch's shape.
 
     Its only writes are to buffers.
     """
@@ -27,14 +28,14 @@ def trace_gradients(learner: Learner, inputs: Tensor, targets: Tensor) -> fx.Gra
         _write_back_replaced_buffers(learner, buffers)
         return loss, *gradients
 
-    return _trace(learner, step, [*learner.parameters, *buffers.values(), inputs, targets])
+    return _trace(learner, step, [*learner.parameters, *buffers.values(), *leaves(inputs), targets])
 
 
-def trace_outputs(learner: Learner, inputs: Tensor) -> fx.Graph:
-    """The graph from (*parameters, *buffers, inputs) to (outputs,) in evaluation mode."""
+def trace_outputs(learner: Learner, inputs: Tree) -> fx.Graph:
+    """The graph from (*parameters, *buffers, *inputs) to (outputs,) in evaluation mode."""
     learner.eval()
-    arguments = [*learner.parameters, *learner.buffers().values(), inputs]
-    return _trace(learner, lambda *_arguments: [learner.module(inputs)], arguments)
+    arguments = [*learner.parameters, *learner.buffers().values(), *leaves(inputs)]
+    return _trace(learner, lambda *_arguments: [learner.forward(inputs)], arguments)
 
 
 def _trace(
