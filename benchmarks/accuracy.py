@@ -13,14 +13,14 @@ from widefed.studies.sweep.conclusions import paper_table
 MNIST = {"data": "mnist", "model": "mlp2", "clients": 100, "per_round": 10, "rounds": 100, "eval_every": 5}
 SKEWED = MNIST | {"partition": "shards", "local_epochs": 2}
 SEEDS = [1, 2, 3, 4, 5]
-RATES = {"lr": [0.01, 0.03, 0.1]}
-ADAPTIVE = RATES | {"server_lr": [0.003, 0.01, 0.03]}
+LRS = {"lr": [0.01, 0.03, 0.1]}
+ADAPTIVE = LRS | {"server_lr": [0.003, 0.01, 0.03]}
 SLOW = SKEWED | {"speed": "lognormal:median=1000,sigma=1", "lr": 0.03, "weighting": "uniform"}
 PRIVATE = MNIST | {"model": "linear", "clients": 3000, "per_round": 100, "eval_every": 100}
 
 
 def grid_of(name, values):
-    return RATES | {name: values}
+    return LRS | {name: values}
 
 
 # By table: the shared settings, the target accuracy, and each row's settings and grid.
@@ -29,7 +29,7 @@ TABLES = {
         SKEWED,
         0.9,
         [
-            ({"algorithm": "fedavg"}, RATES),
+            ({"algorithm": "fedavg"}, LRS),
             ({"algorithm": "fedsgd", "local_epochs": 1}, {"lr": [0.03, 0.1, 0.3]}),
             ({"algorithm": "fedprox"}, grid_of("algorithm.mu", [0.01, 0.1, 1])),
             ({"algorithm": "scaffold"}, {"lr": [0.003, 0.01, 0.03, 0.1]}),
@@ -38,7 +38,7 @@ TABLES = {
             ({"algorithm": "fedadam"}, ADAPTIVE),
             ({"algorithm": "fedyogi"}, ADAPTIVE),
             ({"algorithm": "fedadagrad"}, ADAPTIVE),
-            ({"algorithm": "best-client"}, RATES),
+            ({"algorithm": "best-client"}, LRS),
         ],
     ),
     "personal": (

@@ -1,4 +1,4 @@
-"""What a round of each algorithm and stage costs beside FedAvg's, on the mlp2 benchmark.
+"""What a round of each algorithm and stage costs, relative to FedAvg's, on the mlp2 benchmark.
 
     python benchmarks/algorithms.py [--device cuda]
 

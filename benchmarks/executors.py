@@ -2,7 +2,8 @@
 
     python benchmarks/executors.py [--device cuda]
 
-It exits 1 if `auto` is over 10% slower than `reference`, or an own module over 20% slower than its twin.
+It exits 1 if `auto` is over 10% slower than `reference`, or if a user's module is over 20% slower than the
+built-in model with the same layers.
 """
 
 import argparse
@@ -35,7 +36,7 @@ HARD_CASES = [
 ]
 
 
-class OwnPerceptron(nn.Module):
+class OwnMLP(nn.Module):
     def __init__(self):
         super().__init__()
         self.fc1, self.fc2, self.fc3 = nn.Linear(784, 200), nn.Linear(200, 200), nn.Linear(200, 10)
@@ -44,7 +45,7 @@ class OwnPerceptron(nn.Module):
         return self.fc3(F.relu(self.fc2(F.relu(self.fc1(x.view(-1, 784))))))
 
 
-class OwnConvolutional(nn.Module):
+class OwnCNN(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv1, self.conv2 = nn.Conv2d(1, 5, 5, padding=2), nn.Conv2d(5, 10, 5, padding=2)
@@ -56,7 +57,7 @@ class OwnConvolutional(nn.Module):
         return self.fc2(F.relu(self.fc1(x.view(-1, 490))))
 
 
-class Rounds(Reporter):
+class RoundTimer(Reporter):
     """Collects the rounds' times, and stops the run before its closing evaluation."""
 
     def __init__(self):
@@ -73,16 +74,16 @@ def seconds_per_round(*variants, repeats=3):
     best = [[math.inf] * ROUNDS for _ in variants]
     for _ in range(repeats):
         for position, settings in enumerate(variants):
-            watch = Rounds()
+            timer = RoundTimer()
             try:
                 widefed.run(
                     **{"data": "mnist", "clients": 100, "lr": 0.001, "eval_every": 99} | settings,
-                    progress=watch,
+                    progress=timer,
                 )
             except KeyboardInterrupt:
-                if len(watch.seconds) < ROUNDS:
+                if len(timer.seconds) < ROUNDS:
                     raise
-            best[position] = list(map(min, best[position], watch.seconds))
+            best[position] = list(map(min, best[position], timer.seconds))
     return [sum(seconds[1:]) / (ROUNDS - 1) for seconds in best]
 
 
@@ -97,13 +98,13 @@ def main():
         passed &= auto <= 1.1 * reference
         described = ", ".join(f"{key}={value}" for key, value in case.items()).removeprefix("model=")
         print(f"| {described} | {auto:.3g} | {reference:.3g} | {reference / auto:.2f}× |", flush=True)
-    for name, module in (("mlp2", OwnPerceptron()), ("cnn1", OwnConvolutional())):
+    for name, module in (("mlp2", OwnMLP()), ("cnn1", OwnCNN())):
         built_in, own = seconds_per_round(
             *({"model": model, "local_epochs": 5} | device for model in (name, module)), repeats=5
         )
         passed &= own <= 1.2 * built_in
         print(
-            f"An own module with the layers of {name} takes {own / built_in:.2f} times as long a round.",
+            f"A user's module with the layers of {name} takes {own / built_in:.2f} times as long a round.",
             flush=True,
         )
     return 0 if passed else 1

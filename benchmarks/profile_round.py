@@ -4,6 +4,7 @@ python benchmarks/profile_round.py cnn1 [--local-epochs 5] [--device cuda]
 """
 
 import argparse
+from unittest import mock
 
 import torch
 from torch.profiler import profile, record_function, schedule
@@ -27,7 +28,7 @@ def show_own_cpu_kernels():
             call(kernel, *tensors)
 
     Kernel.__call__ = recorded
-    Tape.marathon = lambda tape, clients: None  # It would show as one call.
+    mock.patch.object(Tape, "marathon", return_value=None).start()  # A fused loop would show as one call.
 
 
 def main():

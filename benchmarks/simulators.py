@@ -30,7 +30,7 @@ MEMORY_SAMPLE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Contender:
+class Simulator:
     """A simulator and one way to set it up."""
 
     name: str
@@ -47,7 +47,7 @@ class Contender:
 
 @dataclass
 class Timings:
-    """Pooled over repeats."""
+    """The measurements of all repeats."""
 
     rounds: list = field(default_factory=list)
     start_up: list = field(default_factory=list)
@@ -74,22 +74,22 @@ def python_for(name):
     return home / "bin/python"
 
 
-def measure(contender, job, timings):
+def measure(simulator, job, timings):
     """Run `job` once and add its figures to `timings`."""
-    command = [python_for(contender.name)]
-    if contender.name == "pfl" and contender.workers > 1:
+    command = [python_for(simulator.name)]
+    if simulator.name == "pfl" and simulator.workers > 1:
         command += [
             "-m",
             "torch.distributed.run",
-            f"--nproc-per-node={contender.workers}",
+            f"--nproc-per-node={simulator.workers}",
             "--master-addr=127.0.0.1",
         ]
-    command.append(RUNNERS / f"with_{contender.name}.py")
-    if contender.name in PEERS:
+    command.append(RUNNERS / f"with_{simulator.name}.py")
+    if simulator.name in PEERS:
         command = [*LOOPBACK_ONLY, *command]
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         figures = Path(scratch) / "figures.json"
-        described = json.dumps(job | vars(contender) | {"figures": str(figures)})
+        described = json.dumps(job | vars(simulator) | {"figures": str(figures)})
         environment = os.environ | QUIET | {"BENCHMARK_JOB": described, "GLOO_SOCKET_IFNAME": "lo"}
         began = time.time()
         process = psutil.Popen(command, env=environment, stdout=log, stderr=log, cwd=scratch)
@@ -97,7 +97,7 @@ def measure(contender, job, timings):
         whole = time.time() - began
         if not figures.exists():
             log.seek(0)
-            sys.exit(f"{contender} failed:\n{log.read()[-4000:]}")
+            sys.exit(f"{simulator} failed:\n{log.read()[-4000:]}")
         measured = json.loads(figures.read_text())
     later_rounds = measured["seconds"][1:]
     timings.rounds += later_rounds

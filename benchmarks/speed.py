@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from contenders import Contender, Timings, measure
+from simulators import Simulator, Timings, measure
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -26,10 +26,10 @@ from widefed.data.named import NAMED_SETS
 from widefed.models.builtin import MODELS
 
 PRODUCTS = {"torch.bmm": torch.bmm, "the best kernel": matrix_product}
-# Accuracy is reported for the runs at this rate.
-ONE_RUN = {"rates": [0.01], "seeds": [0]}
+# Accuracy is reported for the runs at this learning rate.
+ONE_RUN = {"lrs": [0.01], "seeds": [0]}
 MNIST = ONE_RUN | {"data": "mnist", "clients": 100, "per_round": 10, "batch_size": 10}
-GRID = {"rates": [0.003, 0.01, 0.02, 0.03, 0.05, 0.1], "seeds": [0, 1, 2, 3, 4]}
+GRID = {"lrs": [0.003, 0.01, 0.02, 0.03, 0.05, 0.1], "seeds": [0, 1, 2, 3, 4]}
 JOBS = {
     "mlp2": MNIST | {"model": "mlp2", "local_epochs": 5, "rounds": 10},
     "cnn1": MNIST | {"model": "cnn1", "local_epochs": 5, "rounds": 5},
@@ -41,11 +41,11 @@ JOBS = {
 }
 
 
-def contenders_for(name, job):
-    """Each peer with its cores as processes where it can use them so, and otherwise as threads."""
+def simulators_for(name, job):
+    """A peer uses the cores as processes if it can, and otherwise as threads."""
     cores = len(os.sched_getaffinity(0))
     workers = min(cores, job["per_round"])
-    if name == "sweep":  # Runs in turn, and shared among processes. Steps this small lose by threads.
+    if name == "sweep":  # In one process, and in one for each core. Threads slow steps this small down.
         peers = [("plain_loop", 1, 1), ("plain_loop", cores, 1)]
     elif job["device"] == "cuda":
         peers = [("plain_loop", 1, 1), ("pfl", 1, 1), ("flower", workers, 1)]
@@ -53,7 +53,7 @@ def contenders_for(name, job):
         threads = cores // workers
         peers = [("plain_loop", 1, cores), ("pfl", workers, threads), ("flower", workers, threads)]
     layouts = [False, True] if job["model"].startswith("cnn") else [False]
-    return [Contender("widefed"), *(Contender(*peer, layout) for layout in layouts for peer in peers)]
+    return [Simulator("widefed"), *(Simulator(*peer, layout) for layout in layouts for peer in peers)]
 
 
 def save_arrays(data, folder):
@@ -67,7 +67,7 @@ def save_arrays(data, folder):
     return np.load(folder / "train-inputs.npy", mmap_mode="r").shape
 
 
-def rate_of(multiply, device):
+def flops_of(multiply, device):
     """The best of several large float32 products, in operations a second."""
     size = 8192 if device == "cuda" else 2048
     matrix = torch.randn(1, size, size, device=device)
@@ -88,30 +88,32 @@ def operations_per_round(job, shape):
 
 
 def compare(name, job, repeats, without):
-    timings = {each: Timings() for each in contenders_for(name, job) if each.name not in without}
-    rates = dict.fromkeys(PRODUCTS, 0.0)
+    timings = {each: Timings() for each in simulators_for(name, job) if each.name not in without}
+    peak_flops = dict.fromkeys(PRODUCTS, 0.0)
     with tempfile.TemporaryDirectory() as folder:
         operations = operations_per_round(job, save_arrays(job["data"], Path(folder)))
-        # Repeats are interleaved, so that a slow spell of the machine falls on all alike.
-        for _, (contender, timing) in itertools.product(range(repeats), timings.items()):
-            rates = {key: max(rate, rate_of(PRODUCTS[key], job["device"])) for key, rate in rates.items()}
-            one_run = name == "mnist-sweep" and contender.name != "widefed"
-            measure(contender, job | (ONE_RUN if one_run else {}) | {"arrays": folder}, timing)
+        # Repeats are interleaved, so that a slow period of the machine affects all simulators alike.
+        for _, (simulator, timing) in itertools.product(range(repeats), timings.items()):
+            peak_flops = {
+                key: max(flops, flops_of(PRODUCTS[key], job["device"])) for key, flops in peak_flops.items()
+            }
+            one_run = name == "mnist-sweep" and simulator.name != "widefed"
+            measure(simulator, job | (ONE_RUN if one_run else {}) | {"arrays": folder}, timing)
 
-    runs = len(job["rates"]) * len(job["seeds"])
+    runs = len(job["lrs"]) * len(job["seeds"])
     print(f"\n{name}: {runs} × {job['rounds']} rounds of {job['model']}", end=", ")
     print(f"E={job['local_epochs']}, on {job['device']}\n")
     print("| Simulator | Round (s) | Ratio | Start-up (s) | Whole job (s) | Memory (GB) | Accuracy |")
     print("| --- " * 7 + "|")
-    ours = timings[Contender("widefed")].median("rounds")
-    for contender, timing in timings.items():
-        cells = [str(contender), f"{timing.median('rounds'):.3g}", f"{timing.median('rounds') / ours:.1f}×"]
+    ours = timings[Simulator("widefed")].median("rounds")
+    for simulator, timing in timings.items():
+        cells = [str(simulator), f"{timing.median('rounds'):.3g}", f"{timing.median('rounds') / ours:.1f}×"]
         cells += [f"{timing.median(key):.1f}" for key in ("start_up", "whole")]
         cells += [f"{timing.peak_bytes / 1e9:.2f}", f"{statistics.mean(timing.accuracies):.1%}"]
         print("|", " | ".join(cells), "|")
-    for key, rate in rates.items():
-        floor = operations / rate
-        print(f"| floor at {key}, {rate / 1e9:.0f} GFLOP/s | {floor:.3g} | {floor / ours:.2f}× | | | | |")
+    for key, flops in peak_flops.items():
+        floor = operations / flops
+        print(f"| floor at {key}, {flops / 1e9:.0f} GFLOP/s | {floor:.3g} | {floor / ours:.2f}× | | | | |")
     if name == "mnist-sweep":
         print(f"\nA peer's row is one run. Doing all of them in turn takes it {runs} times as long.")
     sys.stdout.flush()

@@ -16,6 +16,6 @@ def _net():
 def train(message, context):
     net = _net()
     net.load_state_dict(message.content["arrays"].to_torch_state_dict())
-    size = train_client(net, int(context.node_config["partition-id"]), JOB.rates[0])
+    size = train_client(net, int(context.node_config["partition-id"]), JOB.lrs[0])
     reply = {"arrays": ArrayRecord(net.state_dict()), "metrics": MetricRecord({"num-examples": size})}
     return Message(RecordDict(reply), reply_to=message)

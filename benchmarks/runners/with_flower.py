@@ -15,14 +15,14 @@ client.train()(flower_client.train)
 @server.main()
 def serve(grid, context):
     grid.pull_interval = 0.02  # The default, 0.1 s, would add its own wait to every round.
-    net, watch = build_model(), Stopwatch()
+    net, stopwatch = build_model(), Stopwatch()
 
     def score(round_number, arrays):
         if round_number:
-            watch.end_round()
+            stopwatch.end_round()
             net.load_state_dict(arrays.to_torch_state_dict())
-            watch.accuracies = [accuracy(net)]
-        watch.start_round()
+            stopwatch.accuracies = [accuracy(net)]
+        stopwatch.start_round()
         return MetricRecord()
 
     strategy = FedAvg(
@@ -32,7 +32,7 @@ def serve(grid, context):
         min_available_nodes=JOB.clients,
     )
     strategy.start(grid, ArrayRecord(net.state_dict()), JOB.rounds, evaluate_fn=score)
-    watch.save()
+    stopwatch.save()
 
 
 run_simulation(

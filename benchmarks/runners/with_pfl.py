@@ -22,7 +22,7 @@ net = build_model()
 net.loss = lambda x, y: F.cross_entropy(net(x), y)
 # pfl scores clients in its first round whatever the settings. The test set is scored below instead.
 net.metrics = lambda x, y: {"examples": Weighted(len(y), 1)}
-watch = Stopwatch()
+stopwatch = Stopwatch()
 
 
 def make_dataset(client):
@@ -33,30 +33,30 @@ def make_dataset(client):
 
 class Score(TrainingProcessCallback):
     def after_central_iteration(self, aggregate_metrics, model, *, central_iteration):
-        watch.end_round()
+        stopwatch.end_round()
         if dist.is_initialized():
             share = torch.tensor(accuracy(net, dist.get_rank(), dist.get_world_size()), device=DEVICE)
             dist.all_reduce(share)
-            watch.accuracies = [share.item()]
+            stopwatch.accuracies = [share.item()]
         else:
-            watch.accuracies = [accuracy(net)]
-        watch.start_round()
+            stopwatch.accuracies = [accuracy(net)]
+        stopwatch.start_round()
         return False, Metrics()
 
 
 model = PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), 1.0))
 clients = FederatedDataset(make_dataset, get_user_sampler("minimize_reuse", list(range(JOB.clients))))
-watch.start_round()
+stopwatch.start_round()
 FederatedAveraging().run(
     algorithm_params=NNAlgorithmParams(JOB.rounds, JOB.rounds + 1, JOB.per_round, None),
     backend=SimulatedBackend(clients, None, postprocessors=[WeightByDatapoints()]),
     model=model,
     model_train_params=NNTrainHyperParams(
-        local_num_epochs=JOB.local_epochs, local_learning_rate=JOB.rates[0], local_batch_size=JOB.batch_size
+        local_num_epochs=JOB.local_epochs, local_learning_rate=JOB.lrs[0], local_batch_size=JOB.batch_size
     ),
     model_eval_params=NNEvalHyperParams(local_batch_size=None),
     callbacks=[Score()],
     send_metrics_to_platform=False,
 )
 if not dist.is_initialized() or dist.get_rank() == 0:
-    watch.save()
+    stopwatch.save()

@@ -1,4 +1,4 @@
-"""FedAvg as a researcher would write it in PyTorch alone. A sweep's runs go in turn, or to a pool."""
+"""FedAvg as a researcher would write it in PyTorch alone. A sweep's runs go in turn or to a pool."""
 
 import itertools
 import multiprocessing
@@ -9,11 +9,11 @@ from workload import JOB, Stopwatch, accuracy, build_model, train_client
 
 def train(lr, seed):
     torch.set_num_threads(JOB.threads)
-    net, watch = build_model(seed), Stopwatch()
+    net, stopwatch = build_model(seed), Stopwatch()
     weights = [parameter.detach() for parameter in net.parameters()]
     shared = [tensor.clone() for tensor in weights]
     for _ in range(JOB.rounds):
-        watch.start_round()
+        stopwatch.start_round()
         sums, examples = [torch.zeros_like(tensor) for tensor in weights], 0
         for client in torch.randperm(JOB.clients)[: JOB.per_round].tolist():
             torch._foreach_copy_(weights, shared)
@@ -21,25 +21,25 @@ def train(lr, seed):
             torch._foreach_add_(sums, weights, alpha=size)
             examples += size
         shared = torch._foreach_div(sums, examples)
-        watch.end_round()
+        stopwatch.end_round()
         torch._foreach_copy_(weights, shared)
-        watch.accuracies = [accuracy(net)]
-    return watch
+        stopwatch.accuracies = [accuracy(net)]
+    return stopwatch
 
 
 if __name__ == "__main__":
-    grid = list(itertools.product(JOB.rates, JOB.seeds))
+    grid = list(itertools.product(JOB.lrs, JOB.seeds))
     if JOB.workers == 1:
-        watches = list(itertools.starmap(train, grid))
+        stopwatches = list(itertools.starmap(train, grid))
     else:
         with multiprocessing.get_context("spawn" if JOB.device == "cuda" else "fork").Pool(
             JOB.workers
         ) as pool:
-            watches = pool.starmap(train, grid, chunksize=1)
-    total = watches[0]
+            stopwatches = pool.starmap(train, grid, chunksize=1)
+    total = stopwatches[0]
     # Runs side by side share the time, as those in one of widefed's stacks do.
-    total.seconds = [seconds / JOB.workers for watch in watches for seconds in watch.seconds]
+    total.seconds = [seconds / JOB.workers for stopwatch in stopwatches for seconds in stopwatch.seconds]
     total.accuracies = [
-        watch.accuracies[0] for watch, (lr, _) in zip(watches, grid, strict=True) if lr == 0.01
+        stopwatch.accuracies[0] for stopwatch, (lr, _) in zip(stopwatches, grid, strict=True) if lr == 0.01
     ]
     total.save()

@@ -15,7 +15,7 @@ settings = {name: job[name] for name in names}
 
 
 class FirstRound(Reporter):
-    """It hears of a round after the evaluation, which only lengthens widefed's start-up."""
+    """It is called after the round's evaluation, which only lengthens widefed's start-up."""
 
     ended = None
 
@@ -23,17 +23,17 @@ class FirstRound(Reporter):
         self.ended = self.ended or time.time()
 
 
-watch = FirstRound()
+first_round = FirstRound()
 with tempfile.TemporaryDirectory() as folder:
-    if len(job["rates"]) * len(job["seeds"]) == 1:
-        results = [widefed.run(**settings, lr=job["rates"][0], out=folder, progress=watch)]
+    if len(job["lrs"]) * len(job["seeds"]) == 1:
+        results = [widefed.run(**settings, lr=job["lrs"][0], out=folder, progress=first_round)]
     else:
-        vary = {"lr": job["rates"], "seed": job["seeds"]}
-        results = widefed.sweep(**settings, vary=vary, out=folder, progress=watch).results
+        vary = {"lr": job["lrs"], "seed": job["seeds"]}
+        results = widefed.sweep(**settings, vary=vary, out=folder, progress=first_round).results
 seconds = [value for result in results for value in result.metrics["train_seconds"]]
 figures = {
     "seconds": seconds,
     "accuracies": [result.summary["test_accuracy"] for result in results if result.settings["lr"] == 0.01],
-    "first_round_end": watch.ended,
+    "first_round_end": first_round.ended,
 }
 Path(job["figures"]).write_text(json.dumps(figures))

@@ -72,7 +72,7 @@ def train_client(net, client, lr):
 
 @torch.no_grad()
 def accuracy(net, part=0, parts=1):
-    """The share of the whole test set that lies in this part of it and is named rightly."""
+    """The share of the whole test set that lies in this part of it and is classified correctly."""
     inputs, targets = (tensor.tensor_split(parts)[part] for tensor in _arrays("test"))
     size = 10_000 if DEVICE.type == "cuda" else 200
     right = sum(
