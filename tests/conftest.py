@@ -102,6 +102,14 @@ def _threads_by_folder(request):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _without_waiting_for_the_disk():
+    """A run syncs a dozen files, which matters only if the power fails. A closed file is still an error."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
+
+
 @pytest.fixture
 def mnist_folder():
     folder = Path(os.environ.get("WIDEFED_DATA", "nowhere")) / "mnist"

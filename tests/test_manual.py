@@ -269,10 +269,11 @@ def test_links_lead_to_a_file_and_a_heading_in_it(page):
     home = ROOT if page == "README.md" else ROOT / "docs"
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
         path = home / (target or page)
-        assert path.is_file()
+        assert path.is_file(), f"{page} links to {target}, which does not exist."
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in anchors, f"{page} links to a heading that {path.name} lacks."
     assert page == "README.md" or f"docs/{page}" in PAGES["README.md"]
 
 
