@@ -1,34 +1,37 @@
 """The real engine, watched on generated problems, against both bounds and both lemmas."""
 
 import math
+from collections import Counter, defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import scipy.stats
+import torch
 
 import widefed
 from widefed import theory
+from widefed.config.settings import read_settings
 from widefed.convergence.verdict import Verdict
+from widefed.federated.run import Run
+from widefed.reporter import Reporter
+from widefed.setup.data_provider import DataProvider
+from widefed.setup.device import repeatable
+from widefed.setup.prepare import prepare
+from widefed.setup.stacking import engine_for
+from widefed.trainer import fit
 
 PROBLEMS, NOISE_SEEDS = 200, 6
 
 
-def excesses(data, seeds, without=None, **settings):
+def excesses(results, without=None):
     """For each bound that applies, whether the mean over seeds is above it, perhaps `without` a term."""
-    sweep = widefed.sweep(
-        data=data,
-        watch=True,
-        eval_every=settings["rounds"],
-        vary={"seed": range(seeds)},
-        progress=False,
-        **settings,
-    )
-    assert sweep.results[0].summary["executor"] == "batched"
-    verdict = Verdict.model_validate(sweep.results[0].summary["theory"])
-    known, rounds = verdict.constants, settings["rounds"]
+    assert {result.summary["executor"] for result in results} == {"batched"}
+    verdict = Verdict.model_validate(results[0].summary["theory"])
+    known, rounds, seeds = verdict.constants, results[0].settings["rounds"], len(results)
 
     def column(name):
-        return np.array([result.metrics[name] for result in sweep.results])
+        return np.array([result.metrics[name] for result in results])
 
     def value(bound):
         return bound - bound.terms.get(without, 0)
@@ -70,15 +73,15 @@ def random_problem(number):
         return float(f"{10 ** rng.uniform(-1.5, 1):.3g}")
 
     kind = ["quadratic", "logistic", "logistic", "quadratic"][number % 4]
-    curvature, steps, noisy, mismatched = (
-        size(),
-        int(rng.choice([1, 2, 5, 12])),
-        rng.random() < 0.5,
-        number % 8 == 3,
-    )
+    curvature = size()
+    steps = int(rng.choice([1, 2, 5, 12]))
+    noisy = rng.random() < 0.5
+    mismatched = number % 8 == 3
     parameters = f"L={curvature},sigma={size() * noisy},zeta={size() * (rng.random() < 0.8)}"
     parameters += f",distance={size()},condition={2 if mismatched else 1 + 10 * size()}"
-    data = f"{kind}:{parameters},dim={rng.choice([2, 5])},rows=4,seed={number}" + ",mismatch=0.2" * mismatched
+    data = f"{kind}:{parameters},dim={rng.choice([2, 5])},rows=4,seed={number}"
+    if mismatched:
+        data += ",mismatch=0.2"
     # Up to the convex limit, or to the lower one at which both bounds hold.
     limit = (
         1 / (4 * curvature)
@@ -89,16 +92,45 @@ def random_problem(number):
     return data, NOISE_SEEDS if noisy else 1, settings | {"lr": limit * rng.choice([1, rng.uniform(0.05, 1)])}
 
 
-@pytest.mark.parametrize("first", range(0, PROBLEMS, 50))
-def test_no_random_problem_breaks_a_bound_or_a_lemma(first):
-    checked = []
-    for number in range(first, first + 50):
-        data, seeds, settings = random_problem(number)
-        found = excesses(data, seeds, **settings)
-        assert found, (data, settings)
-        assert not any(found.values()), (data, settings, found)
-        checked += found
-    assert all(checked.count(name) >= 30 for name in ("convex", "drift", "round", "nonconvex"))
+def train_by_shape(problems):
+    """Each problem's results by seed. A sweep would build and check an engine for every value of `data`."""
+    stacks = defaultdict(list)
+    for number, (data, seeds, settings) in enumerate(problems):
+        job = {"data": data, "watch": True, "eval_every": settings["rounds"], "device": "cpu", **settings}
+        first = prepare(read_settings(job), {}, DataProvider({}, Reporter()))
+        shape = first.settings.model, first.settings.local_steps, first.federation.train.inputs.shape[1:]
+        # A generated problem's rows and initial weights do not depend on the run's seed.
+        stacks[shape] += [
+            (number, replace(first, settings=first.settings.changed(seed=seed))) for seed in range(seeds)
+        ]
+    results = defaultdict(list)
+    for stack in stacks.values():
+        numbers, experiments = zip(*stack, strict=True)
+        engine = engine_for(experiments, Reporter())
+        for number, result in zip(
+            numbers, fit([Run(each, engine) for each in experiments], Reporter()), strict=True
+        ):
+            results[number].append(result)
+    return results
+
+
+def test_no_random_problem_breaks_a_bound_or_a_lemma():
+    problems = [random_problem(number) for number in range(PROBLEMS)]
+    with repeatable(torch.device("cpu")):
+        results = train_by_shape(problems)
+    checked = Counter()
+    for number, problem in enumerate(problems):
+        found = excesses(results[number])
+        assert found, problem
+        assert not any(found.values()), (problem, found)
+        checked.update(found.keys())
+    assert all(checked[name] >= 0.6 * PROBLEMS for name in ("convex", "drift", "round", "nonconvex"))
+
+    data, seeds, settings = problems[noisy := next(number for number in results if len(results[number]) > 1)]
+    alone = widefed.run(data=data, watch=True, seed=seeds - 1, device="cpu", progress=False, **settings)
+    assert results[noisy][-1].metrics["shadow_loss"].tolist() == pytest.approx(
+        alone.metrics["shadow_loss"].tolist(), rel=1e-9
+    )
 
 
 SETTLED = {"local_steps": 1, "lr": 0.02, "rounds": 100, "clients": 1}
@@ -126,5 +158,7 @@ DRIFTING = {"local_steps": 8, "lr": 0.02, "rounds": 5, "clients": 3}
     ],
 )
 def test_without_a_term_that_matters_the_bound_is_broken(term, data, seeds, settings, results):
-    assert not any(excesses(data, seeds, **settings).values())
-    assert {name for name, broken in excesses(data, seeds, term, **settings).items() if broken} == results
+    job = {"data": data, "watch": True, "eval_every": settings["rounds"], **settings}
+    runs = widefed.sweep(**job, vary={"seed": range(seeds)}, progress=False).results
+    assert not any(excesses(runs).values())
+    assert {name for name, broken in excesses(runs, term).items() if broken} == results

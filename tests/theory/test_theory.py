@@ -59,7 +59,7 @@ def test_each_term_by_hand():
 
 
 @pytest.mark.parametrize(
-    ("changes", "rate"),
+    ("changes", "lr"),
     [
         ({}, 0.25),
         ({"sigma": 10, "clients": 1}, 1 / 400),
@@ -67,16 +67,16 @@ def test_each_term_by_hand():
         ({"zeta": 10}, (1 / 2_560_000) ** (1 / 3)),
     ],
 )
-def test_the_rate_is_the_least_of_four_and_a_zero_denominator_sets_no_limit(changes, rate):
+def test_the_lr_is_the_least_of_four_and_a_zero_denominator_sets_no_limit(changes, lr):
     known = {"L": 1, "sigma": 0, "zeta": 0, "distance": 1, "clients": 4, "local_steps": 4, "rounds": 400}
-    assert theory.convex_rate(**known | changes) == exactly(rate)
+    assert theory.convex_rate(**known | changes) == exactly(lr)
 
 
 @given(known=PROBLEMS, rounds=COUNTS)
-def test_the_final_form_is_the_theorem_at_its_rate_within_its_constants(known, rounds):
-    at_rate = theory.convex_bound(**known, rounds=rounds, lr=theory.convex_rate(**known, rounds=rounds))
-    assert at_rate.applies
-    assert at_rate * (1 - 1e-12) <= theory.tuned_bound(**known, rounds=rounds) <= 100 * at_rate
+def test_the_final_form_is_the_theorem_at_its_lr_within_its_constants(known, rounds):
+    at_lr = theory.convex_bound(**known, rounds=rounds, lr=theory.convex_rate(**known, rounds=rounds))
+    assert at_lr.applies
+    assert at_lr * (1 - 1e-12) <= theory.tuned_bound(**known, rounds=rounds) <= 100 * at_lr
 
 
 @given(known=PROBLEMS, epsilon=SIZES, lr=st.none() | SIZES)
@@ -147,13 +147,13 @@ def test_the_engine_ends_at_the_fixed_point_below_the_stability_limit_and_diverg
         "work_factor": factors,
         "server_lr": server_lr,
     }
-    rates = [0.3 * limit, 0.98 * limit, 1.02 * limit]
-    below = theory.contraction(*clients, **work, lr=rates[1], server_lr=server_lr)
+    lrs = [0.3 * limit, 0.98 * limit, 1.02 * limit]
+    below = theory.contraction(*clients, **work, lr=lrs[1], server_lr=server_lr)
     rounds = max(150, math.ceil(-22 / math.log(below)))
     sweep = widefed.sweep(
-        **job, batch_size="full", rounds=rounds, eval_every=rounds, vary={"lr": rates}, progress=False
+        **job, batch_size="full", rounds=rounds, eval_every=rounds, vary={"lr": lrs}, progress=False
     )
-    for lr, result in zip(rates[:2], sweep.results, strict=False):
+    for lr, result in zip(lrs[:2], sweep.results, strict=False):
         point = theory.fixed_point(instance.hessians, instance.centres, [1] * 4, **work, lr=lr)
         assert result.model.w.tolist() == pytest.approx(point, abs=1e-8)
         assert seed == 0 or np.linalg.norm(point - instance.optimum) > 0.01

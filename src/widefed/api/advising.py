@@ -32,13 +32,13 @@ def advise(
     progress: Progress = True,
     **settings: Any,
 ) -> AdviceResult:
-    """Measure the problem, evaluate the bounds, and recommend a rate, local steps and an algorithm.
+    """Measure the problem, run a short pilot, and recommend a learning rate, local steps and an algorithm.
 
     Args:
         config: A TOML file of settings. Keywords override it.
         round_cost: What a round of communication costs, in local steps (default 100).
         beta: The β for which the smallest κ is reported (default √2).
-        epsilon: The error to count the rounds to (default: a tenth of the first).
+        epsilon: The error to count the rounds to (default: a tenth of the initial error).
         out: A new folder for the results. Without it, nothing is written.
         progress: As for `sweep`.
         **settings: As for `run`. Those that are given stay fixed.
@@ -46,18 +46,16 @@ def advise(
     Raises as `run` does.
     """
     given, objects = split_objects(settings)
-    in_file, asked = (
-        settings_file(config, settings),
-        {"round_cost": round_cost, "beta": beta, "epsilon": epsilon},
-    )
+    in_file = settings_file(config, settings)
+    keywords = {"round_cost": round_cost, "beta": beta, "epsilon": epsilon}
+    file_options = {key: in_file.pop(key) for key in keywords if key in in_file}
     try:
-        options = Options.model_validate(
-            overlay({key: in_file.pop(key) for key in asked if key in in_file}, asked)
-        )
+        options = Options.model_validate(overlay(file_options, keywords))
     except ValidationError as error:
         raise invalid_value(error) from None
     require_alone("advise")
-    checked, folder = one_run_settings(in_file, given, config), unused_folder(out)
+    checked = one_run_settings(in_file, given, config)
+    folder = unused_folder(out)
     with reporting(progress) as reporter, repeatable(find_device(checked)):
         advisor = Advisor(checked, overlay(in_file, given), options, objects, reporter)
         with claiming(folder):

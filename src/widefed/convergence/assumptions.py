@@ -12,29 +12,27 @@ from torch.nn import functional as F
 from widefed.algorithms.optimizers import SGD
 from widefed.algorithms.schedules import Constant
 from widefed.compiler.torch_internals import Intercept
-from widefed.config.settings import NONE
+from widefed.config.settings import NONE, Settings
+from widefed.data.federation import Examples, Indices
 from widefed.data.problems import names_a_problem
+from widefed.engine.learner import Learner, ModelState
+from widefed.engine.work import LocalWork
 from widefed.federated.experiment import Experiment
+from widefed.federated.population import Population
+from widefed.federated.resolved_config import ResolvedConfig
 from widefed.setup.losses import squared_error
 
 Theorem = Literal["convex", "nonconvex"]
-BOTH: list[Theorem] = ["convex", "nonconvex"]
 
-PLAIN, EVERYONE = "It is plain FedAvg, with SGD at one rate", "Every client takes part in every round"
+PLAIN_FEDAVG = "It is plain FedAvg, with SGD at a constant learning rate"
+FULL_PARTICIPATION = "Every client takes part in every round"
+# The settings that each add an update stage.
+STAGE_SETTINGS = ("compress", "privacy", "faults")
 
-# Operations with a kink, by their names without a closing underscore.
-KINKED = (
-    "relu",
-    "leaky_relu",
-    "prelu",
-    "hardtanh",
-    "threshold",
-    "abs",
-    "clamp",
-    "maximum",
-    "amax",
-    "max",
-    "hardswish",
+# Operations whose gradient jumps, by their names without a closing underscore.
+NON_SMOOTH_OPS = (
+    *("relu", "leaky_relu", "prelu", "hardtanh", "hardswish", "threshold"),
+    *("abs", "clamp", "maximum", "amax", "max"),
 )
 CONVEX_LOSSES = (F.cross_entropy, F.mse_loss, squared_error, F.binary_cross_entropy_with_logits)
 CONVEX_MODULES = (nn.CrossEntropyLoss, nn.MSELoss, nn.BCEWithLogitsLoss)
@@ -43,74 +41,66 @@ RESHAPING = (nn.Sequential, nn.Flatten, nn.Unflatten, nn.Identity)
 
 class Assumption(BaseModel):
     name: str
-    holds: bool | None  # None where it cannot be told.
+    holds: bool | None  # None if it cannot be checked.
     why: str
-    needed_by: list[Theorem] = BOTH
+    needed_by: list[Theorem] = ["convex", "nonconvex"]
+
+
+def stages_in_use(settings: Settings) -> list[str]:
+    return [name for name in STAGE_SETTINGS if getattr(settings, name) != NONE]
 
 
 def assumptions_of(experiment: Experiment, exact: bool) -> list[Assumption]:
-    """`exact` says that the constants are known, not measured. Each bound adds its own limit on the rate."""
-    why = (
-        "They are known for this problem."
-        if exact
-        else "They were measured at a few points, and may be larger elsewhere."
-    )
+    """`exact` says that the constants are known, not measured. Each bound adds its own limit on lr."""
+    measured = "They were measured at a few points, and may be larger elsewhere."
+    why = "They are known for this problem." if exact else measured
     everywhere = Assumption(name="The constants hold everywhere", holds=exact or None, why=why)
-    return [*_of_losses(experiment), everywhere, *_of_training(experiment)]
+    training = _on_training(experiment.settings, experiment.config, experiment.population)
+    batches = _on_batches(experiment.config.work, experiment.federation.train.sizes)
+    return [*_on_losses(experiment), everywhere, *training, *batches]
 
 
-def _of_losses(experiment: Experiment) -> Iterator[Assumption]:
-    learner, convex, smooth = (
-        experiment.learner,
-        "Each client's loss is convex",
-        "Each client's loss is smooth",
+def _on_losses(experiment: Experiment) -> Iterator[Assumption]:
+    learner = experiment.learner
+    convex, smooth = "Each client's loss is convex", "Each client's loss is smooth"
+    layers = [type(layer) for layer in learner.template.modules() if type(layer) not in RESHAPING]
+    linear = layers == [nn.Linear] and (
+        learner.loss in CONVEX_LOSSES or isinstance(learner.loss, CONVEX_MODULES)
     )
-    layers = [layer for layer in learner.template.modules() if type(layer) not in RESHAPING]
-    known_loss = learner.loss in CONVEX_LOSSES or isinstance(learner.loss, CONVEX_MODULES)
-    linear = known_loss and [type(layer) for layer in layers] == [nn.Linear]
     if linear or names_a_problem(experiment.settings.data):
         why = (
-            "The model is linear, and its loss is convex and smooth."
-            if linear
-            else "The problem was made so."
+            "The model is linear, and its loss is convex and smooth." if linear else "It is by construction."
         )
         yield Assumption(name=convex, holds=True, why=why, needed_by=["convex"])
         yield Assumption(name=smooth, holds=True, why=why)
         return
+    unknown = "This cannot be checked for this model and loss."
     deep = sum(parameter.ndim > 1 for parameter in learner.parameters) > 1
-    unknown = "It cannot be told for this model and loss."
-    yield Assumption(
-        name=convex,
-        holds=False if deep else None,
-        why="The model has several trained layers." if deep else unknown,
-        needed_by=["convex"],
-    )
-    kinks = _kinks(experiment)
-    why = f"The gradient jumps at the kinks of {' and '.join(kinks)}." if kinks else unknown
-    yield Assumption(name=smooth, holds=False if kinks else None, why=why)
+    why = "The model has several trained layers." if deep else unknown
+    yield Assumption(name=convex, holds=False if deep else None, why=why, needed_by=["convex"])
+    ops = _non_smooth_ops(learner, experiment.start, experiment.federation.train)
+    why = f"The gradient jumps at the kinks of {' and '.join(ops)}." if ops else unknown
+    yield Assumption(name=smooth, holds=False if ops else None, why=why)
 
 
-def _kinks(experiment: Experiment) -> list[str]:
+def _non_smooth_ops(learner: Learner, model: ModelState, data: Examples) -> list[str]:
     """Those that lie between the weights and the loss."""
     found: set[str] = set()
 
-    def note(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__.removesuffix("_")
-        if (name in KINKED or "max_pool" in name) and args[0].requires_grad:
+        if (name in NON_SMOOTH_OPS or "max_pool" in name) and args[0].requires_grad:
             found.add("max-pooling" if "max_pool" in name else name)
         return op(*args, **kwargs)
 
-    experiment.learner.load(experiment.start)
-    experiment.learner.module.eval()
-    with torch.enable_grad(), Intercept(note):
-        experiment.learner.batch_loss(*experiment.federation.train.first_rows(2))
+    learner.load(model)
+    learner.module.eval()
+    with torch.enable_grad(), Intercept(record):
+        learner.batch_loss(*data.first_rows(2))
     return sorted(found)
 
 
-def _of_training(experiment: Experiment) -> Iterator[Assumption]:
-    settings, config, population = experiment.settings, experiment.config, experiment.population
-    holding = population.steps > 0
-    steps, weights = population.steps[holding], experiment.population.weights[holding]
+def _on_training(settings: Settings, config: ResolvedConfig, population: Population) -> Iterator[Assumption]:
     departures = {
         "algorithm": settings.algorithm not in ("fedavg", "fedsgd"),
         "server_lr": settings.server_lr != 1,
@@ -118,47 +108,42 @@ def _of_training(experiment: Experiment) -> Iterator[Assumption]:
         "lr_schedule": config.schedule != Constant(),
         "start": settings.start != "shared",
         "aggregate": not config.aggregator.is_weighted_sum,
-        **{name: getattr(settings, name) != NONE for name in ("compress", "privacy", "faults")},
     }
-    changed = [name for name, departs in departures.items() if departs]
+    changed = [name for name, departs in departures.items() if departs] + stages_in_use(settings)
     why = f"It departs from that in: {', '.join(changed)}." if changed else "It is."
-    yield Assumption(name=PLAIN, holds=not changed, why=why)
-    absences = bool(settings.client_dropout or population.late.any())
-    why = f"{experiment.cohort_size:,} of {len(holding):,} are drawn{', and some do not reply' * absences}."
-    everyone = experiment.cohort_size == len(holding) and not absences
-    yield Assumption(
-        name=EVERYONE,
-        holds=everyone,
-        why=why + " That adds noise which the bounds leave out." * (not everyone),
-    )
-    equal = not np.ptp(steps)
-    why = (
-        f"Each takes {steps[0]:,}."
-        if equal
-        else f"They take from {steps.min():,} to {steps.max():,}. Set local_steps."
-    )
-    yield Assumption(name="Clients take equally many steps", holds=equal, why=why)
-    equal = not np.ptp(weights)
+    yield Assumption(name=PLAIN_FEDAVG, holds=not changed, why=why)
+
+    absences = settings.client_dropout or population.late.any()
+    everyone = population.cohort_size == len(population) and not absences
+    why = f"{population.cohort_size:,} of {len(population):,} are sampled"
+    why += ", and some do not reply." if absences else "."
+    if not everyone:
+        why += " That adds noise which the bounds leave out."
+    yield Assumption(name=FULL_PARTICIPATION, holds=everyone, why=why)
+
+    active = population.steps > 0
+    low, high = population.steps[active].min(), population.steps.max()
+    why = f"Each takes {low:,}." if low == high else f"They take from {low:,} to {high:,}. Set local_steps."
+    yield Assumption(name="Clients take equally many steps", holds=bool(low == high), why=why)
+
+    equal = not np.ptp(population.weights[active])
     why = "They do." if equal else "They count by their examples, which differ. Set weighting to uniform."
     yield Assumption(name="Clients count equally", holds=equal, why=why, needed_by=["convex"])
-    whole = config.work.batch_size is None or (
-        not config.work.replacement and config.work.batch_size >= experiment.federation.train.sizes.max()
-    )
+
+
+def _on_batches(work: LocalWork, sizes: Indices) -> Iterator[Assumption]:
+    name = "Minibatches are independent"
+    if work.batch_size is None or (not work.replacement and work.batch_size >= sizes.max()):
+        yield Assumption(name=name, holds=True, why="Batches are full.")
+    elif work.replacement:
+        yield Assumption(name=name, holds=True, why="Rows are drawn with replacement.")
+    else:
+        yield Assumption(name=name, holds=False, why="Rows are taken in turn. Set sampling to replacement.")
+
+    uneven = work.epochs and any(size % work.largest_batch(size) for size in set(sizes.tolist()) - {0})
     why = (
-        "Batches are full."
-        if whole
-        else "Rows are drawn with replacement."
-        if config.work.replacement
-        else "Rows are taken in turn. Set sampling to replacement."
-    )
-    yield Assumption(
-        name="Minibatches are independent", holds=bool(whole or config.work.replacement), why=why
-    )
-    sizes = experiment.federation.train.sizes
-    uneven = config.work.epochs and any(
-        size % config.work.largest_batch(size) for size in set(sizes.tolist()) - {0}
-    )
-    why = (
-        "An epoch's last batch is smaller, and so noisier than σ. Set local_steps." if uneven else "They do."
+        "An epoch's last batch is smaller, so it is noisier than σ. Set local_steps."
+        if uneven
+        else "They do."
     )
     yield Assumption(name="A client's batches have one size", holds=not uneven, why=why)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from widefed.convergence.measurement import ConstantEstimator
-from widefed.convergence.verdict import USUAL_BETA, Constants, Verdict, generated_problem
+from widefed.convergence.verdict import DEFAULT_BETA, Constants, Verdict, generated_problem
 from widefed.data.federation import Indices
 from widefed.engine.work import StepHook
 from widefed.federated.callback import Callback
@@ -18,35 +18,34 @@ from widefed.federated.state import TrainState
 from widefed.randomness import Purpose, seed_globals, stream
 from widefed.ranks import Ranks
 
-# A round is seen after this many of its steps, or after as many more as make up this many steps × rows ×
-# weights.
-FEWEST_POINTS, MOST_POINTS, POINTS_WORK = 8, 256, 100_000_000
-ROWS_IN_A_BATCH = 512
+# A round is observed at as many steps as make up POINTS_WORK steps × rows × weights, within these limits.
+MIN_POINTS, MAX_POINTS, POINTS_WORK = 8, 256, 100_000_000
+BATCH_ROWS = 512
 
 
 class Shadow:
     """The weighted mean w̄ of one round's clients, and the mean of ‖w_k − w̄‖², at each of some points."""
 
-    def __init__(self, start: Tensor, importance: Indices, points: int) -> None:
-        self.start, self._importance = start, importance
-        self._weights = np.zeros(points)
+    def __init__(self, start: Tensor, client_weights: Indices, points: int) -> None:
+        self.start, self._client_weights = start, client_weights
+        self._totals = np.zeros(points)
         self._sums = start.new_zeros((points, len(start)), dtype=torch.float64)
         self._squares = self._sums.new_zeros(points)
-        self.hook = StepHook(points, self._see)
+        self.hook = StepHook(points, self._add)
 
-    def _see(self, point: int, clients: Indices, weights: Tensor) -> None:
-        moves, importance = weights.double() - self.start, self._importance[clients]
-        shares = torch.from_numpy(importance).to(moves)
-        self._weights[point] += importance.sum()
+    def _add(self, point: int, clients: Indices, weights: Tensor) -> None:
+        moves = weights.double() - self.start
+        shares = torch.from_numpy(self._client_weights[clients]).to(moves)
+        self._totals[point] += self._client_weights[clients].sum()
         self._sums[point] += shares @ moves
         self._squares[point] += shares @ moves.square().sum(1)
 
-    def pool(self, ranks: Ranks) -> None:
-        self._weights = np.sum(ranks.gather(self._weights), 0)
+    def all_reduce(self, ranks: Ranks) -> None:
+        self._totals = np.sum(ranks.gather(self._totals), 0)
         ranks.add_up([self._sums, self._squares])
 
     def means_and_drifts(self) -> tuple[Tensor, list[float]]:
-        totals = torch.from_numpy(self._weights).to(self._sums)
+        totals = torch.from_numpy(self._totals).to(self._sums)
         moves = self._sums / totals[:, None]
         drifts = (self._squares / totals - moves.square().sum(1)).clamp(min=0)
         return (self.start + moves).to(self.start), drifts.tolist()
@@ -56,36 +55,34 @@ class ConvergenceMonitor(Callback):
     """F is taken on all the training rows if they are few, and otherwise on one sample for the whole run."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self._experiment, self._estimator = experiment, ConstantEstimator(experiment, USUAL_BETA)
-        train, budget = experiment.federation.train, sum(map(len, self._estimator.for_gradients.rows))
-        shares = experiment.population.weights / experiment.population.total_weight
+        self._estimator = ConstantEstimator(experiment, DEFAULT_BETA)
+        train, population = experiment.federation.train, experiment.population
+        budget = sum(map(len, self._estimator.for_gradients.rows))
+        shares = population.weights / population.total_weight
         self._sampled = len(train) > budget
         if self._sampled:
-            chances, rng = (
-                np.repeat(shares / np.maximum(train.sizes, 1), train.sizes),
-                stream(experiment.settings.seed, Purpose.MEASURING),
-            )
+            chances = np.repeat(shares / np.maximum(train.sizes, 1), train.sizes)
+            rng = stream(experiment.settings.seed, Purpose.MEASURING)
             self._batches = list(
-                rng.choice(train.rows, (max(2, budget // ROWS_IN_A_BATCH), ROWS_IN_A_BATCH), p=chances)
+                rng.choice(train.rows, (max(2, budget // BATCH_ROWS), BATCH_ROWS), p=chances)
             )
             shares = np.full(len(self._batches), 1 / len(self._batches))
         else:
             self._batches = [train.held_by(client) for client in np.flatnonzero(train.sizes).tolist()]
         self._shares = torch.from_numpy(shares[shares > 0]).to(experiment.start.weights)
-        affordable = min(
-            MOST_POINTS, max(FEWEST_POINTS, POINTS_WORK // (budget * len(experiment.start.weights)))
-        )
-        self._points = min(affordable, int(experiment.population.steps.max()))
+        affordable = max(MIN_POINTS, POINTS_WORK // (budget * len(experiment.start.weights)))
+        self._points = min(affordable, MAX_POINTS, int(population.steps.max()))
 
     def on_round_begin(self, run: Run, server: ServerRound) -> None:
-        self._shadow = Shadow(run.state.model.weights, self._experiment.population.weights, self._points)
+        self._shadow = Shadow(run.state.model.weights, run.experiment.population.weights, self._points)
         server.hook = self._shadow.hook
 
     def on_evaluate(self, run: Run, state: TrainState, metrics: dict[str, float]) -> None:
         shadow, end = self._shadow, state.model.weights
-        seed_globals(end.device, self._experiment.settings.seed, Purpose.MEASURING)
-        shadow.pool(self._experiment.ranks)
-        (means, drifts), instance = shadow.means_and_drifts(), generated_problem(self._experiment.settings)
+        seed_globals(end.device, run.experiment.settings.seed, Purpose.MEASURING)
+        shadow.all_reduce(run.experiment.ranks)
+        means, drifts = shadow.means_and_drifts()
+        instance = generated_problem(run.experiment.settings)
         # Pairs of a point and a batch are taken together as long as their copies of the weights are small.
         groups = means.split(max(1, POINTS_WORK // (100 * len(self._batches) * means.shape[1])))
         losses = [
@@ -96,7 +93,7 @@ class ConvergenceMonitor(Callback):
             for each in groups
         ]
         metrics |= {
-            # As in Lemma 4.2.3, over the points at which gradients are taken. At the first there is none.
+            # As in Lemma 4.2.3, over the points at which gradients are taken. The first has no drift.
             "drift": sum(drifts[:-1]) / len(drifts),
             "largest_drift": float(np.max(drifts)),
             "shadow_loss": float((torch.cat(losses).view(len(means), -1) @ self._shares).mean()),
@@ -116,18 +113,17 @@ class ConvergenceMonitor(Callback):
         return math.sqrt(max(square, 0))
 
     def on_train_end(self, run: Run) -> None:
-        if verdict := self._verdict(run.round, run.state.model.weights):
-            run.summary_entries["theory"] = verdict.as_json()
-
-    def _verdict(self, rounds: int, end: Tensor) -> Verdict | None:
-        """Unless they are known, the constants are measured at the start and at `end`. None if that fails."""
-        experiment = self._experiment
-        constants = Constants.known(experiment, USUAL_BETA)
+        """Unless the constants are known, measure them at the first and the last model."""
+        experiment = run.experiment
+        constants = Constants.known(experiment.settings, experiment.config.work, DEFAULT_BETA)
         if constants is None:
-            start = experiment.start.weights
-            points = [self._estimator.measure(*each, curvature=True) for each in ((0, start), (rounds, end))]
+            start, end = experiment.start.weights, run.state.model.weights
+            points = [
+                self._estimator.measure(*each, curvature=True) for each in ((0, start), (run.round, end))
+            ]
             if not points[0].is_finite:
-                return None
+                return
             moved = float((end - start).double().norm())
-            constants = Constants.measured([each for each in points if each.is_finite], USUAL_BETA, moved)
-        return Verdict.on(experiment, constants) if experiment.config.lr else None
+            constants = Constants.measured([each for each in points if each.is_finite], DEFAULT_BETA, moved)
+        if experiment.config.lr:
+            run.summary_entries["theory"] = Verdict.on(experiment, constants).as_json()

@@ -1,24 +1,29 @@
 """An experiment's constants, and what the theorems say with them."""
 
 import functools
+import inspect
 import json
 import math
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel
 
 from widefed import theory
 from widefed.config.settings import Settings
 from widefed.convergence.assumptions import Assumption, Theorem, assumptions_of
-from widefed.convergence.measurement import Point
+from widefed.convergence.measurement import Measurement
 from widefed.data.problems import Instance, names_a_problem, read_problem
+from widefed.engine.work import LocalWork
 from widefed.federated.experiment import Experiment
+from widefed.theory.bound import divide, square
 
-# Unless another is asked for, κ is the smallest that goes with β² = 2.
-USUAL_BETA = math.sqrt(2)
+# By default, κ is the smallest that goes with β² = 2.
+DEFAULT_BETA = math.sqrt(2)
 NAMES: dict[Theorem, str] = {"convex": "The convex bound", "nonconvex": "The non-convex bound"}
 VACUOUS = "vacuous"
+
+R = TypeVar("R")
 
 
 def generated_problem(settings: Settings) -> Instance | None:
@@ -34,7 +39,7 @@ def _instance(data: str, clients: int) -> Instance:
 
 
 def is_vacuous(bound: float, start: float) -> bool:
-    """Whether it allows more than the quantity's value at the start, as a run that learns nothing has."""
+    """Whether the bound is above the quantity's initial value, which a run that learns nothing achieves."""
     return not bound <= start
 
 
@@ -44,14 +49,14 @@ def says_nothing(theorem: Theorem, bound: float, start: float) -> str:
     return f"{NAMES[theorem]} says nothing here: it allows {allowed}, and training starts at {start:.3g}."
 
 
-class Record(BaseModel):
+class JsonModel(BaseModel):
     """JSON has no infinity, so it is written as a string."""
 
     def as_json(self) -> dict[str, Any]:
         return dict(json.loads(json.dumps(self.model_dump()), parse_constant=str))
 
 
-class Constants(Record):
+class Constants(JsonModel):
     L: float
     sigma: float
     zeta: float
@@ -63,11 +68,8 @@ class Constants(Record):
     exact: bool  # Whether they are known to hold everywhere.
 
     @classmethod
-    def measured(cls, points: Sequence[Point], beta: float, moved: float) -> Self:
-        """The largest at any point.
-
-        D is how far training moved, and F* is 0, which no usual loss is below.
-        """
+    def measured(cls, points: Sequence[Measurement], beta: float, moved: float) -> Self:
+        """The largest at any point. D is how far training moved, and F* is 0 unless a loss is below that."""
         least = min(0.0, *(point.loss for point in points))
         return cls(
             L=max(point.L for point in points if point.L is not None),
@@ -82,10 +84,11 @@ class Constants(Record):
         )
 
     @classmethod
-    def known(cls, experiment: Experiment, beta: float) -> Self | None:
-        if (instance := generated_problem(experiment.settings)) is None:
+    def known(cls, settings: Settings, work: LocalWork, beta: float) -> Self | None:
+        """The exact constants, if the run is on a generated problem."""
+        if (instance := generated_problem(settings)) is None:
             return None
-        problem, work = instance.problem, experiment.config.work
+        problem = instance.problem
         batch = work.largest_batch(problem.rows)
         share = 1 if work.replacement and work.batch_size else (problem.rows - batch) / (problem.rows - 1)
         return cls(
@@ -101,7 +104,7 @@ class Constants(Record):
         )
 
 
-class Verdict(Record):
+class Verdict(JsonModel):
     """All that the bounds need, and whether they apply."""
 
     constants: Constants
@@ -111,68 +114,57 @@ class Verdict(Record):
     assumptions: list[Assumption]
 
     @classmethod
-    def on(cls, experiment: Experiment, constants: Constants) -> Self:
-        shares = experiment.population.weights / experiment.population.total_weight
-        clients = max(1.0, experiment.updates_per_round / len(shares) / float(shares @ shares))
-        steps = max(1.0, round(experiment.population.mean_steps, 9))
-        assumptions = assumptions_of(experiment, constants.exact)
+    def on(cls, experiment: Experiment, measured: Constants) -> Self:
+        """A generated problem's exact constants replace the measured ones."""
+        population, config = experiment.population, experiment.config
+        constants = Constants.known(experiment.settings, config.work, measured.beta) or measured
+        shares = population.weights / population.total_weight
         verdict = cls(
             constants=constants,
-            clients=clients,
-            local_steps=steps,
-            lr=experiment.config.lr,
-            assumptions=assumptions,
+            clients=max(1.0, experiment.updates_per_round / len(shares) / float(shares @ shares)),
+            local_steps=max(1.0, round(population.mean_steps, 9)),
+            lr=config.lr,
+            assumptions=assumptions_of(experiment, constants.exact),
         )
-        limits: dict[Theorem, float] = {
-            "convex": theory.bound.over(1, 4 * constants.L),
-            "nonconvex": theory.nonconvex_limit(L=constants.L, beta=constants.beta, local_steps=steps),
-        }
-        for (theorem, limit), bound in zip(
-            limits.items(), (verdict.convex(1), verdict.nonconvex(1)), strict=True
-        ):
-            why = f"lr is {verdict.lr:.3g}, and the limit is {limit:.3g}."
-            verdict.assumptions += [
-                Assumption(name=name, holds=holds, why=why, needed_by=[theorem])
-                for name, holds in bound.conditions.items()
-            ]
+        verdict._add_conditions("convex", verdict.convex(1), divide(1, 4 * constants.L))
+        verdict._add_conditions("nonconvex", verdict.nonconvex(1), verdict.apply(theory.nonconvex_limit))
         if math.isinf(constants.zeta):
-            why = "The gradients of unequal quadratics part without bound."
-            verdict.assumptions.append(
+            why = "The gradients of unequal quadratics differ without bound."
+            verdict.assumptions += [
                 Assumption(name="ζ is finite", holds=False, why=why, needed_by=["convex"])
-            )
+            ]
         return verdict
+
+    def _add_conditions(self, theorem: Theorem, bound: theory.Bound, max_lr: float) -> None:
+        why = f"lr is {self.lr:.3g}, and the limit is {max_lr:.3g}."
+        for name, holds in bound.conditions.items():
+            self.assumptions.append(Assumption(name=name, holds=holds, why=why, needed_by=[theorem]))
 
     def status_of(self, theorem: Theorem) -> Literal["guarantee", "estimate"]:
         return "estimate" if self.unmet(theorem) else "guarantee"
 
-    def unmet(self, theorem: Theorem, at_own_rate: bool = False) -> list[Assumption]:
-        """Those that fail, or cannot be checked. A result `at_own_rate` does not depend on the run's."""
-        waived = (self.convex(1).conditions | self.nonconvex(1).conditions) if at_own_rate else {}
-        return [
-            each
-            for each in self.assumptions
-            if theorem in each.needed_by and not each.holds and each.name not in waived
-        ]
+    def unmet(self, theorem: Theorem, at_own_lr: bool = False) -> list[Assumption]:
+        """Those that fail, or cannot be checked. A result `at_own_lr` ignores the run's own lr."""
+        waived = (self.convex(1).conditions | self.nonconvex(1).conditions) if at_own_lr else {}
+        needed = (each for each in self.assumptions if theorem in each.needed_by and each.name not in waived)
+        return [each for each in needed if not each.holds]
 
     def starts(self, first_gradient: float) -> dict[str, float]:
-        """What each bound must stay within to say anything. For drift, it is the way to the optimum."""
-        known, square = self.constants, theory.bound.square
+        """What each bound must stay within to say anything. For drift, that is D²."""
+        known = self.constants
         return {"convex": known.gap, "drift": square(known.distance), "nonconvex": square(first_gradient)}
 
-    def for_convex(self) -> dict[str, float]:
-        known = self.constants.model_dump(include={"L", "sigma", "zeta", "distance"})
-        return known | {"clients": self.clients, "local_steps": self.local_steps}
+    def apply(self, formula: Callable[..., R], **arguments: float) -> R:
+        """Call a function of `widefed.theory`, and fill in the constants and counts that it takes."""
+        known = {**dict(self.constants), "clients": self.clients, "local_steps": self.local_steps}
+        parameters = inspect.signature(formula).parameters
+        return formula(**{name: known[name] for name in parameters if name in known} | arguments)
 
-    def for_nonconvex(self) -> dict[str, float]:
-        known = self.constants.model_dump(include={"L", "sigma", "beta", "kappa", "gap"})
-        return known | {"clients": self.clients, "local_steps": self.local_steps}
+    def convex(self, rounds: float, **changes: float) -> theory.Bound:
+        return self.apply(theory.convex_bound, **{"rounds": rounds, "lr": self.lr, **changes})
 
-    def convex(self, rounds: float) -> theory.Bound:
-        return theory.convex_bound(**self.for_convex(), rounds=rounds, lr=self.lr)
-
-    def nonconvex(self, rounds: float) -> theory.Bound:
-        return theory.nonconvex_bound(**self.for_nonconvex(), rounds=rounds, lr=self.lr)
+    def nonconvex(self, rounds: float, **changes: float) -> theory.Bound:
+        return self.apply(theory.nonconvex_bound, **{"rounds": rounds, "lr": self.lr, **changes})
 
     def drift(self) -> theory.Bound:
-        known = self.constants.model_dump(include={"L", "sigma", "zeta"})
-        return theory.drift_bound(**known, local_steps=self.local_steps, lr=self.lr)
+        return self.apply(theory.drift_bound, lr=self.lr)

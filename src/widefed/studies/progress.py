@@ -6,11 +6,11 @@ from widefed.reporter import Reporter
 
 
 class StudyProgress(Reporter):
-    """A warning is passed on once. Those about rounds are dropped, because the study's tables count them."""
+    """Passes each warning on once. It drops those about single rounds, which the study's tables count."""
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self.done = 0
+        self._rounds_done = 0
         self._warned: set[str] = set()
 
     def download(self, name: str, received: int, total: int) -> None:
@@ -19,16 +19,17 @@ class StudyProgress(Reporter):
     def info(self, message: str) -> None:
         self._reporter.info(message)
 
-    def begin(self, description: str, rounds: int, unit: str = "Round") -> None:
-        self._reporter.start(description, self.done, rounds, unit)
+    def start(self, description: str, rounds_done: int, rounds: int, unit: str = "Round") -> None:
+        self._rounds_done = rounds_done
+        self._reporter.start(description, rounds_done, rounds, unit)
 
-    def advance(self, rounds: int) -> None:
+    def advance(self, rounds: int = 1) -> None:
         if rounds:
-            self.done += rounds
-            self._reporter.progress({"round": self.done})
+            self._rounds_done += rounds
+            self._reporter.progress({"round": self._rounds_done})
 
     def progress(self, metrics: Mapping[str, float]) -> None:
-        self.advance(1)
+        self.advance()
 
     def round_warning(self, message: str) -> None:
         pass

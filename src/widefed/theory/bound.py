@@ -12,15 +12,12 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 COUNTS = ("clients", "local_steps", "rounds", "steps", "gradients")
-ABOVE_ZERO = ("lr", "epsilon")
-MOST_ROUNDS = 2**62
+POSITIVE = ("lr", "epsilon")
+MAX_ROUNDS = 2**62
 
 
 class Bound(float):
-    """The sum of `terms`.
-
-    `conditions` says whether the numbers given meet each of the theorem's demands on them.
-    """
+    """The sum of `terms`. `conditions` says which of the theorem's conditions on the arguments are met."""
 
     terms: dict[str, float]
     conditions: dict[str, bool]
@@ -38,8 +35,8 @@ class Bound(float):
         return all(self.conditions.values())
 
 
-def on_numbers(function: Callable[P, R]) -> Callable[P, R]:
-    """Pass NumPy's and PyTorch's scalars on as floats, and refuse what no theorem allows."""
+def validated(function: Callable[P, R]) -> Callable[P, R]:
+    """Convert NumPy and PyTorch scalars to floats, and refuse values that no theorem allows."""
 
     @functools.wraps(function)
     def checked(*arguments: P.args, **numbers: P.kwargs) -> R:
@@ -57,14 +54,14 @@ def _number(name: str, value: Any) -> float:
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"{name} should be one number (got {value!r}).") from None
     least = 1 if name in (*COUNTS, "beta") else 0
-    if not number >= least or (name in ABOVE_ZERO and not number):
-        raise InputError(
-            f"{name} should be {'above' if name in ABOVE_ZERO else 'at least'} {least} (got {number:g})."
-        )
+    if name in POSITIVE and not number > 0:
+        raise InputError(f"{name} should be above 0 (got {number:g}).")
+    if not number >= least:
+        raise InputError(f"{name} should be at least {least} (got {number:g}).")
     return number
 
 
-def over(numerator: float, denominator: float) -> float:
+def divide(numerator: float, denominator: float) -> float:
     """A zero denominator gives +∞."""
     return numerator / denominator if denominator else math.inf
 
@@ -75,12 +72,12 @@ def square(value: float) -> float:
 
 
 def at_most(value: float, limit: float) -> bool:
-    """A rate that was set to its limit meets it, whatever the rounding."""
+    """A learning rate that was set to its limit meets it, whatever the rounding."""
     return value <= limit * (1 + 1e-12)
 
 
 def fewest_rounds(bound: Callable[[int], float], epsilon: float) -> float:
     """The least T at which a falling bound is at most ε, or ∞."""
-    if not bound(MOST_ROUNDS) <= epsilon:
+    if not bound(MAX_ROUNDS) <= epsilon:
         return math.inf
-    return 1 + bisect.bisect_left(range(1, MOST_ROUNDS), True, key=lambda rounds: bound(rounds) <= epsilon)
+    return 1 + bisect.bisect_left(range(1, MAX_ROUNDS), True, key=lambda rounds: bound(rounds) <= epsilon)

@@ -1,19 +1,20 @@
-"""FedAvg on convex losses, with every client in every round, equal weights and a server rate of 1.
+"""FedAvg on convex losses, with every client in every round, equal weights and a server_lr of 1.
 
 ζ (`zeta`) bounds ‖∇F_k − ∇F‖ everywhere, and D (`distance`) is ‖w₀ − w*‖. The shadow sequence w̄ is the mean
 of the clients' iterates after each local step. Bounds hold in expectation over independent minibatches.
 """
 
 import math
+from functools import partial
 
-from widefed.theory.bound import Bound, at_most, fewest_rounds, on_numbers, over, square
+from widefed.theory.bound import Bound, at_most, divide, fewest_rounds, square, validated
 
 
-def _small_rate(L: float, lr: float) -> dict[str, bool]:
+def _lr_condition(L: float, lr: float) -> dict[str, bool]:
     return {"lr ≤ 1/(4L)": at_most(4 * L * lr, 1)}
 
 
-@on_numbers
+@validated
 def convex_bound(
     *,
     L: float,
@@ -32,26 +33,20 @@ def convex_bound(
     This is not the last iterate's gap.
     """
     drift = drift_bound(L=L, sigma=sigma, zeta=zeta, local_steps=local_steps, lr=lr)
-    terms = {
-        "start": square(distance) / (2 * lr * local_steps * rounds),
-        "noise": lr * square(sigma) / clients,
-    }
-    return Bound(
-        terms | {f"drift from {name}": L * term for name, term in drift.terms.items()}, drift.conditions
-    )
+    start = square(distance) / (2 * lr * local_steps * rounds)
+    drifts = {f"drift from {name}": L * term for name, term in drift.terms.items()}
+    return Bound({"start": start, "noise": lr * square(sigma) / clients, **drifts}, drift.conditions)
 
 
-@on_numbers
+@validated
 def drift_bound(*, L: float, sigma: float, zeta: float, local_steps: float, lr: float) -> Bound:
     """Lemma 4.2.4. At every step, ‖w_k − w̄‖² is at most 4τη²σ² + 18τ²η²ζ²."""
-    terms = {
-        "noise": 4 * local_steps * square(lr * sigma),
-        "heterogeneity": 18 * square(local_steps * lr * zeta),
-    }
-    return Bound(terms, _small_rate(L, lr))
+    noise = 4 * local_steps * square(lr * sigma)
+    heterogeneity = 18 * square(local_steps * lr * zeta)
+    return Bound({"noise": noise, "heterogeneity": heterogeneity}, _lr_condition(L, lr))
 
 
-@on_numbers
+@validated
 def round_bound(
     *,
     L: float,
@@ -70,25 +65,27 @@ def round_bound(
     where `drift` is ‖w_k − w̄‖² averaged over the clients and the τ points at which they take gradients.
     """
     progress = (square(start_distance) - square(end_distance)) / (2 * lr * local_steps)
-    return Bound(
-        {"progress": progress, "noise": lr * square(sigma) / clients, "drift": L * drift}, _small_rate(L, lr)
-    )
+    noise = lr * square(sigma) / clients
+    return Bound({"progress": progress, "noise": noise, "drift": L * drift}, _lr_condition(L, lr))
 
 
-@on_numbers
+@validated
 def convex_rate(
     *, L: float, sigma: float, zeta: float, distance: float, clients: float, local_steps: float, rounds: float
 ) -> float:
-    """Equation 4.2.6: η = min{1/(4L), √K·D/(σ√(τT)), (D²/(τ²TLσ²))^⅓, (D²/(τ³TLζ²))^⅓}."""
+    """The learning rate of equation 4.2.6:
+
+    η = min{1/(4L), √K·D/(σ√(τT)), (D²/(τ²TLσ²))^⅓, (D²/(τ³TLζ²))^⅓}.
+    """
     return min(
-        over(1, 4 * L),
-        over(math.sqrt(clients) * distance, sigma * math.sqrt(local_steps * rounds)),
-        math.cbrt(over(square(distance), local_steps**2 * rounds * L * square(sigma))),
-        math.cbrt(over(square(distance), local_steps**3 * rounds * L * square(zeta))),
+        divide(1, 4 * L),
+        divide(math.sqrt(clients) * distance, sigma * math.sqrt(local_steps * rounds)),
+        math.cbrt(divide(square(distance), local_steps**2 * rounds * L * square(sigma))),
+        math.cbrt(divide(square(distance), local_steps**3 * rounds * L * square(zeta))),
     )
 
 
-@on_numbers
+@validated
 def tuned_bound(
     *, L: float, sigma: float, zeta: float, distance: float, clients: float, local_steps: float, rounds: float
 ) -> Bound:
@@ -96,19 +93,14 @@ def tuned_bound(
 
     2LD²/(τT) + 2σD/√(KτT) + 5(Lσ²D⁴/(τT²))^⅓ + 19(Lζ²D⁴/T²)^⅓.
     """
-    terms = synchronous_bound(
-        L=L, sigma=sigma, distance=distance, clients=clients, steps=local_steps * rounds
-    ).terms
-    terms["drift from noise"] = 5 * math.cbrt(
-        L * square(sigma) * square(square(distance)) / (local_steps * rounds**2)
-    )
-    terms["drift from heterogeneity"] = 19 * math.cbrt(
-        L * square(zeta) * square(square(distance)) / rounds**2
-    )
+    steps, fourth_power = local_steps * rounds, square(square(distance))
+    terms = synchronous_bound(L=L, sigma=sigma, distance=distance, clients=clients, steps=steps).terms
+    terms["drift from noise"] = 5 * math.cbrt(L * square(sigma) * fourth_power / (local_steps * rounds**2))
+    terms["drift from heterogeneity"] = 19 * math.cbrt(L * square(zeta) * fourth_power / rounds**2)
     return Bound(terms, {})
 
 
-@on_numbers
+@validated
 def synchronous_bound(
     *, L: float, sigma: float, distance: float, clients: float, steps: float, lr: float | None = None
 ) -> Bound:
@@ -116,21 +108,14 @@ def synchronous_bound(
 
     Without `lr`, it is taken at η = min{1/(4L), √K·D/(σ√S)}, where it is at most 2LD²/S + 2σD/√(KS).
     """
-    if lr is not None:
-        return Bound(
-            {"start": square(distance) / (2 * lr * steps), "noise": lr * square(sigma) / clients},
-            _small_rate(L, lr),
-        )
-    return Bound(
-        {
-            "start": 2 * L * square(distance) / steps,
-            "noise": 2 * sigma * distance / math.sqrt(clients * steps),
-        },
-        {},
-    )
+    if lr is None:
+        noise = 2 * sigma * distance / math.sqrt(clients * steps)
+        return Bound({"start": 2 * L * square(distance) / steps, "noise": noise}, {})
+    noise = lr * square(sigma) / clients
+    return Bound({"start": square(distance) / (2 * lr * steps), "noise": noise}, _lr_condition(L, lr))
 
 
-@on_numbers
+@validated
 def free_local_steps(
     *, L: float, sigma: float, zeta: float, distance: float, clients: float, gradients: float
 ) -> float:
@@ -140,11 +125,11 @@ def free_local_steps(
     """
     if not sigma or math.isinf(zeta):
         return 0.0
-    ample = over(sigma * math.sqrt(gradients), distance * L * clients**2)
-    return min(ample, over(sigma, zeta) * math.sqrt(ample))
+    iid_limit = divide(sigma * math.sqrt(gradients), distance * L * clients**2)
+    return min(iid_limit, divide(sigma, zeta) * math.sqrt(iid_limit))
 
 
-@on_numbers
+@validated
 def convex_rounds(
     *,
     epsilon: float,
@@ -160,14 +145,6 @@ def convex_rounds(
 
     It is ∞ where the terms that do not fall with T already exceed ε.
     """
-    known = {
-        "L": L,
-        "sigma": sigma,
-        "zeta": zeta,
-        "distance": distance,
-        "clients": clients,
-        "local_steps": local_steps,
-    }
-    if lr is None:
-        return fewest_rounds(lambda rounds: tuned_bound(**known, rounds=rounds), epsilon)
-    return fewest_rounds(lambda rounds: convex_bound(**known, rounds=rounds, lr=lr), epsilon)
+    bound = partial(tuned_bound) if lr is None else partial(convex_bound, lr=lr)
+    known = {"L": L, "sigma": sigma, "zeta": zeta, "distance": distance, "local_steps": local_steps}
+    return fewest_rounds(lambda rounds: bound(**known, clients=clients, rounds=rounds), epsilon)

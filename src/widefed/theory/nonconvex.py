@@ -8,11 +8,11 @@ import math
 from typing import Any
 
 from widefed.errors import InputError
-from widefed.theory.bound import Bound, at_most, fewest_rounds, on_numbers, over, square
+from widefed.theory.bound import Bound, at_most, divide, fewest_rounds, square, validated
 from widefed.theory.quadratics import as_shares
 
 
-@on_numbers
+@validated
 def nonconvex_bound(
     *,
     L: float,
@@ -35,35 +35,34 @@ def nonconvex_bound(
     if (clients is None) == (weights is None):
         raise InputError("Give either clients or weights.")
     concentration = 1 / clients if clients else float((as_shares(weights) ** 2).sum())
-    drifts = local_steps > 1  # With one step, even an infinite κ does no harm.
+    if local_steps == 1:  # Without drift, even an infinite κ does no harm.
+        kappa = 0.0
     terms = {
         "start": 4 * gap / (lr * local_steps * rounds),
         "noise": 4 * lr * L * square(sigma) * concentration,
         "drift from noise": 6 * square(lr * L * sigma) * (local_steps - 1),
-        "drift from heterogeneity": 12 * square(lr * L * kappa) * local_steps * (local_steps - 1)
-        if drifts
-        else 0.0,
+        "drift from heterogeneity": 12 * square(lr * L * kappa) * local_steps * (local_steps - 1),
     }
     limit = nonconvex_limit(L=L, beta=beta, local_steps=local_steps)
     return Bound(terms, {"lr ≤ 1/(2Lτ√(2β²+1))": at_most(lr, limit)})
 
 
-@on_numbers
+@validated
 def nonconvex_limit(*, L: float, beta: float, local_steps: float) -> float:
-    """The largest rate at which the bound holds: 1/(2Lτ√(2β²+1))."""
-    return over(1, 2 * L * local_steps * math.sqrt(2 * beta**2 + 1))
+    """The largest learning rate at which the bound holds: 1/(2Lτ√(2β²+1))."""
+    return divide(1, 2 * L * local_steps * math.sqrt(2 * beta**2 + 1))
 
 
-@on_numbers
+@validated
 def nonconvex_rate(*, clients: float, local_steps: float, rounds: float) -> float:
-    """η = √(K/(τT)), at which the bound is O((1+σ²)/√(KτT)) + O(K(σ²+τκ²)(τ−1)/(τT)).
+    """The learning rate η = √(K/(τT)). There the bound is O((1+σ²)/√(KτT)) + O(K(σ²+τκ²)(τ−1)/(τT)).
 
     It is within `nonconvex_limit` only once T is large.
     """
     return math.sqrt(clients / (local_steps * rounds))
 
 
-@on_numbers
+@validated
 def nonconvex_rounds(
     *,
     epsilon: float,
@@ -78,13 +77,13 @@ def nonconvex_rounds(
 ) -> float:
     """The fewest rounds after which the bound is at most ε, or ∞.
 
-    Without `lr`, the rate is `nonconvex_rate`, held to `nonconvex_limit`.
+    Without `lr`, the learning rate is `nonconvex_rate`, capped at `nonconvex_limit`.
     """
     known = {"L": L, "sigma": sigma, "beta": beta, "kappa": kappa, "gap": gap, "local_steps": local_steps}
     limit = nonconvex_limit(L=L, beta=beta, local_steps=local_steps)
 
     def bound(rounds: int) -> float:
-        rate = lr or min(limit, nonconvex_rate(clients=clients, local_steps=local_steps, rounds=rounds))
-        return nonconvex_bound(**known, clients=clients, rounds=rounds, lr=rate)
+        eta = lr or min(limit, nonconvex_rate(clients=clients, local_steps=local_steps, rounds=rounds))
+        return nonconvex_bound(**known, clients=clients, rounds=rounds, lr=eta)
 
     return fewest_rounds(bound, epsilon)

@@ -14,7 +14,7 @@ from widefed.errors import InputError
 
 Reals = NDArray[np.float64]
 
-# The search for the stability limit raises the rate by this factor at a time.
+# The search for the stability limit raises the learning rate by this factor at a time.
 SEARCH_STEP = 1.002
 
 
@@ -37,31 +37,27 @@ class _Clients:
         count = len(self.shares)
         if matrices.ndim != 3 or matrices.shape[:2] != (count, matrices.shape[2]):
             raise InputError(f"hessians should have shape [{count}, d, d], not {list(matrices.shape)}.")
-        if (
-            not np.isfinite(matrices).all()
-            or np.abs(matrices - matrices.mT).max() > 1e-5 * np.abs(matrices).max()
-        ):
+        finite = np.isfinite(matrices).all()
+        if not finite or np.abs(matrices - matrices.mT).max() > 1e-5 * np.abs(matrices).max():
             raise InputError("hessians should be finite and symmetric.")
         if steps.shape not in ((), (count,)) or not ((steps >= 1) & (steps % 1 == 0)).all():
             raise InputError("local_steps should be a count of at least 1, or one for each client.")
         self._steps = steps.reshape(-1, 1)
         self.curvatures, self._axes = np.linalg.eigh(matrices)
 
-    def pulls(self, lr: float) -> Reals:
+    def round_matrices(self, lr: float) -> Reals:
         """p_k·Q_k."""
-        step = lr * self.curvatures
+        step, tau = lr * self.curvatures, self._steps
         with np.errstate(all="ignore"):
             # 1 − (1 − s)^τ loses its digits for a small s.
-            closed = np.where(
-                step < 0.5, -np.expm1(self._steps * np.log1p(-step)), 1 - (1 - step) ** self._steps
-            )
-            pulls: Reals = (self._axes * (self.shares[:, None] * closed)[:, None]) @ self._axes.mT
-        return pulls
+            eigenvalues = np.where(step < 0.5, -np.expm1(tau * np.log1p(-step)), 1 - (1 - step) ** tau)
+            matrices: Reals = (self._axes * (self.shares[:, None] * eigenvalues)[:, None]) @ self._axes.mT
+        return matrices
 
     def extremes(self, lr: float, server_lr: float) -> tuple[float, float]:
         """The least and the greatest eigenvalue of αΣp_kQ_k."""
         with np.errstate(all="ignore"):
-            total = server_lr * self.pulls(lr).sum(0)
+            total = server_lr * self.round_matrices(lr).sum(0)
         if not np.isfinite(total).all():
             return -math.inf, math.inf
         values = np.linalg.eigvalsh(total)
@@ -70,25 +66,25 @@ class _Clients:
 
 def fixed_point(hessians: Any, centres: Any, weights: Any, *, lr: float, local_steps: Any) -> Reals:
     """(Σp_kQ_k)⁻¹ Σp_kQ_k c_k. FedAvg ends there, from any start, exactly if `contraction` is below 1."""
-    pulls, points = _Clients(hessians, weights, local_steps).pulls(float(lr)), _array(centres)
-    if points.shape != pulls.shape[:2]:
-        raise InputError(f"centres should have shape {list(pulls.shape[:2])}, not {list(points.shape)}.")
-    if not np.isfinite(pulls).all() or np.linalg.matrix_rank(pulls.sum(0)) < points.shape[1]:
-        raise InputError("There is no single fixed point: at this rate, ΣpQ is singular or overflows.")
-    return np.linalg.solve(pulls.sum(0), np.einsum("kij,kj->i", pulls, points)).astype(np.float64)
+    matrices = _Clients(hessians, weights, local_steps).round_matrices(float(lr))
+    points = _array(centres)
+    if points.shape != matrices.shape[:2]:
+        raise InputError(f"centres should have shape {list(matrices.shape[:2])}, not {list(points.shape)}.")
+    if not np.isfinite(matrices).all() or np.linalg.matrix_rank(matrices.sum(0)) < points.shape[1]:
+        raise InputError("There is no single fixed point: at this lr, ΣpQ is singular or overflows.")
+    return np.linalg.solve(matrices.sum(0), np.einsum("kij,kj->i", matrices, points)).astype(np.float64)
 
 
 def contraction(hessians: Any, weights: Any, *, lr: float, local_steps: Any, server_lr: float = 1.0) -> float:
     """The spectral radius of I − αΣp_kQ_k: the most that a round multiplies the error by."""
-    return max(
-        abs(1 - each) for each in _Clients(hessians, weights, local_steps).extremes(float(lr), server_lr)
-    )
+    least, greatest = _Clients(hessians, weights, local_steps).extremes(float(lr), server_lr)
+    return max(abs(1 - least), abs(1 - greatest))
 
 
 def stability_limit(hessians: Any, weights: Any, *, local_steps: Any, server_lr: float = 1.0) -> float:
-    """The least rate at which `contraction` reaches 1. It is 0 if no small rate converges.
+    """The least learning rate at which `contraction` reaches 1. It is 0 if no small one converges.
 
-    For α ≤ 1 it is at least 2/L, since averaging can tame a client that would diverge alone.
+    For α ≤ 1 it is at least 2/L, since averaging can stabilise a client that would diverge alone.
     """
     clients = _Clients(hessians, weights, local_steps)
 

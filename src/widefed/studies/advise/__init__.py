@@ -1,1 +1,1 @@
-"""Advice on settings: the theory brackets them, and a short pilot on validation rows decides."""
+"""Advice on settings: the theory sets the ranges, and a short pilot on validation rows decides."""

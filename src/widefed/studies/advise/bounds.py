@@ -1,133 +1,99 @@
-"""Every result of the theory, for one experiment."""
+"""Every result of the theory, evaluated for one run's settings."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from widefed import theory
-from widefed.convergence.assumptions import EVERYONE, PLAIN, Theorem
+from widefed.config.settings import Settings
+from widefed.convergence.assumptions import FULL_PARTICIPATION, PLAIN_FEDAVG, Assumption, Theorem
 from widefed.convergence.verdict import VACUOUS, Verdict, generated_problem, is_vacuous
 from widefed.data.problems import Quadratic
-from widefed.federated.experiment import Experiment
+from widefed.federated.population import Population
 
-# The rounds needed are counted to this share of the first gap, or of the first squared gradient.
+# By default, rounds are counted until the gap or the squared gradient falls to this share of its start.
 TARGET_SHARE = 0.1
-# The quantity that each result bounds, and the bound that each count of rounds is solved from.
-BOUNDED = {
-    "convex": "convex",
-    "drift": "drift",
-    "tuned": "convex",
-    "synchronous": "convex",
-    "nonconvex": "nonconvex",
-    "nonconvex_tuned": "nonconvex",
-}
-ROUNDS_FROM = {"convex_rounds": "tuned", "nonconvex_rounds": "nonconvex_tuned"}
 
 
 def evaluate_bounds(
-    experiment: Experiment, verdict: Verdict, first_gradient: float, epsilon: float | None
+    settings: Settings, population: Population, verdict: Verdict, first_gradient: float, epsilon: float | None
 ) -> dict[str, Any]:
-    convex, nonconvex, rounds = verdict.for_convex(), verdict.for_nonconvex(), experiment.settings.rounds
-    constants, steps = verdict.constants, verdict.local_steps
-    synchronous = {key: value for key, value in convex.items() if key not in ("zeta", "local_steps")}
-    gap, square = (
-        epsilon or TARGET_SHARE * first or TARGET_SHARE for first in (constants.gap, first_gradient**2)
-    )
+    """The `bounds` of advice.json."""
+    rounds, steps = settings.rounds, verdict.local_steps * settings.rounds
+    starts = verdict.starts(first_gradient)
 
-    def result(theorem: Theorem, value: float, at_own_rate: bool = False, **more: float) -> dict[str, Any]:
-        unmet = [each.name for each in verdict.unmet(theorem, at_own_rate)]
+    def entry(theorem: Theorem, value: float, at_own_lr: bool = True, **at: float) -> dict[str, Any]:
         terms = {"terms": value.terms} if isinstance(value, theory.Bound) else {}
-        return {
-            "value": float(value),
-            **terms,
-            **more,
-            "kind": "estimate" if unmet else "guarantee",
-            "unmet_assumptions": unmet,
-        }
+        return {"value": float(value), **terms, **at, **_kind(verdict.unmet(theorem, at_own_lr))}
 
-    rate = theory.nonconvex_rate(clients=verdict.clients, local_steps=steps, rounds=rounds)
-    limit = theory.nonconvex_limit(L=constants.L, beta=constants.beta, local_steps=steps)
-    results = {
-        "convex": result("convex", verdict.convex(rounds)),
-        "drift": result("convex", verdict.drift()),
-        "tuned": result(
-            "convex",
-            theory.tuned_bound(**convex, rounds=rounds),
-            True,
-            lr=theory.convex_rate(**convex, rounds=rounds),
+    def bound(
+        theorem: Theorem, value: float, start: float, at_own_lr: bool = True, **at: float
+    ) -> dict[str, Any]:
+        result = entry(theorem, value, at_own_lr, **at) | {"start": start}
+        return result | {"kind": VACUOUS} if is_vacuous(value, start) else result
+
+    def rounds_needed(
+        theorem: Theorem, formula: Callable[..., float], source: dict[str, Any]
+    ) -> dict[str, Any]:
+        target = epsilon or TARGET_SHARE * starts[theorem] or TARGET_SHARE
+        result = entry(theorem, verdict.apply(formula, epsilon=target), epsilon=target)
+        # A proved count is useful however large it is. An unproved one is only as good as its `source` bound.
+        unfounded = result["unmet_assumptions"] and source["kind"] == VACUOUS
+        return result | {"kind": VACUOUS} if unfounded or math.isinf(result["value"]) else result
+
+    gap, gradient = starts["convex"], starts["nonconvex"]
+    lr = verdict.apply(theory.convex_rate, rounds=rounds)
+    convex = bound("convex", verdict.apply(theory.tuned_bound, rounds=rounds), gap, lr=lr)
+    lr = min(verdict.apply(theory.nonconvex_rate, rounds=rounds), verdict.apply(theory.nonconvex_limit))
+    nonconvex = bound("nonconvex", verdict.nonconvex(rounds, lr=lr), gradient, lr=lr)
+    return {
+        "convex": bound("convex", verdict.convex(rounds), gap, at_own_lr=False),
+        "drift": bound("convex", verdict.drift(), starts["drift"], at_own_lr=False),
+        "tuned": convex,
+        "synchronous": bound(
+            "convex", verdict.apply(theory.synchronous_bound, steps=steps), gap, rounds=steps
         ),
-        "synchronous": result(
-            "convex",
-            theory.synchronous_bound(**synchronous, steps=steps * rounds),
-            True,
-            rounds=steps * rounds,
-        ),
-        "free_local_steps": result("convex", free_steps(verdict, rounds), True) | {"kind": "estimate"},
-        "convex_rounds": result("convex", theory.convex_rounds(**convex, epsilon=gap), True, epsilon=gap),
-        "nonconvex": result("nonconvex", verdict.nonconvex(rounds)),
-        "nonconvex_tuned": result(
-            "nonconvex",
-            theory.nonconvex_bound(**nonconvex, rounds=rounds, lr=min(rate, limit)),
-            True,
-            lr=min(rate, limit),
-        ),
-        "nonconvex_rounds": result(
-            "nonconvex", theory.nonconvex_rounds(**nonconvex, epsilon=square), True, epsilon=square
-        ),
+        "free_local_steps": entry("convex", free_steps(verdict, rounds)) | {"kind": "estimate"},
+        "convex_rounds": rounds_needed("convex", theory.convex_rounds, convex),
+        "nonconvex": bound("nonconvex", verdict.nonconvex(rounds), gradient, at_own_lr=False),
+        "nonconvex_tuned": nonconvex,
+        "nonconvex_rounds": rounds_needed("nonconvex", theory.nonconvex_rounds, nonconvex),
+        **_on_quadratics(settings, population, verdict),
     }
-    _mark_vacuous(results, verdict.starts(first_gradient))
-    return results | _on_quadratics(experiment, verdict)
 
 
-def _mark_vacuous(results: dict[str, dict[str, Any]], starts: dict[str, float]) -> None:
-    for key, quantity in BOUNDED.items():
-        results[key]["start"] = starts[quantity]
-        if is_vacuous(results[key]["value"], starts[quantity]):
-            results[key]["kind"] = VACUOUS
-    # A proved count of rounds is of use however large it is. One that is not proved is as good as its bound.
-    for key, source in ROUNDS_FROM.items():
-        rests_on_nothing = results[key]["unmet_assumptions"] and results[source]["kind"] == VACUOUS
-        if rests_on_nothing or math.isinf(results[key]["value"]):
-            results[key]["kind"] = VACUOUS
+def _kind(unmet: list[Assumption]) -> dict[str, Any]:
+    return {"kind": "estimate" if unmet else "guarantee", "unmet_assumptions": [each.name for each in unmet]}
 
 
 def free_steps(verdict: Verdict, rounds: int) -> float:
-    known = {key: value for key, value in verdict.for_convex().items() if key != "local_steps"}
-    return theory.free_local_steps(**known, gradients=verdict.clients * verdict.local_steps * rounds)
+    return verdict.apply(theory.free_local_steps, gradients=verdict.clients * verdict.local_steps * rounds)
 
 
 def steps_where_drift_leads(verdict: Verdict, rounds: int) -> float:
     """The most local steps at which the drift terms are under half of Theorem 4.2.5, or ∞."""
 
     def excess(steps: int) -> float:
-        terms = verdict.model_copy(update={"local_steps": steps}).convex(rounds).terms
+        terms = verdict.convex(rounds, local_steps=steps).terms
         return terms["start"] + terms["noise"] - terms["drift from noise"] - terms["drift from heterogeneity"]
 
-    return (
-        max(1, theory.bound.fewest_rounds(excess, 0) - 1)
-        if verdict.constants.sigma + verdict.constants.zeta
-        else math.inf
-    )
+    has_drift = verdict.constants.sigma + verdict.constants.zeta
+    return max(1, theory.bound.fewest_rounds(excess, 0) - 1) if has_drift else math.inf
 
 
-def _on_quadratics(experiment: Experiment, verdict: Verdict) -> dict[str, Any]:
-    instance = generated_problem(experiment.settings)
+def _on_quadratics(settings: Settings, population: Population, verdict: Verdict) -> dict[str, Any]:
+    instance = generated_problem(settings)
     if instance is None or not isinstance(instance.problem, Quadratic):
         return {}
-    clients, rate = (instance.hessians, experiment.population.weights), experiment.settings.server_lr or 0
-    work = {"local_steps": experiment.population.steps}
-    unmet = [each.name for each in verdict.assumptions if each.name in (PLAIN, EVERYONE) and not each.holds]
-    kind = {"kind": "estimate" if unmet else "guarantee", "unmet_assumptions": unmet}
-    limit = theory.stability_limit(*clients, **work, server_lr=rate)
+    hessians, weights, steps = instance.hessians, population.weights, population.steps
+    needed = (each for each in verdict.assumptions if each.name in (PLAIN_FEDAVG, FULL_PARTICIPATION))
+    kind = _kind([each for each in needed if not each.holds])
+    limit = theory.stability_limit(hessians, weights, local_steps=steps, server_lr=settings.server_lr or 0)
     results = {"stability_limit": {"value": limit, **kind}}
     if verdict.lr < limit:
-        point = theory.fixed_point(
-            instance.hessians, instance.centres, experiment.population.weights, lr=verdict.lr, **work
-        )
-        results["fixed_point"] = {
-            "value": float(np.linalg.norm(point - instance.optimum)),
-            "weights": point.tolist(),
-            **kind,
-        }
+        point = theory.fixed_point(hessians, instance.centres, weights, lr=verdict.lr, local_steps=steps)
+        distance = float(np.linalg.norm(point - instance.optimum))
+        results["fixed_point"] = {"value": distance, "weights": point.tolist(), **kind}
     return results

@@ -7,15 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from widefed.convergence.measurement import Point
-from widefed.convergence.verdict import Constants, Record, Verdict
+from widefed.convergence.measurement import Measurement
+from widefed.convergence.verdict import Constants, JsonModel, Verdict
 from widefed.io import folder as files
 
 RECOMMENDED = "recommended.toml"
-PILOT_TABLE = "pilot.csv"
 
 
-class Candidate(Record):
+class PilotRow(JsonModel):
     """A row of pilot.csv."""
 
     search: str
@@ -27,25 +26,25 @@ class Candidate(Record):
     accuracy: float | None
 
 
-class Advice(Record):
+class Advice(JsonModel):
     """What readers rely on in advice.json."""
 
     recommended: dict[str, Any]
-    safer_lr: float | None = None  # Where the rate that was given is too high.
+    safer_lr: float | None = None  # Set if the given learning rate is too high.
     reasons: list[str]
     cautions: list[str]
     round_cost: float
     theory: Verdict  # At the recommended settings.
     bounds: dict[str, Any]
-    points: list[Point]
+    points: list[Measurement]
     sample: dict[str, int]
-    pilot: list[Candidate]
+    pilot: list[PilotRow]
     scored_on: str
     gradients: dict[str, int]  # Counted in examples.
     settings: dict[str, Any]  # The content of recommended.toml.
 
     def summary(self) -> dict[str, Any]:
-        """The content of advice.json. The constants at its top are measured, even if others are known."""
+        """The content of advice.json. Its top-level constants are measured, even if exact ones are known."""
         constants = Constants.measured(self.points, self.theory.constants.beta, moved=0)
         measured = constants.model_dump(include={"L", "sigma", "zeta", "beta", "kappa"})
         return {"format": files.FORMAT, **measured, **self.as_json()}
@@ -69,7 +68,7 @@ class AdviceResult:
 
     @property
     def pilot(self) -> pd.DataFrame:
-        return pd.DataFrame(self.summary["pilot"], columns=list(Candidate.model_fields))
+        return pd.DataFrame(self.summary["pilot"], columns=list(PilotRow.model_fields))
 
     def __repr__(self) -> str:
         return f"AdviceResult(recommended={self.recommended})"

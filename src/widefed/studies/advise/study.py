@@ -8,14 +8,16 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from widefed.algorithms.optimizers import SGD
-from widefed.config.settings import NONE, Settings
+from widefed.config.settings import Settings
 from widefed.config.toml import LOCAL_WORK, as_table
-from widefed.convergence.measurement import ConstantEstimator, Point, crossing
-from widefed.convergence.verdict import USUAL_BETA, Constants, Verdict
+from widefed.convergence.assumptions import stages_in_use
+from widefed.convergence.measurement import ConstantEstimator, Measurement, drift_crossover
+from widefed.convergence.verdict import DEFAULT_BETA, Constants, Verdict
 from widefed.data.problems import names_a_problem
 from widefed.errors import InputError
 from widefed.federated.divergence import fault_in
 from widefed.federated.experiment import Experiment
+from widefed.federated.resolved_config import ResolvedConfig
 from widefed.models.builtin import architecture, is_built_in
 from widefed.models.families import Wide
 from widefed.parts import NonNegative, Positive, name_and_parameters
@@ -24,26 +26,28 @@ from widefed.setup.data_provider import DataProvider
 from widefed.setup.prepare import prepare
 from widefed.studies.advise import explanation
 from widefed.studies.advise.bounds import evaluate_bounds
-from widefed.studies.advise.choosing import Choice
-from widefed.studies.advise.pilot import Trial
-from widefed.studies.advise.result import Advice, Candidate
-from widefed.studies.advise.search import SCALE_FREE, Changes, Search
+from widefed.studies.advise.result import Advice, PilotRow
+from widefed.studies.advise.search import Search
+from widefed.studies.advise.selection import Selection
+from widefed.studies.advise.trial import Changes, Trial
 from widefed.studies.progress import StudyProgress
 from widefed.trainer import describe
 
-VALIDATION = 0.1
-MOST_POINTS_ALONG = 5
+VALIDATION_SHARE = 0.1
+MAX_MEASUREMENTS = 5
 NARROW_WIDTH = 128
+# These algorithms are linear in the updates, so they mean the same at every width.
+WIDTH_INDEPENDENT = ("fedavg", "fedsgd", "fedprox", "scaffold", "fednova", "feddyn", "fedavgm")
 
 
 class Options(BaseModel):
     round_cost: NonNegative = 100.0
-    beta: Annotated[Positive, Field(ge=1)] = USUAL_BETA
+    beta: Annotated[Positive, Field(ge=1)] = DEFAULT_BETA
     epsilon: Positive | None = None
 
 
 class Advisor:
-    """Building one checks the settings, the data and the model. Use it inside `repeatable`."""
+    """The constructor checks the settings, the data and the model. Use it inside `repeatable`."""
 
     def __init__(
         self,
@@ -54,154 +58,117 @@ class Advisor:
         reporter: Reporter,
     ) -> None:
         """The settings named in `given` stay as they are."""
-        self._settings, self._given, self._options, self._objects = settings, set(given), options, objects
-        self._reporter, self._sources = reporter, DataProvider(objects, reporter)
-        self._real = prepare(settings, objects, self._sources)
-        self._narrow = _narrowed(self._real)
-        self._first = first = self._with({}) if self._narrow else self._real
-        if not first.config.lr:
-            raise InputError(
-                "lr is 0, so there is nothing to advise on. Leave it out to have one recommended."
-            )
-        can_hold_out = (
-            not names_a_problem(settings.data) and round(VALIDATION * first.federation.train.sizes.max()) > 0
-        )
-        self._validation = settings.validation or VALIDATION * can_hold_out
-        # More rounds would spend more privacy, or outrun a schedule.
-        horizon = "rounds" in name_and_parameters("lr_schedule", settings.lr_schedule)[1]
-        fixed = "rounds" in given or horizon or first.settings.rows_are_secret
+        self._settings, self._given, self._options, self._objects = settings, given, options, objects
+        self._progress, self._sources = StudyProgress(reporter), DataProvider(objects, reporter)
+        base = self._prepare({})
+        self._narrow = _narrow_model(base.settings, base.config)
+        self._base = base = self._prepare(self._narrow) if self._narrow else base
+        if not base.config.lr:
+            raise InputError("lr is 0, so nothing would train. Leave lr out to have one recommended.")
+        validation = settings.validation
+        if not names_a_problem(settings.data) and round(VALIDATION_SHARE * base.federation.train.sizes.max()):
+            validation = validation or VALIDATION_SHARE
+        # More rounds would outrun a schedule, or reveal more of rows that are secret.
+        has_horizon = "rounds" in name_and_parameters("lr_schedule", settings.lr_schedule)[1]
         self._search = Search(
-            self._with,
-            StudyProgress(reporter),
+            lambda changes: self._prepare({**changes, **self._narrow}),
+            self._progress,
             options.round_cost,
-            self._validation,
-            fixed,
-            bool(self._narrow),
+            validation,
+            fixed_rounds="rounds" in given or has_horizon or settings.rows_are_secret,
+            is_narrow=bool(self._narrow),
         )
-        self._estimator = ConstantEstimator(first, options.beta)
+        self._estimator = ConstantEstimator(base, options.beta)
 
-    def _with(self, changes: Changes) -> Experiment:
-        return prepare(self._settings.changed(**changes, **self._narrow), self._objects, self._sources)
+    def _prepare(self, changes: Changes) -> Experiment:
+        return prepare(self._settings.changed(**changes), self._objects, self._sources)
 
     def advise(self) -> Advice:
-        self._reporter.info(f"Measuring {describe(self._first)}")
-        start = self._estimator.measure(0, self._first.start.weights, curvature=True)
+        base, search, options = self._base, self._search, self._options
+        self._progress.info(f"Measuring {describe(base)}")
+        start = self._estimator.measure(0, base.start.weights, curvature=True)
         if not start.is_finite:
+            fault = fault_in(base, base.federation.train) or "they may hold NaN or huge values"
             raise InputError(
-                f"The loss or its derivatives are not finite at the first weights. {self._fault()}"
+                f"The initial loss or its derivatives are not finite. Check the training rows: {fault}."
             )
-        choice = Choice(self._search, self._first, start, self._given)
-        final, trial, notes, cautions = (
-            prepare(self._settings.changed(**choice.changes), self._objects, self._sources),
-            choice.trial,
-            choice.reasons,
-            choice.cautions,
-        )
+        selection = Selection(search, base, start, self._given)
+        trial, reasons, cautions = selection.trial, selection.reasons, selection.cautions
+        final = self._prepare(selection.changes)
         points = [start, *self._measure_along(trial)]
-        moved = float((trial.state.model.weights - self._first.start.weights).double().norm())
-        beta = self._options.beta
-        verdict = Verdict.on(final, Constants.known(final, beta) or Constants.measured(points, beta, moved))
-        bounds = evaluate_bounds(final, verdict, start.gradient_norm, self._options.epsilon)
+        moved = float((trial.state.model.weights - base.start.weights).double().norm())
+        verdict = Verdict.on(final, Constants.measured(points, options.beta, moved))
+        bounds = evaluate_bounds(
+            final.settings, final.population, verdict, start.gradient_norm, options.epsilon
+        )
         if "lr" not in self._given:
-            rates = self._search.trials["lr"] + self._search.differing_in_rate(trial)
-            notes.insert(0, explanation.on_rate(trial, rates, start, bounds["tuned"]["lr"]))
+            tried = search.by_name["lr"] + search.differing_in_lr(trial)
+            reasons.insert(0, explanation.on_tuned_lr(trial, tried, start.L, bounds["tuned"]["lr"]))
         if self._narrow:
-            notes.append(
-                f"The pilot and the measurements ran at width {NARROW_WIDTH}, since one rate suits every "
-                "width of this model."
+            reasons.append(
+                f"The pilot and the measurements ran at width {NARROW_WIDTH}, because one learning rate "
+                "suits every width of this model."
             )
+        reasons += explanation.on_theory(verdict, final.settings.rounds, drift_crossover(points), bounds)
         if final.settings.rows_are_secret:
             cautions.append(
                 "The measurements and the pilot use the clients' rows, and ε does not cover them."
             )
-        if not self._validation and not names_a_problem(final.settings.data):
+        if not search.validation and not names_a_problem(final.settings.data):
             cautions.append(
                 "The clients are too small to hold rows out, so the pilot was scored on training rows."
             )
         settings = as_table(final.settings)
+        recommended = [key for key in ("lr", *LOCAL_WORK, "algorithm", "rounds") if key in settings]
+        updates = final.settings.rounds * final.updates_per_round
         return Advice(
-            recommended={
-                key: settings[key] for key in ("lr", *LOCAL_WORK, "algorithm", "rounds") if key in settings
-            },
+            recommended={key: settings[key] for key in recommended},
             safer_lr=trial.lr if trial.lr < final.config.lr and "lr" in self._given else None,
-            reasons=[
-                *notes,
-                *explanation.on_drift(final, verdict, crossing(points), bounds),
-                *explanation.on_vacuous(bounds),
-            ],
+            reasons=reasons,
             cautions=cautions,
-            round_cost=self._options.round_cost,
+            round_cost=options.round_cost,
             theory=verdict,
             bounds=bounds,
             points=points,
             sample=self._estimator.sample_sizes(),
-            pilot=[
-                row
-                for name, trials in self._search.trials.items()
-                for each in trials
-                for row in _candidates(name, each)
-            ],
-            scored_on="validation rows" if self._validation else "training rows",
+            pilot=[row for name, trials in search.by_name.items() for row in _pilot_rows(name, trials)],
+            scored_on="validation rows" if search.validation else "training rows",
             gradients={
                 "measuring": self._estimator.objective.examples_differentiated,
-                "pilot": sum(
-                    each.examples_seen for trials in self._search.trials.values() for each in trials
-                ),
-                "one_run": _examples_in_a_run(final),
+                "pilot": sum(each.examples_seen for each in search.trials),
+                "one_run": round(updates * float(final.population.examples_seen.mean())),
             },
             settings=settings,
         )
 
-    def _fault(self) -> str:
-        fault = fault_in(self._first, self._first.federation.train)
-        return f"Look at the training rows: {fault}." if fault else "Look for NaN or huge values in the data."
-
-    def _measure_along(self, trial: Trial) -> list[Point]:
+    def _measure_along(self, trial: Trial) -> list[Measurement]:
         """Curvature costs dozens of passes, so it is measured again only at the end."""
-        visited = list(trial.visited.items())[-MOST_POINTS_ALONG:]
-        points = [
-            self._estimator.measure(number, weights, number == visited[-1][0]) for number, weights in visited
-        ]
+        rounds = list(trial.weights)[-MAX_MEASUREMENTS:]
+        points = (self._estimator.measure(each, trial.weights[each], each == rounds[-1]) for each in rounds)
         return [point for point in points if point.is_finite]
 
 
-def _narrowed(experiment: Experiment) -> dict[str, str]:
-    """The setting for a narrow copy of a wide model, where what is learnt about one holds for the other."""
-    settings, config = experiment.settings, experiment.config
+def _narrow_model(settings: Settings, config: ResolvedConfig) -> Changes:
+    """The setting for a narrow copy of a wide model, if what is learnt about one holds for the other."""
     model = architecture(settings.model) if is_built_in(settings.model) else None
     if not isinstance(model, Wide) or model.scaling == "standard" or model.width <= 2 * NARROW_WIDTH:
         return {}
-    # Anything that acts on each weight apart, or adds noise to each, does more at a greater width.
-    scales = (
-        isinstance(config.work.optimizer, SGD)
-        and config.algorithm.name in SCALE_FREE
-        and not config.has_user_algorithm
-    )
-    plain = config.aggregator.is_weighted_sum and {settings.compress, settings.privacy, settings.faults} == {
-        NONE
-    }
-    return (
-        {"model": str(replace(model, width=NARROW_WIDTH))}
-        if scales and plain and settings.bandwidth is None
-        else {}
-    )
+    # Anything that acts on each weight separately, or adds noise to each, does more at a greater width.
+    linear = config.algorithm.name in WIDTH_INDEPENDENT and not config.has_user_algorithm
+    plain = config.aggregator.is_weighted_sum and not stages_in_use(settings) and settings.bandwidth is None
+    if linear and plain and isinstance(config.work.optimizer, SGD):
+        return {"model": str(replace(model, width=NARROW_WIDTH))}
+    return {}
 
 
-def _candidates(search: str, trial: Trial) -> Iterator[Candidate]:
-    settings = {
-        "algorithm": trial.algorithm,
-        "local_steps": trial.steps,
-        "lr": trial.lr,
-    }
-    for rounds, scores in trial.stops.items():
-        loss, accuracy = (each if math.isfinite(each) else None for each in scores)
-        yield Candidate.model_validate(
-            {"search": search, **settings, "rounds": rounds, "loss": loss, "accuracy": accuracy}
-        )
-
-
-def _examples_in_a_run(experiment: Experiment) -> int:
-    seen = experiment.config.work.examples_seen(
-        experiment.federation.train.sizes, experiment.population.steps
-    )
-    return round(experiment.settings.rounds * experiment.updates_per_round * float(seen.mean()))
+def _pilot_rows(search: str, trials: list[Trial]) -> Iterator[PilotRow]:
+    for trial in trials:
+        candidate = {
+            "search": search,
+            "algorithm": trial.algorithm,
+            "local_steps": trial.steps,
+            "lr": trial.lr,
+        }
+        for rounds, scores in trial.results.items():
+            loss, accuracy = (each if math.isfinite(each) else None for each in scores)
+            yield PilotRow.model_validate(candidate | {"rounds": rounds, "loss": loss, "accuracy": accuracy})

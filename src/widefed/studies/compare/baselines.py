@@ -1,4 +1,4 @@
-"""The two baselines of a federated run, each with that run's split, first weights and budget."""
+"""The two baselines of a federated run, each with that run's split, initial weights and training budget."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from widefed.config.settings import Settings
+from widefed.convergence.assumptions import STAGE_SETTINGS
 from widefed.data.federation import Examples
 from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
@@ -17,14 +18,11 @@ from widefed.federated.state import TrainState
 from widefed.setup.factory import Factory
 from widefed.setup.resolve import resolve_config
 
-# A baseline sends nothing, so it has none of what happens to updates, nor to clients, in a federation.
-NOT_FEDERATED = {
-    name: Settings.model_fields[name].default
-    for name in (
-        *("algorithm", "aggregate", "compress", "privacy", "faults", "finetune", "client_dropout"),
-        *("speed", "bandwidth", "work_factor", "deadline", "stragglers", "watch", "start"),
-    )
-}
+# A baseline sends no updates and has no unreliable clients, so it takes the defaults of these settings.
+FEDERATED_SETTINGS = (
+    *("algorithm", "aggregate", *STAGE_SETTINGS, "finetune", "watch", "start"),
+    *("client_dropout", "speed", "bandwidth", "work_factor", "deadline", "stragglers"),
+)
 
 
 def pooled(experiment: Experiment) -> Experiment:
@@ -33,48 +31,38 @@ def pooled(experiment: Experiment) -> Experiment:
     steps, batch_size = work.steps or work.epochs or 1, "full"
     if work.batch_size is not None:
         sizes = train.sizes[train.sizes > 0]
-        each = work.usual_steps(sizes)
-        seen = work.examples_seen(sizes, each)
-        # Clients' steps move the global model as far as their weights in the average let them.
-        steps = round(
-            np.average(each, weights=sizes if experiment.settings.weighting == "examples" else None)
-        )
-        batch_size = str(math.ceil(experiment.updates_per_round * seen.mean() / steps))
-    return _one_holder(
-        experiment, train.pooled(), "all", local_epochs=None, local_steps=steps, batch_size=batch_size
-    )
+        client_steps = work.usual_steps(sizes)
+        # A client's steps move the global model in proportion to its weight in the average.
+        weights = sizes if experiment.settings.weighting == "examples" else None
+        steps = round(np.average(client_steps, weights=weights))
+        examples = experiment.updates_per_round * work.examples_seen(sizes, client_steps).mean()
+        batch_size = str(math.ceil(examples / steps))
+    changes = {"local_epochs": None, "local_steps": steps, "batch_size": batch_size}
+    return _one_client(experiment, train.pooled(), "all", **changes)
 
 
 def alone(experiment: Experiment, client: int) -> Experiment:
     """One client, doing in every round the local work that it would do as a member of the cohort."""
-    train = experiment.federation.train
-    return _one_holder(
-        experiment, train.regroup([train.held_by(client)]), experiment.federation.names[client]
-    )
+    train, name = experiment.federation.train, experiment.federation.names[client]
+    return _one_client(experiment, train.regroup([train.held_by(client)]), name)
 
 
-def _one_holder(experiment: Experiment, rows: Examples, name: str, **changes: object) -> Experiment:
-    settings = experiment.settings
-    # With one gradient a round and FedAvg's step, the server's rate is only a factor of the clients'.
+def _one_client(experiment: Experiment, rows: Examples, name: str, **changes: object) -> Experiment:
+    changes |= {key: Settings.model_fields[key].default for key in FEDERATED_SETTINGS}
+    # With one gradient a round and FedAvg's server step, server_lr only scales lr, so the baseline keeps it.
     algorithm = experiment.config.algorithm
-    server_lr = (
-        settings.server_lr if algorithm.single_gradient and not algorithm.has_own("server_update") else 1.0
-    )
-    settings = settings.changed(**NOT_FEDERATED, server_lr=server_lr, **changes)
+    if not algorithm.single_gradient or algorithm.has_own("server_update"):
+        changes["server_lr"] = 1.0
+    settings = experiment.settings.changed(**changes)
     federation = replace(experiment.federation, names=[name], train=rows, validation=None, own_test=None)
-    return replace(
-        experiment,
-        settings=settings,
-        config=resolve_config(settings, Factory({})),
-        federation=federation,
-        cohort_size=1,
-    )
+    config = resolve_config(settings, Factory({}))
+    return replace(experiment, settings=settings, config=config, federation=federation, cohort_size=1)
 
 
 def train_baselines(
-    experiments: Sequence[Experiment], engine: Engine, round_done: Callable[[], None]
+    experiments: Sequence[Experiment], engine: Engine, on_round_end: Callable[[], None]
 ) -> list[ModelState | Diverged]:
-    """Each one's last model. Nothing is scored or written on the way."""
-    for reached in states_by_round(experiments, engine):  # noqa: B007
-        round_done()
-    return [each.model if isinstance(each, TrainState) else each for each in reached]
+    """Return each experiment's final model. Nothing is evaluated or written during training."""
+    for states in states_by_round(experiments, engine):  # noqa: B007
+        on_round_end()
+    return [state.model if isinstance(state, TrainState) else state for state in states]

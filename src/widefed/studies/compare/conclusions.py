@@ -1,150 +1,120 @@
-"""A comparison in words and tables, for the page and the terminal alike."""
+"""A comparison in words and tables, for the page and the terminal."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
 
 from widefed.data.records import listed
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.paper import Table
 from widefed.report.run_text import MISSING
-from widefed.studies.compare.result import WAYS, CompareResult
+from widefed.studies.compare.summary import GAINS, WAYS, ComparisonSummary, Score
+from widefed.text import count
 
 WAY_NAMES = {"federated": "Federated", "pooled": "Pooled", "local": "Each alone"}
 METRIC_NAMES = {"accuracy": "accuracy", "auroc": "AUROC", "rmse": "RMS error", "loss": "loss"}
 ROW_NAMES = {"own": "own rows", "everyone": "everyone's rows"}
-GAIN = "federated_minus_local"
-# Beyond this many, clients are counted rather than each given its figures.
-MOST_NAMED = 6
-
-Figure = Mapping[str, Any]
-
-
-class Figures:
-    """Looks a comparison's scores up. The first of `metrics` is the one that verdicts go by."""
-
-    def __init__(self, comparison: CompareResult) -> None:
-        summary = comparison.summary
-        self._scores = {
-            (each["client"], each["way"], each["rows"], each["metric"]): each for each in summary["scores"]
-        }
-        measured = [name for name in METRIC_NAMES if self.get(None, "federated", "everyone", name)]
-        self.metrics = measured[:-1] or measured or ["loss"]
-        self.clients: dict[str, Figure] = {each["client"]: each for each in summary["clients"]}
-
-    def get(self, client: str | None, way: str, rows: str, metric: str) -> Figure | None:
-        return self._scores.get((client, way, rows, metric))
+COMPARATIVES: dict[str | None, str] = {
+    "better": "better than",
+    "worse": "worse than",
+    "within noise": "within the noise of",
+    "too few rows": "tested on too few rows to tell from",
+}
+# A sentence names at most this many clients, and counts them otherwise.
+MAX_NAMED = 6
 
 
-def spell(figure: Figure | None) -> str:
-    """With its margin. A difference has its sign, and one of accuracies is in points."""
-    if figure is None:
+def capitalised(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def _format(score: Score | None, difference_unit: str = "") -> str:
+    """The value and its margin. A difference has a sign, and a difference in accuracy is in points."""
+    if score is None:
         return MISSING
-    sign, margin = "+" * (figure["way"] not in WAYS), figure["margin"]
-    if figure["metric"] == "accuracy":
-        unit = "%" * (not sign)
-        return f"{100 * figure['value']:{sign}.1f}{unit}" + (
-            "" if margin is None else f" ± {100 * margin:.1f}"
-        )
-    # Two digits of the margin, and the value to the same place.
-    decimals = 3 if figure["metric"] == "auroc" else _decimals(margin or figure["value"] / 100)
-    form = f",.{decimals}f" if decimals <= 6 and abs(figure["value"]) < 1e12 else ".3g"
-    return f"{figure['value']:{sign}{form}}" + ("" if margin is None else f" ± {margin:{form}}")
+    sign = "+" if score.way in GAINS else ""
+    if score.metric == "accuracy":
+        margin = "" if score.margin is None else f" ± {100 * score.margin:.1f}"
+        return f"{100 * score.value:{sign}.1f}{'' if sign else '%'}{margin}{difference_unit}"
+    # The margin gets two digits, and the value is rounded to the same place.
+    decimals = 3 if score.metric == "auroc" else _decimals(score.margin or score.value / 100)
+    form = f",.{decimals}f" if decimals <= 6 and abs(score.value) < 1e12 else ".3g"
+    return f"{score.value:{sign}{form}}" + ("" if score.margin is None else f" ± {score.margin:{form}}")
 
 
 def _decimals(size: float) -> int:
     return max(0, 1 - math.floor(math.log10(abs(size)))) if size else 0
 
 
-def _gain(figure: Figure) -> str:
-    return spell(figure) + (" points" if figure["metric"] == "accuracy" else "")
+def overall_table(comparison: ComparisonSummary) -> Table:
+    columns = [(rows, metric) for metric in comparison.shown_metrics for rows in ("everyone", "own")]
+    header = [f"{capitalised(METRIC_NAMES[metric])}, {ROW_NAMES[rows]}" for rows, metric in columns]
+    body = [
+        [WAY_NAMES[way], *(_format(comparison.score(None, way, *each)) for each in columns)] for way in WAYS
+    ]
+    seeds = count(len(comparison.summary["seeds"]), "seed")
+    caption = f"Each score is the mean on test rows over {seeds}, with its {CONFIDENCE:.0%} interval."
+    return Table(caption, ["Trained", *header], body)
 
 
-def overall_table(comparison: CompareResult) -> Table:
-    figures = Figures(comparison)
-    cells = [(rows, metric) for metric in figures.metrics for rows in ("everyone", "own")]
-    header = [f"{_capitalised(METRIC_NAMES[metric])}, {ROW_NAMES[rows]}" for rows, metric in cells]
-    rows = [[WAY_NAMES[way], *(spell(figures.get(None, way, *cell)) for cell in cells)] for way in WAYS]
-    seeds = len(comparison.summary["seeds"])
-    caption = (
-        f"On test rows: the mean over {seeds} seed{'s' * (seeds > 1)}, with its {CONFIDENCE:.0%} interval."
-    )
-    return Table(caption, ["Trained", *header], rows)
-
-
-def client_table(comparison: CompareResult, rows: str, metric: str | None = None) -> Table:
-    figures = Figures(comparison)
-    metric = metric or figures.metrics[0]
+def client_table(comparison: ComparisonSummary, rows: str, metric: str | None = None) -> Table:
+    metric = metric or comparison.shown_metrics[0]
     body = []
-    for name, client in figures.clients.items():
-        gain = figures.get(name, GAIN, rows, metric)
+    for client, (name, gain) in zip(
+        comparison.summary["clients"], comparison.gains(rows, metric).items(), strict=True
+    ):
         scores = [
-            spell(figures.get(name, way, rows, metric)) for way in ("local", "federated", "pooled", GAIN)
+            _format(comparison.score(name, way, rows, metric)) for way in ("local", "federated", "pooled")
         ]
-        body.append([name, f"{client['examples']:,}", *scores, gain["verdict"] if gain else MISSING])
+        body.append(
+            [name, f"{client['examples']:,}", *scores, _format(gain), gain.verdict if gain else MISSING]
+        )
     where = "its own test rows" if rows == "own" else "everyone's test rows"
     header = ["Client", "Rows", "Alone", "Federated", "Pooled", "Change", "Joining is"]
     return Table(f"Each client's {METRIC_NAMES[metric]} on {where}.", header, body)
 
 
-def verdict(comparison: CompareResult) -> list[str]:
-    figures = Figures(comparison)
-    main = figures.metrics[0]
-    sentences = [_on_average(figures, main), _against_pooling(figures, main)]
-    sentences += [_who_gains(figures, rows, main) for rows in ("own", "everyone")]
-    if main == "accuracy" and "auroc" in figures.metrics:
-        sentences.append(_who_gains(figures, "own", "auroc"))
-    return [sentence for sentence in sentences if sentence]
-
-
-def _on_average(figures: Figures, metric: str) -> str:
-    clauses = []
+def verdict(comparison: ComparisonSummary) -> list[str]:
+    metric = comparison.shown_metrics[0]
+    sentences, clauses = [], []
     for rows, where in (("everyone", "on everyone's rows"), ("own", "on clients' own rows")):
-        if gain := figures.get(None, GAIN, rows, metric):
-            clauses.append(f"{_comparative(gain, 'training alone')} {where} ({_gain(gain)})")
-    return f"In {METRIC_NAMES[metric]}, federating is {', and '.join(clauses)}." if clauses else ""
+        if gain := comparison.score(None, "federated_minus_local", rows, metric):
+            clauses.append(
+                f"{COMPARATIVES[gain.verdict]} training alone {where} ({_format(gain, ' points')})"
+            )
+    if clauses:
+        sentences.append(f"In {METRIC_NAMES[metric]}, federating is {', and '.join(clauses)}.")
+    if gap := comparison.score(None, "federated_minus_pooled", "everyone", metric):
+        sentences.append(
+            f"It is {COMPARATIVES[gap.verdict]} pooling all the rows ({_format(gap, ' points')})."
+        )
+    sentences.append(f"On a client's own rows, {_who_gains(comparison.gains('own', metric))}.")
+    sentences.append(f"On everyone's rows, {_who_gains(comparison.gains('everyone', metric))}.")
+    if metric == "accuracy" and "auroc" in comparison.shown_metrics:
+        sentences.append(f"On a client's own rows, by AUROC, {_who_gains(comparison.gains('own', 'auroc'))}.")
+    return sentences
 
 
-def _against_pooling(figures: Figures, metric: str) -> str:
-    gap = figures.get(None, "federated_minus_pooled", "everyone", metric)
-    return f"It is {_comparative(gap, 'pooling all the rows')} ({_gain(gap)})." if gap else ""
-
-
-def _comparative(gain: Figure, rival: str) -> str:
-    phrases = {"within noise": "within the noise of", "too few rows": "tested on too few rows to tell from"}
-    return f"{phrases.get(gain['verdict']) or gain['verdict'] + ' than'} {rival}"
-
-
-def _who_gains(figures: Figures, rows: str, metric: str) -> str:
-    groups: dict[str, dict[str, Figure | None]] = {}
-    for name in figures.clients:
-        gain = figures.get(name, GAIN, rows, metric)
-        groups.setdefault(gain["verdict"] if gain else "too few rows", {})[name] = gain
-
-    def who(kind: str, with_figures: bool = False) -> str:
-        members = groups[kind]
-        if len(members) == len(figures.clients) and not (with_figures and len(members) <= MOST_NAMED):
-            return "every client"
-        if len(members) > MOST_NAMED:
-            return f"{len(members)} of the {len(figures.clients)} clients"
-        names = [
-            listed([name]) + (f" ({_gain(gain)})" if with_figures and gain else "")
-            for name, gain in members.items()
-        ]
-        return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
-
-    clauses = [
-        f"joining {verb} {who(kind, True)}"
-        for kind, verb in (("better", "helps"), ("worse", "hurts"))
-        if kind in groups
-    ]
-    if "within noise" in groups:
-        clauses.append(f"for {who('within noise')} the difference is within the noise")
-    if "too few rows" in groups:
-        clauses.append(f"for {who('too few rows')} there are too few test rows to tell")
-    where = "On a client's own rows" if rows == "own" else "On everyone's rows"
-    return f"{where}{', by AUROC' * (metric == 'auroc')}, {'; '.join(clauses)}."
-
-
-def _capitalised(text: str) -> str:
-    return text[0].upper() + text[1:]
+def _who_gains(gains: dict[str, Score | None]) -> str:
+    by_verdict: dict[str | None, list[str]] = defaultdict(list)
+    for client, gain in gains.items():
+        name = listed([client])
+        if gain and gain.verdict in ("better", "worse"):
+            name += f" ({_format(gain, ' points')})"
+        by_verdict[gain.verdict if gain else "too few rows"].append(name)
+    clauses = []
+    for kind, clause in (
+        ("better", "joining helps {}"),
+        ("worse", "joining hurts {}"),
+        ("within noise", "for {} the difference is within the noise"),
+        ("too few rows", "for {} there are too few test rows to tell"),
+    ):
+        names = by_verdict[kind]
+        if len(names) == len(gains) and (len(names) > MAX_NAMED or kind not in ("better", "worse")):
+            clauses.append(clause.format("every client"))
+        elif len(names) > MAX_NAMED:
+            clauses.append(clause.format(f"{len(names)} of the {len(gains)} clients"))
+        elif names:
+            clauses.append(
+                clause.format(f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else names[0])
+            )
+    return "; ".join(clauses)

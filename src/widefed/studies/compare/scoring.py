@@ -1,7 +1,8 @@
-"""One seed's models, scored on each client's own test rows and on everyone's."""
+"""Scoring one seed's models on each client's own test rows and on everyone's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -16,75 +17,60 @@ from widefed.studies.compare.estimates import GROUPS, UNKNOWN, Estimate
 
 METRICS = ("accuracy", "auroc", "rmse", "loss")
 
+Rows = Literal["own", "everyone"]
 Metrics = dict[str, Estimate]
+# By the rows scored, then by the way of training, and then by client.
+SeedScores = dict[Rows, dict[str, dict[int, Metrics]]]
 
 
-@dataclass(frozen=True)
-class SeedScores:
-    """By way of training, and then by client. A shared model has one score on everyone's rows for all."""
-
-    own: dict[str, dict[int, Metrics]]
-    everyone: dict[str, dict[int, Metrics]]
-
-
-def score_seed(
-    experiment: Experiment,
-    engine: Engine,
-    shared: Mapping[str, ModelState],
-    lone: Mapping[int, ModelState],
-    personal: PersonalModels | None,
-) -> SeedScores:
-    """`shared` has the federated and the pooled model, and `lone` those of the clients that trained alone.
-
-    A client's `personal` model is what it gets from federating.
-    """
-    own, test = experiment.federation.own_test, experiment.federation.test
-    assert own is not None
-    assert test is not None
-    scorer = _Scorer(experiment, engine)
-    scores = SeedScores({"local": {}}, {"local": {}})
-    for way, model in shared.items():
-        scores.own[way] = dict(zip(lone, scorer.on(model, own, [own.held_by(k) for k in lone]), strict=True))
-        scores.everyone[way] = dict.fromkeys(lone, scorer.on(model, test, [test.rows])[0])
-    for client, alone in lone.items():
-        for way, model in (
-            {"local": alone} | ({"federated": personal.of(client)} if personal else {})
-        ).items():
-            (scores.own[way][client],) = scorer.on(model, own, [own.held_by(client)])
-            (scores.everyone[way][client],) = scorer.on(model, test, [test.rows])
-    return scores
-
-
-class _Scorer:
+class SeedScorer:
     def __init__(self, experiment: Experiment, engine: Engine) -> None:
-        self._experiment, self._engine = experiment, engine
+        self._federation, self._loss = experiment.federation, experiment.settings.loss
+        self._scorer, self._evaluator = experiment.scorer(engine), engine.evaluator
         self._groups: dict[int, Indices] = {}
 
-    def on(self, model: ModelState, pool: Examples, sets: Sequence[Indices]) -> list[Metrics]:
+    def score(
+        self,
+        shared: Mapping[str, ModelState],
+        local: Mapping[int, ModelState],
+        personal: PersonalModels | None,
+    ) -> SeedScores:
+        """`shared` has the federated and the pooled model, and `local` those that clients trained alone.
+
+        If there are `personal` models, they are what the clients get from federating.
+        """
+        own, test = self._federation.own_test, self._federation.test
+        assert own is not None
+        assert test is not None
+        scores: SeedScores = {"own": {"local": {}}, "everyone": {"local": {}}}
+        for way, model in shared.items():
+            by_client = self._metrics(model, own, [own.held_by(client) for client in local])
+            scores["own"][way] = dict(zip(local, by_client, strict=True))
+            scores["everyone"][way] = dict.fromkeys(local, self._metrics(model, test, [test.rows])[0])
+        for client, alone in local.items():
+            models = {"local": alone, "federated": personal.of(client)} if personal else {"local": alone}
+            for way, model in models.items():
+                (scores["own"][way][client],) = self._metrics(model, own, [own.held_by(client)])
+                (scores["everyone"][way][client],) = self._metrics(model, test, [test.rows])
+        return scores
+
+    def _groups_of(self, rows: int) -> Indices:
+        """Rows that belong together, such as one patient's, have related errors, so they share a group."""
+        if rows not in self._groups:
+            related = self._federation.source.groups
+            groups = estimates.groups_of(len(related.names) if related else rows)
+            self._groups[rows] = groups[related.of_rows] if related else groups
+        return self._groups[rows]
+
+    def _metrics(self, model: ModelState, pool: Examples, sets: Sequence[Indices]) -> list[Metrics]:
         """The metrics on each set of the pool's rows."""
-        experiment, whole = self._experiment, pool.regroup(sets)
-        if len(pool.inputs) not in self._groups:
-            # Rows that belong together, as a patient's do, err together, so they count as one draw.
-            related = experiment.federation.source.groups
-            self._groups[len(pool.inputs)] = (
-                estimates.groups_of(len(related.names))[related.of_rows]
-                if related
-                else estimates.groups_of(len(pool.inputs))
-            )
-        groups = self._groups[len(pool.inputs)]
-        cells = np.repeat(np.arange(len(sets)), whole.sizes) * GROUPS + groups[whole.rows]
+        data, groups = pool.regroup(sets), self._groups_of(len(pool.inputs))
+        cells = np.repeat(np.arange(len(sets)), data.sizes) * GROUPS + groups[data.rows]
         offsets = offsets_of(np.bincount(cells, minlength=len(sets) * GROUPS))
-        sums = experiment.scorer(self._engine).score(
-            model,
-            replace(whole, rows=whole.rows[np.argsort(cells)], offsets=offsets),
-        )
-        # A loss with class weights is no mean over rows, so its value needs each set in one piece.
-        losses = (
-            None
-            if experiment.settings.loss in LOSSES
-            else experiment.scorer(self._engine).score(model, whole)
-        )
-        margins = self._margins(model, whole)
+        sums = self._scorer.score(model, replace(data, rows=data.rows[np.argsort(cells)], offsets=offsets))
+        # A user's loss may weight the classes. It is then not a mean over rows, so each set is scored whole.
+        losses = None if self._loss in LOSSES else self._scorer.score(model, data).by_holder()[0]
+        binary = self._binary_logits(model, data)
         results = []
         for position, rows in enumerate(sets):
             own = slice(position * GROUPS, (position + 1) * GROUPS)
@@ -92,26 +78,21 @@ class _Scorer:
             metrics["loss"] = estimates.ratio(sums.loss_sums[own], sums.examples[own])
             metrics["accuracy"] = estimates.ratio(sums.right_answers[own], sums.answers[own])
             if losses is not None:
-                metrics["loss"] = replace(metrics["loss"], value=float(losses.by_holder()[0][position]))
-            if experiment.settings.loss == "mse":
+                metrics["loss"] = replace(metrics["loss"], value=float(losses[position]))
+            if self._loss == "mse":
                 metrics["rmse"] = estimates.square_root(metrics["loss"])
-            if margins is not None:
-                held = slice(*whole.offsets[position : position + 2])
-                metrics["auroc"] = estimates.auroc(margins[0][held], margins[1][held], groups[rows])
+            if binary is not None:
+                logits, positive = (each[slice(*data.offsets[position : position + 2])] for each in binary)
+                metrics["auroc"] = estimates.auroc(logits, positive, groups[rows])
             results.append(metrics)
         return results
 
-    def _margins(self, model: ModelState, data: Examples) -> tuple[np.ndarray, np.ndarray] | None:
-        """With two classes: how far the model leans to the second in each row, and whether it is that."""
-        if (
-            not len(data)
-            or data.targets[0].numel() != 1
-            or not ((data.targets == 0) | (data.targets == 1)).all()
-        ):
+    def _binary_logits(self, model: ModelState, data: Examples) -> tuple[np.ndarray, np.ndarray] | None:
+        """With two classes, each row's logit for the second class, and whether the row is of that class."""
+        if self._loss == "mse" or not len(data) or data.targets[0].numel() != 1:
             return None
-        outputs = (
-            None if self._experiment.settings.loss == "mse" else self._engine.evaluator.outputs(model, data)
-        )
+        is_binary = ((data.targets == 0) | (data.targets == 1)).all()
+        outputs = self._evaluator.outputs(model, data) if is_binary else None
         if outputs is None or outputs[0].numel() > 2:
             return None
         logits = outputs.reshape(len(data), -1).double().cpu().numpy()

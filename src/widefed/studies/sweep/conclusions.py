@@ -1,80 +1,86 @@
 """A sweep's conclusions in words and as a table, for the page, the terminal and a paper."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import pandas as pd
 from rich.filesize import decimal
 
 from widefed.config.settings import NONE
+from widefed.convergence.assumptions import STAGE_SETTINGS
 from widefed.report import run_text
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.paper import Table
 from widefed.studies.sweep.result import SweepResult
 
-SELF_NAMED = ("algorithm", "aggregate", "compress", "faults", "privacy", "optimizer")
+# A legend shows only the value of these settings, because it is a name such as "fedprox".
+NAMED_BY_VALUE = ("algorithm", "aggregate", "optimizer", *STAGE_SETTINGS)
+LEFT_OUT = {"diverged": "diverged", "unfinished": "are unfinished", "extended": "were extended on their own"}
 
 
-def label(sweep: SweepResult, row: Mapping[Any, Any]) -> str:
-    return ", ".join(f"{key}={_value(sweep, key, row[key])}" for key in sweep.compared) or "all seeds"
+def measured(table: pd.DataFrame, columns: Iterable[str]) -> list[str]:
+    """The columns that have a value in some row."""
+    return [name for name in columns if table[name].notna().any()]
 
 
 def legend(sweep: SweepResult, row: Mapping[Any, Any]) -> str:
-    """Without what only follows from the varied settings, or the keys of values that speak for themselves."""
-    named = [(key, _value(sweep, key, row[key])) for key in sweep.compared if key in sweep.vary]
-    return (
-        ", ".join(value if key in SELF_NAMED and value != NONE else f"{key}={value}" for key, value in named)
-        or "all seeds"
+    """The name of a row's curve. It leaves out the defaults that only follow from the varied settings."""
+    values = {key: _setting(sweep, row, key) for key in sweep.compared if key in sweep.vary}
+    names = (
+        text if key in NAMED_BY_VALUE and text != NONE else f"{key}={text}" for key, text in values.items()
     )
+    return ", ".join(names) or "all seeds"
 
 
-def _value(sweep: SweepResult, key: str, value: Any) -> Any:
-    """Shortened, unless that would make two alike."""
+def _setting(sweep: SweepResult, row: Mapping[Any, Any], key: str) -> Any:
+    """The row's value of a setting, shortened unless that would make two values look the same."""
     distinct = {run_text.setting(key, each) for each in sweep.table[key]}
-    return run_text.setting(key, value) if len(distinct) == sweep.table[key].nunique() else value
+    return run_text.setting(key, row[key]) if len(distinct) == sweep.table[key].nunique() else row[key]
 
 
 def _costs(sweep: SweepResult) -> dict[str, tuple[str, Callable[[float], str]]]:
-    """By column, the heading and the wording of each cost that tells the settings apart."""
+    """By column, the heading and the formatter of each cost that tells the settings apart."""
     table = sweep.table
     costs: dict[str, tuple[str, Callable[[float], str]]] = {}
     if (table["bytes_up"] != table["bytes_down"]).any() or "algorithm" in sweep.compared:
         costs["bytes_up"] = "Sent by clients", lambda size: decimal(round(size))
     costs |= {"simulated_seconds": ("Simulated time", run_text.duration), "epsilon": ("ε", run_text.epsilon)}
-    return {name: each for name, each in costs.items() if table[name].notna().any()}
+    costs = {name: costs[name] for name in measured(table, costs)}
+    if sweep.target_accuracy:
+        costs["rounds_to_target"] = f"Rounds to {100 * sweep.target_accuracy:g}%", "{:g}".format
+    return costs
 
 
 def paper_table(sweep: SweepResult) -> Table:
-    table = sweep.table
-    scored = [name for name in ("test_accuracy", "test_loss") if table[name].notna().any()] or ["train_loss"]
-    scored += [name for name in ("validation_accuracy", "validation_loss") if table[name].notna().any()][:1]
-    scored += [name for name in run_text.SHOWN_PERSONAL_SCORES if table[name].notna().any()][:1]
-    costs = _costs(sweep)
-    header = [*sweep.compared, "Seeds"]
-    header += [run_text.heading(name) + " (%)" * name.endswith("accuracy") for name in scored]
-    header += [heading for heading, _ in costs.values()]
-    caption = f"Last-round scores: the mean over the seeds that finished, ± its {CONFIDENCE:.0%} interval."
+    table, costs = sweep.table, _costs(sweep)
+    scores = measured(table, ("test_accuracy", "test_loss")) or ["train_loss"]
+    scores += measured(table, ("validation_accuracy", "validation_loss"))[:1]
+    personal = measured(table, run_text.SHOWN_PERSONAL_SCORES)[:1]
+    caption = (
+        f"Scores are the last round's mean over the seeds that finished, ± its {CONFIDENCE:.0%} interval."
+    )
     if sweep.target_accuracy:
-        header.append(f"Rounds to {100 * sweep.target_accuracy:g}%")
-        caption += " Rounds to the target test accuracy: the median over all seeds, or a dash if not reached."
-    if scored[-1].startswith("personal"):
+        caption += (
+            " Rounds to the target test accuracy are the median over all seeds; a dash means not reached."
+        )
+    if personal:
         caption += " Personal scores are those of each client's own model, where it has one, on its own rows."
-    if table[[name for name in scored if not name.startswith("personal")]].isna().any(axis=None):
-        caption += " A score is a dash if no seed finished, or if one's was not finite."
+    if table[scores].isna().any(axis=None):
+        caption += " A score is a dash if no seed finished, or if a seed's score was not finite."
     if len(sweep.best):
-        caption += " Bold is best on validation data."
+        caption += " Bold marks the best on validation data."
+    scores += personal
+    header = [*sweep.compared, "Seeds"]
+    header += [run_text.heading(name) + (" (%)" if name.endswith("accuracy") else "") for name in scores]
+    header += [heading for heading, _ in costs.values()]
     rows = []
     for row in table.to_dict("records"):
         seeds = row["seeds"] if row["finished"] == row["seeds"] else f"{row['finished']} of {row['seeds']}"
-        cells = [*(_value(sweep, key, row[key]) for key in sweep.compared), seeds]
-        cells += [_with_margin(name, row[name], row[f"{name}_margin"]) for name in scored]
-        cells += [
-            run_text.MISSING if math.isnan(row[name]) else say(row[name]) for name, (_, say) in costs.items()
-        ]
-        if sweep.target_accuracy:
-            cells.append(
-                run_text.MISSING if math.isnan(row["rounds_to_target"]) else f"{row['rounds_to_target']:g}"
-            )
+        cells = [*(_setting(sweep, row, key) for key in sweep.compared), seeds]
+        cells += [_with_margin(name, row[name], row[f"{name}_margin"]) for name in scores]
+        for name, (_, formatter) in costs.items():
+            cells.append(run_text.MISSING if math.isnan(row[name]) else formatter(row[name]))
         rows.append(cells)
     return Table(caption, header, rows, len(sweep.compared), set(sweep.best.index))
 
@@ -88,42 +94,36 @@ def _with_margin(name: str, mean: float, margin: float) -> str:
 
 
 def verdict(sweep: SweepResult) -> str:
-    if len(sweep.best):
-        chosen = "; ".join(label(sweep, row) for row in sweep.best.to_dict("records"))
-        return f"Best on validation data{', for each problem' * (len(sweep.best) > 1)}: {chosen}."
+    if best := sweep.best.to_dict("records"):
+        names = (", ".join(f"{key}={_setting(sweep, row, key)}" for key in sweep.compared) for row in best)
+        scope = ", for each problem" if len(best) > 1 else ""
+        return f"Best on validation data{scope}: {'; '.join(names)}."
     if len(sweep.table) > 1 and not sweep.settings.get("validation") and "validation" not in sweep.vary:
-        return "No setting is named best, as that would be choosing on test data. Set validation to get one."
+        return "No setting is named best, because that would be choosing on test data. Set validation."
     return ""
 
 
 def cautions(sweep: SweepResult) -> list[str]:
     runs, notes = sweep.runs, []
-    for status, phrase in (
-        ("diverged", "diverged"),
-        ("unfinished", "are unfinished"),
-        ("extended", "were extended on their own"),
-    ):
-        if count := (runs["status"] == status).sum():
-            notes.append(f"{count:,} of {len(runs):,} runs {phrase}, and are left out of the means.")
-    if count := ((runs["status"] == "finished") & (runs["rejected_updates"] > 0)).sum():
-        notes.append(f"Finished runs that rejected updates which were not finite: {count:,}.")
+    summaries = [result.summary for result in sweep.results if result]
+    for status, phrase in LEFT_OUT.items():
+        if number := (runs["status"] == status).sum():
+            notes.append(f"{number:,} of {len(runs):,} runs {phrase}, and are left out of the means.")
+    if number := ((runs["status"] == "finished") & (runs["rejected_updates"] > 0)).sum():
+        notes.append(f"{number:,} of the finished runs rejected updates that were NaN or infinite.")
     notes += run_text.score_notes(sweep.results)
-    if private := [
-        result.summary["private"] for result in sweep.results if result and "private" in result.summary
-    ]:
+    private = [summary["private"] for summary in summaries if "private" in summary]
+    if not all(private):
+        notes.append("Runs with seeded=true or without noise are not private, whatever their ε.")
+    elif private:
         notes.append(
             "Each ε covers one run's global model. It covers neither these tables nor a choice made from "
             "them, and releasing several models spends more."
-            if all(private)
-            else "Runs with seeded=true or without noise are not private, whatever their ε."
         )
-    if any(result and result.summary["kept_local"] for result in sweep.results):
+    if any(summary["kept_local"] for summary in summaries):
         notes.append(
-            "Where layers stay on the clients, the global model has their first values, so go by the "
-            "personal scores."
+            "The global model never trains the layers that stay on clients, so use the personal scores."
         )
-    if implied := [key for key in sweep.compared if key not in sweep.vary]:
-        notes.append(
-            f"The runs also differ in {' and '.join(implied)}, by default. Set a value to hold it fixed."
-        )
+    if implied := " and ".join(key for key in sweep.compared if key not in sweep.vary):
+        notes.append(f"The runs also differ in their default {implied}. Set a value to hold it fixed.")
     return notes

@@ -12,14 +12,9 @@ from widefed.errors import InputError
 from widefed.io import folder as files
 from widefed.io.migration import columns_as_started
 from widefed.io.result import read_result
+from widefed.studies.folder import run_folder as run_folder
 from widefed.studies.sweep.grid import Grid, dotted
 from widefed.studies.sweep.result import SweepResult, conclude, read_target
-
-RUNS_TABLE = "runs.csv"
-
-
-def run_folder(folder: Path, position: int) -> Path:
-    return folder / "runs" / f"{position + 1:03}"
 
 
 def split_plan(values: dict[str, Any], path: object) -> tuple[dict[str, Any], dict[str, Any], Any]:
@@ -31,11 +26,10 @@ def split_plan(values: dict[str, Any], path: object) -> tuple[dict[str, Any], di
 
 
 def write_plan(folder: Path, grid: Grid, target_accuracy: float | None) -> None:
-    """The record comes first, so that a folder with anything in it can resume."""
+    """sweep.json is written first, so that a folder with anything in it can resume."""
     target = {} if target_accuracy is None else {"target_accuracy": target_accuracy}
-    files.write_json(
-        folder / files.SWEEP, {"format": files.FORMAT, "base": grid.base, "vary": grid.vary, **target}
-    )
+    record = {"format": files.FORMAT, "base": grid.base, "vary": grid.vary, **target}
+    files.write_json(folder / files.SWEEP, record)
     files.write_whole(folder / files.CONFIG, tomli_w.dumps({**grid.base, **target, "vary": grid.vary}))
 
 
@@ -51,7 +45,7 @@ def read_sweep(folder: Path, target_accuracy: float | None = None) -> SweepResul
     """The tables of a sweep, finished or not, without its models."""
     grid, target = read_plan(folder)
     folders = (run_folder(folder, position) for position in range(len(grid.points())))
-    # metrics.csv is the last file that a starting run must have.
+    # A run has started once it has metrics.csv, the last of the files that it writes at the start.
     results = [read_result(each) if (each / files.METRICS).exists() else None for each in folders]
     return conclude(grid, results, target if target_accuracy is None else target_accuracy, folder)
 
@@ -59,27 +53,25 @@ def read_sweep(folder: Path, target_accuracy: float | None = None) -> SweepResul
 def plan_to_resume(folder: Path, changes: Mapping[str, Any]) -> tuple[Grid, float | None]:
     """The recorded plan, with `changes` and any permitted edits of config.toml."""
     grid, target = read_plan(folder)
-    if (folder / files.CONFIG).exists():
-        base, vary, target = split_plan(read_toml(folder / files.CONFIG), folder / files.CONFIG)
+    config = folder / files.CONFIG
+    if config.exists():
+        base, vary, target = split_plan(read_toml(config), config)
         edited = Grid.read(base, vary)
-        fixed = [
-            {key: value for key, value in each.base.items() if key not in ADJUSTABLE}
-            for each in (grid, edited)
-        ]
-        if fixed[0] != fixed[1] or list(grid.vary.items()) != list(edited.vary.items()):
+        changed = {key for key, _ in grid.base.items() ^ edited.base.items()}
+        if changed.difference(ADJUSTABLE) or list(grid.vary.items()) != list(edited.vary.items()):
             raise InputError(
-                f"{folder / files.CONFIG} was edited. Delete it to resume the sweep as it started, "
+                f"{config} was edited. Delete it to resume the sweep as it started, "
                 "or start a new sweep from that file."
             )
         grid = edited
     given = {key: value for key, value in changes.items() if value is not None}
-    for key in given.keys() & grid.vary.keys():
-        raise InputError(f"This sweep varies {key}, so resume cannot set it.")
+    if varied := given.keys() & grid.vary.keys():
+        raise InputError(f"This sweep varies {min(varied)}, so resume cannot set it.")
     return Grid.read(grid.base | given, grid.vary), target
 
 
 def with_columns_as_started(folder: Path, grid: Grid, objects: Mapping[str, Any]) -> Grid:
-    """The grid under which a table's columns are read as the sweep's first run read them."""
+    """The grid, changed so that a table's columns are read as the sweep's first run read them."""
     first = run_folder(folder, 0)
     if not (first / files.CONFIG).is_file():
         return grid

@@ -1,4 +1,4 @@
-"""A grid over any settings."""
+"""The grid of a sweep: the base settings, and the values of each setting that varies."""
 
 import itertools
 import math
@@ -17,13 +17,13 @@ from widefed.data.problems import names_a_problem
 from widefed.errors import InputError, unknown
 from widefed.parts import Part, name_and_parameters, spell_part
 
-MOST_RUNS = 10_000
+MAX_RUNS = 10_000
 # Their values can be written as a range, such as 0-4.
-WHOLE_SETTINGS = ("seed", "partition_seed", "clients", "per_round", "local_epochs", "local_steps")
+INTEGER_SETTINGS = ("seed", "partition_seed", "clients", "per_round", "local_epochs", "local_steps")
 
 
 def read_vary_flags(flags: Iterable[str]) -> dict[str, list[str]]:
-    """`key=a,b`. In `dirichlet:alpha=1,minimum=5`, the second piece continues the part before it."""
+    """Parse flags `key=a,b`. In `dirichlet:alpha=1,minimum=5`, the comma does not start a new value."""
     vary: dict[str, list[str]] = {}
     for flag in flags:
         key, equals, rest = flag.partition("=")
@@ -36,10 +36,10 @@ def read_vary_flags(flags: Iterable[str]) -> dict[str, list[str]]:
         for piece in filter(None, map(str.strip, rest.split(","))):
             if values and ":" in values[-1] and "=" in piece and ":" not in piece:
                 values[-1] += f",{piece}"
-            elif key in WHOLE_SETTINGS and (span := re.fullmatch(r"([0-9]{1,9})-([0-9]{1,9})", piece)):
+            elif key in INTEGER_SETTINGS and (span := re.fullmatch(r"([0-9]{1,9})-([0-9]{1,9})", piece)):
                 if int(span[1]) > int(span[2]):
                     raise InputError(f"The range {piece} for {key} is empty. Put the lower number first.")
-                values += map(str, range(int(span[1]), int(span[2]) + 1)[: MOST_RUNS + 1])
+                values += map(str, range(int(span[1]), int(span[2]) + 1)[: MAX_RUNS + 1])
             else:
                 values.append(piece)
     return vary
@@ -59,32 +59,23 @@ class Grid:
                 "A sweep needs settings to vary, as in --vary lr=0.01,0.1 or vary={'lr': [0.01, 0.1]}."
             )
         lists = {key: _read_values(key, values) for key, values in dotted(vary).items()}
-        if (runs := math.prod(map(len, lists.values()))) > MOST_RUNS:
-            raise InputError(f"The grid has {runs:,} runs, and a sweep takes at most {MOST_RUNS:,}.")
+        if (runs := math.prod(map(len, lists.values()))) > MAX_RUNS:
+            raise InputError(f"The grid has {runs:,} runs, and a sweep takes at most {MAX_RUNS:,}.")
         checked = read_settings(base)
-        return cls(
-            {
-                key: _plain(key, getattr(checked, key))
-                for key in base
-                if base[key] is not None and key not in lists
-            },
-            lists,
-        )
+        fixed = [key for key in base if base[key] is not None and key not in lists]
+        return cls({key: _toml_value(key, getattr(checked, key)) for key in fixed}, lists)
 
     def points(self) -> list[dict[str, Any]]:
         """Each run's varied settings. The last one listed changes fastest."""
-        return [
-            dict(zip(self.vary, values, strict=True)) for values in itertools.product(*self.vary.values())
-        ]
+        combinations = itertools.product(*self.vary.values())
+        return [dict(zip(self.vary, values, strict=True)) for values in combinations]
 
     def settings_at(self, point: Mapping[str, Any]) -> Settings:
         values = overlay(self.base, {key: value for key, value in point.items() if "." not in key})
         for key, value in point.items():
             setting, _, parameter = key.partition(".")
             if parameter and setting == "data" and not names_a_problem(values.get("data")):
-                raise InputError(
-                    f"Only generated data have parameters, so {key} needs data such as quadratic."
-                )
+                raise InputError(f"{key} needs generated data, such as quadratic. Others have no parameters.")
             if parameter:
                 part = values.get(setting) or Settings.model_fields[setting].default or DEFAULT_PARTITION
                 name, parameters = name_and_parameters(setting, part)
@@ -93,7 +84,7 @@ class Grid:
 
 
 def dotted(vary: Mapping[Any, Any]) -> dict[str, Any]:
-    """TOML reads an unquoted `partition.alpha` as a table inside a table."""
+    """Flatten the keys, because TOML reads an unquoted `partition.alpha` as a table inside a table."""
     flat: dict[str, Any] = {}
     for key, values in vary.items():
         nested = values if isinstance(values, Mapping) else {None: values}
@@ -106,26 +97,24 @@ def _read_values(key: str, values: object) -> list[Any]:
     if setting not in Settings.model_fields:
         raise unknown("setting", setting, Settings.model_fields)
     if setting == "test":
-        raise InputError("test cannot be varied: the runs of a sweep are scored alike.")
+        raise InputError("test cannot be varied, because all the runs of a sweep are scored on the same set.")
     if parameter and setting not in PART_SETTINGS:
         raise InputError(f"{setting} has no parameters, so {key} cannot be varied.")
     if hasattr(values, "tolist"):
         values = values.tolist()
     if isinstance(values, str) or not isinstance(values, Sequence) or not values:
         raise InputError(f"vary needs a list of values for {key}, not {values!r}.")
-    if len(values[: MOST_RUNS + 1]) > MOST_RUNS:
-        raise InputError(f"{key} has over {MOST_RUNS:,} values, which is the most runs that a sweep takes.")
-    plain = [_plain(key, value) for value in values]
-    typed = [
-        _number_if_one(value) if parameter else getattr(read_settings({key: value}), key) for value in plain
-    ]
+    if len(values[: MAX_RUNS + 1]) > MAX_RUNS:
+        raise InputError(f"{key} has over {MAX_RUNS:,} values, which is the most runs that a sweep takes.")
+    raw = [_toml_value(key, value) for value in values]
+    typed = [_parse_number(each) if parameter else getattr(read_settings({key: each}), key) for each in raw]
     for value, count in Counter(map(str, typed)).items():
         if count > 1:
             raise InputError(f"{key} is given the value {value} twice.")
     return typed
 
 
-def _plain(key: str, value: Any) -> Any:
+def _toml_value(key: str, value: Any) -> Any:
     if isinstance(value, Mapping) and key in PART_SETTINGS:
         return spell_part(*name_and_parameters(key, value))
     if isinstance(value, Part):
@@ -133,14 +122,13 @@ def _plain(key: str, value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if not isinstance(value, str | int | float):
-        raise InputError(
-            f"{key} can be varied over names and numbers, but not over a {type(value).__name__}."
-        )
+        raise InputError(f"{key} can be varied over names and numbers, not over a {type(value).__name__}.")
     return value
 
 
-def _number_if_one(value: Any) -> Any:
-    for kind in (int, float) if isinstance(value, str) else ():
-        with suppress(ValueError):
-            return kind(value)
+def _parse_number(value: Any) -> Any:
+    if isinstance(value, str):
+        for kind in (int, float):
+            with suppress(ValueError):
+                return kind(value)
     return value

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,11 @@ from widefed.studies.sweep.grid import Grid
 PROBLEM_SETTINGS = (
     *("data", "partition", "partition_seed", "clients", "validation", "loss"),
     *("test_share", "target", "client_column", "task", "missing"),
-    # These are what a method has to live with, and it would always be best without them.
+    # These are constraints on training, and a run without them would always be best.
     *("privacy", "faults", "client_dropout", "speed", "bandwidth", "work_factor"),
 )
 DEPENDENT_DEFAULTS = ("lr", "batch_size", "server_lr", "weighting")
-TARGET_SHARE = 0.97
+DEFAULT_TARGET_SHARE = 0.97
 SCORES = (*HELD_OUT_SCORES, "train_loss", *PERSONAL_SCORES)
 # What a run has spent by its last round.
 COSTS = ("bytes_up", "bytes_down", "simulated_seconds", "epsilon")
@@ -52,26 +53,23 @@ class SweepResult:
 
 
 def read_target(value: Any) -> float | None:
-    try:
-        if value is None or (not isinstance(value, bool) and 0 < float(value) <= 1):
-            return value and float(value)
-    except (TypeError, ValueError):
-        pass
+    if value is None:
+        return None
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and 0 < float(value) <= 1:
+            return float(value)
     raise InputError(f"target_accuracy should be above 0 and at most 1, such as 0.95 (got {value!r}).")
 
 
 def conclude(
     grid: Grid, results: Sequence[Result | None], target: float | None, folder: Path | None
 ) -> SweepResult:
-    target = read_target(target) or _usual_target(results)
+    target = read_target(target) or _default_target(results)
     points = grid.points()
     resolved = _dependent_defaults(points, results)
-    # A default can follow a varied setting. It is shown, lest its effect be put down to that setting.
-    implied = [
-        key
-        for key in DEPENDENT_DEFAULTS
-        if key not in grid.vary and len({each[key] for each in resolved if each}) > 1
-    ]
+    # A default can follow a varied setting. It is shown, so that its effect is not blamed on that setting.
+    differing = [key for key in DEPENDENT_DEFAULTS if len({each[key] for each in resolved if each}) > 1]
+    implied = [key for key in differing if key not in grid.vary]
     runs = pd.DataFrame(
         {
             "run": position + 1,
@@ -91,7 +89,7 @@ def conclude(
 def _dependent_defaults(
     points: Sequence[Mapping[str, Any]], results: Sequence[Result | None]
 ) -> list[dict[str, Any]]:
-    """A run that has not started has those of its other seeds, if any of them has."""
+    """Each run's `DEPENDENT_DEFAULTS`. One that has not started takes them from another seed, if it can."""
     keys = [str({key: value for key, value in point.items() if key != "seed"}) for point in points]
     known = {key: result.settings for key, result in zip(keys, results, strict=True) if result}
     return [{name: known[key][name] for name in DEPENDENT_DEFAULTS} if key in known else {} for key in keys]
@@ -103,23 +101,18 @@ def _members(runs: pd.DataFrame, compared: list[str]) -> list[list[int]]:
     return [list(group.index) for _, group in runs.groupby(compared, sort=False)]
 
 
-def _usual_target(results: Sequence[Result | None]) -> float | None:
+def _default_target(results: Sequence[Result | None]) -> float | None:
     """A whole percent a little below the highest accuracy of any run."""
-    peak = pd.Series(
-        [result.metrics["test_accuracy"].max() for result in results if result], dtype=float
-    ).max()
-    return None if math.isnan(peak) else math.floor(100 * TARGET_SHARE * peak) / 100 or None
+    peak = pd.Series([each.metrics["test_accuracy"].max() for each in results if each], dtype=float).max()
+    return None if math.isnan(peak) else math.floor(100 * DEFAULT_TARGET_SHARE * peak) / 100 or None
 
 
 def _outcome(result: Result | None, rounds: int, target: float | None) -> dict[str, Any]:
-    """Only a finished run has scores: a diverged one's last finite model is not its result."""
-    outcome: dict[str, Any] = dict.fromkeys((*SCORES, *COSTS), math.nan) | {
-        "status": "unfinished",
-        "rounds_done": 0,
-    }
-    outcome |= {"rounds_to_target": None, "rejected_updates": 0, "train_seconds": 0.0}
+    """Only a finished run has scores: the last finite model of a diverged run is not its result."""
+    outcome: dict[str, Any] = dict.fromkeys((*SCORES, *COSTS), math.nan)
     if result is None:
-        return outcome
+        outcome |= {"status": "unfinished", "rounds_done": 0, "rounds_to_target": None}
+        return outcome | {"rejected_updates": 0, "train_seconds": 0.0}
     metrics, status = result.metrics, result.summary["status"]
     if status == "finished" and len(metrics) != rounds:  # The sweep, or this run alone, was extended.
         status = "unfinished" if len(metrics) < rounds else "extended"
@@ -138,16 +131,13 @@ def _outcome(result: Result | None, rounds: int, target: float | None) -> dict[s
 
 def _over_seeds(runs: pd.DataFrame, compared: list[str]) -> dict[str, Any]:
     row = {key: runs[key].iloc[0] for key in compared}
-    row |= {
-        "seeds": len(runs),
-        "finished": (runs["status"] == "finished").sum(),
-        "diverged": (runs["status"] == "diverged").sum(),
-    }
+    row["seeds"] = len(runs)
+    row |= {status: (runs["status"] == status).sum() for status in ("finished", "diverged")}
     means, margins = mean_and_margin(runs.loc[runs["status"] == "finished", list(SCORES)].T)
     for name in SCORES:
         row |= {name: means[name], f"{name}_margin": margins[name]}
     row |= {name: runs[name].mean() for name in COSTS}
-    # A run that never gets there counts as slower than any that does.
+    # A run that never reaches the target counts as slower than any that does.
     median = runs["rounds_to_target"].astype(float).fillna(math.inf).median()
     return row | {"rounds_to_target": median if math.isfinite(median) else math.nan}
 
@@ -157,21 +147,14 @@ def _choose_best(table: pd.DataFrame, compared: list[str]) -> "pd.Series[bool]":
 
     A setting that personalises is judged by its personal models, on the same rows.
     """
-    best, personal = (
-        pd.Series(False, table.index),
-        table["personal_validation_accuracy"].notna() | table["personal_validation_loss"].notna(),
-    )
-    table = table.assign(
-        **{
-            name: table[name].mask(personal, table[f"personal_{name}"])
-            for name in ("validation_accuracy", "validation_loss")
-        }
-    )
+    scores = ["validation_accuracy", "validation_loss"]
+    personal = table[[f"personal_{name}" for name in scores]].notna().any(axis=1)
+    table = table.assign(**{name: table[name].mask(personal, table[f"personal_{name}"]) for name in scores})
+    best = pd.Series(False, table.index)
     problem = [key for key in compared if key.partition(".")[0] in PROBLEM_SETTINGS]
-    for rivals in [group for _, group in table.groupby(problem)] if problem else [table]:
-        ended = (rivals["finished"] + rivals["diverged"] == rivals["seeds"]).all()
-        eligible = rivals[(rivals["finished"] == rivals["seeds"]) & rivals["validation_loss"].notna()]
-        if ended and len(rivals) > 1 and len(eligible):
-            ranked = eligible.sort_values(["validation_accuracy", "validation_loss"], ascending=[False, True])
-            best[ranked.index[0]] = True
+    for rows in [group for _, group in table.groupby(problem)] if problem else [table]:
+        ended = (rows["finished"] + rows["diverged"] == rows["seeds"]).all()
+        eligible = rows[(rows["finished"] == rows["seeds"]) & rows["validation_loss"].notna()]
+        if ended and len(rows) > 1 and len(eligible):
+            best[eligible.sort_values(scores, ascending=[False, True]).index[0]] = True
     return best

@@ -26,7 +26,7 @@ class SavedRun:
 
 
 def read_saved_run(experiment: Experiment, folder: Path, objects: Mapping[str, Any]) -> SavedRun | None:
-    """Check that the run in `folder` is this one. None if it has not started."""
+    """Check that `folder` holds this experiment's run. Return None if the run has not started."""
     if not files.holds_a_run(folder):
         return None
     settings = experiment.settings
@@ -38,7 +38,7 @@ def read_saved_run(experiment: Experiment, folder: Path, objects: Mapping[str, A
             raise InputError("It holds a run with other settings than this sweep gives it.")
         model = restore(experiment, checkpoint)
     except InputError as error:
-        raise InputError(f"{folder}: {error} (Without that folder, the run is trained afresh.)") from None
+        raise InputError(f"{folder}: {error} To train this run from the start, delete that folder.") from None
     done = len(checkpoint.history)
     # Files that are missing or damaged are written again from the checkpoint.
     with suppress(InputError, OSError, safetensors.SafetensorError):
@@ -46,11 +46,10 @@ def read_saved_run(experiment: Experiment, folder: Path, objects: Mapping[str, A
         result = read_result(folder)
         status = result.summary["status"]
         complete = status == "diverged" or (status == "finished" and done == settings.rounds)
-        own = result.clients.get("personal_model", ()) if result.clients is not None else ()
-        if (
-            complete
-            and len(result.metrics) == done
-            and all((folder / name).is_file() for name in own if name)
-        ):
+        personal = result.clients.get("personal_model", ()) if result.clients is not None else ()
+        has_files = len(result.metrics) == done and all(
+            (folder / name).is_file() for name in personal if name
+        )
+        if complete and has_files:
             return SavedRun(resumed, settings.rounds, replace(result, model=experiment.learner.export(model)))
     return SavedRun(resumed, done, None)

@@ -1,12 +1,12 @@
-"""Training a grid of runs. Those whose steps have the same shape train as one stack; the stacks queue."""
+"""Training a grid of runs. Those whose steps have the same shape form a stack, and stacks train in turn."""
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,23 +31,22 @@ from widefed.setup.file_data import from_files
 from widefed.setup.prepare import bytes_held_in_a_round, prepare, require_same_on
 from widefed.setup.resolve import resolve_config
 from widefed.setup.stacking import engine_for, stack_key
+from widefed.studies.folder import lock_run_folders, run_folder
 from widefed.studies.progress import StudyProgress
-from widefed.studies.sweep.folder import run_folder
 from widefed.studies.sweep.grid import Grid
 from widefed.studies.sweep.saved_run import SavedRun, read_saved_run
+from widefed.text import count
 from widefed.trainer import fit
 
 # Each run of a stack keeps a lock file open, and a few copies of its model.
 MOST_RUNS_TOGETHER = 128
 MEMORY_SHARE = 0.25
 
-T = TypeVar("T")
-
 
 class Sweep:
-    """Building one checks every run, so that a wrong setting anywhere is refused before any training.
+    """The constructor checks every run, so that a wrong setting anywhere is refused before any training.
 
-    With `resuming`, it also checks the runs in that folder, and will go on from where they are.
+    With `resuming`, it also checks the runs saved in that folder, and `train` continues them.
     Each rank trains some of every stack's runs, and writes their folders.
     """
 
@@ -60,73 +59,59 @@ class Sweep:
         callbacks: Sequence[Callback] = (),
         resuming: Path | None = None,
     ) -> None:
-        self.ranks, self._callbacks = ranks, callbacks
+        self.ranks, self._objects, self._callbacks = ranks, objects, callbacks
         ranks.require_same(grids=(grid.base, grid.vary))
-        self._objects, self._points = objects, grid.points()
+        self._points = grid.points()
         self._settings = [grid.settings_at(point) for point in self._points]
         self._progress = StudyProgress(reporter)
         self._sources = DataProvider(objects, reporter)
         with private_globals(torch.device("cpu")):
-            configs = (
-                self._naming(point, resolve_config, each, self._sources.factory)
-                for point, each in enumerate(self._settings)
-            )
-            self._sources.some_run_personalises = any(config.personalises for config in configs)
-        self._resuming = resuming
-        self._ended: dict[int, Result] = {}
-        self._done: dict[int, int] = {}
-        self._unstarted = self._past_horizon = False
-        # The first stack's experiments and engine are kept from the checks. The others' are made again.
-        self._kept: dict[int, Experiment] = {}
-        self._kept_engine: Engine | None = None
-        stacks = self._plan_stacks()
+            for position, settings in enumerate(self._settings):
+                with self._naming_errors(position):
+                    config = resolve_config(settings, self._sources.factory)
+                self._sources.some_run_personalises |= config.personalises
+        self._saved: dict[int, SavedRun] = {}
+        # The first stack's experiments and engine are cached from the checks. The others are built again.
+        self._cached: dict[int, Experiment] = {}
+        self._cached_engine: Engine | None = None
+        stacks = self._plan_stacks(resuming)
         own = set([position for stack in stacks for position in stack][ranks.rank :: ranks.size])
         self._stacks = [share for stack in stacks if (share := [each for each in stack if each in own])]
-        self._kept = {position: each for position, each in self._kept.items() if position in own}
-        if self._unstarted and self._past_horizon:
-            raise InputError(
-                "Finish this sweep before extending it, or its runs would get unequal cosine schedules."
-            )
+        self._cached = {position: each for position, each in self._cached.items() if position in own}
+        self._ended = {key: saved.result for key, saved in self._saved.items() if saved.result and key in own}
         for stack in reversed(self._stacks):
             if self._ended.keys() >= set(stack):
                 continue
             with repeatable(find_device(self._settings[stack[0]])):
                 engine = engine_for([self._prepare(position) for position in stack], self._progress)
-            if self._kept and stack is self._stacks[0]:
-                self._kept_engine = engine
+            if self._cached and stack is self._stacks[0]:
+                self._cached_engine = engine
 
     def train(self, folder: Path | None) -> list[Result]:
-        """Every run's result, in the grid's order."""
+        """Return every run's result, in the grid's order."""
         own = [position for stack in self._stacks for position in stack]
-        stacks = f"{len(self._stacks):,} stack{'s' * (len(self._stacks) > 1)}"
         rounds = sum(self._settings[position].rounds for position in own)
-        others = f"{len(self._points):,} runs over {self.ranks.size:,} ranks. The first has " * (
-            self.ranks.size > 1
-        )
-        self._progress.done = sum(self._done.get(position, 0) for position in own)
-        self._progress.begin(
-            f"{others}{len(own):,} run{'s' * (len(own) != 1)} in {stacks}, {rounds:,} rounds in all", rounds
-        )
-        results = {position: self._ended[position] for position in own if position in self._ended}
-        for stack in self._stacks:
-            if going := [position for position in stack if position not in results]:
-                try:
-                    results |= dict(zip(going, self._train_stack(stack, going, folder), strict=True))
-                except Exception as error:
-                    if self.ranks.size > 1:  # The others hear of it only when they are done.
-                        print(
-                            f"Rank {self.ranks.rank} has failed: {printable(one_line(error))}.",
-                            file=sys.stderr,
-                        )
-                    raise
+        done = sum(self._saved[position].rounds_done for position in own if position in self._saved)
+        plan = f"{count(len(own), 'run')} in {count(len(self._stacks), 'stack')}, {rounds:,} rounds in all"
         if self.ranks.size > 1:
-            parcels = self.ranks.gather({position: _packed(each) for position, each in results.items()})
-            for position, parcel in (each for theirs in parcels for each in theirs.items()):
-                if position not in results:
-                    results[position] = self._unpacked(position, *parcel)
+            plan = f"{len(self._points):,} runs over {self.ranks.size:,} ranks. The first has {plan}"
+        self._progress.start(plan, done, rounds)
+        results = dict(self._ended)
+        try:
+            for stack in self._stacks:
+                if remaining := [position for position in stack if position not in results]:
+                    results |= zip(remaining, self._train_stack(stack, remaining, folder), strict=True)
+        except Exception as error:
+            if self.ranks.size > 1:  # The other ranks learn of it only when they finish their own runs.
+                print(f"Rank {self.ranks.rank} has failed: {printable(one_line(error))}.", file=sys.stderr)
+            raise
+        if self.ranks.size > 1:
+            for packed in self.ranks.gather({position: _pack(each) for position, each in results.items()}):
+                for position in packed.keys() - results.keys():
+                    results[position] = self._unpack(position, *packed[position])
         return [results[position] for position in range(len(self._points))]
 
-    def _unpacked(self, position: int, result: Result, tensors: Mapping[str, Tensor]) -> Result:
+    def _unpack(self, position: int, result: Result, tensors: Mapping[str, Tensor]) -> Result:
         with repeatable(find_device(self._settings[position])), torch.no_grad():
             model = copy_module(self._prepare(position).learner.template)
             for name, tensor in named_tensors(model).items():
@@ -134,90 +119,84 @@ class Sweep:
         return replace(result, model=model)
 
     def _prepare(self, position: int) -> Experiment:
-        if position in self._kept:
-            return self._kept[position]
-        return self._naming(position, prepare, self._settings[position], self._objects, self._sources)
+        with self._naming_errors(position):
+            return self._cached.get(position) or prepare(
+                self._settings[position], self._objects, self._sources
+            )
 
-    def _naming(self, position: int, function: Callable[..., T], *arguments: Any) -> T:
-        """Call `function`, and say in a refusal which run it is about."""
+    @contextmanager
+    def _naming_errors(self, position: int) -> Iterator[None]:
+        """Say which run an input error is about. One in the first run is probably about all of them."""
         try:
-            return function(*arguments)
+            yield
         except InputError as error:
             if position == 0:
                 raise
             point = ", ".join(f"{key}={value}" for key, value in self._points[position].items())
             raise InputError(f"With {point}: {error}") from error.__cause__
 
-    def _plan_stacks(self) -> list[list[int]]:
-        """The runs' positions, grouped by shapes alone, so that a resumed sweep has the same stacks."""
-        alike: dict[tuple[Any, ...], list[list[int]]] = defaultdict(lambda: [[]])
-        kept_bytes = 0
+    def _plan_stacks(self, resuming: Path | None) -> list[list[int]]:
+        """Check each run, and group them by shapes alone, so that a resumed sweep has the same stacks."""
+        by_shape: dict[tuple[Any, ...], list[list[int]]] = defaultdict(lambda: [[]])
+        total_bytes = 0
+        past_horizon = False
         for position, settings in enumerate(self._settings):
             device = find_device(settings)
             with repeatable(device):
                 experiment = self._prepare(position)
                 require_same_on(self.ranks, experiment)
-                if self._resuming:
-                    folder = run_folder(self._resuming, position)
-                    self._go_on_from(read_saved_run(experiment, folder, self._objects), position, experiment)
+                saved = resuming and read_saved_run(experiment, run_folder(resuming, position), self._objects)
+                if saved:
+                    self._saved[position] = saved
+                    self._settings[position] = saved.settings
+                    if saved.settings != experiment.settings:
+                        past_horizon = True
+                        self._prepare(position)  # Its schedule or its stages may not allow more rounds.
             size = sum(tensor.nbytes for tensor in named_tensors(experiment.learner.template).values())
-            kept_bytes += size
-            memory.require(kept_bytes, device, f"keeping {position + 1:,} runs' models", "Split the sweep.")
-            # Data from files are encoded for each split, and a stack holds those twice.
-            own_data = from_files(settings, self._objects) * 2 * experiment.federation.train.inputs.nbytes
-            held = SERVER_COPIES * size + own_data + bytes_held_in_a_round(experiment)
-            fitting = int(MEMORY_SHARE * memory.total(device)) // held
-            stacks = alike[stack_key(experiment)]
-            if len(stacks[-1]) >= max(1, min(MOST_RUNS_TOGETHER, fitting)):
+            total_bytes += size
+            memory.require(total_bytes, device, f"keeping {position + 1:,} runs' models", "Split the sweep.")
+            run_bytes = SERVER_COPIES * size + bytes_held_in_a_round(experiment)
+            if from_files(settings, self._objects):  # They are encoded for each run, and held twice.
+                run_bytes += 2 * experiment.federation.train.inputs.nbytes
+            runs_that_fit = int(MEMORY_SHARE * memory.total(device)) // run_bytes
+            stacks = by_shape[stack_key(experiment)]
+            if len(stacks[-1]) >= max(1, min(MOST_RUNS_TOGETHER, runs_that_fit)):
                 stacks.append([])
             stacks[-1].append(position)
-            if stacks[-1][0] == 0 and not self._resuming:
-                self._kept[position] = experiment
-        return [stack for stacks in alike.values() for stack in stacks]
+            if stacks[-1][0] == 0 and not resuming:
+                self._cached[position] = experiment
+        if past_horizon and len(self._saved) < len(self._points):
+            raise InputError("Finish this sweep before extending it, or its cosine schedules would differ.")
+        return [stack for stacks in by_shape.values() for stack in stacks]
 
-    def _go_on_from(self, saved: SavedRun | None, position: int, experiment: Experiment) -> None:
-        if saved is None:
-            self._unstarted = True
-            return
-        self._past_horizon |= saved.settings != experiment.settings
-        self._settings[position] = saved.settings
-        if saved.settings != experiment.settings:  # Its schedule or its ε may not allow more rounds.
-            with repeatable(experiment.learner.device):
-                self._prepare(position)
-        self._done[position] = saved.rounds_done
-        if saved.result:
-            self._ended[position] = saved.result
-
-    def _train_stack(self, stack: Sequence[int], going: Sequence[int], folder: Path | None) -> list[Result]:
-        with ExitStack() as held:
-            folders = {position: run_folder(folder, position) for position in going} if folder else {}
-            for each in folders.values():
-                held.enter_context(files.sole_writer(each))
+    def _train_stack(self, stack: list[int], remaining: list[int], folder: Path | None) -> list[Result]:
+        with ExitStack() as contexts:
+            folders = lock_run_folders(folder, remaining, contexts)
             checkpoints = {
                 position: read_checkpoint(each / files.CHECKPOINT)
                 for position, each in folders.items()
                 if files.holds_a_run(each)
             }
             threads = next((checkpoint.threads for checkpoint in checkpoints.values()), None)
-            held.enter_context(repeatable(find_device(self._settings[stack[0]]), threads))
+            contexts.enter_context(repeatable(find_device(self._settings[stack[0]]), threads))
             experiments = {position: self._prepare(position) for position in stack}
-            engine = self._kept_engine or engine_for(list(experiments.values()), self._progress)
-            self._kept, self._kept_engine = {}, None
+            engine = self._cached_engine or engine_for(list(experiments.values()), self._progress)
+            self._cached, self._cached_engine = {}, None
             runs = [
                 resumed(Run(experiments[position], engine, folders.get(position)), checkpoints.get(position))
-                for position in going
+                for position in remaining
             ]
             results = fit(runs, self._progress, self._callbacks)
         self._progress.advance(sum(result.settings["rounds"] - len(result.metrics) for result in results))
         return results
 
 
-def _packed(result: Result) -> tuple[Result, dict[str, Tensor]]:
-    """For another rank. A user's module need not survive pickling, so only its tensors go."""
+def _pack(result: Result) -> tuple[Result, dict[str, Tensor]]:
+    """Prepare a result for another rank. A user's module may not pickle, so only its tensors are sent."""
     assert result.model is not None
 
-    def copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def cpu_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
-    personal = {client: copies(own) for client, own in result.personal.items()}
-    return replace(result, model=None, personal=personal), copies(named_tensors(result.model))
+    personal = {client: cpu_copies(tensors) for client, tensors in result.personal.items()}
+    return replace(result, model=None, personal=personal), cpu_copies(named_tensors(result.model))

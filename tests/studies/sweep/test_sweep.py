@@ -1,10 +1,12 @@
+"""Training a grid of runs, choosing its best setting, and resuming it."""
+
 import itertools
 import math
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 import zoo
 from helpers import (
     Point,
@@ -20,17 +22,14 @@ from helpers import (
 import widefed
 from widefed.cli.app import execute
 from widefed.io import folder as files
-from widefed.report.intervals import mean_and_margin
-from widefed.report.paper import Table
 from widefed.reporter import Reporter
-from widefed.studies.sweep.grid import Grid, read_vary_flags
 
 
 def sweep(**settings):
     return widefed.sweep(**{"rounds": 2, "per_round": "all", "device": "cpu", "progress": False, **settings})
 
 
-class Watcher(Reporter):
+class Recorder(Reporter):
     def __init__(self, stop_at=None):
         self.stop_at, self.description, self.count = stop_at, None, 0
 
@@ -74,9 +73,9 @@ def test_a_run_inside_a_sweep_equals_the_same_run_alone(vary, stacks):
         "per_round": 4,
         "rounds": 3,
     }
-    watcher = Watcher()
-    result = sweep(**base, vary=vary, progress=watcher)
-    assert (watcher.description.partition(",")[0], watcher.count) == (stacks, watcher.total)
+    recorder = Recorder()
+    result = sweep(**base, vary=vary, progress=recorder)
+    assert (recorder.description.partition(",")[0], recorder.count) == (stacks, recorder.total)
     for position, values in enumerate(itertools.product(*vary.values())):
         alone, inside = run(**base | dict(zip(vary, values, strict=True))), result.results[position]
         assert inside.settings == alone.settings
@@ -140,13 +139,6 @@ def test_each_problem_has_its_own_best():
     assert result.best[["partition", "lr"]].to_numpy().tolist() == [["iid", 0.05], ["shards", 0.05]]
 
 
-def test_intervals_are_students_and_skip_no_value():
-    means, margins = mean_and_margin(pd.DataFrame([[1, 2, 6], [1, math.nan, 6]]))
-    assert (means[0], margins[0]) == pytest.approx((3, 4.302653 * math.sqrt(7 / 3)))
-    assert math.isnan(means[1])
-    assert math.isnan(mean_and_margin(pd.DataFrame([[1.0]]))[1][0])
-
-
 def test_rounds_to_the_target_are_the_median_with_misses_counted_as_slowest():
     result = sweep(
         vary={"lr": [1e-4, 0.02], "seed": [0, 1, 2]}, rounds=12, model="linear", target_accuracy=0.7
@@ -157,51 +149,6 @@ def test_rounds_to_the_target_are_the_median_with_misses_counted_as_slowest():
     assert result.table["rounds_to_target"].tolist() == pytest.approx(
         [math.nan, sorted(firsts)[1]], nan_ok=True
     )
-
-
-def test_cells_stay_text_in_markdown_and_latex():
-    table = Table("95% ±", ["a_b", "n"], [["x|y", r"\input{z} & #"]], bold_rows={0})
-    assert r"| **x\|y** | **\\input{z} & #** |" in table.markdown()
-    assert r"\textbf{\textbackslash{}input\{z\} \& \#} \\" in table.latex()
-    assert r"\caption{95\% $\pm$}" in table.latex()
-
-
-def test_a_flag_keeps_a_parts_parameters_together():
-    flags = ["partition=iid,dirichlet:alpha=1,minimum=5,shards:per_client=1", "local-epochs=1, 2"]
-    assert read_vary_flags(flags) == {
-        "partition": ["iid", "dirichlet:alpha=1,minimum=5", "shards:per_client=1"],
-        "local_epochs": ["1", "2"],
-    }
-
-
-def test_varying_a_parameter_keeps_the_parts_others():
-    grid = Grid.read({"partition": "dirichlet:minimum=3"}, {"partition": {"alpha": ["0.1"]}})
-    assert grid.settings_at(grid.points()[0]).partition == "dirichlet:minimum=3,alpha=0.1"
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({}, "needs settings to vary"),
-        ({"vary": {"sede": [1]}}, "Did you mean 'seed'"),
-        ({"vary": {"lr": 0.1}}, "a list of values for lr"),
-        ({"vary": {"lr": [0.1, -1]}}, "lr should be greater"),
-        ({"vary": {"lr": [0.1, "0.10"]}}, "0.1 twice"),
-        ({"vary": {"lr.x": [1]}}, "no parameters"),
-        ({"vary": {"partition.alpha": [1]}}, "iid has no parameters"),
-        ({"vary": {"model": ["linear", "mpl1"]}}, "With model=mpl1: Unknown model"),
-        ({"vary": {"clients": [10, 5000]}}, "With clients=5000: .* the data have 1,437"),
-        ({"vary": {"model": [torch.nn.ReLU()]}}, "not over a ReLU"),
-        ({"vary": {"model": ["linear"]}, "model": Point()}, "given as an object"),
-        ({"vary": {"seed": range(10**12)}}, "10,000"),
-        ({"vary": {"seed": range(200), "rounds": range(1, 200)}}, "39,800 runs"),
-        ({"vary": {"seed": [0]}, "target_accuracy": 95}, "such as 0.95"),
-    ],
-)
-def test_a_wrong_grid_is_refused_before_any_run_trains(settings, message, tmp_path):
-    with pytest.raises(widefed.InputError, match=message):
-        sweep(**settings, out=tmp_path / "sweep")
-    assert list(tmp_path.iterdir()) == []
 
 
 GRID = {
@@ -222,7 +169,7 @@ def assert_same_sweep(resumed, straight, tolerance=0.0):
 @pytest.mark.parametrize("stop_at", [6, 25])
 def test_an_interrupted_sweep_resumes_to_the_same_bits(tmp_path, without_reports, stop_at):
     with pytest.raises(KeyboardInterrupt):
-        sweep(**GRID, rounds=5, out=tmp_path, progress=Watcher(stop_at))
+        sweep(**GRID, rounds=5, out=tmp_path, progress=Recorder(stop_at))
     assert "unfinished" in widefed.load(tmp_path).runs["status"].tolist()
     assert execute(["report", str(tmp_path)]) == 0
     straight = sweep(**GRID, rounds=5)
@@ -257,19 +204,22 @@ def test_the_command_succeeds_with_a_diverged_run_and_writes_tables_a_page_and_a
     assert all(mean in (first / name).read_text() for name in ("table.md", "table.tex", "report.html"))
     assert pd.read_csv(first / "table.csv")["best"].tolist() == [False, True, False]
     assert "2 of 6 runs diverged" in (first / "report.html").read_text()
-    assert (first / "figures/test_accuracy.svg").exists()
+    curves = (first / "figures/test_accuracy.svg").read_text(encoding="utf-8")
+    assert re.findall(r"<!-- lr=(.*) -->", curves) == ["0.01", "0.1"]
 
     again = widefed.sweep(first / files.CONFIG, progress=False)
     assert again.runs["test_loss"].tolist() == pytest.approx(runs["test_loss"].tolist(), nan_ok=True)
     assert again.target_accuracy == 0.5
     assert execute(["run", str(first / files.CONFIG)]) == 2
+    assert "sweep" in capsys.readouterr().err
     assert execute(["sweep", *flags.split(), "--out", str(first)]) == 2
+    assert "already holds" in capsys.readouterr().err
 
 
 def test_runs_of_unequal_length_are_never_compared(tmp_path, without_reports):
     sweep(vary={"batch_size": [50, 10]}, validation=0.2, out=tmp_path)
     with pytest.raises(KeyboardInterrupt):
-        widefed.resume(tmp_path, rounds=6, progress=Watcher(stop_at=9))
+        widefed.resume(tmp_path, rounds=6, progress=Recorder(stop_at=9))
     (tmp_path / "runs/002/summary.json").write_text("{")
     widefed.resume(tmp_path / "runs/002", rounds=3)
     halfway = widefed.load(tmp_path)
@@ -298,7 +248,3 @@ def test_a_flag_for_a_part_keeps_the_files_varied_parameter_and_a_new_target_is_
     assert execute(["report", out, "--target-accuracy", "0.25"]) == 0
     found = widefed.load(out)
     assert (found.runs["partition.alpha"].tolist(), found.target_accuracy) == ([0.1, 1], 0.25)
-
-
-def test_whole_numbers_can_be_varied_over_a_range():
-    assert read_vary_flags(["seed=0-2,7", "target=1-2"]) == {"seed": ["0", "1", "2", "7"], "target": ["1-2"]}

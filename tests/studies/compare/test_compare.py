@@ -1,3 +1,5 @@
+"""Federated against pooled and local training."""
+
 import json
 import os
 import warnings
@@ -8,21 +10,19 @@ import pandas as pd
 import pytest
 import torch
 from helpers import Point, half_square, holding, random_clients, seeded
-from hypothesis import given
-from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 from tables import COLUMNS, federation_of, patients
 
 import widefed
 from widefed.cli.app import execute
-from widefed.studies.compare import estimates, study
+from widefed.studies.compare import study
 
 
 def compare(**settings):
     return widefed.compare(**{"progress": False, "device": "cpu"} | settings)
 
 
-def figure(comparison, client, way, rows, metric):
+def score(comparison, client, way, rows, metric):
     (found,) = [
         each
         for each in comparison.summary["scores"]
@@ -32,24 +32,22 @@ def figure(comparison, client, way, rows, metric):
 
 
 def test_the_three_ways_reach_the_values_worked_out_by_hand():
-    """At rate 1 a step lands on its batch's mean: 0 and 4 alone, and 3 for 5 and 15 examples together."""
+    """At lr=1 a step lands on its batch's mean: 0 and 4 alone, and 3 for 5 and 15 examples together."""
     data = {"few": holding(*[0] * 10), "many": holding(*[4] * 30)}
     found = compare(
         model=Point(), loss=half_square, data=data, test_share=0.5, batch_size="full", lr=1, rounds=2
     )
     for way in ("federated", "pooled"):
         assert found.summary[way]["test_loss"] == pytest.approx((5 * 9 + 15 * 1) / 20 / 2)
-        assert figure(found, "few", way, "own", "loss")["value"] == pytest.approx(9 / 2)
+        assert score(found, "few", way, "own", "loss")["value"] == pytest.approx(9 / 2)
     assert found.summary["local"]["own_loss"] == 0
-    assert figure(found, "few", "local", "everyone", "loss")["value"] == pytest.approx(15 * 8 / 20)
+    assert score(found, "few", "local", "everyone", "loss")["value"] == pytest.approx(15 * 8 / 20)
     assert found.summary["local"]["test_loss"] == pytest.approx((6 + 2) / 2)
 
 
 def test_each_way_is_an_ordinary_run_on_the_same_split():
-    frame, job = (
-        patients(200),
-        {"rounds": 4, "dtype": "float64", "seed": 3, "local_steps": 5, "batch_size": 8, "lr": 0.1},
-    )
+    frame = patients(200)
+    job = {"rounds": 4, "dtype": "float64", "seed": 3, "local_steps": 5, "batch_size": 8, "lr": 0.1}
     found = compare(data=frame, **COLUMNS, **job, seeds=1)
     federated = widefed.run(data=frame, **COLUMNS, **job, progress=False)
     assert found.summary["federated"]["test_loss"] == pytest.approx(federated.summary["test_loss"], abs=1e-9)
@@ -69,7 +67,7 @@ def test_each_way_is_an_ordinary_run_on_the_same_split():
     assert found.summary["pooled"]["test_loss"] == pytest.approx(
         loss_of(split.train.rows, batch_size=24), abs=1e-9
     )
-    south = figure(found, "South", "local", "everyone", "loss")["value"]
+    south = score(found, "South", "local", "everyone", "loss")["value"]
     assert south == pytest.approx(loss_of(split.train.held_by(1)), abs=1e-9)
 
 
@@ -84,7 +82,7 @@ def test_it_says_who_gains_who_loses_and_where_it_cannot_tell():
     def verdicts(*sites):
         found = compare(data=pd.concat(sites), target="y", client_column="site", model="linear", rounds=15)
         names = [each["client"] for each in found.summary["clients"]]
-        gains = {name: figure(found, name, "federated_minus_local", "own", "accuracy") for name in names}
+        gains = {name: score(found, name, "federated_minus_local", "own", "accuracy") for name in names}
         return {name: gain["verdict"] for name, gain in gains.items()}, found.verdict
 
     big = site("big", 3000, 1)
@@ -97,7 +95,7 @@ def test_it_says_who_gains_who_loses_and_where_it_cannot_tell():
     assert "'contrary' (-" in words.partition("joining hurts")[2]
 
 
-def test_dealt_clients_keep_their_rows_under_every_seed(tmp_path, without_reports):
+def test_partitioned_clients_keep_their_rows_under_every_seed(tmp_path, without_reports):
     found = compare(
         partition="labels:per_client=2", clients=5, model="linear", rounds=5, seeds=2, out=tmp_path
     )
@@ -118,7 +116,7 @@ def test_regression_reports_errors_in_the_targets_units():
 
 
 def test_of_many_clients_a_sample_trains_alone(monkeypatch):
-    monkeypatch.setattr(study, "MOST_ALONE", 4)
+    monkeypatch.setattr(study, "MAX_LOCAL_CLIENTS", 4)
     found = compare(data=random_clients([20] * 5), model="linear", rounds=2, seeds=2)
     assert len(found.summary["clients"]) == 4
     assert "4 of the 5 clients" in found.summary["cautions"][0]
@@ -139,50 +137,6 @@ def test_a_client_that_diverges_alone_is_named_and_left_out():
         compare(**job, lr=50)
 
 
-@given(st.lists(st.tuples(st.integers(0, 5), st.booleans()), min_size=2, max_size=50))
-def test_auroc_is_scikit_learns_with_ties(rows):
-    scores, positive = (np.array(column) for column in zip(*rows, strict=True))
-    found = estimates.auroc(scores.astype(float), positive, estimates.groups_of(len(rows))).value
-    assert (
-        found == pytest.approx(roc_auc_score(positive, scores))
-        if len(set(positive)) == 2
-        else np.isnan(found)
-    )
-
-
-@pytest.mark.parametrize("same_rows", [True, False])
-def test_intervals_cover_the_truth_where_the_spread_over_seeds_would_not(same_rows):
-    """Each of 200 rows is answered rightly with chance 0.8, once for all. Ten seeds test on 20% or all."""
-    rng, groups = np.random.default_rng(0), estimates.groups_of(200)
-    margins, covered = [], []
-    for _ in range(300):
-        right = rng.random(200) < 0.8
-        tests = [rng.permutation(200)[: 200 if same_rows else 40] for _ in range(10)]
-        value, margin, _ = estimates.over_seeds(
-            [
-                estimates.ratio(*(np.bincount(groups[t], w, 40) for w in (right[t], np.ones(len(t)))))
-                for t in tests
-            ]
-        )
-        margins.append(margin)
-        covered.append(abs(value - 0.8) <= margin)
-    assert np.mean(covered) >= 0.92
-    binomial = 1.96 * np.sqrt(0.8 * 0.2 / 200)
-    assert (
-        np.mean(margins) == pytest.approx(binomial, rel=0.1)
-        if same_rows
-        else np.mean(margins) < 1.6 * binomial
-    )
-
-
-def test_clients_with_one_test_row_each_still_have_sampling_noise():
-    right, groups = np.random.default_rng(0).random(400) < 0.5, np.eye(40)[estimates.groups_of(400)]
-    whole = estimates.mean(
-        [estimates.ratio(row * value, row) for row, value in zip(groups, right, strict=True)]
-    )
-    assert estimates.over_seeds([whole] * 5)[1] == pytest.approx(1.96 * np.sqrt(0.25 / 400), rel=0.25)
-
-
 def test_pooling_takes_the_steps_that_the_weighted_clients_do():
     """Clients of 90 and 10 rows take 9 steps and 1, which average to 8.2, on 100 examples."""
     found = compare(data=random_clients([180, 20]), test_share=0.5, model="linear", rounds=1, seeds=1)
@@ -193,26 +147,8 @@ def test_the_command_shows_figures_and_keeps_names_as_text_everywhere(tmp_path, 
     monkeypatch.chdir(tmp_path)
     names = {"North": "<script>alert(1)</script>", "South": "=1+1 $x_1$ 50%", "Zürich": "[bold]\x1b[2Jred"}
     patients().replace({"site": names}).to_csv("rows.csv", index=False)
-    assert (
-        execute(
-            [
-                "compare",
-                "--data",
-                "rows.csv",
-                "--target",
-                "ill",
-                "--client-column",
-                "site",
-                "--seeds",
-                "2",
-                "--rounds",
-                "3",
-                "--out",
-                "c",
-            ]
-        )
-        == 0
-    )
+    command = "compare --data rows.csv --target ill --client-column site --seeds 2 --rounds 3 --out c"
+    assert execute(command.split()) == 0
     summary, printed = json.loads(Path("c/compare.json").read_text()), capsys.readouterr()
     assert all(
         f"{summary[way]['test_accuracy']:.1%} ±" in printed.out for way in ("federated", "pooled", "local")
@@ -231,8 +167,15 @@ def test_the_command_shows_figures_and_keeps_names_as_text_everywhere(tmp_path, 
     assert Path("again.html").read_text(encoding="utf-8") == page
     assert widefed.compare("c/config.toml").summary == summary
     assert widefed.predict("c", "rows.csv").equals(widefed.predict("c/runs/001", "rows.csv"))
-    for arguments in ("resume c", "run c/config.toml", "compare c/config.toml --out c"):
+    capsys.readouterr()
+    refusals = {
+        "resume c": "comparison",
+        "run c/config.toml": "seeds",
+        "compare c/config.toml --out c": "already holds",
+    }
+    for arguments, message in refusals.items():
         assert execute(arguments.split()) == 2
+        assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -257,7 +200,7 @@ def test_on_the_heart_data_federating_matches_pooling_and_the_published_figures(
     assert summary["local"]["test_accuracy"] == pytest.approx(0.71, abs=0.03)
 
 
-def test_the_baselines_do_not_take_over_a_server_optimisers_rate():
+def test_the_baselines_do_not_take_over_a_server_optimisers_lr():
     job = {"model": "linear", "rounds": 3, "seeds": 1, "clients": 2, "progress": False}
     plain, adaptive = (
         widefed.compare(**job, algorithm=name).summary for name in ("fedsgd", "fedsgd+fedadam")

@@ -1,0 +1,159 @@
+"""What the advisor reports and recommends."""
+
+import json
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import random_clients, run, seeded, two_quadratics
+from torch import nn
+
+import widefed
+from widefed.cli.app import execute
+
+FIXED = {"algorithm": "fedavg", "local_steps": 5}
+
+
+def advise(**settings):
+    return widefed.advise(**{"progress": False, "device": "cpu", **settings})
+
+
+@pytest.mark.parametrize("name", ["quadratic", "logistic"])
+def test_on_a_generated_problem_the_estimates_are_the_chosen_constants(name):
+    summary = advise(data=f"{name}:L=3,sigma=2,zeta=0.5", batch_size=4, lr=0.02, **FIXED).summary
+    assert [summary[key] for key in ("L", "sigma", "zeta")] == pytest.approx([3, 1, 0.5], rel=0.005)
+    assert summary["bounds"]["convex"]["kind"] == "guarantee"
+    known = {"L": 3, "sigma": 1, "zeta": 0.5, "distance": 3, "clients": 10, "local_steps": 5, "rounds": 50}
+    assert summary["bounds"]["convex"]["value"] == pytest.approx(
+        widefed.theory.convex_bound(**known, lr=0.02)
+    )
+
+
+def test_the_two_clients_kappa_is_found_where_the_run_passes_its_peak():
+    summary = advise(
+        **two_quadratics(), lr=0.05, local_steps=10, algorithm="fedavg", batch_size="full"
+    ).summary
+    assert (summary["L"], summary["beta"] ** 2, summary["sigma"]) == pytest.approx((4, 2, 0))
+    assert 31.5 < summary["kappa"] ** 2 <= 32
+    assert "training rows" in summary["cautions"][0]
+
+
+def test_the_command_writes_settings_that_run_accepts_and_that_beat_the_default(tmp_path, capsys):
+    folder, job = tmp_path / "advice", ["--model", "cnn1", "--partition", "dirichlet", "--rounds", "12"]
+    assert (
+        execute(["advise", *job, "--local-epochs", "1", "--algorithm", "fedavg", "--out", str(folder)]) == 0
+    )
+    advice = json.loads((folder / "advice.json").read_text(encoding="utf-8"))
+    assert advice["reasons"][0] in capsys.readouterr().out
+    assert "guarantee" not in {result["kind"] for result in advice["bounds"].values()}
+    assert "Each client's loss is smooth" in advice["bounds"]["nonconvex"]["unmet_assumptions"]
+    result = widefed.run(folder / "recommended.toml")
+    assert {key: result.settings[key] for key in advice["recommended"]} == advice["recommended"]
+    assert (result.settings["validation"], result.settings["rounds"]) == (0, 12)
+    assert (
+        result.summary["test_accuracy"]
+        > run(model="cnn1", partition="dirichlet", rounds=12).summary["test_accuracy"] + 0.05
+    )
+    assert widefed.load(folder).summary == advice
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    (folder / "report.html").unlink()
+    assert execute(["report", str(folder)]) == 0
+    assert (folder / "report.html").read_text(encoding="utf-8") == page
+    with pytest.raises(widefed.InputError, match="holds advice"):
+        widefed.resume(folder)
+
+
+def test_expensive_rounds_get_more_local_steps_than_free_ones_at_the_same_total_cost():
+    job = {"data": "quadratic:sigma=0.001,zeta=0.1,condition=10000", "algorithm": "fedavg"}
+    expensive = advise(**job, round_cost=300).recommended
+    assert expensive["local_steps"] >= 50
+    assert expensive["rounds"] * (300 + expensive["local_steps"]) == pytest.approx(50 * 310, rel=0.02)
+    job["data"] = "quadratic:sigma=0,mismatch=0.9"
+    assert advise(**job, round_cost=0).recommended["local_steps"] <= 2
+
+
+def test_clients_that_differ_get_a_correction_and_equal_ones_do_not():
+    job = {"local_steps": 20, "rounds": 60}
+    assert (
+        advise(data="quadratic:sigma=0,mismatch=0.9", **job)
+        .recommended["algorithm"]
+        .startswith(("scaffold", "feddyn"))
+    )
+    advice = advise(data="quadratic:zeta=0", **job)
+    assert (advice.recommended["algorithm"], set(advice.pilot["search"])) == ("fedavg", {"lr"})
+
+
+def test_a_given_lr_stays_and_is_called_too_high_if_it_is():
+    advice = advise(data="quadratic:L=10", lr=0.5, **FIXED)
+    assert advice.recommended == {"lr": 0.5, "rounds": 50, **FIXED}
+    assert "too high" in advice.reasons
+    assert "stable below a learning rate of 0.2" in advice.reasons
+
+
+@pytest.mark.parametrize("scale", [1e-2, 1e3])
+def test_the_lr_follows_the_scale_of_the_inputs(scale):
+    data = [(scale * x, x[:, :1] + 0.1 * x[:, 1:2] ** 2) for x, _ in random_clients([60, 60])]
+    job = {"model": seeded(lambda: nn.Linear(6, 1, bias=False)), "data": data, "rounds": 20, **FIXED}
+    nn.init.zeros_(job["model"].weight)
+    assert run(**job | advise(**job).recommended).clients["loss"].max() < 0.05
+
+
+def test_the_advice_does_not_depend_on_the_test_rows():
+    data, (first, second) = random_clients([40, 40]), random_clients([30, 30], seed=1)
+    one, other = (advise(model="linear", data=data, test=test, rounds=8).summary for test in (first, second))
+    assert one == other
+
+
+def test_a_rare_category_adam_and_privacy_are_no_obstacle():
+    rows = pd.DataFrame(
+        {"x": np.linspace(-1, 1, 80), "kind": [f"k{k // 2}" if k < 30 else "usual" for k in range(80)]}
+    )
+    advice = advise(data=rows.assign(y=rows["x"] > 0), target="y", clients=2, optimizer="adam", rounds=6)
+    assert "no scale for this optimiser" in advice.reasons
+    private = advise(
+        model="linear", partition="shards", privacy="gaussian:noise=0.1,seeded=true", rounds=6, local_epochs=1
+    )
+    assert set(private.pilot["algorithm"]) == {"fedavg", "fedadam"}
+    assert "ε does not cover" in private.summary["cautions"][0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"beta": 0.5}, "beta should be greater"),
+        ({"round_cost": -1}, "round_cost should be greater"),
+        ({"lr": 0}, "lr is 0"),
+        ({"data": [(torch.full((9, 2), math.nan), torch.ones(9))]}, "not finite"),
+    ],
+)
+def test_bad_input_is_refused(settings, message):
+    with pytest.raises(widefed.InputError, match=message):
+        advise(**settings)
+
+
+@pytest.mark.parametrize(
+    "fixing",
+    [
+        {"rounds": 10},
+        {"privacy": "gaussian:noise=0.01,clip=5,seeded=true"},
+        {"lr_schedule": "cosine:rounds=50"},
+    ],
+)
+def test_where_rounds_are_fixed_fewer_steps_cannot_win_by_having_more_of_them(fixing):
+    advice = advise(model="linear", partition="shards", algorithm="fedavg", round_cost=1, **fixing)
+    assert advice.recommended["rounds"] == fixing.get("rounds", 50)
+    assert advice.pilot["rounds"].max() <= 0.5 * advice.recommended["rounds"]
+
+
+def test_too_high_an_lr_is_not_hidden_by_another_algorithm():
+    advice = advise(data="quadratic", lr=3)
+    assert ("too high" in advice.reasons, advice.recommended["algorithm"]) == (True, "fedavg")
+
+
+def test_an_epochs_smaller_last_batch_voids_the_guarantee():
+    bounds = advise(
+        data="quadratic", lr=0.01, local_epochs=1, batch_size=19, algorithm="fedavg", rounds=5
+    ).summary["bounds"]
+    assert bounds["convex"]["unmet_assumptions"] == ["A client's batches have one size"]
