@@ -1,4 +1,4 @@
-"""Reading a large table, and how well the defaults do on ordinary ones.
+"""Time the reading of a large table, and score the defaults on ordinary tables beside scikit-learn.
 
 python benchmarks/tables.py [reading defaults]
 """
@@ -40,11 +40,8 @@ def timed(work, *arguments, **options):
 
 def reading():
     frame = large_table()
-    print(
-        "| A million rows, 50 columns | widefed (s) | pandas, reading alone (s) | Ratio |\n"
-        + "| --- " * 4
-        + "|"
-    )
+    print("| A million rows, 50 columns | widefed (s) | pandas, reading alone (s) | Ratio |")
+    print("| --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
         for name, suffix, options in (
             ("CSV", "csv", {}),
@@ -81,25 +78,25 @@ def defaults():
             test = frame.sample(frac=0.2, random_state=seed)
             train = frame.drop(index=test.index)
             result = widefed.run(data=train, test=test, target="y", clients=5, seed=seed, progress=False)
-            standard = ((frame - train.mean()) / train.std().replace(0, 1)).clip(-10, 10)
+            scaled = ((frame - train.mean()) / train.std().replace(0, 1)).clip(-10, 10)
             if classifies := result.settings["task"] == "classification":
-                rivals = linear_model.LogisticRegression(max_iter=1000), neural_network.MLPClassifier
-                ours, score, answers = result.summary["test_accuracy"], metrics.accuracy_score, frame["y"]
+                baselines = linear_model.LogisticRegression(max_iter=1000), neural_network.MLPClassifier
+                ours, score, truth = result.summary["test_accuracy"], metrics.accuracy_score, frame["y"]
             else:
-                rivals = linear_model.Ridge(), neural_network.MLPRegressor
+                baselines = linear_model.Ridge(), neural_network.MLPRegressor
                 ours = 1 - result.summary["test_loss"] / test["y"].var(ddof=0)
-                score, answers = metrics.r2_score, standard["y"]
-            x = standard.drop(columns="y")
-            network = rivals[1](
+                score, truth = metrics.r2_score, scaled["y"]
+            x = scaled.drop(columns="y")
+            network = baselines[1](
                 hidden_layer_sizes=(200,),
                 early_stopping=len(train) > 1000,
                 n_iter_no_change=30,
                 max_iter=500,
                 random_state=seed,
             )
-            fitted = [each.fit(x.loc[train.index], answers[train.index]) for each in (rivals[0], network)]
+            fitted = [each.fit(x.loc[train.index], truth[train.index]) for each in (baselines[0], network)]
             scores.append(
-                [ours, *(score(answers[test.index], each.predict(x.loc[test.index])) for each in fitted)]
+                [ours, *(score(truth[test.index], each.predict(x.loc[test.index])) for each in fitted)]
             )
         cells = [name, "{:,} × {}".format(*inputs.shape), "accuracy" if classifies else "R²"]
         print("|", " | ".join([*cells, *(f"{each:.3f}" for each in np.mean(scores, 0))]), "|", flush=True)

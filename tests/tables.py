@@ -32,8 +32,8 @@ def patients(rows=120, seed=0):
 
 def federation_of(data, **settings):
     given, objects = split_objects({"data": data, **settings})
-    sources = DataProvider(objects, Reporter())
-    return sources.federate(read_settings(given), torch.device("cpu"), torch.float64)[0]
+    provider = DataProvider(objects, Reporter())
+    return provider.federate(read_settings(given), torch.device("cpu"), torch.float64)[0]
 
 
 def from_text(folder, text, **settings):
@@ -55,3 +55,7 @@ def assert_same_federation(first, second):
     for ours, theirs in ((first.train, second.train), (first.own_test, second.own_test)):
         assert ours.sizes.tolist() == theirs.sizes.tolist()
         torch.testing.assert_close(ours.take(ours.rows), theirs.take(theirs.rows), rtol=0, atol=1e-9)
+
+
+def inputs_of(federation):
+    return [column.name for column in federation.source.preprocessing.inputs.columns]

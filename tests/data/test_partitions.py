@@ -1,3 +1,5 @@
+"""Each partition uses every row once, and skews the clients as its definition says."""
+
 import numpy as np
 import pytest
 import torch
@@ -12,14 +14,14 @@ from widefed.data.partitions import IID, Dirichlet, Features, Labels, Shards, Un
 SORTED_LABELS = np.repeat(np.arange(10), 600)
 
 
-def deal(partition, labels, clients, seed=0):
-    return partition.deal(labels, clients, np.random.default_rng(seed))
+def assign(partition, labels, clients, seed=0):
+    return partition.assign(labels, clients, np.random.default_rng(seed))
 
 
-def skew(labels, holdings):
+def skew(labels, assigned):
     """The mean total-variation distance between a client's labels and everyone's."""
     overall = np.bincount(labels) / len(labels)
-    mixes = [np.bincount(labels[rows], minlength=len(overall)) / len(rows) for rows in holdings]
+    mixes = [np.bincount(labels[rows], minlength=len(overall)) / len(rows) for rows in assigned]
     return np.abs(np.array(mixes) - overall).sum(1).mean() / 2
 
 
@@ -37,21 +39,21 @@ def skew(labels, holdings):
 )
 @settings(max_examples=400)
 def test_every_row_is_used_once_and_no_client_goes_short(partition, rows, clients, seed):
-    assume(clients * partition.fewest_rows <= rows)
-    holdings = deal(partition, np.random.default_rng(seed).integers(7, size=rows), clients, seed)
-    assert len(holdings) == clients
-    assert sorted(np.concatenate(holdings)) == list(range(rows))
-    assert min(map(len, holdings)) >= partition.fewest_rows
+    assume(clients * partition.min_rows <= rows)
+    assigned = assign(partition, np.random.default_rng(seed).integers(7, size=rows), clients, seed)
+    assert len(assigned) == clients
+    assert sorted(np.concatenate(assigned)) == list(range(rows))
+    assert min(map(len, assigned)) >= partition.min_rows
 
 
 def test_iid_is_iid_even_on_sorted_rows():
     # Sampling 600 rows from 10 equal classes gives a distance of about 0.046.
-    assert skew(SORTED_LABELS, deal(IID(), SORTED_LABELS, 10)) < 0.06
+    assert skew(SORTED_LABELS, assign(IID(), SORTED_LABELS, 10)) < 0.06
 
 
 def test_skew_falls_as_alpha_grows():
     skews = [
-        skew(SORTED_LABELS, deal(Dirichlet(alpha), SORTED_LABELS, 20)) for alpha in (0.01, 0.1, 1, 10, 1000)
+        skew(SORTED_LABELS, assign(Dirichlet(alpha), SORTED_LABELS, 20)) for alpha in (0.01, 0.1, 1, 10, 1000)
     ]
     assert skews == sorted(skews, reverse=True)
     assert skews[0] > 0.8 > 0.1 > skews[-1]
@@ -59,25 +61,25 @@ def test_skew_falls_as_alpha_grows():
 
 def test_dirichlet_shares_have_the_distributions_variance():
     labels = np.repeat(np.arange(200), 2000)
-    shares = [np.bincount(labels[rows], minlength=200) / 2000 for rows in deal(Dirichlet(0.5), labels, 10)]
+    shares = [np.bincount(labels[rows], minlength=200) / 2000 for rows in assign(Dirichlet(0.5), labels, 10)]
     assert np.var(shares) == pytest.approx(0.1 * 0.9 / (10 * 0.5 + 1), rel=0.15)
 
 
 def test_dirichlet_ends_with_many_classes_and_clients():
-    holdings = deal(Dirichlet(0.3, minimum=95), np.repeat(np.arange(100), 500), 500)
-    assert min(map(len, holdings)) == 95
+    assigned = assign(Dirichlet(0.3, minimum=95), np.repeat(np.arange(100), 500), 500)
+    assert min(map(len, assigned)) == 95
 
 
 def test_two_shards_give_at_most_two_labels():
-    holdings = deal(Shards(2), np.random.default_rng(0).permutation(SORTED_LABELS), 100)
-    assert {len(rows) for rows in holdings} == {60}
+    assigned = assign(Shards(2), np.random.default_rng(0).permutation(SORTED_LABELS), 100)
+    assert {len(rows) for rows in assigned} == {60}
     labels = np.random.default_rng(0).permutation(SORTED_LABELS)
-    assert {len(set(labels[rows])) for rows in holdings} == {1, 2}
+    assert {len(set(labels[rows])) for rows in assigned} == {1, 2}
 
 
 @pytest.mark.parametrize("ratio", [100, 1000])
 def test_unbalanced_sizes_span_the_ratio(ratio):
-    sizes = [len(rows) for rows in deal(Unbalanced(ratio), np.zeros(60_000, int), 20)]
+    sizes = [len(rows) for rows in assign(Unbalanced(ratio), np.zeros(60_000, int), 20)]
     assert max(sizes) / min(sizes) == pytest.approx(ratio, rel=0.06)
 
 
@@ -114,11 +116,11 @@ def test_each_client_holds_exactly_its_number_of_labels_or_the_request_is_refuse
     labels = np.repeat(np.arange(len(counts)), counts)
     if not len(counts) <= clients * per_client <= np.minimum(counts, clients).sum():
         with pytest.raises(InputError, match="labels"):
-            deal(Labels(per_client), labels, clients, seed)
+            assign(Labels(per_client), labels, clients, seed)
         return
-    holdings = deal(Labels(per_client), labels, clients, seed)
-    assert sorted(np.concatenate(holdings)) == list(range(len(labels)))
-    assert [len(set(labels[rows])) for rows in holdings] == [per_client] * clients
+    assigned = assign(Labels(per_client), labels, clients, seed)
+    assert sorted(np.concatenate(assigned)) == list(range(len(labels)))
+    assert [len(set(labels[rows])) for rows in assigned] == [per_client] * clients
 
 
 def test_feature_skew_parts_the_inputs_and_leaves_the_labels_even():
@@ -126,10 +128,10 @@ def test_feature_skew_parts_the_inputs_and_leaves_the_labels_even():
     inputs = rng.normal(size=(6000, 3)) * [1, 3, 1] + np.outer(SORTED_LABELS, [50, 0, 0])
     pool = Examples.in_order(torch.tensor(inputs), torch.tensor(SORTED_LABELS))
     for strength in (0, 0.6, 1):
-        dealt = Features(strength).split(pool, 20, rng)
-        holdings = [dealt.held_by(client) for client in range(20)]
-        assert skew(SORTED_LABELS, holdings) < 0.005
-        between_clients = np.var([inputs[rows, 1].mean() for rows in holdings]) / inputs[:, 1].var()
+        partitioned = Features(strength).split(pool, 20, rng)
+        assigned = [partitioned.held_by(client) for client in range(20)]
+        assert skew(SORTED_LABELS, assigned) < 0.005
+        between_clients = np.var([inputs[rows, 1].mean() for rows in assigned]) / inputs[:, 1].var()
         assert between_clients == pytest.approx(strength**2, abs=0.04)
 
 

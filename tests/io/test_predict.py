@@ -1,3 +1,5 @@
+"""Predicting from a run's folder, or from its two published files."""
+
 import json
 import shutil
 from pathlib import Path
@@ -66,7 +68,8 @@ def test_the_saved_files_suffice_without_widefed(folder):
             ]
         else:
             inputs.append(np.nan_to_num((value - column["mean"]) / column["deviation"]))
-            inputs += [np.isnan(value) - column["missing_share"]] * bool(column["missing_share"])
+            if column["missing_share"]:
+                inputs.append(np.isnan(value) - column["missing_share"])
     net = nn.Sequential(nn.Flatten(), nn.Linear(len(inputs), 200), nn.ReLU(), nn.Linear(200, 2))
     net.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
     answer = widefed.predict(folder, pd.DataFrame([row | {"seen": pd.Timestamp(18500, unit="D")}]))

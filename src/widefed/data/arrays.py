@@ -1,9 +1,9 @@
-"""Data handed over from Python: tensors, arrays and Datasets. Values are never scaled."""
+"""Data passed from Python as tensors, arrays or Datasets. Their values are never scaled."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +15,8 @@ from widefed.data.reading import BYTES_PER_ROW
 from widefed.data.tensors import as_tensor, require_room
 from widefed.errors import InputError
 
-
-class Entry(NamedTuple):
-    pair: Pair
-    random_dataset: DatasetReader | None
+# A client's examples, and the reader of its Dataset if the items are random.
+Entry = tuple[Pair, DatasetReader | None]
 
 
 def is_one_set(data: object) -> bool:
@@ -29,31 +27,30 @@ def is_one_set(data: object) -> bool:
 
 
 def read_one_set(data: object, owner: str) -> Examples:
-    entry = _read_entry(data, owner)
-    if not len(entry.pair[0]):
+    pair, reader = _read_entry(data, owner)
+    if not len(pair[0]):
         raise InputError(f"{owner} has no examples.")
-    return _join([entry])
+    return _join([(pair, reader)])
 
 
 def read_clients(data: object) -> tuple[list[str], Examples]:
-    if isinstance(data, Mapping):
-        names, entries = [str(name) for name in data], list(data.values())
-    elif isinstance(data, list | tuple):
-        names, entries = [str(number) for number in range(len(data))], list(data)
-    else:
+    if isinstance(data, list | tuple):
+        data = dict(enumerate(data))
+    if not isinstance(data, Mapping):
         raise InputError(
             "data must be a data set's name, or a list or dict with an (inputs, targets) pair or a "
             f"Dataset for each client, not a {type(data).__name__}."
         )
+    names = [str(name) for name in data]
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"Two clients are both named {name!r}.")
-    read = [_read_entry(entry, f"Client {name!r}") for name, entry in zip(names, entries, strict=True)]
+    read = [_read_entry(entry, f"Client {str(name)!r}") for name, entry in data.items()]
     filled = [(name, pair) for name, (pair, _) in zip(names, read, strict=True) if len(pair[0])]
     if not filled:
         raise InputError("No client has any examples.")
     for name, pair in filled:
-        require_alike(pair, f"Client {name!r}", filled[0][1], f"client {filled[0][0]!r}")
+        require_same_shapes(pair, f"Client {name!r}", filled[0][1], f"client {filled[0][0]!r}")
     return names, _join(read)
 
 
@@ -71,24 +68,23 @@ def _read_entry(entry: Any, owner: str) -> Entry:
     if len(inputs) != len(targets):
         raise InputError(f"{owner} has {len(inputs):,} inputs but {len(targets):,} targets.")
     require_room(len(inputs) * BYTES_PER_ROW)
-    return Entry((inputs, targets if targets.is_floating_point() else targets.long()), reader)
+    return (inputs, targets if targets.is_floating_point() else targets.long()), reader
 
 
-def require_alike(pair: Pair, owner: str, other: Pair, other_owner: str) -> None:
+def require_same_shapes(pair: Pair, owner: str, other: Pair, other_owner: str) -> None:
     def describe(tensor: Tensor) -> str:
         return f"{'reals' if tensor.is_floating_point() else 'integers'} of shape {list(tensor.shape[1:])}"
 
-    for role, ours, theirs in zip(("inputs", "targets"), pair, other, strict=True):
-        if describe(ours) != describe(theirs):
-            raise InputError(
-                f"{owner} has {role} that are {describe(ours)}, but {other_owner} has {describe(theirs)}."
-            )
+    for position, role in enumerate(("inputs", "targets")):
+        ours, theirs = describe(pair[position]), describe(other[position])
+        if ours != theirs:
+            raise InputError(f"{owner} has {role} that are {ours}, but {other_owner} has {theirs}.")
 
 
 def _join(entries: list[Entry]) -> Examples:
-    filled = [entry.pair for entry in entries if len(entry.pair[0])]
+    filled = [pair for pair, _ in entries if len(pair[0])]
     require_room(sum(inputs.nbytes + targets.nbytes for inputs, targets in filled))
     inputs, targets = (torch.cat(tensors) for tensors in zip(*filled, strict=True))
-    examples = Examples.in_order(inputs, targets, [len(entry.pair[0]) for entry in entries])
-    readers = [entry.random_dataset for entry in entries]
+    examples = Examples.in_order(inputs, targets, [len(pair[0]) for pair, _ in entries])
+    readers = [reader for _, reader in entries]
     return replace(examples, redraw=RandomDatasets(readers, examples.offsets)) if any(readers) else examples

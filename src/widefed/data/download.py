@@ -1,4 +1,4 @@
-"""Fetching one published file. Nothing is kept unless its checksum is right."""
+"""Downloading one published file, which is kept only if its checksum is right."""
 
 import logging
 from collections.abc import Callable
@@ -16,7 +16,7 @@ OnDownload = Callable[[str, int, int], None]
 
 
 @dataclass
-class _Meter:
+class _Progress:
     """The part of tqdm's interface that pooch drives."""
 
     name: str
@@ -36,18 +36,18 @@ class _Meter:
 
 
 def download(url: str, md5: str, destination: Path, report: OnDownload) -> None:
-    meter = _Meter(destination.name, report)
-    downloader = pooch.HTTPDownloader(progressbar=meter, chunk_size=1 << 16, timeout=STALL_SECONDS)
+    progress = _Progress(destination.name, report)
+    downloader = pooch.HTTPDownloader(progressbar=progress, chunk_size=1 << 16, timeout=STALL_SECONDS)
     pooch.get_logger().setLevel(logging.WARNING)
     try:
         pooch.retrieve(url, f"md5:{md5}", destination.name, destination.parent, downloader=downloader)
     except OSError as error:  # The errors of `requests` are OSErrors too.
         cause = one_line(error)
     except ValueError:
-        cause = "what arrived is not the published file: its checksum differs"
+        cause = "the checksum differs from the published file's"
     else:
         return
     raise InputError(
-        f"Could not download {url} ({cause}). Fetch it and its sibling files by hand into "
+        f"Could not download {url} ({cause}). Copy the data set's files by hand into "
         f"{destination.parent}, or set WIDEFED_DATA to a folder that holds {destination.parent.name}/."
     )

@@ -1,73 +1,64 @@
-"""Rows that belong together, such as a patient's visits. A group is held out whole or not at all."""
+"""Partitioning and holding out groups of rows, such as a patient's visits, without splitting them."""
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from widefed.data.federation import Examples, Groups, Indices, evenly_spread, offsets_of
-from widefed.data.partitions import Partition
+from widefed.data.federation import Examples, Groups, evenly_spread
+from widefed.data.partitions import Partition, by_client, labels_or_zeros
 from widefed.errors import InputError
 
 
 def partition_groups(
     partition: Partition, pool: Examples, groups: Groups, clients: int, rng: np.random.Generator
 ) -> Examples:
-    """Clients get whole groups, unless there are too few, or the partition goes by labels that groups mix."""
-    _, firsts, group_of = np.unique(groups.of_rows[pool.rows], return_index=True, return_inverse=True)
-    mixed = (
-        partition.needs_labels
-        and pool.has_labels
-        and (pool.labels()[firsts][group_of] != pool.labels()).any()
-    )
-    if len(firsts) >= 2 * clients and not mixed:
-        with suppress(InputError):  # The rows may still be enough.
-            leaders = partition.split(pool.regroup([pool.rows[firsts]]), clients, rng)
+    """Clients get whole groups, unless there are too few, or the partition uses labels that groups mix."""
+    _, first_rows, group_of = np.unique(groups.of_rows[pool.rows], return_index=True, return_inverse=True)
+    labels = labels_or_zeros(pool)
+    mixes_labels = partition.needs_labels and (labels[first_rows][group_of] != labels).any()
+    if len(first_rows) >= 2 * clients and not mixes_labels:
+        with suppress(InputError):  # If the groups are too few for this partition, the rows may be enough.
+            representatives = partition.split(pool.regroup([pool.rows[first_rows]]), clients, rng)
             client_of = np.zeros(len(groups.names), np.int64)
-            client_of[groups.of_rows[leaders.rows]] = leaders.holders
-            owners = client_of[groups.of_rows[pool.rows]]
-            sizes = np.bincount(owners, minlength=clients)
-            return replace(pool, rows=pool.rows[np.argsort(owners, kind="stable")], offsets=offsets_of(sizes))
+            client_of[groups.of_rows[representatives.rows]] = representatives.holders
+            return by_client(pool, pool.rows, client_of[groups.of_rows[pool.rows]], clients)
     return partition.split(pool, clients, rng)
 
 
 def hold_out_groups(
     train: Examples, groups: Groups, share: float, streams: Iterator[np.random.Generator], at_least_one: bool
 ) -> tuple[Examples, Examples]:
-    """What the clients keep, and the `share` of their groups that they hold out, evenly over the labels.
+    """The rows that the clients keep, and those of the `share` of their groups that they hold out.
 
-    A group with rows at several clients is drawn by the first of them, and the others follow.
+    The groups are stratified by label. The first client that has a group draws it for all clients.
     """
-    group_of = groups.of_rows[train.rows]
-    labels = train.labels() if train.has_labels else np.zeros(len(train), np.int64)
-    firsts = np.sort(np.unique(group_of, return_index=True)[1])
-    by_client = np.split(firsts, np.searchsorted(firsts, train.offsets[1:-1]))
-    held = np.zeros(len(groups.names), bool)
-    for own, rng in zip(by_client, streams, strict=False):
-        # Rounding at random keeps the share where clients have a few groups each.
+    group_of, labels = groups.of_rows[train.rows], labels_or_zeros(train)
+    first_rows = np.sort(np.unique(group_of, return_index=True)[1])
+    per_client = np.split(first_rows, np.searchsorted(first_rows, train.offsets[1:-1]))
+    held_out = np.zeros(len(groups.names), bool)
+    for own, rng in zip(per_client, streams, strict=False):
+        # Rounding at random keeps the overall share when each client has only a few groups.
         count = max(0, min(int(share * len(own) + rng.random()), len(own) - 1))
-        held[group_of[evenly_spread(own, labels, count, rng)[1]]] = True
-    if at_least_one and not held.any():
-        held[group_of[rng.choice(max(by_client, key=len))]] = True
-    kept = np.bincount(train.holders, ~held[group_of], len(train.sizes))
-    held[group_of[train.offsets[:-1][(kept == 0) & (train.sizes > 0)]]] = False
-    return _divided(train, held[group_of])
+        held_out[group_of[evenly_spread(own, labels, count, rng)[1]]] = True
+    if at_least_one and not held_out.any():
+        held_out[group_of[rng.choice(max(per_client, key=len))]] = True
+    # A client that would have nothing left to train on keeps its first group.
+    kept = np.bincount(train.holders, ~held_out[group_of], len(train.sizes))
+    held_out[group_of[train.offsets[:-1][(kept == 0) & (train.sizes > 0)]]] = False
+    return _select(train, ~held_out[group_of]), _select(train, held_out[group_of])
 
 
-def hold_out_by_name(
+def hold_out_by_hash(
     train: Examples, groups: Groups, share: float, rng: np.random.Generator
 ) -> tuple[Examples, Examples]:
-    """Each group is held out with the chance `share`, by a hash of its name and nothing else."""
+    """Hold out each group with probability `share`. Only a hash of its name decides, never other rows."""
     hashes = pd.util.hash_array(groups.names, hash_key=rng.bytes(8).hex(), categorize=False)
-    return _divided(train, (hashes / 2.0**64 < share)[groups.of_rows[train.rows]])
+    held_out = (hashes / 2.0**64 < share)[groups.of_rows[train.rows]]
+    return _select(train, ~held_out), _select(train, held_out)
 
 
-def _divided(train: Examples, held: NDArray[np.bool_]) -> tuple[Examples, Examples]:
-    def side(chosen: NDArray[np.bool_]) -> Examples:
-        sizes: Indices = np.bincount(train.holders[chosen], minlength=len(train.sizes))
-        return replace(train, rows=train.rows[chosen], offsets=offsets_of(sizes))
-
-    return side(~held), side(held)
+def _select(train: Examples, mask: NDArray[np.bool_]) -> Examples:
+    return by_client(train, train.rows[mask], train.holders[mask], len(train.sizes))

@@ -1,4 +1,4 @@
-"""The data sets that have names. Each is standardised by fixed constants, never by fitted ones."""
+"""The built-in data sets. Each is standardised by fixed constants, never by fitted ones."""
 
 import os
 from collections.abc import Sequence
@@ -15,8 +15,6 @@ from widefed.data.download import OnDownload, download
 from widefed.data.federation import Examples
 from widefed.data.files.idx import read_published_idx
 
-Images = tuple[NDArray[Any], NDArray[Any]]
-
 IDX_FILES = (
     "train-images-idx3-ubyte",
     "train-labels-idx1-ubyte",
@@ -32,55 +30,51 @@ def data_folder(name: str) -> Path:
 
 @dataclass(frozen=True, kw_only=True)
 class NamedSet:
-    """Grey images with ten classes. A pixel becomes (value / brightest − mean) / deviation."""
+    """Grey images with ten classes. A pixel becomes (value / max_value − mean) / deviation."""
 
     name: str
-    brightest: int
+    max_value: int
     mean: float
     deviation: float
     class_names: Sequence[str] = tuple("0123456789")
 
-    def read(self, report: OnDownload) -> tuple[Images, Images]:
-        """The raw training and test images, each with their labels."""
+    def read(self, report: OnDownload) -> list[NDArray[Any]]:
+        """The raw training images, their labels, the raw test images and their labels."""
         raise NotImplementedError
 
     def load(self, dtype: torch.dtype, report: OnDownload) -> tuple[Examples, Examples]:
         def standardise(images: NDArray[Any], labels: NDArray[Any]) -> Examples:
-            pixels = torch.tensor(images).to(dtype).div_(self.brightest).sub_(self.mean).div_(self.deviation)
+            pixels = torch.tensor(images).to(dtype).div_(self.max_value).sub_(self.mean).div_(self.deviation)
             return Examples.in_order(pixels.unsqueeze(1), torch.tensor(labels, dtype=torch.int64))
 
-        train, test = self.read(report)
-        return standardise(*train), standardise(*test)
+        arrays = self.read(report)
+        return standardise(*arrays[:2]), standardise(*arrays[2:])
 
 
 class Digits(NamedSet):
     """scikit-learn's 8×8 digits, with every fifth image as the test set."""
 
-    def read(self, report: OnDownload) -> tuple[Images, Images]:
+    def read(self, report: OnDownload) -> list[NDArray[Any]]:
         from sklearn.datasets import load_digits
 
         digits = load_digits()
-        tested = np.arange(len(digits.target)) % 5 == 0
-        return (digits.images[~tested], digits.target[~tested]), (
-            digits.images[tested],
-            digits.target[tested],
-        )
+        is_test = np.arange(len(digits.target)) % 5 == 0
+        return [array[rows] for rows in (~is_test, is_test) for array in (digits.images, digits.target)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class IdxSet(NamedSet):
-    """Four IDX files. The checksums follow `IDX_FILES`: of the published archives, and of their contents."""
+    """Four IDX files. The checksums of the archives and of their contents follow `IDX_FILES`."""
 
     url: str
     archive_md5: Sequence[str]
     content_md5: Sequence[str]
 
-    def read(self, report: OnDownload) -> tuple[Images, Images]:
-        arrays = [
+    def read(self, report: OnDownload) -> list[NDArray[Any]]:
+        return [
             read_published_idx(self._locate(stem, archive, report), content)
             for stem, archive, content in zip(IDX_FILES, self.archive_md5, self.content_md5, strict=True)
         ]
-        return (arrays[0], arrays[1]), (arrays[2], arrays[3])
 
     def _locate(self, stem: str, md5: str, report: OnDownload) -> Path:
         folder = data_folder(self.name)
@@ -96,10 +90,10 @@ class IdxSet(NamedSet):
 NAMED_SETS = {
     named.name: named
     for named in (
-        Digits(name="digits", brightest=16, mean=0.3052, deviation=0.3763),
+        Digits(name="digits", max_value=16, mean=0.3052, deviation=0.3763),
         IdxSet(
             name="mnist",
-            brightest=255,
+            max_value=255,
             mean=0.1307,
             deviation=0.3081,
             url="https://ossci-datasets.s3.amazonaws.com/mnist/",
@@ -118,7 +112,7 @@ NAMED_SETS = {
         ),
         IdxSet(
             name="fashion-mnist",
-            brightest=255,
+            max_value=255,
             mean=0.2860,
             deviation=0.3530,
             class_names=(

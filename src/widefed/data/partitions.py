@@ -1,7 +1,7 @@
-"""Ways to deal one data set out to clients. Each uses every row exactly once."""
+"""Ways to partition one data set among clients. Each uses every row exactly once."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -9,12 +9,22 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from widefed.data.compact import row_bytes
-from widefed.data.federation import Examples, Indices
+from widefed.data.federation import Examples, Indices, offsets_of
 from widefed.errors import InputError
 from widefed.parts import Count, NonNegative, Part, Positive, by_name
 
-ROWS_FOR_DIRECTION, POWER_ITERATIONS = 5_000, 50
-BYTES_AT_ONCE = 64 << 20
+PCA_ROWS, PCA_ITERATIONS = 5_000, 50
+BLOCK_BYTES = 64 << 20
+
+
+def labels_or_zeros(pool: Examples) -> Indices:
+    return pool.labels() if pool.has_labels else np.zeros(len(pool), np.int64)
+
+
+def by_client(pool: Examples, rows: Indices, owners: Indices, clients: int) -> Examples:
+    """These `rows` of the pool, each held by the client that `owners` gives for it."""
+    sizes = np.bincount(owners, minlength=clients)
+    return replace(pool, rows=rows[np.argsort(owners, kind="stable")], offsets=offsets_of(sizes))
 
 
 @dataclass(frozen=True)
@@ -23,29 +33,29 @@ class Partition(Part):
     needs_inputs: ClassVar[bool] = False
 
     @property
-    def fewest_rows(self) -> int:
-        """What each client must be able to get."""
+    def min_rows(self) -> int:
+        """The fewest rows that a client may get."""
         return 1
 
-    def deal(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
-        """Each client's row numbers."""
+    def assign(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
+        """Each client's rows, as indices into `labels`."""
         raise NotImplementedError
 
     def order(self, pool: Examples, rng: np.random.Generator) -> Indices:
-        """The order in which `deal` sees the rows."""
+        """The order in which `assign` sees the rows."""
         return np.arange(len(pool))
 
     def split(self, pool: Examples, clients: int, rng: np.random.Generator) -> Examples:
-        if clients * self.fewest_rows > len(pool):
+        if clients * self.min_rows > len(pool):
             raise InputError(
-                f"Partition {self} needs at least {clients * self.fewest_rows:,} rows for {clients:,} "
+                f"Partition {self} needs at least {clients * self.min_rows:,} rows for {clients:,} "
                 f"clients, and the data have {len(pool):,}. Use fewer clients."
             )
         if self.needs_labels and not pool.has_labels:
             raise InputError(f"Partition {self.name} needs one integer class label for each row.")
-        labels = pool.labels() if pool.has_labels else np.zeros(len(pool), np.int64)
         order = self.order(pool, rng)
-        return pool.regroup([pool.rows[order[held]] for held in self.deal(labels[order], clients, rng)])
+        assigned = self.assign(labels_or_zeros(pool)[order], clients, rng)
+        return pool.regroup([pool.rows[order[own]] for own in assigned])
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,7 @@ class IID(Partition):
 
     name = "iid"
 
-    def deal(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
+    def assign(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
         return np.array_split(rng.permutation(len(labels)), clients)
 
 
@@ -67,55 +77,50 @@ class Shards(Partition):
     per_client: Count = 2
 
     @property
-    def fewest_rows(self) -> int:
+    def min_rows(self) -> int:
         return self.per_client
 
-    def deal(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
+    def assign(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
         shards = np.array_split(_shuffled_within(labels, rng), clients * self.per_client)
-        hands = rng.permutation(len(shards)).reshape(clients, self.per_client)
-        return [np.concatenate([shards[shard] for shard in hand]) for hand in hands]
+        drawn = rng.permutation(len(shards)).reshape(clients, self.per_client)
+        return [np.concatenate([shards[shard] for shard in own]) for own in drawn]
 
 
 @dataclass(frozen=True)
-class Labels(Partition):
-    """Each client holds exactly `per_client` labels, and a label's rows are shared equally by its holders."""
+class Labels(Shards):
+    """Each shard has one label, and each client holds exactly `per_client` labels. A label is shared equally."""
 
     name = "labels"
-    needs_labels = True
-    per_client: Count = 2
 
-    @property
-    def fewest_rows(self) -> int:
-        return self.per_client
-
-    def deal(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
+    def assign(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
         counts = np.unique(labels, return_counts=True)[1]
         if self.per_client > len(counts) or clients * self.per_client < len(counts):
             raise InputError(
                 f"The data have {len(counts):,} labels, so for {clients:,} clients per_client must be from "
                 f"{math.ceil(len(counts) / clients):,} to {len(counts):,}."
             )
-        if np.minimum(counts, clients).sum() < clients * self.per_client:
+        max_holders = np.minimum(counts, clients)
+        if max_holders.sum() < clients * self.per_client:
             raise InputError(
                 f"Some labels have too few rows for {clients:,} clients to hold {self.per_client} each."
             )
         # Each label's number of holders is as even as its rows allow.
         holders = np.zeros_like(counts)
         while spare := clients * self.per_client - holders.sum():
-            holders[rng.permutation(np.flatnonzero(holders < np.minimum(counts, clients)))[:spare]] += 1
+            holders[rng.permutation(np.flatnonzero(holders < max_holders))[:spare]] += 1
         by_label = np.split(_shuffled_within(labels, rng), np.cumsum(counts)[:-1])
         pieces = [np.array_split(rows, count) for rows, count in zip(by_label, holders, strict=True)]
-        hands = []
-        for _ in range(clients):  # Taking the labels with the most pieces left never runs into a corner.
+        assigned = []
+        for _ in range(clients):  # Taking the labels with the most pieces left always leaves a solution.
             chosen = np.argsort(-(holders + rng.random(len(holders))))[: self.per_client]
             holders[chosen] -= 1
-            hands.append(np.concatenate([pieces[label].pop() for label in chosen]))
-        return hands
+            assigned.append(np.concatenate([pieces[label].pop() for label in chosen]))
+        return assigned
 
 
 @dataclass(frozen=True)
 class Features(Partition):
-    """Every client gets the same mix of labels, but from its own stretch of the inputs.
+    """Every client gets the same mix of labels, but from its own region of the inputs.
 
     Each label's rows are ordered by ρ·z + √(1 − ρ²)·ε and cut into equal runs. Here ρ is the strength, ε is
     noise, and z is a row's standard score on the first principal component of the inputs within labels.
@@ -126,27 +131,25 @@ class Features(Partition):
     strength: Annotated[NonNegative, Field(le=1)] = 1.0
 
     def order(self, pool: Examples, rng: np.random.Generator) -> Indices:
-        labels = np.unique(pool.labels() if pool.has_labels else np.zeros(len(pool)), return_inverse=True)[1]
+        labels = np.unique(labels_or_zeros(pool), return_inverse=True)[1]
 
-        def flat(places: Indices) -> NDArray[np.float32]:
-            inputs = pool.take(pool.rows[places])[0]
-            return inputs.reshape(len(places), -1).float().nan_to_num(0, 0, 0).cpu().numpy()
+        def flat(rows: Indices) -> NDArray[np.float32]:
+            inputs = pool.take(pool.rows[rows])[0]
+            return inputs.reshape(len(rows), -1).float().nan_to_num(0, 0, 0).cpu().numpy()
 
-        def in_blocks(places: Indices) -> list[Indices]:
-            return np.array_split(
-                places, min(len(places), 1 + len(places) * row_bytes(pool.inputs) // BYTES_AT_ONCE)
-            )
+        def in_blocks(rows: Indices) -> list[Indices]:
+            blocks = 1 + len(rows) * row_bytes(pool.inputs) // BLOCK_BYTES
+            return np.array_split(rows, min(len(rows), blocks))
 
         by_label = (np.flatnonzero(labels == label) for label in range(labels.max() + 1))
         means = np.stack([sum(flat(block).sum(0) for block in in_blocks(own)) / len(own) for own in by_label])
 
-        def centred(places: Indices) -> NDArray[np.float32]:
-            inputs: NDArray[np.float32] = flat(places) - means[labels[places]]
-            return inputs
+        def centred(rows: Indices) -> NDArray[np.float32]:
+            return np.asarray(flat(rows) - means[labels[rows]])
 
-        sample = centred(rng.permutation(len(pool))[:ROWS_FOR_DIRECTION]).astype(np.float64)
+        sample = centred(rng.permutation(len(pool))[:PCA_ROWS]).astype(np.float64)
         direction: np.ndarray = rng.standard_normal((sample.shape[1],))
-        for _ in range(POWER_ITERATIONS):
+        for _ in range(PCA_ITERATIONS):
             direction = sample.T @ (sample @ direction)
             direction /= np.linalg.norm(direction) or 1
         blocks = in_blocks(np.arange(len(pool)))
@@ -154,7 +157,7 @@ class Features(Partition):
         noise = math.sqrt(1 - self.strength**2) * rng.standard_normal(len(scores))
         return np.argsort(self.strength * scores / (scores.std() or 1) + noise, kind="stable")
 
-    def deal(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
+    def assign(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
         rank = np.empty(len(labels))
         for label in np.unique(labels):
             count = int((labels == label).sum())
@@ -172,29 +175,27 @@ class Dirichlet(Partition):
     minimum: Count = 1
 
     @property
-    def fewest_rows(self) -> int:
+    def min_rows(self) -> int:
         return self.minimum
 
-    def deal(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
+    def assign(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
         rows = _shuffled_within(labels, rng)
-        shares = (
-            rng.multinomial(count, rng.dirichlet(np.full(clients, self.alpha)))
-            for count in np.unique(labels, return_counts=True)[1]
-        )
+        counts = np.unique(labels, return_counts=True)[1]
+        shares = (rng.multinomial(count, rng.dirichlet(np.full(clients, self.alpha))) for count in counts)
         owners = np.concatenate([np.repeat(np.arange(clients), share) for share in shares])
         self._top_up(owners, clients, rng)
         ends = np.cumsum(np.bincount(owners, minlength=clients))
         return np.split(rows[np.argsort(owners, kind="stable")], ends[:-1])
 
     def _top_up(self, owners: Indices, clients: int, rng: np.random.Generator) -> None:
-        """Give short clients rows that others can spare. Redrawing until all have enough may never end."""
+        """Move spare rows to the clients below the minimum. Redrawing until none is might never end."""
         sizes = np.bincount(owners, minlength=clients)
         by_owner = _shuffled_within(owners, rng)
         rank = np.arange(len(owners)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        takers = np.repeat(np.arange(clients), np.maximum(self.minimum - sizes, 0))
-        # `owners` is in label order, so sorting hands each taker few labels and keeps the skew.
-        moved = np.sort(rng.choice(by_owner[rank >= self.minimum], len(takers), replace=False))
-        owners[moved] = takers
+        receivers = np.repeat(np.arange(clients), np.maximum(self.minimum - sizes, 0))
+        # `owners` is in label order, so sorting gives each receiver few labels and keeps the skew.
+        moved = np.sort(rng.choice(by_owner[rank >= self.minimum], len(receivers), replace=False))
+        owners[moved] = receivers
 
 
 @dataclass(frozen=True)
@@ -204,10 +205,10 @@ class Unbalanced(Partition):
     name = "unbalanced"
     ratio: Annotated[Positive, Field(ge=1, le=1e12)] = 100.0
 
-    def deal(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
+    def assign(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
         shares = np.geomspace(1, self.ratio, clients)
         sizes = np.maximum(1, np.floor(len(labels) * shares / shares.sum())).astype(np.int64)
-        if sizes.sum() > len(labels):  # Lifting the smallest to one row took rows that others were due.
+        if sizes.sum() > len(labels):  # Raising the smallest shares to one row left too few for the rest.
             sizes = 1 + np.floor((len(labels) - clients) * shares / shares.sum()).astype(np.int64)
         sizes[clients - (len(labels) - sizes.sum()) :] += 1
         return np.split(rng.permutation(len(labels)), np.cumsum(rng.permutation(sizes))[:-1])

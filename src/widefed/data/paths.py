@@ -1,4 +1,4 @@
-"""Reading whatever lies at a path into records."""
+"""Reading the file or folder at a path into records, in whatever format it has."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,168 +7,131 @@ from pathlib import Path
 import numpy as np
 
 from widefed.data.files import images
-from widefed.data.files.bundle import Bundle
+from widefed.data.files.array_set import ArraySet
+from widefed.data.files.combine import combine
 from widefed.data.files.idx import read_idx_pair
 from widefed.data.files.leaf import read_leaf
 from widefed.data.files.npz import read_npz
-from widefed.data.files.training import gather
 from widefed.data.layout import Format, client_files, files_at, format_of, hive_tables, train_and_test
 from widefed.data.preprocessing import TableInputs
-from widefed.data.reading import Reading, names_in
+from widefed.data.reading import READING_SETTINGS, Reading, names_in
 from widefed.data.records import Records, listed
-from widefed.data.tables.formats import Parts, TableSource
+from widefed.data.tables.formats import TableSource
 from widefed.data.tables.table import fold
 from widefed.data.tables.training import Tables, read_tables
 from widefed.errors import InputError
 
-TABLE_SETTINGS = (
-    "group",
-    "drop",
-    "categorical",
-    "numeric",
-    "missing",
-    "decimal",
-    "dates",
-    "letter_case",
-    "sheet",
-)
+TEST_IN_TRAINING_DATA = "The test set {} is part of the training data. Keep them apart."
 
 
 def read_records(
     data: TableSource,
     test: TableSource | None,
     reading: Reading,
-    built_in: bool,
     known: TableInputs | None = None,
     ignored: Sequence[str] = (),
-    private: bool = False,
 ) -> Records:
-    """A `test` replaces one that came with the data. `built_in` says that the model is widefed's.
-
-    `known`, `ignored` and `private` are as for `read_tables`.
-    """
+    """`test` replaces a test set that came with the data. For `known` and `ignored`, see `read_tables`."""
     if isinstance(data, Path) and data.is_dir() and (pair := train_and_test(data)):
         data, test = pair[0], pair[1] if test is None else test
     kind = format_of(data)
-    if test is not None and format_of(test) != kind:
-        raise InputError(f"test must be in the same format as data ({kind}), and it is {format_of(test)}.")
-    if isinstance(data, Path) and isinstance(test, Path):
-        inside = kind == "images" and test.resolve().is_relative_to(data.resolve())
-        if inside or data.samefile(test):
-            raise InputError(f"The test set {test} is part of the training data. Keep it apart.")
+    if test is not None and (test_kind := format_of(test)) != kind:
+        raise InputError(f"test must be in the same format as data ({kind}), and it is {test_kind}.")
+    test_path = test if isinstance(test, Path) else None
+    if isinstance(data, Path) and test_path:
+        inside = kind == "images" and test_path.resolve().is_relative_to(data.resolve())
+        if inside or data.samefile(test_path):
+            raise InputError(TEST_IN_TRAINING_DATA.format(test_path))
     if kind == "table":
-        train_tables, test_tables, unread = _find_tables(data, test)
-        reading = _with_client_of_folders(train_tables.get(None), reading, ignored)
-        return _noting(read_tables(train_tables, test_tables, reading, known, ignored, private), unread)
-    assert isinstance(data, Path)
-    assert test is None or isinstance(test, Path)
-    for setting in (*TABLE_SETTINGS, *(() if kind == "npz" else ("target", "client_column"))):
-        if getattr(reading, setting) is not None:
-            raise InputError(f"{setting} applies to tables, and {data} is not one.")
-    if kind == "images":
-        form = images.common_form(list(images.image_files(_folder(data))), reading.image_size)
-        train = [images.read_image_tree(data, form)]
-        tests = [images.read_image_tree(_folder(test), form)] if test else []
+        train_tables, test_tables, unread = _tables_at(data, test_path)
+        if not train_tables:
+            raise InputError(f"{data} holds no table to train on.")
+        if test is not None:
+            unmarked, marked_as_test, _ = _tables_at(test, None)
+            test_tables = marked_as_test or unmarked
+        reading = _with_hive_client(train_tables.get(None), reading, ignored)
+        records = read_tables(train_tables, test_tables, reading, known, ignored)
     else:
-        train, tests = (
-            read_bundles(data, kind, reading, test),
-            read_bundles(test, kind, reading) if test else [],
-        )
-    if tests:
-        train = [bundle for bundle in train if not bundle.tested]
-        tests = [bundle for bundle in tests if bundle.tested] or [
-            replace(each, tested=True) for each in tests
-        ]
-    unread = [name for bundle in (*train, *tests) for name in bundle.unread]
-    return _noting(gather([*train, *tests], reading, built_in), unread)
-
-
-def _find_tables(data: TableSource, test: TableSource | None) -> tuple[Tables, Tables, list[str]]:
-    """Those to train on, those to test on, and the names of other files."""
-    train, tests, unread = _tables_at(data, test if isinstance(test, Path) else None)
-    if not train:
-        raise InputError(f"{data} holds no table to train on.")
-    if test is not None:
-        unmarked, marked, _ = _tables_at(test, None)
-        tests = marked or unmarked
-    return train, tests, unread
+        assert isinstance(data, Path)
+        sets = _train_and_test_arrays(data, test_path, kind, reading)
+        records = combine(sets, reading)
+        unread = [name for each in sets for name in each.unread]
+    if unread:
+        records.notes.append(f"Not read: {listed(dict.fromkeys(unread))}.")
+    return records
 
 
 def _tables_at(source: TableSource, without: Path | None) -> tuple[Tables, Tables, list[str]]:
+    """The tables to train on, those to test on, and the names of the other files."""
     if not (isinstance(source, Path) and source.is_dir()):
         return {None: source}, {}, []
-    beside = files_at(source, "table")  # Such as a codebook.
-    if len(beside) <= 1 and (splits := hive_tables(source)):
-        beside = [file for file in beside if not (without and file.samefile(without))]
-        parts = (file.resolve() for each in splits.values() for file in each.files)
+    # One table beside Hive folders may be a codebook. Several are the clients' tables.
+    if len(files_at(source, "table")) <= 1 and (splits := hive_tables(source)):
+        parts = (file.resolve() for files in splits.values() for file in files)
         if without and any(file.is_relative_to(without.resolve()) for file in parts):
-            raise InputError(f"The test set {without} is part of the training data. Keep it apart.")
+            raise InputError(TEST_IN_TRAINING_DATA.format(without))
         sides: list[Tables] = [{None: splits[side]} if side in splits else {} for side in ("train", "test")]
-        unread = [
-            file.relative_to(source).as_posix() for file in (*beside, *splits.get("val", Parts({})).files)
-        ]
-        return sides[0], sides[1], unread
-    found = client_files(source, "table", without)
-    by_client = [
-        {name: Parts({file: {} for file in files}) for name, files in side.items()}
-        for side in (found.train, found.test)
-    ]
-    return by_client[0], by_client[1], found.unread
+        others = [*files_at(source, "table", without), *splits.get("val", ())]
+        return sides[0], sides[1], [file.relative_to(source).as_posix() for file in others]
+    train, test, unread = client_files(source, "table", without)
+    sides = [{name: {file: {} for file in files} for name, files in side.items()} for side in (train, test)]
+    return sides[0], sides[1], unread
 
 
-def _with_client_of_folders(source: TableSource | None, reading: Reading, ignored: Sequence[str]) -> Reading:
-    """Folders such as site=a name the clients, if they give one column and no setting has a use for it."""
-    if reading.client_column or not isinstance(source, Parts):
+def _with_hive_client(source: TableSource | None, reading: Reading, ignored: Sequence[str]) -> Reading:
+    """Folders such as site=a name the clients, if they give one column and no setting uses it."""
+    if reading.client_column or not isinstance(source, dict):
         return reading
-    keys = {key for values in source.files.values() for key in values}
-    lists = reading.drop, reading.categorical, reading.numeric
-    used = [reading.target, reading.group, *ignored, *(name for each in lists for name in names_in(each))]
-    if len(keys) == 1 and fold(*keys) not in map(fold, used):
+    keys = {key for values in source.values() for key in values}
+    used = [reading.target, reading.group, *names_in(reading.drop, reading.categorical, reading.numeric)]
+    if len(keys) == 1 and fold(*keys) not in map(fold, [*used, *ignored]):
         return replace(reading, client_column=keys.pop())
     return reading
 
 
-def _noting(records: Records, unread: list[str]) -> Records:
-    return (
-        replace(records, notes=[*records.notes, f"Not read: {listed(dict.fromkeys(unread))}."])
-        if unread
-        else records
-    )
+def _train_and_test_arrays(data: Path, test: Path | None, kind: Format, reading: Reading) -> list[ArraySet]:
+    allowed = ("task", "encoding", "image_size", *(("target", "client_column") if kind == "npz" else ()))
+    for setting in READING_SETTINGS:
+        if setting not in allowed and getattr(reading, setting) is not None:
+            raise InputError(f"{setting} applies to tables, and {data} is not one.")
+    if kind == "images":
+        for path in (data, test):
+            if path and not path.is_dir():
+                raise InputError(f"{path} is one image. Give a folder with a folder of images per class.")
+        pixel_format = images.common_format(list(images.image_files(data)), reading.image_size)
+        train = [images.read_image_tree(data, pixel_format)]
+        tests = [images.read_image_tree(test, pixel_format)] if test else []
+    else:
+        train = read_arrays(data, kind, reading, without=test)
+        tests = read_arrays(test, kind, reading) if test else []
+    if not tests:
+        return train
+    tests = [each for each in tests if each.is_test] or [replace(each, is_test=True) for each in tests]
+    return [each for each in train if not each.is_test] + tests
 
 
-def _folder(path: Path) -> Path:
-    if not path.is_dir():
-        raise InputError(f"{path} is one image. Give a folder that holds a folder of images for each class.")
-    return path
-
-
-def read_bundles(path: Path, kind: Format, reading: Reading, without: Path | None = None) -> list[Bundle]:
+def read_arrays(path: Path, kind: Format, reading: Reading, without: Path | None = None) -> list[ArraySet]:
     """The arrays in a file, or in a folder `without` one of its files."""
-    files = [file for file in files_at(path, kind) if not (without and file.samefile(without))]
     if kind == "leaf":
-        return [bundle for file in files for bundle in read_leaf(file)]
+        return [each for file in files_at(path, kind, without) for each in read_leaf(file)]
     if kind == "idx":
-        return _read_idx(path, files)
+        named = {file.name.removesuffix(".gz"): file for file in files_at(path, kind, without)}
+        training = [file for name, file in named.items() if "train" in name] or list(named.values())
+        if len(training) != 1:
+            raise InputError(f"{path} holds several sets of images or none. Name one: {listed(named)}.")
+        return read_idx_pair(training[0])
     if not path.is_dir():
         return read_npz(path, reading)
-    found = client_files(path, kind, without)
+    train, test, unread = client_files(path, kind, without)
     return [
         replace(
-            bundle,
-            clients=np.full(len(bundle.inputs), name) if bundle.clients is None else bundle.clients,
-            tested=bundle.tested or side is found.test,
-            unread=[*bundle.unread, *found.unread],
+            each,
+            clients=np.full(len(each.inputs), name) if each.clients is None else each.clients,
+            is_test=each.is_test or side is test,
+            unread=[*each.unread, *unread],
         )
-        for side in (found.train, found.test)
+        for side in (train, test)
         for name, files in side.items()
         for file in files
-        for bundle in read_npz(file, reading)
+        for each in read_npz(file, reading)
     ]
-
-
-def _read_idx(path: Path, files: list[Path]) -> list[Bundle]:
-    named = {file.name.removesuffix(".gz"): file for file in files}
-    training = [file for name, file in named.items() if "train" in name] or list(named.values())
-    if len(training) != 1:
-        raise InputError(f"{path} holds several sets of images or none. Name one: {listed(named)}.")
-    return read_idx_pair(training[0])

@@ -6,8 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 from widefed.parts import Positive
 
-# A standardised value goes no further than this, so that one wild cell cannot make training diverge.
-MOST_DEVIATIONS = 10.0
+# A standardised value is clipped to this, so that one outlier cannot make training diverge.
+MAX_DEVIATIONS = 10.0
 
 
 class _Record(BaseModel):
@@ -22,7 +22,7 @@ class NumberColumn(_Record):
     mean: FiniteFloat
     deviation: Positive
     missing_share: FiniteFloat
-    convention: str | None = None  # The decimal mark, or the order of day and month, that training met.
+    convention: str | None = None  # The decimal mark, or the order of day and month, seen in training.
 
     @property
     def width(self) -> int:
@@ -47,19 +47,23 @@ class TableInputs(_Record):
     columns: tuple[NumberColumn | CategoryColumn, ...]
     standardised: bool
     identifiers: tuple[str, ...]  # Left out of the inputs, and copied to the predictions.
-    group: str | None = None  # Likewise.
+    group: str | None = None  # It is copied to the predictions too.
     missing: str | None
     letter_case: str | None
 
+    @property
+    def shape(self) -> tuple[int]:
+        return (sum(column.width for column in self.columns),)
+
 
 class ArrayInputs(_Record):
-    """(x − mean)/deviation along the last axis, and 0 for NaN. Without those two, values pass as they are."""
+    """(x − mean)/deviation along the last axis, and 0 for NaN. Without those, the values are unchanged."""
 
     kind: Literal["array"] = "array"
     shape: tuple[int, ...]
     mean: tuple[FiniteFloat, ...] | None = None
     deviation: tuple[Positive, ...] | None = None
-    pixels: bool = False  # Whether the values are images' bytes.
+    pixels: bool = False  # Whether the values are 8-bit pixels.
     alphabet: str | None = None  # For text: a character is its position here plus 1, or 0 if unseen.
 
 

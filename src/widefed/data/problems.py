@@ -1,8 +1,7 @@
 """Generated problems whose constants and optimum are known exactly, for trying the theory on.
 
-An example's loss is f(w) + t·w. Its tilt t is the sum of three: one that puts the optimum at w*, its
-client's, of length ζ, and its own, of length σ. An example holds all of f, so the last is a gradient's only
-noise.
+An example's loss is f(w) + t·w. The tilt t has three terms: one puts the optimum at w*, one of length ζ
+belongs to the client, and one of length σ belongs to the example and is the gradient's only noise.
 """
 
 import math
@@ -15,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
-from widefed import memory
 from widefed.data.federation import Examples, Source
+from widefed.data.tensors import require_room
 from widefed.errors import InputError
 from widefed.parts import Count, NonNegative, Part, Positive, Whole, by_name, parse_part
 
@@ -26,10 +25,7 @@ TwoOrMore = Annotated[Count, Field(ge=2)]
 
 @dataclass(frozen=True)
 class Problem(Part):
-    """Training starts from 0, and the optimum lies at `distance` from there.
-
-    The least curvature is L/condition.
-    """
+    """Training starts from 0, at `distance` from the optimum. The smallest curvature is L/condition."""
 
     L: Positive = 1.0
     sigma: NonNegative = 1.0
@@ -45,38 +41,28 @@ class Problem(Part):
         raise NotImplementedError
 
     def value_and_gradient(self, designs: Reals, point: Reals) -> tuple[Reals, Reals]:
-        """Of each client's f."""
+        """The value and the gradient of each client's f at `point`."""
         raise NotImplementedError
-
-    @property
-    def clients_differ_by_tilt_alone(self) -> bool:
-        return True
 
 
 @dataclass(frozen=True)
 class Quadratic(Problem):
-    """f(w) = ½‖Aw‖². With `mismatch`, that share of a client's Hessian is turned in directions of its own."""
+    """f(w) = ½‖Aw‖². The share `mismatch` of each client's Hessian is rotated differently."""
 
     name = "quadratic"
     mismatch: Annotated[NonNegative, Field(le=1)] = 0.0
 
     def designs(self, clients: int, rng: np.random.Generator) -> Reals:
         spectrum = np.geomspace(1 / self.condition, 1, self.dim)
-        turned = np.stack(
-            [(axes := _rotation(self.dim, rng)) * spectrum @ axes.T for _ in range(clients + 1)]
-        )
-        hessians = (1 - self.mismatch) * turned[0] + self.mismatch * turned[1:]
-        return np.linalg.cholesky(hessians * self.L / np.linalg.eigvalsh(hessians).max()).mT.astype(
-            np.float64
-        )
+        rotations = (_rotation(self.dim, rng) for _ in range(clients + 1))
+        rotated = np.stack([axes * spectrum @ axes.T for axes in rotations])
+        hessians = (1 - self.mismatch) * rotated[0] + self.mismatch * rotated[1:]
+        scaled = hessians * self.L / np.linalg.eigvalsh(hessians).max()
+        return np.linalg.cholesky(scaled).mT.astype(np.float64)
 
     def value_and_gradient(self, designs: Reals, point: Reals) -> tuple[Reals, Reals]:
-        images = designs @ point
-        return np.square(images).sum(1) / 2, np.einsum("kij,ki->kj", designs, images)
-
-    @property
-    def clients_differ_by_tilt_alone(self) -> bool:
-        return not self.mismatch
+        products = designs @ point
+        return np.square(products).sum(1) / 2, np.einsum("kij,ki->kj", designs, products)
 
 
 @dataclass(frozen=True)
@@ -87,16 +73,17 @@ class Logistic(Problem):
 
     def designs(self, clients: int, rng: np.random.Generator) -> Reals:
         """The a_j, and then a row of λ."""
-        points, decay = rng.normal(size=(2 * self.dim, self.dim)), self.L / self.condition
+        points = rng.normal(size=(2 * self.dim, self.dim))
+        decay = self.L / self.condition
         points *= math.sqrt(4 * len(points) * (self.L - decay)) / np.linalg.norm(points, 2)
         return np.tile(np.vstack([points, np.full(self.dim, decay)]), (clients, 1, 1))
 
     def value_and_gradient(self, designs: Reals, point: Reals) -> tuple[Reals, Reals]:
         points, decay = designs[:, :-1], designs[:, -1]
         margins = points @ point
-        doubts = np.exp(-np.logaddexp(0, margins))
+        slopes = np.exp(-np.logaddexp(0, margins))
         value = np.logaddexp(0, -margins).mean(1) + decay @ np.square(point) / 2
-        return value, decay * point - (doubts[..., None] * points).mean(1)
+        return value, decay * point - (slopes[..., None] * points).mean(1)
 
 
 PROBLEMS: dict[str, type[Problem]] = by_name(Quadratic, Logistic)
@@ -115,7 +102,7 @@ def _rotation(dim: int, rng: np.random.Generator) -> Reals:
 
 
 def _balanced(count: int, dim: int, rng: np.random.Generator) -> Reals:
-    """Unit vectors that sum to 0: evenly round a circle in each of several planes, at a pace for each."""
+    """Unit vectors that sum to 0. They go evenly round a circle in each plane, k times in the kth."""
     planes = min(dim // 2, count - 1)
     angles = 2 * np.pi / count * np.outer(np.arange(count), np.arange(1, planes + 1))
     circles: Reals = np.hstack([np.cos(angles), np.sin(angles)]) / math.sqrt(planes)
@@ -123,74 +110,65 @@ def _balanced(count: int, dim: int, rng: np.random.Generator) -> Reals:
 
 
 class Instance:
-    """A problem for so many clients."""
+    """A problem, drawn for a given number of clients."""
 
     def __init__(self, problem: Problem, clients: int) -> None:
         if clients == 1 and problem.zeta:
             raise InputError("One client cannot differ from the mean, so it needs zeta=0.")
         needed = 32 * clients * problem.rows * (2 * problem.dim + 2) * problem.dim
-        memory.require(
-            needed, torch.device("cpu"), "holding the problem", "Use a smaller dim, or fewer rows or clients."
-        )
-        self.problem, self._clients, rng = problem, clients, np.random.default_rng(problem.seed)
+        require_room(needed, "holding the problem", "Use a smaller dim, or fewer rows or clients.")
+        self.problem, self._clients = problem, clients
+        rng = np.random.default_rng(problem.seed)
         self.optimum = problem.distance * _rotation(problem.dim, rng)[0]
         self._designs = problem.designs(clients, rng)
         self._noise = problem.sigma * _balanced(problem.rows, problem.dim, rng)
-        # Each client's gradient at the optimum.
-        self._pulls = (
-            problem.zeta * _balanced(clients, problem.dim, rng)
-            if problem.zeta
-            else np.zeros((clients, problem.dim))
-        )
+        self._gradients_at_optimum: Reals = np.zeros((clients, problem.dim))
+        if problem.zeta:
+            self._gradients_at_optimum = problem.zeta * _balanced(clients, problem.dim, rng)
         values, gradients = problem.value_and_gradient(self._designs, self.optimum)
-        self._tilts = self._pulls - gradients
-        self._least = float((values + self._tilts @ self.optimum).mean())
+        self._tilts = self._gradients_at_optimum - gradients
+        self._min_loss = float((values + self._tilts @ self.optimum).mean())
 
     def source(self) -> Source:
-        """An input is f's matrix and then the tilt, and every target is F*.
-
-        The test loss is F − F* exactly.
-        """
+        """An input is f's matrix and then the tilt. Every target is F*, so the test loss is F − F*."""
 
         def examples(tilts: Reals, sizes: list[int] | None) -> Examples:
             designs = np.repeat(self._designs, tilts.shape[1], 0)
             inputs = torch.from_numpy(np.concatenate([designs, tilts.reshape(len(designs), 1, -1)], 1))
-            return Examples.in_order(inputs, inputs.new_full((len(inputs),), self._least), sizes)
+            return Examples.in_order(inputs, inputs.new_full((len(inputs),), self._min_loss), sizes)
 
         train = examples(self._tilts[:, None] + self._noise, [self.problem.rows] * self._clients)
         return Source(train, examples(self._tilts[:, None], None), [str(k) for k in range(self._clients)])
 
     @property
     def first_gap(self) -> float:
-        return max(
-            0.0,
-            float(self.problem.value_and_gradient(self._designs, 0 * self.optimum)[0].mean()) - self._least,
-        )
+        """F(0) − F*."""
+        values, _ = self.problem.value_and_gradient(self._designs, 0 * self.optimum)
+        return max(0.0, float(values.mean()) - self._min_loss)
 
     @property
     def zeta(self) -> float:
-        """The gradients of unequal quadratics part without bound."""
-        return (
-            self.problem.zeta if self.problem.clients_differ_by_tilt_alone or self._clients == 1 else math.inf
-        )
+        """It is infinite for unequal Hessians, whose gradients differ without bound."""
+        unequal = isinstance(self.problem, Quadratic) and self.problem.mismatch and self._clients > 1
+        return math.inf if unequal else self.problem.zeta
 
     def kappa(self, beta: float) -> float:
         """√ of the supremum of mean‖∇F_k‖² − β²‖∇F‖². With ∇F_k = H_k·u + g_k, that is ζ² + 2b·u − uᵀMu."""
         if math.isfinite(self.zeta):
             return self.zeta
         mean = self.hessians.mean(0)
-        falling = beta**2 * mean @ mean - (self.hessians @ self.hessians).mean(0)
-        if np.linalg.eigvalsh(falling)[0] <= 0:
+        matrix = beta**2 * mean @ mean - (self.hessians @ self.hessians).mean(0)
+        if np.linalg.eigvalsh(matrix)[0] <= 0:
             return math.inf
-        rising = np.einsum("kij,kj->i", self.hessians, self._pulls) / self._clients
-        return math.sqrt(self.problem.zeta**2 + rising @ np.linalg.solve(falling, rising))
+        vector = np.einsum("kij,kj->i", self.hessians, self._gradients_at_optimum) / self._clients
+        return math.sqrt(self.problem.zeta**2 + vector @ np.linalg.solve(matrix, vector))
 
     @cached_property
     def hessians(self) -> Reals:
-        """Of a quadratic problem."""
+        """Each client's Hessian, for a quadratic problem."""
         return self._designs.mT @ self._designs
 
     @property
     def centres(self) -> Reals:
-        """Of a quadratic problem: each client's own optimum."""
+        """Each client's own optimum, for a quadratic problem."""
         return -np.linalg.solve(self.hessians, self._tilts[..., None])[..., 0].astype(np.float64)

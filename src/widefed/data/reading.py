@@ -1,20 +1,25 @@
-"""The settings that say how a user's files are read, and the limits on them."""
+"""The settings that say how a user's files are read, and the checks that all readers share."""
 
 import csv
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from zipfile import BadZipFile
 
-from widefed.errors import InputError
+from widefed.errors import InputError, one_line
 
-MOST_BYTES = 4_000_000_000
-MOST_CLASSES = 1_000
+MAX_BYTES = 4_000_000_000
 NO_GROUP = "none"
-# What a run holds for each row beside its values: its label, its client and its place in each split.
+# What a run holds for each row beside its values: its label, its client and its index in each split.
 BYTES_PER_ROW = 100
+PARSER_ERRORS = (OSError, ValueError, EOFError, RecursionError, BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Each field is the setting of that name. Lists of names are one line of CSV."""
+    """Each field but the last two is the setting of that name. A list of names is one line of CSV."""
 
     target: str | None = None
     client_column: str | None = None
@@ -30,13 +35,31 @@ class Reading:
     encoding: str | None = None
     sheet: str | None = None
     image_size: int | None = None
+    built_in_model: bool = False  # Such a model takes integers as quantities, and 2-D examples as images.
+    rows_are_secret: bool = False  # Then no client's rows may affect how another's are read.
 
 
-def names_in(line: str | None) -> list[str]:
-    cells = next(csv.reader([line or ""], skipinitialspace=True), [])
-    return [cell.strip() for cell in cells if cell.strip()]
+READING_SETTINGS = tuple(field.name for field in fields(Reading) if field.default is None)
 
 
-def require_size(size: int, what: object, most: int = MOST_BYTES, remedy: str = "Use a part of it.") -> None:
-    if size > most:
-        raise InputError(f"{what} holds more than {most / 1e9:g} GB of data, which is the limit. {remedy}")
+def names_in(*lines: str | None) -> list[str]:
+    """The names that these settings list."""
+    rows = (next(csv.reader([line or ""], skipinitialspace=True), []) for line in lines)
+    return [cell.strip() for cells in rows for cell in cells if cell.strip()]
+
+
+def require_size(size: int, what: object, limit: int = MAX_BYTES, remedy: str = "Use a part of it.") -> None:
+    if size > limit:
+        raise InputError(f"{what} holds more than {limit / 1e9:g} GB of data, which is the limit. {remedy}")
+
+
+@contextmanager
+def reading_as(kind: str, path: Path, *other_errors: type[Exception]) -> Iterator[None]:
+    """Turn a parser's error into one that names the file."""
+    errors: tuple[type[Exception], ...] = PARSER_ERRORS + other_errors
+    try:
+        yield
+    except InputError:
+        raise
+    except errors as error:
+        raise InputError(f"Cannot read {path} as {kind} ({one_line(error)}).") from None

@@ -1,8 +1,8 @@
 """A user's files as they were read: every row, before any is held out or anything is fitted."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from widefed.data.compact import Inputs
-from widefed.data.federation import Examples, Groups, Indices, Source, offsets_of
+from widefed.data.federation import Examples, Groups, Indices, Source
+from widefed.data.partitions import by_client
 from widefed.data.preprocessing import ArrayInputs, TableInputs, Target
 from widefed.errors import InputError
 
@@ -38,7 +39,7 @@ class Targets:
 
     @property
     def is_multi_label(self) -> bool:
-        """Then each row has a 0 or a 1 for each of the classes."""
+        """Whether each row has a 0 or a 1 for each of the classes."""
         return self.classes is not None and self.values.ndim == 2
 
     def fit(self, rows: Indices, standardise: bool) -> Target:
@@ -47,21 +48,18 @@ class Targets:
             return Target(name=self.name, labels=True, classes=classes, multi_label=self.is_multi_label)
         if not standardise:
             return Target(name=self.name, labels=False)
-        columns = self.values[rows].T if self.values.ndim == 2 else [self.values[rows].ravel()]
-        mean, deviation = zip(*(moments(column, self.name) for column in columns), strict=True)
+        mean, deviation = array_moments(self.values[rows], self.name)
         return Target(name=self.name, labels=False, mean=mean, deviation=deviation)
 
     def encode(self, fitted: Target, device: torch.device, dtype: torch.dtype) -> Tensor:
-        targets = torch.tensor(
-            self.values if fitted.labels else (self.values - fitted.mean) / fitted.deviation
-        )
+        values = self.values if fitted.labels else (self.values - fitted.mean) / fitted.deviation
+        targets = torch.tensor(values)
         return targets.to(device, dtype if targets.is_floating_point() else torch.int64)
 
     def describe(self) -> str:
         if self.task == "regression":
-            return (
-                f"Task: regression of {self.name!r}, from {self.values.min():.4g} to {self.values.max():.4g}."
-            )
+            low, high = self.values.min(), self.values.max()
+            return f"Task: regression of {self.name!r}, from {low:.4g} to {high:.4g}."
         if self.is_multi_label:
             return f"Task: multi-label classification of {self.name!r}, with {self.values.shape[1]:,} labels."
         classes = f" into {len(self.classes):,} classes: {listed(self.classes)}" if self.classes else ""
@@ -72,41 +70,38 @@ class Targets:
 class Records:
     features: Features
     targets: Targets
-    tested: NDArray[np.bool_]  # The rows of a test set that was given.
+    tested: NDArray[np.bool_]  # For each row, whether it came from a given test set.
     clients: list[str] | None  # In their natural order.
     owners: Indices | None  # For each row, its position in `clients` or NO_CLIENT.
     notes: list[str]  # What was inferred or left out, in sentences.
-    left_out: Indices | None = None  # The places in the table of rows that are not among these.
+    left_out: Indices | None = None  # The indices in the table of the rows that were left out.
     groups: Groups | None = None
 
     def outline(self) -> Source:
         """The rows and their clients, without inputs: those depend on which rows end up in training."""
         pool = Examples.in_order(torch.empty(len(self.tested), 0), torch.tensor(self.targets.values))
         train, test = (pool.regroup([np.flatnonzero(self.tested == side)]) for side in (False, True))
-        names = own_test = None
+        own_test = names = None
         if self.clients is not None and self.owners is not None:
-            # A client that only the test set names trains nothing. Its rows still count in the whole.
+            # A client that only the test set names does not train. Its rows still count in the total score.
             training = np.unique(self.owners[train.rows])
             names = [self.clients[client] for client in training]
-            train, own_test = (_by_owner(split, self.owners, training) for split in (train, test))
-        return Source(
-            train,
-            test or None,
-            names,
-            self.targets.classes,
-            own_test or None,
-            self.left_out,
-            groups=self.groups,
-        )
+            train, own_test = (_rows_of(training, split, self.owners) for split in (train, test))
+        source = Source(train, test or None, names, self.targets.classes, own_test or None)
+        return replace(source, left_out=self.left_out, groups=self.groups)
 
 
-def _by_owner(split: Examples, owners: Indices, clients: Indices) -> Examples:
+def _rows_of(clients: Indices, split: Examples, owners: Indices) -> Examples:
     rows = split.rows[np.isin(owners[split.rows], clients)]
-    positions = np.searchsorted(clients, owners[rows])
-    sizes = np.bincount(positions, minlength=len(clients))
-    return Examples(
-        split.inputs, split.targets, rows[np.argsort(positions, kind="stable")], offsets_of(sizes)
-    )
+    return by_client(split, rows, np.searchsorted(clients, owners[rows]), len(clients))
+
+
+def array_moments(values: NDArray[Any], name: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The means and deviations: one for each column of flat rows, and one in all for images or series."""
+    columns = values.T if values.ndim == 2 else [values.ravel()]
+    reals = (column if column.dtype.kind == "f" else column.astype(np.float64) for column in columns)
+    means, deviations = zip(*(moments(column, name) for column in reals), strict=True)
+    return means, deviations
 
 
 def moments(values: NDArray[Any], name: str) -> tuple[float, float]:
@@ -129,13 +124,20 @@ def usable_deviation(mean: float, deviation: float) -> float:
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
-    """Site 2 before site 10, whatever order the files or rows came in."""
+    """Sorted so that site 2 comes before site 10."""
 
     def key(name: str) -> tuple[list[Any], str]:
         pieces = re.split(r"([0-9]{1,18})", name.casefold())
         return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)], name
 
     return sorted(names, key=key)
+
+
+def natural_codes(names: Sequence[str | None]) -> tuple[list[str], Indices]:
+    """The distinct names in natural order, and each name's index among them. None gets NO_CLIENT."""
+    distinct = natural_order({name for name in names if name is not None})
+    index: dict[str | None, int] = {name: position for position, name in enumerate(distinct)}
+    return distinct, np.array([index.get(name, NO_CLIENT) for name in names], np.int64)
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:

@@ -1,4 +1,4 @@
-"""A user's values as tensors."""
+"""Converting a user's values to tensors, and checking that they fit in memory."""
 
 from typing import Any
 
@@ -20,5 +20,7 @@ def as_tensor(values: Any, owner: str) -> Tensor:
     return tensor.detach().cpu()
 
 
-def require_room(needed: int) -> None:
-    memory.require(needed, torch.device("cpu"), "holding the data", "Use fewer or smaller examples.")
+def require_room(
+    needed: int, purpose: str = "holding the data", remedy: str = "Use fewer or smaller examples."
+) -> None:
+    memory.require(needed, torch.device("cpu"), purpose, remedy)

@@ -9,7 +9,7 @@ import safetensors
 from pydantic import BaseModel
 
 from widefed.config.settings import FROM_PYTHON
-from widefed.data.preprocessing import Preprocessing, TableInputs
+from widefed.data.preprocessing import Preprocessing
 from widefed.errors import InputError, one_line
 from widefed.io import folder as files
 from widefed.io.result import Result, read_preprocessing
@@ -20,9 +20,9 @@ KEY = "widefed"
 
 
 class _Description(BaseModel):
-    """How to build the model. It holds settings and the form of the data, which privacy takes as public."""
+    """How to build the model. It holds settings and the form of the data, which are never secret."""
 
-    model: str = FROM_PYTHON  # A user's own model is not named, so no file is imported on its word.
+    model: str = FROM_PYTHON  # A user's own model is not named, so the file cannot cause an import.
     dtype: Literal["float32", "float64"]
     seed: Whole = 0
     outputs: Count
@@ -58,15 +58,9 @@ def read_published(folder: Path) -> Result:
         raise
     except (OSError, safetensors.SafetensorError, ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged or unreadable ({one_line(error)}).") from None
-    inputs = fitted.inputs
-    shape = (
-        [sum(each.width for each in inputs.columns)]
-        if isinstance(inputs, TableInputs)
-        else list(inputs.shape)
-    )
     model = described.model if is_built_in(described.model) else FROM_PYTHON
     settings = {"data": FROM_PYTHON, "model": model, "dtype": described.dtype, "seed": described.seed}
-    summary = {"status": "finished", "input_shape": shape, "outputs": described.outputs}
+    summary = {"status": "finished", "input_shape": list(fitted.inputs.shape), "outputs": described.outputs}
     return Result(settings, summary, pd.DataFrame(), None, None, None, folder, fitted)
 
 

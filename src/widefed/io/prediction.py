@@ -1,4 +1,4 @@
-"""Applying a trained model to new examples, and saying the answers in the data's own terms."""
+"""Applying a trained model to new examples, with the predictions in the data's own labels and units."""
 
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from widefed.randomness import Purpose, private_globals, seed_globals
 from widefed.reporter import Reporter
 
 PREDICTION = "prediction"
-ROWS_AT_ONCE = 512
+BATCH_SIZE = 512
 
 
 def predictions(result: Result, data: Any, reading: Reading, reporter: Reporter) -> pd.DataFrame:
@@ -35,26 +35,28 @@ def predictions(result: Result, data: Any, reading: Reading, reporter: Reporter)
     if result.preprocessing is None:
         raise InputError(f"{result.folder} has no {files.PREPROCESSING}. {REMEDY}")
     dtype = getattr(torch, result.settings["dtype"])
-    examples = read_unlabelled(data, result.preprocessing.inputs, reading, dtype)
-    for note in examples.notes:
+    fitted, target = result.preprocessing.inputs, result.preprocessing.target
+    features, identifiers, notes = read_unlabelled(data, fitted, reading)
+    inputs = features.encode(fitted, dtype)
+    for note in notes:
         reporter.warning(note)
-    target, inputs = result.preprocessing.target, examples.inputs
     input_type = dtype if is_built_in(result.settings["model"]) else inputs.dtype
-    answers = _answers(_outputs(result.model, inputs, input_type, target), target)
-    table = pd.concat([examples.identifiers.drop(columns=answers.columns, errors="ignore"), answers], axis=1)
+    predicted = _prediction_columns(_outputs(result.model, inputs, input_type, target), target)
+    table = pd.concat([identifiers.drop(columns=predicted.columns, errors="ignore"), predicted], axis=1)
     return table.set_axis(data.index) if isinstance(data, pd.DataFrame) else table
 
 
 @torch.no_grad()
 def _outputs(model: nn.Module, inputs: Inputs, dtype: torch.dtype, target: Target) -> Tensor:
-    """For classes, logits."""
-    model, device = copy_module(model), next(model.parameters()).device
+    """The model's outputs, which for classes are logits."""
+    device = next(model.parameters()).device
+    model = copy_module(model)
     model.eval()  # An overridden `train` need not return the module.
-    joined = None
+    outputs = None
     with private_globals(device):
         seed_globals(device, 0, Purpose.EVALUATION)
-        for first in range(0, len(inputs), ROWS_AT_ONCE):
-            batch = inputs[first : first + ROWS_AT_ONCE].to(device, dtype)
+        for first in range(0, len(inputs), BATCH_SIZE):
+            batch = inputs[first : first + BATCH_SIZE].to(device, dtype)
             rows = torch.cat([batch, batch]) if len(batch) == 1 else batch  # Many models mishandle one row.
             try:
                 output = model(rows)
@@ -62,43 +64,39 @@ def _outputs(model: nn.Module, inputs: Inputs, dtype: torch.dtype, target: Targe
                 raise InputError(f"The model failed on these examples ({one_line(error)}).") from error
             if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
                 raise InputError("To predict, the model must return one tensor with a row for each example.")
-            if joined is None:  # Small tensors kept between large batches would fragment the heap.
-                joined = torch.empty((len(inputs), *output.shape[1:]), dtype=torch.float64)
-            joined[first : first + len(batch)] = output[: len(batch)]
-        assert joined is not None
-        probabilities = (
-            target.labels
-            and (target.multi_label or joined[0].numel() == 1)
-            and ends_in_sigmoid(model, rows[:2])
-        )
-    return joined.logit(1e-12) if probabilities else joined
+            if outputs is None:  # Small tensors kept between large batches would fragment the heap.
+                outputs = torch.empty((len(inputs), *output.shape[1:]), dtype=torch.float64)
+            outputs[first : first + len(batch)] = output[: len(batch)]
+        assert outputs is not None
+        is_binary = target.labels and (target.multi_label or outputs[0].numel() == 1)
+        return outputs.logit(1e-12) if is_binary and ends_in_sigmoid(model, rows[:2]) else outputs
 
 
-def _answers(outputs: Tensor, target: Target) -> pd.DataFrame:
+def _prediction_columns(outputs: Tensor, target: Target) -> pd.DataFrame:
     """Outputs for classes are logits. A single one is the second class's."""
     if not target.labels:
         values = outputs.reshape(len(outputs), -1).numpy() * target.deviation + target.mean
         names = [f"{PREDICTION}_{column}" for column in range(values.shape[1])]
         return pd.DataFrame(values, columns=names if len(names) > 1 else [PREDICTION])
     if target.multi_label:
-        chances = pd.DataFrame(outputs.reshape(len(outputs), -1).sigmoid().numpy())
-        present = (chances > 0.5).astype("Int64").mask(chances.isna())
-        return pd.concat([present.add_prefix(f"{PREDICTION}_"), chances.add_prefix("probability_")], axis=1)
+        sigmoids = pd.DataFrame(outputs.reshape(len(outputs), -1).sigmoid().numpy())
+        present = (sigmoids > 0.5).astype("Int64").mask(sigmoids.isna())
+        return pd.concat([present.add_prefix(f"{PREDICTION}_"), sigmoids.add_prefix("probability_")], axis=1)
     if outputs.ndim > 2:
-        raise InputError("The model names several labels for each example, which one table cannot show.")
+        raise InputError("The model predicts several labels for each example, which one table cannot show.")
     scores = outputs.reshape(len(outputs), -1)
     if scores.shape[1] == 1:
         scores = torch.cat([torch.zeros_like(scores), scores], 1)
     classes = target.classes or [str(number) for number in range(scores.shape[1])]
-    shares = scores[:, : len(classes)].softmax(1).numpy()
-    table = pd.DataFrame(shares, columns=[f"probability_{name}" for name in classes[: shares.shape[1]]])
-    named = pd.Series(np.array(classes, object)[shares.argmax(1)], dtype="str")
-    table.insert(0, PREDICTION, named.where(~np.isnan(shares).any(1)))
+    softmax = scores[:, : len(classes)].softmax(1).numpy()
+    table = pd.DataFrame(softmax, columns=[f"probability_{name}" for name in classes[: softmax.shape[1]]])
+    named = pd.Series(np.array(classes, object)[softmax.argmax(1)], dtype="str")
+    table.insert(0, PREDICTION, named.where(~np.isnan(softmax).any(1)))
     return table
 
 
 def require_replaceable(path: Path) -> None:
-    """Only earlier predictions are written over."""
+    """Only a file of earlier predictions may be overwritten."""
     if path.suffix.lower() != ".csv":
         raise InputError(f"out must name a .csv file, not {path}.")
     if path.exists() and path.stat().st_size:

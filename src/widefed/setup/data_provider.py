@@ -1,4 +1,4 @@
-"""What runs draw on: data from a name, from the caller's objects or from files, and the user's code."""
+"""Providing runs with their data, from a built-in name, from the caller's objects or from files."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,32 +9,34 @@ import torch
 
 from widefed import memory
 from widefed.config.settings import FROM_PYTHON, Settings
-from widefed.data.arrays import is_one_set, read_clients, read_one_set, require_alike
+from widefed.data.arrays import is_one_set, read_clients, read_one_set, require_same_shapes
 from widefed.data.datasets import RandomDatasets
 from widefed.data.federation import Examples, Federation, Source
 from widefed.data.named import NAMED_SETS
 from widefed.data.preprocessing import ArrayInputs, Preprocessing, Target
 from widefed.data.problems import Instance, names_a_problem, read_problem
+from widefed.data.reading import READING_SETTINGS
 from widefed.errors import InputError
 from widefed.models.builtin import is_built_in
 from widefed.randomness import Purpose, seed_globals
 from widefed.reporter import Reporter
 from widefed.setup.factory import Factory
-from widefed.setup.file_data import READING_SETTINGS, FileData, from_files
+from widefed.setup.file_data import FileData, from_files
 from widefed.setup.losses import LOSSES
 from widefed.setup.partitioning import federate
+from widefed.setup.secret_rows import require_public_classes
 
 
 class DataProvider:
     """Reads data once and keeps them on the device, however many runs ask for them.
 
-    With `wants_own_test`, clients hold test rows out by default unless they have some of their own.
-    So they do to score personal models, unless they have validation rows or came as Python's own arrays.
+    With `wants_own_test`, clients that have no test rows of their own hold some out by default. They also
+    do so to score personal models, unless they have validation rows or were passed as arrays from Python.
     """
 
     def __init__(self, objects: Mapping[str, Any], reporter: Reporter, wants_own_test: bool = False) -> None:
         self.factory = Factory(objects)
-        self.some_run_personalises = False  # Then all of a study's runs hold out alike.
+        self.some_run_personalises = False  # If one run of a study does, all hold out the same rows.
         self._objects, self._reporter, self._wants_own_test = objects, reporter, wants_own_test
         self._files = FileData(objects, reporter)
         self._read: dict[object, Source] = {}
@@ -42,7 +44,7 @@ class DataProvider:
     def federate(
         self, settings: Settings, device: torch.device, dtype: torch.dtype, personalises: bool = False
     ) -> tuple[Federation, Settings]:
-        """Every client's rows, and the settings with what that decided spelled out."""
+        """Every client's rows, and the settings with the defaults that this resolved."""
         for_personal = (personalises or self.some_run_personalises) and not settings.validation
         if from_files(settings, self._objects):
             return self._files.federate(settings, device, dtype, self._wants_own_test or for_personal)
@@ -55,41 +57,31 @@ class DataProvider:
         if names_a_problem(settings.data):
             return federate(source, settings, wants_test=False)
         if settings.rows_are_secret and "data" in self._objects and "model" not in self._objects:
-            _require_public_classes(source)
+            require_public_classes(source)
         wants_test = self._wants_own_test or (for_personal and "data" not in self._objects)
         federation, settings = federate(source, settings, wants_test)
-        divided = federation.partitioned or federation.validation or federation.own_test
-        if divided and isinstance(source.train.redraw, RandomDatasets):
+        is_split = federation.partitioned or federation.validation or federation.own_test
+        if is_split and isinstance(source.train.redraw, RandomDatasets):
             source.train.redraw.require_stable_order()
         return federation, settings
 
     def _source(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Source:
-        # Built-in models take whole-number inputs as reals.
-        real_inputs, loss = is_built_in(settings.model), settings.loss or "cross-entropy"
-        key = (
-            settings.data,
-            names_a_problem(settings.data) and settings.clients,
-            loss,
-            device,
-            dtype,
-            real_inputs,
-        )
+        real_inputs = is_built_in(settings.model)  # Built-in models take integer inputs as reals.
+        loss = settings.loss or "cross-entropy"
+        problem_clients = settings.clients if names_a_problem(settings.data) else None
+        key = settings.data, problem_clients, loss, device, dtype, real_inputs
         if key not in self._read:
             # The first reading of a random Dataset is the same whatever the run's seed.
             seed_globals(device, 0, Purpose.SETUP)
             source = self._load(settings, loss, dtype)
-            moving = [
-                split.inputs
-                for split in source.splits
-                if (split.inputs.device, split.inputs.dtype) != (device, dtype)
-            ]
-            needed = sum(
-                each.shape.numel() * (dtype if each.dtype.is_floating_point else each.dtype).itemsize
-                for each in moving
-            )
+            needed = 0
+            for inputs in (split.inputs for split in source.splits):
+                if (inputs.device, inputs.dtype) != (device, dtype):
+                    converted = dtype if inputs.dtype.is_floating_point else inputs.dtype
+                    needed += inputs.shape.numel() * converted.itemsize
             memory.require(needed, device, "holding the data", "Use fewer or smaller examples.")
-            train, test = source.train.to(device, dtype, real_inputs), source.test
-            self._read[key] = replace(source, train=train, test=test and test.to(device, dtype, real_inputs))
+            test = source.test and source.test.to(device, dtype, real_inputs)
+            self._read[key] = replace(source, train=source.train.to(device, dtype, real_inputs), test=test)
         return self._read[key]
 
     def _load(self, settings: Settings, loss: str, dtype: torch.dtype) -> Source:
@@ -97,60 +89,43 @@ class DataProvider:
             assert settings.clients is not None
             return Instance(read_problem(settings.data), settings.clients).source()
         data = self._objects.get("data")
+        names = test = classes = None
         if data is None:
             named = NAMED_SETS[settings.data]
-            source = Source(*named.load(dtype, self._reporter.download), class_names=named.class_names)
-            scaling: dict[str, Any] = {
-                "pixels": True,
-                "mean": (named.mean * named.brightest,),
-                "deviation": (named.deviation * named.brightest,),
-            }
+            train, test = named.load(dtype, self._reporter.download)
+            classes = tuple(named.class_names)
+            mean, deviation = named.mean * named.max_value, named.deviation * named.max_value
+            shape = train.inputs.shape[1:]
+            inputs = ArrayInputs(shape=shape, mean=(mean,), deviation=(deviation,), pixels=True)
         else:
             names, train = (None, read_one_set(data, "data")) if is_one_set(data) else read_clients(data)
-            source, scaling = Source(train, names=names), {}
+            inputs = ArrayInputs(shape=train.inputs.shape[1:])
         if "test" in self._objects:
-            source = replace(source, test=read_one_set(self._objects["test"], "test"))
-        train, test = (
-            _with_plain_labels(source.train, loss),
-            source.test and _with_plain_labels(source.test, loss),
-        )
+            test = read_one_set(self._objects["test"], "test")
+        train = _with_plain_labels(train, loss)
         if test:
-            require_alike(test.first_rows(1), "test", train.first_rows(1), "data")
-        inputs = ArrayInputs.model_validate({"shape": tuple(train.inputs.shape[1:]), **scaling})
-        classes = source.class_names if train.has_labels else None
-        target = Target(
-            name="y", classes=tuple(classes) if classes else None, labels=train.targets.dtype == torch.int64
-        )
-        return replace(
-            source, train=train, test=test, preprocessing=Preprocessing(inputs=inputs, target=target)
-        )
+            test = _with_plain_labels(test, loss)
+            require_same_shapes(test.first_rows(1), "test", train.first_rows(1), "data")
+        labels = train.targets.dtype == torch.int64
+        target = Target(name="y", classes=classes if train.has_labels else None, labels=labels)
+        return Source(train, test, names, classes, preprocessing=Preprocessing(inputs=inputs, target=target))
 
 
 class FixedDataProvider(DataProvider):
-    """For a run whose rows were read, dealt and held out elsewhere."""
+    """For a run whose rows were read, partitioned and held out elsewhere."""
 
-    def __init__(self, placed: Callable[[torch.device, torch.dtype], Federation]) -> None:
+    def __init__(self, make_federation: Callable[[torch.device, torch.dtype], Federation]) -> None:
         super().__init__({}, Reporter())
-        self._placed = placed
+        self._make_federation = make_federation
 
     def federate(
         self, settings: Settings, device: torch.device, dtype: torch.dtype, personalises: bool = False
     ) -> tuple[Federation, Settings]:
-        return self._placed(device, dtype), settings
-
-
-def _require_public_classes(source: Source) -> None:
-    """A model that is sized from the data would give their largest label away."""
-    known = max(2, 1 + int(source.test.targets.max())) if source.test else 2
-    if not source.train.targets.is_floating_point() and source.outputs > known:
-        raise InputError(
-            "Under privacy, the number of classes cannot be taken from the clients' rows. Pass the model as "
-            "an nn.Module, or a test set that has the largest label."
-        )
+        return self._make_federation(device, dtype), settings
 
 
 def _with_plain_labels(examples: Examples, loss: str) -> Examples:
-    """Labels as the built-in losses need them. A user's own loss gets the targets as they were given."""
+    """Convert labels for the built-in losses. A user's own loss gets the targets as they were given."""
     targets = examples.targets
     if targets.is_floating_point() or loss not in LOSSES:
         return examples

@@ -1,4 +1,4 @@
-"""Who holds which rows, and which of them are held out."""
+"""Partitioning the rows among the clients, and holding out their test and validation rows."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import numpy as np
 from widefed.config.settings import DEFAULT_PARTITION, Settings
 from widefed.data.assignment import names_a_file, read_assignment
 from widefed.data.federation import Federation, Source
-from widefed.data.groups import hold_out_by_name, hold_out_groups, partition_groups
+from widefed.data.groups import hold_out_by_hash, hold_out_groups, partition_groups
 from widefed.data.partitions import PARTITIONS, Partition
 from widefed.errors import InputError
 from widefed.parts import parse_part
@@ -31,12 +31,12 @@ def read_partition(settings: Settings) -> Partition | None:
 def federate(
     source: Source, settings: Settings, wants_test: bool, is_whole: bool = True
 ) -> tuple[Federation, Settings]:
-    """Every client's rows, and the settings with what that decided spelled out.
+    """Every client's rows, and the settings with the defaults that this resolved.
 
-    With `wants_test`, clients hold test rows out unless `test_share` says otherwise. One site of several is
-    not the whole, and may be too small to hold any out.
+    With `wants_test`, clients hold test rows out unless `test_share` says otherwise. `is_whole` is false
+    for one site of a deployment, which may be too small to hold any out.
     """
-    federation, settings = _deal(source, settings)
+    federation, settings = _partition(source, settings)
     if settings.test_share is None and wants_test:
         settings = settings.changed(test_share=DEFAULT_TEST_SHARE)
     if settings.test_share:
@@ -51,20 +51,16 @@ def federate(
 def _hold_out(federation: Federation, settings: Settings, setting: str, is_whole: bool) -> Federation:
     """Move the share that `setting` gives of each client's training rows to its test or validation rows."""
     share, groups = getattr(settings, setting), federation.source.groups
-    split, purpose = (
-        ("validation", Purpose.VALIDATION) if setting == "validation" else ("own_test", Purpose.TEST)
-    )
+    is_test = setting == "test_share"
+    split, purpose = ("own_test", Purpose.TEST) if is_test else ("validation", Purpose.VALIDATION)
     streams = _streams(federation.source, settings, purpose)
     if groups is None:
-        federation = (federation.hold_out if split == "validation" else federation.hold_out_test)(
-            share, streams
-        )
+        federation = (federation.hold_out_test if is_test else federation.hold_out)(share, streams)
     else:
-        train, held = (
-            hold_out_groups(federation.train, groups, share, streams, at_least_one=is_whole)
-            if not settings.rows_are_secret
-            else hold_out_by_name(federation.train, groups, share, stream(settings.seed, purpose))
-        )
+        if settings.rows_are_secret:
+            train, held = hold_out_by_hash(federation.train, groups, share, stream(settings.seed, purpose))
+        else:
+            train, held = hold_out_groups(federation.train, groups, share, streams, at_least_one=is_whole)
         splits: dict[str, Any] = {"train": train, split: held}
         federation = replace(federation, **splits)
     if is_whole and not (federation.train and getattr(federation, split)):
@@ -78,21 +74,21 @@ def _hold_out(federation: Federation, settings: Settings, setting: str, is_whole
 
 
 def _streams(source: Source, settings: Settings, purpose: Purpose) -> Iterator[np.random.Generator]:
-    """One for each client. With a shared one, a client's size has a say in which rows the next trains on.
+    """A generator for each client. With a shared one, a client's size affects the next client's split.
 
-    That would break privacy, and a real site could not split its rows as a simulation does.
+    That must not happen to secret rows, and a real site could not then repeat a simulation's split.
     """
     if not settings.rows_are_secret and source.names is None:
         return itertools.repeat(stream(settings.seed, purpose))
     return (stream(settings.seed, purpose, client) for client in itertools.count())
 
 
-def _deal(source: Source, settings: Settings) -> tuple[Federation, Settings]:
+def _partition(source: Source, settings: Settings) -> tuple[Federation, Settings]:
     if source.names is not None:
         if settings.partition is not None or settings.clients not in (None, len(source.names)):
             raise InputError(
                 f"data already holds {len(source.names):,} clients, so partition and clients do not "
-                "apply. To have rows partitioned out, pass one table without client_column, or one "
+                "apply. To partition the rows, pass one table without client_column, or one "
                 "(inputs, targets) pair, or name a Hive folder's key in categorical or drop."
             )
         federation = Federation(source, source.names, source.train, own_test=source.own_test)
@@ -101,11 +97,10 @@ def _deal(source: Source, settings: Settings) -> tuple[Federation, Settings]:
         clients = settings.clients or DEFAULT_CLIENTS
         seed = settings.seed if settings.partition_seed is None else settings.partition_seed
         rng = stream(seed, Purpose.PARTITION)
-        partitioned = (
-            partition_groups(partition, source.train, source.groups, clients, rng)
-            if source.groups
-            else partition.split(source.train, clients, rng)
-        )
+        if source.groups:
+            partitioned = partition_groups(partition, source.train, source.groups, clients, rng)
+        else:
+            partitioned = partition.split(source.train, clients, rng)
         names = [str(client) for client in range(clients)]
         settings = settings.changed(partition=str(partition))
     else:
@@ -114,6 +109,5 @@ def _deal(source: Source, settings: Settings) -> tuple[Federation, Settings]:
             raise InputError(
                 f"{settings.partition} names {len(names):,} clients, and clients is {settings.clients:,}."
             )
-    return Federation(source, names, partitioned, partitioned=partitioned), settings.changed(
-        clients=len(names)
-    )
+    federation = Federation(source, names, partitioned, partitioned=partitioned)
+    return federation, settings.changed(clients=len(names))

@@ -1,6 +1,6 @@
-"""The cohort, batch, local work and rate with which an ordinary table converges, where none is given.
+"""The default cohort, batch size, local steps and learning rate, with which an ordinary table converges.
 
-They follow from counts of rows and columns alone, so no held-out row has a say in them.
+They depend only on the numbers of rows and columns, so held-out values do not affect them.
 """
 
 import math
@@ -11,7 +11,7 @@ from widefed.data.federation import Federation
 from widefed.data.preprocessing import ArrayInputs, TableInputs
 from widefed.federated.resolved_config import ResolvedConfig
 
-LARGEST_COHORT = 100
+MAX_COHORT = 100
 BATCH_SIZE = 32
 
 
@@ -20,19 +20,17 @@ def with_table_defaults(settings: Settings, config: ResolvedConfig, federation: 
     if fitted is None or not (columns := _columns(fitted.inputs)):
         return settings
     classifies = fitted.target.labels
-    defaults: dict[str, float] = {"per_round": min(len(federation.names), LARGEST_COHORT)}
+    defaults: dict[str, float] = {"per_round": min(len(federation.names), MAX_COHORT)}
     if isinstance(config.work.optimizer, SGD):
-        defaults["lr"] = round(
-            _rate(columns, classifies, settings.model) * (1 - config.work.optimizer.momentum), 12
-        )
+        lr = _learning_rate(columns, classifies, settings.model)
+        defaults["lr"] = round(lr * (1 - config.work.optimizer.momentum), 12)
     if not config.algorithm.single_gradient:
         defaults["batch_size"] = BATCH_SIZE
         # The number of secret rows is secret too, so the model must not depend on it.
         if settings.local_epochs is None and not settings.rows_are_secret:
             defaults["local_steps"] = _local_steps(len(federation.source.train), classifies)
-    return settings.changed(
-        **{key: value for key, value in defaults.items() if getattr(settings, key) is None}
-    )
+    missing = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
+    return settings.changed(**missing)
 
 
 def _columns(inputs: TableInputs | ArrayInputs) -> int:
@@ -42,7 +40,7 @@ def _columns(inputs: TableInputs | ArrayInputs) -> int:
     return inputs.shape[0] if len(inputs.shape) == 1 and inputs.mean else 0
 
 
-def _rate(columns: int, classifies: bool, model: str) -> float:
+def _learning_rate(columns: int, classifies: bool, model: str) -> float:
     """A column's variance is at most 1, so the curvature that d columns bring is at most of order d."""
     # A hidden layer adds curvature of its own, which a squared error does not damp.
     highest = 0.1 if classifies or model == "linear" else 0.01
@@ -50,5 +48,5 @@ def _rate(columns: int, classifies: bool, model: str) -> float:
 
 
 def _local_steps(rows: int, classifies: bool) -> int:
-    """Few rows bear few steps before a network fits their noise. Regression's lower rate needs more."""
+    """A network soon overfits few rows. Regression needs more steps, as its learning rate is lower."""
     return min(300, max(5, math.ceil(rows / (150 if classifies else 25))))

@@ -1,1 +1,1 @@
-"""Files of arrays and images."""
+"""Readers for files of arrays and images."""

@@ -10,27 +10,24 @@ from torch import Tensor
 
 from widefed.data.compact import Inputs, compact_if_large
 from widefed.data.federation import Indices
-from widefed.data.preprocessing import MOST_DEVIATIONS, ArrayInputs
-from widefed.data.records import moments
+from widefed.data.preprocessing import MAX_DEVIATIONS, ArrayInputs
+from widefed.data.records import array_moments
 from widefed.data.tensors import require_room
 from widefed.errors import InputError
 
-# Takes bytes to the range from −1 to 1.
+# Maps bytes to the range from −1 to 1.
 MID_GREY = 127.5
 
 
-def arranged(inputs: NDArray[Any], built_in: bool, origin: object) -> NDArray[Any]:
-    """Text as its characters' numbers, and images with their channels first.
-
-    `built_in` says that the model is one of widefed's, which take any rows of two or three axes as images.
-    """
+def to_model_layout(inputs: NDArray[Any], as_images: bool, origin: object) -> NDArray[Any]:
+    """Split texts into characters, and put the channels of images first."""
     if inputs.dtype.kind == "U" and inputs.ndim == 1 and len(set(np.char.str_len(inputs))) == 1:
         return np.ascontiguousarray(inputs).view("U1").reshape(len(inputs), -1)[:, : len(inputs[0])]
     if inputs.dtype.kind not in "buif":
         raise InputError(f"The inputs in {origin} must be numbers, or texts of one length.")
     if inputs.ndim == 1:
         inputs = inputs[:, None]
-    if inputs.dtype == np.uint8 or built_in:
+    if inputs.dtype == np.uint8 or as_images:
         if inputs.ndim == 3:
             inputs = inputs[:, None]
         elif inputs.ndim == 4 and inputs.shape[3] in (1, 3) and inputs.shape[1] not in (1, 3):
@@ -42,15 +39,18 @@ def are_pixels(inputs: NDArray[Any]) -> bool:
     return inputs.dtype == np.uint8 and inputs.ndim == 4
 
 
+def kind_of(values: NDArray[Any]) -> str:
+    return "text" if values.dtype.kind == "U" else "bytes" if are_pixels(values) else "numbers"
+
+
 @dataclass(frozen=True)
 class ArrayFeatures:
     values: NDArray[Any]
-    built_in: bool = False  # Whether the model is one of widefed's, which take whole numbers as quantities.
+    built_in_model: bool = False  # Such a model takes integers as quantities, not as tokens.
 
     @property
     def are_quantities(self) -> bool:
-        kind = self.values.dtype.kind
-        return kind in "fb" or (self.built_in and kind != "U" and not are_pixels(self.values))
+        return self.values.dtype.kind in "fb" or (self.built_in_model and kind_of(self.values) == "numbers")
 
     def fit(self, rows: Indices, standardise: bool) -> ArrayInputs:
         values, shape = self.values, self.values.shape[1:]
@@ -61,10 +61,7 @@ class ArrayFeatures:
             return ArrayInputs(shape=shape, mean=(mean,), deviation=(deviation,), pixels=True)
         if not self.are_quantities or not standardise:
             return ArrayInputs(shape=shape)
-        # Flat rows are a table's, with a unit for each column. Images and series have one for all.
-        groups = values[rows].T if values.ndim == 2 else [values[rows].ravel()]
-        reals = (group if group.dtype.kind == "f" else group.astype(np.float64) for group in groups)
-        means, deviations = zip(*(moments(group, "the inputs") for group in reals), strict=True)
+        means, deviations = array_moments(values[rows], "the inputs")
         return ArrayInputs(shape=shape, mean=means, deviation=deviations)
 
     def encode(self, fitted: ArrayInputs, dtype: torch.dtype) -> Inputs:
@@ -78,8 +75,8 @@ class ArrayFeatures:
         native = np.dtype(np.float64) if native.itemsize > 8 else native.newbyteorder("=")
         stored = torch.from_numpy(np.require(values, native, ["C", "W"]))
         # Doubles are scaled before they are rounded, which keeps the small differences of large values.
-        short = values.itemsize < 8 and (values.dtype.kind == "f" or are_pixels(values))
-        working = dtype if short else torch.float64
+        is_narrow = values.itemsize < 8 and (values.dtype.kind == "f" or are_pixels(values))
+        working = dtype if is_narrow else torch.float64
         unscaled = dtype if self.are_quantities else torch.int64
 
         def decode(rows: Tensor) -> Tensor:
@@ -91,6 +88,6 @@ class ArrayFeatures:
                 return inputs.to(dtype)
             if rows.is_floating_point():
                 inputs.nan_to_num_(0)
-            return inputs.clamp_(-MOST_DEVIATIONS, MOST_DEVIATIONS).to(dtype)
+            return inputs.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS).to(dtype)
 
         return compact_if_large([stored], decode, "Use fewer or smaller examples.")

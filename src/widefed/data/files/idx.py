@@ -12,11 +12,12 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from widefed.data.files.bundle import Bundle, reading_as, require_array
+from widefed.data.files.array_set import ArraySet, require_array
+from widefed.data.reading import reading_as
 from widefed.errors import InputError, one_line
 
 # Well above the largest published file, so that a wrong archive is refused before it fills memory.
-LARGEST_PUBLISHED = 1 << 27
+MAX_PUBLISHED_BYTES = 1 << 27
 TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 IMAGES_NAME = re.compile(r"images([-.])idx\d(-ubyte)?(\.gz)?$")
 
@@ -47,10 +48,10 @@ def _parse(file: IO[bytes] | gzip.GzipFile, path: Path) -> NDArray[Any]:
 
 def read_published_idx(path: Path, md5: str) -> NDArray[Any]:
     """A file, gzipped or not, whose decompressed content has a known checksum."""
-    remedy = "Delete it to download it again, or replace it with a sound copy."
+    remedy = "Delete it to download it again, or replace it with an intact copy."
     try:
         with _open(path) as file:
-            content = file.read(LARGEST_PUBLISHED)
+            content = file.read(MAX_PUBLISHED_BYTES)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {remedy}") from None
     if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
@@ -58,20 +59,20 @@ def read_published_idx(path: Path, md5: str) -> NDArray[Any]:
     return _parse(io.BytesIO(content), path)
 
 
-def read_idx_images(path: Path, tested: bool = False) -> Bundle:
-    """With the labels from the file of the matching name, if that exists."""
+def read_idx_images(path: Path, is_test: bool = False) -> ArraySet:
+    """The images, and the labels from the file of the matching name if that exists."""
     images = read_idx(path)
     if "emnist" in path.name.lower() and images.ndim == 3:  # It stores each image column by column.
         images = images.transpose(0, 2, 1)
     labels = _existing(path.with_name(IMAGES_NAME.sub(r"labels\1idx1\2", path.name)))
-    return Bundle(path, images, None if labels is None else read_idx(labels), tested=tested)
+    return ArraySet(path, images, None if labels is None else read_idx(labels), is_test=is_test)
 
 
-def read_idx_pair(path: Path) -> list[Bundle]:
+def read_idx_pair(path: Path) -> list[ArraySet]:
     """Training images, and the test images of the matching name if those exist."""
     names = [path.name.replace("train", word) for word in ("t10k", "test") if "train" in path.name]
     tests = [found for name in names if (found := _existing(path.with_name(name)))]
-    return [read_idx_images(path), *(read_idx_images(test, tested=True) for test in tests[:1])]
+    return [read_idx_images(path), *(read_idx_images(test, is_test=True) for test in tests[:1])]
 
 
 def _existing(path: Path) -> Path | None:

@@ -1,1 +1,1 @@
-"""Tables as people save them: finding the cells, reading what they hold, and encoding that for a model."""
+"""Reading tables: finding the cells, inferring each column's kind, and encoding the columns for a model."""

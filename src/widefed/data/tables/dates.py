@@ -4,68 +4,60 @@ import warnings
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from widefed.data.reading import Reading
 from widefed.data.records import quoted
-from widefed.data.tables.cell_text import Quantities, Words
 from widefed.data.tables.table import Table
+from widefed.data.tables.text_column import Parsed, TextColumn, first_clue
 from widefed.errors import InputError
 
-ORDERS = "day-first", "month-first"
 SIGNS = {"day-first": 1, "month-first": -1, None: 0}
 YEAR_FIRST = r"^\d{4}[-/.]\d\d?[-/.]\d\d?(?:$|[ T])"
 YEAR_LAST = r"^(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)($|,? .*)"
 MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 SPELLED = rf"(?i)^(?:[a-z]+,? )?(?:\d\d?[a-z]*\.?[- ]{MONTH}|{MONTH}\.? \d\d?[a-z]*)\.?,?[- ]\d\d"
+TWO_DIGIT_YEARS = ((r"69|[7-9]\d", 19), (r"\d\d", 20))  # From 1969 to 2068, as in POSIX.
 
 
-def read_dates(
-    table: Table, name: str, words: Words, reading: Reading, remembered: str | None = None
-) -> Quantities:
-    """`remembered` is the order of day and month that training met, for a file that does not show its own."""
-    texts: pd.Series[str] = pd.Series(words.texts, dtype="str")
-    absent = words.missing(reading, quantity=True)
-    days = _days(texts[texts.str.contains(YEAR_FIRST) | texts.str.contains(SPELLED)]).reindex(texts.index)
-    values, met = np.asarray(days, np.float64)[words.codes], None
-    year_last = texts[texts.str.match(YEAR_LAST)]
-    if len(year_last):
-        # As POSIX has it, a two-digit year lies from 1969 to 2068.
-        year_last = year_last.str.replace(
-            r"^(\d\d?\D ?\d\d?\D ?)(69|[7-9]\d)($|,? )", r"\g<1>19\2\3", regex=True
+def read_dates(table: Table, name: str, text: TextColumn, reading: Reading, fitted: str | None) -> Parsed:
+    """`fitted` is the order of day and month seen in training, for a file that does not show its own."""
+    texts: pd.Series[str] = pd.Series(text.distinct, dtype="str")
+
+    def days_by_row(dates: "pd.Series[str]") -> NDArray[np.float64]:
+        return np.asarray(_days(dates).reindex(texts.index), np.float64)[text.codes]
+
+    values = days_by_row(texts[texts.str.contains(YEAR_FIRST) | texts.str.contains(SPELLED)])
+    order = None
+    if len(year_last := texts[texts.str.match(YEAR_LAST)]):
+        for years, century in TWO_DIGIT_YEARS:
+            pattern = rf"^(\d\d?\D ?\d\d?\D ?)({years})($|,? )"
+            year_last = year_last.str.replace(pattern, rf"\g<1>{century}\2\3", regex=True)
+        rows = np.flatnonzero(texts.index.isin(year_last.index)[text.codes])
+        day_first, month_first = (
+            days_by_row(year_last.str.replace(YEAR_LAST, iso, regex=True))[rows]
+            for iso in (r"\3-\2-\1\4", r"\3-\1-\2\4")
         )
-        year_last = year_last.str.replace(r"^(\d\d?\D ?\d\d?\D ?)(\d\d)($|,? )", r"\g<1>20\2\3", regex=True)
-        readings = {
-            order: _days(year_last.str.replace(YEAR_LAST, iso, regex=True))
-            .reindex(texts.index)
-            .to_numpy()[words.codes]
-            for order, iso in (("day-first", r"\3-\2-\1\4"), ("month-first", r"\3-\1-\2\4"))
-        }
-        written = texts.index.isin(year_last.index)[words.codes]
-        day_first, month_first = (readings[order][written] for order in ORDERS)
-        # Each row votes for the order under which alone it is a date.
-        votes, writers = np.isnan(month_first).astype(int) - np.isnan(day_first), table.writer_of[written]
-        clues = (
-            SIGNS[reading.dates],
-            np.sign(np.bincount(writers, votes))[writers],
-            np.sign(votes.sum()) if table.clients_apart is None else 0,
-            SIGNS[remembered],
-        )
-        signs = np.zeros(len(votes))
-        for clue in clues:
-            signs = np.where(signs == 0, clue, signs)
-        if (open_rows := np.flatnonzero(written)[(signs == 0) & (np.abs(day_first - month_first) > 0)]).size:
+        # A row that is a valid date in only one order votes for that order.
+        votes = np.isnan(month_first).astype(int) - np.isnan(day_first)
+        scopes = table.scope_of[rows]
+        by_scope = np.sign(np.bincount(scopes, votes))[scopes]
+        by_table = 0 if reading.rows_are_secret else np.sign(votes.sum())
+        signs = first_clue(SIGNS[reading.dates], by_scope, by_table, SIGNS[fitted])
+        if len(ambiguous := rows[(signs == 0) & (np.abs(day_first - month_first) > 0)]):
             raise InputError(
-                f"In {table.where(open_rows[0])}, {name!r} holds {quoted(words.text_at(open_rows[0]))}, "
+                f"In {table.where(ambiguous[0])}, {name!r} holds {quoted(text.at(ambiguous[0]))}, "
                 "which could start with the day or the month. Set dates to day-first or to month-first."
             )
-        values[written] = np.where(signs < 0, month_first, day_first)
-        met = next(order for order, sign in SIGNS.items() if sign == signs[-1])
-    values[absent[words.codes]] = np.nan
-    return Quantities(values, np.isnan(values) & ~absent[words.codes], met)
+        values[rows] = np.where(signs < 0, month_first, day_first)
+        order = next(each for each, sign in SIGNS.items() if sign == signs[-1])
+    absent = text.missing(reading, quantity=True)[text.codes]
+    values[absent] = np.nan
+    return Parsed(values, np.isnan(values) & ~absent, order)
 
 
 def _days(texts: "pd.Series[str]") -> "pd.Series[float]":
-    """NaN for a text that is no date. The strict and fast parser goes first."""
+    """NaN for a text that is not a date. The strict parser is tried first, because it is fast."""
     epoch, day = pd.Timestamp(0, tz="UTC").as_unit("s"), pd.Timedelta(days=1).as_unit("s")
     days = (pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce") - epoch) / day
     # The lenient parser would swap a month above 12 with the day.

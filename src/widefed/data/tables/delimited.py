@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from widefed.data.reading import require_size
+from widefed.data.reading import reading_as, require_size
 from widefed.data.records import quoted
-from widefed.data.tables.header import ROWS_SEARCHED, find_header
-from widefed.data.tables.table import Origin, Table, flags, require_shape
-from widefed.errors import InputError, one_line
+from widefed.data.tables.header import MAX_HEADER_ROW, find_header
+from widefed.data.tables.table import Origin, Table, as_mask, require_shape
+from widefed.errors import InputError
+from widefed.text import count
 
 SEPARATORS = ",;\t|"
 # The header lies within this many characters, and no row is longer.
-BLOCK = 1 << 22
+BLOCK_SIZE = 1 << 22
 
 
 def read_delimited(path: Path, wanted: Collection[str], encoding: str | None) -> Table:
-    with _explaining(path, encoding):
+    with reading_as("a table", path, pa.ArrowException, csv.Error), _encoding_errors(path, encoding):
         with io.TextIOWrapper(pa.input_stream(path), encoding or "utf-8-sig", newline="") as file:
-            lines = list(itertools.islice(iter(lambda: file.readline(BLOCK), ""), ROWS_SEARCHED))
+            lines = list(itertools.islice(iter(lambda: file.readline(BLOCK_SIZE), ""), MAX_HEADER_ROW))
         if any("\0" in line for line in lines):
             raise UnicodeError
         rows = {separator: _first_rows(lines, separator) for separator in SEPARATORS}
@@ -37,42 +38,38 @@ def read_delimited(path: Path, wanted: Collection[str], encoding: str | None) ->
             raise InputError(f"{path} is empty.")
         names, line = rows[separator][headers[separator].position]
         require_shape(1, len(names), path)
-        columns, numbers = _read_body(path, encoding, separator, names, line)
+        columns, numbers = _read_body(path, encoding or "utf8", separator, names, line)
     table = Table.of(names, columns, Origin(str(path), semicolons=separator == ";"), numbers)
     _require_closed_quotes(table, separator)
     return table.without_layout()
 
 
 @contextmanager
-def _explaining(path: Path, encoding: str | None) -> Iterator[None]:
+def _encoding_errors(path: Path, encoding: str | None) -> Iterator[None]:
     try:
         yield
     except LookupError:
         raise InputError(f"Unknown encoding {encoding!r}. Usual ones are utf-8, cp1252 and utf-16.") from None
-    except (UnicodeError, pa.ArrowException, csv.Error, OSError) as error:
+    except (UnicodeError, pa.ArrowException) as error:
         if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
             raise InputError(
                 f"{path} is not {encoding or 'UTF-8'} text. Save it as UTF-8, or set encoding: "
                 "cp1252 for Excel's CSV in Western languages, utf-16 for its Unicode text."
             ) from None
-        raise InputError(f"Cannot read {path} as a table ({one_line(error)}).") from None
+        raise
 
 
 def _first_rows(lines: list[str], separator: str) -> list[tuple[list[str], int]]:
     """Each row's cells, and the line on which it ends."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows = []
-    try:
+    with suppress(csv.Error):  # Under the wrong separator, a wide row is one overlong cell.
         for cells in reader:
             rows.append((cells, reader.line_num))
-    except csv.Error:  # Under the wrong separator, a wide row is one overlong cell.
-        pass
     return rows
 
 
-def _read_body(
-    path: Path, encoding: str | None, separator: str, names: list[str], skipped: int
-) -> tuple[Any, Any]:
+def _read_body(path: Path, encoding: str, separator: str, names: list[str], skipped: int) -> tuple[Any, Any]:
     """The columns below line `skipped`, and each row's number."""
     ragged: list[Any] = []
 
@@ -82,24 +79,15 @@ def _read_body(
 
     width = len(names)
     keys = [str(position) for position in range(width)]
-    batches, mended, size = [], {}, 0
-    with pyarrow.csv.open_csv(
-        path,
-        pyarrow.csv.ReadOptions(
-            use_threads=False,
-            block_size=BLOCK,
-            skip_rows=skipped,
-            column_names=keys,
-            encoding=encoding or "utf8",
-        ),
-        pyarrow.csv.ParseOptions(
-            delimiter=separator,
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=set_aside,
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string())),
-    ) as reader:
+    batches, repaired, size = [], {}, 0
+    read = pyarrow.csv.ReadOptions(
+        use_threads=False, block_size=BLOCK_SIZE, skip_rows=skipped, column_names=keys, encoding=encoding
+    )
+    parse = pyarrow.csv.ParseOptions(
+        delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+    )
+    convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string()))
+    with pyarrow.csv.open_csv(path, read, parse, convert) as reader:
         for batch in itertools.chain(reader, [pa.RecordBatch.from_pylist([], reader.schema)]):
             batches.append(batch)
             size += batch.nbytes - 8 * width * len(batch)
@@ -107,42 +95,39 @@ def _read_body(
             require_shape(sum(map(len, batches)), width, path)
             while ragged:
                 row = ragged.pop(0)
-                mended[row.number] = _mend(row, path, separator, names)
+                repaired[row.number] = _repair(row, path, separator, names)
     body = pa.Table.from_batches(batches)
-    numbers = skipped + 1 + np.arange(len(body) + len(mended))
-    if mended:
-        extra = pa.Table.from_arrays(list(zip(*mended.values(), strict=True)), schema=body.schema)
-        order = np.argsort(np.concatenate([np.setdiff1d(numbers, list(mended)), list(mended)]))
+    numbers = skipped + 1 + np.arange(len(body) + len(repaired))
+    if repaired:
+        extra = pa.Table.from_arrays(list(zip(*repaired.values(), strict=True)), schema=body.schema)
+        order = np.argsort(np.concatenate([np.setdiff1d(numbers, list(repaired)), list(repaired)]))
         body = pa.concat_tables([body, extra]).take(order)
     return body.columns, numbers
 
 
-def _mend(row: Any, path: Path, separator: str, names: list[str]) -> list[str]:
+def _repair(row: Any, path: Path, separator: str, names: list[str]) -> list[str]:
     """A row may be blank, have spaces before its quotes, or differ from the header in spare separators."""
     width = len(names)
-    cells = next(
-        csv.reader(io.StringIO(row.text, newline=""), delimiter=separator, skipinitialspace=True), []
-    )
+    reader = csv.reader(io.StringIO(row.text, newline=""), delimiter=separator, skipinitialspace=True)
+    cells = next(reader, [])
     if not "".join(cells).strip() or (len(cells) == 1 and row.text.lstrip().startswith("#")):
         return [""] * width
     if "".join([*names[len(cells) :], *cells[width:]]).strip():
         raise InputError(
-            f"Row {row.number:,} of {path} has {len(cells):,} cells, and the header has {width:,}: "
-            f"{quoted(row.text)}. Mend that row or the header, or delete the row."
+            f"Row {row.number:,} of {path} has {count(len(cells), 'cell')}, and the header has {width:,}: "
+            f"{quoted(row.text)}. Correct that row or the header, or delete the row."
         )
     return [*cells, *[""] * width][:width]
 
 
 def _require_closed_quotes(table: Table, separator: str) -> None:
     """A quote that is never closed would turn the rows after it into one cell, without any other sign."""
+    per_row = len(table.columns) - 1
     for name, cells in table.columns.items():
-        broken = np.flatnonzero(flags(pc.match_substring(cells, "\n")))
-        if len(broken):
-            counts = np.asarray(pc.count_substring(cells.take(broken), separator))
-            swallowing = broken[counts >= max(2, len(table.columns) - 1)]
-            lines = [cells[int(row)].as_py().splitlines()[1:] for row in swallowing[:100]]
-            for row, later in zip(swallowing, lines, strict=False):
-                if any(line.count(separator) >= len(table.columns) - 1 for line in later):
-                    raise InputError(
-                        f"In {table.where(row)}, {name!r} opens a quote that takes in the next rows."
-                    )
+        multiline = np.flatnonzero(as_mask(pc.match_substring(cells, "\n")))
+        if not len(multiline):
+            continue
+        separators = np.asarray(pc.count_substring(cells.take(multiline), separator))
+        for row in multiline[separators >= max(2, per_row)][:100]:
+            if any(line.count(separator) >= per_row for line in cells[int(row)].as_py().splitlines()[1:]):
+                raise InputError(f"In {table.where(row)}, {name!r} opens a quote that takes in later rows.")

@@ -5,8 +5,8 @@ import pandas as pd
 import pyarrow as pa
 
 from widefed.data.reading import Reading
-from widefed.data.tables.cell_text import Quantities, Words
 from widefed.data.tables.table import Cells
+from widefed.data.tables.text_column import Parsed, TextColumn
 
 _NUMBER = r"\d+(?:\.\d+)?"
 _CLOCK = r"\d+:[0-5]\d:[0-5]\d(?:\.\d+)?"
@@ -20,9 +20,9 @@ DURATION = (
 # A lone 5m could be metres, so it counts only beside other durations.
 ONE_LETTER = rf"{_NUMBER} ?[dms]"
 # 40:00 could be hours or minutes. That makes no difference in a column that holds nothing else.
-TWO_PARTS, IN_TWO_PARTS = r"\d+:[0-5]\d", "hours:minutes"
-UNITS = "units"
-SPELLINGS = (
+TWO_PARTS = r"\d+:[0-5]\d"
+CLOCK_WITHOUT_SECONDS, UNITS = "hours:minutes", "units"  # The two conventions.
+PANDAS_SPELLINGS = (
     (r"^(-\d+ days?),? (\d+:)", r"\1 +\2"),  # Python's -1 day, 23:00:00
     (r"(hr|min|sec)s", r"\1"),
     (r"(\d ?)d\b", r"\1D"),
@@ -31,22 +31,20 @@ SPELLINGS = (
 SECOND = pd.Timedelta(seconds=1).as_unit("s")
 
 
-def read_durations(cells: Cells, words: Words, reading: Reading, convention: str | None = None) -> Quantities:
-    """`words` are those of the `cells`. `convention` is the one that training met."""
+def read_durations(cells: Cells, text: TextColumn, reading: Reading, convention: str | None) -> Parsed:
+    """`text` holds the `cells` as text. `convention` is the one seen in training, if any."""
     if pa.types.is_duration(cells.type):
-        return Quantities(
-            np.asarray(cells.to_pandas() / SECOND, np.float64), np.zeros(len(cells), bool), UNITS
-        )
-    texts: pd.Series[str] = pd.Series(words.texts, dtype="str")
+        return Parsed(np.asarray(cells.to_pandas() / SECOND, np.float64), np.zeros(len(cells), bool), UNITS)
+    texts: pd.Series[str] = pd.Series(text.distinct, dtype="str")
     with_units = texts.str.fullmatch(DURATION) & texts.str.contains(r"\d")
-    convention = convention or (UNITS if with_units.any() else IN_TWO_PARTS)
-    if convention == IN_TWO_PARTS:
+    convention = convention or (UNITS if with_units.any() else CLOCK_WITHOUT_SECONDS)
+    if convention == CLOCK_WITHOUT_SECONDS:
         written = texts[texts.str.fullmatch(TWO_PARTS)] + ":00"
     else:
         written = texts[with_units | texts.str.fullmatch(ONE_LETTER)]
-    for pattern, as_pandas_has_it in SPELLINGS:
-        written = written.str.replace(pattern, as_pandas_has_it, regex=True)
+    for pattern, replacement in PANDAS_SPELLINGS:
+        written = written.str.replace(pattern, replacement, regex=True)
     seconds = (pd.to_timedelta(written, errors="coerce") / SECOND).reindex(texts.index)
-    absent = words.missing(reading, quantity=True)
+    absent = text.missing(reading, quantity=True)
     values = np.where(absent, np.nan, np.asarray(seconds, np.float64))
-    return Quantities(values[words.codes], (np.isnan(values) & ~absent)[words.codes], convention)
+    return Parsed(values[text.codes], (np.isnan(values) & ~absent)[text.codes], convention)

@@ -1,6 +1,5 @@
-"""Fitting a table's scaling and categories on its training rows, and applying them to any rows."""
+"""Fitting a table's scaling and categories on its training rows, and known_columns them to any rows."""
 
-import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from widefed import memory
 from widefed.data.compact import Inputs, compact_if_large
 from widefed.data.federation import Indices
-from widefed.data.preprocessing import MOST_DEVIATIONS, CategoryColumn, NumberColumn, TableInputs
+from widefed.data.preprocessing import MAX_DEVIATIONS, CategoryColumn, NumberColumn, TableInputs
 from widefed.data.reading import Reading
 from widefed.data.records import Targets, moments
 from widefed.data.tables.columns import DIGITS, Column
 from widefed.data.tables.table import fold
+from widefed.data.tensors import require_room
 from widefed.errors import InputError
 
 MOST_FEATURES = 20_000
@@ -43,7 +42,7 @@ class TableFeatures:
         )
 
     def encode(self, fitted: TableInputs, dtype: torch.dtype) -> Inputs:
-        rows, width = len(self.columns[0].values), sum(each.width for each in fitted.columns)
+        rows, width = len(self.columns[0].values), fitted.shape[0]
         if width > MOST_FEATURES:
             raise InputError(
                 f"The columns make {width:,} inputs, and the limit is {MOST_FEATURES:,}. "
@@ -52,17 +51,16 @@ class TableFeatures:
         pairs = list(zip(self.columns, fitted.columns, strict=True))
         numeric = [(column, each) for column, each in pairs if isinstance(each, NumberColumn)]
         categorical = [(column, each) for column, each in pairs if isinstance(each, CategoryColumn)]
-        widths, remedy = [each.width for _, each in numeric], "Use fewer rows or columns."
+        widths = [each.width for _, each in numeric]
+        remedy = "Use fewer rows or columns."
         needed = 2 * rows * (sum(widths) + len(categorical)) * dtype.itemsize
-        memory.require(
-            needed, torch.device("cpu"), f"holding {rows:,} rows of {len(pairs):,} columns", remedy
-        )
+        require_room(needed, f"holding {rows:,} rows of {len(pairs):,} columns", remedy)
         numbers = torch.empty((sum(widths), rows), dtype=dtype)
         for (column, scaling), block in zip(numeric, numbers.split(widths), strict=True):
             _fill_numbers(block.numpy(), column.values, scaling, fitted.standardised)
         codes = torch.empty((len(categorical), rows), dtype=torch.int16)
         for (column, each), own in zip(categorical, codes, strict=True):
-            own.numpy()[:] = category_places(column, each, fitted.letter_case)
+            own.numpy()[:] = category_codes(column, each, fitted.letter_case)
         stored = numbers.T.contiguous(), codes.T.contiguous()
         if not categorical:
             return stored[0]
@@ -70,24 +68,25 @@ class TableFeatures:
 
 
 class _Decoder:
-    """From the scaled numbers and the category codes of some rows, to their inputs."""
+    """Builds a batch's inputs from its scaled numbers and its category codes."""
 
     def __init__(self, fitted: TableInputs, dtype: torch.dtype) -> None:
         widths = torch.tensor([each.width for each in fitted.columns])
         is_category = torch.tensor([isinstance(each, CategoryColumn) for each in fitted.columns])
-        self._number_places = (~is_category).repeat_interleave(widths).nonzero().flatten()
-        self._starts, self._widths = (widths.cumsum(0) - widths)[is_category], widths[is_category].tolist()
+        self._number_positions = (~is_category).repeat_interleave(widths).nonzero().flatten()
+        self._starts = (widths.cumsum(0) - widths)[is_category]
+        self._widths = widths[is_category].tolist()
         shares = (
             each.shares if isinstance(each, CategoryColumn) else [0.0] * each.width for each in fitted.columns
         )
-        self._blank = -torch.tensor(list(itertools.chain.from_iterable(shares)), dtype=dtype)
+        self._blank = -torch.tensor([share for column in shares for share in column], dtype=dtype)
 
     def __call__(self, numbers: Tensor, codes: Tensor) -> Tensor:
         inputs = self._blank.to(numbers.device).repeat(len(numbers), 1)
-        inputs.index_copy_(1, self._number_places.to(numbers.device), numbers)
-        places = self._starts.to(codes.device) + codes.clamp(min=0)
+        inputs.index_copy_(1, self._number_positions.to(numbers.device), numbers)
+        indices = self._starts.to(codes.device) + codes.clamp(min=0)
         unseen = codes == UNSEEN
-        inputs.scatter_add_(1, places, (~unseen).to(inputs.dtype))
+        inputs.scatter_add_(1, indices, (~unseen).to(inputs.dtype))
         for column in unseen.any(0).nonzero().flatten().tolist():
             block = inputs.narrow(1, int(self._starts[column]), self._widths[column])
             block[unseen[:, column]] *= 0
@@ -123,36 +122,35 @@ def places_among(texts: Iterable[str], known: Sequence[str], letter_case: str | 
         except ValueError:
             return text if letter_case == "keep" else fold(text)
 
-    exact = {text: place for place, text in enumerate(known)}
+    exact = {text: index for index, text in enumerate(known)}
     # A program that read 02139 as a number writes 2139.
-    loose: dict[str | float, int] = {float(text): place for text, place in exact.items() if text.isdecimal()}
-    loose |= {key(text): place for text, place in exact.items()}
+    loose: dict[str | float, int] = {float(text): index for text, index in exact.items() if text.isdecimal()}
+    loose |= {key(text): index for text, index in exact.items()}
     return np.array([exact.get(text, loose.get(key(text), UNSEEN)) for text in texts], np.int64)
 
 
 def renumbered(
     targets: Targets, classes: Sequence[str], letter_case: str | None
 ) -> tuple[Targets, str | None]:
-    """With their classes numbered as `classes` are, and a class that some row has and those lack."""
+    """The targets as indices into `classes`, and the first of their classes that is not there, if any."""
     assert targets.classes is not None
-    places = places_among(targets.classes, classes, letter_case)[targets.values]
-    strays = targets.values[places == UNSEEN]
-    stray = targets.classes[strays.min()] if len(strays) else None
-    return Targets(targets.name, places, list(classes)), stray
+    indices = places_among(targets.classes, classes, letter_case)[targets.values]
+    unseen = targets.values[indices == UNSEEN]
+    first_unseen = targets.classes[unseen.min()] if len(unseen) else None
+    return Targets(targets.name, indices, list(classes)), first_unseen
 
 
-def category_places(column: Column, fitted: CategoryColumn, letter_case: str | None) -> Indices:
+def category_codes(column: Column, fitted: CategoryColumn, letter_case: str | None) -> Indices:
     """Each row's position among the fitted categories, or UNSEEN."""
     assert column.levels is not None
-    result: Indices = places_among(column.levels, fitted.categories, letter_case)[column.values]
-    return result
+    return places_among(column.levels, fitted.categories, letter_case).take(column.values)
 
 
 def _fill_numbers(block: NDArray[Any], values: NDArray[Any], fitted: NumberColumn, standardise: bool) -> None:
     absent = np.isnan(values)
     filled = np.where(absent, fitted.mean, values)
     with np.errstate(over="ignore"):
-        scaled = ((filled - fitted.mean) / fitted.deviation).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+        scaled = ((filled - fitted.mean) / fitted.deviation).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)
         block[0] = scaled if standardise else filled
     if fitted.missing_share:
         block[1] = absent - fitted.missing_share

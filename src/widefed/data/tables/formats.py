@@ -1,7 +1,6 @@
 """Opening a table in any of its formats."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from widefed.data.reading import BYTES_PER_ROW, Reading, names_in, require_size
+from widefed.data.reading import BYTES_PER_ROW, Reading, names_in, reading_as, require_size
 from widefed.data.tables.delimited import read_delimited
 from widefed.data.tables.identifiers import Naming, naming_of
 from widefed.data.tables.table import (
     Cells,
-    Mixed,
+    MixedColumn,
     Origin,
     Table,
     as_text,
@@ -24,24 +23,17 @@ from widefed.data.tables.table import (
     require_shape,
 )
 from widefed.data.tensors import require_room
-from widefed.errors import InputError, one_line
 
-
-@dataclass(frozen=True)
-class Parts:
-    """One table in several files, each with the values that its folders give it, as site=a does."""
-
-    files: Mapping[Path, Mapping[str, str]]
-
-
-TableSource = Path | pd.DataFrame | Parts
+# One table in several files, each with the column values that its folders give it, as site=a does.
+TableParts = dict[Path, dict[str, str]]
+TableSource = Path | pd.DataFrame | TableParts
 
 
 def open_table(source: TableSource, wanted: Collection[str], reading: Reading) -> Table:
-    """`wanted` are names that the header is known by."""
+    """`wanted` are the column names by which the header is found."""
     if isinstance(source, pd.DataFrame):
         return _from_frame(source, [*wanted, reading.group or ""])
-    if isinstance(source, Parts):
+    if isinstance(source, dict):
         return _read_parts(source, wanted, reading)
     require_size(source.stat().st_size, source)
     if source.suffix.lower() in (".parquet", ".pq"):
@@ -53,42 +45,34 @@ def open_table(source: TableSource, wanted: Collection[str], reading: Reading) -
     return read_delimited(source, wanted, reading.encoding)
 
 
-def _read_parts(parts: Parts, wanted: Collection[str], reading: Reading) -> Table:
+def _read_parts(parts: TableParts, wanted: Collection[str], reading: Reading) -> Table:
     tables, rows = [], 0
-    for file, values in parts.files.items():
+    for file, values in parts.items():
         table = open_table(file, wanted, reading)
         rows += len(table)
         require_shape(rows, len(table.columns), "The data")
-        added = {
-            key: as_text(pa.repeat(value, len(table))) for key, value in values.items() if not table.find(key)
-        }
-        tables.append(replace(table, columns=table.columns | added))
+        for key, value in values.items():
+            table = table.with_constant(key, value)
+        tables.append(table)
     return join([table for table in tables if len(table)] or tables[:1], optional=names_in(reading.drop))
 
 
 def _read_parquet(path: Path) -> Table:
     import pyarrow.parquet
 
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            require_shape(file.metadata.num_rows, file.metadata.num_columns, path)
-            # A column of one value takes next to no space in the file, however long it is.
-            require_room(file.metadata.num_rows * (BYTES_PER_ROW + 16 * file.metadata.num_columns))
-            table = file.read()
-        # Parquet stores a category of numbers as numbers, and pandas notes beside them what they were.
+    with reading_as("Parquet", path, pa.ArrowException, KeyError), pyarrow.parquet.ParquetFile(path) as file:
+        require_shape(file.metadata.num_rows, file.metadata.num_columns, path)
+        # A constant column takes almost no space in the file, however long it is.
+        require_room(file.metadata.num_rows * (BYTES_PER_ROW + 16 * file.metadata.num_columns))
+        table = file.read()
+        # Parquet stores a category of numbers as numbers, and pandas' metadata marks it as one.
         described = (table.schema.pandas_metadata or {}).get("columns", [])
         categories = {each["field_name"] for each in described if each["pandas_type"] == "categorical"}
-    except InputError:
-        raise
-    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-        raise InputError(f"Cannot read {path} as Parquet ({one_line(error)}).") from None
     # pandas stores an unnamed index as such a column.
     table = table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
-    columns = [
-        _plain(cells, name in categories)
-        for name, cells in zip(table.column_names, table.columns, strict=True)
-    ]
-    return Table.of(table.column_names, columns, Origin(str(path)), 1 + np.arange(len(table)))
+    names = table.column_names
+    columns = [_normalised(table[index], name in categories) for index, name in enumerate(names)]
+    return Table.of(names, columns, Origin(str(path)), 1 + np.arange(len(table)))
 
 
 def _from_frame(frame: pd.DataFrame, wanted: Collection[str]) -> Table:
@@ -106,16 +90,15 @@ def _from_frame(frame: pd.DataFrame, wanted: Collection[str]) -> Table:
     return Table.of(list(frame.columns), columns, Origin("the table"), 1 + np.arange(len(frame)))
 
 
-def _from_series(series: "pd.Series[Any]") -> Cells | Mixed:
+def _from_series(series: "pd.Series[Any]") -> Cells | MixedColumn:
     try:
-        return _plain(pa.array(series))
+        return _normalised(pa.array(series))
     except (pa.ArrowException, OverflowError):  # Its objects are of several types, or of none that Arrow has.
-        return python_cells(
-            [None if absent else cell for cell, absent in zip(series, series.isna(), strict=True)]
-        )
+        cells = [None if absent else cell for cell, absent in zip(series, series.isna(), strict=True)]
+        return python_cells(cells)
 
 
-def _plain(cells: Cells, is_category: bool = False) -> Cells:
+def _normalised(cells: Cells, is_category: bool = False) -> Cells:
     """Numbers, durations and categories keep their type. The rest is read from its text, as in any table."""
     if pa.types.is_dictionary(cells.type):
         values = cells.type.value_type

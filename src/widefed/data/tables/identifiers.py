@@ -1,4 +1,4 @@
-"""Columns that name or number rows, told by their names and by their values. They are never inputs."""
+"""Recognising the columns that name or number rows, from their names and values. They are never inputs."""
 
 import re
 from enum import IntEnum
@@ -15,9 +15,9 @@ from widefed.errors import InputError
 Reals = NDArray[np.float64]
 
 # Fewer rows than this can all differ by chance.
-FEWEST_TO_IDENTIFY = 20
-# Measurements that should share this many values by chance do so, but for odds of e^−12.
-FEWEST_EXPECTED_TIES = 12
+MIN_IDENTIFIER_ROWS = 20
+# If measurements should have this many ties by chance, the probability that they have none is e^−12.
+MIN_EXPECTED_TIES = 12
 
 _INDIVIDUAL = (
     "patient|subject|subj|participant|person|individual|respondent|user|customer|student|speaker|donor"
@@ -38,7 +38,7 @@ _NUMBER = "no|nr|nbr|num|number|nummer|numero|code|key|ref|name|hash|label|idx|i
 
 
 class Naming(IntEnum):
-    """What a column's name says of its values, from the least to the most."""
+    """What a column's name says of its values, from the weakest hint to the strongest."""
 
     NOTHING = 0
     ROW = 1  # rownames, index
@@ -67,17 +67,15 @@ R_FIRST_COLUMN = re.compile(r"X(\.\d+)?|V1|\.\.\.\d+")
 def naming_of(name: str) -> Naming:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?=#)", " ", name)
     words = " ".join(re.findall(r"[^\W_]+|#", spaced)).casefold()
-    return next(
-        (naming for naming, pattern in PATTERNS.items() if re.fullmatch(pattern, words)), Naming.NOTHING
-    )
+    return next((hint for hint, pattern in PATTERNS.items() if re.fullmatch(pattern, words)), Naming.NOTHING)
 
 
 def holds_row_names(name: str) -> bool:
-    """R's row names are no input, whatever they look like."""
+    """R's row names are never an input, whatever they look like."""
     return re.fullmatch(r"row[ ._]?names?", name, re.IGNORECASE) is not None
 
 
-def numbers_its_rows(name: str, values: Reals, sections: Indices, targets: Targets, is_first: bool) -> bool:
+def is_row_number(name: str, values: Reals, sections: Indices, targets: Targets, is_first: bool) -> bool:
     """Whether a column of numbers is a row number, perhaps with gaps and in any order.
 
     The count may start again in each of the `sections`, which are the files and clients.
@@ -86,13 +84,13 @@ def numbers_its_rows(name: str, values: Reals, sections: Indices, targets: Targe
     # R names the copies of a row 12.1, 12.2 and so on.
     if "year" in name.lower() or (naming is not Naming.ROW and (values[:1000] % 1 > 0).any()):
         return False
-    fewest = FEWEST_TO_IDENTIFY // 2 if naming else FEWEST_TO_IDENTIFY
-    if naming is Naming.ROW and len(values) >= fewest and (np.diff(values) == 1).mean() >= 0.8:
+    min_rows = MIN_IDENTIFIER_ROWS // 2 if naming else MIN_IDENTIFIER_ROWS
+    if naming is Naming.ROW and len(values) >= min_rows and (np.diff(values) == 1).mean() >= 0.8:
         return True  # Tables that were joined end to end, each with its own count.
     for within in (np.zeros_like(sections), sections):
         order = np.lexsort((values, within))
         gaps = np.diff(values[order])[np.diff(within[order]) == 0]
-        if len(values) < fewest * (len(values) - len(gaps)) or (values[:1000] % 1 > 0).mean() > 0.5:
+        if len(values) < min_rows * (len(values) - len(gaps)) or (values[:1000] % 1 > 0).mean() > 0.5:
             continue
         is_count = gaps.all() and (gaps == 1).mean() >= 0.9
         if (gaps > 0).mean() >= 0.9 if naming else is_count:
@@ -105,25 +103,25 @@ def numbers_its_rows(name: str, values: Reals, sections: Indices, targets: Targe
 def _is_a_count_with_gaps(
     name: str, values: Reals, gaps: Reals, within: Indices, targets: Targets, is_first: bool
 ) -> bool:
-    """`gaps` lie between the sorted values. It is unclear where a measurement would look the same."""
+    """`gaps` lie between the sorted values. If a measurement could look the same, the user is asked."""
     gaps = gaps[~np.isnan(gaps)]
     if not gaps.any() or gaps.min() == gaps.max():  # An even grid was chosen, not counted.
         return False
     # n measurements that are spread over a range R have about n²/2R ties.
     expected = len(gaps) * min(1.0, len(gaps) / (2 * gaps.sum()))
-    lacks_ties = expected >= FEWEST_EXPECTED_TIES and (gaps == 0).sum() <= 0.02 * expected
+    lacks_ties = expected >= MIN_EXPECTED_TIES and (gaps == 0).sum() <= 0.02 * expected
     is_r_name = is_first and gaps.all() and R_FIRST_COLUMN.fullmatch(name)
     order = np.argsort(within, kind="stable")
     neighbours = np.diff(within[order]) == 0
     steps, changes = (np.diff(each[order])[neighbours] for each in (values, targets.values))
-    goes_one_way = (steps > 0).all() or (steps < 0).all()
+    is_monotonic = (steps > 0).all() or (steps < 0).all()
     if lacks_ties or is_r_name:
-        if goes_one_way and (lacks_ties or _is_sorted(changes, within, targets)):
+        if is_monotonic and (lacks_ties or _is_sorted(changes, within, targets)):
             return True
         if not _predicts(values, targets):
             return bool(lacks_ties)
     # In a time series, a quantity may well rise with the one that is to be predicted.
-    elif not (goes_one_way and (is_first or targets.classes) and _is_sorted(changes, within, targets)):
+    elif not (is_monotonic and (is_first or targets.classes) and _is_sorted(changes, within, targets)):
         return False
     raise InputError(
         f"{name!r} holds whole numbers that never repeat, as row numbers do, and they predict "
@@ -133,15 +131,15 @@ def _is_a_count_with_gaps(
 
 def _predicts(values: Reals, targets: Targets) -> bool:
     """Whether the target explains more of the variance of the values' ranks than chance would."""
-    ranks, answers = pd.Series(values).rank(), pd.Series(targets.values)
+    ranks, target = pd.Series(values).rank(), pd.Series(targets.values)
     if targets.classes is None:
-        return bool(ranks.corr(answers.rank()) ** 2 > max(0.1, 12 / len(ranks)))
-    explained = ranks.groupby(answers).transform("mean").var() / ranks.var()
+        return bool(ranks.corr(target.rank()) ** 2 > max(0.1, 12 / len(ranks)))
+    explained = ranks.groupby(target).transform("mean").var() / ranks.var()
     return bool(explained > max(0.1, (10 + 2 * len(targets.classes)) / len(ranks)))
 
 
 def _is_sorted(changes: NDArray[Any], within: Indices, targets: Targets) -> bool:
-    """Whether rows are in the order of their target, whose `changes` are from each row to the next."""
+    """Whether the rows are sorted by their target. `changes` are its differences from row to row."""
     if not changes.any():
         return False
     if targets.classes is None:

@@ -9,17 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from widefed.data.federation import Indices
 from widefed.data.reading import Reading, names_in
 from widefed.data.records import quoted
-from widefed.data.tables.cell_text import Quantities, Words
-from widefed.data.tables.table import Cells, Table, flags, is_text
+from widefed.data.tables.table import Cells, Table, as_mask, is_text, matches
+from widefed.data.tables.text_column import Parsed, TextColumn, first_clue
 from widefed.errors import InputError
 
 # For each convention, its decimal mark and the mark between thousands.
 MARKS = {"point": (".", ","), "comma": (",", ".")}
 POINT, COMMA = 1, -1
+SIGNS = {"point": POINT, "comma": COMMA, None: 0}
 CURRENCY = r"(?:\p{Sc}|USD|EUR|GBP|CHF)"
-ROWS_SAMPLED = 500
+SAMPLE_ROWS = 500
 
 
 def _pattern(convention: str) -> str:
@@ -34,18 +36,19 @@ class NumberReader:
     def __init__(self, table: Table, reading: Reading, usual: str | None = None) -> None:
         """`usual` is the convention of other rows, for a table that does not show its own."""
         self._table, self._reading, self._usual = table, reading, usual
+        self._semicolons = np.array([origin.semicolons for origin in table.origins])
 
-    def plain(self, name: str) -> Quantities | None:
-        """The column, if it holds only numbers that need no second look. This is the fast way."""
+    def cast(self, name: str) -> Parsed | None:
+        """The fast path: the column, if Arrow can cast all of it to numbers as it stands."""
         cells = self._table.columns[name]
         convention = self._table_convention if is_text(cells) else "point"
         if convention is None or (convention == "comma" and name in self._table.typed):
             return None
         with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            for part in (cells[:ROWS_SAMPLED], cells):  # A failing cast is slow, so a few rows go first.
+            for part in (cells[:SAMPLE_ROWS], cells):  # A failing cast is slow, so a few rows go first.
                 values = self._cast(part, convention)
             if not np.isinf(values).any():
-                return Quantities(self._without_marked(values), np.zeros(len(values), bool), convention)
+                return Parsed(self._without_markers(values), np.zeros(len(values), bool), convention)
         return None
 
     def _cast(self, cells: Cells, convention: str) -> NDArray[np.float64]:
@@ -56,133 +59,101 @@ class NumberReader:
             cells = pc.if_else(absent, None, cells) if pc.any(absent).as_py() else cells
         return np.asarray(cells.cast(pa.float64(), safe=False).fill_null(np.nan))
 
-    def _without_marked(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+    def _without_markers(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """A number such as -999 can stand for a missing one, however it is spelled."""
         markers = _values(pa.array(names_in(self._reading.missing), pa.large_string()), "point")
         return np.where(np.isin(values, markers), np.nan, values) if len(markers) else values
 
-    def careful(self, name: str, words: Words, remembered: str | None = None) -> Quantities:
-        """`remembered` is the convention that training met, for a file that does not show its own."""
-        texts, factors = _bare(words.texts)
-        by_point, by_comma = (factors * _values(texts, convention) for convention in MARKS)
-        absent = words.missing(self._reading, quantity=True)
-        by_point[absent] = by_comma[absent] = np.nan
-        shown = (np.isnan(by_comma).astype(np.int8) - np.isnan(by_point))[words.codes]
-        typed = self._table.typed.get(name, np.zeros(len(shown), bool))
-        shown[typed] = 0
+    def parse(self, name: str, text: TextColumn, fitted: str | None = None) -> Parsed:
+        """The slow path. `fitted` is the convention seen in training, for a file that does not show one."""
+        texts, factors = _strip_symbols(text.distinct)
+        absent = text.missing(self._reading, quantity=True)
+        by_point, by_comma = (
+            np.where(absent, np.nan, factors * _values(texts, convention))[text.codes] for convention in MARKS
+        )
+        typed = self._table.typed.get(name, np.zeros(len(by_point), bool))
+        ambiguous = (by_point != by_comma) & ~np.isnan(by_point + by_comma) & ~typed
+        # A cell that is a number under only one convention shows that convention.
+        signs = np.where(typed, 0, np.isnan(by_comma).astype(np.int8) - np.isnan(by_point))
         if self._reading.decimal:
-            sides = np.full(len(shown), POINT if self._reading.decimal == "point" else COMMA)
-        else:
-            unsure = (by_point != by_comma) & ~np.isnan(by_point + by_comma)
-            sides = self._settle(name, words, shown, unsure[words.codes] & ~typed, remembered)
-        values = np.where((sides == COMMA) & ~typed, by_comma[words.codes], by_point[words.codes])
-        met = {POINT: "point", COMMA: "comma"}.get(_one_sided(sides))
-        return Quantities(self._without_marked(values), np.isnan(values) & ~absent[words.codes], met)
+            signs[:] = SIGNS[self._reading.decimal]
+        elif ambiguous.any():
+            signs = np.where(ambiguous, self._infer_signs(text, signs, fitted), signs)
+            if len(rows := np.flatnonzero(ambiguous & (signs == 0))):
+                raise InputError(
+                    f"In {self._table.where(rows[0])}, {name!r} holds {quoted(text.at(rows[0]))}, "
+                    "whose mark could separate decimals or thousands. Set decimal to point or to comma."
+                )
+        values = np.where((signs == COMMA) & ~typed, by_comma, by_point)
+        convention = {POINT: "point", COMMA: "comma"}.get(_unanimous(signs))
+        return Parsed(self._without_markers(values), np.isnan(values) & ~absent[text.codes], convention)
 
-    def _settle(
-        self,
-        name: str,
-        words: Words,
-        shown: NDArray[np.int8],
-        unsure: NDArray[np.bool_],
-        remembered: str | None,
-    ) -> NDArray[np.int8]:
-        """Each row's convention: its own, else its column's in its file, else its file's, else the usual."""
-        table = self._table
-        if not unsure.any():
-            return shown
-        with_point = flags(pc.match_substring(words.texts, "."))[words.codes]
-        semicolons = np.array([origin.semicolons for origin in table.origins])[table.origin_of]
-        writers, elsewhere = (
-            table.writer_of,
-            {"point": POINT, "comma": COMMA, None: 0}[remembered or self._usual],
-        )
-        usual = np.where(with_point & ~semicolons, POINT, 0)
-        clues = (
-            _by_writer(shown, writers, writers.max() + 1)[writers],
-            self._sides_of_writers[writers],
-            *((_one_sided(shown), usual, elsewhere) if table.clients_apart is None else (elsewhere, usual)),
-        )
-        sides = shown
-        for clue in clues:
-            sides = np.where(unsure & (sides == 0), clue, sides)
-        if (open_rows := np.flatnonzero(unsure & (sides == 0))).size:
-            raise InputError(
-                f"In {table.where(open_rows[0])}, {name!r} holds {quoted(words.text_at(open_rows[0]))}, "
-                "whose mark could set off decimals or thousands. Set decimal to point or to comma."
-            )
-        return sides
+    def _infer_signs(self, text: TextColumn, shown: NDArray[np.int8], fitted: str | None) -> Indices:
+        """Each row's convention: that of its column in its scope, else its scope's, else the usual one."""
+        scopes = self._table.scope_of
+        clues = [_by_scope(shown, scopes, scopes.max() + 1)[scopes], self._scope_signs[scopes]]
+        has_point = as_mask(pc.match_substring(text.distinct, "."))[text.codes]
+        default = np.where(has_point & ~self._semicolons[self._table.origin_of], POINT, 0)
+        from_elsewhere = SIGNS[fitted or self._usual]
+        if self._reading.rows_are_secret:
+            return first_clue(*clues, from_elsewhere, default)
+        return first_clue(*clues, _unanimous(shown), default, from_elsewhere)
 
     @cached_property
-    def _sides_of_writers(self) -> NDArray[np.int8]:
-        """For each file, or under privacy each client, the convention that its first rows show, or 0."""
-        table = self._table
-        rows = np.flatnonzero(pd.Series(table.writer_of).groupby(table.writer_of).cumcount() < ROWS_SAMPLED)
-        writers = table.writer_of[rows]
+    def _scope_signs(self) -> NDArray[np.int8]:
+        """For each scope, the convention that its first rows show in all their columns, or 0."""
+        table, reading = self._table, self._reading
+        rows = np.flatnonzero(pd.Series(table.scope_of).groupby(table.scope_of).cumcount() < SAMPLE_ROWS)
+        scopes = table.scope_of[rows]
         shown = [np.zeros(len(rows), np.int8)]
-        reading = self._reading
-        not_numbers = set(
-            map(
-                table.find,
-                [
-                    *names_in(reading.drop),
-                    *names_in(reading.categorical),
-                    reading.client_column or "",
-                    reading.group or "",
-                ],
-            )
-        )
+        not_numbers = {table.find(name or "") for name in (reading.client_column, reading.group)}
+        not_numbers |= table.named_in(reading.drop, reading.categorical)
         for name, cells in table.columns.items():
             if is_text(cells) and name not in not_numbers:
                 sample = pc.utf8_trim_whitespace(cells.take(rows))
-                point, comma = (flags(pc.match_substring_regex(sample, _pattern(each))) for each in MARKS)
-                written = ~table.typed[name][rows] if name in table.typed else True
-                # A stray number in a column of text shows nothing.
-                votes = 2 * (point | comma) - flags(pc.not_equal(sample, ""))
-                progress = (
-                    votes.sum() if table.clients_apart is None else np.bincount(writers, votes)[writers]
-                )
-                shown.append((point.astype(np.int8) - comma) * (written & (progress >= 0)))
-        count = max(len(table.origins), writers.max(initial=0) + 1)
-        return _by_writer(np.concatenate(shown), np.tile(writers, len(shown)), count)
+                point, comma = (matches(sample, _pattern(convention)) for convention in MARKS)
+                untyped = ~table.typed[name][rows] if name in table.typed else True
+                # A stray number in a column that is mostly text shows nothing.
+                votes = 2 * (point | comma) - as_mask(pc.not_equal(sample, ""))
+                balance = np.bincount(scopes, votes)[scopes] if reading.rows_are_secret else votes.sum()
+                shown.append((point.astype(np.int8) - comma) * (untyped & (balance >= 0)))
+        count = max(len(table.origins), scopes.max(initial=0) + 1)
+        return _by_scope(np.concatenate(shown), np.tile(scopes, len(shown)), count)
 
     @cached_property
     def _table_convention(self) -> str | None:
-        if self._reading.decimal or self._table.clients_apart is not None:
+        if self._reading.decimal or self._reading.rows_are_secret:
             return self._reading.decimal
-        sides, semicolons = (
-            self._sides_of_writers,
-            np.array([each.semicolons for each in self._table.origins]),
-        )
-        if ((sides == POINT) | ((sides == 0) & ~semicolons)).all():
+        signs = self._scope_signs
+        if ((signs == POINT) | ((signs == 0) & ~self._semicolons)).all():
             return "point"
-        return "comma" if (sides == COMMA).all() else None
+        return "comma" if (signs == COMMA).all() else None
 
 
-def _by_writer(shown: NDArray[np.int8], writers: NDArray[np.int64], count: int) -> NDArray[np.int8]:
-    point, comma = (np.bincount(writers[shown == side], minlength=count) > 0 for side in (POINT, COMMA))
-    sides: NDArray[np.int8] = point.astype(np.int8) - comma
-    return sides
+def _by_scope(shown: NDArray[np.int8], scopes: Indices, count: int) -> NDArray[np.int8]:
+    point, comma = (np.bincount(scopes[shown == sign], minlength=count) > 0 for sign in (POINT, COMMA))
+    return np.asarray(point.astype(np.int8) - comma)
 
 
-def _one_sided(shown: NDArray[np.int8]) -> int:
-    return int((shown == POINT).any()) - int((shown == COMMA).any())
+def _unanimous(signs: NDArray[np.int8]) -> int:
+    """The one convention among these, or 0 if there are both or none."""
+    return int((signs == POINT).any()) - int((signs == COMMA).any())
 
 
-def _bare(texts: Cells) -> tuple[Cells, NDArray[np.float64]]:
-    """The texts without a percent sign, accountants' brackets or their one currency, and what those mean."""
+def _strip_symbols(texts: Cells) -> tuple[Cells, NDArray[np.float64]]:
+    """Remove percent signs, accountants' brackets and a single currency. Also give each text's factor."""
     texts = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKC"), r"^'|^=\"(.*)\"$", r"\1")
     texts = pc.replace_substring_regex(texts, "[−–]", "-")
     currencies = pc.extract_regex(texts, f"(?P<sign>{CURRENCY})").drop_null().field("sign").unique()
     if len(currencies) == 1:
         texts = pc.replace_substring_regex(texts, rf"^([-+(]?) ?{CURRENCY} ?| ?{CURRENCY}(\)?)$", r"\1\2")
     texts = pc.replace_substring_regex(texts, r"^\((.*)\)$|^([\d., ]+)-$", r"-\1\2")
-    percent = flags(pc.ends_with(texts, "%"))
+    percent = as_mask(pc.ends_with(texts, "%"))
     return pc.replace_substring_regex(texts, " ?%$", ""), np.where(percent, 0.01, 1.0)
 
 
 def _values(texts: Cells, convention: str) -> NDArray[np.float64]:
-    """NaN for a text that is no finite number under this convention."""
+    """NaN for a text that is not a finite number under this convention."""
     decimal, group = MARKS[convention]
     digits = pc.replace_substring(pc.replace_substring_regex(texts, f"[{group} '’]", ""), decimal, ".")
     numbers = pc.if_else(pc.match_substring_regex(texts, _pattern(convention)), digits, None)

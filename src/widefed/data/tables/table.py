@@ -14,13 +14,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
+from widefed.data.reading import names_in
 from widefed.data.records import listed
 from widefed.errors import InputError, unknown
 
-MOST_COLUMNS = 5_000
-MOST_CELLS = 500_000_000
+MAX_COLUMNS = 5_000
+MAX_CELLS = 500_000_000
 
-Cells = Any  # One of Arrow's arrays: text as it was written, or values that the file gave a type.
+Cells = Any  # An Arrow array, of text as it was written or of values to which the file gave a type.
 
 
 def tidy(name: object) -> str:
@@ -35,7 +36,7 @@ def column_name(header: object, position: int) -> str:
 
 
 def fold(name: object) -> str:
-    """What two spellings of one name share."""
+    """The name in a form that ignores letter case, spacing and Unicode variants."""
     return unicodedata.normalize("NFKC", tidy(name)).casefold()
 
 
@@ -44,63 +45,61 @@ class Origin:
     label: str
     semicolons: bool = False  # Such a file is likely to have decimal commas.
 
-    def place(self, line: int) -> str:
+    def where(self, line: int) -> str:
         return f"row {line:,} of {self.label}"
 
 
 @dataclass(frozen=True)
-class Mixed:
-    """A column of numbers and other things, all as text."""
+class MixedColumn:
+    """A column that holds both typed numbers and other values, all converted to text."""
 
     texts: Cells
-    typed: NDArray[np.bool_]  # Which were numbers.
+    typed: NDArray[np.bool_]  # For each row, whether it was a number.
 
 
-def python_cells(values: Sequence[Any]) -> Cells | Mixed:
+def python_cells(values: Sequence[Any]) -> Cells | MixedColumn:
     """None is an empty cell."""
-    typed = np.array(
-        [isinstance(value, float) or (type(value) is int and abs(value) < 2**53) for value in values], bool
-    )
+    typed = [isinstance(value, float) or (type(value) is int and abs(value) < 2**53) for value in values]
     if all(is_number or value is None for value, is_number in zip(values, typed, strict=True)):
         return pa.array(values, pa.float64())
-    texts = (
-        "" if value is None else value.isoformat() if isinstance(value, datetime.date) else str(value)
-        for value in values
-    )
-    return Mixed(pa.array(list(texts), pa.large_string()), typed)
+    spelled = (value.isoformat() if isinstance(value, datetime.date) else value for value in values)
+    texts = ["" if value is None else str(value) for value in spelled]
+    return MixedColumn(pa.array(texts, pa.large_string()), np.array(typed, bool))
 
 
 @dataclass(frozen=True)
 class Table:
     columns: dict[str, Cells]
     origins: list[Origin]
-    origin_of: Indices  # For each row.
+    origin_of: Indices  # For each row, an index into `origins`.
+    # The rows of one scope show each other's decimal mark and order of dates. By default it is the file.
+    scope_of: Indices
     line_of: Indices  # For each row, its number as a spreadsheet shows it.
     # In a column of text, the rows that were typed numbers. Their decimal mark is a point.
     typed: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
-    categorical: frozenset[str] = frozenset()  # The columns whose type in the file is a category.
-    uncalculated: Sequence[tuple[str, str]] = ()  # A formula without a value: its column, and `where` it is.
-    # Under privacy, a number for each row's client and file. Only those rows show how it is written.
-    clients_apart: Indices | None = None
+    categorical: set[str] = field(default_factory=set)  # The columns that the file types as categories.
+    uncalculated: Sequence[tuple[str, str]] = ()  # The column and the `where` of each formula with no value.
 
     @classmethod
     def of(
-        cls, names: Sequence[object], columns: Sequence[Cells | Mixed], origin: Origin, lines: Indices
+        cls, names: Sequence[object], columns: Sequence[Cells | MixedColumn], origin: Origin, lines: Indices
     ) -> Self:
         """One file's table, without its empty unnamed columns."""
-        table, categorical = cls({}, [origin], np.zeros(len(lines), np.int64), lines), set()
+        zeros = np.zeros(len(lines), np.int64)
+        table = cls({}, [origin], zeros, zeros, lines)
         for position, (name, column) in enumerate(zip(map(tidy, names), columns, strict=True), 1):
-            cells = column.texts if isinstance(column, Mixed) else column
+            cells = column.texts if isinstance(column, MixedColumn) else column
             if name in table.columns:
                 raise InputError(f"{origin.label} has two columns named {name!r}. Rename one.")
             if name or not _blank(cells).all():
-                key, is_category = column_name(name, position), pa.types.is_dictionary(cells.type)
-                table.columns[key] = as_text(cells) if is_category else cells
-                if is_category:
-                    categorical.add(key)
-                if isinstance(column, Mixed):
+                key = column_name(name, position)
+                if pa.types.is_dictionary(cells.type):
+                    cells = as_text(cells)
+                    table.categorical.add(key)
+                table.columns[key] = cells
+                if isinstance(column, MixedColumn):
                     table.typed[key] = column.typed
-        return replace(table, categorical=frozenset(categorical))
+        return table
 
     def without_layout(self) -> Self:
         """Without the empty rows and repeated headers of a table that was laid out for reading."""
@@ -109,9 +108,8 @@ class Table:
             empty = empty[_blank(cells.take(empty))] if len(empty) else empty
             if len(headers) and not re.fullmatch(r"column \d+", name):
                 headers = headers[_equal(cells.take(headers), name)]
-        return self.without(
-            np.union1d(empty, headers) if len(self.columns) > 1 and len(headers) < len(self) else empty
-        )
+        repeats_header = len(self.columns) > 1 and len(headers) < len(self)
+        return self.without(np.union1d(empty, headers) if repeats_header else empty)
 
     def __len__(self) -> int:
         return len(self.line_of)
@@ -127,10 +125,14 @@ class Table:
         """The column that `name` means, in any letter case."""
         if tidy(name) in self.columns:
             return tidy(name)
-        matches = self._by_fold.get(fold(name), [])
-        if len(matches) > 1:
-            raise InputError(f"{name!r} could mean the columns {listed(matches)}. Spell it exactly.")
-        return matches[0] if matches else None
+        found = self._by_fold.get(fold(name), [])
+        if len(found) > 1:
+            raise InputError(f"{name!r} could mean the columns {listed(found)}. Spell it exactly.")
+        return found[0] if found else None
+
+    def named_in(self, *settings: str | None) -> set[str]:
+        """The columns that these settings list."""
+        return {column for name in names_in(*settings) if (column := self.find(name))}
 
     def require(self, name: str, setting: str) -> str:
         if (found := self.find(name)) is None:
@@ -138,7 +140,7 @@ class Table:
             raise InputError(f"{setting} names a column that {self.origins[0].label} lacks. {problem}")
         return found
 
-    def require_readable(self, names: Iterable[str], except_in: Iterable[int] = ()) -> None:
+    def require_calculated(self, names: Iterable[str], except_in: Iterable[int] = ()) -> None:
         needed, unneeded = set(names), set(map(self.where, except_in))
         for name, place in self.uncalculated:
             if name in needed and place not in unneeded:
@@ -147,13 +149,17 @@ class Table:
                     "has calculated it. Open the workbook in one and save it, or name the column in drop."
                 )
 
-    @property
-    def writer_of(self) -> Indices:
-        """For each row, a number that it shares with the rows that are written in the same way."""
-        return self.origin_of if self.clients_apart is None else self.clients_apart
-
     def where(self, row: int) -> str:
-        return self.origins[int(self.origin_of[row])].place(self.line_of[row])
+        return self.origins[int(self.origin_of[row])].where(self.line_of[row])
+
+    def where_first(self, mask: NDArray[np.bool_]) -> str:
+        return self.where(int(mask.argmax()))
+
+    def with_constant(self, name: str, value: str) -> Self:
+        """The table with a column of one value, unless it already has a column of that name."""
+        if self.find(name):
+            return self
+        return replace(self, columns=self.columns | {name: as_text(pa.repeat(value, len(self)))})
 
     def without(self, rows: Indices) -> Self:
         if not len(rows):
@@ -162,26 +168,24 @@ class Table:
         kept[rows] = False
         columns = {name: cells.filter(kept) for name, cells in self.columns.items()}
         typed = {name: rows[kept] for name, rows in self.typed.items()}
-        apart = None if self.clients_apart is None else self.clients_apart[kept]
-        origins, lines = self.origin_of[kept], self.line_of[kept]
-        return replace(
-            self, columns=columns, typed=typed, origin_of=origins, line_of=lines, clients_apart=apart
-        )
+        origins, scopes, lines = self.origin_of[kept], self.scope_of[kept], self.line_of[kept]
+        return replace(self, columns=columns, typed=typed, origin_of=origins, scope_of=scopes, line_of=lines)
 
 
 def join(tables: Sequence[Table], optional: Iterable[str] = ()) -> Table:
-    """The rows of all, under the first one's names. Only `optional` columns may be absent from some."""
-    first, may_lack = tables[0], set(map(fold, optional))
+    """All the tables' rows, under the first one's names. A table may lack only the `optional` columns."""
+    first = tables[0]
     if len(tables) == 1:
         return first
     require_shape(sum(map(len, tables)), len(first.columns), "The data")
+    may_lack = set(map(fold, optional))
     for table in tables[1:]:
         for has, lacks in ((first, table), (table, first)):
             absent = [name for name in has.columns if fold(name) not in may_lack and lacks.find(name) is None]
             if absent:
                 raise InputError(
                     f"{lacks.origins[0].label} lacks {listed(absent)}, which {has.origins[0].label} has. "
-                    "Add that, or name it in drop."
+                    "Add the column, or name it in drop."
                 )
     columns, typed = {}, {}
     for name in first.columns:
@@ -193,27 +197,28 @@ def join(tables: Sequence[Table], optional: Iterable[str] = ()) -> Table:
         if any(rows.any() for rows in numbers):
             typed[name] = np.concatenate(numbers)
         if len({piece.type for piece in pieces}) > 1:
-            pieces = [as_text(_spelled(piece)) for piece in pieces]
-        columns[name] = pa.chunked_array(
-            [chunk for piece in pieces for chunk in _chunks(piece)], pieces[0].type
-        )
-    firsts = np.cumsum([0, *(len(table.origins) for table in tables)])
+            pieces = [as_text(_with_units(piece)) for piece in pieces]
+        chunks = [chunk for piece in pieces for chunk in getattr(piece, "chunks", [piece])]
+        columns[name] = pa.chunked_array(chunks, pieces[0].type)
+    starts = np.cumsum([0, *(len(table.origins) for table in tables)])
+    origin_of = np.concatenate([each.origin_of + start for each, start in zip(tables, starts, strict=False)])
     return Table(
         columns,
         [origin for table in tables for origin in table.origins],
-        np.concatenate([table.origin_of + start for table, start in zip(tables, firsts, strict=False)]),
+        origin_of,
+        origin_of,
         np.concatenate([table.line_of for table in tables]),
         typed,
-        frozenset(name for name in columns for table in tables if table.find(name) in table.categorical),
+        {name for name in columns for table in tables if table.find(name) in table.categorical},
         [(first.find(name) or name, place) for table in tables for name, place in table.uncalculated],
     )
 
 
 def require_shape(rows: int, columns: int, label: object) -> None:
-    if columns > MOST_COLUMNS:
-        raise InputError(f"{label} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}.")
-    if rows * max(1, columns) > MOST_CELLS:
-        raise InputError(f"{label} has more than {MOST_CELLS:,} cells, which is the limit.")
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{label} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
+    if rows * max(1, columns) > MAX_CELLS:
+        raise InputError(f"{label} has more than {MAX_CELLS:,} cells, which is the limit.")
 
 
 def is_text(cells: Cells) -> bool:
@@ -224,26 +229,24 @@ def as_text(cells: Cells) -> Cells:
     return cells.cast(pa.large_string()).fill_null("")
 
 
-def flags(condition: Cells) -> NDArray[np.bool_]:
+def matches(cells: Cells, pattern: str) -> NDArray[np.bool_]:
+    return as_mask(pc.match_substring_regex(cells, pattern))
+
+
+def as_mask(condition: Cells) -> NDArray[np.bool_]:
     return np.asarray(condition.fill_null(False))
 
 
-def _spelled(cells: Cells) -> Cells:
+def _with_units(cells: Cells) -> Cells:
     """Durations with their unit, which Arrow's own text leaves out."""
     return pa.array(cells.to_pandas().astype("str")) if pa.types.is_duration(cells.type) else cells
 
 
-def _chunks(cells: Cells) -> list[Cells]:
-    return list(getattr(cells, "chunks", [cells]))
-
-
 def _blank(cells: Cells) -> NDArray[np.bool_]:
-    return flags(cells.is_null(nan_is_null=True)) | _equal(cells, "")
+    return as_mask(cells.is_null(nan_is_null=True)) | _equal(cells, "")
 
 
 def _equal(cells: Cells, text: str) -> NDArray[np.bool_]:
-    return (
-        flags(pc.equal(pc.utf8_trim_whitespace(cells), text))
-        if is_text(cells)
-        else np.zeros(len(cells), bool)
-    )
+    if not is_text(cells):
+        return np.zeros(len(cells), bool)
+    return as_mask(pc.equal(pc.utf8_trim_whitespace(cells), text))

@@ -1,34 +1,31 @@
-"""Tables to train on: which column is the target, which names the client, and what the others are."""
+"""Reading the tables to train on: the target, the clients, the groups and the input columns."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
 from widefed.data.preprocessing import TableInputs
 from widefed.data.reading import Reading, names_in
-from widefed.data.records import NO_CLIENT, Records, Targets, listed, natural_order
-from widefed.data.tables.applying import read_known_columns, usual_convention
-from widefed.data.tables.cell_text import Words
+from widefed.data.records import NO_CLIENT, Records, Targets, listed, natural_codes
 from widefed.data.tables.columns import ColumnReader
 from widefed.data.tables.encoding import TableFeatures
 from widefed.data.tables.formats import TableSource, open_table
-from widefed.data.tables.grouping import Rows, find_groups, require_no_unnamed_group
-from widefed.data.tables.identifiers import holds_row_names, numbers_its_rows
+from widefed.data.tables.grouping import LabelledTable, find_groups, require_no_unnamed_group
+from widefed.data.tables.identifiers import holds_row_names, is_row_number
+from widefed.data.tables.known_columns import read_known_columns, usual_convention
 from widefed.data.tables.numbers import NumberReader
-from widefed.data.tables.table import Table, flags, is_text, join
-from widefed.data.tasks import names_classes, require_classes, spell_number
+from widefed.data.tables.table import Table, is_text, join, matches
+from widefed.data.tables.text_column import TextColumn
+from widefed.data.tasks import are_class_labels, format_label, require_classes
 from widefed.errors import InputError
 
 # Each table under its client's name, or one table under None.
 Tables = Mapping[str | None, TableSource]
-TOTAL = r"^\s*(grand )?(totals?|sum|mean|average):?\s*$"
+TOTAL = r"(?i)^\s*(grand )?(totals?|sum|mean|average):?\s*$"
 
 
 def read_tables(
@@ -37,188 +34,168 @@ def read_tables(
     reading: Reading,
     known: TableInputs | None = None,
     ignored: Sequence[str] = (),
-    private: bool = False,
 ) -> Records:
-    """With `known`, the inputs are those columns, with nothing inferred. Columns `ignored` may be absent.
-
-    If `private`, no client's rows have a say in how another's are read.
-    """
+    """With `known`, the inputs are those columns and nothing is inferred. `ignored` columns may be absent."""
+    file_clients = [*train, *test]
     wanted = [name for name in (reading.target, reading.client_column) if name]
-    sources = [*train.items(), *test.items()]
-    opened = [open_table(source, wanted, reading) for _, source in sources]
-    if reading.target is None:
-        raise InputError(f"Set target to the column to predict: one of {listed(opened[0].columns, 40)}.")
-    for each in opened:
-        each.require(reading.target, "target")
-    dropped = names_in(reading.drop)
-    for name in dropped:
-        next((each for each in opened if each.find(name)), opened[0]).require(name, "drop")
-    if reading.client_column:
-        _add_client_column(opened, [name for name, _ in sources], len(train), reading.client_column)
-    # A test set without the group cannot show an overlap, and needs the column for nothing else.
-    group_is_optional = reading.group and all(each.find(reading.group) for each in opened[: len(train)])
-    optional = [*dropped, reading.client_column, group_is_optional and reading.group]
-    whole = join(opened, optional=[name for name in optional if name])
-    target = whole.require(reading.target, "target")
-    client = reading.client_column and whole.require(reading.client_column, "client_column")
-    if target == client or target in map(whole.find, dropped):
-        raise InputError(f"{target!r} is the target, so it cannot also be client_column or be dropped.")
-
-    unused = {name for name in map(whole.find, (*dropped, *ignored)) if name}
-    source_of_file = np.repeat(np.arange(len(opened)), [len(each.origins) for each in opened])
-    if private:
-        whole = replace(whole, clients_apart=_clients_apart(whole, client, sources[0][0] is not None))
+    opened = [open_table(source, wanted, reading) for source in (*train.values(), *test.values())]
+    whole, target, client = _join_tables(opened, file_clients, len(train), reading)
+    unused = {name for name in map(whole.find, (*names_in(reading.drop), *ignored)) if name}
     decimal = usual_convention(known, "number") if known else None
-    totals = _totals(whole, known)
-    whole.require_readable((name for name in whole.columns if name not in unused), except_in=totals)
-    unanswered = _unanswered(whole, target, reading, decimal)
-    left_out = np.union1d(np.flatnonzero(unanswered), totals)
-    table, notes = whole.without(left_out), []
-    if len(totals):
-        notes.append(f"Rows left out as totals: {len(totals):,}, first {whole.where(totals[0])}.")
-    if unanswered.any():
-        notes.append(f"Rows left out for having no {target!r}: {unanswered.sum():,}.")
-    source_of = source_of_file[table.origin_of]
-    tested = source_of >= len(train)
-    for rows, first in ((~tested, 0), (tested, len(train))):
-        if first < len(sources) and not rows.any():
-            raise InputError(f"{opened[first].origins[0].label} has no rows with a value for {target!r}.")
-    clients, owners = (
-        _clients_by_column(table, client, tested, reading)
-        if client
-        else _clients_by_file(source_of, [name for name, _ in sources])
-    )
+
+    totals = _total_rows(whole, known, reading)
+    whole.require_calculated(whole.columns.keys() - unused, except_in=totals)
+    no_target = _rows_without_target(whole, target, reading, decimal)
+    left_out = np.union1d(np.flatnonzero(no_target), totals)
+    table = whole.without(left_out)
+    source_of = np.repeat(np.arange(len(opened)), [len(each.origins) for each in opened])[table.origin_of]
+    is_test = source_of >= len(train)
+    if is_test.all() or (test and not is_test.any()):
+        label = opened[0 if is_test.all() else len(train)].origins[0].label
+        raise InputError(f"{label} has no rows with a value for {target!r}.")
+
+    clients = owners = None
+    if client:
+        clients, owners = _clients_by_column(table, client, is_test, reading)
+    elif file_clients[0] is not None:
+        clients, codes = natural_codes(file_clients)
+        owners = codes[source_of]
     reader = ColumnReader(table, reading, decimal)
-    # Where the classes are known from elsewhere, these rows may all be of one.
-    targets = _read_targets(table, reader, target, reading, fewest_classes=1 if known else 2)
-    by_client = np.zeros(len(table), np.int64) if owners is None else owners
-    sections = np.unique(source_of * (len(table) + 2) + by_client, return_inverse=True)[1]
-    known_rows = Rows(table, targets, tested, by_client, sections)
+    # If the classes are known from elsewhere, these rows may all have the same one.
+    targets = _read_targets(table, reader, target, reading, min_classes=1 if known else 2)
+    client_of = np.zeros(len(table), np.int64) if owners is None else owners
+    sections = np.unique(source_of * (len(table) + 2) + client_of, return_inverse=True)[1]
+    rows = LabelledTable(table, targets, is_test, client_of, sections)
+
     others = [name for name in table.columns if name not in (target, client)]
-    groups, parts_of_groups = find_groups(known_rows, others, unused, reading)
+    groups, nested_ids = find_groups(rows, others, unused, reading)
     group = groups.column if groups else None
-    kept = set(map(table.find, (*names_in(reading.categorical), *names_in(reading.numeric))))
+    kept = table.named_in(reading.categorical, reading.numeric)
     names = [name for name in others if name not in unused and (name != group or name in kept)]
-    features, remarks = (
-        read_known_columns(table, known, reading, "public")
-        if known
-        else _read_features(known_rows, reader, names, parts_of_groups, reading)
-    )
-    if known and (unknown := set(names) - {table.find(each.name) for each in known.columns}):
-        remarks.append(f"Left out because public has no values for them: {listed(sorted(unknown), 40)}.")
+    if known:
+        features, notes = read_known_columns(table, known, reading, "public")
+        if unknown := set(names) - {column.name for column in features.columns}:
+            notes.append(f"Left out because public has no values for them: {listed(sorted(unknown), 40)}.")
+    else:
+        features, notes = _infer_features(rows, reader, names, nested_ids, reading)
     if groups:
         count = len(np.unique(groups.of_rows))
-        remarks.append(f"Group: {group!r}, whose {count:,} groups are each held out whole or not at all.")
+        notes.append(f"Group: {group!r}, whose {count:,} groups are each held out whole or not at all.")
     elif not known and reading.group is None:
-        require_no_unnamed_group(known_rows, features.columns, reading)
-    features = replace(features, group=group)
-    return Records(features, targets, tested, clients, owners, [*remarks, *notes], left_out, groups)
+        require_no_unnamed_group(rows, features.columns, reading)
+    if len(totals):
+        notes.append(f"Rows left out as totals: {len(totals):,}, first {whole.where(totals[0])}.")
+    if no_target.any():
+        notes.append(f"Rows left out for having no {target!r}: {no_target.sum():,}.")
+    return Records(replace(features, group=group), targets, is_test, clients, owners, notes, left_out, groups)
 
 
-def _add_client_column(tables: list[Table], names: list[str | None], training: int, column: str) -> None:
-    """A client's own file need not name it, and a test set need not name any."""
-    if not any(table.find(column) for table in tables):
-        tables[0].require(column, "client_column")
-    for position, (table, name) in enumerate(zip(tables, names, strict=True)):
-        if name is not None and not table.find(column):
-            tables[position] = replace(table, columns=table.columns | {column: pa.repeat(name, len(table))})
-        elif position < training:
+def _join_tables(
+    tables: list[Table], file_clients: list[str | None], training: int, reading: Reading
+) -> tuple[Table, str, str | None]:
+    """All rows as one table, its target column and its client column. The first `training` tables train."""
+    if reading.target is None:
+        raise InputError(f"Set target to the column to predict: one of {listed(tables[0].columns, 40)}.")
+    for table in tables:
+        table.require(reading.target, "target")
+    dropped, column, group = names_in(reading.drop), reading.client_column, reading.group
+    for name, setting in [*((name, "drop") for name in dropped), (column, "client_column")]:
+        if name and not any(table.find(name) for table in tables):
+            tables[0].require(name, setting)
+    optional = [*dropped]
+    if column:  # A client's own file need not name the client, and a test set need not name any.
+        pairs = zip(tables, file_clients, strict=True)
+        tables = [table if name is None else table.with_constant(column, name) for table, name in pairs]
+        for table in tables[:training]:
             table.require(column, "client_column")
+        optional.append(column)
+    if group and all(table.find(group) for table in tables[:training]):
+        optional.append(group)  # A test set needs the group only to be checked for an overlap.
+    whole = join(tables, optional)
+    target = whole.require(reading.target, "target")
+    client = whole.require(column, "client_column") if column else None
+    if target == client or target in whole.named_in(reading.drop):
+        raise InputError(f"{target!r} is the target, so it cannot also be client_column or be dropped.")
+    if reading.rows_are_secret and client:
+        keys = whole.origin_of * len(whole) + TextColumn.of(whole.columns[client]).codes
+        whole = replace(whole, scope_of=np.unique(keys, return_inverse=True)[1])
+    elif reading.rows_are_secret and file_clients[0] is None:  # Each row may yet go to any client.
+        whole = replace(whole, scope_of=np.arange(len(whole)))
+    return whole, target, client
 
 
-def _clients_apart(table: Table, client: str | None, file_for_each: bool) -> Indices:
-    """Rows that are yet to be partitioned could each go to any client."""
-    if not client:
-        return table.origin_of if file_for_each else np.arange(len(table))
-    pairs = table.origin_of * len(table) + Words.of(table.columns[client]).codes
-    return np.unique(pairs, return_inverse=True)[1]
-
-
-def _totals(table: Table, known: TableInputs | None) -> Indices:
+def _total_rows(table: Table, known: TableInputs | None, reading: Reading) -> Indices:
     """Each file's last row, if its first cell calls it a total and no other row's does."""
-    name, first = next(iter(table.columns.items()))
+    name, cells = next(iter(table.columns.items()))
     categories = [table.find(each.name) for each in known.columns if each.kind == "category"] if known else []
-    # Under privacy, whether Average is a category must not depend on the other clients' rows.
-    if not len(table) or not is_text(first) or (table.clients_apart is not None and name in categories):
+    # Whether "Average" is a category must not depend on other clients' secret rows.
+    if not len(table) or not is_text(cells) or (reading.rows_are_secret and name in categories):
         return np.empty(0, np.int64)
-    called = np.flatnonzero(flags(pc.match_substring_regex(first, TOTAL, ignore_case=True)))
-    last = np.flatnonzero(np.diff(table.origin_of, append=-1))
-    return called if np.isin(called, last).all() else called[:0]
+    totals = np.flatnonzero(matches(cells, TOTAL))
+    last_rows = np.flatnonzero(np.diff(table.origin_of, append=-1))
+    return totals if np.isin(totals, last_rows).all() else totals[:0]
 
 
-def _unanswered(table: Table, target: str, reading: Reading, decimal: str | None) -> NDArray[np.bool_]:
+def _rows_without_target(table: Table, name: str, reading: Reading, decimal: str | None) -> NDArray[np.bool_]:
     numbers = NumberReader(table, reading, decimal)
-    if _is_categorical(table, target, reading):  # Then NA is a label like any other.
-        words = Words.of(table.columns[target])
-        return words.among(["", *names_in(reading.missing)])[words.codes]
-    if plain := numbers.plain(target):
-        return np.isnan(plain.values)
-    words = Words.of(table.columns[target])
-    attempt = numbers.careful(target, words)
-    # A dash is no value among numbers, and a label beside a plus.
-    if not attempt.odd.any() and len(np.unique(attempt.values[~np.isnan(attempt.values)])) > 1:
-        return np.isnan(attempt.values)
-    return words.missing(reading)[words.codes]
-
-
-def _is_categorical(table: Table, name: str, reading: Reading) -> bool:
-    return name in map(table.find, names_in(reading.categorical))
+    is_categorical = name in table.named_in(reading.categorical)
+    if not is_categorical and (parsed := numbers.cast(name)):
+        return np.isnan(parsed.values)
+    text = TextColumn.of(table.columns[name])
+    if is_categorical:  # Then NA is a label like any other.
+        return text.among(["", *names_in(reading.missing)])[text.codes]
+    parsed = numbers.parse(name, text)
+    # A dash is a missing value among numbers, but a label beside a plus.
+    if not parsed.invalid.any() and len(np.unique(parsed.values[~np.isnan(parsed.values)])) > 1:
+        return np.isnan(parsed.values)
+    return text.missing(reading)[text.codes]
 
 
 def _clients_by_column(
-    table: Table, name: str, tested: NDArray[np.bool_], reading: Reading
+    table: Table, name: str, is_test: NDArray[np.bool_], reading: Reading
 ) -> tuple[list[str], Indices]:
     """Names are text: 007 is not 7, and NA may be North America."""
-    words = Words.of(table.columns[name])
-    blank = words.among(["", "nan"])
-    unnamed = blank[words.codes]
-    if (rows := np.flatnonzero(unnamed & ~tested)).size:
-        raise InputError(f"{name!r} is empty in {table.where(rows[0])}. Every training row needs a client.")
-    clients, owners = words.levels(name, reading.letter_case, blank)
-    return clients, np.where(unnamed, NO_CLIENT, owners)
-
-
-def _clients_by_file(source_of: Indices, names: list[str | None]) -> tuple[list[str] | None, Indices | None]:
-    if names[0] is None:
-        return None, None
-    clients = natural_order({name for name in names if name is not None})
-    places: dict[str | None, int] = {name: place for place, name in enumerate(clients)}
-    return clients, np.array([places.get(name, NO_CLIENT) for name in names])[source_of]
+    text = TextColumn.of(table.columns[name])
+    blank = text.among(["", "nan"])
+    if (bad := blank[text.codes] & ~is_test).any():
+        raise InputError(f"{name!r} is empty in {table.where_first(bad)}. Every training row needs a client.")
+    clients, owners = text.levels(name, reading.letter_case, blank)
+    return clients, np.where(blank[text.codes], NO_CLIENT, owners)
 
 
 def _read_targets(
-    table: Table, reader: ColumnReader, name: str, reading: Reading, fewest_classes: int
+    table: Table, reader: ColumnReader, name: str, reading: Reading, min_classes: int
 ) -> Targets:
-    column = None if _is_categorical(table, name, reading) else reader.numeric_target(name)
+    column = None if name in table.named_in(reading.categorical) else reader.numeric_target(name)
     if column and np.isnan(column.values).any():
-        raise InputError(f"{name!r} is no number in {table.where(int(np.isnan(column.values).argmax()))}.")
+        raise InputError(f"{name!r} is not a number in {table.where_first(np.isnan(column.values))}.")
     if column and column.kind == "duration":
         return Targets(name, column.values, None)
     task = reading.task or ("classification" if reader.holds_codes(name) else None)
-    if column and not names_classes(column.values, task):
+    if column and not are_class_labels(column.values, task):
         return Targets(name, column.values, None)
-    words = Words.of(table.columns[name])
+    text = TextColumn.of(table.columns[name])
     if column:
         distinct, first_rows, codes = np.unique(column.values, return_index=True, return_inverse=True)
         # 1.0 is 1, but 01 and 1, or 250.1 and 250.10, are different codes.
-        texts = words.texts.to_pylist()
-        if len({re.sub(r"\.0+$", "", text.replace(",", ".")) for text in texts}) == len(distinct):
-            require_classes(len(distinct), name, fewest_classes)
-            labels = map(_label, (texts[code] for code in words.codes[first_rows]), distinct)
+        spellings = text.distinct.to_pylist()
+        if len({re.sub(r"\.0+$", "", each.replace(",", ".")) for each in spellings}) == len(distinct):
+            require_classes(len(distinct), name, min_classes)
+            labels = map(_label, (spellings[code] for code in text.codes[first_rows]), distinct)
             return Targets(name, codes, list(labels))
-    require_classes(len(words.texts), name, fewest_classes)
-    classes, codes = words.levels(name, reading.letter_case, words.among([]))
-    require_classes(len(classes), name, fewest_classes)
+    require_classes(len(text.distinct), name, min_classes)
+    classes, codes = text.levels(name, reading.letter_case, text.among([]))
+    require_classes(len(classes), name, min_classes)
     return Targets(name, codes, classes)
 
 
 def _label(text: str, number: float) -> str:
-    """As the table writes it, but 1 for 1.0. The zeros of 1,000 are no decimals."""
-    return spell_number(number) if re.fullmatch(rf"{spell_number(number)}[.,]0+", text) else text
+    """As the table writes it, but 1 for 1.0. The zeros of 1,000 are not decimals."""
+    return format_label(number) if re.fullmatch(rf"{format_label(number)}[.,]0+", text) else text
 
 
-def _read_features(
-    rows: Rows, reader: ColumnReader, names: list[str], parts_of_groups: list[str], reading: Reading
+def _infer_features(
+    rows: LabelledTable, reader: ColumnReader, names: list[str], nested_ids: list[str], reading: Reading
 ) -> tuple[TableFeatures, list[str]]:
     table, first = rows.table, next(iter(rows.table.columns))
     categorical = {table.require(name, "categorical") for name in names_in(reading.categorical)}
@@ -231,24 +208,25 @@ def _read_features(
             kept.append(reader.categories(name))
         elif name in numeric:
             kept.append(reader.read_as(name, "number"))
-        elif name in parts_of_groups or holds_row_names(name):
+        elif name in nested_ids or holds_row_names(name):
             identifiers.append(name)
         elif (column := reader.infer(name)).kind == "empty":
             empty.append(name)
         elif column.kind == "identifier" or (
             column.kind == "number"
-            and numbers_its_rows(name, column.values, rows.sections, rows.targets, name == first)
+            and is_row_number(name, column.values, rows.sections, rows.targets, name == first)
         ):
             identifiers.append(name)
         else:
             kept.append(column)
-    notes = [f"Left out as row identifiers: {listed(identifiers, 40)}."] * bool(identifiers)
-    notes += [f"Left out as empty: {listed(empty, 40)}."] * bool(empty)
+    notes = []
+    if identifiers:
+        notes.append(f"Left out as row identifiers: {listed(identifiers, 40)}.")
+    if empty:
+        notes.append(f"Left out as empty: {listed(empty, 40)}.")
     if not kept:
-        remedy = "To keep a column, name it in numeric or categorical."
-        raise InputError(
-            " ".join([f"{table.origins[0].label} has no column to predict from.", *notes, remedy])
-        )
-    kinds = Counter(column.kind for column in kept)
+        problem = " ".join([f"{table.origins[0].label} has no column to predict from.", *notes])
+        raise InputError(f"{problem} To keep a column, name it in numeric or categorical.")
+    kinds = dict.fromkeys(column.kind for column in kept)
     by_kind = [f"{kind} {listed((c.name for c in kept if c.kind == kind), 30)}" for kind in kinds]
     return TableFeatures(kept, identifiers, reading), [f"Columns: {'; '.join(by_kind)}.", *notes]

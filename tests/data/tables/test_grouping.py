@@ -1,4 +1,4 @@
-"""Rows that belong together are held out together, and no identifier or row number is an input."""
+"""Rows that belong together are held out together."""
 
 import numpy as np
 import pandas as pd
@@ -6,7 +6,7 @@ import pytest
 from helpers import run
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tables import federation_of
+from tables import federation_of, inputs_of
 
 import widefed
 from widefed import InputError
@@ -33,10 +33,6 @@ def assert_apart(federation, column):
     assert sum(map(len, splits)) == len(set().union(*splits)) == len(set(column))
 
 
-def inputs_of(federation):
-    return [column.name for column in federation.source.preprocessing.inputs.columns]
-
-
 def test_a_random_label_for_each_patient_scores_as_chance():
     job = {"data": visits(), "target": "y", "rounds": 30, "local_steps": 40}
     result = run(**job)
@@ -49,17 +45,19 @@ def test_a_random_label_for_each_patient_scores_as_chance():
 @pytest.mark.parametrize(
     "name",
     [
+        *("patient_id", "PatientID", "patientid", "Patient ID", "PATIENT_NBR", "id_patient", "patient"),
         *(
-            "patient_id",
-            "PatientID",
-            "patientid",
-            "Patient ID",
-            "PATIENT_NBR",
-            "id_patient",
-            "patient",
             "MRN",
+            "subject#",
+            "Subject",
+            "USUBJID",
+            "pid",
+            "ID",
+            "userId",
+            "customer_no",
+            "device_id",
+            "患者ID",
         ),
-        *("subject#", "Subject", "USUBJID", "pid", "ID", "userId", "customer_no", "device_id", "患者ID"),
         *("patient_uid", "patient_barcode", "nhs_number", "email", "RID", "uniquepid", "full_name"),
     ],
 )
@@ -179,7 +177,7 @@ def test_a_given_test_set_must_not_share_a_group():
     assert len(federation_of(frame[~tested], test=frame[tested], target="y").test) == 60
 
 
-def test_under_privacy_other_clients_have_no_say_in_which_groups_are_held_out():
+def test_under_privacy_other_clients_do_not_affect_which_groups_are_held_out():
     frame = visits(90, 4).assign(site=np.arange(360) % 3)
     job = {"target": "y", "client_column": "site", "privacy": "gaussian:noise=1", "public": visits(8, 2, 9)}
     whole, rest = frame, frame[frame["site"] > 0]
@@ -211,48 +209,6 @@ def test_a_comparisons_intervals_count_a_patient_once():
         return widefed.compare(**job, **chosen, progress=False).summary["federated"]["test_accuracy_margin"]
 
     assert margin() > 2 * margin(group="none", drop="patient_id")
-
-
-def noise_sorted_by_label(numbers, name):
-    rng = np.random.default_rng(0)
-    return pd.DataFrame({name: numbers, "x": rng.normal(size=400), "y": np.repeat([0, 1], 200)})
-
-
-def with_gaps(among):
-    return 1 + np.sort(np.random.default_rng(1).choice(among, 400, replace=False))
-
-
-@pytest.mark.parametrize(
-    "name", ["rownames", "row.names", "Row Name", "X", "...1", "V1", "Unnamed: 0", "S.No"]
-)
-@pytest.mark.parametrize("among", [500, 1_000_000])
-def test_row_names_with_gaps_are_no_input(name, among):
-    assert inputs_of(federation_of(noise_sorted_by_label(with_gaps(among), name), target="y")) == ["x"]
-
-
-def test_row_numbers_under_any_name():
-    frame = noise_sorted_by_label(with_gaps(900), "Zeile")
-    assert inputs_of(federation_of(frame, target="y")) == ["x"]
-    for shuffled in (frame, noise_sorted_by_label(with_gaps(1_000_000), "X")):
-        with pytest.raises(InputError, match="if it is a measurement"):
-            federation_of(shuffled.sample(frac=1, random_state=0), target="y")
-    joined = noise_sorted_by_label([*range(300), *range(100)], "index")
-    assert inputs_of(federation_of(joined, target="y")) == ["x"]
-    sparse = noise_sorted_by_label(with_gaps(1_000_000), "Zeile")
-    with pytest.raises(InputError, match=r"'Zeile' holds whole numbers.*predict 'y'.*drop.*numeric"):
-        federation_of(sparse, target="y")
-    assert inputs_of(federation_of(sparse, target="y", numeric="Zeile")) == ["Zeile", "x"]
-
-
-@pytest.mark.parametrize("rows", [20, 60, 400, 5000])
-def test_whole_measurements_stay_inputs_even_if_the_table_is_sorted_by_them(rows):
-    rng = np.random.default_rng(rows)
-    spreads = {
-        f"m{spread}": np.sort(rng.integers(spread, size=rows))
-        for spread in np.geomspace(5, 1e9, 60).astype(int)
-    }
-    frame = pd.DataFrame(spreads).assign(y=np.arange(rows) % 2)
-    assert inputs_of(federation_of(frame, target="y", clients=1)) == list(spreads)
 
 
 def test_namesakes_and_quantities_that_grow_together_are_no_obstacle():

@@ -68,7 +68,7 @@ def test_colour_images_get_their_channels_first(tmp_path):
         ({"a": [1]}, "named x. It has 'a'"),
         ({"x": [[1], [2]]}, "no targets"),
         ({"x": [[1], [2]], "y": [0]}, r"inputs of shape \[2, 1\], but targets of \[1\]"),
-        ({"x": np.array([{}, {}]), "y": [0, 1]}, "Cannot read"),
+        ({"x": np.array([{}, {}]), "y": [0, 1]}, "Cannot read .* as an .npz archive .*allow_pickle"),
         ({"x": [[1], [np.inf]], "y": [0, 1]}, "infinite"),
         ({"x": [[1], [2]], "y": [0, np.nan]}, "finite numbers"),
     ],

@@ -22,7 +22,7 @@ def declaring(path, **shapes):
     return str(path)
 
 
-SOUND = {"x": ("<f4", (4, 2), 32), "y": ("<i8", (4,), 32)}
+VALID = {"x": ("<f4", (4, 2), 32), "y": ("<i8", (4,), 32)}
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ SOUND = {"x": ("<f4", (4, 2), 32), "y": ("<i8", (4,), 32)}
     ],
 )
 def test_an_npz(arrays, message, tmp_path, capsys):
-    data = declaring(tmp_path / "a.npz", **SOUND | arrays)
+    data = declaring(tmp_path / "a.npz", **VALID | arrays)
     assert execute(["run", "--data", data, "--out", str(tmp_path / "run")]) == 2
     assert message in " ".join(capsys.readouterr().err.split())
 

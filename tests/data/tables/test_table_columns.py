@@ -1,0 +1,180 @@
+"""Reading numbers, dates, durations, codes and categories from their cells."""
+
+import datetime
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from helpers import run
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from tables import (
+    COLUMNS,
+    assert_same_federation,
+    column_values,
+    federation_of,
+    from_text,
+    patients,
+)
+
+import widefed
+from widefed import InputError
+
+BY_SITE = patients().sort_values("site", ignore_index=True)
+ZIPS = np.random.default_rng(0).choice(["02139", "10001", "94305"], 120)
+
+
+def kinds_of(data, **settings):
+    fitted = federation_of(data, **COLUMNS, **settings).source.preprocessing.inputs
+    return {column.name: column for column in fitted.columns}
+
+
+@pytest.mark.parametrize(
+    ("cells", "separator", "expected"),
+    [
+        (["1,234", "2.5"], ",", [1234, 2.5]),
+        (["1,234", "2,5"], ",", [1.234, 2.5]),
+        (["1.234", "2,5"], ";", [1234, 2.5]),
+        (["1.234", "7"], ",", [1.234, 7]),
+        (["1.234.567", "1.234"], ";", [1234567, 1234]),
+        (["1 234,5", "−3", "1e3"], ";", [1234.5, -3, 1000]),
+        (["(12.5)", "12.5%", "+.5", "1'000"], ",", [-12.5, 0.125, 0.5, 1000]),
+        (["3,50 €", "-1,25 €"], ";", [3.5, -1.25]),
+        (["1", "-", "3", "NULL"], ",", [1, 2, 3, 2]),
+        (
+            ["1970-01-03", "1970-01-01T12:00:00+06:00", "Jan 5, 1970", "2/1/1970 6:00 PM", "13/1/70"],
+            ",",
+            [2, 0.25, 4, 1.75, 12],
+        ),
+    ],
+)
+def test_cells(cells, separator, expected, tmp_path):
+    assert column_values(tmp_path, cells, separator) == pytest.approx(expected)
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.integers(-(10**9), 10**9), min_size=2, max_size=6), st.booleans(), st.booleans())
+def test_numbers_survive_either_convention(tmp_path, cents, commas, grouped):
+    spell = str.maketrans(",.", ".," if commas else ",.")
+    cells = [format(each / 100, ",.2f" if grouped else ".2f").translate(spell) for each in cents]
+    assert column_values(tmp_path, cells, ";") == [each / 100 for each in cents]
+
+
+@pytest.mark.parametrize(
+    ("cells", "separator", "message", "remedy", "expected"),
+    [
+        (["1,234", "950"], ",", "Set decimal", {"decimal": "point"}, [1234, 950]),
+        (["1.234", "950"], ";", "Set decimal", {"decimal": "comma"}, [1234, 950]),
+        (["01/02/1970", "03/01/1970"], ",", "Set dates", {"dates": "day-first"}, [31, 2]),
+        (["1", "3", "n.d."], ",", r"row 4 of .* has 'n\.d\.'.*missing", {"missing": "N.D."}, [1, 3, 2]),
+        (["1", "3", "x", "x", "x"], ",", "holds numbers", {"missing": ["x"]}, [1, 3, 2, 2, 2]),
+        (["1", "inf"], ",", "holds numbers", {"missing": "inf"}, [1, 1]),
+        (["1970-01-02", "1970-02-30"], ",", "holds dates", {"missing": "1970-02-30"}, [1, 1]),
+        (["1", "2", "3+"], ",", "categorical", {"categorical": "X"}, [2 / 3, -1 / 3, -1 / 3]),
+        (["Red", "red", "tan", "tan"], ",", "letter_case", {"letter_case": "ignore"}, [0.5, 0.5, -0.5, -0.5]),
+    ],
+)
+def test_what_is_ambiguous_names_the_setting_that_settles_it(
+    cells, separator, message, remedy, expected, tmp_path
+):
+    with pytest.raises(InputError, match=message):
+        column_values(tmp_path, cells, separator)
+    assert column_values(tmp_path, cells, separator, **remedy) == pytest.approx(expected)
+
+
+def test_a_number_can_mean_no_value(tmp_path):
+    assert column_values(tmp_path, ["1", "-999.0", "3", "-999"], missing="-999") == [1, 2, 3, 2]
+
+
+def test_a_number_that_the_file_typed_is_never_read_by_a_decimal_mark(tmp_path):
+    job = {"target": "y", "test_share": 0, "scale": "none"}
+    pd.DataFrame({"x": [1.234, "n/a", "2,5"], "y": [0, 1, 0]}).to_excel(tmp_path / "a.xlsx", index=False)
+    pd.DataFrame({"x": [2.345], "y": [1]}).to_parquet(tmp_path / "b.parquet")
+    (tmp_path / "c.csv").write_text("x;y\n1.234;0\n0,5;1")
+    for decimal in (None, "comma"):
+        inputs = federation_of(tmp_path, **job, decimal=decimal).train.inputs
+        assert inputs[[0, 2, 3, 4, 5], 0].tolist() == [1.234, 2.5, 2.345, 1234, 0.5]
+
+
+def test_a_dropped_column_does_not_decide_the_decimal_mark(tmp_path):
+    with pytest.raises(InputError, match="Set decimal"):
+        from_text(tmp_path, 'x,rooms,y\n"50,657","1,2",a\n900,3,b', drop="rooms")
+
+
+@pytest.mark.parametrize("spell", ["{}", "'{}", '="{}"', " {} "])
+def test_zero_padded_codes_are_categories(spell, tmp_path):
+    BY_SITE.assign(zip=[spell.format(each) for each in ZIPS]).to_csv(tmp_path / "t.csv", index=False)
+    assert kinds_of(tmp_path / "t.csv")["zip"].categories == ("02139", "10001", "94305")
+    assert kinds_of(tmp_path / "t.csv", numeric="zip")["zip"].kind == "number"
+
+
+@pytest.mark.usefixtures("without_reports")
+def test_a_code_that_has_lost_its_zero_is_the_same_code(tmp_path):
+    frame = BY_SITE.assign(zip=ZIPS)
+    numbers = frame.astype({"zip": int})
+    result = run(data=frame, **COLUMNS)
+    assert widefed.predict(result, numbers).equals(widefed.predict(result, frame))
+    numbers.to_excel(tmp_path / "t.xlsx", index=False)
+    book = openpyxl.load_workbook(tmp_path / "t.xlsx")
+    for cell in book.active["H"]:
+        cell.number_format = "00000"
+    book.save(tmp_path / "t.xlsx")
+    half = frame.assign(zip=[*ZIPS[:60], *(each.lstrip("0") for each in ZIPS[60:])])
+    for data in (tmp_path / "t.xlsx", half):
+        assert_same_federation(federation_of(data, **COLUMNS), federation_of(frame, **COLUMNS))
+
+
+@pytest.mark.parametrize("cells", [["0", "10", "5"], ["07", "5", "140"], ["00.5", "10.5", "-01"]])
+def test_other_leading_zeros_make_no_codes(cells, tmp_path):
+    assert column_values(tmp_path, cells) == list(map(float, cells))
+
+
+def test_a_pandas_category_of_integers_is_a_category(tmp_path):
+    frame = BY_SITE.assign(ward=pd.Categorical([30, 7, None, 200] * 30))
+    frame.to_parquet(tmp_path / "t.parquet")
+    for data in (frame, tmp_path / "t.parquet"):
+        assert kinds_of(data)["ward"].categories == ("", "7", "30", "200")
+
+
+def test_durations_are_seconds_in_every_format(tmp_path):
+    seconds = np.random.default_rng(0).integers(-90_000, 400_000, 120).astype(float)
+    seconds[3] = np.nan
+    frame = BY_SITE.assign(stay=pd.to_timedelta(seconds, "s"))
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    frame.to_parquet(tmp_path / "t.parquet")
+    as_python = [None if np.isnan(each) else str(datetime.timedelta(seconds=each)) for each in seconds]
+    as_iso = [None if pd.isna(each) else each.isoformat() for each in frame["stay"]]
+    expected = federation_of(BY_SITE.assign(stay=seconds), **COLUMNS, scale="none")
+    for data in (frame, *tmp_path.iterdir(), BY_SITE.assign(stay=as_python), BY_SITE.assign(stay=as_iso)):
+        assert_same_federation(federation_of(data, **COLUMNS, scale="none"), expected)
+
+
+def test_spellings_of_durations(tmp_path):
+    cells = [
+        "1 days 02:03:04",
+        "3 days",
+        "26:00:01.5",
+        "1h 30m",
+        "90 mins",
+        "2 hours 5 minutes",
+        "PT1M",
+        "1d 2h",
+    ]
+    assert column_values(tmp_path, cells) == [93784, 259200, 93601.5, 5400, 5400, 7500, 60, 93600]
+    clock = [f"{minutes // 60}:{minutes % 60:02}" for minutes in range(0, 900, 31)]
+    assert column_values(tmp_path, clock) == list(range(0, 900 * 60, 31 * 60))
+
+
+@pytest.mark.parametrize(
+    "cells", [["1:10", "1:20", "1:40"], ["1 day", "2 days", "longer"], ["5m", "10m", "15m"]]
+)
+def test_a_few_values_that_resemble_durations_are_categories(cells):
+    assert kinds_of(BY_SITE.assign(kind=cells * 40))["kind"].kind == "category"
+
+
+def test_minutes_and_seconds_are_never_taken_for_hours_and_minutes(tmp_path):
+    races = [f"{minutes}:00" if minutes < 60 else f"1:{minutes - 60:02}:00" for minutes in range(50, 80)]
+    with pytest.raises(InputError, match=r"holds durations, but row 2 .* '50:00'"):
+        column_values(tmp_path, races)
+    assert column_values(tmp_path, ["1h 30m", "45m", "2 weeks"]) == [5400, 2700, 14 * 86400]
