@@ -88,7 +88,7 @@ class Shards(Partition):
 
 @dataclass(frozen=True)
 class Labels(Shards):
-    """Each shard has one label, and each client holds exactly `per_client` labels. A label is shared equally."""
+    """Each client holds exactly `per_client` labels, and a label is cut into equal shards for its holders."""
 
     name = "labels"
 

@@ -23,10 +23,10 @@ from widefed.data.records import Records, listed
 from widefed.errors import InputError, unknown
 from widefed.models.builtin import is_built_in
 from widefed.reporter import Reporter
-from widefed.text import count
 from widefed.setup.losses import BINARY
 from widefed.setup.partitioning import federate, read_partition
 from widefed.setup.secret_rows import require_no_copies, require_public_rows
+from widefed.text import count
 
 TASKS = {"cross-entropy": "classification", BINARY: "classification", "mse": "regression"}
 
