@@ -26,13 +26,13 @@ def compile_only(kernel, *arguments, **options):
 
 
 triton.JITFunction.run = compile_only
-room, sliding = torch.empty, [1, 1, 1, 1, 1, 1]
+room, geometry = torch.empty, [1, 1, 1, 1, 1, 1]
 images, filters = room(2, 3, 8, 8, 5), room(2, 5, 3, 3, 5)
 for weights in (room(2, 20, 30), room(2, 30, 20).mT):
-    dense.thin_product(room(2, 3, 20), weights, room(2, 30), room(2, 3, 30), True)
+    dense.small_matmul(room(2, 3, 20), weights, room(2, 30), room(2, 3, 30), True)
 dense.add_outer_products(room(2, 30, 20), room(2, 3, 30), room(2, 3, 20), room(2))
 for back in (False, True):
-    convolution.convolve(images, filters, room(2, 5), [8, 8], sliding, back)
-convolution.filter_gradient(images, images, [3, 3], sliding)
+    convolution.convolve(images, filters, room(2, 5), [8, 8], geometry, back)
+convolution.filter_gradient(images, images, [3, 3], geometry)
 pooling.unpool(*pooling.pool(images, [2, 2]), [8, 8], [2, 2])
 loss.cross_entropy(room(2, 3, 10), room(2, 3).long())

@@ -22,8 +22,8 @@ from torch import nn
 
 import widefed
 from widefed.algorithms.optimizers import add_scaled
-from widefed.compiler.fusions import rectified_dense
 from widefed.compiler.kernels import kernel_rules
+from widefed.compiler.ops import rectified_dense
 from widefed.models.builtin import MODELS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -44,11 +44,11 @@ def capture(additions, count, held_bytes=1 << 30):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "stream", on)
-        spread = streams.Spread(pool, held_bytes)
-        with Intercept(launch), Intercept(spread):
+        scheduler = streams.StreamScheduler(pool, held_bytes)
+        with Intercept(launch), Intercept(scheduler):
             for target, source in additions:
                 tensors[target][:2].add_(tensors[source][2:] * 2)
-        spread.join()
+        scheduler.join()
     assert pool[0].done == set(range(2 * len(additions)))
     return before
 

@@ -9,13 +9,11 @@ from torch import Tensor, fx
 
 from widefed.compiler.graphs import Values, evaluate, run_graph
 from widefed.compiler.kernels import Rules
-from widefed.compiler.rewrites import product
+from widefed.compiler.ops import lazy_matmul
 from widefed.compiler.rules import RULES
-from widefed.compiler.torch_internals import is_random, quiet_vmap
+from widefed.compiler.torch_internals import aten, is_random, quiet_vmap
 
-aten = torch.ops.aten
-
-# With frozen weights, these are best left to `vmap`, which makes one large batch of the stack.
+# If the weight at this position is frozen, `vmap` is fastest, because it makes one large batch of the stack.
 WEIGHT_POSITION = {
     aten.embedding.default: 0,
     aten.mm.default: 1,
@@ -26,14 +24,14 @@ WEIGHT_POSITION = {
 
 
 class StackedGraph:
-    """A value has a leading client axis if it depends on an input or on chance. The rest are shared."""
+    """Values that depend on an input or a random draw get a client axis. The clients share the rest."""
 
     def __init__(self, graph: fx.Graph, kernels: Rules, general: Rules = RULES) -> None:
         self._graph = graph
-        self._rule_books = kernels, general
+        self._rule_tables = kernels, general
         self._stacked: set[fx.Node] = set()
         for node in graph.nodes:
-            varies = node.op == "placeholder" or is_random(node.target) or node.target is product
+            varies = node.op == "placeholder" or is_random(node.target) or node.target is lazy_matmul
             if varies or self._stacked.intersection(node.all_input_nodes):
                 self._stacked.add(node)
 
@@ -56,15 +54,15 @@ class StackedGraph:
         if node not in self._stacked or op is operator.getitem:
             return evaluate(node, values)
         frozen = op in WEIGHT_POSITION and node.args[WEIGHT_POSITION[op]] not in self._stacked
-        for rules in self._rule_books:
+        for rules in self._rule_tables:
             if op in rules and not frozen:
                 args = fx.map_arg(node.args, lambda source: self._stack(source, values[source], clients))
                 result = rules[op](*args, **node.kwargs)
                 if result is not NotImplemented:
                     return result
-        return self._through_vmap(node, values, clients)
+        return self._vmap(node, values, clients)
 
-    def _through_vmap(self, node: fx.Node, values: Values, clients: int) -> Any:
+    def _vmap(self, node: fx.Node, values: Values, clients: int) -> Any:
         inputs = {source: values[source] for source in node.all_input_nodes}
         # A random operation draws for each client even from a shared tensor.
         mapped = [source for source in inputs if source in self._stacked or is_random(node.target)]

@@ -1,4 +1,4 @@
-"""Telling a failed stacked step, which a slower way of training may get past, from other errors."""
+"""The error of a stacked step that failed, after which a run falls back to a slower way of training."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ class StepFailed(Exception):
 
 @contextmanager
 def as_step_failure() -> Iterator[None]:
-    """A lack of memory is passed on, because the path that a run takes must not depend on free memory."""
+    """Convert errors, except running out of memory, because a run's path must not depend on free memory."""
     try:
         yield
     except (StepFailed, MemoryError, torch.OutOfMemoryError, InputError, RunError):

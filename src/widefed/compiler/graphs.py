@@ -1,6 +1,6 @@
 """Recording a function's operations as a graph, and running such a graph.
 
-`make_fx` builds the same graph, but takes so much longer that a graph for each batch size would not pay.
+`make_fx` builds the same graph, but is too slow to trace every batch size.
 """
 
 import operator
@@ -13,15 +13,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from widefed.compiler.torch_internals import Intercept, is_random, mutates, storage_of, tensors_in
-
-aten = torch.ops.aten
+from widefed.compiler.torch_internals import Intercept, aten, is_random, mutates, storage_of, tensors_in
 
 Values = dict[fx.Node, Any]
 
 
 class Unsupported(Exception):
-    """The stacked path cannot serve this model. The message completes "because …"."""
+    """This model cannot be stacked. The message completes "because …"."""
 
 
 def constant(tensor: Tensor) -> Tensor:
@@ -65,23 +63,22 @@ class _GraphBuilder:
             by_position = op is aten.index.Tensor and all(i.dtype != torch.bool for i in tensors_in(args[1]))
             if not by_position:
                 raise Unsupported(f"the model's control flow or shapes depend on the data ({op})")
-        if op is aten.lift_fresh.default:  # `torch.tensor(...)`, which must be made anew at every step.
+        if op is aten.lift_fresh.default:  # `torch.tensor(...)`, which must be a new tensor at every step.
             op = aten.clone.default
         node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self.node_for)
         if mutates(op) and any(storage_of(tensor) in self._constant for tensor in tensors_in(args[0])):
             raise Unsupported("the model changes a tensor that is neither a buffer nor trained")
         if is_random(op):
-            self.require_one_stream(
-                own_generator=any(isinstance(v, torch.Generator) for v in (*args, *kwargs.values()))
-            )
+            self.check_generators(*args, *kwargs.values())
         result = op(*args, **kwargs)
         if is_random(op):
             self._generators = self._generator_states()
         self._bind(result, self.graph.call_function(op, tuple(node_args), dict(node_kwargs)))
         return result
 
-    def require_one_stream(self, own_generator: bool = False) -> None:
-        """A graph draws afresh at each random operation, so the model must not seed or rewind a generator."""
+    def check_generators(self, *arguments: Any) -> None:
+        """A graph draws new numbers at each step, so the model must not seed or rewind a generator."""
+        own_generator = any(isinstance(each, torch.Generator) for each in arguments)
         if own_generator or not all(map(torch.equal, self._generators, self._generator_states())):
             raise Unsupported("the model seeds or rewinds a random number generator")
 
@@ -94,10 +91,9 @@ class _GraphBuilder:
             if value.layout != torch.strided:
                 raise Unsupported("the model uses sparse or opaque tensors")
             self._nodes[value] = node
-            # Known only for a tensor that fills its memory, which is what strided addressing starts from.
-            node.meta["strides"] = (
-                value.stride() if value.nbytes == value.untyped_storage().nbytes() else None
-            )
+            # `as_strided` addresses the whole storage, so the strides of a part of it are of no use.
+            fills_storage = value.nbytes == value.untyped_storage().nbytes()
+            node.meta["strides"] = value.stride() if fills_storage else None
             if storage_of(value) not in self._constant:
                 self._varying.add(storage_of(value))
         elif isinstance(value, tuple | list):
@@ -110,7 +106,7 @@ def record_graph(function: Callable[..., Sequence[Tensor | None]], inputs: Seque
     builder = _GraphBuilder(inputs)
     with _RefuseExports(), Intercept(builder.handle):
         results = function(*inputs)
-    builder.require_one_stream()
+    builder.check_generators()
     builder.graph.output([builder.node_for(result) for result in results])
     return builder.graph
 
@@ -125,14 +121,14 @@ def run_graph(
 ) -> Any:
     """Evaluate each operation by `call`, dropping values after their last use."""
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-    waiting = {node: len(node.users) for node in graph.nodes}
+    uses_left = {node: len(node.users) for node in graph.nodes}
     for node in graph.nodes:
         if node.op == "output":
             return fx.map_arg(node.args[0], values.__getitem__)
         if node.op == "call_function":
             values[node] = call(node, values)
             for source in node.all_input_nodes:
-                waiting[source] -= 1
-                if not waiting[source]:
+                uses_left[source] -= 1
+                if not uses_left[source]:
                     del values[source]
     raise AssertionError("a graph ends with its output")

@@ -1,4 +1,4 @@
-"""Which of widefed's own kernels can run here. Without them, the stacked path uses PyTorch's alone."""
+"""Loading widefed's own kernels for a device. Without them, stacks run on PyTorch's kernels alone."""
 
 import functools
 import sys
@@ -9,30 +9,42 @@ import torch
 
 from widefed.errors import one_line
 
-Rules = Mapping[Any, Callable[..., Any]]
+# It runs an operation on stacks, or returns NotImplemented to leave the case to the next rule.
+Rule = Callable[..., Any]
+Rules = Mapping[Any, Rule]
+
+
+class RuleTable(dict[Any, Rule]):
+    def register(self, *ops: Any) -> Callable[[Rule], Rule]:
+        """A decorator that makes a function the rule for these operations."""
+
+        def add(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(ops, rule))
+            return rule
+
+        return add
 
 
 def kernel_rules(device: torch.device) -> Rules:
-    """Stacking rules that go before the general ones."""
+    """The rules that call widefed's kernels. They are tried before the general ones."""
     return _loaded(device)[0]
 
 
 def load_failure(device: torch.device) -> str:
-    """Why the kernels are missing on a machine that should have them, or nothing."""
+    """Why the kernels are missing on a machine that should have them. Otherwise it is empty."""
     return _loaded(device)[1]
 
 
 @functools.cache
 def _loaded(device: torch.device) -> tuple[Rules, str]:
-    vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     try:
         if device.type == "cuda":
             from widefed.compiler.gpu.rules import RULES
-        elif vectors:
+        elif torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
             from widefed.compiler.cpu.rules import RULES
         else:
             return {}, ""
     except Exception as error:
-        # Triton and llvmlite are installed with widefed on Linux alone.
+        # Triton and llvmlite are installed with widefed only on Linux.
         return {}, one_line(error) if sys.platform == "linux" else ""
     return RULES, ""

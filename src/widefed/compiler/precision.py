@@ -2,7 +2,7 @@
 
 PyTorch keeps these settings twice: as `fp32_precision`, and as `allow_tf32` and the matmul precision. Reading
 the older ones raises while the two disagree, and `cudnn.flags` reads them, so both are set here.
-`cudnn.flags` itself is no way to set them, because it resets every flag that it is not given.
+`cudnn.flags` itself cannot be used to set them, because it resets every flag that it is not given.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ mkldnn: Any = torch.backends.mkldnn
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """For matrix products, convolutions and recurrent layers."""
+    """Use IEEE float32 in matrix products, convolutions and recurrent layers."""
     layers = cudnn_without_tf32() if device.type == "cuda" else _ieee(mkldnn.conv, mkldnn.rnn)
     with _ieee(torch.backends.cuda.matmul, mkldnn.matmul), ExitStack() as undo:
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
@@ -42,16 +42,16 @@ def cudnn_without_tf32() -> Iterator[None]:
 
 
 @contextmanager
-def _ieee(*families: Any) -> Iterator[None]:
-    """A family comes before the one that it inherits from."""
-    before = [family.fp32_precision for family in families]
+def _ieee(*groups: Any) -> Iterator[None]:
+    """Give each group of settings before the group that it inherits from."""
+    before = [group.fp32_precision for group in groups]
     try:
-        for family in families:
-            family.fp32_precision = "ieee"
+        for group in groups:
+            group.fp32_precision = "ieee"
         yield
     finally:
-        for family, precision in reversed(list(zip(families, before, strict=True))):
-            # What was read may have been inherited, and should then go on being so.
-            family.fp32_precision = "none"
-            if family.fp32_precision != precision:
-                family.fp32_precision = precision
+        for group, precision in reversed(list(zip(groups, before, strict=True))):
+            # A value that was inherited should stay inherited, so try that first.
+            group.fp32_precision = "none"
+            if group.fp32_precision != precision:
+                group.fp32_precision = precision

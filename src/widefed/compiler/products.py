@@ -24,5 +24,5 @@ def matrix_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> T
 
 
 def _is_dense(stack: Tensor) -> bool:
-    """oneDNN has only a slow kernel for a matrix with gaps."""
+    """oneDNN is slow on a matrix that is contiguous in neither order."""
     return stack[0].is_contiguous() or stack[0].T.is_contiguous()

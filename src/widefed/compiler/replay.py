@@ -1,4 +1,4 @@
-"""Steps that recur are captured once and replayed: as a CUDA graph on a GPU, and as a tape on the CPU."""
+"""A step that recurs is captured once and replayed: as a CUDA graph, or on the CPU as a list of calls."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -14,26 +14,26 @@ from widefed.compiler.replay_check import State, require_same_effect
 
 # Capturing costs a few steps' time. A GPU also needs real steps first, to set up its libraries.
 STEPS_BEFORE_CAPTURE = 3
-# Bounds the memory that cohorts of ever new shapes can take.
+# These bound the memory that is kept when every cohort brings new shapes.
 MOST_SHAPES = 512
-MOST_BYTES_KEPT_BY_TAPES = 32 << 20
+MOST_KEPT_BYTES = 32 << 20
 
 
 @dataclass
-class _Shape:
+class _CacheEntry:
     steps_taken: int = 0
-    replay: Step | None = None
-    marathon: Callable[[Tensor, Tensor], None] | None = None
+    replay: Callable[[Tensor, Tensor], None] | None = None  # It takes `current` and `schedule`.
+    is_fused: bool = False
     steps_checked: int = 0
 
 
 class Replayer:
-    """Every step is a real one, so warming up and capturing leave no trace."""
+    """Warming up and capturing use real training steps, so nothing has to be undone."""
 
     def __init__(self, device: torch.device, steps_before_capture: float = STEPS_BEFORE_CAPTURE) -> None:
-        self._patience = steps_before_capture
-        self._known: OrderedDict[Hashable, _Shape] = OrderedDict()
-        self._room = MOST_BYTES_KEPT_BY_TAPES
+        self._steps_before_capture = steps_before_capture
+        self._cache: OrderedDict[Hashable, _CacheEntry] = OrderedDict()
+        self._bytes_left = MOST_KEPT_BYTES
         self._device = device
 
     @cached_property
@@ -41,52 +41,41 @@ class Replayer:
         return CudaGraphs(self._device) if self._device.type == "cuda" else None
 
     def run(
-        self,
-        key: Hashable,
-        step: Step,
-        current: Tensor,
-        schedule: Tensor,
-        state: Callable[[], State] | None = None,
+        self, key: Hashable, step: Step, current: Tensor, schedule: Tensor, state: Callable[[], State] | None
     ) -> None:
-        """Take `step` for each entry of `schedule`, which it finds in `current`: [steps, clients, batch].
+        """Copy each entry of `schedule` into `current`, of shape [steps, clients, batch], and call `step`.
 
-        It must read and write the same tensors whenever it has this `key`. Given the `state` that it
-        changes, a capture is checked before its first replay, which has other rows than it was made with.
+        `step` must read and write the same tensors whenever it has this `key`. Given the `state` that it
+        changes, a capture is checked before its first replay, on other rows than it was captured with.
         """
-        shape = self._known.setdefault(key, _Shape())
-        self._known.move_to_end(key)
+        entry = self._cache.setdefault(key, _CacheEntry())
+        self._cache.move_to_end(key)
         for position in range(len(schedule)):
-            if shape.replay:
-                # Only a second step shows that a fused loop moves on through its schedule.
-                checked = min(2 if shape.marathon else 1, len(schedule) - position)
-                if state and shape.steps_checked < checked:
-                    both = current, schedule[position : position + checked]
-                    require_same_effect(partial(_each, step, *both), partial(_replay, shape, *both), state())
-                    shape.steps_checked = checked
-                _replay(shape, current, schedule[position:])
+            if entry.replay:
+                # Only a second step shows that a fused loop advances through its schedule.
+                steps = min(2 if entry.is_fused else 1, len(schedule) - position)
+                if state and entry.steps_checked < steps:
+                    args = current, schedule[position : position + steps]
+                    require_same_effect(partial(_loop, step, *args), partial(entry.replay, *args), state())
+                    entry.steps_checked = steps
+                entry.replay(current, schedule[position:])
                 break
             current.copy_(schedule[position])
-            if shape.steps_taken < self._patience:
-                shape.steps_taken += 1
+            if entry.steps_taken < self._steps_before_capture:
+                entry.steps_taken += 1
                 step()
             elif self._gpu:
-                shape.replay = self._gpu.capture(step)
+                entry.replay = partial(_loop, self._gpu.capture(step))
             else:
-                shape.replay = tape = Tape(step, self._room)
-                self._room, shape.marathon = tape.room, tape.marathon(current.shape[1])
-        if len(self._known) > MOST_SHAPES:
-            self._known.popitem(last=False)
+                recorded = Tape(step, self._bytes_left)
+                self._bytes_left = recorded.bytes_left
+                fused = recorded.marathon(current.shape[1])
+                entry.replay, entry.is_fused = fused or partial(_loop, recorded), fused is not None
+        if len(self._cache) > MOST_SHAPES:
+            self._cache.popitem(last=False)
 
 
-def _each(step: Step, current: Tensor, schedule: Tensor) -> None:
+def _loop(step: Step, current: Tensor, schedule: Tensor) -> None:
     for rows in schedule:
         current.copy_(rows)
         step()
-
-
-def _replay(shape: _Shape, current: Tensor, schedule: Tensor) -> None:
-    assert shape.replay
-    if shape.marathon:
-        shape.marathon(current[0], schedule[:, 0])
-    else:
-        _each(shape.replay, current, schedule)

@@ -1,4 +1,4 @@
-"""The equivalence check for a CUDA graph, a tape or a fused loop: it must do what the steps themselves do."""
+"""The equivalence check for captured steps: a replay must have the effect of the steps themselves."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,11 +8,11 @@ from torch import Tensor
 from widefed.compiler.failures import StepFailed
 from widefed.randomness import private_globals
 
-# What steps change, for the clients that take them. The weights come first, and then other kinds of tensor.
+# The stacks that steps change, in groups of one kind. The first group is the weights.
 State = Sequence[Sequence[Tensor]]
 
 # Relative to the change that the steps make. It matters only for operations that do not repeat their bits,
-# such as those with atomic additions. Over a GPU's ten steps, they can turn a ReLU the other way.
+# such as those with atomic additions. Over a GPU's ten steps, they can flip a ReLU.
 TOLERANCE = {"cpu": 1e-3, "cuda": 5e-2}
 
 
@@ -22,25 +22,24 @@ def require_same_effect(direct: Callable[[], None], replayed: Callable[[], None]
     The first client and the last are compared, so that only one copy of the state is needed.
     """
     tensors = [tensor for kind in state for tensor in kind]
-    saved, device = [tensor.clone() for tensor in tensors], tensors[0].device
+    saved = [tensor.clone() for tensor in tensors]
+    device, clients = tensors[0].device, len(tensors[0])
 
-    def ends() -> list[Tensor]:
-        """A row for each of the two clients. Counters and masks are joined to real numbers, and become so."""
-        count = len(tensors[0])
-        nothing, two = tensors[0].new_empty((count, 0)), slice(None, None, max(1, count - 1))
-        return [
-            torch.cat([each[two, ..., None].flatten(1) for each in (nothing, *kind)], 1) for kind in state
-        ]
+    def sample() -> list[Tensor]:
+        """For each group, a row for each of the two clients."""
+        empty = tensors[0].new_empty((clients, 0))  # It promotes counters and masks to real numbers.
+        both = slice(None, None, max(1, clients - 1))
+        return [torch.cat([each[both, ..., None].flatten(1) for each in (empty, *kind)], 1) for kind in state]
 
     def after(steps: Callable[[], None]) -> list[Tensor]:
         with private_globals(device):
             steps()
-        outcome = ends()
+        outcome = sample()
         for tensor, values in zip(tensors, saved, strict=True):
             tensor.copy_(values)
         return outcome
 
-    def nudged() -> None:
+    def perturbed() -> None:
         for weights in state[0]:
             weights *= 1 + 4 * torch.finfo(weights.dtype).eps
         direct()
@@ -50,17 +49,17 @@ def require_same_effect(direct: Callable[[], None], replayed: Callable[[], None]
     if not errors.any():
         return
     # Rounding can grow without bound, as it does in a diverging client, so its growth is measured.
-    allowed = TOLERANCE[device.type] * _distances(ends(), expected) + 10 * _distances(after(nudged), expected)
+    allowed = TOLERANCE[device.type] * _distances(sample(), expected) + 10 * _distances(
+        after(perturbed), expected
+    )
     if (errors > allowed).any():
         raise StepFailed("a captured step did not match the same step taken directly")
 
 
 def _distances(ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
-    """For each kind of tensor and each client. A value that is finite on one side alone is infinitely far."""
-
-    def distance(first: Tensor, second: Tensor) -> Tensor:
+    """One for each group and client. It is infinite if a value is finite on only one side."""
+    distances = []
+    for first, second in zip(ours, theirs, strict=True):
         gaps = (first - second).masked_fill_(~(first.isfinite() | second.isfinite()), 0)
-        distances: Tensor = gaps.norm(dim=1).nan_to_num(torch.inf, torch.inf)
-        return distances
-
-    return torch.stack([distance(*pair) for pair in zip(ours, theirs, strict=True)])
+        distances.append(gaps.norm(dim=1).nan_to_num(torch.inf, torch.inf))
+    return torch.stack(distances)

@@ -1,50 +1,52 @@
-"""How the operations that matter most run on a stack. Every other one goes through `vmap`.
+"""Batching rules, which run the commonest operations on a stack. Every other one goes through `vmap`.
 
 A rule takes the operation's arguments with a leading client axis on each tensor, and returns its
 results likewise. Images keep the layout [batch, height, width, client, channel] in memory, so that
-convolution, pooling and BatchNorm see one channels-last image with every client's channels, uncopied.
+convolution, pooling and BatchNorm see one channels-last image with every client's channels, without a copy.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from widefed.algorithms.optimizers import Product
-from widefed.compiler.fusions import gated_product, rectified_dense
+from widefed.compiler import ops
+from widefed.compiler.kernels import Rule, RuleTable
 from widefed.compiler.products import matrix_product
-from widefed.compiler.rewrites import (
-    MEAN,
-    NO_REDUCTION,
-    as_images,
-    cross_entropy_and_gradient,
-    laid_out,
-    product,
-)
+from widefed.compiler.torch_internals import aten, map_tensors
 
-aten = torch.ops.aten
-
-# A rule returns NotImplemented to leave a case to `vmap`.
-RULES: dict[Any, Callable[..., Any]] = {
-    product: Product,
-    cross_entropy_and_gradient: cross_entropy_and_gradient,
-    aten.mm.default: matrix_product,
-    aten.t.default: lambda stack: stack.mT if stack.ndim == 3 else stack,
-    aten.relu.default: torch.relu,
-}
+RULES = RuleTable()
+RULES[ops.lazy_matmul] = Product
+RULES[ops.cross_entropy_and_gradient] = ops.cross_entropy_and_gradient
+RULES[aten.mm.default] = matrix_product
+RULES[aten.t.default] = lambda stack: stack.mT if stack.ndim == 3 else stack
+RULES[aten.relu.default] = torch.relu
 
 
-def rule(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(ops, function))
-        return function
+def dense_rules(matmul: Rule) -> RuleTable:
+    """The rules for dense layers, from a device's `matmul(left, right, bias, mask, relu)`."""
 
-    return register
+    def addmm(bias: Tensor, inputs: Tensor, weights: Tensor, relu: bool = False, **scales: Any) -> Any:
+        if scales or bias.shape[1:] != weights.shape[2:]:
+            return NotImplemented
+        return matmul(inputs, weights, bias=bias.contiguous(), relu=relu)
+
+    def relu_backward(gradient: Tensor, weights: Tensor, outputs: Tensor) -> Any:
+        if outputs.shape != (*gradient.shape[:2], weights.shape[2]):
+            return NotImplemented
+        return matmul(gradient, weights, mask=outputs.contiguous())
+
+    rules = RuleTable({aten.mm.default: matmul, aten.addmm.default: addmm})
+    rules[ops.rectified_dense] = partial(addmm, relu=True)
+    rules[ops.matmul_relu_backward] = relu_backward
+    return rules
 
 
 def empty_stack(like: Tensor, clients: int) -> Tensor:
-    """Room for a parameter of every client. Convolutions' filters are channels-last."""
+    """An uninitialised stack of one parameter. Convolution filters are channels-last."""
     if like.ndim != 4:
         return like.new_empty((clients, *like.shape))
     outputs, inputs, height, width = like.shape
@@ -71,95 +73,94 @@ def _merge_filters(stack: Tensor) -> Tensor:
     return stack.permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
 
 
-def _aligned(stack: Tensor, ndim: int) -> Tensor:
-    """Add axes behind the clients', so that broadcasting works as it does for one client."""
+def _broadcastable(stack: Tensor, ndim: int) -> Tensor:
+    """Add axes after the client axis, so that broadcasting works as it does for one client."""
     return stack[(slice(None), *[None] * (ndim - stack.ndim))]
 
 
-def _flat(stack: Tensor | None) -> Tensor | None:
+def _merge_clients(stack: Tensor | None) -> Tensor | None:
     return None if stack is None else stack.contiguous().flatten(0, 1)
 
 
-def _by_client(merged: Tensor | None, clients: int) -> Tensor | None:
+def _split_clients(merged: Tensor | None, clients: int) -> Tensor | None:
     return None if merged is None else merged.unflatten(0, (clients, len(merged) // clients))
 
 
-@rule(aten.view.default, aten._unsafe_view.default)
+@RULES.register(aten.view.default, aten._unsafe_view.default)
 def _view(stack: Tensor, shape: Sequence[int]) -> Tensor:
     return stack.reshape(len(stack), *shape)
 
 
-@rule(laid_out)
-def _laid_out(stack: Tensor, strides: Sequence[int]) -> Tensor:
-    return laid_out(stack, (stack[0].numel(), *strides))
+@RULES.register(ops.restride)
+def _restride(stack: Tensor, strides: Sequence[int]) -> Tensor:
+    return ops.restride(stack, (stack[0].numel(), *strides))
 
 
-@rule(aten.as_strided.default)
-def _strided(
+@RULES.register(aten.as_strided.default)
+def _as_strided(
     stack: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
 ) -> Tensor:
     return stack.as_strided((len(stack), *shape), (stack.stride(0), *strides), offset)
 
 
-@rule(aten.as_strided_scatter.default)
-def _strided_scatter(stack: Tensor, values: Tensor, *geometry: Any) -> Tensor:
-    # `stack` is the private copy that `laid_out` made. A shared one arrives expanded, and is copied again.
-    own = stack if stack.stride(0) else _laid_out(stack, stack.stride()[1:])
-    _strided(own, *geometry).copy_(values)
+@RULES.register(aten.as_strided_scatter.default)
+def _as_strided_scatter(stack: Tensor, values: Tensor, *geometry: Any) -> Tensor:
+    # `stack` is the private copy that `restride` made. A shared one arrives expanded, and is copied again.
+    own = stack if stack.stride(0) else _restride(stack, stack.stride()[1:])
+    _as_strided(own, *geometry).copy_(values)
     return own
 
 
-@rule(aten.slice_scatter.default)
+@RULES.register(aten.slice_scatter.default)
 def _slice_scatter(stack: Tensor, values: Tensor, axis: int = 0, *bounds: Any) -> Any:
     return aten.slice_scatter.default(stack.contiguous(), values, axis % (stack.ndim - 1) + 1, *bounds)
 
 
-@rule(aten.copy.default)
+@RULES.register(aten.copy.default)
 def _copy(stack: Tensor, values: Tensor, *_non_blocking: bool) -> Tensor:
-    return stack.new_empty(stack.shape).copy_(_aligned(values, stack.ndim))
+    return stack.new_empty(stack.shape).copy_(_broadcastable(values, stack.ndim))
 
 
-@rule(aten.copy_.default)
+@RULES.register(aten.copy_.default)
 def _copy_into(stack: Tensor, values: Tensor, *_non_blocking: bool) -> Tensor:
-    return stack.copy_(_aligned(values, stack.ndim))
+    return stack.copy_(_broadcastable(values, stack.ndim))
 
 
-@rule(aten.embedding.default)
+@RULES.register(aten.embedding.default)
 def _embedding(tables: Tensor, indices: Tensor, *_for_backward: Any, **_options: Any) -> Tensor:
-    """`vmap` joins the tables too, but lets an index out of range read another client's row."""
+    """Under `vmap`, an index out of range would read another client's row."""
     clients, rows, _ = tables.shape
-    starts = _aligned(torch.arange(0, clients * rows, rows, device=indices.device), indices.ndim)
+    starts = _broadcastable(torch.arange(0, clients * rows, rows, device=indices.device), indices.ndim)
     inside = (indices >= 0) & (indices < rows)
     return torch.embedding(tables.flatten(0, 1), torch.where(inside, indices + starts, -1))
 
 
-@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+@RULES.register(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def _index_fill(stack: Tensor, axis: int, indices: Tensor, value: Any) -> Tensor:
     """Under `vmap`, an index that is negative or out of range writes into another client's tensor."""
     values = value if isinstance(value, Tensor) else [value] * len(stack)
-    return torch.stack(
-        [own.index_fill(axis, *fill) for own, *fill in zip(stack, indices, values, strict=True)]
-    )
+    per_client = zip(stack, indices, values, strict=True)
+    return torch.stack([own.index_fill(axis, index, fill) for own, index, fill in per_client])
 
 
-@rule(aten.addmm.default)
-def _dense(bias: Tensor, inputs: Tensor, weights: Tensor, **scales: Any) -> Tensor:
+@RULES.register(aten.addmm.default)
+def _addmm(bias: Tensor, inputs: Tensor, weights: Tensor, **scales: Any) -> Tensor:
     if scales:
-        return torch.baddbmm(_aligned(bias, 3), inputs, weights, **scales)
-    return matrix_product(inputs, weights, _aligned(bias, 3))
+        return torch.baddbmm(_broadcastable(bias, 3), inputs, weights, **scales)
+    return matrix_product(inputs, weights, _broadcastable(bias, 3))
 
 
-@rule(rectified_dense)
+@RULES.register(ops.rectified_dense)
 def _rectified_dense(bias: Tensor, inputs: Tensor, weights: Tensor) -> Any:
-    return _dense(bias, inputs, weights).relu_()
+    return _addmm(bias, inputs, weights).relu_()
 
 
-@rule(gated_product)
-def _gated_product(gradient: Tensor, weights: Tensor, outputs: Tensor) -> Any:
+@RULES.register(ops.matmul_relu_backward)
+def _matmul_relu_backward(gradient: Tensor, weights: Tensor, outputs: Tensor) -> Any:
     return _relu_backward(matrix_product(gradient, weights), outputs, 0)
 
 
-@rule(aten.threshold_backward.default)
+@RULES.register(aten.threshold_backward.default)
 def _relu_backward(gradient: Tensor, outputs: Tensor, threshold: float) -> Any:
     # A copy and a vectorised kernel are faster than one kernel over two layouts.
     if gradient.ndim == 5 and gradient.stride() != outputs.stride() and gradient.shape == outputs.shape:
@@ -167,23 +168,27 @@ def _relu_backward(gradient: Tensor, outputs: Tensor, threshold: float) -> Any:
     return aten.threshold_backward.default(gradient, outputs, threshold)
 
 
-@rule(as_images)
-def _as_images(stack: Tensor) -> Tensor:
+@RULES.register(ops.to_conv_layout)
+def _to_conv_layout(stack: Tensor) -> Tensor:
     return _split_channels(_merge_channels(stack), len(stack)) if stack.ndim == 5 else stack
 
 
-@rule(aten.convolution.default)
+@RULES.register(aten.convolution.default)
 def _convolution(images: Tensor, filters: Tensor, bias: Tensor | None, *options: Any) -> Any:
     if images.ndim != 5:
         return NotImplemented
     clients = len(images)
     merged = aten.convolution.default(
-        _merge_channels(images), _merge_filters(filters), _flat(bias), *options[:-1], options[-1] * clients
+        _merge_channels(images),
+        _merge_filters(filters),
+        _merge_clients(bias),
+        *options[:-1],
+        options[-1] * clients,
     )
     return _split_channels(merged, clients)
 
 
-@rule(aten.convolution_backward.default)
+@RULES.register(aten.convolution_backward.default)
 def _convolution_backward(
     gradient: Tensor, images: Tensor, filters: Tensor, bias_shape: Sequence[int] | None, *options: Any
 ) -> Any:
@@ -191,7 +196,7 @@ def _convolution_backward(
         return NotImplemented
     clients = len(images)
     *geometry, groups, wanted = options
-    of_images, of_filters, of_bias = aten.convolution_backward.default(
+    image_grad, filter_grad, bias_grad = aten.convolution_backward.default(
         _merge_channels(gradient),
         _merge_channels(images),
         _merge_filters(filters),
@@ -201,85 +206,76 @@ def _convolution_backward(
         wanted,
     )
     return (
-        _split_channels(of_images, clients) if wanted[0] else None,
-        _by_client(of_filters, clients) if wanted[1] else None,
-        _by_client(of_bias, clients) if wanted[2] else None,
+        _split_channels(image_grad, clients) if wanted[0] else None,
+        _split_clients(filter_grad, clients) if wanted[1] else None,
+        _split_clients(bias_grad, clients) if wanted[2] else None,
     )
 
 
-def _channelwise(op: Any) -> Callable[..., Any]:
-    """The rule for an operation that treats each channel of an image alone."""
-
-    def apply(*args: Any) -> Any:
-        if args[0].ndim != 5:
-            return NotImplemented
-        clients = len(args[0])
-        result = op(*(_merge_channels(arg) if isinstance(arg, Tensor) else arg for arg in args))
-        if isinstance(result, Tensor):
-            return _split_channels(result, clients)
-        return tuple(_split_channels(merged, clients) for merged in result)
-
-    return apply
+def _channelwise(op: Any, *args: Any) -> Any:
+    """The rule for an operation that treats each channel of an image separately."""
+    if args[0].ndim != 5:
+        return NotImplemented
+    clients = len(args[0])
+    return map_tensors(partial(_split_channels, clients=clients), op(*map_tensors(_merge_channels, args)))
 
 
-RULES |= {
-    op: _channelwise(op)
-    for op in (
-        aten.max_pool2d_with_indices.default,
-        aten.max_pool2d_with_indices_backward.default,
-        aten.avg_pool2d.default,
-        aten.avg_pool2d_backward.default,
-    )
-}
+for _op in (
+    *(aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default),
+    *(aten.avg_pool2d.default, aten.avg_pool2d_backward.default),
+):
+    RULES[_op] = partial(_channelwise, _op)
 
 
-@rule(aten.native_batch_norm.default)
+@RULES.register(aten.native_batch_norm.default)
 def _batch_norm(inputs: Tensor, *args: Any) -> Any:
     clients = len(inputs)
     *per_channel, training, momentum, eps = args
     # In training the running statistics are written in place, through these flat views.
-    flat = map(_flat, per_channel)
+    flat = map(_merge_clients, per_channel)
     output, *saved = aten.native_batch_norm.default(_merge_channels(inputs), *flat, training, momentum, eps)
-    return _split_channels(output, clients), *(_by_client(statistic, clients) for statistic in saved)
+    return _split_channels(output, clients), *(_split_clients(statistic, clients) for statistic in saved)
 
 
-@rule(aten.native_batch_norm_backward.default)
+@RULES.register(aten.native_batch_norm_backward.default)
 def _batch_norm_backward(gradient: Tensor, inputs: Tensor, *args: Any) -> Any:
     clients = len(inputs)
     *per_channel, training, eps, wanted = args
-    flat = map(_flat, per_channel)
-    of_inputs, *of_affine = aten.native_batch_norm_backward.default(
+    flat = map(_merge_clients, per_channel)
+    input_grad, *affine_grads = aten.native_batch_norm_backward.default(
         _merge_channels(gradient), _merge_channels(inputs), *flat, training, eps, wanted
     )
     return (
-        _split_channels(of_inputs, clients) if wanted[0] else None,
-        *(_by_client(merged, clients) for merged in of_affine),
+        _split_channels(input_grad, clients) if wanted[0] else None,
+        *(_split_clients(merged, clients) for merged in affine_grads),
     )
 
 
-@rule(aten.nll_loss_forward.default)
-def _nll_loss(scores: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
-    if scores.ndim != 3 or weight is not None or reduction != MEAN:
+@RULES.register(aten.nll_loss_forward.default)
+def _nll_loss(logits: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
+    if logits.ndim != 3 or weight is not None or reduction != ops.MEAN:
         return NotImplemented
-    each, _ = aten.nll_loss_forward.default(_flat(scores), _flat(labels), None, NO_REDUCTION, ignored)
-    counted = (labels != ignored).sum(1, dtype=scores.dtype)
+    each, _ = aten.nll_loss_forward.default(
+        _merge_clients(logits), _merge_clients(labels), None, ops.NO_REDUCTION, ignored
+    )
+    counted = (labels != ignored).sum(1, dtype=logits.dtype)
     return each.view_as(labels).sum(1) / counted, counted
 
 
-@rule(aten.nll_loss_backward.default)
+@RULES.register(aten.nll_loss_backward.default)
 def _nll_loss_backward(
     gradient: Tensor,
-    scores: Tensor,
+    logits: Tensor,
     labels: Tensor,
     weight: Tensor | None,
     reduction: int,
     ignored: int,
     counted: Tensor,
 ) -> Any:
-    if scores.ndim != 3 or weight is not None or reduction != MEAN:
+    if logits.ndim != 3 or weight is not None or reduction != ops.MEAN:
         return NotImplemented
-    each = _flat((gradient / counted)[:, None].expand_as(labels))
+    each = _merge_clients((gradient / counted)[:, None].expand_as(labels))
     merged = aten.nll_loss_backward.default(
-        each, _flat(scores), _flat(labels), None, NO_REDUCTION, ignored, counted[0]
+        each, _merge_clients(logits), _merge_clients(labels), None, ops.NO_REDUCTION, ignored, counted[0]
     )
-    return merged.view(scores.shape)
+    return merged.view(logits.shape)

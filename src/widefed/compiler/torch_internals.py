@@ -1,21 +1,26 @@
 """The few things that widefed needs from below PyTorch's public surface, kept in one place."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-# Called in place of each operation, with its arguments. It runs the operation and returns the result.
-Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+aten = torch.ops.aten
+
+leaves_in: Callable[[Any], list[Any]] = tree_leaves
+# A context in which no `Intercept` sees the operations.
+unobserved: Callable[[], AbstractContextManager[None]] = _disable_current_modes
 
 
 class Intercept(TorchDispatchMode):
-    def __init__(self, handler: Handler) -> None:
+    """Calls `handler(op, args, kwargs)` in place of each operation. It must return the result."""
+
+    def __init__(self, handler: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._handler = handler
 
@@ -23,15 +28,9 @@ class Intercept(TorchDispatchMode):
         return self._handler(func, args, kwargs or {})
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """No `Intercept` sees the operations made here."""
-    with _disable_current_modes():
-        yield
-
-
-def leaves_in(values: Any) -> list[Any]:
-    return tree_leaves(values)
+def map_tensors(function: Callable[[Tensor], Any], values: Any) -> Any:
+    """Apply `function` to each tensor in nested arguments. Lists become hashable, so they can be keys."""
+    return fx.node.map_aggregate(values, lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf)
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -54,7 +53,7 @@ def mutates(op: Any) -> bool:
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that `op` changes."""
-    if op is torch.ops.aten.native_batch_norm.default:  # It does not declare its running statistics.
+    if op is aten.native_batch_norm.default:  # It does not declare its running statistics.
         return list(args[3:5])
     declared = op._schema.arguments
     values = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
@@ -70,25 +69,25 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
 
 
 def module_hooks(module: nn.Module | None) -> list[Callable[..., Any]]:
-    """Its forward and backward hooks, or with None those that apply to every module."""
+    """A module's forward and backward hooks, or with None the hooks that apply to every module."""
     owner, prefix = (nn.modules.module, "_global") if module is None else (module, "")
     kinds = ("forward_pre", "forward", "backward_pre", "backward")
     return [hook for kind in kinds for hook in getattr(owner, f"{prefix}_{kind}_hooks").values()]
 
 
 def registered_tensors(module: nn.Module) -> list[dict[str, Any]]:
-    """The dicts in which it holds its own parameters and buffers."""
+    """The dicts in which a module holds its own parameters and buffers."""
     return [module._parameters, module._buffers]
 
 
 def scripted_attributes(module: torch.jit.ScriptModule) -> list[str]:
-    """The names of its attributes, which are held outside Python. A traced module has none."""
+    """The names of a scripted module's attributes, which are held outside Python. A traced module has none."""
     kind = getattr(module, "_concrete_type", None)
     return [] if kind is None else [name for name in kind.get_attributes() if name != "training"]
 
 
 def version_of(tensor: Tensor) -> int:
-    """It rises with each write in place."""
+    """A counter that rises with each in-place write."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -98,7 +97,7 @@ def has_accumulation_hooks(tensor: Tensor) -> bool:
 
 @contextmanager
 def quiet_vmap() -> Iterator[None]:
-    """Where `vmap` has to loop it prints to stderr, past Python's warning filters."""
+    """Silence the notice that `vmap` prints when it loops, which bypasses Python's warning filters."""
     switch = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
     switch(False)
     try:
@@ -110,11 +109,8 @@ def quiet_vmap() -> Iterator[None]:
 @contextmanager
 def overridden(backend: Any, **values: Any) -> Iterator[None]:
     """Set a backend's switches for a while. `cudnn.flags` raises once `fp32_precision` has been used."""
-    before = {name: getattr(backend, name) for name in values}
-    try:
+    with ExitStack() as undo:
         for name, value in values.items():
+            undo.callback(setattr, backend, name, getattr(backend, name))
             setattr(backend, name, value)
         yield
-    finally:
-        for name, value in before.items():
-            setattr(backend, name, value)

@@ -1,1 +1,1 @@
-"""What the stacked path does differently on the CPU: its own kernels, and a tape of calls."""
+"""The CPU back end: kernels generated with LLVM, and steps replayed as lists of calls."""

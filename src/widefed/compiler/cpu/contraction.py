@@ -1,7 +1,7 @@
-"""A kernel for any small sum of products, written for its exact shapes.
+"""A kernel for any small tensor contraction, generated for its exact shapes and strides.
 
-The libraries' kernels spend most of a small product on packing it, and a convolution of few channels on
-empty lanes. This one keeps a tile of sums in registers and reads its operands where they lie.
+The libraries' kernels spend most of a small product on packing, and leave most lanes empty in a convolution
+of few channels. This one keeps a tile of sums in registers, and reads its operands in place.
 """
 
 import functools
@@ -13,13 +13,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from widefed.compiler.cpu.program import REGISTERS, Kernel, Program, Value
+from widefed.compiler.cpu.program import REGISTERS, Kernel, KernelBuilder
 from widefed.compiler.cpu.tape import launch
-from widefed.compiler.cpu.tiles import LEFT, RIGHT, Axis, Finish, TileWriter
+from widefed.compiler.cpu.tiles import EPILOGUE, LEFT, RIGHT, Axis, TileEmitter
 
-# Two units with a latency of four cycles need this many independent sums to stay busy.
+# Two FMA units with a latency of four cycles need this many independent sums to stay busy.
 SUMS_IN_FLIGHT = 8
-# Against a load of one number. A vector usually straddles two cache lines.
+# Relative to a scalar load. A vector usually straddles two cache lines.
 VECTOR_LOAD_COST = 3
 CACHE_BYTES = 1 << 20
 
@@ -29,10 +29,11 @@ class _Problem:
     dtype: torch.dtype
     clients: Axis  # Its size is left open.
     axes: tuple[tuple[str, Axis], ...]
-    kept: str
+    kept: str  # The result's axes.
     lanes: str
     tiled: str
-    finish: Finish
+    epilogue: tuple[str, ...]
+    relu: bool
 
 
 def contract(
@@ -43,12 +44,8 @@ def contract(
     *,
     lanes: str,
     tiled: str,
-    base: Tensor | None = None,
-    scales: Tensor | None = None,
-    gate: Tensor | None = None,
-    slopes: Tensor | None = None,
-    offsets: Tensor | None = None,
-    rectify: bool = False,
+    relu: bool = False,
+    **epilogue: Tensor | None,
 ) -> Tensor:
     """result ← base + scales · (einsum(equation, left, right) + slopes · base + offsets).
 
@@ -57,31 +54,18 @@ def contract(
     Args:
         lanes: The axis that fills a vector. It has stride 1 in each tensor that it varies in.
         tiled: Further axes of the result to keep in registers. If `lanes` is summed over, the last of
-            these has stride 1 in `result`, `base` and `gate`.
-        base: Broadcasts to the result, and may be the result itself.
-        scales: One for each client. They need a `base`.
-        gate: The result is 0 wherever this is 0 or less.
-        slopes: One for each client. They need a `base`.
-        offsets: Shaped like the result. They need `slopes`.
-        rectify: Whether to end with ReLU.
+            these has stride 1 in `result`, `base` and `mask`.
+        relu: Whether to end with ReLU.
+        epilogue: `base` broadcasts to the result, and may be the result itself. `scales` and `slopes` have a
+            value for each client, and need `base`. `offsets` have the result's shape, and need `slopes`.
+            The result is 0 wherever `mask` is 0 or less.
     """
     operands, kept = equation.split("->")
     named = list(zip((kept, *operands.split(",")), (result, left, right), strict=True))
-
-    def include(names: str, tensor: Tensor | None) -> int | None:
-        if tensor is None:
-            return None
+    given = {name: tensor for name, tensor in epilogue.items() if tensor is not None}
+    for name, tensor in given.items():
+        names = kept[0] if name in ("scales", "slopes") else kept
         named.append((names, tensor.expand(result.shape[: len(names)])))
-        return len(named) - 1
-
-    finish = Finish(
-        base=include(kept, base),
-        scales=include(kept[0], scales),
-        gate=include(kept, gate),
-        slopes=include(kept[0], slopes),
-        offsets=include(kept, offsets),
-        rectify=rectify,
-    )
     sizes = {name: size for names, tensor in named for name, size in zip(names, tensor.shape, strict=True)}
     strides = [dict(zip(names, tensor.stride(), strict=True)) for names, tensor in named]
     for each in strides:
@@ -91,42 +75,40 @@ def contract(
         assert each.get(lanes, 0) <= 1
     axes = {name: Axis(size, tuple(each.get(name, 0) for each in strides)) for name, size in sizes.items()}
     clients = Axis(0, axes.pop(kept[0]).strides)
-    problem = _Problem(result.dtype, clients, tuple(axes.items()), kept[1:], lanes, tiled, finish)
+    problem = _Problem(result.dtype, clients, tuple(axes.items()), kept[1:], lanes, tiled, tuple(given), relu)
     launch(_kernel(problem), *(tensor for _, tensor in named))
     return result
 
 
 @functools.lru_cache(maxsize=1024)
 def _kernel(problem: _Problem) -> Kernel:
-    program = Program(problem.dtype, len(problem.clients.strides))
+    builder = KernelBuilder(problem.dtype, len(problem.clients.strides))
     axes = dict(problem.axes)
     lanes, lanes_kept = axes.pop(problem.lanes), problem.lanes in problem.kept
-    most_vectors = math.ceil(lanes.size / program.lanes) if lanes_kept else 1
+    most_vectors = math.ceil(lanes.size / builder.lanes) if lanes_kept else 1
     *extents, vectors = _best_tile([axes[name] for name in problem.tiled], lanes, most_vectors)
     steps = dict(zip(problem.tiled, extents, strict=True))
     tile = [Axis(extent, axes[name].strides) for name, extent in steps.items()]
-    summed = [axis for name, axis in axes.items() if name not in problem.kept]
-    items = [axis.in_steps(steps.get(name, 1)) for name, axis in axes.items() if name in problem.kept]
+    reduced = [axis for name, axis in axes.items() if name not in problem.kept]
+    grid = [axis.in_steps(steps.get(name, 1)) for name, axis in axes.items() if name in problem.kept]
     # The right operand is the larger. Its axes go outermost, so that each part of it is read while in cache.
-    items.sort(key=lambda axis: -axis.strides[RIGHT])
-    weights = RIGHT if problem.finish.scales is None else problem.finish.base
-    large = weights is not None and problem.clients.strides[weights] * problem.dtype.itemsize > CACHE_BYTES
-    writer = TileWriter(program, tile, lanes, summed, problem.finish, weights if large else None)
-
-    def write_item(indices: list[Value]) -> None:
-        pointers = writer.moved(program.tensors, indices, [problem.clients, *items])
-        if lanes_kept:
-            writer.lanes_kept(pointers, vectors)
-        else:
-            writer.lanes_summed(pointers)
-
-    return program.compile([axis.size for axis in items], write_item)
+    grid.sort(key=lambda axis: -axis.strides[RIGHT])
+    weights = EPILOGUE + problem.epilogue.index("base") if "scales" in problem.epilogue else RIGHT
+    prefetched = weights if problem.clients.strides[weights] * problem.dtype.itemsize > CACHE_BYTES else None
+    emitter = TileEmitter(builder, tile, lanes, reduced, problem.epilogue, problem.relu, prefetched)
+    item = builder.work_item(*(axis.size for axis in grid))
+    pointers = emitter.advance(builder.tensors, item, [problem.clients, *grid])
+    if lanes_kept:
+        emitter.emit_with_lanes_kept(pointers, vectors)
+    else:
+        emitter.emit_with_lanes_reduced(pointers)
+    return builder.compile()
 
 
 def _best_tile(axes: Sequence[Axis], lanes: Axis, most_vectors: int) -> tuple[int, ...]:
-    """Its extent along each axis, which it divides evenly, and then its vectors along the lanes."""
+    """The tile's extent along each axis, which it divides evenly, and then its number of vectors."""
 
-    def waiting_per_sum(extents: tuple[int, ...]) -> tuple[float, float]:
+    def cost_per_sum(extents: tuple[int, ...]) -> tuple[float, float]:
         sums = math.prod(extents)
         spans = list(zip(extents, [*axes, lanes], strict=True))
         loads = {
@@ -134,10 +116,8 @@ def _best_tile(axes: Sequence[Axis], lanes: Axis, most_vectors: int) -> tuple[in
         }
         if sums + min(loads.values()) + 1 > REGISTERS:
             return math.inf, math.inf
-        loading = sum(
-            count * (VECTOR_LOAD_COST if lanes.strides[side] else 1) for side, count in loads.items()
-        )
+        loading = sum(loads[side] * (VECTOR_LOAD_COST if lanes.strides[side] else 1) for side in loads)
         return max(sums, SUMS_IN_FLIGHT) / sums, loading / sums
 
     divisors = [[count for count in range(1, REGISTERS) if axis.size % count == 0] for axis in axes]
-    return min(itertools.product(*divisors, range(1, min(most_vectors, REGISTERS) + 1)), key=waiting_per_sum)
+    return min(itertools.product(*divisors, range(1, min(most_vectors, REGISTERS) + 1)), key=cost_per_sum)

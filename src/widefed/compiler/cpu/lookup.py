@@ -1,11 +1,11 @@
-"""A kernel that copies each client's batch out of the pool."""
+"""A kernel that gathers each client's batch from the rows of the data."""
 
 import functools
 
 import torch
 from torch import Tensor
 
-from widefed.compiler.cpu.program import BYTE, INDEX, Kernel, Program, Value
+from widefed.compiler.cpu.program import BYTE, INDEX, Kernel, KernelBuilder
 from widefed.compiler.cpu.tape import launch
 
 
@@ -18,13 +18,11 @@ def rows_at(table: Tensor, positions: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def _kernel(batch_size: int, rows: int, row_bytes: int) -> Kernel:
-    program = Program(torch.float32, 3)
-    result, table, positions = program.tensors
-
-    def write_row(indices: list[Value]) -> None:
-        position = program.code.load(program.moved(positions, indices, [batch_size, 1], INDEX), typ=INDEX)
-        position = program.checked_index(position, rows, f"A row number is out of bounds for {rows} rows.")
-        target = program.moved(result, indices, [batch_size * row_bytes, row_bytes], BYTE)
-        program.copy(target, program.moved(table, [position], [row_bytes], BYTE), row_bytes)
-
-    return program.compile([batch_size], write_row)
+    builder = KernelBuilder(torch.float32, 3)
+    result, table, positions = builder.tensors
+    item = builder.work_item(batch_size)
+    position = builder.load_scalar(builder.address(positions, item, [batch_size, 1], INDEX), element=INDEX)
+    position = builder.checked_index(position, rows, f"A row number is out of bounds for {rows} rows.")
+    target = builder.address(result, item, [batch_size * row_bytes, row_bytes], BYTE)
+    builder.memcpy(target, builder.address(table, [position], [row_bytes], BYTE), INDEX(row_bytes))
+    return builder.compile()

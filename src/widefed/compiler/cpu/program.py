@@ -1,24 +1,24 @@
-"""Writing a vector kernel for exact shapes, and compiling it with LLVM. No C compiler is needed.
+"""Generating a vector kernel for exact shapes, and compiling it with LLVM. No C compiler is needed.
 
-A kernel is a loop over independent items of work, which PyTorch's own threads share out.
+A kernel is a loop over independent work items, which are divided among PyTorch's own threads.
 """
 
 import ctypes
-import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from llvmlite import binding, ir
 from torch import Tensor
 
-Value = Any  # One of LLVM's.
+Value = Any  # An LLVM value.
 
 INDEX, LANE, FLAG, POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(1), ir.PointerType()
 BYTE = ir.IntType(8)
-# The first item, the one after the last, and the tensors' addresses.
+# A kernel takes its first work item, the one after its last, and an array of the tensors' addresses.
 SIGNATURE = ir.FunctionType(ir.VoidType(), [INDEX, INDEX, POINTER])
-ELEMENTS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType(), torch.int64: INDEX}
+ELEMENTS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 # The bytes in a vector register, the number of registers, and the oldest processor that has them.
 VECTOR_BYTES, REGISTERS, _PROCESSOR = {"AVX512": (64, 32, "x86-64-v4"), "AVX2": (32, 16, "x86-64-v3")}[
     torch.backends.cpu.get_cpu_capability()
@@ -26,21 +26,22 @@ VECTOR_BYTES, REGISTERS, _PROCESSOR = {"AVX512": (64, 32, "x86-64-v4"), "AVX2": 
 
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()
-# Part of PyTorch's stable C interface. Threads of our own would fight PyTorch's, which spin while idle.
+# Part of PyTorch's stable C interface. Our own threads would compete with PyTorch's, which spin while idle.
 _parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
 _parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
 
 
 class Kernel:
-    """Call it with tensors of the shapes and strides that it was written for, and any number of clients."""
+    """Call it with tensors of the shapes and strides that it was generated for, and any number of clients."""
 
     def __init__(self, module: ir.Module, tensors: int, items_per_client: int, index_error: str) -> None:
         machine = binding.Target.from_default_triple().create_target_machine(_PROCESSOR, jit=True)
         self._code = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
         self._code.finalize_object()
-        self.entry, self.items_per_client = self._code.get_function_address("kernel"), items_per_client
+        self.entry = self._code.get_function_address("kernel")
+        self.items_per_client, self._index_error = items_per_client, index_error
         # The kernel reports an index out of range in one more entry.
-        self._addresses, self._index_error = ctypes.c_void_p * (tensors + 1), index_error
+        self._addresses = ctypes.c_void_p * (tensors + 1)
 
     def addresses_of(self, tensors: Sequence[Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
         return self._addresses(*map(Tensor.data_ptr, tensors))
@@ -56,101 +57,87 @@ class Kernel:
             raise IndexError(self._index_error)
 
 
-class Program:
-    """A kernel being written. Its methods add instructions, and Python's own loops unroll."""
+class KernelBuilder:
+    """Its methods emit instructions. Call `work_item`, emit the code for one item, and call `compile`."""
 
     def __init__(self, dtype: torch.dtype, tensors: int) -> None:
-        self.lanes, self.element = VECTOR_BYTES // dtype.itemsize, ELEMENTS[dtype]
-        self.zero = self.constant(0.0)
-        self._module, self._index_error = ir.Module(), ""
-        self._function = ir.Function(self._module, SIGNATURE, "kernel")
-        self.code = ir.IRBuilder(self._function.append_basic_block())
-        self.tensors = [
-            self.code.load(self.at(self._function.args[2], position, POINTER), typ=POINTER)
-            for position in range(tensors)
-        ]
+        self.lanes = VECTOR_BYTES // dtype.itemsize
+        self.element = ELEMENTS[dtype]
+        self.zero = ir.VectorType(self.element, self.lanes)(None)
+        self._index_error = ""
+        function = ir.Function(ir.Module(), SIGNATURE, "kernel")
+        self.code = ir.IRBuilder(function.append_basic_block())
+        first, stop, self._addresses = function.args
+        self.tensors = [self.load_scalar(self._addresses, position, POINTER) for position in range(tensors)]
+        self._item_loop = self.loop(stop, first=first)
 
-    def compile(self, sizes: Sequence[int], write_item: Callable[[list[Value]], None]) -> Kernel:
-        """`write_item` gets an item's client, then its index along each of `sizes`."""
+    def work_item(self, *sizes: int) -> list[Value]:
+        """Open the loop over work items. Returns an item's client, then its index along each of `sizes`."""
+        self._items_per_client = math.prod(sizes)
+        number, indices = next(self._item_loop), []
+        for size in reversed(sizes):
+            indices.append(self.code.urem(number, INDEX(size)))
+            number = self.code.udiv(number, INDEX(size))
+        return [number, *reversed(indices)]
 
-        def item(number: Value, _carried: list[Value]) -> list[Value]:
-            indices = []
-            for size in reversed(sizes):
-                indices.append(self.code.urem(number, INDEX(size)))
-                number = self.code.udiv(number, INDEX(size))
-            write_item([number, *reversed(indices)])
-            return []
-
-        first, stop, _ = self._function.args
-        self.loop(first, stop, item, [])
+    def compile(self) -> Kernel:
+        next(self._item_loop, None)  # This closes the loop.
         self.code.ret_void()
-        return Kernel(self._module, len(self.tensors), torch.Size(sizes).numel(), self._index_error)
-
-    def checked_index(self, index: Value, size: int, error: str) -> Value:
-        """`index` if it is in range(size). Otherwise 0, and the call ends by raising IndexError(error)."""
-        outside, self._index_error = self.code.icmp_unsigned(">=", index, INDEX(size)), error
-        with self.code.if_then(outside, likely=False):
-            self.code.store(INDEX(1), self.at(self._function.args[2], len(self.tensors), POINTER))
-        return self.code.select(outside, INDEX(0), index)
-
-    def repeat(
-        self,
-        count: int,
-        body: Callable[[Value, list[Value]], list[Value]],
-        carried: Sequence[Value] = (),
-        unroll: bool = False,
-    ) -> list[Value]:
-        """for index in range(count): carried = body(index, carried)."""
-        if count <= 1 or unroll:
-            return functools.reduce(
-                lambda values, index: body(INDEX(index), values), range(count), list(carried)
-            )
-        return self.loop(INDEX(0), INDEX(count), body, list(carried))
+        return Kernel(self.code.module, len(self.tensors), self._items_per_client, self._index_error)
 
     def loop(
-        self,
-        first: Value,
-        stop: Value,
-        body: Callable[[Value, list[Value]], list[Value]],
-        carried: list[Value],
-    ) -> list[Value]:
-        """The body runs at least once."""
-        code, before, top = self.code, self.code.block, self.code.append_basic_block()
+        self, stop: int | Value, carried: list[Value] | None = None, first: Value = 0
+    ) -> Iterator[Value]:
+        """Emit a loop around the body of a `for` statement, whereas a loop over `range` unrolls.
+
+        The body updates the list `carried` in place. If `stop` is an LLVM value, the body runs at least once.
+        """
+        if isinstance(stop, int) and stop <= 1:
+            yield from map(INDEX, range(stop))
+            return
+        first, stop = (INDEX(end) if isinstance(end, int) else end for end in (first, stop))
+        code, carried = self.code, carried or []
+        before, top = code.block, code.append_basic_block()
         code.branch(top)
         code.position_at_end(top)
-        index, *inside = changing = [code.phi(value.type) for value in (first, *carried)]
-        results, following = body(index, inside), code.add(index, INDEX(1))
-        for phi, start, end in zip(changing, (first, *carried), (following, *results), strict=True):
+        initial = [first, *carried]
+        index, *carried[:] = phis = [code.phi(value.type) for value in initial]
+        yield index
+        following = code.add(index, INDEX(1))
+        for phi, start, end in zip(phis, initial, (following, *carried), strict=True):
             phi.add_incoming(start, before)
             phi.add_incoming(end, code.block)
         after = code.append_basic_block()
         code.cbranch(code.icmp_signed("<", following, stop), top, after)
         code.position_at_end(after)
-        return results
 
-    def at(self, pointer: Value, offset: int, element: Any = None) -> Value:
-        """The address `offset` elements on."""
-        return (
-            self.code.gep(pointer, [INDEX(offset)], source_etype=element or self.element)
-            if offset
-            else pointer
-        )
+    def checked_index(self, index: Value, size: int, error: str) -> Value:
+        """`index` if it is in range(size). Otherwise 0, and the call ends by raising IndexError(error)."""
+        self._index_error = error
+        outside = self.code.icmp_unsigned(">=", index, INDEX(size))
+        with self.code.if_then(outside, likely=False):
+            self.code.store(INDEX(1), self.offset(self._addresses, len(self.tensors), POINTER))
+        return self.code.select(outside, INDEX(0), index)
 
-    def moved(
-        self, pointer: Value, indices: Sequence[Value], strides: Sequence[int], element: Any = None
-    ) -> Value:
-        """The address Σ index · stride elements on."""
+    def offset(self, pointer: Value, count: int, element: Any = None) -> Value:
+        """pointer + count, in elements."""
+        if not count:
+            return pointer
+        return self.code.gep(pointer, [INDEX(count)], source_etype=element or self.element)
+
+    def address(self, pointer: Value, indices: list[Value], strides: list[int], element: Any = None) -> Value:
+        """pointer + Σ index · stride, in elements."""
         for index, stride in zip(indices, strides, strict=True):
             if stride:
                 offset = self.code.mul(index, INDEX(stride))
                 pointer = self.code.gep(pointer, [offset], source_etype=element or self.element)
         return pointer
 
-    def constant(self, value: float, element: Any = None) -> Value:
-        return ir.VectorType(element or self.element, self.lanes)([value] * self.lanes)
+    def load_scalar(self, pointer: Value, position: int = 0, element: Any = None) -> Value:
+        return self.code.load(self.offset(pointer, position, element), typ=element or self.element)
 
     def load(self, pointer: Value, count: int, element: Any = None, skip: int = 0) -> Value:
-        """The lanes from `skip` to below `count`. The others are zero, and their memory is not touched."""
+        """Load the lanes in range(skip, count). The others are zero, and their memory is not touched."""
         kind = ir.VectorType(element or self.element, self.lanes)
         if count >= self.lanes and skip <= 0:
             return self.code.load(pointer, typ=kind, align=1)
@@ -163,45 +150,37 @@ class Program:
         self._intrinsic("prefetch.p0", ir.VoidType(), [pointer, reading, nearest_cache, data])
 
     def store(self, vector: Value, pointer: Value, count: int) -> None:
-        """The first `count` lanes."""
+        """Store the first `count` lanes."""
         if count >= self.lanes:
             self.code.store(vector, pointer, align=1)
         elif count > 0:
             name = f"masked.store.v{self.lanes}{vector.type.element.intrinsic_name}.p0"
             self._intrinsic(name, ir.VoidType(), [vector, pointer, LANE(1), self._mask(0, count)])
 
-    def copy(self, target: Value, source: Value, size: int | Value) -> None:
-        """`size` bytes."""
-        arguments = [target, source, INDEX(size) if isinstance(size, int) else size, FLAG(0)]
-        self._intrinsic("memcpy.p0.p0.i64", ir.VoidType(), arguments)
+    def memcpy(self, target: Value, source: Value, nbytes: Value) -> None:
+        self._intrinsic("memcpy.p0.p0.i64", ir.VoidType(), [target, source, nbytes, FLAG(0)])
 
-    def broadcast(self, pointer: Value) -> Value:
-        """One number from memory, in every lane."""
-        return self.spread(self.code.load(pointer, typ=self.element))
+    def splat(self, scalar: Value) -> Value:
+        """A vector with this value in every lane."""
+        undefined = ir.VectorType(scalar.type, self.lanes)(ir.Undefined)
+        vector = self.code.insert_element(undefined, scalar, LANE(0))
+        return self.shuffle(vector, vector, [0] * self.lanes)
 
-    def spread(self, number: Value) -> Value:
-        vector = self.code.insert_element(
-            ir.VectorType(number.type, self.lanes)(ir.Undefined), number, LANE(0)
-        )
-        return self.pick(vector, vector, [0] * self.lanes)
-
-    def pick(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
-        """These lanes of the two vectors laid end to end."""
+    def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+        """These lanes of the two vectors' concatenation."""
         return self.code.shuffle_vector(first, second, ir.VectorType(LANE, len(lanes))(list(lanes)))
 
     def multiply_add(self, first: Value, second: Value, addend: Value) -> Value:
         name = f"fma.v{self.lanes}{self.element.intrinsic_name}"
         return self._intrinsic(name, addend.type, [first, second, addend])
 
-    def apply(self, function: str, number: Value) -> Value:
-        """One of the C library's functions, such as exp."""
-        return self._intrinsic(f"{function}.{self.element.intrinsic_name}", self.element, [number])
+    def call_math(self, function: str, scalar: Value) -> Value:
+        """Call one of the C library's functions, such as exp."""
+        return self._intrinsic(f"{function}.{self.element.intrinsic_name}", self.element, [scalar])
 
     def _mask(self, first: int, stop: int) -> Value:
         return ir.VectorType(FLAG, self.lanes)([int(first <= lane < stop) for lane in range(self.lanes)])
 
     def _intrinsic(self, name: str, result: Any, arguments: list[Value]) -> Value:
-        function = self._module.globals.get(f"llvm.{name}") or ir.Function(
-            self._module, ir.FunctionType(result, [argument.type for argument in arguments]), f"llvm.{name}"
-        )
-        return self.code.call(function, arguments)
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.code.call(self.code.module.declare_intrinsic(f"llvm.{name}", fnty=signature), arguments)

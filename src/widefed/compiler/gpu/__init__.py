@@ -1,1 +1,1 @@
-"""What the stacked path does differently on a CUDA GPU: its own kernels, and captured graphs."""
+"""The CUDA back end: Triton kernels, and steps replayed as CUDA graphs. It has never been run on a GPU."""

@@ -7,7 +7,7 @@ import torch
 
 from widefed import memory
 from widefed.compiler.failures import StepFailed
-from widefed.compiler.gpu.streams import Spread
+from widefed.compiler.gpu.streams import StreamScheduler
 from widefed.compiler.torch_internals import Intercept
 from widefed.errors import one_line
 
@@ -32,12 +32,12 @@ class CudaGraphs:
         # Destroying a graph frees its capturing stream's cuBLAS workspace, so that stream runs nothing.
         self._origin, *self._streams = _streams_of(device)
         self._device = device
-        self._most_held = memory.total(device) // 64
+        self._most_held_bytes = memory.total(device) // 64
         # All graphs share the first one's memory, which is safe because no temporary outlives a step.
         self._first: torch.cuda.CUDAGraph | None = None
 
     def capture(self, step: Step) -> Step:
-        """Take `step`, and return what takes it again."""
+        """Take `step`, and return a function that replays it."""
         graph, origin = torch.cuda.CUDAGraph(), self._origin
         pool = None if self._first is None else self._first.pool()
         try:
@@ -48,7 +48,7 @@ class CudaGraphs:
             # PyTorch 2.11 leaves the generator marked as capturing, and then refuses every draw.
             generator = torch.cuda.default_generators[self._device.index]
             generator.graphsafe_set_state(generator.clone_state())
-            # Ending a spoilt capture raises too, and hides the operation that spoilt it.
+            # Ending a failed capture raises too, and hides the operation that failed.
             cause = one_line(error.__context__ or error)
             raise StepFailed(f"its CUDA graph could not be captured: {cause}") from error
         self._first = self._first or graph
@@ -58,10 +58,10 @@ class CudaGraphs:
     def _record(self, step: Step) -> None:
         first = self._streams[0]
         first.wait_stream(self._origin)
-        spread = Spread(self._streams, self._most_held)
+        scheduler = StreamScheduler(self._streams, self._most_held_bytes)
         try:
-            with torch.cuda.stream(first), Intercept(spread):
+            with torch.cuda.stream(first), Intercept(scheduler):
                 step()
         finally:
-            spread.join()
+            scheduler.join()
             self._origin.wait_stream(first)

@@ -13,22 +13,20 @@ ROWS = tl.constexpr(16)
 
 
 class Tile(NamedTuple):
-    """The share of a product that one block of threads takes."""
+    """The part of a product that one block of threads computes."""
 
     height: int
     width: int
-    depth: int  # Along the axis that is summed over, at each turn of the loop.
+    depth: int  # Along the axis that is summed over, in each iteration.
     warps: int
-    stages: int = 1  # Turns whose loads are under way at once.
+    stages: int = 1  # How many iterations' loads are in flight at once.
 
 
 COLUMN_TILE, ROW_TILE, UPDATE_TILE = Tile(16, 16, 64, 4, 3), Tile(4, 4, 128, 1), Tile(32, 64, 16, 4)
 
 
-def thin_product(
-    left: Tensor, right: Tensor, bias: Tensor | None, gate: Tensor | None, rectify: bool
-) -> Tensor:
-    """left @ right + bias, through ReLU if `rectify`, and 0 wherever `gate` is 0 or less.
+def small_matmul(left: Tensor, right: Tensor, bias: Tensor | None, mask: Tensor | None, relu: bool) -> Tensor:
+    """left @ right + bias, through ReLU if `relu`, and 0 wherever `mask` is 0 or less.
 
     Everything is contiguous, except that `right` may be the transpose of a contiguous stack.
     """
@@ -39,7 +37,7 @@ def thin_product(
     kernel, tile = (_along_columns, COLUMN_TILE) if by_columns else (_along_rows, ROW_TILE)
     grid = clients, triton.cdiv(columns, tile.width), triton.cdiv(rows, tile.height)
     kernel[grid](
-        *(left, right, bias, gate, result, rows, rectify, inner, columns, *tile[:4]),
+        *(left, right, bias, mask, result, rows, relu, inner, columns, *tile[:4]),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -48,8 +46,8 @@ def thin_product(
 
 @triton.jit(do_not_specialize=["rows"])
 def _along_columns(
-    left: tl.tensor, right: tl.tensor, bias: tl.tensor, gate: tl.tensor, result: tl.tensor, rows: tl.tensor,
-    RECTIFY: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr,
+    left: tl.tensor, right: tl.tensor, bias: tl.tensor, mask: tl.tensor, result: tl.tensor, rows: tl.tensor,
+    RELU: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, WARPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The tile is small, so each warp sums its own part of the inner axis."""
@@ -66,16 +64,16 @@ def _along_columns(
         a = tl.load(left + across, (across < INNER) & (row[None] < rows), 0.0)
         b = tl.load(right + down * COLUMNS, (down < INNER) & (column[None] < COLUMNS), 0.0)
         sums = tl.dot(a, b, sums, input_precision="ieee")
-    _finish(tl.sum(sums, 0), bias, gate, result, client, row, column, rows, RECTIFY, COLUMNS)
+    _epilogue(tl.sum(sums, 0), bias, mask, result, client, row, column, rows, RELU, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _along_rows(
-    left: tl.tensor, right: tl.tensor, bias: tl.tensor, gate: tl.tensor, result: tl.tensor, rows: tl.tensor,
-    RECTIFY: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr,
+    left: tl.tensor, right: tl.tensor, bias: tl.tensor, mask: tl.tensor, result: tl.tensor, rows: tl.tensor,
+    RELU: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, WARPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Both operands run along the inner axis, so threads share that out, four numbers to each."""
+    """Both operands run along the inner axis, so threads divide it among them, four numbers each."""
     client = tl.program_id(0).to(tl.int64)
     row = tl.program_id(2) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -87,24 +85,24 @@ def _along_rows(
         a = tl.load(left + inner, (inner < INNER) & (row[:, :, None] < rows), 0.0)
         b = tl.load(right + inner, (inner < INNER) & (column[:, :, None] < COLUMNS), 0.0)
         sums += tl.sum(tl.reshape(a * b, (HEIGHT, WIDTH, DEPTH // 4, 4)), 3)
-    _finish(tl.sum(sums, 2), bias, gate, result, client, row, column, rows, RECTIFY, COLUMNS)
+    _epilogue(tl.sum(sums, 2), bias, mask, result, client, row, column, rows, RELU, COLUMNS)
 
 
 @triton.jit
-def _finish(
-    total: tl.tensor, bias: tl.tensor, gate: tl.tensor, result: tl.tensor,
+def _epilogue(
+    total: tl.tensor, bias: tl.tensor, mask: tl.tensor, result: tl.tensor,
     client: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor,
-    RECTIFY: tl.constexpr, COLUMNS: tl.constexpr,
+    RELU: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    place, inside = (client * rows + row) * COLUMNS + column, (row < rows) & (column < COLUMNS)
+    offset, inside = (client * rows + row) * COLUMNS + column, (row < rows) & (column < COLUMNS)
     if bias is not None:
         total += tl.load(bias + client * COLUMNS + column, column < COLUMNS)
     # A NaN compares as false, so it passes, as in PyTorch.
-    if RECTIFY:
+    if RELU:
         total = tl.where(total <= 0, 0.0, total)
-    if gate is not None:
-        total = tl.where(tl.load(gate + place, inside) <= 0, 0.0, total)
-    tl.store(result + place, total, inside)
+    if mask is not None:
+        total = tl.where(tl.load(mask + offset, inside) <= 0, 0.0, total)
+    tl.store(result + offset, total, inside)
 
 
 def add_outer_products(weights: Tensor, left: Tensor, right: Tensor, scales: Tensor) -> None:
