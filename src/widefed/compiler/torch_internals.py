@@ -81,7 +81,7 @@ def registered_tensors(module: nn.Module) -> list[dict[str, Any]]:
 
 
 def scripted_attributes(module: torch.jit.ScriptModule) -> list[str]:
-    """The names of a scripted module's attributes, which are held outside Python. A traced module has none."""
+    """The names of its attributes, which are held outside Python. A traced module has none."""
     kind = getattr(module, "_concrete_type", None)
     return [] if kind is None else [name for name in kind.get_attributes() if name != "training"]
 

@@ -8,7 +8,7 @@ from widefed.engine.learner import Loss
 
 
 class OnLabels(nn.Module):
-    """A binary cross-entropy that takes class numbers, where PyTorch's want reals in the outputs' shape."""
+    """A binary cross-entropy that takes class numbers, where PyTorch's take floats in the outputs' shape."""
 
     def __init__(self, loss: Loss) -> None:
         super().__init__()
@@ -31,11 +31,10 @@ def is_pytorchs_binary_loss(loss: Loss) -> bool:
 
 
 def ends_in_sigmoid(model: nn.Module, inputs: Tensor) -> bool:
-    """Whether the outputs are probabilities already. Told from the operations, not the values."""
+    """Whether the outputs are already probabilities, judging by the operations and not by the values."""
     with torch.enable_grad():
         node = model(inputs).grad_fn
-    while node is not None and node.name().startswith(
-        ("Squeeze", "Unsqueeze", "View", "Reshape", "Select", "Clamp")
-    ):
+    keeps_probabilities = "Squeeze", "Unsqueeze", "View", "Reshape", "Select", "Clamp"
+    while node is not None and node.name().startswith(keeps_probabilities):
         node = node.next_functions[0][0]
     return node is not None and node.name().startswith("Sigmoid")

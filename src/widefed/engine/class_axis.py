@@ -17,7 +17,7 @@ FEATURE_AXES = {
 
 
 def class_axes(outputs: Tensor, targets: Tensor) -> list[int]:
-    """Where the shapes allow the classes to lie: on axis 1, as in PyTorch's losses, or last."""
+    """The axes that could hold the classes, given the shapes: axis 1, as in PyTorch's losses, or the last."""
     if targets.is_floating_point() or outputs.ndim < 2:
         return []
     return [
@@ -29,19 +29,20 @@ def class_axes(outputs: Tensor, targets: Tensor) -> list[int]:
 
 
 def class_axis_of(model: nn.Module, inputs: Tensor) -> int:
-    """For outputs whose axes all have one length: 1 or -1. If the model does not tell, it is PyTorch's 1."""
-    trial = copy_module(model).requires_grad_(False)
-    trial.eval()
-    return _by_last_layer(trial, inputs) or _by_shorter_inputs(trial, inputs) or 1
+    """1 or -1, for outputs whose axes have equal lengths. If the model gives no clue, it is PyTorch's 1."""
+    frozen = copy_module(model).requires_grad_(False)
+    frozen.eval()
+    return _by_last_layer(frozen, inputs) or _by_shorter_inputs(frozen, inputs) or 1
 
 
 def _by_shorter_inputs(model: nn.Module, inputs: Tensor) -> int | None:
-    """The number of classes stays when a sequence gets shorter."""
-    whole, kept = model(inputs.clone()).shape, {1, -1}
+    """The class axis keeps its length when the input sequence gets shorter."""
+    full_shape = model(inputs.clone()).shape
+    kept = {1, -1}
     for axis in range(1, inputs.ndim):
         with suppress(Exception):  # The model needs this axis as it is.
             shape = model(inputs.narrow(axis, 0, inputs.shape[axis] - 1).clone()).shape
-            kept = {each for each in kept if shape[each] == whole[each]}
+            kept = {each for each in kept if shape[each] == full_shape[each]}
     return kept.pop() if len(kept) == 1 else None
 
 

@@ -15,13 +15,15 @@ NO_CLASS = -1
 class Labels:
     """The default describes a loss that counts every target and has no accuracy."""
 
-    class_axis: int | None = None  # Of outputs that hold a score for each class.
-    threshold: float | None = None  # For one output to a 0/1 label, the value above which it predicts 1.
+    class_axis: int | None = None  # Set if the outputs hold a score for each class.
+    threshold: float | None = (
+        None  # For 0/1 labels with one output each, the value above which it predicts 1.
+    )
     ignored: tuple[float, ...] = ()
     positions: Tensor | None = None  # Which of a row's labels count, if not all do.
     predicts_next: bool = False  # Whether the outputs at one time are scored on the label of the next.
     # For a loss that derives its labels from the targets: the class at each output, or NO_CLASS.
-    worked_out: Callable[[Tensor], Tensor] | None = None
+    derive_labels: Callable[[Tensor], Tensor] | None = None
     # What the loss is a mean over: rows, or else counted labels, each with its class's weight.
     averages_rows: bool = False
     class_weights: Tensor | None = None
@@ -35,7 +37,7 @@ class Labels:
         return counted if self.positions is None else counted & self.positions.to(targets.device)
 
     def weight(self, targets: Tensor) -> float:
-        """What the loss on these rows weighs in a pooled mean. A row weighs 1 if all its labels do."""
+        """The weight of these rows' loss in a pooled mean. A row weighs 1 if each of its labels does."""
         if self.averages_rows or (not self.ignored and self.class_weights is None):
             return len(targets)
         counted = self.counted(targets)
@@ -54,26 +56,26 @@ class Labels:
         return value
 
     def count_answers(self, outputs: Any, targets: Tensor) -> tuple[int, int]:
-        """How many labels count towards accuracy, and how many of those are predicted rightly."""
+        """How many labels count towards accuracy, and how many of those are predicted correctly."""
         if self.threshold is not None:
             outputs = outputs.reshape(targets.shape)
-            right = ((outputs > self.threshold) == (targets > 0.5)) & ~outputs.isnan()
+            correct = ((outputs > self.threshold) == (targets > 0.5)) & ~outputs.isnan()
         elif self.class_axis is not None:
             best, predicted = (each.reshape(targets.shape) for each in outputs.max(self.class_axis))
-            if self.worked_out:
-                labels = self.worked_out(targets)
+            if self.derive_labels:
+                labels = self.derive_labels(targets)
                 return int((labels != NO_CLASS).sum()), int(((predicted == labels) & ~best.isnan()).sum())
             if self.predicts_next:
                 best, predicted = best.roll(1, 1), predicted.roll(1, 1)
-            right = (predicted == targets) & ~best.isnan()
+            correct = (predicted == targets) & ~best.isnan()
         else:
             return 0, 0
         counted = self.counted(targets)
-        return int(counted.sum()), int((right & counted).sum())
+        return int(counted.sum()), int((correct & counted).sum())
 
 
 class _WithoutNaN(torch.autograd.Function):
-    """Where `applies`, NaN becomes 0 in the value and in its gradient. All else passes unchanged."""
+    """Where `applies`, NaN becomes 0 in the value and in its gradient. Everything else passes unchanged."""
 
     generate_vmap_rule = True
 

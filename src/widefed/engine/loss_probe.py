@@ -1,4 +1,4 @@
-"""Finding how a loss uses its labels, from its gradient on made-up outputs.
+"""Finding how a loss uses its labels, from its gradient on synthetic outputs.
 
 A label is ignored if it makes the loss favour no output over another. So a wrapper or a hand-written mask
 is treated like PyTorch's own `ignore_index`.
@@ -9,54 +9,52 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
-from widefed.compiler.torch_internals import Intercept
+from widefed.compiler.ops import MEAN
+from widefed.compiler.torch_internals import Intercept, aten
 from widefed.engine.class_axis import class_axes
 from widefed.engine.labels import NO_CLASS, Labels
 from widefed.engine.learner import Loss
 from widefed.errors import InputError
 
-aten = torch.ops.aten
-
 FEWEST_ROWS, MOST_OUTPUTS = 4, 1 << 22
 TARGETS_AT_ONCE = 1 << 20
-# It is valid as a logit and as a probability.
+# An output that is valid both as a logit and as a probability.
 NEUTRAL = 0.5
 # Just outside the range of probabilities, where a squared error pushes back and a cross-entropy does not.
-BEYOND = 1.25
-SURE = 10.0
+OUT_OF_RANGE = 1.25
+CONFIDENT_LOGIT = 10.0
 MOST_ROWS_CHECKED = 64
-MEAN = 1
 
 
 def find_labels(loss: Loss, outputs: Any, batch: Tensor, targets: Sequence[Tensor]) -> Labels:
-    """`outputs` are the model's for the targets `batch`. `targets` are all the data's, training rows first.
+    """`outputs` belong to the targets `batch`. `targets` has those of every split, training rows first.
 
-    Raises `InputError` for a label that is no class and that the loss cannot take.
+    Raises `InputError` for a label that is not a class and that the loss refuses.
     """
-    labels = _Probe(loss, outputs, batch).describe(targets)
+    labels = _LossProbe(loss, outputs, batch).describe(targets)
     ignored_rows = bool(labels.ignored) and not all(
-        labels.counted(rows).reshape(len(rows), -1).any(1).all() for rows in _pieces(targets[:1])
+        labels.counted(rows).reshape(len(rows), -1).any(1).all() for rows in _chunks(targets[:1])
     )
     return replace(labels, has_ignored_rows=ignored_rows)
 
 
-def _pieces(targets: Sequence[Tensor]) -> Iterator[Tensor]:
+def _chunks(targets: Sequence[Tensor]) -> Iterator[Tensor]:
     for each in targets:
         yield from each.split(max(1, TARGETS_AT_ONCE // max(1, math.prod(each.shape[1:]))))
 
 
-def _distinct(pieces: Iterator[Tensor]) -> Tensor:
-    values: Tensor = torch.cat([piece.unique() for piece in pieces]).unique()
-    return values.cpu()
+class _Evaluation(NamedTuple):
+    loss: float
+    gradient: Tensor
 
 
-class _Probe:
+class _LossProbe:
     def __init__(self, loss: Loss, outputs: Any, batch: Tensor) -> None:
         self._loss = loss
         self._outputs, self._batch = outputs, batch.cpu()
@@ -89,106 +87,107 @@ class _Probe:
             self._loss(outputs, batch)
         is_by_row = isinstance(outputs, Tensor) and outputs.shape[:1] == batch.shape[:1]
         if not (is_by_row and outputs.is_floating_point()):
-            return self._as_pytorch_was_told(targets)
+            return self._from_ignore_index(targets)
         if outputs.numel() == batch.numel():
-            return self._of_single_outputs(targets)
+            return self._describe_single_outputs(targets)
         if axes := class_axes(outputs, batch):
-            labels = self._of_class_scores(axes, _distinct(_pieces(targets)))
+            values = torch.cat([chunk.unique() for chunk in _chunks(targets)]).unique().cpu()
+            labels = self._describe_class_scores(axes, values)
             axis = axes[0] if len(axes) == 1 else labels.class_axis
-            return labels if axis is None else self._checked_on(targets[0], labels, axis)
-        return replace(self._as_pytorch_was_told(targets), decomposes=False)
+            return labels if axis is None else self._with_derived_labels(targets[0], labels, axis)
+        return replace(self._from_ignore_index(targets), decomposes=False)
 
-    def _as_pytorch_was_told(self, targets: Sequence[Tensor]) -> Labels:
-        """For outputs that cannot be made up."""
+    def _from_ignore_index(self, targets: Sequence[Tensor]) -> Labels:
+        """For outputs that cannot be synthesised, rely on the `ignore_index` that PyTorch was given."""
         index = self._ignore_index
-        if index is None or not any((piece == index).any() for piece in _pieces(targets)):
+        if index is None or not any((chunk == index).any() for chunk in _chunks(targets)):
             return Labels()
         return Labels(ignored=(index,))
 
-    def _filled(self, values: Tensor | Sequence[float], rows: int = FEWEST_ROWS) -> Tensor:
+    def _targets(self, values: Tensor | Sequence[float], rows: int = FEWEST_ROWS) -> Tensor:
         """Targets that repeat these values."""
         cycle, shape = torch.as_tensor(values).to(self._batch.dtype), (rows, *self._batch.shape[1:])
         return cycle[torch.arange(math.prod(shape)) % len(cycle)].view(shape)
 
-    def _made_up(self, rows: int, level: float = NEUTRAL) -> Tensor:
+    def _constant_outputs(self, rows: int, level: float = NEUTRAL) -> Tensor:
         return torch.full((rows, *self._outputs.shape[1:]), level, dtype=self._outputs.dtype)
 
     @torch.enable_grad()
-    def _evaluate(self, outputs: Tensor, targets: Tensor) -> tuple[float, Tensor] | None:
+    def _evaluate(self, outputs: Tensor, targets: Tensor) -> _Evaluation | None:
         """The loss and its gradient, with 0 for NaN. None if the loss raises."""
         outputs.requires_grad_()
         with warnings.catch_warnings(action="ignore"), Intercept(self._on_cpu):
             try:
                 value = self._loss(outputs.clone(), targets.clone())
                 if not getattr(value, "requires_grad", False):
-                    return float(value), torch.zeros_like(outputs)
+                    return _Evaluation(float(value), torch.zeros_like(outputs))
                 (gradient,) = torch.autograd.grad(value, outputs, materialize_grads=True)
             except Exception:
                 return None
-        return float(value.detach()), gradient.nan_to_num(0)
+        return _Evaluation(float(value.detach()), gradient.nan_to_num(0))
 
     def _gradient_for(self, label: float, counted: float) -> Tensor | None:
-        """For rows that hold only `label`. A loss may refuse a batch unless some label in it counts."""
-        targets = self._filled([label])
-        found = self._evaluate(self._made_up(FEWEST_ROWS), targets)
+        """The gradient of rows that hold only `label`. If the loss refuses them, add a `counted` row."""
+        targets = self._targets([label])
+        found = self._evaluate(self._constant_outputs(FEWEST_ROWS), targets)
         if found is None:
             targets[0] = counted
-            found = self._evaluate(self._made_up(FEWEST_ROWS), targets)
-        return None if found is None else found[1][1:]
+            found = self._evaluate(self._constant_outputs(FEWEST_ROWS), targets)
+        return None if found is None else found.gradient[1:]
 
-    def _is_idle_among(self, label: float, other: float, axis: int | None) -> bool:
-        """Whether `label` also gets no gradient beside another, and at uneven outputs.
+    def _is_ignored_beside(self, label: float, other: float, axis: int | None) -> bool:
+        """Whether `label` also gets no gradient beside another, and at random outputs.
 
         A Dice loss gives none to a batch without foreground, nor a softmax to a row of equal targets.
         """
-        chosen = torch.rand(self._filled([0]).shape, generator=self._generator) < 0.5
+        chosen = torch.rand(self._targets([0]).shape, generator=self._generator) < 0.5
         chosen.view(-1)[:2] = torch.tensor([True, False])
-        found = self._evaluate(
-            self._uneven(FEWEST_ROWS), self._filled([label]).where(chosen, self._filled([other]))
-        )
+        targets = self._targets([label]).where(chosen, self._targets([other]))
+        found = self._evaluate(self._random_outputs(FEWEST_ROWS), targets)
         if found is None:
             return True
-        pulled = found[1].ne(0) if axis is None else found[1].ne(0).any(axis)
+        pulled = found.gradient.ne(0) if axis is None else found.gradient.ne(0).any(axis)
         return not pulled.reshape(chosen.shape)[chosen].any()
 
-    def _uneven(self, rows: int) -> Tensor:
-        return self._made_up(rows).uniform_(0.4, 0.6, generator=self._generator)
+    def _random_outputs(self, rows: int) -> Tensor:
+        return self._constant_outputs(rows).uniform_(0.4, 0.6, generator=self._generator)
 
-    def _of_single_outputs(self, targets: Sequence[Tensor]) -> Labels:
-        """A regression, or labels of 0 and 1."""
+    def _describe_single_outputs(self, targets: Sequence[Tensor]) -> Labels:
+        """Describe a loss with one output for each target: a regression, or labels of 0 and 1."""
         # A missing target is written as NaN, or as a number at one end of the range.
-        ends = torch.stack([end for piece in _pieces(targets) for end in piece.nan_to_num(0).aminmax()])
-        doubtful = {ends.min().item(), ends.max().item()}
-        if any(piece.isnan().any() for piece in _pieces(targets)):
-            doubtful.add(math.nan)
-        gradients = ((label, self._gradient_for(label, 1)) for label in doubtful)
-        idle = [label for label, each in gradients if each is not None and not each.any()]
-        labels = Labels(
-            ignored=tuple(label for label in idle if self._is_idle_among(label, float(label != 1), None))
+        ends = torch.stack([end for chunk in _chunks(targets) for end in chunk.nan_to_num(0).aminmax()])
+        candidates = {ends.min().item(), ends.max().item()}
+        if any(chunk.isnan().any() for chunk in _chunks(targets)):
+            candidates.add(math.nan)
+        gradients = ((label, self._gradient_for(label, 1)) for label in candidates)
+        without_gradient = [label for label, each in gradients if each is not None and not each.any()]
+        ignored = tuple(
+            label for label in without_gradient if self._is_ignored_beside(label, float(label != 1), None)
         )
+        labels = Labels(ignored=ignored)
         threshold = self._threshold()
         if threshold is not None and (
             self._calls_binary_loss
-            or all(((piece == 0) | (piece == 1) | ~labels.counted(piece)).all() for piece in _pieces(targets))
+            or all(((chunk == 0) | (chunk == 1) | ~labels.counted(chunk)).all() for chunk in _chunks(targets))
         ):
-            return self._with_pooling(replace(labels, threshold=threshold), [0, 1])
+            return self._with_reduction(replace(labels, threshold=threshold), [0, 1])
         # A regression's gradient also vanishes where the output happens to be right.
-        labels = self._with_pooling(labels, [0, 1] if 0 not in labels.ignored else [1])
+        labels = self._with_reduction(labels, [0, 1] if 0 not in labels.ignored else [1])
         return labels if labels.decomposes and not labels.averages_rows else replace(labels, ignored=())
 
     def _threshold(self) -> float | None:
         """0 for a loss on logits, and ½ for one on probabilities."""
-        targets = self._filled([0, 1, 1])
+        targets = self._targets([0, 1, 1])
 
         def pull(level: float) -> tuple[float, float]:
             """How strongly outputs at this level are pulled down where the label is 0, and up where 1."""
-            found = self._evaluate(self._made_up(len(targets), level), targets)
-            if found is None or not math.isfinite(found[0]):
+            found = self._evaluate(self._constant_outputs(len(targets), level), targets)
+            if found is None or not math.isfinite(found.loss):
                 return 0, 0
-            gradient = found[1].reshape(targets.shape)
+            gradient = found.gradient.reshape(targets.shape)
             return float(gradient[targets == 0].sum()), -float(gradient[targets == 1].sum())
 
-        below, above = pull(-BEYOND), pull(BEYOND)
+        below, above = pull(-OUT_OF_RANGE), pull(OUT_OF_RANGE)
         # A softmax over one-hot targets pulls equally at every level.
         if min(*below, *above) > 0 and below[1] > 1.01 * above[1]:
             return 0.0
@@ -196,16 +195,16 @@ class _Probe:
 
     def _favoured(self, targets: Tensor, axis: int) -> Tensor:
         """At each position, the class whose score the loss would raise most."""
-        found = self._evaluate(self._made_up(len(targets)), targets)
+        found = self._evaluate(self._constant_outputs(len(targets)), targets)
         if found is None:
             return torch.full_like(targets, NO_CLASS)
-        lowest, favoured = found[1].min(axis)
-        return favoured.where(lowest < found[1].amax(axis), NO_CLASS).reshape(targets.shape)
+        lowest, favoured = found.gradient.min(axis)
+        return favoured.where(lowest < found.gradient.amax(axis), NO_CLASS).reshape(targets.shape)
 
-    def _of_class_scores(self, axes: list[int], values: Tensor) -> Labels:
+    def _describe_class_scores(self, axes: list[int], values: Tensor) -> Labels:
         def counted_classes(axis: int) -> list[int]:
             some = range(min(self._outputs.shape[axis], 5))
-            return [label for label in some if (self._favoured(self._filled([label]), axis) == label).any()]
+            return [label for label in some if (self._favoured(self._targets([label]), axis) == label).any()]
 
         # With as many classes as positions, the shapes allow two axes. The loss favours labels on one.
         found = {axis: counted_classes(axis) for axis in axes}
@@ -214,15 +213,15 @@ class _Probe:
         if len(axes) > 1 and not counted:
             return Labels(decomposes=False)
         labels, is_class = Labels(class_axis=axis), (values >= 0) & (values < classes)
-        doubtful = self._not_favoured(values[is_class], axis) if counted else []
+        candidates = self._not_favoured(values[is_class], axis) if counted else []
         ignored = []
-        for label in (*doubtful, *values[~is_class].tolist()):
+        for label in (*candidates, *values[~is_class].tolist()):
             gradient = self._gradient_for(label, counted[0] if counted else 0)
             if gradient is not None and torch.equal(gradient.amin(axis), gradient.amax(axis)):
-                is_plain = label == self._ignore_index or label not in doubtful
-                if is_plain or self._is_idle_among(label, counted[0], axis):
+                is_plain = label == self._ignore_index or label not in candidates
+                if is_plain or self._is_ignored_beside(label, counted[0], axis):
                     ignored.append(label)
-            elif label not in doubtful:
+            elif label not in candidates:
                 if gradient is None:
                     raise InputError(
                         f"The data hold the label {label}, but the model has {classes} outputs, "
@@ -232,10 +231,10 @@ class _Probe:
         labels = replace(labels, ignored=tuple(ignored))
         if counted and self._batch[0].numel() > 1:
             labels = self._with_positions(labels, axis, counted)
-        return self._with_pooling(labels, counted or [0])
+        return self._with_reduction(labels, counted or [0])
 
-    def _checked_on(self, targets: Tensor, labels: Labels, axis: int) -> Labels:
-        """A loss may work its labels out from the targets, as one does that masks all after an end token.
+    def _with_derived_labels(self, targets: Tensor, labels: Labels, axis: int) -> Labels:
+        """A loss may derive its labels from the targets, for example by masking all after an end token.
 
         If real targets show that, the classes that it favours stand for the labels in every batch.
         """
@@ -249,42 +248,41 @@ class _Probe:
         if favoured.equal(expected) or (favoured == NO_CLASS).all():
             return labels
 
-        def sure_of(classes: Tensor) -> Tensor:
-            outputs = self._made_up(rows)
+        def confident_of(classes: Tensor) -> Tensor:
+            outputs = self._constant_outputs(rows)
             index = classes.reshape(outputs.select(axis, 0).shape).clamp(0, outputs.shape[axis] - 1)
-            return outputs.scatter(axis, index.unsqueeze(axis), SURE)
+            return outputs.scatter(axis, index.unsqueeze(axis), CONFIDENT_LOGIT)
 
         # A loss that picks the hardest labels, or that pulls towards a mean, favours other classes too.
-        tried = [
-            self._evaluate(each, sample)
-            for each in (sure_of(favoured), sure_of(expected), self._uneven(rows))
-        ]
-        if not (tried[0] and tried[1] and tried[2]) or not tried[0][0] <= tried[1][0]:
+        at_favoured = self._evaluate(confident_of(favoured), sample)
+        at_expected = self._evaluate(confident_of(expected), sample)
+        at_random = self._evaluate(self._random_outputs(rows), sample)
+        if not (at_favoured and at_expected and at_random and at_favoured.loss <= at_expected.loss):
             return labels
-        if not tried[2][1].ne(0).any(axis).reshape(sample.shape).equal(favoured != NO_CLASS):
+        if not at_random.gradient.ne(0).any(axis).reshape(sample.shape).equal(favoured != NO_CLASS):
             return labels
 
-        def worked_out(batch: Tensor) -> Tensor:
+        def derive_labels(batch: Tensor) -> Tensor:
             return self._favoured(batch.cpu(), axis).to(batch.device)
 
-        return Labels(class_axis=axis, ignored=labels.ignored, decomposes=False, worked_out=worked_out)
+        return Labels(class_axis=axis, ignored=labels.ignored, decomposes=False, derive_labels=derive_labels)
 
     def _not_favoured(self, classes: Tensor, axis: int) -> list[int]:
-        """Most classes are shown to count many at a time."""
+        """The classes that the loss may ignore. Trying many at a time rules most of them out."""
         if self._loss is F.cross_entropy or not len(classes):
             return []
         labels_in_row = self._batch[0].numel()
         rows = max(FEWEST_ROWS, min(MOST_OUTPUTS // self._outputs[0].numel(), len(classes)))
         left = [
-            some[~torch.isin(some, self._favoured(self._filled(some, rows), axis))]
+            some[~torch.isin(some, self._favoured(self._targets(some, rows), axis))]
             for some in classes.split(rows * labels_in_row)
         ]
         return torch.cat(left).tolist()
 
     def _with_positions(self, labels: Labels, axis: int, counted: list[int]) -> Labels:
         """A loss may score only some positions of a sequence, and may score each on the next label."""
-        draws = torch.randint(len(counted), (self._filled([0]).numel(),), generator=self._generator)
-        targets = self._filled(torch.tensor(counted)[draws])
+        draws = torch.randint(len(counted), (self._targets([0]).numel(),), generator=self._generator)
+        targets = self._targets(torch.tensor(counted)[draws])
         favoured = self._favoured(targets, axis)
 
         def matches(aligned: Tensor) -> bool:
@@ -292,16 +290,16 @@ class _Probe:
 
         shifted = not matches(favoured) and matches(favoured.roll(1, 1))
         # Random outputs tell fixed positions from a loss that picks the hardest ones.
-        found = self._evaluate(self._uneven(len(targets)), targets)
+        found = self._evaluate(self._random_outputs(len(targets)), targets)
         if found is None:
             return labels
-        scored = found[1].ne(0).any(axis).reshape(targets.shape).roll(int(shifted), 1)
+        scored = found.gradient.ne(0).any(axis).reshape(targets.shape).roll(int(shifted), 1)
         is_fixed = scored.any() and not scored.all() and (scored == scored[0]).all()
         return replace(labels, predicts_next=shifted, positions=scored[0] if is_fixed else None)
 
-    def _with_pooling(self, labels: Labels, counted: list[int]) -> Labels:
+    def _with_reduction(self, labels: Labels, counted: list[int]) -> Labels:
         """Find the weights under which the losses of two halves give that of the whole."""
-        targets, outputs = self._filled(counted[-1:], 6), self._made_up(6)
+        targets, outputs = self._targets(counted[-1:], 6), self._constant_outputs(6)
         targets[:2] = counted[0]
         if labels.ignored:
             targets[0] = labels.ignored[0]
@@ -311,7 +309,7 @@ class _Probe:
         outputs += (0.8 * torch.rand(varying, generator=self._generator) - 0.4).to(outputs)
         halves = slice(0, 2), slice(2, None)
         found = [self._evaluate(outputs[rows].clone(), targets[rows]) for rows in (slice(None), *halves)]
-        whole, *parts = (each[0] if each else math.nan for each in found)
+        whole, *parts = (each.loss if each else math.nan for each in found)
         weighted = self._class_weights is not None and labels.class_axis is not None
         for guess in (
             replace(labels, class_weights=self._class_weights if weighted else None),

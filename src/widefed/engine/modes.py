@@ -7,7 +7,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 
 def parts_kept_in_eval(module: nn.Module, unused: Collection[int]) -> Iterator[nn.Module]:
-    """The parts in evaluation mode that are frozen, and single layers that were put in that mode.
+    """The frozen parts that are in evaluation mode, and single layers that the user put in that mode.
 
     Pretrained models arrive in evaluation mode throughout. There the mode says nothing about a part with
     trainable parameters, nor about the dropout beside it, so those train. `unused` has the ids of parameters
@@ -20,12 +20,12 @@ def parts_kept_in_eval(module: nn.Module, unused: Collection[int]) -> Iterator[n
     )
     follows_frozen = False
     for child in children:
-        if _has_any(child.parameters()):
+        if list(child.parameters()):
             follows_frozen = not _is_trained(child, unused)
             is_kept = follows_frozen or (isinstance(child, _NormBase) and not arrived_in_eval)
         else:
             # Running statistics without parameters belong to the layer before them.
-            is_kept = not arrived_in_eval or (follows_frozen and _has_any(child.buffers()))
+            is_kept = not arrived_in_eval or (follows_frozen and bool(list(child.buffers())))
         if is_kept and not child.training:
             yield child
         else:
@@ -34,7 +34,3 @@ def parts_kept_in_eval(module: nn.Module, unused: Collection[int]) -> Iterator[n
 
 def _is_trained(module: nn.Module, unused: Collection[int]) -> bool:
     return any(parameter.requires_grad and id(parameter) not in unused for parameter in module.parameters())
-
-
-def _has_any(tensors: Iterator[object]) -> bool:
-    return next(tensors, None) is not None

@@ -1,4 +1,4 @@
-"""The values of a model's Python variables at one moment, to compare with later or to go back to."""
+"""The values of a model's Python variables at one moment, to compare with later or to restore."""
 
 import hashlib
 import inspect
@@ -19,73 +19,65 @@ from widefed.engine.variables import (
     GENERATORS,
     IMMUTABLE,
     MISSING,
-    MODULE_PLUMBING,
+    MODULE_INTERNALS,
     MOST_ENTRIES,
-    Reachable,
     Variable,
+    VariableSearch,
     entries_of,
 )
 from widefed.randomness import generator_state, set_generator_state
 
-# A snapshot is compared for each client, so a larger array is compared at this many even places.
+# A snapshot is compared for each client, so a larger array is compared at this many evenly spaced values.
 SAMPLED_VALUES = 1 << 16
-
-Filter = Callable[[Variable], bool]
-
-
-def _everything(_variable: Variable) -> bool:
-    return True
 
 
 class Snapshot:
-    """It covers the variables that are `wanted`. Unless it is `restorable`, it holds no copies of arrays."""
+    """Covers the variables that are `wanted`. Unless it is `restorable`, it holds no copies of arrays."""
 
     def __init__(
-        self, model: nn.Module, loss: object, wanted: Filter = _everything, restorable: bool = True
+        self,
+        model: nn.Module,
+        loss: object,
+        wanted: Callable[[Variable], bool] = lambda variable: True,
+        restorable: bool = True,
     ) -> None:
-        self._reachable = Reachable(model, loss)
-        self.registered = self._reachable.registered
-        self._values = {each: each.get() for each in self._reachable.variables if wanted(each)}
-        self._wanted = wanted
+        search = VariableSearch(model, loss)
+        self.variables = list(filter(wanted, search.variables))
+        self.iterators = search.iterators
+        self._registered = search.registered
+        self._namespaces, self._wanted = search.namespaces, wanted
+        self._values = {each: each.get() for each in self.variables}
         self._contents = [
-            _Contents(value, homes, restorable)
-            for value, homes in self._reachable.mutables.values()
-            if any(map(wanted, homes))
+            _Contents(value, holders, restorable)
+            for value, holders in search.mutables.values()
+            if any(map(wanted, holders))
         ]
 
-    @property
-    def variables(self) -> list[Variable]:
-        return list(self._values)
-
-    @property
-    def iterators(self) -> list[Variable]:
-        return self._reachable.iterators
+    def digest(self, value: object) -> bytes:
+        """A hash of everything that `value` holds, except the model's parameters and buffers."""
+        return digest_of(value, self._registered)
 
     def generators_used(self) -> list[Variable]:
-        """The variables with a random number generator that has drawn since."""
-        return [each.homes[0] for each in self._contents if each.is_generator and each.differs(exact=False)]
+        """The variables that hold a random number generator that has been used since."""
+        return [each.holders[0] for each in self._contents if each.is_generator and each.differs(exact=False)]
 
     def changed(self, exact: bool = False) -> list[Variable]:
-        """Apart from generators. With `exact`, every value of a large array is compared."""
+        """The variables that differ, apart from generators. With `exact`, large arrays are compared whole."""
         written = [each for each in self._contents if not each.is_generator and each.differs(exact)]
-        found = [*self._rebound(), *(home for each in written for home in each.homes)]
+        found = [*self._rebound(), *(holder for each in written for holder in each.holders)]
         return list(dict.fromkeys(found))
 
     def _rebound(self) -> list[Variable]:
-        added = (each for space in self._reachable.namespaces for each in space.new_variables())
-        return [
-            *(each for each, value in self._values.items() if not _is_same(each.get(), value)),
-            *filter(self._wanted, added),
-        ]
+        added = (each for space in self._namespaces for each in space.new_variables())
+        reassigned = (each for each, value in self._values.items() if not _is_same(each.get(), value))
+        return [*reassigned, *filter(self._wanted, added)]
 
     def restore(self, exact: bool = True, generators: bool = True) -> None:
         for variable in self._rebound():
             variable.set(self._values.get(variable, MISSING))
         for each in self._contents:
-            if not each.is_generator:
+            if generators or not each.is_generator:
                 each.restore(exact)
-        if generators:
-            self.restore_generators()
 
     def restore_generators(self) -> None:
         for each in self._contents:
@@ -93,7 +85,7 @@ class Snapshot:
                 each.restore(exact=False)
 
     def unchanged_entries(self, value: object) -> dict[Any, Any]:
-        """Those of a dict that are as they were."""
+        """The entries of a dict that are as they were."""
         saved = next((each.saved for each in self._contents if each.value is value), None)
         if not isinstance(value, dict) or saved is None:
             return {}
@@ -109,8 +101,8 @@ def _is_same(first: object, second: object) -> bool:
 class _Contents:
     """What a container, an array or a generator held."""
 
-    def __init__(self, value: Any, homes: list[Variable], restorable: bool) -> None:
-        self.value, self.homes = value, homes
+    def __init__(self, value: Any, holders: list[Variable], restorable: bool) -> None:
+        self.value, self.holders = value, holders
         self.is_generator = isinstance(value, GENERATORS)
         self._is_array = isinstance(value, Tensor | np.ndarray)
         self.saved: Any = None
@@ -119,7 +111,7 @@ class _Contents:
         elif not self._is_array:
             self.saved = entries_of(value) if isinstance(value, dict) else list(value)
         else:
-            self._stamp = _stamp(value)
+            self._fingerprint = _fingerprint(value)
             if restorable and (isinstance(value, Tensor) or value.flags.writeable):
                 with unobserved():
                     self.saved = value.detach().clone() if isinstance(value, Tensor) else value.copy()
@@ -129,10 +121,11 @@ class _Contents:
         if self.is_generator:
             return pickle.dumps(_generator_state(value)) != pickle.dumps(saved)
         if self._is_array:
-            is_compared = (
-                exact and saved is not None and getattr(value, "layout", None) in (None, torch.strided)
+            is_dense = getattr(value, "layout", None) in (None, torch.strided)
+            is_compared = exact and is_dense and saved is not None
+            return _fingerprint(value) != self._fingerprint or (
+                is_compared and _bytes_of(value) != _bytes_of(saved)
             )
-            return _stamp(value) != self._stamp or (is_compared and _bytes_of(value) != _bytes_of(saved))
         if not isinstance(value, dict):
             return len(value) != len(saved) or not all(map(operator.is_, value, saved))
         if dict.keys(value) != saved.keys():
@@ -159,10 +152,12 @@ class _Contents:
             if isinstance(value, dict):
                 for key, item in saved.items():
                     value[key] = item
+            elif isinstance(value, set):
+                value.update(saved)
             else:
-                value.update(saved) if isinstance(value, set) else value.extend(saved)
+                value.extend(saved)
         if self._is_array:
-            self._stamp = _stamp(value)
+            self._fingerprint = _fingerprint(value)
 
 
 def _generator_state(generator: Any) -> Any:
@@ -170,8 +165,8 @@ def _generator_state(generator: Any) -> Any:
         return generator_state(generator)
 
 
-def _stamp(array: Any) -> tuple[Any, ...]:
-    """PyTorch counts the writes to a tensor, except those through `.data` or NumPy."""
+def _fingerprint(array: Any) -> tuple[Any, ...]:
+    """It samples the values, because PyTorch's version counter misses writes through `.data` or NumPy."""
     if isinstance(array, np.ndarray):
         return array.shape, array.flat[:: 1 + array.size // SAMPLED_VALUES].tobytes()
     if array.layout != torch.strided or array.is_meta:
@@ -190,7 +185,7 @@ def _bytes_of(array: Any) -> bytes:
 
 
 def digest_of(value: object, skipped: Collection[object] = ()) -> bytes:
-    """Of everything that `value` holds, except tensors in the `skipped` storages."""
+    """A hash of everything that `value` holds, except tensors in the `skipped` storages."""
     digest = hashlib.sha256()
     for leaf in leaves_of(value, set()):
         if isinstance(leaf, Tensor | np.ndarray):
@@ -217,5 +212,5 @@ def _parts(value: Any) -> list[Any]:
         return list(value)
     if isinstance(value, FunctionType):
         return list(inspect.getclosurevars(value).nonlocals.values())
-    skipped = MODULE_PLUMBING - {"_modules"} if isinstance(value, nn.Module) else ()
+    skipped = MODULE_INTERNALS - {"_modules"} if isinstance(value, nn.Module) else ()
     return [part for name, part in getattr(value, "__dict__", {}).items() if name not in skipped]

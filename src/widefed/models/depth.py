@@ -1,9 +1,10 @@
 """Deep networks of one width: the residual network, and the neural ODE that it is Euler's scheme for.
 
-Both lift the input to a state z of `width` numbers, move it for the `time` T, and read the outputs off it.
+Both lift the input to a state z of `width` numbers, evolve z for the `time` T, and apply a linear head.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from widefed.models.activations import ACTIVATIONS, ActivationName
 STEPS_PER_UNIT_TIME = 4
 
 
-class _Deep(nn.Module):
+class _DeepNetwork(nn.Module):
     def __init__(
         self, inputs: int, outputs: int, width: int, layers: int, time: float, activation: ActivationName
     ) -> None:
@@ -23,21 +24,21 @@ class _Deep(nn.Module):
         if activation not in ACTIVATIONS:
             raise unknown("activation", activation, ACTIVATIONS)
         if min(inputs, outputs, width, layers) < 1 or not 0 < time < math.inf:
-            raise InputError("Every size should be at least 1, and time above 0.")
+            raise InputError("Every size must be at least 1, and time must be above 0.")
         self.time, self.activation = time, activation
         self.lift = nn.Linear(inputs, width)
         self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
         self.head = nn.Linear(width, outputs)
 
-    def move(self, z: Tensor) -> Tensor:
+    def evolve(self, z: Tensor) -> Tensor:
         raise NotImplementedError
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self.head(self.move(self.lift(inputs.reshape(len(inputs), -1))))
+        outputs: Tensor = self.head(self.evolve(self.lift(inputs.reshape(len(inputs), -1))))
         return outputs
 
 
-class ResidualNetwork(_Deep):
+class ResidualNetwork(_DeepNetwork):
     """z ← z + h·σ(W_j z + b_j) for each of `depth` layers, with h = T/depth."""
 
     def __init__(
@@ -51,14 +52,14 @@ class ResidualNetwork(_Deep):
     ) -> None:
         super().__init__(inputs, outputs, width, depth, time, activation)
 
-    def move(self, z: Tensor) -> Tensor:
+    def evolve(self, z: Tensor) -> Tensor:
         for layer in self.layers:
             z = z + self.time / len(self.layers) * ACTIVATIONS[self.activation].apply(layer(z))
         return z
 
 
-class NeuralODE(_Deep):
-    """ż = σ(W(t)z + b(t)), where W and b run straight between their values at `knots` even times.
+class NeuralODE(_DeepNetwork):
+    """ż = σ(W(t)z + b(t)), where W and b are interpolated linearly between `knots` evenly spaced times.
 
     It is solved by `steps` steps of a fourth-order Runge–Kutta scheme. Gradients come from solving the
     adjoint equation backwards, so memory does not grow with the steps. They differ from the scheme's own
@@ -78,54 +79,45 @@ class NeuralODE(_Deep):
         super().__init__(inputs, outputs, width, knots, time, activation)
         self.steps = math.ceil(STEPS_PER_UNIT_TIME * time) if steps is None else steps
         if self.steps < 1:
-            raise InputError("steps should be at least 1.")
+            raise InputError("steps must be at least 1.")
 
     def layer_at(self, t: float) -> tuple[Tensor, Tensor]:
         """W(t) and b(t)."""
         last = len(self.layers) - 1
-        place = min(max(t / self.time, 0), 1) * last
-        before, after = (self.layers[min(last, math.floor(place) + offset)] for offset in (0, 1))
-        weight, bias = (
-            torch.lerp(getattr(before, name), getattr(after, name), place % 1) for name in ("weight", "bias")
-        )
-        return weight, bias
+        knot = min(max(t / self.time, 0), 1) * last
+        before: Any = self.layers[math.floor(knot)]
+        after: Any = self.layers[min(last, math.floor(knot) + 1)]
+        fraction = knot % 1
+        return before.weight.lerp(after.weight, fraction), before.bias.lerp(after.bias, fraction)
 
-    def move(self, z: Tensor) -> Tensor:
+    def evolve(self, z: Tensor) -> Tensor:
         from torchdiffeq import odeint_adjoint
 
-        def motion(t: Tensor, state: Tensor) -> Tensor:
+        def velocity(t: Tensor, state: Tensor) -> Tensor:
             return ACTIVATIONS[self.activation].apply(F.linear(state, *self.layer_at(float(t.detach()))))
 
-        def grid(_motion: object, _state: object, ends: Tensor) -> Tensor:
-            return torch.linspace(
-                float(ends[0]), float(ends[-1]), self.steps + 1, dtype=ends.dtype, device=ends.device
-            )
+        def grid(_velocity: object, _state: object, ends: Tensor) -> Tensor:
+            start, stop = float(ends[0]), float(ends[-1])
+            return torch.linspace(start, stop, self.steps + 1, dtype=ends.dtype, device=ends.device)
 
         options = {
             "method": "rk4",
             "options": {"grid_constructor": grid},
             "adjoint_params": tuple(self.layers.parameters()),
         }
-        path: Tensor = odeint_adjoint(motion, z, z.new_tensor([0, self.time]), **options)
+        path: Tensor = odeint_adjoint(velocity, z, z.new_tensor([0, self.time]), **options)
         return path[-1]
 
     @torch.no_grad()
     def discretised(self, depth: int) -> ResidualNetwork:
         """Euler's scheme for this network, whose outputs differ from its own by O(1/depth)."""
+        inputs, outputs, width = self.lift.in_features, self.head.out_features, self.head.in_features
         with torch.random.fork_rng(devices=[]):
-            residual = ResidualNetwork(
-                self.lift.in_features,
-                self.head.out_features,
-                self.head.in_features,
-                depth,
-                self.time,
-                self.activation,
-            )
+            residual = ResidualNetwork(inputs, outputs, width, depth, self.time, self.activation)
         residual.to(self.head.weight)
         residual.lift.load_state_dict(self.lift.state_dict())
         residual.head.load_state_dict(self.head.state_dict())
         for position, layer in enumerate(residual.layers):
-            layer.load_state_dict(
-                dict(zip(("weight", "bias"), self.layer_at(position * self.time / depth), strict=True))
-            )
+            weight, bias = self.layer_at(position * self.time / depth)
+            layer.load_state_dict({"weight": weight, "bias": bias})
         return residual

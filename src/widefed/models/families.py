@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 from torch import nn
@@ -19,45 +19,43 @@ Width = Annotated[Count, Field(le=10_000_000)]
 
 @dataclass(frozen=True)
 class Family(Part):
+    """Its fields are passed to `network`, after the numbers of inputs and outputs."""
+
+    network: ClassVar[type[nn.Module]]
+
     def __call__(self, shape: Sequence[int], outputs: int) -> nn.Module:
-        raise NotImplementedError
+        return self.network(math.prod(shape), outputs, **asdict(self))
 
 
 @dataclass(frozen=True)
 class Residual(Family):
     name = "residual"
+    network = ResidualNetwork
     width: Width = 32
     depth: Layers = 8
     time: Positive = 1.0
     activation: ActivationName = "tanh"
 
-    def __call__(self, shape: Sequence[int], outputs: int) -> nn.Module:
-        return ResidualNetwork(math.prod(shape), outputs, **asdict(self))
-
 
 @dataclass(frozen=True)
-class Continuous(Family):
+class ContinuousDepth(Family):
     name = "neural-ode"
+    network = NeuralODE
     width: Width = 32
     knots: Layers = 3
     steps: Layers | None = None
     time: Annotated[Positive, Field(le=1000)] = 1.0
     activation: ActivationName = "tanh"
 
-    def __call__(self, shape: Sequence[int], outputs: int) -> nn.Module:
-        return NeuralODE(math.prod(shape), outputs, **asdict(self))
-
 
 @dataclass(frozen=True)
 class Wide(Family):
     name = "wide"
+    network = WideNetwork
     width: Width = 1000
     scaling: Scaling = "mean-field"
     activation: Literal["relu", "linear"] = "relu"
     bias: bool = True
 
-    def __call__(self, shape: Sequence[int], outputs: int) -> nn.Module:
-        return WideNetwork(math.prod(shape), outputs, **asdict(self))
 
-
-FAMILIES: dict[str, type[Family]] = by_name(Wide, Residual, Continuous)
+FAMILIES: dict[str, type[Family]] = by_name(Wide, Residual, ContinuousDepth)

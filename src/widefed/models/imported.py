@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import inspect
 import math
 import re
 import sys
@@ -10,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
+from inspect import Parameter, signature
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,16 +18,14 @@ from torch import nn
 
 from widefed.errors import InputError, one_line, unknown
 
-# Starts the name of the module that a user's file becomes.
-IMPORTED = "widefed_imported_"
-REFERENCE = re.compile(r"(?P<home>.+\.py|[\w.]+):(?P<name>[\w.]+)")
+# The prefix of the name of the module that a user's file becomes.
+MODULE_PREFIX = "widefed_imported_"
+REFERENCE = re.compile(r"(?P<source>.+\.py|[\w.]+):(?P<name>[\w.]+)")
 # What a model's class or function may ask for, by the names of its parameters.
-ASKS_FOR = {
+PARAMETER_MEANINGS = {
     **dict.fromkeys(("input_shape", "in_shape", "shape"), "shape"),
-    **dict.fromkeys(
-        ("outputs", "num_outputs", "n_outputs", "num_classes", "n_classes", "classes"), "outputs"
-    ),
-    **dict.fromkeys(("out_features", "output_dim", "output_size"), "outputs"),
+    **dict.fromkeys(("outputs", "num_outputs", "n_outputs", "num_classes", "n_classes"), "outputs"),
+    **dict.fromkeys(("classes", "out_features", "output_dim", "output_size"), "outputs"),
     **dict.fromkeys(("in_features", "num_features", "n_features", "input_dim"), "features"),
     "input_size": "step",
     "in_channels": "channels",
@@ -39,7 +37,7 @@ def place_in_users_code(error: BaseException) -> str | None:
     places = [
         f"line {line} of {Path(frame.f_code.co_filename).name}"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").startswith(IMPORTED)
+        if frame.f_globals.get("__name__", "").startswith(MODULE_PREFIX)
     ]
     return places[-1] if places else None
 
@@ -50,7 +48,7 @@ def is_reference(text: object) -> bool:
 
 def file_of(reference: str) -> Path | None:
     parts = REFERENCE.fullmatch(reference)
-    return Path(parts["home"]) if parts and parts["home"].endswith(".py") else None
+    return Path(parts["source"]) if parts and parts["source"].endswith(".py") else None
 
 
 def places_of(reference: str) -> list[Path]:
@@ -58,12 +56,13 @@ def places_of(reference: str) -> list[Path]:
     parts = REFERENCE.fullmatch(reference)
     if file := file_of(reference):
         return [file]
-    places, searched = [], [str(Path.cwd()), *sys.path]
+    places: list[Path] = []
+    searched = [str(Path.cwd()), *sys.path]
     importlib.invalidate_caches()
-    for name in parts["home"].split(".") if parts else ():
+    for name in parts["source"].split(".") if parts else ():
         if not name or (spec := PathFinder.find_spec(name, searched)) is None:
             break
-        # A namespace package's own list of folders would be worked out again from sys.path.
+        # A namespace package's own list of folders would be recomputed from sys.path.
         folders = [Path(each, name) for each in searched if Path(each, name).is_dir()]
         searched = list(spec.submodule_search_locations or ()) if spec.origin else list(map(str, folders))
         places += [Path(spec.origin)] if spec.origin else folders
@@ -71,73 +70,68 @@ def places_of(reference: str) -> list[Path]:
 
 
 def import_object(reference: str, setting: str) -> Any:
-    """Runs the file, or imports the module, with its neighbours in reach as they are for a script."""
+    """Run the file or import the module. Like a script, it can import the modules beside it."""
     parts, file = REFERENCE.fullmatch(reference), file_of(reference)
     if parts is None:
-        raise InputError(f"Say what in the file the {setting} is, as in {Path(reference).name}:Name.")
+        raise InputError(f"Name the {setting} inside the file, as in {Path(reference).name}:Name.")
     if file and not file.is_file():
         raise InputError(f"{setting} names the file {file}, which does not exist.")
-    with _users_code(f"Importing {parts['home']}", reference):
-        found: Any = _run_file(file) if file else importlib.import_module(parts["home"])
+    with _running_user_code(f"Importing {parts['source']}", reference):
+        found: Any = _run_file(file) if file else importlib.import_module(parts["source"])
     for name in parts["name"].split("."):
         if not hasattr(found, name):
             own = [key for key, value in vars(found).items() if callable(value) and not key.startswith("_")]
-            raise InputError(f"In {parts['home']}: {unknown('name', name, own)}")
+            raise InputError(f"In {parts['source']}: {unknown('name', name, own)}")
         found = getattr(found, name)
     return found
 
 
-def build_imported(reference: str, maker: Any, shape: Sequence[int], outputs: int) -> nn.Module:
-    """`maker` is a module, or a class or function that makes one."""
-    if not callable(maker):
-        raise InputError(f"{reference} is a {type(maker).__name__}, not a module, a class or a function.")
-    if isinstance(maker, nn.Module):
-        return maker
-    call = _with_arguments(reference, maker, tuple(shape), outputs)
-    with _users_code(f"Calling {reference}", reference):
+def build_imported(reference: str, factory: Any, shape: Sequence[int], outputs: int) -> nn.Module:
+    """`factory` is a module, or a class or function that makes one."""
+    if not callable(factory):
+        raise InputError(
+            f"{reference} must be a module, class or function, but its type is {type(factory).__name__}."
+        )
+    if isinstance(factory, nn.Module):
+        return factory
+    call = _with_arguments(reference, factory, tuple(shape), outputs)
+    with _running_user_code(f"Calling {reference}", reference):
         model = call()
     if not isinstance(model, nn.Module):
-        raise InputError(f"{reference} must return an nn.Module, and it returned a {type(model).__name__}.")
+        raise InputError(f"{reference} must return an nn.Module, but it returned {type(model).__name__}.")
     return model
 
 
 def build_imported_loss(reference: str, found: Any) -> Any:
     """A class is called without arguments."""
-    with _users_code(f"Calling {reference}", reference):
+    with _running_user_code(f"Calling {reference}", reference):
         return found() if isinstance(found, type) else found
 
 
-def _with_arguments(reference: str, maker: Any, shape: tuple[int, ...], outputs: int) -> Callable[[], Any]:
-    facts = {"shape": shape, "outputs": outputs, "features": math.prod(shape), "channels": (*shape, 1)[0]}
-    facts["step"] = shape[1] if len(shape) == 2 else facts["features"]  # As recurrent layers mean it.
-    parameters = [
-        each
-        for each in inspect.signature(maker).parameters.values()
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    ]
-    meanings = {each.name: ASKS_FOR[each.name] for each in parameters if each.name in ASKS_FOR}
-    required = [each.name for each in parameters if each.default is each.empty]
-    if len(required) == 2 and list(map(meanings.get, required)) in (
-        [None, None],
-        [None, "outputs"],
-        ["shape", None],
-    ):
+def _with_arguments(reference: str, factory: Any, shape: tuple[int, ...], outputs: int) -> Callable[[], Any]:
+    values = {"shape": shape, "outputs": outputs, "features": math.prod(shape), "channels": (*shape, 1)[0]}
+    values["step"] = shape[1] if len(shape) == 2 else values["features"]  # As recurrent layers mean it.
+    variadic = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
+    parameters = {
+        name: each for name, each in signature(factory).parameters.items() if each.kind not in variadic
+    }
+    meanings = {name: PARAMETER_MEANINGS[name] for name in parameters if name in PARAMETER_MEANINGS}
+    required = [name for name, each in parameters.items() if each.default is each.empty]
+    if [meanings.get(name) for name in required] in ([None, None], [None, "outputs"], ["shape", None]):
         meanings |= dict(zip(required, ("shape", "outputs"), strict=True))
-    if unmet := [name for name in required if name not in meanings]:
+    if missing := [name for name in required if name not in meanings]:
         raise InputError(
-            f"{reference} needs {', '.join(unmet)}, but it can be given only input_shape and outputs. "
-            "Give that a default, or name a function that builds the model."
+            f"{reference} needs {', '.join(missing)}, but it can be given only input_shape and outputs. "
+            "Add a default value, or name a function that builds the model."
         )
-    positional = [
-        each.name for each in parameters if each.kind is each.POSITIONAL_ONLY and each.name in required
-    ]
-    keywords = {name: facts[meaning] for name, meaning in meanings.items() if name not in positional}
-    return functools.partial(maker, *(facts[meanings[name]] for name in positional), **keywords)
+    positional = [name for name in required if parameters[name].kind is Parameter.POSITIONAL_ONLY]
+    keywords = {name: values[meaning] for name, meaning in meanings.items() if name not in positional}
+    return functools.partial(factory, *(values[meanings[name]] for name in positional), **keywords)
 
 
 def _run_file(file: Path) -> ModuleType:
-    """From its source, since cached bytecode can miss an edit made within the same second."""
-    module = ModuleType(IMPORTED + file.stem)
+    """Run it from source, because cached bytecode can miss an edit made within the same second."""
+    module = ModuleType(MODULE_PREFIX + file.stem)
     module.__file__ = str(file)
     sys.modules[module.__name__] = module  # Dataclasses look themselves up there.
     exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
@@ -145,20 +139,20 @@ def _run_file(file: Path) -> ModuleType:
 
 
 @contextmanager
-def _users_code(doing: str, reference: str) -> Iterator[None]:
-    """The current folder is searched only for code that lies in it, so that it replaces no library."""
-    file, package = file_of(reference), re.split("[.:]", reference)[0]
-    here = str(Path.cwd())
-    folders = [str(file.parent)] if file else [here] if PathFinder.find_spec(package, [here]) else []
+def _running_user_code(action: str, reference: str) -> Iterator[None]:
+    """The current folder is searched only for code that lies in it, so that it cannot shadow a library."""
+    file = file_of(reference)
+    folders = [str(file.parent if file else Path.cwd())]
+    if not file and not PathFinder.find_spec(re.split("[.:]", reference)[0], folders):
+        folders = []
     sys.path[:0] = folders
     try:
         yield
     except (Exception, SystemExit) as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(file)]
         place = f" at line {lines[-1]}" if lines else ""
-        raise InputError(f"{doing} failed{place} ({one_line(error)}).") from error
+        raise InputError(f"{action} failed{place} ({one_line(error)}).") from error
     finally:
         for folder in folders:
             sys.path.remove(folder)

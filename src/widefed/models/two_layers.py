@@ -1,4 +1,4 @@
-"""The two-layer network whose rate means the same at every width."""
+"""The two-layer network whose learning rate means the same at every width."""
 
 import math
 from typing import Literal
@@ -17,7 +17,7 @@ class WideNetwork(nn.Module):
     Both start from a ~ N(0, 1) and w ~ N(0, I/d), where a bias counts among the d. Mean-field descent takes m
     times the gradient. Since σ is homogeneous, that is plain SGD on Σ ã σ(w̃·x) for ã = a/√m and w̃ = w/√m,
     which the layers hold. Lazy neurons start in pairs with opposite a, so that f starts at 0. Standard is
-    PyTorch's own start, without a scale.
+    PyTorch's own initialisation, without a scale.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class WideNetwork(nn.Module):
     ) -> None:
         super().__init__()
         if scaling not in ("mean-field", "lazy", "standard") or activation not in ("relu", "linear"):
-            raise InputError("scaling should be mean-field, lazy or standard, and activation relu or linear.")
+            raise InputError("scaling must be mean-field, lazy or standard, and activation relu or linear.")
         self.scaling, self.activation = scaling, activation
         self.hidden = nn.Linear(inputs, width, bias)
         self.output = nn.Linear(width, outputs, bias=False)
@@ -41,11 +41,12 @@ class WideNetwork(nn.Module):
     def reset_parameters(self) -> None:
         if self.scaling == "standard":
             return
-        width, incoming = self.hidden.out_features, list(self.hidden.parameters())
-        size = 1 / math.sqrt(width) if self.scaling == "mean-field" else 1.0
+        width = self.hidden.out_features
+        incoming = list(self.hidden.parameters())
+        std = 1 / math.sqrt(width) if self.scaling == "mean-field" else 1.0
         for parameter in incoming:
-            parameter.normal_(0, size / math.sqrt(self.hidden.in_features + len(incoming) - 1))
-        outgoing = self.output.weight.normal_(0, size).T
+            parameter.normal_(0, std / math.sqrt(self.hidden.in_features + len(incoming) - 1))
+        outgoing = self.output.weight.normal_(0, std).T
         if self.scaling == "lazy":
             half = width // 2
             for parameter in incoming:
@@ -62,6 +63,5 @@ class WideNetwork(nn.Module):
     def particles(self) -> Tensor:
         """The (a_i, w_i), as [m, outputs + d]. A bias is w's last entry."""
         columns = [self.output.weight.T, *(each.reshape(len(each), -1) for each in self.hidden.parameters())]
-        return torch.cat(columns, 1) * (
-            math.sqrt(self.hidden.out_features) if self.scaling == "mean-field" else 1
-        )
+        scale = math.sqrt(self.hidden.out_features) if self.scaling == "mean-field" else 1
+        return torch.cat(columns, 1) * scale

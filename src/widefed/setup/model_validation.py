@@ -1,4 +1,4 @@
-"""Trying the model, the loss and the data together, so that a misfit is named before training starts."""
+"""A dry run of the model and the loss on the data, so that a mismatch is reported before training."""
 
 import warnings
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from widefed.compiler.torch_internals import Intercept, mutates, storages_in
 from widefed.data.federation import Examples, Federation
 from widefed.engine.learner import Learner, copy_module, named_tensors
 from widefed.engine.loss_probe import find_labels
-from widefed.engine.snapshot import Snapshot, digest_of
+from widefed.engine.snapshot import Snapshot
 from widefed.engine.work import LocalWork
 from widefed.errors import InputError, one_line
 from widefed.randomness import private_globals
@@ -26,10 +26,10 @@ BROADCAST_WARNING = "Using a target size"
 @contextmanager
 def keeping_away_from(original: object) -> Iterator[None]:
     """Refuse, before it runs, any operation on the caller's own module: only its copies are trained."""
-    theirs = storages_in(named_tensors(original)) if isinstance(original, nn.Module) else set()
+    protected = storages_in(named_tensors(original)) if isinstance(original, nn.Module) else set()
 
     def guard(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if theirs & storages_in((args, kwargs)):
+        if protected & storages_in((args, kwargs)):
             raise InputError(
                 "The model or the loss refers to your original module through a closure, but widefed trains "
                 "copies of it. Use methods in place of lambdas in the model, and have forward return "
@@ -37,19 +37,20 @@ def keeping_away_from(original: object) -> Iterator[None]:
             )
         return op(*args, **kwargs)
 
-    with Intercept(guard) if theirs else nullcontext():
+    with Intercept(guard) if protected else nullcontext():
         yield
 
 
 @torch.no_grad()
 def materialise(template: nn.Module, inputs: Tensor, data: Examples) -> tuple[object, set[str]]:
-    """Run one batch, so that lazy layers and caches exist before copies are made, and are alike in all.
+    """Run one batch, so that lazy layers and caches exist before copies are made, and are the same in all.
 
-    Returns the outputs, and the paths of the variables that other rows of `data` would have set otherwise.
+    Returns the outputs, and the paths of the variables that other rows of `data` would have set differently.
     """
     modes = {module: module.training for module in template.modules()}
     values = {name: t.clone() for name, t in named_tensors(template).items() if not nn.parameter.is_lazy(t)}
-    twin, before = copy_module(template), Snapshot(template, None)
+    twin = copy_module(template)
+    before = Snapshot(template, None)
     with private_globals(inputs.device):
         other_rows = data.take(data.rows[np.arange(-len(inputs), 0) % len(data)])[0]
         with_other_rows = _variables_set_by(twin, other_rows)[1]
@@ -69,13 +70,11 @@ def _variables_set_by(module: nn.Module, inputs: Tensor) -> tuple[object, set[tu
     module.eval()
     before = Snapshot(module, None)
     outputs = _forward(module, inputs)
-    return outputs, {
-        (each.path, digest_of(each.get(), before.registered)) for each in before.changed(exact=True)
-    }
+    return outputs, {(each.path, before.digest(each.get())) for each in before.changed(exact=True)}
 
 
 def validate_model(learner: Learner, federation: Federation, work: LocalWork) -> None:
-    _check_parameters(learner)
+    _require_finite_parameters(learner)
     train = federation.train
     inputs, targets = train.first_rows(2)
     with torch.no_grad():
@@ -83,28 +82,33 @@ def validate_model(learner: Learner, federation: Federation, work: LocalWork) ->
     _require_classes(learner, targets, outputs)
     all_targets = [split.targets for split in federation.source.splits]
     learner.labels = find_labels(learner.loss, outputs, targets, all_targets)
-    gradients = _try_a_step(learner, train, 3)
+    gradients = _dry_run_step(learner, train, 3)
     learner.set_unused([position for position, each in enumerate(gradients) if each is None])
     if 1 in work.batch_sizes(train.sizes):
-        _try_a_step(learner, train, 1)
+        _dry_run_step(learner, train, 1)
 
 
-def _check_parameters(learner: Learner) -> None:
+def _require_finite_parameters(learner: Learner) -> None:
     for name, parameter in learner.module.named_parameters():
         if parameter.requires_grad and (parameter.is_complex() or not parameter.isfinite().all()):
             raise InputError(f"The model's parameter {name!r} must hold finite real numbers.")
 
 
-def _forward(module: nn.Module, inputs: Tensor) -> object:
+@contextmanager
+def _as_input_error(message: str) -> Iterator[None]:
     try:
-        return module(inputs)
+        yield
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
-            f"The model failed on a batch of shape {list(inputs.shape)} and type {inputs.dtype} "
-            f"({one_line(error)})."
-        ) from error
+        raise InputError(f"{message} ({one_line(error)}).") from error
+
+
+def _forward(module: nn.Module, inputs: Tensor) -> object:
+    with _as_input_error(
+        f"The model failed on a batch of shape {list(inputs.shape)} and type {inputs.dtype}"
+    ):
+        return module(inputs)
 
 
 def _require_classes(learner: Learner, targets: Tensor, outputs: object) -> None:
@@ -120,38 +124,32 @@ def _require_classes(learner: Learner, targets: Tensor, outputs: object) -> None
 
 
 @torch.enable_grad()
-def _try_a_step(learner: Learner, data: Examples, rows: int) -> tuple[Tensor | None, ...]:
+def _dry_run_step(learner: Learner, data: Examples, rows: int) -> tuple[Tensor | None, ...]:
     inputs, targets = data.first_rows(rows)
-    with _watching_state(learner):
+    with _refusing_state_changes(learner):
         outputs = _forward(learner.train(), inputs)
-    shape = (
-        f"of shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"in a {type(outputs).__name__}"
-    )
-    pairing = f"outputs {shape} and {targets.dtype} targets of shape {list(targets.shape)}"
-    with warnings.catch_warnings():
+    kind = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"type {type(outputs).__name__}"
+    pairing = f"outputs of {kind} and {targets.dtype} targets of shape {list(targets.shape)}"
+    with warnings.catch_warnings(), _as_input_error(f"The loss failed on {pairing}"):
         warnings.filterwarnings("error" if rows > 1 else "ignore", BROADCAST_WARNING)
         try:
             loss = learner.loss(outputs, targets)
-        except InputError:
-            raise
-        except Exception as error:
-            if str(error).startswith(BROADCAST_WARNING):
-                raise InputError(
-                    f"The loss would broadcast {pairing}, and so compare each output with other rows' "
-                    "targets. Give them the same shape."
-                ) from None
-            raise InputError(f"The loss failed on {pairing} ({one_line(error)}).") from error
+        except UserWarning as warning:
+            if not str(warning).startswith(BROADCAST_WARNING):
+                raise
+            raise InputError(
+                f"The loss would broadcast {pairing}, and so compare each output with other rows' "
+                "targets. Give them the same shape."
+            ) from None
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise InputError("The loss must return one number as a tensor: the mean over the batch.")
-    try:
+    with _as_input_error(f"The backward pass failed for {pairing}"):
         return torch.autograd.grad(loss, learner.parameters, allow_unused=True)
-    except RuntimeError as error:
-        raise InputError(f"The backward pass failed for {pairing} ({one_line(error)}).") from error
 
 
 @contextmanager
-def _watching_state(learner: Learner) -> Iterator[None]:
-    """Refuse changes to the module that could be neither reset for each client nor averaged."""
+def _refusing_state_changes(learner: Learner) -> Iterator[None]:
+    """Refuse changes to the module that could not be reset for each client or averaged."""
 
     def frozen() -> set[Any]:
         return storages_in([p for p in learner.module.parameters() if not p.requires_grad])
@@ -159,13 +157,14 @@ def _watching_state(learner: Learner) -> Iterator[None]:
     def shapes() -> dict[str, torch.Size]:
         return {name: tensor.shape for name, tensor in named_tensors(learner.module).items()}
 
-    def note(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        written.update(storages_in(args[0]) if mutates(op) else ())
+    def record_writes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if mutates(op):
+            written.update(storages_in(args[0]))
         return op(*args, **kwargs)
 
     written: set[Any] = set()
     frozen_before, shapes_before = frozen(), shapes()
-    with Intercept(note) if frozen_before else nullcontext():
+    with Intercept(record_writes) if frozen_before else nullcontext():
         yield
     if frozen() != frozen_before - written:
         raise InputError(

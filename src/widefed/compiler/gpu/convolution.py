@@ -108,8 +108,8 @@ def _convolve(
         sums = tl.dot(a, b, sums, input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + client * CHANNELS + channel, channel < CHANNELS)
-    result += (client * pixels + pixel) * CHANNELS + channel
-    tl.store(result, sums, (pixel < pixels) & (channel < CHANNELS))
+    addresses = result + (client * pixels + pixel) * CHANNELS + channel
+    tl.store(addresses, sums, (pixel < pixels) & (channel < CHANNELS))
 
 
 @triton.jit(do_not_specialize=["batch", "span"])
