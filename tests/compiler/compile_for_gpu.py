@@ -26,13 +26,13 @@ def compile_only(kernel, *arguments, **options):
 
 
 triton.JITFunction.run = compile_only
-room, geometry = torch.empty, [1, 1, 1, 1, 1, 1]
-images, filters = room(2, 3, 8, 8, 5), room(2, 5, 3, 3, 5)
-for weights in (room(2, 20, 30), room(2, 30, 20).mT):
-    dense.small_matmul(room(2, 3, 20), weights, room(2, 30), room(2, 3, 30), True)
-dense.add_outer_products(room(2, 30, 20), room(2, 3, 30), room(2, 3, 20), room(2))
+empty, geometry = torch.empty, [1, 1, 1, 1, 1, 1]
+images, filters = empty(2, 3, 8, 8, 5), empty(2, 5, 3, 3, 5)
+for weights in (empty(2, 20, 30), empty(2, 30, 20).mT):
+    dense.small_matmul(empty(2, 3, 20), weights, empty(2, 30), empty(2, 3, 30), True)
+dense.add_outer_products(empty(2, 30, 20), empty(2, 3, 30), empty(2, 3, 20), empty(2))
 for back in (False, True):
-    convolution.convolve(images, filters, room(2, 5), [8, 8], geometry, back)
+    convolution.convolve(images, filters, empty(2, 5), [8, 8], geometry, back)
 convolution.filter_gradient(images, images, [3, 3], geometry)
 pooling.unpool(*pooling.pool(images, [2, 2]), [8, 8], [2, 2])
-loss.cross_entropy(room(2, 3, 10), room(2, 3).long())
+loss.cross_entropy(empty(2, 3, 10), empty(2, 3).long())

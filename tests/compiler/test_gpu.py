@@ -1,4 +1,4 @@
-"""What only a CUDA device can show. Run these alone with `pytest tests/test_gpu.py`."""
+"""What only a CUDA device can show. Run these alone with `pytest tests/compiler/test_gpu.py`."""
 
 import subprocess
 import sys
@@ -116,7 +116,7 @@ def test_a_graph_of_ten_steps_that_does_nothing_steps_down(monkeypatch):
     assert_steps_down(UNCAPTURED, "a captured step did not match", device="cuda", local_steps=50)
 
 
-def test_a_spoilt_capture_steps_down_and_leaves_dropout_working(monkeypatch):
+def test_a_failed_capture_steps_down_and_leaves_dropout_working(monkeypatch):
     def waits(result, *_args):
         torch.cuda.current_stream().synchronize()
         return result

@@ -29,6 +29,7 @@ def pairs(low, high):
 class Kernels:
     def __init__(self, rules, device, dtype):
         self.rules, self.device, self.dtype = rules, device, dtype
+        self.is_triton = "gpu" in rules[aten.convolution.default].__module__
 
     def random(self, *shape):
         generator = torch.Generator().manual_seed(hash(shape) % 1000)
@@ -100,16 +101,21 @@ def test_an_update_changes_its_own_slots_alone(kernels, count, rows, outputs, in
     clients,
     pairs(1, 7),
     st.integers(1, 5),
-    st.integers(1, 40),
+    st.integers(1, 46),
     pairs(1, 4),
     pairs(0, 2),
     pairs(1, 2),
     pairs(1, 3),
 )
 def test_convolutions(kernels, count, channels, height, width, taps, padding, dilation, stride):
-    if "cpu.rules" in kernels.rules[aten.convolution.default].__module__:  # It declines the others.
+    if kernels.is_triton:  # Its tiles run across rows, so wide rows would only slow the interpreter.
+        width = 1 + width // 10
+    else:  # The CPU's kernel declines other strides and paddings.
         stride, padding = [1, 1], [min(pad, tap - 1) for pad, tap in zip(padding, taps, strict=True)]
-    images = kernels.random(count, 2, channels[0], height + 6, width + 6)
+    size = [
+        length + gap * (tap - 1) for length, gap, tap in zip((height, width), dilation, taps, strict=True)
+    ]
+    images = kernels.random(count, 2, channels[0], *size)
     filters, bias = kernels.random(count, channels[1], channels[0], *taps), kernels.random(count, channels[1])
     options = stride, padding, dilation, False, [0, 0], 1
     kernels.assert_matches(aten.convolution.default, images, filters, bias, *options)
@@ -119,43 +125,57 @@ def test_convolutions(kernels, count, channels, height, width, taps, padding, di
     )
 
 
+def test_a_filter_gradient_whose_blocks_each_sum_many_pixels(kernels, monkeypatch):
+    if kernels.is_triton:
+        monkeypatch.setattr("widefed.compiler.gpu.convolution.BLOCKS_WANTED", 2)
+    images, filters = kernels.random(1, 2, 2, 7, 46), kernels.random(1, 3, 2, 3, 3)
+    gradient, options = kernels.random(1, 2, 3, 5, 44), ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+    kernels.assert_matches(
+        aten.convolution_backward.default, gradient, images, filters, [3], *options, [True] * 3
+    )
+
+
 @few
 @given(clients, st.integers(1, 5), st.integers(2, 7), st.integers(2, 70), pairs(1, 3))
 def test_pooling_with_ties_infinities_and_nans(kernels, count, channels, height, width, window):
-    if "cpu.rules" in kernels.rules[aten.convolution.default].__module__:
+    if not kernels.is_triton:
         window = [2, 2]
     assume(window[0] <= height and window[1] <= width)
     images = kernels.random(count, 2, channels, height, width).round()
     images[images <= -1], images[images == 2] = -torch.inf, torch.nan
     kernels.assert_matches(aten.max_pool2d_with_indices.default, images, window)
-    pooled, places = kernels.rules[aten.max_pool2d_with_indices.default](images, window)
+    pooled, indices = kernels.rules[aten.max_pool2d_with_indices.default](images, window)
     options = window, window, [0, 0], [1, 1], False
     kernels.assert_matches(
-        aten.max_pool2d_with_indices_backward.default, kernels.random(*pooled.shape), images, *options, places
+        aten.max_pool2d_with_indices_backward.default,
+        kernels.random(*pooled.shape),
+        images,
+        *options,
+        indices,
     )
 
 
-def loss_by_autograd(scores, labels, ignored=-100):
-    loss = F.cross_entropy(scores.requires_grad_(), labels, ignore_index=ignored)
-    return loss, *torch.autograd.grad(loss, scores)
+def loss_by_autograd(logits, labels, ignored=-100):
+    loss = F.cross_entropy(logits.requires_grad_(), labels, ignore_index=ignored)
+    return loss, *torch.autograd.grad(loss, logits)
 
 
 @few
 @given(clients, st.integers(1, 40), st.integers(2, 32), st.sampled_from([1, 1000]))
 def test_cross_entropy(kernels, count, rows, classes, scale):
     labels = kernels.random(count, rows, classes + 1)[..., 1:].argmax(2)
-    scores = scale * kernels.random(count, rows, classes)
-    kernels.assert_matches(cross_entropy_and_gradient, scores, labels, plain=loss_by_autograd)
+    logits = scale * kernels.random(count, rows, classes)
+    kernels.assert_matches(cross_entropy_and_gradient, logits, labels, plain=loss_by_autograd)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("ignored", [-100, 0, 3, 255])
 def test_cross_entropy_with_some_none_and_all_of_the_labels_ignored(kernels, ignored):
-    labels, scores = 1 + kernels.random(3, 19, 2).argmax(2), kernels.random(3, 19, 3)
+    labels, logits = 1 + kernels.random(3, 19, 2).argmax(2), kernels.random(3, 19, 3)
     labels[0, ::3], labels[2] = ignored, ignored
     general = Kernels(GENERAL_RULES, kernels.device, kernels.dtype)
     for each in (kernels, general):
-        each.assert_matches(cross_entropy_and_gradient, scores, labels, ignored, plain=loss_by_autograd)
+        each.assert_matches(cross_entropy_and_gradient, logits, labels, ignored, plain=loss_by_autograd)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(16, 4), (4, 16)])

@@ -1,4 +1,4 @@
-"""Spreading a capture over streams, with stand-ins that only note which launch waits for which."""
+"""Scheduling a capture on several streams, with stand-ins that only note which launch waits for which."""
 
 from contextlib import contextmanager
 

@@ -259,7 +259,7 @@ def test_no_entry_of_one_hot_targets_is_ignored(loss):
     assert result.summary["test_loss"] == exactly(loss(result.model(X), pair[1]).item())
 
 
-def test_labels_that_the_loss_works_out_from_the_targets():
+def test_labels_that_the_loss_derives_from_the_targets():
     tokens = torch.randint(5, (30, 7), generator=torch.Generator().manual_seed(0))
     net = seeded(lambda: nn.Embedding(5, 6))
     named = net(tokens).argmax(2)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import assert_same_model, random_clients, run, seeded
+from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded
 from torch import nn
 from torch.nn import functional as F
 
@@ -87,3 +87,20 @@ def test_a_frozen_backbones_statistics_keep_their_bits_over_several_clients():
     net[0][1].running_mean += 0.1
     result = run(model=net, data=random_clients([7, 12, 30]), rounds=3, watch=True)
     assert_same_model(result.model[0], net[0])
+
+
+class LinearProbe(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)).eval()
+        self.head = nn.Linear(6, 3)
+
+    def forward(self, inputs):
+        with torch.no_grad():
+            features = self.backbone(inputs)
+        return self.head(features)
+
+
+def test_a_backbone_under_no_grad_keeps_its_mode():
+    result = assert_agrees_with_reference(model=seeded(LinearProbe), data=random_clients([20, 12]))
+    assert not result.model.backbone[1].running_mean.any()

@@ -304,7 +304,7 @@ def carries_over_on_outliers(layer, x):
 
 
 @may_fall_back
-def test_state_that_a_first_trial_does_not_show_never_reaches_another_client():
+def test_state_that_the_first_check_does_not_show_never_reaches_another_client():
     first, (x, y) = CLIENTS[2], random_clients([2], seed=1)[0]
     outlier = 1000 * x, y
     with pytest.raises(widefed.InputError, match=r"attribute 1\.first,"):

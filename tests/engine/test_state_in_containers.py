@@ -1,4 +1,4 @@
-"""Containers that each pass fills afresh are no state, and neither hides state that is kept in one."""
+"""A container that each pass refills is not state, but state that is kept in a container is refused."""
 
 import functools
 from collections import OrderedDict
@@ -92,26 +92,3 @@ REGISTRY = OnDemand()
 def test_a_dict_that_loads_its_entries_on_demand_is_left_alone():
     model = seeded(lambda: Net(lambda net, features: features * (REGISTRY is not None), None))
     assert_agrees_with_reference(model=model, data=CLIENTS)
-
-
-def test_a_backbone_under_no_grad_keeps_its_mode():
-    class Probe(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.backbone, self.head = (
-                nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)).eval(),
-                nn.Linear(6, 3),
-            )
-
-        def forward(self, inputs):
-            with torch.no_grad():
-                features = self.backbone(inputs)
-            return self.head(features)
-
-    result = assert_agrees_with_reference(model=seeded(Probe), data=CLIENTS)
-    assert not result.model.backbone[1].running_mean.any()
-
-
-def test_a_lazy_batch_norm_trains():
-    model = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Linear(8, 3))
-    assert run(model=model, data=CLIENTS).model[1].running_mean.any()

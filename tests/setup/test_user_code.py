@@ -74,8 +74,8 @@ def test_a_model_from_a_package_and_a_loss_from_a_file(monkeypatch):
         ("code/nets.py:net", "Did you mean 'Net'"),
         ("code/nets.py:needy", "needs depth"),
         ("code/nets.py:broken", r"failed at line \d+ \(ZeroDivisionError"),
-        ("code/nets.py:no_module", "returned a int"),
-        ("code/nets.py:WIDTH", "is a int"),
+        ("code/nets.py:no_module", "must return an nn.Module, but it returned int"),
+        ("code/nets.py:WIDTH", "but its type is int"),
         ("no_such.package:Net", "ModuleNotFoundError"),
     ],
 )

@@ -135,6 +135,23 @@ def test_extra_state_does_not_stop_a_model_from_loading(tmp_path, without_report
     assert torch.equal(widefed.load(tmp_path, model=Versioned(6, 3)).model.weight, trained.weight)
 
 
+def test_a_lazy_batch_norm_trains():
+    model = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Linear(8, 3))
+    assert run(model=model, data=CLIENTS).model[1].running_mean.any()
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda out, y: out[:, 7].mean(), r"loss failed on outputs of shape \[3, 3\] .*\(IndexError"),
+        (lambda out, y: out.detach().mean(), r"backward pass failed for outputs of shape \[3, 3\]"),
+    ],
+)
+def test_a_loss_that_fails_is_reported_with_the_shapes(loss, message):
+    with pytest.raises(widefed.InputError, match=message):
+        run(model=nn.Linear(6, 3), data=CLIENTS, loss=loss)
+
+
 def test_pytorchs_precision_switches_may_be_in_use():
     with overridden(torch.backends.cudnn.conv, fp32_precision="ieee"):
         assert run(model="linear", data=CLIENTS).summary["executor"] == "batched"
