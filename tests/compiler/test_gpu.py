@@ -15,9 +15,16 @@ from engine.test_ladder import (
     slightly_wrong,
     spoil,
 )
-from federated.test_contract import assert_same_outcome, every_combination
-from federated.test_contract import job as small_job
-from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded
+from federated.combinations import every_combination
+from federated.combinations import job as small_job
+from helpers import (
+    assert_agrees_with_reference,
+    assert_same_model,
+    assert_same_outcome,
+    random_clients,
+    run,
+    seeded,
+)
 from torch import nn
 
 import widefed
