@@ -90,14 +90,14 @@ def test_a_run_resumes_whichever_way_its_inputs_are_held(tmp_path, monkeypatch):
 
 def test_runs_with_different_encodings_share_a_stack(monkeypatch):
     keep_compact(monkeypatch)
-    job = {"data": towns(2000), **COLUMNS, "rounds": 2, "dtype": "float64", "device": "cpu"}
+    job = {"data": towns(2000), **COLUMNS, "rounds": 2, "batch_size": 50, "dtype": "float64", "device": "cpu"}
     swept = widefed.sweep(**job, vary={"seed": [0, 1, 2]}, progress=False)
     for seed, result in enumerate(swept.results):
         assert result.summary["chunk_size"] > 3
         assert_same_model(result.model, run(**job, seed=seed, executor="reference").model, 1e-9)
 
 
-def test_bytes_from_python_train_as_their_reals_do(monkeypatch):
+def test_bytes_from_python_train_as_their_floats_do(monkeypatch):
     keep_compact(monkeypatch)
     generator = torch.Generator().manual_seed(0)
     x, y = torch.randint(4, (90, 6), generator=generator), torch.randint(3, (90,), generator=generator)

@@ -1,11 +1,14 @@
 """Executors and tasks made directly, without a run around them."""
 
+from unittest import mock
+
 import numpy as np
 import torch
 from torch.nn import functional as F
 
 from widefed.algorithms.optimizers import SGD
 from widefed.data.federation import Examples
+from widefed.engine.ladder import Level
 from widefed.engine.learner import Learner
 from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.pools import Pools
@@ -20,9 +23,9 @@ def local_work(batch_size, epochs=None, steps=None):
 def stacked_executor(learner, data, work, steps_before_capture):
     slots = len(data.sizes)
     pools = Pools([data], slots * work.batch_size)
-    return StackedExecutor(
-        Stack(learner, pools.joined, work, slots, work.batch_size, steps_before_capture), pools
-    )
+    with mock.patch("widefed.engine.stacked.stack.STEPS_BEFORE_CAPTURE", steps_before_capture):
+        stack = Stack(learner, pools.joined, work, slots, work.batch_size, Level.OWN_KERNELS, checked=False)
+    return StackedExecutor(stack, pools)
 
 
 def everyone(start, data, work, round_number=1):

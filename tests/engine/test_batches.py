@@ -15,11 +15,11 @@ from torch.nn.utils import parameters_to_vector
 
 from widefed.data.federation import Examples
 from widefed.engine import evaluation
-from widefed.engine.choice import Workload, choose_engine
+from widefed.engine.choice import choose_engine
 from widefed.engine.learner import Learner
 from widefed.engine.objective import Objective
 from widefed.engine.stacked.forward import StackedForward
-from widefed.engine.work import StepKind
+from widefed.engine.work import StepKind, Workload
 
 # At a batch size of 40, the last batches are stacked (3 and 3), traced alone (5) and run by the module (37).
 SIZES, WORK = [123, 83, 77, 45], local_work(40, epochs=3)
@@ -65,10 +65,10 @@ def network():
 
 
 def engine_on(sets, executor):
-    learner, sizes = Learner(network(), F.cross_entropy), np.array(SIZES * len(sets))
+    learner = Learner(network(), F.cross_entropy)
     start = learner.state()
-    workload = Workload(WORK, len(sets), len(sizes), sizes, 0.1, False, frozenset({StepKind.PLAIN}), [])
-    return choose_engine(learner, sets, workload, executor, None, pytest.fail), start
+    workload = Workload(WORK, sets, len(sets), 4 * len(sets), 0.1, False, frozenset({StepKind.PLAIN}))
+    return choose_engine(learner, workload, executor, None, pytest.fail), start
 
 
 def plain_loop(client, seed=0, noise=lambda _client, _epoch, _step: 0.0):

@@ -158,7 +158,7 @@ def test_a_kernel_that_cannot_be_compiled(monkeypatch, tmp_path, without_reports
 @pytest.mark.parametrize("call", [3, 70])
 def test_a_launch_that_fails_halfway_through_an_update(monkeypatch, call, settings):
     spoil(monkeypatch, OWN, add_scaled, failing_from(call))
-    monkeypatch.setattr("widefed.engine.choice.STEPS_BEFORE_CAPTURE", 1000)
+    monkeypatch.setattr("widefed.engine.stacked.stack.STEPS_BEFORE_CAPTURE", 1000)
     assert_steps_down(ON_PYTORCH, "shared memory", **settings)
 
 
@@ -181,7 +181,7 @@ def test_a_replay_that_fails_in_a_later_round_leaves_each_client_reported_once(m
 
 def test_every_run_of_a_sweep_survives_a_failure_in_a_shared_chunk(monkeypatch):
     spoil(monkeypatch, OWN, add_scaled, failing_from(150))
-    monkeypatch.setattr("widefed.engine.choice.STEPS_BEFORE_CAPTURE", 1000)
+    monkeypatch.setattr("widefed.engine.stacked.stack.STEPS_BEFORE_CAPTURE", 1000)
     settings = job(per_round="all", device="cpu", progress=False, vary={"seed": [0, 1, 2]})
     with pytest.warns(widefed.RunWarning, match="shared memory"):
         sweep = widefed.sweep(**settings)
@@ -325,7 +325,7 @@ def test_a_stack_is_freed_at_a_step_down_without_the_garbage_collector(monkeypat
     stacks, alive, create = [], [], Stack.__init__
 
     def record(stack, *args, **kwargs):
-        if kwargs.get("checked"):
+        if kwargs["checked"]:
             alive.append(sum(each() is not None for each in stacks))
             stacks.append(weakref.ref(stack))
         create(stack, *args, **kwargs)

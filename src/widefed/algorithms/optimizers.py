@@ -33,13 +33,13 @@ class Corrected(NamedTuple):
 Gradient = Tensor | Product | Corrected
 
 
-def _per_client(values: Tensor, stack: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (stack.ndim - 1))
+def _broadcast(per_client: Tensor, stack: Tensor) -> Tensor:
+    return per_client.view(-1, *[1] * (stack.ndim - 1))
 
 
 def add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
     """stack += scales · term, with a scale for each client. For a `Corrected` term, w is `stack`."""
-    factors = _per_client(scales, stack)
+    factors = _broadcast(scales, stack)
     if isinstance(term, Corrected):
         add_in_parts(stack, term, scales, add_scaled)
     elif not isinstance(term, Product):
@@ -64,10 +64,9 @@ def add_in_parts(weights: Tensor, term: Corrected, scales: Tensor, add: Add) -> 
 
 def multiplied_out(gradient: Gradient, weights: Tensor) -> Tensor:
     if isinstance(gradient, Corrected):
-        total = multiplied_out(gradient.gradient, weights).addcmul(
-            weights, _per_client(gradient.slopes, weights)
-        )
-        return total if gradient.offsets is None else total.add_(gradient.offsets)
+        plain, slopes, offsets = gradient
+        total = multiplied_out(plain, weights).addcmul(weights, _broadcast(slopes, weights))
+        return total if offsets is None else total.add_(offsets)
     return torch.bmm(*gradient) if isinstance(gradient, Product) else gradient
 
 
@@ -77,9 +76,7 @@ class Optimizer(Part):
     def default_lr(self) -> float:
         raise NotImplementedError
 
-    def torch_optimizer(
-        self, parameters: Sequence[Tensor], lr: float, weight_decay: float
-    ) -> torch.optim.Optimizer:
+    def build(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
         """PyTorch's own optimiser, for one client."""
         raise NotImplementedError
 
@@ -87,10 +84,8 @@ class Optimizer(Part):
         """The optimiser's state for a stack of one parameter. Zeroing it resets the optimiser."""
         raise NotImplementedError
 
-    def step(
-        self, weights: Tensor, gradient: Gradient, state: list[Tensor], negative_lrs: Tensor, add: Add
-    ) -> None:
-        """Update `weights` and `state` in place. `negative_lrs` is each client's −η."""
+    def step(self, weights: Tensor, grad: Gradient, state: list[Tensor], neg_lrs: Tensor, add: Add) -> None:
+        """Update `weights` and `state` in place. `neg_lrs` is each client's −η."""
         raise NotImplementedError
 
     def effective_steps(self, steps: Tensor) -> Tensor:
@@ -115,9 +110,7 @@ class SGD(Optimizer):
         # Momentum multiplies a steady step by 1/(1 − μ).
         return round(0.05 * (1 - self.momentum), 12)
 
-    def torch_optimizer(
-        self, parameters: Sequence[Tensor], lr: float, weight_decay: float
-    ) -> torch.optim.Optimizer:
+    def build(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
         return torch.optim.SGD(
             parameters, lr, momentum=self.momentum, weight_decay=weight_decay, nesterov=self.nesterov
         )
@@ -125,27 +118,25 @@ class SGD(Optimizer):
     def new_state(self, weights: Tensor) -> list[Tensor]:
         return [torch.zeros_like(weights)] if self.momentum else []
 
-    def step(
-        self, weights: Tensor, gradient: Gradient, state: list[Tensor], negative_lrs: Tensor, add: Add
-    ) -> None:
+    def step(self, weights: Tensor, grad: Gradient, state: list[Tensor], neg_lrs: Tensor, add: Add) -> None:
         if self.nesterov:
-            dense = multiplied_out(gradient, weights)
+            dense = multiplied_out(grad, weights)
             torch.add(dense, state[0], alpha=self.momentum, out=state[0])
-            add(weights, dense.add(state[0], alpha=self.momentum), negative_lrs)
+            add(weights, dense.add(state[0], alpha=self.momentum), neg_lrs)
         elif self.momentum:
             velocity = state[0]
-            plain = gradient.gradient if isinstance(gradient, Corrected) else gradient
+            plain = grad.gradient if isinstance(grad, Corrected) else grad
             if isinstance(plain, Product):
                 velocity.baddbmm_(*plain, beta=self.momentum)
             else:
                 torch.add(plain, velocity, alpha=self.momentum, out=velocity)
-            if isinstance(gradient, Corrected):
-                velocity.addcmul_(weights, _per_client(gradient.slopes, weights))
-                if gradient.offsets is not None:
-                    velocity += gradient.offsets
-            add(weights, velocity, negative_lrs)
+            if isinstance(grad, Corrected):
+                velocity.addcmul_(weights, _broadcast(grad.slopes, weights))
+                if grad.offsets is not None:
+                    velocity += grad.offsets
+            add(weights, velocity, neg_lrs)
         else:
-            add(weights, gradient, negative_lrs)
+            add(weights, grad, neg_lrs)
 
     def effective_steps(self, steps: Tensor) -> Tensor:
         """a = Σ_{t=1..τ} (1 − μᵗ)/(1 − μ), or τ + μa in Nesterov's form."""
@@ -167,25 +158,21 @@ class Adam(Optimizer):
     def default_lr(self) -> float:
         return 0.001
 
-    def torch_optimizer(
-        self, parameters: Sequence[Tensor], lr: float, weight_decay: float
-    ) -> torch.optim.Optimizer:
+    def build(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
         return torch.optim.Adam(parameters, lr, (self.beta1, self.beta2), self.eps, weight_decay)
 
     def new_state(self, weights: Tensor) -> list[Tensor]:
-        steps = _per_client(weights.new_zeros(len(weights)), weights)
+        steps = _broadcast(weights.new_zeros(len(weights)), weights)
         return [torch.zeros_like(weights), torch.zeros_like(weights), steps]
 
-    def step(
-        self, weights: Tensor, gradient: Gradient, state: list[Tensor], negative_lrs: Tensor, add: Add
-    ) -> None:
+    def step(self, weights: Tensor, grad: Gradient, state: list[Tensor], neg_lrs: Tensor, add: Add) -> None:
         mean, square, steps = state
-        dense = multiplied_out(gradient, weights)
+        dense = multiplied_out(grad, weights)
         mean.lerp_(dense, 1 - self.beta1)
         square.mul_(self.beta2).addcmul_(dense, dense, value=1 - self.beta2)
         steps += 1
         root = _one_minus_power(self.beta2, steps).sqrt_()
-        scale = _per_client(negative_lrs, weights) * root / _one_minus_power(self.beta1, steps)
+        scale = _broadcast(neg_lrs, weights) * root / _one_minus_power(self.beta1, steps)
         direction = square.sqrt().add_(root, alpha=self.eps)
         weights.addcmul_(torch.div(mean, direction, out=direction), scale)
 

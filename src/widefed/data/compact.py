@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from widefed import memory
-from widefed.data.trees import Tree, leaves, with_leaves
+from widefed.data.trees import Tree, tree_flatten, tree_leaves, tree_unflatten
 
 # Inputs up to this size are decoded once, which is faster than at every use.
 LARGEST_DECODED_BYTES = 64 << 20
@@ -66,12 +66,13 @@ Inputs = Tensor | CompactInputs
 def as_inputs(given: Inputs | Tree) -> Inputs:
     if isinstance(given, Inputs):
         return given
-    return TreeInputs(leaves(given), lambda *tensors: with_leaves(given, tensors))
+    stored, structure = tree_flatten(given)
+    return TreeInputs(stored, lambda *tensors: tree_unflatten(tensors, structure))
 
 
 def row_bytes(inputs: Inputs) -> int:
     """The size of one example as the model gets it."""
-    return max(1, sum(math.prod(each.shape[1:]) * each.itemsize for each in leaves(inputs[:1])))
+    return max(1, sum(math.prod(x.shape[1:]) * x.itemsize for x in tree_leaves(inputs[:1])))
 
 
 def blocks_of(inputs: Inputs) -> Iterator[Tensor]:
@@ -91,8 +92,6 @@ def compact_if_large(stored: Sequence[Tensor], decode: Callable[..., Tensor], re
         return compact
     memory.require(needed, compact.device, "holding the data", remedy)
     inputs = torch.empty(compact.shape, dtype=compact.dtype, device=compact.device)
-    first = 0
-    for block in blocks_of(compact):
-        inputs[first : first + len(block)] = block
-        first += len(block)
+    for destination, block in zip(blocks_of(inputs), blocks_of(compact), strict=True):
+        destination.copy_(block)
     return inputs

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from widefed.data.compact import Inputs, TreeInputs, as_inputs, blocks_of, compact_if_large
 from widefed.data.preprocessing import Preprocessing
-from widefed.data.trees import Tree, leaves, map_tensors
+from widefed.data.trees import Tree, tree_leaves, tree_map
 
 Indices = NDArray[np.int64]
 Pair = tuple[Tree, Tensor]  # Inputs and targets.
@@ -136,13 +136,14 @@ class Examples:
 
     def holds_non_finite(self, rows: Indices) -> bool:
         batches = (rows[first : first + 1024] for first in range(0, len(rows), 1024))
-        return not all(tensor.isfinite().all() for batch in batches for tensor in leaves(self.take(batch)))
+        return not all(
+            tensor.isfinite().all() for batch in batches for tensor in tree_leaves(self.take(batch))
+        )
 
     def regroup(self, holdings: Sequence[Indices]) -> Self:
         """New holders, each with the listed rows of the pool."""
-        return replace(
-            self, rows=np.concatenate(holdings), offsets=offsets_of([len(held) for held in holdings])
-        )
+        offsets = offsets_of([len(held) for held in holdings])
+        return replace(self, rows=np.concatenate(holdings), offsets=offsets)
 
     def over(self, inputs: Inputs | Tree, targets: Tensor) -> Self:
         """The same rows of another pool."""
@@ -183,7 +184,7 @@ class Examples:
         def moved(tensor: Tensor) -> Tensor:
             return tensor.to(device, dtype if tensor.is_floating_point() else None).contiguous()
 
-        inputs, targets = map_tensors(moved, self.tensors)
+        inputs, targets = tree_map(moved, self.tensors)
         if real_inputs and not inputs.is_floating_point():
             inputs = compact_if_large([inputs], lambda rows: rows.to(dtype), "Use fewer examples.")
         return replace(self, inputs=as_inputs(inputs), targets=targets)

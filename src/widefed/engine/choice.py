@@ -1,7 +1,7 @@
 """Choosing the executor and its chunk size from shapes and settings, never from a timing."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -10,8 +10,6 @@ from widefed import memory
 from widefed.compiler.failures import StepFailed
 from widefed.compiler.graphs import Unsupported
 from widefed.compiler.kernels import kernel_rules, load_failure
-from widefed.compiler.replay import STEPS_BEFORE_CAPTURE
-from widefed.data.federation import Examples, Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.footprint import Footprint, measure_footprint
 from widefed.engine.ladder import VARIABLE_CHANGES, FallbackExecutor, Ladder, Level
@@ -22,7 +20,7 @@ from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.side_effects import outside_state
 from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, takes_few_full_batches
-from widefed.engine.work import Executor, LocalWork, StepKind
+from widefed.engine.work import Executor, StepKind, Workload
 from widefed.errors import one_line
 
 # Every step reads all the clients' state, so each CPU thread's share of it should stay in cache.
@@ -37,20 +35,6 @@ GPU_CHUNK_SHARE = 0.2
 SERVER_COPIES = 8
 # The equivalence check holds two learners, and three clients with gradients and optimiser state, in float64.
 CHECK_COPIES = 50
-
-
-@dataclass(frozen=True)
-class Workload:
-    """What the runs that train together will ask of an executor."""
-
-    work: LocalWork
-    runs: int
-    clients: int  # The total of their cohorts.
-    sizes: Indices  # The number of examples of every client of every run.
-    smallest_lr: float
-    has_weight_decay: bool
-    step_kinds: frozenset[StepKind]
-    changing_variables: Sequence[str]  # Python variables that the model reads and an algorithm sets.
 
 
 @dataclass(frozen=True)
@@ -82,16 +66,11 @@ class Engine:
 
 
 def choose_engine(
-    learner: Learner,
-    sets: Sequence[Examples],
-    workload: Workload,
-    requested: str,
-    chunk_size: int | None,
-    warn: Callable[[str], None],
+    learner: Learner, workload: Workload, requested: str, chunk_size: int | None, warn: Callable[[str], None]
 ) -> Engine:
-    """`sets` has each run's training rows. `warn` gets one line whenever training steps down."""
-    work, device, data = workload.work, learner.device, sets[0]
-    batch = work.largest_batch(int(workload.sizes.max()))
+    """`requested` is the setting `executor`. `warn` gets one line whenever training steps down."""
+    work, device, data = workload.work, learner.device, workload.sets[0]
+    batch = work.largest_batch(max(int(each.sizes.max()) for each in workload.sets))
     footprint = measure_footprint(learner, data, work.optimizer)
     server_bytes = SERVER_COPIES * workload.runs * footprint.weights
     client_bytes, check_bytes = footprint.client(batch), CHECK_COPIES * footprint.weights
@@ -124,21 +103,17 @@ def choose_engine(
     needed = server_bytes + max(check_bytes, chunk * (client_bytes + copies * footprint.weights))
     remedy = "Use a smaller chunk_size, or the reference executor."
     memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
-    pools = Pools(sets, chunk * batch)
+    pools = Pools(workload.sets, chunk * batch)
 
     def build(level: Level) -> Executor:
         if level is Level.REFERENCE:
             return ReferenceExecutor(learner, work)
-        warm_up = math.inf if level is Level.WITHOUT_REPLAY else STEPS_BEFORE_CAPTURE
-        own = level is Level.OWN_KERNELS
-        stack = Stack(learner, pools.joined, work, chunk, batch, warm_up, own_kernels=own, checked=True)
+        stack = Stack(learner, pools.joined, work, chunk, batch, level, checked=True)
         stack.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
         return StackedExecutor(stack, pools)
 
     try:
-        check_against_reference(
-            learner, data, work, workload.smallest_lr, workload.has_weight_decay, workload.step_kinds
-        )
+        check_against_reference(learner, workload)
         if failure := load_failure(device):
             ladder.step_down(Level.PYTORCH_KERNELS, f"widefed's kernels could not be loaded ({failure})")
         stacked = build(ladder.level)

@@ -14,7 +14,7 @@ from widefed.compiler.failures import StepFailed, as_step_failure
 from widefed.compiler.graphs import Unsupported
 from widefed.compiler.torch_internals import Intercept, tensors_in
 from widefed.data.federation import Examples
-from widefed.data.trees import Tree, leaves
+from widefed.data.trees import Tree, tree_leaves
 from widefed.engine.footprint import Footprint
 from widefed.engine.ladder import VARIABLE_CHANGES, Ladder
 from widefed.engine.learner import Learner, ModelState
@@ -166,7 +166,7 @@ def _cut(first: int, last: int, size: int) -> Iterator[slice]:
 @torch.no_grad()
 def _try_forward(learner: Learner, inputs: Tree) -> tuple[Any, set[int]]:
     """The outputs, and the sizes in bytes of the tensors on the way to them."""
-    sizes = {each.nbytes for each in leaves(inputs)}
+    sizes = {each.nbytes for each in tree_leaves(inputs)}
 
     def record(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from widefed.algorithms.optimizers import Optimizer
 from widefed.data.federation import Examples
-from widefed.data.trees import leaves
+from widefed.data.trees import tree_leaves
 from widefed.engine.learner import Learner, named_tensors
 
 PROBE_ROWS = (2, 4)
@@ -41,7 +41,7 @@ def measure_footprint(learner: Learner, data: Examples, optimizer: Optimizer) ->
 
 def _working_bytes(learner: Learner, data: Examples, count: int) -> int:
     inputs, targets = data.first_rows(count)
-    saved = {each.untyped_storage().data_ptr(): each.nbytes for each in leaves(inputs)}
+    saved: dict[int, int] = {each.untyped_storage().data_ptr(): each.nbytes for each in tree_leaves(inputs)}
 
     def record(tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided:

@@ -44,7 +44,7 @@ class Ladder:
     stacked_clients: int = 1  # The chunk size at every level above the reference.
     fallbacks: list[dict[str, str]] = field(default_factory=list)
     _causes: list[str] = field(default_factory=list)
-    _warning_is_due: bool = False
+    _warning: str = ""  # It waits here until `announce`.
 
     @property
     def reason(self) -> str:
@@ -60,7 +60,9 @@ class Ladder:
         self.fallbacks.append({"from": self.level.value, "to": level.value, "reason": reason})
         if not any((error or reason) in cause for cause in self._causes):
             self._causes.append(reason)
-        self.level, self._warning_is_due = level, True
+        self.level = level
+        causes = ", and ".join(self._causes)
+        self._warning = f"Training {DESCRIPTIONS[level]}, which is slower, because {causes}."
 
     def step_down_evaluation(self, reason: str) -> None:
         """The module gives the same scores as its traced forward pass, so this needs no warning."""
@@ -68,10 +70,9 @@ class Ladder:
 
     def announce(self) -> None:
         """Warn once of the steps down so far. Call this when the new level is known to work."""
-        is_due, self._warning_is_due = self._warning_is_due, False
-        if is_due and self.warn:
-            causes = ", and ".join(self._causes)
-            self.warn(f"Training {DESCRIPTIONS[self.level]}, which is slower, because {causes}.")
+        warning, self._warning = self._warning, ""
+        if warning and self.warn:
+            self.warn(warning)
 
 
 @dataclass
@@ -107,7 +108,8 @@ class FallbackExecutor:
                 ladder.announce()
                 return
             except StepFailed as failure:
-                self.executor, below = None, list(Level)[list(Level).index(ladder.level) + 1]
+                self.executor = None
+                below = list(Level)[list(Level).index(ladder.level) + 1]
                 reason = f"a step {DESCRIPTIONS[ladder.level]} failed ({failure})"
                 ladder.step_down(below, reason, str(failure))
             unfinished = {position: _without(task, done[position]) for position, task in pending.items()}

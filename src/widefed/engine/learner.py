@@ -203,10 +203,9 @@ def copy_module(module: nn.Module, share_frozen: bool = False) -> nn.Module:
 
 
 def _frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Subclasses, such as lazy or quantised parameters, are left out, since they define their own copying."""
-    return {
-        name: p for name, p in module.named_parameters() if type(p) is nn.Parameter and not p.requires_grad
-    }
+    """Only plain, dense ones. A subclass, such as a lazy or quantised parameter, defines its own copying."""
+    frozen = ((name, p) for name, p in module.named_parameters() if not p.requires_grad)
+    return {name: p for name, p in frozen if type(p) is nn.Parameter and p.layout == torch.strided}
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:

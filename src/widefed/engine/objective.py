@@ -18,7 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from widefed.algorithms.optimizers import SGD
 from widefed.compiler.torch_internals import overridden, quiet_vmap
 from widefed.data.federation import Examples, Indices
-from widefed.data.trees import Tree, map_tensors
+from widefed.data.trees import Tree, tree_map
 from widefed.engine.footprint import measure_footprint
 from widefed.engine.learner import Learner, ModelState, call_arguments, perturbed
 
@@ -202,7 +202,7 @@ class Objective:
             loss = learner.mean_loss(outputs, targets)
             return loss + self._decay / 2 * flat.square().sum() if self._decay else loss
 
-        batch = map_tensors(lambda each: torch.unflatten(each, 0, rows.shape), self._data.take(rows.ravel()))
+        batch = tree_map(lambda each: torch.unflatten(each, 0, rows.shape), self._data.take(rows.ravel()))
         copies = [buffer.expand(len(rows), *buffer.shape).clone() for buffer in buffers.values()]
         with quiet_vmap():
             losses: Tensor = torch.vmap(one, randomness="same")(weights, *batch, *copies)

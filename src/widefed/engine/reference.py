@@ -33,7 +33,7 @@ class ReferenceExecutor:
         seed_globals(learner.device, task.seed, Purpose.LAYERS, task.round_number, client)
         learner.load(setup.start)
         learner.train()
-        optimizer = self.work.optimizer.torch_optimizer(learner.parameters, task.lr, task.weight_decay)
+        optimizer = self.work.optimizer.build(learner.parameters, task.lr, task.weight_decay)
         loss_sum = setup.start.weights.new_zeros(1)
         blocks = self.work.batches(data.held_by(client), steps, task.seed, task.round_number, client)
         keys = task.batch_keys(self.work, client)

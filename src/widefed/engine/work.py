@@ -197,6 +197,20 @@ class Trained:
     loss_sums: Tensor  # Σ over steps of batch size × batch loss
 
 
+@dataclass(frozen=True)
+class Workload:
+    """What the runs that train together will ask of an executor."""
+
+    work: LocalWork
+    sets: Sequence[Examples]  # The training rows of every run.
+    runs: int
+    clients: int  # The total of their cohorts.
+    smallest_lr: float
+    has_weight_decay: bool
+    step_kinds: frozenset[StepKind]
+    changing_variables: Sequence[str] = ()  # Python variables that the model reads and an algorithm sets.
+
+
 class Executor(Protocol):
     def train(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
         """Train every member of every cohort."""

@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from widefed.engine.choice import Engine, Workload, choose_engine
+from widefed.engine.choice import Engine, choose_engine
 from widefed.engine.stacked.side_effects import constants_digest
+from widefed.engine.work import Workload
 from widefed.federated.experiment import Experiment
 from widefed.models.imported import is_reference
 from widefed.reporter import Reporter
@@ -30,23 +29,19 @@ def stack_key(experiment: Experiment) -> tuple[Any, ...]:
 
 def engine_for(experiments: Sequence[Experiment], reporter: Reporter) -> Engine:
     """One engine for experiments with the same `stack_key`. They then share their frozen parameters."""
-    first = experiments[0]
-    for each in experiments[1:]:
+    first, *others = experiments
+    for each in others:
         each.learner.share_frozen_with(first.learner)
+    sets = (data for each in experiments for data in (each.federation.train, each.faulty.flipped_rows))
     workload = Workload(
         work=first.config.work,
+        sets=[data for data in sets if data],
         runs=len(experiments),
         clients=sum(math.ceil(each.updates_per_round / each.ranks.size) for each in experiments),
-        sizes=np.concatenate([each.federation.train.sizes for each in experiments]),
         smallest_lr=min(each.config.lr for each in experiments),
         has_weight_decay=any(each.settings.weight_decay for each in experiments),
         step_kinds=frozenset().union(*(each.config.step_kinds for each in experiments)),
         changing_variables=[path for each in experiments for path in each.learner.changed_by_algorithm],
     )
-    sets = [
-        data for each in experiments for data in (each.federation.train, each.faulty.flipped_rows) if data
-    ]
     settings = first.settings
-    return choose_engine(
-        first.learner, sets, workload, settings.executor, settings.chunk_size, reporter.warning
-    )
+    return choose_engine(first.learner, workload, settings.executor, settings.chunk_size, reporter.warning)

@@ -1,8 +1,6 @@
 """Checking the batched executor against the reference on the user's own model, before a run starts."""
 
 import itertools
-import math
-from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,13 +15,14 @@ from widefed.compiler.graphs import Unsupported
 from widefed.compiler.precision import full_precision
 from widefed.compiler.torch_internals import Intercept
 from widefed.data.federation import Examples, Indices
-from widefed.data.trees import leaves
+from widefed.data.trees import tree_leaves
+from widefed.engine.ladder import Level
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.stack import Stack
-from widefed.engine.work import ClientTask, LocalWork, StepKind, TaskSetup, Trained
+from widefed.engine.work import ClientTask, LocalWork, StepKind, TaskSetup, Trained, Workload
 
 aten = torch.ops.aten
 
@@ -39,48 +38,33 @@ RANDOM_OPERATIONS = {
 }
 
 
-def check_against_reference(
-    learner: Learner,
-    data: Examples,
-    work: LocalWork,
-    lr: float,
-    has_weight_decay: bool,
-    step_kinds: Collection[StepKind],
-) -> None:
+def check_against_reference(learner: Learner, workload: Workload) -> None:
     """Train three tiny clients both ways for two rounds, and raise `Unsupported` if they differ.
 
     This checks the model's traced and stacked form, on PyTorch's kernels. It is done in float64, where it
     is precise, unless the model runs only in float32. The kernels and captured steps that depend on the run's
     own type and batch size are checked as it first uses them, by `kernel_check` and `replay_check`.
     """
-    sample = _sample(data)
-    work = replace(work, batch_size=BATCH_SIZE, epochs=2, steps=None)
+    work = replace(workload.work, batch_size=BATCH_SIZE, epochs=2, steps=None)
     if isinstance(work.optimizer, Adam):
         # Where a gradient should be zero, a small ε lets weight decay magnify its rounding at every step.
         work = replace(work, optimizer=replace(work.optimizer, eps=max(work.optimizer.eps, 1e-3)))
-    compare = partial(_compare, learner, sample, step_kinds, min(lr, 1e-3) or 1e-3, has_weight_decay)
     with Intercept(_with_constant_draws), sdpa_kernel(SDPBackend.MATH), full_precision(learner.device):
         try:
-            compare(work, torch.float64)
+            _compare(learner, workload, work, torch.float64)
         except _NotInThisPrecision:
             # Adam would magnify float32's rounding wherever a gradient should be zero.
-            compare(replace(work, optimizer=SGD()), torch.float32)
+            _compare(learner, workload, replace(work, optimizer=SGD()), torch.float32)
 
 
 class _NotInThisPrecision(Unsupported):
-    pass
+    """The model fails on the reference executor in the precision that was tried."""
 
 
-def _compare(
-    learner: Learner,
-    sample: Examples,
-    step_kinds: Collection[StepKind],
-    lr: float,
-    has_weight_decay: bool,
-    work: LocalWork,
-    dtype: torch.dtype,
-) -> None:
-    sample = sample.to(learner.device, dtype)
+def _compare(learner: Learner, workload: Workload, work: LocalWork, dtype: torch.dtype) -> None:
+    sample = _sample(workload.sets[0]).to(learner.device, dtype)
+    lr = min(workload.smallest_lr, 1e-3) or 1e-3
+    decay = 0.1 if workload.has_weight_decay else 0.0
     reference = ReferenceExecutor(learner.converted(dtype), work)
     stack_learner = reference.learner.converted(dtype)
     start = reference.learner.state()
@@ -94,21 +78,19 @@ def _compare(
         return TaskSetup(start)
 
     def tasks(clients: int, round_number: int, step_kind: StepKind) -> list[ClientTask]:
-        steps, decay = work.usual_steps(sample.sizes[:clients]), 0.1 if has_weight_decay else 0.0
+        steps = work.usual_steps(sample.sizes[:clients])
         plan = sample, np.arange(clients), steps, 0, round_number, lr / round_number, decay, step_kind
         return [ClientTask(partial(set_up, step_kind), *plan)]
 
     try:
         next(reference.train(tasks(1, 1, StepKind.PLAIN)))
     except (RuntimeError, ValueError) as error:
-        raise _NotInThisPrecision(
-            f"the model fails on the equivalence check's batch of {BATCH_SIZE}"
-        ) from error
-    stack = Stack(stack_learner, sample, work, len(SIZES), BATCH_SIZE, math.inf, own_kernels=False)
+        raise _NotInThisPrecision(f"the model cannot run a test batch of {BATCH_SIZE}") from error
+    stack = Stack(stack_learner, sample, work, len(SIZES), BATCH_SIZE, Level.WITHOUT_REPLAY, checked=False)
     stack.trace(BATCH_SIZE)
     stacked = StackedExecutor(stack, Pools([sample], len(SIZES) * BATCH_SIZE))
     origins = [start.weights, start.weights.new_zeros(()), *start.buffers.values()]
-    for step_kind, round_number in itertools.product(sorted(step_kinds), (1, 2)):
+    for step_kind, round_number in itertools.product(sorted(workload.step_kinds), (1, 2)):
         everyone = tasks(len(SIZES), round_number, step_kind)
         (together,) = stacked.train(everyone)
         for slot, alone in enumerate(reference.train(everyone)):
@@ -121,8 +103,8 @@ def _sample(data: Examples) -> Examples:
     """A few rows from all over the data, finite ones first: a NaN would hide every difference."""
     spread = np.linspace(0, len(data.inputs) - 1, 8 * sum(SIZES)).astype(np.int64)
     rows = spread.reshape(-1, 8).T.flatten()
-    finite = torch.cat([each.reshape(len(rows), -1).isfinite() for each in leaves(data.take(rows))], 1).all(1)
-    chosen = np.argsort(~finite.cpu().numpy(), kind="stable")[: sum(SIZES)]
+    columns = [each.reshape(len(rows), -1).isfinite() for each in tree_leaves(data.take(rows))]
+    chosen = np.argsort(~torch.cat(columns, 1).all(1).cpu().numpy(), kind="stable")[: sum(SIZES)]
     return Examples.in_order(*data.take(rows[chosen]), SIZES)
 
 

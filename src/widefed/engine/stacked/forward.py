@@ -12,7 +12,7 @@ from widefed.compiler.rewrites import simplify_forward
 from widefed.compiler.rules import empty_stack
 from widefed.compiler.torch_internals import is_random, mutates
 from widefed.data.federation import Examples
-from widefed.data.trees import Tree, leaves
+from widefed.data.trees import Tree, tree_leaves
 from widefed.engine.learner import Learner, perturbed
 from widefed.engine.snapshot import Snapshot
 from widefed.engine.stacked.side_effects import outside_state
@@ -67,6 +67,6 @@ class StackedForward:
             stack.copy_(tensor)
 
     def __call__(self, inputs: Tree) -> Tensor:
-        batch = [torch.unflatten(each, 0, (self._copies, -1)) for each in leaves(inputs)]
+        batch = [torch.unflatten(each, 0, (self._copies, -1)) for each in tree_leaves(inputs)]
         outputs: Tensor = self._graph([*self._state, *batch])[0]
         return outputs.flatten(0, 1)

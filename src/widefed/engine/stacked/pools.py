@@ -12,7 +12,7 @@ import torch
 from widefed import memory
 from widefed.data.compact import row_bytes
 from widefed.data.federation import BatchKey, Examples, Indices, offsets_of
-from widefed.data.trees import map_tensors
+from widefed.data.trees import tree_map
 
 STAGING_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 MOST_STAGED_ROWS = 1 << 16
@@ -43,7 +43,7 @@ class Pools:
             needed = sum(pool.inputs.nbytes for pool in self._pools)
             memory.require(needed, device, "holding each run's data", "Use fewer runs or rows.")
             tensors = [pool.tensors for pool in self._pools]
-            self.joined = first.over(*map_tensors(lambda *parts: torch.cat(parts), *tensors))
+            self.joined = first.over(*tree_map(lambda *parts: torch.cat(parts), *tensors))
 
     def held_by(self, data: Examples, client: int) -> Indices:
         """The client's rows, numbered through all the pools."""
@@ -73,7 +73,7 @@ class Pools:
             own_keys = (next(keys[client]) for client in clients.tolist() for _ in range(steps))
             batches = self._pools[pool].training_batches(own.reshape(-1, batch_size), own_keys)
             free = slice(filled, filled + own.size)
-            map_tensors(torch.Tensor.copy_, (self.joined.inputs[free], self.joined.targets[free]), batches)
+            tree_map(torch.Tensor.copy_, (self.joined.inputs[free], self.joined.targets[free]), batches)
             staged[:, clients] = (filled + np.arange(own.size)).reshape(own.shape).swapaxes(0, 1)
             filled += own.size
         return staged

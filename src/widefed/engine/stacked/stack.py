@@ -1,6 +1,7 @@
 """The weights, buffers and optimiser state of many clients, with a slot for each, and their steps."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -19,7 +20,8 @@ from widefed.compiler.replay_check import State
 from widefed.compiler.rewrites import simplify
 from widefed.compiler.rules import RULES, empty_stack, rows_at
 from widefed.data.federation import Examples, Indices
-from widefed.data.trees import leaves, with_leaves
+from widefed.data.trees import tree_flatten, tree_leaves, tree_unflatten
+from widefed.engine.ladder import Level
 from widefed.engine.learner import Learner
 from widefed.engine.stacked.tracing import trace_gradients
 from widefed.engine.work import ClientTask, LocalWork, StepKind, TaskSetup
@@ -53,33 +55,32 @@ class Stack:
         work: LocalWork,
         slots: int,
         largest_batch: int,
-        steps_before_capture: float = STEPS_BEFORE_CAPTURE,
-        *,
-        own_kernels: bool = True,
-        checked: bool = False,
+        level: Level,
+        checked: bool,
     ) -> None:
         """If `checked`, each kernel and each captured step is checked for equivalence at its first use."""
         self.slots, self.device = slots, learner.device
         self._learner, self._pool, self.work = learner, pool, work
-        self._tables = leaves(pool.tensors)
+        self._tables, self._batch_structure = tree_flatten(pool.tensors)
         self._weights = [empty_stack(parameter.detach(), slots) for parameter in learner.parameters]
         self._optimizer_state = [work.optimizer.new_state(stack) for stack in self._weights]
         self._buffers = {
             name: buffer.new_empty((slots, *buffer.shape)) for name, buffer in learner.buffers().items()
         }
         like = self._weights[0]
-        self._flat_weights = like.new_empty((slots, sum(p.numel() for p in learner.parameters)))
+        self._flat_weights = like.new_empty((slots, sum(learner.layers)))
         self._loss_sums = like.new_empty(slots)
         self._counts = torch.arange(largest_batch + 1).to(like)
-        self._negative_lrs, self._slopes = like.new_empty((2, slots))  # −η, and λ with weight decay.
+        self._neg_lrs, self._slopes = like.new_empty((2, slots))  # −η, and λ with weight decay.
         self._largest_batch = largest_batch
         self._step_kind, self._has_weight_decay = StepKind.PLAIN, False
         self._general_setup: TaskSetup | None = None
         self._stride = STEPS_PER_GPU_GRAPH if self.device.type == "cuda" else 1
         self._rows = torch.empty(self._stride * slots * largest_batch, dtype=torch.int64, device=self.device)
         self._graphs: dict[int, StackedGraph | None] = {}
-        self._replayer = Replayer(self.device, steps_before_capture)
-        kernels = kernel_rules(self.device) if own_kernels else {}
+        warm_up = math.inf if level is Level.WITHOUT_REPLAY else STEPS_BEFORE_CAPTURE
+        self._replayer = Replayer(self.device, warm_up)
+        kernels = kernel_rules(self.device) if level is Level.OWN_KERNELS else {}
         self._kernels = checked_kernels(kernels) if checked else kernels
         self._checked = checked
 
@@ -91,7 +92,7 @@ class Stack:
             simplify(graph)
             fuse_rectifiers(graph)
             spare_buffers = [buffer.clone() for buffer in learner.buffers().values()]
-            arguments = [*learner.parameters, *spare_buffers, *leaves(self._pool.first_rows(batch_size))]
+            arguments = [*learner.parameters, *spare_buffers, *tree_leaves(self._pool.first_rows(batch_size))]
             # Run it once without kernels, so that an unstackable operation is not blamed on one of them.
             StackedGraph(graph, {})([tensor.detach()[None] for tensor in arguments])
         general = checked_general_rules() if self._checked and batch_size == self._largest_batch else RULES
@@ -107,7 +108,7 @@ class Stack:
         self._fill(self._weights, slots, setup.start.weights)
         for name, stack in self._buffers.items():
             stack[slots] = setup.start.buffers[name]
-        self._negative_lrs[slots], self._slopes[slots] = -task.lr, task.weight_decay
+        self._neg_lrs[slots], self._slopes[slots] = -task.lr, task.weight_decay
         self._general_setup = setup if task.step_kind is StepKind.GENERAL else None
         if setup.correction and not self._general_setup:
             slopes, offsets = setup.correction
@@ -200,7 +201,7 @@ class Stack:
         for tensor, values in zip((*learner.parameters, *learner.buffers().values()), state, strict=True):
             tensor.copy_(values)
         learner.train()
-        loss, gradients = learner.gradients(*with_leaves(self._pool.tensors, batch))
+        loss, gradients = learner.gradients(*tree_unflatten(batch, self._batch_structure))
         for values, buffer in zip(state[len(gradients) :], learner.buffers().values(), strict=True):
             values.copy_(buffer)
         return [None if each is None else each[None] for each in (loss, *gradients)]
@@ -229,7 +230,7 @@ class Stack:
 
     def _optimizer_step(self, slots: slice, gradients: Sequence[Any], add: Add) -> None:
         """A correction and weight decay are left to the optimiser, which applies them in the same pass."""
-        negative_lrs, slopes = self._negative_lrs[slots], self._slopes[slots]
+        neg_lrs, slopes = self._neg_lrs[slots], self._slopes[slots]
         for position, gradient in enumerate(gradients):
             weights = self._weights[position][slots]
             if self._step_kind is StepKind.CORRECTED:
@@ -240,7 +241,7 @@ class Stack:
             elif self._has_weight_decay:
                 gradient = Corrected(gradient, slopes, None)
             state = [stack[slots] for stack in self._optimizer_state[position]]
-            self.work.optimizer.step(weights, gradient, state, negative_lrs, add)
+            self.work.optimizer.step(weights, gradient, state, neg_lrs, add)
 
 
 def _flat(stacks: Sequence[Tensor]) -> Tensor:

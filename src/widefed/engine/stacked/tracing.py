@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widefed.compiler.graphs import Unsupported, record_graph, run_graph
 from widefed.compiler.torch_internals import mutates, overridden
-from widefed.data.trees import Tree, leaves
+from widefed.data.trees import Tree, tree_leaves
 from widefed.engine.learner import Learner
 from widefed.engine.stacked.side_effects import PythonState
 
@@ -28,13 +28,13 @@ def trace_gradients(learner: Learner, inputs: Tree, targets: Tensor) -> fx.Graph
         _write_back_replaced_buffers(learner, buffers)
         return loss, *gradients
 
-    return _trace(learner, step, [*learner.parameters, *buffers.values(), *leaves(inputs), targets])
+    return _trace(learner, step, [*learner.parameters, *buffers.values(), *tree_leaves(inputs), targets])
 
 
 def trace_outputs(learner: Learner, inputs: Tree) -> fx.Graph:
     """The graph from (*parameters, *buffers, *inputs) to (outputs,) in evaluation mode."""
     learner.eval()
-    arguments = [*learner.parameters, *learner.buffers().values(), *leaves(inputs)]
+    arguments = [*learner.parameters, *learner.buffers().values(), *tree_leaves(inputs)]
     return _trace(learner, lambda *_arguments: [learner.forward(inputs)], arguments)
 
 
