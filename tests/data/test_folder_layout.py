@@ -99,12 +99,12 @@ def test_nested_hive_folders_give_inputs_targets_and_splits(tmp_path):
     assert len(widefed.predict(run(data=tmp_path / "t", **COLUMNS), tmp_path / "t")) == 30
 
 
-def test_the_innermost_hive_folder_may_name_the_split_and_hold_several_parts(tmp_path):
+def test_a_hive_folder_whose_only_key_is_the_split_may_hold_several_parts(tmp_path):
     frame = BY_SITE.assign(split=np.where(BY_SITE.index % 4, "train", "test"))
     for number, rows in enumerate((frame[::3], frame.drop(index=frame.index[::3]))):
         name = f"part-{number}-{{i}}.parquet"
-        rows.to_parquet(tmp_path, partition_cols=["site", "split"], basename_template=name)
-    federation = federation_of(tmp_path, target="ill")
+        rows.to_parquet(tmp_path, partition_cols=["split"], basename_template=name)
+    federation = federation_of(tmp_path, **COLUMNS)
     assert federation.names == ["North", "South", "Zürich"]
     assert (len(federation.train), len(federation.own_test)) == (90, 30)
 
