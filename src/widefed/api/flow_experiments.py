@@ -1,5 +1,6 @@
 """Experiments on wide networks."""
 
+import json
 from itertools import chain
 from typing import Any
 
@@ -9,7 +10,7 @@ from widefed.config.toml import overlay
 from widefed.io import folder as files
 from widefed.io.tables import to_csv
 from widefed.ranks import require_alone
-from widefed.research.flow.result import RESULTS_TABLE, FlowResult, without_nan
+from widefed.research.flow.result import RESULTS_TABLE, FlowResult
 from widefed.research.flow.settings import read_flow_settings
 from widefed.setup.device import find_device, repeatable
 from widefed.version import __version__
@@ -26,7 +27,7 @@ def flow(
     """Run one of the experiments of `widefed flow`, such as "teacher-student".
 
     Args:
-        experiment: Its name.
+        experiment: The experiment's name.
         config: A TOML file of its settings. Keywords override it.
         out: A new folder for the results and the report. Without it, nothing is written.
         progress: As for `sweep`.
@@ -38,31 +39,23 @@ def flow(
     # Plotting and statistics are slow to import.
     from widefed.report.page import Section, write_page
     from widefed.report.run_report import settings_table
-    from widefed.research.flow.common import Lab, perform
+    from widefed.research.flow.experiment import FlowContext, run_experiment
 
     device = find_device(Settings(device=checked.device))
     with reporting(progress) as reporter, repeatable(device), claiming(folder):
-        found = perform(experiment, checked, Lab(device, reporter))
-        given = checked.model_dump(exclude_none=True) | {"device": device.type}
-        record = {"format": files.FORMAT, "experiment": experiment, "settings": given, "widefed": __version__}
-        summary = without_nan(
-            record | {"findings": found.sentences, "cautions": found.cautions, **found.figures}
-        )
+        findings = run_experiment(experiment, checked, FlowContext(device, reporter))
+        used = checked.model_dump(exclude_none=True) | {"device": device.type}
+        summary = {"format": files.FORMAT, "experiment": experiment, "settings": used, "widefed": __version__}
+        summary |= {"findings": findings.sentences, "cautions": findings.cautions, **findings.summary}
+        summary = json.loads(json.dumps(summary), parse_constant=lambda _: None)  # JSON has no NaN.
         if folder:
+            shown = {key: ", ".join(map(str, each)) for key, each in used.items() if isinstance(each, list)}
+            sections = chain(
+                findings.sections(), [Section("Settings", "", table=settings_table(used | shown))]
+            )
+            title = str(checked.__doc__).rstrip(".")
             with files.explaining_write_errors(folder):
-                files.write_whole(folder / RESULTS_TABLE, to_csv(found.results))
+                files.write_whole(folder / RESULTS_TABLE, to_csv(findings.results))
                 files.write_json(folder / files.FLOW, summary)
-                shown = {
-                    key: ", ".join(map(str, value)) if isinstance(value, list) else value
-                    for key, value in given.items()
-                }
-                sections = chain(found.sections(), [Section("Settings", "", table=settings_table(shown))])
-                write_page(
-                    folder / files.REPORT,
-                    str(checked.__doc__).rstrip("."),
-                    found.sentences,
-                    sections,
-                    found.cautions,
-                    {},
-                )
-    return FlowResult(found.results, summary, folder)
+                write_page(folder / files.REPORT, title, findings.sentences, sections, findings.cautions, {})
+    return FlowResult(findings.results, summary, folder)

@@ -18,10 +18,10 @@ from widefed.io.tables import to_csv
 from widefed.ranks import require_alone
 from widefed.report.run_text import duration
 from widefed.reporter import Reporter, SilentReporter
-from widefed.research.reproduce.callbacks import ClientScores, StopAtTarget, TargetReached, first_kappa
+from widefed.research.reproduce.callbacks import ClientScores, StopAtTarget, TargetReached, initial_kappa
 from widefed.research.reproduce.catalogue import require_experiment
-from widefed.research.reproduce.folder import Record, ReproductionFolder, open_reproduction
-from widefed.research.reproduce.inspection import is_whole
+from widefed.research.reproduce.completeness import is_complete
+from widefed.research.reproduce.folder import ReproductionFolder, ReproductionRecord, open_reproduction
 from widefed.research.reproduce.jobs import CLIENT_CURVES, KAPPA, Job
 from widefed.research.reproduce.result import Reproduction
 from widefed.setup.device import find_device
@@ -41,126 +41,131 @@ def reproduce(
 
     Args:
         experiment: "thesis", "lecture", "mcmahan" or "wide".
-        out: A new folder, or one with the same experiment in it, to go on there.
+        out: A new folder, or one with the same experiment in it, to continue it.
         quick: Whether to run a small version, whose figures are not judged.
         only: Run only the jobs whose names have these words, as in "mlp1,cnn1-sgd".
         device: "auto", "cpu" or "cuda".
         progress: As for `run` or `sweep`, whichever each job is.
     """
-    folder, entries = Path(out).expanduser(), entries_of_only(only)
+    entries = entries_of_only(only)
     with reporting(progress) as reporter:
-        return run_reproduction(plan(experiment, folder, quick, entries), entries, device, reporter)
+        folder = plan(experiment, Path(out).expanduser(), quick, entries)
+        return run_reproduction(folder, entries, device, reporter)
 
 
 def entries_of_only(only: str | Sequence[str] | None) -> list[str]:
     return [str(each).strip().lower() for each in (only.split(",") if isinstance(only, str) else only or ())]
 
 
-def plan(experiment: str, folder: Path, quick: bool, only: list[str]) -> ReproductionFolder:
-    """Nothing is written."""
+def plan(experiment: str, path: Path, quick: bool, only: list[str]) -> ReproductionFolder:
+    """Check that `path` can take this experiment, and add `only` to its jobs. Nothing is written."""
     require_experiment(experiment)
-    if not files.holds_a_reproduction(folder):
-        files.require_unused(folder)
-    elif ((held := open_reproduction(folder).record).experiment, held.quick) != (experiment, quick):
-        version = "quick" if held.quick else "full"
-        raise InputError(f"{folder} holds the {version} version of {held.experiment}. Choose another folder.")
+    if files.holds_a_reproduction(path):
+        saved = open_reproduction(path).record
+        if (saved.experiment, saved.quick) != (experiment, quick):
+            version = "quick" if saved.quick else "full"
+            raise InputError(
+                f"{path} holds the {version} version of {saved.experiment}. Choose another folder."
+            )
+        only = list(dict.fromkeys([*saved.only, *only])) if saved.only and only else []
     else:
-        only = list(dict.fromkeys([*held.only, *only])) if held.only and only else []
-    return ReproductionFolder(folder, Record(experiment=experiment, quick=quick, only=only))
+        files.require_unused(path)
+    return ReproductionFolder(path, ReproductionRecord(experiment=experiment, quick=quick, only=only))
 
 
-def announce_time(shelf: ReproductionFolder, only: list[str], device: str | None, reporter: Reporter) -> None:
-    from widefed.research.reproduce.estimate import Stopwatch  # The experiments are slow to import.
+def announce_time(
+    folder: ReproductionFolder, only: list[str], device: str | None, reporter: Reporter
+) -> None:
+    from widefed.research.reproduce.estimate import TimeEstimator  # The experiments are slow to import.
 
-    place, left = find_device(read_settings({"device": device})).type, shelf.left(only)
-    if not left:
+    device_type = find_device(read_settings({"device": device})).type
+    if not (jobs := folder.remaining_jobs(only)):
         reporter.info("No job is left to run.")
         return
-    reporter.info(f"Timing a little of each job, on {place}:")
-    stopwatch, total, width = Stopwatch(device, reporter), 0.0, max(len(job.name) for job in left)
-    for job in left:
-        total += (seconds := stopwatch.seconds(job, _rounds_done(job, shelf.folder_of(job.name))))
+    reporter.info(f"Timing a little of each job, on {device_type}:")
+    estimator = TimeEstimator(device, reporter)
+    width = max(len(job.name) for job in jobs)
+    total = 0.0
+    for job in jobs:
+        total += (seconds := estimator.seconds(job, _rounds_done(job, folder.job_folder(job.name))))
         reporter.info(f"  {job.name:<{width}}  {duration(seconds, roughly=True):>7}")
-    reporter.info(
-        f"That is about {duration(total, roughly=True)} in all. It can be interrupted and resumed."
-        + " Jobs that stop at a target can take a third of that, or three times."
-        * any(job.until for job in left)
-        + " --only chooses among the jobs." * (total > 3600)
-    )
+    message = f"That is about {duration(total, roughly=True)} in all. It can be interrupted and resumed."
+    if any(job.stop_when for job in jobs):
+        message += " Jobs that stop at a target can take a third of that, or three times as long."
+    if total > 3600:
+        message += " Use --only to choose among the jobs."
+    reporter.info(message)
 
 
 def run_reproduction(
-    shelf: ReproductionFolder, only: list[str], device: str | None, reporter: Reporter
+    folder: ReproductionFolder, only: list[str], device: str | None, reporter: Reporter
 ) -> Reproduction:
     from widefed.research.reproduce.report import write_reproduction_files  # Plotting is slow to import.
 
     require_alone("reproduce")
-    shelf.require_unedited()
-    announce_time(shelf, only, device, reporter)
-    with files.sole_writer(shelf.folder), files.explaining_write_errors(shelf.folder):
+    folder.require_unedited()
+    announce_time(folder, only, device, reporter)
+    with files.sole_writer(folder.path), files.explaining_write_errors(folder.path):
         # Another process may have used the folder while this one was timing.
-        shelf = plan(shelf.record.experiment, shelf.folder, shelf.record.quick, shelf.record.only)
-        shelf.save()
-        shelf.write_settings()
-        left = shelf.left(only)
-        for position, job in enumerate(left, 1):
-            reporter.info(f"Job {position} of {len(left)}: {job.name}")
-            folder = shelf.folder_of(job.name)
+        folder = plan(folder.record.experiment, folder.path, folder.record.quick, folder.record.only)
+        folder.write_record()
+        folder.write_settings()
+        jobs = folder.remaining_jobs(only)
+        for number, job in enumerate(jobs, 1):
+            reporter.info(f"Job {number} of {len(jobs)}: {job.name}")
+            out = folder.job_folder(job.name)
             try:
                 with suppress(Diverged):  # That is a result too.
-                    _do(job, shelf.settings_file(job), folder, device, reporter)
+                    _run_job(job, folder.settings_file(job), out, device, reporter)
             except InputError as error:
-                if not (folder.exists() and any(folder.iterdir())):
+                if not (out.exists() and any(out.iterdir())):
                     raise
+                remedy = f"If that cannot be fixed, delete {out}."
+                raise InputError(f"The job {job.name} cannot continue: {error} {remedy}") from error
+            if not is_complete(job, out):
                 raise InputError(
-                    f"The job {job.name} cannot go on: {error} If that cannot be put right, delete {folder}."
-                ) from error
-            if not is_whole(job, folder):
-                raise InputError(
-                    f"The job {job.name} is incomplete, and resuming does not mend it. Delete {folder}, and "
-                    "resume."
+                    f"The job {job.name} is incomplete even after resuming. Delete {out} and resume."
                 )
-        return write_reproduction_files(open_reproduction(shelf.folder))
+        return write_reproduction_files(open_reproduction(folder.path))
 
 
-def _rounds_done(job: Job, folder: Path) -> int:
-    if job.restarts or not files.holds_a_run(folder):
+def _rounds_done(job: Job, out: Path) -> int:
+    if job.restarts or not files.holds_a_run(out):
         return 0
-    with suppress(InputError):  # Resuming mends the folder, or says what is wrong with it.
-        if files.holds_a_sweep(folder):
-            return int(read_sweep(folder).runs["rounds_done"].max())
-        return len(read_result(folder).metrics)
+    with suppress(InputError):  # Resuming repairs the folder, or says what is wrong with it.
+        if files.holds_a_sweep(out):
+            return int(read_sweep(out).runs["rounds_done"].max())
+        return len(read_result(out).metrics)
     return 0
 
 
-def _do(job: Job, file: Path, folder: Path, device: str | None, reporter: Reporter) -> None:
-    if job.restarts and folder.exists():
-        shutil.rmtree(folder)
+def _run_job(job: Job, config: Path, out: Path, device: str | None, reporter: Reporter) -> None:
+    if job.restarts and out.exists():
+        shutil.rmtree(out)
     if job.flow:
-        flow(job.flow, file, out=folder, device=device, progress=reporter)
-    elif job.follows_clients:
+        flow(job.flow, config, out=out, device=device, progress=reporter)
+    elif job.scores_clients:
         scores = ClientScores()
-        run(file, out=folder, device=device, progress=reporter, callbacks=[scores])
-        files.write_whole(folder / CLIENT_CURVES, to_csv(pd.concat(scores.rounds)))
+        run(config, out=out, device=device, progress=reporter, callbacks=[scores])
+        files.write_whole(out / CLIENT_CURVES, to_csv(pd.concat(scores.rounds)))
     else:
-        _train(job, file, folder, device, reporter)
+        _train(job, config, out, device, reporter)
     if job.measures_kappa:
-        results = list(filter(None, read_sweep(folder).results))
-        files.write_whole(folder / KAPPA, to_csv(first_kappa(results, reporter)))
+        results = list(filter(None, read_sweep(out).results))
+        files.write_whole(out / KAPPA, to_csv(initial_kappa(results, reporter)))
 
 
-def _train(job: Job, file: Path, folder: Path, device: str | None, reporter: Reporter) -> None:
-    callbacks = [StopAtTarget(job)] if job.until else []
-    if job.until:
-        who = "one run is" if job.until is any else "every run is"
-        reporter.info(f"It trains until {who} at {job.settings['target_accuracy']:.0%}.")
+def _train(job: Job, config: Path, out: Path, device: str | None, reporter: Reporter) -> None:
+    callbacks = []
+    if job.stop_when:
+        callbacks.append(StopAtTarget(job))
+        reporter.info(f"It trains until {job.stop_when} run is at {job.settings['target_accuracy']:.0%}.")
     try:
-        if files.holds_a_run(folder):
-            resume_training(folder, {"device": device}, {}, reporter, callbacks)
+        if files.holds_a_run(out):
+            resume_training(out, {"device": device}, {}, reporter, callbacks)
         else:
-            (sweep if job.command == "sweep" else run)(
-                file, out=folder, device=device, progress=reporter, callbacks=callbacks
-            )
+            start = sweep if job.command == "sweep" else run
+            start(config, out=out, device=device, progress=reporter, callbacks=callbacks)
     except TargetReached as reached:
-        # With that as its length, it ends as an ordinary finished sweep.
-        resume_training(folder, {"device": device, "rounds": reached.rounds}, {}, SilentReporter())
+        # With this number of rounds as its length, it ends as an ordinary finished sweep.
+        resume_training(out, {"device": device, "rounds": reached.rounds}, {}, SilentReporter())

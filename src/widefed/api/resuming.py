@@ -1,4 +1,4 @@
-"""Going on with whatever a folder holds."""
+"""Resuming whatever a folder holds."""
 
 from pathlib import Path
 from typing import Any
@@ -40,13 +40,12 @@ def resume(
     folder = Path(folder).expanduser()
     given = {"model": model, "data": data, "test": test, "public": public, "loss": loss}
     objects = {key: value for key, value in given.items() if value is not None}
-    split_algorithms(
-        {"algorithm": algorithm if isinstance(algorithm, list | tuple) else [algorithm]}, objects
-    )
+    algorithms = algorithm if isinstance(algorithm, list | tuple) else [algorithm]
+    split_algorithms({"algorithm": algorithms}, objects)
     if not files.holds_a_reproduction(folder):
         return resume_training(folder, {"rounds": rounds, "device": device}, objects, progress, callbacks)
     if callbacks or any(value is not None for value in (rounds, algorithm, *given.values())):
         raise InputError(f"{folder} holds a reproduction, whose settings are fixed. Only device can be set.")
     with reporting(progress) as reporter:
-        shelf = open_reproduction(folder)
-        return run_reproduction(shelf, shelf.record.only, device, reporter)
+        reproduction = open_reproduction(folder)
+        return run_reproduction(reproduction, reproduction.record.only, device, reporter)

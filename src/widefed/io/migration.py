@@ -1,4 +1,4 @@
-"""Resuming a run on a table whose columns release 0.1.0 inferred otherwise than this one does."""
+"""Resuming a run on a table whose columns release 0.1.0 inferred differently from this release."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,7 +17,7 @@ from widefed.setup.file_data import FileData
 
 
 def columns_as_started(folder: Path, settings: Settings, objects: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings under which the run in `folder` reads its columns as it did. Usually there are none."""
+    """The changes that make the run in `folder` read its columns as it did. Usually there are none."""
     saved = None
     with suppress(InputError):  # Resuming writes a damaged file again.
         saved = read_preprocessing(folder)
@@ -27,19 +27,19 @@ def columns_as_started(folder: Path, settings: Settings, objects: Mapping[str, A
         return {}
     kinds = {column.name: column.kind for column in saved.inputs.columns}
     with suppress(InputError):
-        if _kinds_read(settings, objects) == (kinds, None):
+        if _inferred_columns(settings, objects) == (kinds, None):
             return {}
     changes: dict[str, Any] = {"group": NO_GROUP}
     for setting, kind in (("numeric", "number"), ("categorical", "category")):
         named = [*names_in(getattr(settings, setting)), *(name for name in kinds if kinds[name] == kind)]
         changes[setting] = list(dict.fromkeys(named)) or None
-    new = [name for name in _kinds_read(settings.changed(**changes), objects)[0] if name not in kinds]
+    new = [name for name in _inferred_columns(settings.changed(**changes), objects)[0] if name not in kinds]
     changed = settings.changed(**changes, drop=[*names_in(settings.drop), *new] or None)
     return {key: value for key, value in changed if value != getattr(settings, key)}
 
 
-def _kinds_read(settings: Settings, objects: Mapping[str, Any]) -> tuple[dict[str, str], str | None]:
-    """Each input column's kind, and the group."""
+def _inferred_columns(settings: Settings, objects: Mapping[str, Any]) -> tuple[dict[str, str], str | None]:
+    """The kind of each input column, and the group column, as this release infers them."""
     records, _, public, settings = FileData(objects, Reporter()).read(settings)
     inputs = public.inputs if public else records.features.fit(np.arange(1), False)
     assert isinstance(inputs, TableInputs)

@@ -1,5 +1,6 @@
-"""What callers pass, as tensors."""
+"""Converting and validating the arguments of this package."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -29,16 +30,20 @@ def as_count(value: Any, name: str, least: int) -> int:
     raise InputError(f"{name} should be a whole number that is at least {least} (got {value!r}).")
 
 
+def require_non_negative(value: float, name: str) -> None:
+    if not 0 <= value < math.inf:
+        raise InputError(f"{name} should be a finite number that is at least 0 (got {value}).")
+
+
 def unit(vectors: Tensor) -> Tensor:
-    """Along the last axis. A zero vector stays zero."""
+    """Normalise along the last axis. A zero vector stays zero."""
     lengths: Tensor = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
     return vectors / lengths.clamp(min=torch.finfo(vectors.dtype).tiny)
 
 
-def require_alike_repeats(*shapes: torch.Size) -> torch.Size:
+def broadcast_repeats(*shapes: torch.Size) -> torch.Size:
     try:
         return torch.Size(np.broadcast_shapes(*shapes))
     except ValueError:
-        raise InputError(
-            f"The axes for repeats do not match: {' and '.join(str(list(each)) for each in shapes)}."
-        ) from None
+        listed = " and ".join(str(list(shape)) for shape in shapes)
+        raise InputError(f"The axes for repeats do not match: {listed}.") from None

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 
 from widefed.errors import InputError
-from widefed.wide.arrays import as_reals
+from widefed.wide.arrays import as_reals, require_non_negative
 from widefed.wide.network import Network
 from widefed.wide.risks import Risk
 
 # In a step, mass crosses at most this share of a cell, and grows by at most the second share.
-COURANT, MOST_GROWTH = 0.4, 0.01
+COURANT, MAX_GROWTH = 0.4, 0.01
 
 
 @dataclass(frozen=True)
 class CircleDensities:
-    """`densities` is [2, cells]: ρ₊ and then ρ₋, at the middles of equal cells."""
+    """`densities` is [2, cells]: ρ₊ and then ρ₋, at the centres of equal cells."""
 
     densities: Tensor
 
@@ -57,21 +57,19 @@ class CircleDensities:
 
     @torch.no_grad()
     def evolved(self, risk: Risk, time: float) -> Self:
-        """By finite volumes with van Leer's limiter and Heun's steps: second order, with ρ ≥ 0."""
-        if not 0 <= time < math.inf:
-            raise InputError(f"time should be a finite number that is at least 0 (got {time}).")
-        now, left = self, time
-        while left > 0:
-            change, longest = now._change(risk)
-            step = min(left, longest)
-            ahead = replace(now, densities=now.densities + step * change)
-            now = replace(
-                now, densities=(now.densities + ahead.densities + step * ahead._change(risk)[0]) / 2
-            )
-            left -= step
-        return now
+        """Solve by finite volumes with van Leer's limiter and Heun's steps: second order, with ρ ≥ 0."""
+        require_non_negative(time, "time")
+        current, remaining = self, time
+        while remaining > 0:
+            derivative, max_step = current._derivative(risk)
+            step = min(remaining, max_step)
+            euler = replace(current, densities=current.densities + step * derivative)
+            heun = (current.densities + euler.densities + step * euler._derivative(risk)[0]) / 2
+            current = replace(current, densities=heun)
+            remaining -= step
+        return current
 
-    def _change(self, risk: Risk) -> tuple[Tensor, float]:
+    def _derivative(self, risk: Risk) -> tuple[Tensor, float]:
         """∂ρ/∂t, and the longest step that may be taken along it."""
         network, rho = self.network, self.densities
         values, gradients = risk.field(network, network.w)
@@ -84,10 +82,8 @@ class CircleDensities:
         half_slopes = torch.where(behind * ahead > 0, behind * ahead / (behind + ahead), 0)
         fluxes = speeds * torch.where(speeds > 0, rho + half_slopes, (rho - half_slopes).roll(-1, 1))
         growth = -2 * (signs * values + risk.weight_decay)
-        haste = max(
-            float(speeds.abs().max()) / (COURANT * self.cell), float(growth.abs().max()) / MOST_GROWTH
-        )
-        # Near the optimum nothing moves, but the field still answers a change in ρ at a rate like the mass.
-        return growth * rho - (fluxes - fluxes.roll(1, 1)) / self.cell, 1 / max(
-            haste, 4 * float(rho.sum()) * self.cell, 1e-12
-        )
+        transport_rate = float(speeds.abs().max()) / (COURANT * self.cell)
+        growth_rate = float(growth.abs().max()) / MAX_GROWTH
+        # Near the optimum nothing moves, but the field responds to a change in ρ at a rate like the mass.
+        max_step = 1 / max(transport_rate, growth_rate, 4 * float(rho.sum()) * self.cell, 1e-12)
+        return growth * rho - (fluxes - fluxes.roll(1, 1)) / self.cell, max_step

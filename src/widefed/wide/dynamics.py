@@ -1,9 +1,8 @@
-"""How particles move under a risk. Each dynamics takes one step of the time `lr`.
+"""How particles move under a risk. Each dynamics takes one step, which lasts the time `lr`.
 
 The velocity is −pace·∇F. Under mean-field scaling that is −∇J, the ordinary gradient times m.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,10 +11,9 @@ import torch
 from torch import Tensor
 
 from widefed.errors import InputError
-from widefed.models.activations import ACTIVATIONS
-from widefed.wide.arrays import unit
-from widefed.wide.network import Network
-from widefed.wide.risks import Risk, with_repeats_of
+from widefed.wide.arrays import require_non_negative, unit
+from widefed.wide.network import Network, require_homogeneous
+from widefed.wide.risks import Risk, broadcast_to_teachers
 
 
 def velocity(network: Network, risk: Risk) -> Tensor:
@@ -28,8 +26,8 @@ class Dynamics:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None and not 0 <= value < math.inf:
-                raise InputError(f"{name} should be a finite number that is at least 0 (got {value}).")
+            if value is not None:
+                require_non_negative(value, name)
 
     def step(self, network: Network, risk: Risk) -> Network:
         raise NotImplementedError
@@ -46,7 +44,8 @@ class Descent(Dynamics):
 
     def step(self, network: Network, risk: Risk) -> Network:
         values, gradients = risk.field(network, network.w)
-        output_lr, speed = self.lr if self.output_lr is None else self.output_lr, network.pace * network.scale
+        output_lr = self.lr if self.output_lr is None else self.output_lr
+        speed = network.pace * network.scale
         a, w = network.a, network.w
         if risk.weight_decay:
             a, w = (1 - output_lr * risk.weight_decay) * a, (1 - self.lr * risk.weight_decay) * w
@@ -61,10 +60,9 @@ class Flow(Dynamics):
     tolerance: float = 1e-7
 
     def step(self, network: Network, risk: Risk) -> Network:
-        network = with_repeats_of(risk, network)
-        return network.with_particles(
-            self._solve(lambda z: velocity(network.with_particles(z), risk), network.particles)
-        )
+        network = broadcast_to_teachers(risk, network)
+        end = self._solve(lambda z: velocity(network.with_particles(z), risk), network.particles)
+        return network.with_particles(end)
 
     def _solve(self, motion: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
         from torchdiffeq import odeint
@@ -73,10 +71,8 @@ class Flow(Dynamics):
             return start
         if not start.isfinite().all():
             raise InputError("The flow needs finite neurons. Leave out the repeats that diverged.")
-        tolerance, times = (
-            max(self.tolerance, 10 * torch.finfo(start.dtype).eps),
-            start.new_tensor([0, self.lr]),
-        )
+        tolerance = max(self.tolerance, 10 * torch.finfo(start.dtype).eps)
+        times = start.new_tensor([0, self.lr])
         # The largest error counts, so that one repeat cannot hide behind the others.
         options = {"norm": lambda error: error.abs().max()}
         path: Tensor = odeint(
@@ -93,9 +89,8 @@ class PolarFlow(Flow):
     """
 
     def step(self, network: Network, risk: Risk) -> Network:
-        if not ACTIVATIONS[network.activation].homogeneous:
-            raise InputError(f"The polar form needs relu or leaky-relu, not {network.activation}.")
-        network = with_repeats_of(risk, network)
+        require_homogeneous(network, "The polar form")
+        network = broadcast_to_teachers(risk, network)
 
         def motion(polar: Tensor) -> Tensor:
             radii, directions = polar[..., :1], unit(polar[..., 1:])
@@ -121,7 +116,7 @@ class JKO(Dynamics):
     def step(self, network: Network, risk: Risk) -> Network:
         if not self.lr:
             return network
-        network = with_repeats_of(risk, network)
+        network = broadcast_to_teachers(risk, network)
         precise = network.to(torch.float64)  # The line search compares values that are nearly equal.
         start = precise.particles
         z = start.clone()

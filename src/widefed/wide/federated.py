@@ -11,15 +11,17 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from widefed import memory
 from widefed.algorithms import neurons
 from widefed.errors import InputError, unknown
-from widefed.models.activations import ACTIVATIONS
 from widefed.randomness import Purpose, stream
-from widefed.wide.arrays import as_count, as_reals
+from widefed.wide.arrays import as_count, as_reals, require_non_negative
 from widefed.wide.kernels import tangent_kernel
-from widefed.wide.network import Network
+from widefed.wide.network import Network, require_homogeneous
+
+Clients = Sequence[tuple[Any, Any]]
 
 
 def _shares(weights: Any, count: int, like: Tensor) -> Tensor:
@@ -30,7 +32,7 @@ def _shares(weights: Any, count: int, like: Tensor) -> Tensor:
 
 
 def _stack(networks: Sequence[Network], weights: Any) -> tuple[Network, Tensor, Tensor]:
-    """The first of them, all their particles, and their shares."""
+    """The first network, all their particles, and their shares."""
     listed = () if isinstance(networks, Network) else networks
     kinds = {(each.w.shape, each.scaling, each.activation, each.bias) for each in listed}
     if len(kinds) != 1 or networks[0].repeats:
@@ -41,8 +43,7 @@ def _stack(networks: Sequence[Network], weights: Any) -> tuple[Network, Tensor, 
 
 def _from_sum(like: Network, particles: Tensor) -> Network:
     """The network of this kind that computes the plain sum of these neurons."""
-    if not ACTIVATIONS[like.activation].homogeneous:
-        raise InputError(f"Mixing and resampling need relu or leaky-relu, not {like.activation}.")
+    require_homogeneous(like, "Mixing or resampling")
     network = like.with_particles(particles)
     return network.with_particles(particles / math.sqrt(network.scale))
 
@@ -68,10 +69,9 @@ def resample(network: Network, width: int, *, seed: int = 0, independently: bool
     first, particles, _ = _stack([network], None)
     if width < 1:
         raise InputError(f"width should be at least 1 (got {width}).")
-    draws = stream(seed, Purpose.RESAMPLING)
-    return _from_sum(
-        first, neurons.resampled(particles[0] * math.sqrt(first.scale), 1, width, draws, independently)
-    )
+    rng = stream(seed, Purpose.RESAMPLING)
+    drawn = neurons.resampled(particles[0] * math.sqrt(first.scale), 1, width, rng, independently)
+    return _from_sum(first, drawn)
 
 
 def barycentre(networks: Sequence[Network], weights: Any = None) -> Network:
@@ -80,24 +80,18 @@ def barycentre(networks: Sequence[Network], weights: Any = None) -> Network:
     return first.with_particles(neurons.barycentre(particles, shares))
 
 
-def _read(
-    clients: Sequence[tuple[Any, Any]], weights: Any, lr: float
-) -> tuple[list[Tensor], list[Tensor], Tensor]:
-    if not 0 <= lr < math.inf:
-        raise InputError(f"lr should be a finite number that is at least 0 (got {lr}).")
+def _read_clients(clients: Clients, weights: Any) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    """Their inputs, their targets and their shares."""
     if not all(isinstance(each, tuple | list) and len(each) == 2 for each in clients):
         raise InputError("clients should be a list with a pair (x, y) for each client.")
     inputs = [as_reals(x, "x").double() for x, _ in clients]
     inputs = [x.reshape(len(x), -1) if x.numel() else x for x in inputs]
     targets = [as_reals(y, "y").double() for _, y in clients]
-    forms = {(x.shape[1:], y.shape[1:]) for x, y in zip(inputs, targets, strict=True)}
-    if len(forms) != 1 or not all(0 < len(x) == len(y) for x, y in zip(inputs, targets, strict=True)):
+    shapes = {(x.shape[1:], y.shape[1:]) for x, y in zip(inputs, targets, strict=True)}
+    if len(shapes) != 1 or not all(0 < len(x) == len(y) for x, y in zip(inputs, targets, strict=True)):
         raise InputError("Each client needs rows x of one shape, and a target y for each of them.")
-    return (
-        inputs,
-        targets,
-        _shares([len(x) for x in inputs] if weights is None else weights, len(inputs), inputs[0]),
-    )
+    weights = [len(x) for x in inputs] if weights is None else weights
+    return inputs, targets, _shares(weights, len(inputs), inputs[0])
 
 
 @dataclass(frozen=True)
@@ -111,7 +105,7 @@ class LinearLimit:
 
 
 def linear_limit(
-    clients: Sequence[tuple[Any, Any]],
+    clients: Clients,
     *,
     lr: float,
     local_steps: int,
@@ -127,7 +121,8 @@ def linear_limit(
     C ← Σp_kA_kCA_kᵀ. The first `covariance` defaults to I, which is infinite width from a standard normal
     start.
     """
-    inputs, targets, shares = _read(clients, weights, lr)
+    require_non_negative(lr, "lr")
+    inputs, targets, shares = _read_clients(clients, weights)
     local_steps, rounds = as_count(local_steps, "local_steps", 1), as_count(rounds, "rounds", 0)
     identity = torch.eye(1 + inputs[0].shape[1]).to(inputs[0])
     path = [identity if covariance is None else as_reals(covariance, "covariance", identity)]
@@ -138,20 +133,19 @@ def linear_limit(
             "There should be one target for each row, and covariance should have shape "
             f"{list(identity.shape)}."
         )
-    seconds = torch.stack([x.T @ x / len(x) for x in inputs])
-    crosses = torch.stack([x.T @ y.flatten() / len(x) for x, y in zip(inputs, targets, strict=True)])
+    second_moments = torch.stack([x.T @ x / len(x) for x in inputs])
+    cross_moments = torch.stack([x.T @ y.flatten() / len(x) for x, y in zip(inputs, targets, strict=True)])
     for _ in range(rounds):
         maps = identity.repeat(len(inputs), 1, 1)
         for _ in range(local_steps):
             predictors = maps[:, 1:] @ (path[-1] @ maps[:, 0, :, None])
-            slopes = seconds @ predictors - crosses[..., None]
+            slopes = second_moments @ predictors - cross_moments[..., None]
             maps = maps - lr * torch.cat([slopes.mT @ maps[:, 1:], slopes * maps[:, :1]], 1)
-        mean = torch.tensordot(shares, maps, 1)
-        path.append(
-            mean @ path[-1] @ mean.T
-            if aggregate == "mean"
-            else torch.tensordot(shares, maps @ path[-1] @ maps.mT, 1)
-        )
+        if aggregate == "mean":
+            mean = torch.tensordot(shares, maps, 1)
+            path.append(mean @ path[-1] @ mean.T)
+        else:
+            path.append(torch.tensordot(shares, maps @ path[-1] @ maps.mT, 1))
     return LinearLimit(torch.stack(path))
 
 
@@ -166,14 +160,13 @@ class LazyLimit:
     def __call__(self, x: Any, every_round: bool = False) -> Tensor:
         rows = as_reals(x, "x", self.inputs)
         kernel = self.kernel(rows.reshape(len(rows), -1), self.inputs)
-        outputs = torch.einsum(
-            "ij,tj...->ti...", kernel, self.coefficients if every_round else self.coefficients[-1:]
-        )
+        coefficients = self.coefficients if every_round else self.coefficients[-1:]
+        outputs = torch.einsum("ij,tj...->ti...", kernel, coefficients)
         return outputs if every_round else outputs[0]
 
 
 def lazy_limit(
-    clients: Sequence[tuple[Any, Any]],
+    clients: Clients,
     *,
     lr: float,
     local_steps: int,
@@ -185,15 +178,12 @@ def lazy_limit(
 
     On the training rows f ← f − ΘP(f − y), where P = blockdiag(p_k(η/n_k)Σ_{j<τ}(I − ηΘ_kk/n_k)^j).
     """
-    inputs, targets, shares = _read(clients, weights, lr)
+    require_non_negative(lr, "lr")
+    inputs, targets, shares = _read_clients(clients, weights)
     local_steps, rounds = as_count(local_steps, "local_steps", 1), as_count(rounds, "rounds", 0)
     x, y, sizes = torch.cat(inputs), torch.cat(targets), [len(each) for each in inputs]
-    memory.require(
-        48 * len(x) ** 2 + 8 * rounds * y.numel(),
-        x.device,
-        f"the kernel of {len(x):,} rows",
-        "Use fewer rows.",
-    )
+    bytes_needed = 48 * len(x) ** 2 + 8 * rounds * y.numel()
+    memory.require(bytes_needed, x.device, f"the kernel of {len(x):,} rows", "Use fewer rows.")
     gram, blocks = kernel(x, x), []
     for position, (share, size) in enumerate(zip(shares, sizes, strict=True)):
         values, axes = torch.linalg.eigh(gram.split(sizes)[position].split(sizes, 1)[position] * lr / size)
@@ -212,8 +202,5 @@ def lazy_limit(
 def wide_kernel(x: Any, other: Any = None, *, bias: bool = True) -> Tensor:
     """The tangent kernel of the model wide:scaling=lazy at infinite width."""
     left, right = (as_reals(each, "x") for each in (x, x if other is None else other))
-    left, right = (
-        torch.nn.functional.pad(each.reshape(len(each), -1), (0, int(bias)), value=1.0)
-        for each in (left, right)
-    )
+    left, right = (F.pad(each.reshape(len(each), -1), (0, int(bias)), value=1.0) for each in (left, right))
     return tangent_kernel(left, right, variance=1 / left.shape[1])

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from widefed.errors import InputError
-from widefed.wide.arrays import as_reals, require_alike_repeats, unit
+from widefed.wide.arrays import as_reals, broadcast_repeats, unit
 from widefed.wide.network import Network
 
 # Pairs of neurons are taken this many at a time, so that memory grows with the width and not its square.
-PAIRS_AT_ONCE = 1 << 21
+PAIRS_PER_BLOCK = 1 << 21
 
 
-def _pair(u: Any, v: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _with_angles(u: Any, v: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Both as tensors, and π − θ for every pair of their rows."""
     left = as_reals(u, "u")
     right = left if v is None else as_reals(v, "v", left)
@@ -34,7 +34,7 @@ def _relu_kernel(left: Tensor, right: Tensor, supplement: Tensor) -> Tensor:
 
 def relu_kernel(u: Any, v: Any = None) -> Tensor:
     """k(u, v) = E[relu(u·x)·relu(v·x)] = ‖u‖‖v‖(sin θ + (π − θ)cos θ)/(2π), for every pair of rows."""
-    return _relu_kernel(*_pair(u, v))
+    return _relu_kernel(*_with_angles(u, v))
 
 
 def tangent_kernel(x: Any, other: Any = None, *, variance: float = 1.0) -> Tensor:
@@ -42,14 +42,14 @@ def tangent_kernel(x: Any, other: Any = None, *, variance: float = 1.0) -> Tenso
 
     `variance` is that of each of w's entries at the start, and a's is 1.
     """
-    left, right, supplement = _pair(x, other)
+    left, right, supplement = _with_angles(x, other)
     return variance * _relu_kernel(left, right, supplement) + (left @ right.mT) * supplement / (2 * math.pi)
 
 
 def relu_field(c: Tensor, u: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
     """At each row w of `at`, g(w) = Σ c_j k(w, u_j) and ∇g = Σ c_j (‖u_j‖ sin θ·w/‖w‖ + (π − θ)u_j)/(2π).
 
-    An error in a small θ cancels between the two terms, so the arc cosine serves here.
+    An error in a small θ cancels between the two terms, so the arc cosine is accurate enough.
     """
     lengths = torch.linalg.vector_norm(u, dim=-1, keepdim=True)
     opposites = u / lengths.clamp(min=torch.finfo(u.dtype).tiny).neg_()
@@ -60,30 +60,27 @@ def relu_field(c: Tensor, u: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
         supplement: Tensor = (directions @ opposites.mT).clamp_(-1, 1).acos_()
         return (supplement @ pulls).addcmul_(directions, supplement.sin_() @ sizes)
 
-    rows = max(1, PAIRS_AT_ONCE // c.numel())
+    rows = max(1, PAIRS_PER_BLOCK // c.numel())
     if at.shape[-2] <= rows:
         gradient = along(unit(at))
     else:
         # Pieces kept in a list would lie between the large blocks, and stop the allocator from reusing them.
-        gradient = at.new_empty((*require_alike_repeats(at.shape[:-2], pulls.shape[:-2]), *at.shape[-2:]))
+        gradient = at.new_empty((*broadcast_repeats(at.shape[:-2], pulls.shape[:-2]), *at.shape[-2:]))
         for piece, directions in zip(gradient.split(rows, -2), unit(at).split(rows, -2), strict=True):
             piece.copy_(along(directions))
     return (at * gradient).sum(-1), gradient  # By Euler's identity, since g is homogeneous.
 
 
-def stacked(student: Network, teacher: Network) -> tuple[Tensor, Tensor]:
+def difference_neurons(student: Network, teacher: Network) -> tuple[Tensor, Tensor]:
     """The c and u for which f − f* = Σ c_j relu(u_j·x)."""
     if student.dim != teacher.dim:
         raise InputError(f"The student has {student.dim} inputs, and the teacher {teacher.dim}.")
-    parts = (
-        (student.scale * student.a, student.w),
-        (-teacher.scale * teacher.a.to(student.a), teacher.w.to(student.w)),
-    )
+    c = [student.scale * student.a, -teacher.scale * teacher.a.to(student.a)]
+    u = [student.w, teacher.w.to(student.w)]
     if student.repeats != teacher.repeats:
-        repeats = require_alike_repeats(student.repeats, teacher.repeats)
-        first, second = ((c.expand(*repeats, -1), u.expand(*repeats, -1, -1)) for c, u in parts)
-        parts = first, second
-    return torch.cat([c for c, _ in parts], -1), torch.cat([u for _, u in parts], -2)
+        repeats = broadcast_repeats(student.repeats, teacher.repeats)
+        c, u = [each.expand(*repeats, -1) for each in c], [each.expand(*repeats, -1, -1) for each in u]
+    return torch.cat(c, -1), torch.cat(u, -2)
 
 
 class _HalfSquare(torch.autograd.Function):
@@ -104,7 +101,8 @@ class _HalfSquare(torch.autograd.Function):
 
 def exact_risk(student: Network, teacher: Network) -> Tensor:
     """½E(f − f*)². It is summed in float64, as it is a small difference of large terms."""
-    risk: Tensor = _HalfSquare.apply(*stacked(student.to(torch.float64), teacher))  # type: ignore[no-untyped-call]
+    c, u = difference_neurons(student.to(torch.float64), teacher)
+    risk: Tensor = _HalfSquare.apply(c, u)  # type: ignore[no-untyped-call]
     return risk.to(student.w.dtype)
 
 

@@ -16,7 +16,7 @@ from widefed.randomness import Purpose, stream
 from widefed.wide.arrays import as_reals
 
 Scaling = Literal["mean-field", "lazy", "sum"]
-# The powers of the width that give the output's scale, and the pace that makes one rate suit every width.
+# By scaling, the powers of the width that are a network's `scale` and its `pace`.
 POWERS = {"mean-field": (-1, 1), "lazy": (-0.5, 0), "sum": (0, 0)}
 
 
@@ -42,12 +42,10 @@ class Network:
                 f"a and w should have shapes [..., m] and [..., m, d], not {list(self.a.shape)} and "
                 f"{list(self.w.shape)}."
             )
-        for kind, name, known in (
-            ("scaling", self.scaling, POWERS),
-            ("activation", self.activation, ACTIVATIONS),
-        ):
-            if name not in known:
-                raise unknown(kind, str(name), known)
+        if self.scaling not in POWERS:
+            raise unknown("scaling", str(self.scaling), POWERS)
+        if self.activation not in ACTIVATIONS:
+            raise unknown("activation", str(self.activation), ACTIVATIONS)
 
     @classmethod
     def random(
@@ -64,22 +62,19 @@ class Network:
         dtype: torch.dtype = torch.float64,
         device: torch.device | str = "cpu",
     ) -> Self:
-        """From the sphere, each w is a uniform unit vector and each a is ±1.
+        """Draw a network. With the start "sphere", each w is a uniform unit vector and each a is ±1.
 
-        From normal, which is lazy's default, all are N(0, 1). A repeat's draws depend on its number, the seed
-        and the width, and a teacher's differ from a student's.
+        With "normal", the default under lazy scaling, all entries are N(0, 1). A repeat's draws depend on its
+        number, the seed and the width, and a teacher's differ from a student's.
         """
         start = start or ("normal" if scaling == "lazy" else "sphere")
         if start not in ("sphere", "normal"):
             raise unknown("start", start, ("sphere", "normal"))
         if min(width, dim, 1 if repeats is None else repeats) < 1:
             raise InputError("width, dim and repeats should each be at least 1.")
-        streams = (
-            stream(seed, Purpose.NEURONS, scaling == "sum", width, repeat) for repeat in range(repeats or 1)
-        )
-        draws = torch.from_numpy(
-            np.stack([each.standard_normal((width, 1 + dim + bias)) for each in streams])
-        )
+        is_teacher = scaling == "sum"
+        rngs = (stream(seed, Purpose.NEURONS, is_teacher, width, repeat) for repeat in range(repeats or 1))
+        draws = torch.from_numpy(np.stack([rng.standard_normal((width, 1 + dim + bias)) for rng in rngs]))
         draws = draws[0] if repeats is None else draws
         a, w = draws[..., 0], draws[..., 1:]
         if start == "sphere":
@@ -90,14 +85,10 @@ class Network:
     def of(cls, model: WideNetwork) -> Self:
         """The particles of a `wide` model with one output and ReLU neurons."""
         if not isinstance(model, WideNetwork) or (model.output.out_features, model.activation) != (1, "relu"):
-            raise InputError("Only a wide model with ReLU neurons and one output is a Network.")
+            raise InputError("Network.of needs a wide model with ReLU neurons and one output.")
         z = model.particles()
-        return cls(
-            z[:, 0],
-            z[:, 1:],
-            "sum" if model.scaling == "standard" else model.scaling,
-            bias=len(list(model.hidden.parameters())) > 1,
-        )
+        scaling: Scaling = "sum" if model.scaling == "standard" else model.scaling
+        return cls(z[:, 0], z[:, 1:], scaling, bias=len(list(model.hidden.parameters())) > 1)
 
     @property
     def width(self) -> int:
@@ -117,7 +108,7 @@ class Network:
 
     @property
     def pace(self) -> float:
-        """What descent multiplies the ordinary gradient by."""
+        """The factor on the ordinary gradient, with which one learning rate suits every width."""
         return math.pow(self.width, POWERS[self.scaling][1])
 
     @property
@@ -154,7 +145,7 @@ class Network:
         return ACTIVATIONS[self.activation].apply(w @ inputs.mT)
 
     def __call__(self, x: Any) -> Tensor:
-        """From [..., n, d] to [..., n]."""
+        """The outputs [..., n] for inputs [..., n, d]."""
         return self.scale * (self.a[..., None, :] @ self.hidden(self.inputs(x), self.w))[..., 0, :]
 
     def tangent_kernel(self, x: Any, other: Any = None) -> Tensor:
@@ -162,8 +153,10 @@ class Network:
         left, right = self.inputs(x), self.inputs(x if other is None else other)
         hidden = [self.hidden(rows, self.w) for rows in (left, right)]
         slopes = [self.a[..., None] * ACTIVATIONS[self.activation].slope(each) for each in hidden]
-        return (
-            self.pace
-            * self.scale**2
-            * (hidden[0].mT @ hidden[1] + (slopes[0].mT @ slopes[1]) * (left @ right.mT))
-        )
+        products = hidden[0].mT @ hidden[1] + (slopes[0].mT @ slopes[1]) * (left @ right.mT)
+        return self.pace * self.scale**2 * products
+
+
+def require_homogeneous(network: Network, purpose: str) -> None:
+    if not ACTIVATIONS[network.activation].homogeneous:
+        raise InputError(f"{purpose} needs relu or leaky-relu, not {network.activation}.")

@@ -1,10 +1,8 @@
 """What a network is trained to lower: F = G(f) + (λ/2)·Σ‖z_i‖²/pace, where λ is `weight_decay`.
 
-Its mean potential is J(z) = a·g(w) + (λ/2)‖z‖², where g(w) = ⟨σ(w·x), ∇G(f)⟩. A risk need only say what G and
-g are.
+Its mean potential is J(z) = a·g(w) + (λ/2)‖z‖², where g(w) = ⟨σ(w·x), ∇G(f)⟩. A subclass defines G and g.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
@@ -17,8 +15,8 @@ from torch.nn import functional as F
 from widefed.errors import InputError, unknown
 from widefed.models.activations import ACTIVATIONS
 from widefed.randomness import Purpose, stream
-from widefed.wide.arrays import as_reals, require_alike_repeats
-from widefed.wide.kernels import exact_risk, relu_field, stacked
+from widefed.wide.arrays import as_reals, broadcast_repeats, require_non_negative
+from widefed.wide.kernels import difference_neurons, exact_risk, relu_field
 from widefed.wide.network import Network
 
 LossName = Literal["square", "logistic"]
@@ -27,7 +25,7 @@ LOSSES: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], ...]] = {
     "square": (lambda f, y: (f - y).square() / 2, lambda f, y: f - y),
     "logistic": (lambda f, y: F.softplus(-y * f, threshold=40), lambda f, y: -y * torch.sigmoid(-y * f)),
 }
-ACTIVATIONS_AT_ONCE = 1 << 22
+ACTIVATIONS_PER_BLOCK = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,7 @@ class Risk:
     weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.weight_decay < math.inf:
-            raise InputError(f"weight_decay should be at least 0 (got {self.weight_decay}).")
+        require_non_negative(self.weight_decay, "weight_decay")
 
     def loss(self, network: Network) -> Tensor:
         """G(f), for each repeat."""
@@ -58,11 +55,9 @@ class Risk:
     def __call__(self, network: Network) -> Tensor:
         """F, for each repeat."""
         loss = self.loss(network)
-        return (
-            loss + self.weight_decay / 2 * network.particles.square().sum((-2, -1)) / network.pace
-            if self.weight_decay
-            else loss
-        )
+        if not self.weight_decay:
+            return loss
+        return loss + self.weight_decay / 2 * network.particles.square().sum((-2, -1)) / network.pace
 
     def decay_in_potential(self, network: Network) -> float:
         """λ, except under lazy scaling, where the potential is not in the units of the velocity."""
@@ -71,17 +66,15 @@ class Risk:
     def potential(self, network: Network, particles: Any = None) -> Tensor:
         """J(z|μ) at each of `particles`, or of the network's own."""
         z = network.particles if particles is None else as_reals(particles, "particles", network.w)
-        return z[..., 0] * self.field(network, z[..., 1:])[0] + self.decay_in_potential(
-            network
-        ) / 2 * z.square().sum(-1)
+        penalty = self.decay_in_potential(network) / 2 * z.square().sum(-1)
+        return z[..., 0] * self.field(network, z[..., 1:])[0] + penalty
 
     def potential_gradient(self, network: Network, particles: Any = None) -> Tensor:
         """∇J(z|μ). At the network's own particles, it is the ordinary gradient of F over the scale."""
         z = network.particles if particles is None else as_reals(particles, "particles", network.w)
         values, gradients = self.field(network, z[..., 1:])
-        return (
-            torch.cat([values[..., None], z[..., :1] * gradients], -1) + self.decay_in_potential(network) * z
-        )
+        of_loss = torch.cat([values[..., None], z[..., :1] * gradients], -1)
+        return of_loss + self.decay_in_potential(network) * z
 
 
 @dataclass(frozen=True)
@@ -92,9 +85,7 @@ class TeacherRisk(Risk):
 
     def _require_closed_form(self, network: Network) -> None:
         if any(each.bias or each.activation != "relu" for each in (network, self.teacher)):
-            raise InputError(
-                "The exact risk is for ReLU networks without biases. Use SampledRisk for others."
-            )
+            raise InputError("The exact risk needs ReLU networks without biases. Otherwise use SampledRisk.")
 
     def loss(self, network: Network) -> Tensor:
         self._require_closed_form(network)
@@ -102,7 +93,7 @@ class TeacherRisk(Risk):
 
     def field(self, network: Network, w: Tensor) -> tuple[Tensor, Tensor]:
         self._require_closed_form(network)
-        return relu_field(*stacked(network, self.teacher), w)
+        return relu_field(*difference_neurons(network, self.teacher), w)
 
     def steepness(self, network: Network) -> Tensor:
         """√(2G), by Cauchy and Schwarz."""
@@ -147,8 +138,8 @@ class DataRisk(Risk):
 
     def _blocks(self, network: Network, neurons: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """Some rows at a time: the inputs, the network's activations and outputs, and the targets."""
-        repeats = require_alike_repeats(network.repeats, self.x.shape[:-2], self.y.shape[:-1])
-        size = max(1, ACTIVATIONS_AT_ONCE // (repeats.numel() * max(neurons, network.width)))
+        repeats = broadcast_repeats(network.repeats, self.x.shape[:-2], self.y.shape[:-1])
+        size = max(1, ACTIVATIONS_PER_BLOCK // (repeats.numel() * max(neurons, network.width)))
         for x, y in zip(self.x.split(size, -2), self.y.split(size, -1), strict=True):
             hidden = network.hidden(inputs := network.inputs(x), network.w)
             yield inputs, hidden, network.scale * (network.a[..., None, :] @ hidden)[..., 0, :], y.to(inputs)
@@ -169,11 +160,10 @@ class DataRisk(Risk):
 
     def steepness(self, network: Network) -> Tensor:
         """‖r‖·‖X‖₂/n for the residuals r, by Cauchy and Schwarz."""
-        squares = [
-            LOSSES[self.kind][1](outputs, y).square().sum(-1) for _, _, outputs, y in self._blocks(network, 0)
-        ]
-        spread: Tensor = torch.linalg.matrix_norm(network.inputs(self.x), 2)
-        return torch.stack(squares).sum(0).sqrt() * spread / self.y.shape[-1]
+        derivative = LOSSES[self.kind][1]
+        squares = [derivative(outputs, y).square().sum(-1) for _, _, outputs, y in self._blocks(network, 0)]
+        largest_singular_value: Tensor = torch.linalg.matrix_norm(network.inputs(self.x), 2)
+        return torch.stack(squares).sum(0).sqrt() * largest_singular_value / self.y.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -196,19 +186,12 @@ class SampledRisk(Risk):
             raise InputError("batch_size and evaluation_size should each be at least 1.")
 
     def _sample(self, size: int, purpose: Purpose, step: int) -> DataRisk:
-        x = torch.from_numpy(stream(self.seed, purpose, step).standard_normal((size, self.teacher.dim))).to(
-            self.teacher.w
-        )
-        y = torch.cat(
-            [self.teacher(rows) for rows in x.split(max(1, ACTIVATIONS_AT_ONCE // self.teacher.a.numel()))],
-            -1,
-        )
-        return DataRisk(
-            x,
-            y if self.kind == "square" else torch.where(y > 0, 1, -1),
-            self.kind,
-            weight_decay=self.weight_decay,
-        )
+        rng = stream(self.seed, purpose, step)
+        x = torch.from_numpy(rng.standard_normal((size, self.teacher.dim))).to(self.teacher.w)
+        blocks = x.split(max(1, ACTIVATIONS_PER_BLOCK // self.teacher.a.numel()))
+        y = torch.cat([self.teacher(rows) for rows in blocks], -1)
+        labels = y if self.kind == "square" else torch.where(y > 0, 1, -1)
+        return DataRisk(x, labels, self.kind, weight_decay=self.weight_decay)
 
     @cached_property
     def _evaluation(self) -> DataRisk:
@@ -224,10 +207,10 @@ class SampledRisk(Risk):
         return self._evaluation.field(network, w)
 
 
-def with_repeats_of(risk: Risk, network: Network) -> Network:
-    """One student of several teachers is a student for each."""
+def broadcast_to_teachers(risk: Risk, network: Network) -> Network:
+    """Repeat a single student for each of the risk's teachers."""
     teacher: Network | None = getattr(risk, "teacher", None)
-    repeats = require_alike_repeats(network.repeats, (teacher or network).repeats)
+    repeats = broadcast_repeats(network.repeats, (teacher or network).repeats)
     if repeats == network.repeats:
         return network
     return network.with_particles(network.particles.expand(*repeats, -1, -1))

@@ -10,7 +10,7 @@ from widefed.errors import InputError
 from widefed.wide.arrays import as_count, as_reals
 from widefed.wide.dynamics import Dynamics
 from widefed.wide.network import Network
-from widefed.wide.risks import Risk, with_repeats_of
+from widefed.wide.risks import Risk, broadcast_to_teachers
 
 
 @dataclass(frozen=True)
@@ -38,27 +38,28 @@ def simulate(
     first_step: int = 0,
     on_step: Callable[[], None] | None = None,
 ) -> History:
-    """Take `steps` steps. A repeat that diverges ends as NaN, and under descent harms no other.
+    """Take `steps` steps. A repeat that diverges ends as NaN, and under descent does not affect the others.
 
     Args:
         record: Functions of the network, by name. By default the risk is recorded, as "risk".
         every: The steps between records, or the steps to record after. The start and the end always are.
-        first_step: To go on from an earlier run without drawing its batches again, that run's last step.
+        first_step: The last step of an earlier run, to continue it without drawing its batches again.
         on_step: Called after each step.
     """
-    record, last = {"risk": risk} if record is None else record, first_step + as_count(steps, "steps", 0)
+    last = first_step + as_count(steps, "steps", 0)
+    record = {"risk": risk} if record is None else record
     if not isinstance(record, Mapping):
         raise InputError('record should name functions of the network, as in {"risk": risk}.')
-    chosen: Collection[int] = ()
+    steps_to_record: Collection[int] = ()
     if isinstance(every, Iterable):
-        chosen = {as_count(each, "Each step in every", 0) for each in every}
+        steps_to_record = {as_count(each, "Each step in every", 0) for each in every}
     elif every is not None:
-        chosen = range(first_step, last, as_count(every, "every", 1))
-    network = with_repeats_of(risk, network)
-    taken, records = [], []
+        steps_to_record = range(first_step, last, as_count(every, "every", 1))
+    network = broadcast_to_teachers(risk, network)
+    recorded_steps, records = [], []
     for step in range(first_step, last + 1):
-        if step in (first_step, last) or step in chosen:
-            taken.append(step)
+        if step in (first_step, last) or step in steps_to_record:
+            recorded_steps.append(step)
             records.append(
                 {name: as_reals(measure(network), f"What {name} records") for name, measure in record.items()}
             )
@@ -67,4 +68,4 @@ def simulate(
             if on_step:
                 on_step()
     stacks = {name: torch.stack([each[name] for each in records]) for name in record}
-    return History(network, taken, [step * dynamics.lr for step in taken], stacks)
+    return History(network, recorded_steps, [step * dynamics.lr for step in recorded_steps], stacks)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
 
 from widefed import wide
 from widefed.errors import InputError, one_line, unknown
@@ -15,8 +17,11 @@ from widefed.models.imported import import_object, is_reference
 from widefed.randomness import Purpose, seed_globals
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, line_style, new_axes
-from widefed.research.flow.common import Findings, Lab, log_axes
+from widefed.research.flow.experiment import Findings, FlowContext, table_by_repeat
+from widefed.research.flow.plots import log_log_axes
 from widefed.research.flow.settings import Approximation
+from widefed.text import count
+from widefed.wide.arrays import unit
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sine": lambda x: torch.sin(4 * math.pi * x).prod(-1),
@@ -27,53 +32,46 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 FITTED_POINTS = {1: 201, 2: 25, 3: 9}
 RESIDUAL_TIME = 4.0
 
-# From one network's flat weights, and inputs [n, dim] within ±1, to its outputs [n].
+# It maps one network's flat weights, and inputs [n, dim] within ±1, to the outputs [n].
 Model = Callable[[Tensor, Tensor], Tensor]
 
 
-def run(settings: Approximation, lab: Lab) -> Findings:
-    along = FITTED_POINTS[settings.dim]
-    fitted, fine = (_cube(points, settings.dim, lab.device) for points in (along, 4 * (along - 1) + 1))
+def run(settings: Approximation, context: FlowContext) -> Findings:
+    points, repeats = FITTED_POINTS[settings.dim], settings.repeats
+    x, test_x = (_grid(each, settings.dim, context.device) for each in (points, 4 * (points - 1) + 1))
     function = _read_function(settings.function)
-    targets, truth = (_values(function, settings.function, points) for points in (fitted, fine))
-    sizes = [("width", size) for size in sorted(settings.widths)] + [
-        ("depth", size) for size in sorted(settings.depths)
-    ]
-    most = max(max(settings.widths) * (settings.dim + 2), max(settings.depths) * (settings.state + 1) ** 2)
-    lab.require_room(6 * settings.repeats * most * (most + len(fine)))
-    lab.begin(f"{settings.repeats:,} fits at each of {len(sizes):,} sizes", len(sizes) * settings.steps)
-    tables, curves = [], {}
+    y, test_y = (_evaluate(function, settings.function, each) for each in (x, test_x))
+    sizes = [*product(["width"], sorted(settings.widths)), *product(["depth"], sorted(settings.depths))]
+    largest = max(max(settings.widths) * (settings.dim + 2), max(settings.depths) * (settings.state + 1) ** 2)
+    context.require_memory(6 * repeats * largest * (largest + len(test_x)))
+    context.start_progress(
+        f"{len(sizes):,} sizes, with {count(repeats, 'fit')} each", len(sizes) * settings.steps
+    )
+    tables = []
+    best_fits: dict[str, dict[int, Tensor]] = {"width": {}, "depth": {}}
     for axis, size in sizes:
-        model, starts = (_two_layers if axis == "width" else _residual)(size, settings, lab.device)
-        weights = _fit(model, starts, 2 * fitted - 1, targets, settings.steps, lab)
-        outputs = torch.stack([model(each, 2 * fine - 1) for each in weights])
-        errors = (outputs - truth).abs().amax(1)
-        curves[axis, size] = outputs[errors.argmin()].cpu()
-        columns = {
-            "axis": axis,
-            "size": size,
-            "parameters": starts.shape[1],
-            "repeat": range(settings.repeats),
-        }
-        tables.append(pd.DataFrame({**columns, "largest_error": errors.cpu().numpy()}))
+        model, starts = (_two_layers if axis == "width" else _residual)(size, settings, context.device)
+        weights = _fit(model, starts, 2 * x - 1, y, settings.steps, context)
+        outputs = torch.stack([model(each, 2 * test_x - 1) for each in weights])
+        errors = (outputs - test_y).abs().amax(1)
+        if settings.dim == 1:
+            best_fits[axis][size] = outputs[errors.argmin()].cpu()
+        labels = {"axis": axis, "size": size, "parameters": starts.shape[1]}
+        tables.append(table_by_repeat({"largest_error": errors}, **labels))
     results = pd.concat(tables, ignore_index=True)
     best = results.groupby(["axis", "size"])["largest_error"].min()
-    sentences = [
-        f"The best fit's largest error goes from {best[axis].iloc[0]:.2g} at {axis} {best[axis].index[0]} "
-        f"to {best[axis].iloc[-1]:.2g} at {axis} {best[axis].index[-1]}."
-        if len(best[axis]) > 1
-        else f"The best fit's largest error is {best[axis].iloc[0]:.2g} at {axis} {best[axis].index[0]}."
-        for axis in ("width", "depth")
-    ]
+    sentences = []
+    for axis in best_fits:
+        at_size = [f"{error:.2g} at {axis} {size}" for size, error in best[axis].items()]
+        change = f"goes from {at_size[0]} to {at_size[-1]}" if len(at_size) > 1 else f"is {at_size[0]}"
+        sentences.append(f"The best fit's largest error {change}.")
     sentences.append("These are errors that a fit reached, so the least possible at each size is no larger.")
-    return Findings(
-        results, sentences, lambda: _sections(results, curves if settings.dim == 1 else {}, truth.cpu())
-    )
+    return Findings(results, sentences, lambda: _sections(results, best_fits, test_y.cpu()))
 
 
-def _cube(along: int, dim: int, device: torch.device) -> Tensor:
-    axis = torch.linspace(0, 1, along, dtype=torch.float64, device=device)
-    return torch.stack(torch.meshgrid(*[axis] * dim, indexing="ij"), -1).reshape(-1, dim)
+def _grid(points_per_axis: int, dim: int, device: torch.device) -> Tensor:
+    axis = torch.linspace(0, 1, points_per_axis, dtype=torch.float64, device=device)
+    return torch.cartesian_prod(*[axis] * dim).reshape(-1, dim)
 
 
 def _read_function(name: str) -> Callable[[Tensor], object]:
@@ -82,7 +80,7 @@ def _read_function(name: str) -> Callable[[Tensor], object]:
     return FUNCTIONS.get(name) or import_object(name, "function")
 
 
-def _values(function: Callable[[Tensor], object], name: str, points: Tensor) -> Tensor:
+def _evaluate(function: Callable[[Tensor], object], name: str, points: Tensor) -> Tensor:
     try:
         values = torch.as_tensor(function(points.cpu().clone())).detach().to(points)
     except Exception as error:
@@ -95,19 +93,13 @@ def _values(function: Callable[[Tensor], object], name: str, points: Tensor) -> 
 
 
 def _two_layers(width: int, settings: Approximation, device: torch.device) -> tuple[Model, Tensor]:
-    """Each neuron starts with its bend somewhere in the cube, and the more there are, the sharper."""
+    """Each neuron starts with its bend somewhere in the cube. A wider network starts with sharper bends."""
     start = wide.Network.random(
-        width,
-        settings.dim,
-        repeats=settings.repeats,
-        start="normal",
-        seed=settings.seed,
-        bias=True,
-        device=device,
-    )
+        width, settings.dim, repeats=settings.repeats, start="normal", seed=settings.seed, bias=True
+    ).to(device)
     sharpness = width ** (1 / settings.dim) / 2 + 1
-    directions, places = wide.arrays.unit(start.w[..., :-1]), torch.erf(start.w[..., -1:] / math.sqrt(2))
-    particles = torch.cat([0.01 * start.a[..., None], sharpness * directions, sharpness * places], -1)
+    directions, offsets = unit(start.w[..., :-1]), torch.erf(start.w[..., -1:] / math.sqrt(2))
+    particles = torch.cat([0.01 * start.a[..., None], sharpness * directions, sharpness * offsets], -1)
 
     def model(weights: Tensor, x: Tensor) -> Tensor:
         z = weights.view(width, -1)
@@ -120,80 +112,66 @@ def _residual(depth: int, settings: Approximation, device: torch.device) -> tupl
     networks = []
     for repeat in range(settings.repeats):
         seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS, depth, repeat)
-        networks.append(
-            wide.ResidualNetwork(
-                settings.dim, 1, settings.state, depth, RESIDUAL_TIME, settings.activation
-            ).to(device, torch.float64)
+        network = wide.ResidualNetwork(
+            settings.dim, 1, settings.state, depth, RESIDUAL_TIME, settings.activation
         )
+        networks.append(network.to(device, torch.float64))
     shapes = {name: each.shape for name, each in networks[0].named_parameters()}
 
     def model(weights: Tensor, x: Tensor) -> Tensor:
         pieces = weights.split([shape.numel() for shape in shapes.values()])
-        tensors = {
-            name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)
-        }
+        tensors = {name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
         outputs: Tensor = torch.func.functional_call(networks[0], tensors, (x,))
         return outputs[:, 0]
 
-    return model, torch.stack(
-        [nn.utils.parameters_to_vector(each.parameters()).detach() for each in networks]
-    )
+    return model, torch.stack([parameters_to_vector(each.parameters()).detach() for each in networks])
 
 
-def _fit(model: Model, weights: Tensor, x: Tensor, y: Tensor, steps: int, lab: Lab) -> Tensor:
+def _fit(model: Model, weights: Tensor, x: Tensor, y: Tensor, steps: int, context: FlowContext) -> Tensor:
     """Least squares for every repeat at once, by Levenberg and Marquardt: θ ← θ − (JᵀJ + μI)⁻¹Jᵀr."""
     outputs = torch.vmap(model, (0, None))
-    jacobians = torch.vmap(
-        torch.vmap(torch.func.grad(lambda own, point: model(own, point[None])[0]), (None, 0)), (0, None)
-    )
-    damping, residuals = weights.new_ones(len(weights)), outputs(weights, x) - y
+    gradient = torch.func.grad(lambda own, point: model(own, point[None])[0])
+    jacobians = torch.vmap(torch.vmap(gradient, (None, 0)), (0, None))
+    damping = weights.new_ones(len(weights))
+    residuals = outputs(weights, x) - y
     identity = torch.eye(weights.shape[1]).to(weights)
     for _ in range(steps):
         jacobian = jacobians(weights, x)
         system = jacobian.mT @ jacobian + damping[:, None, None] * identity
-        trial = weights - torch.linalg.solve_ex(system, jacobian.mT @ residuals[..., None]).result[..., 0]
-        trial_residuals = outputs(trial, x) - y
-        better = (trial_residuals.square().sum(1) < residuals.square().sum(1))[:, None]
-        weights, residuals = trial.where(better, weights), trial_residuals.where(better, residuals)
+        moved = weights - torch.linalg.solve_ex(system, jacobian.mT @ residuals[..., None]).result[..., 0]
+        new_residuals = outputs(moved, x) - y
+        better = (new_residuals.square().sum(1) < residuals.square().sum(1))[:, None]
+        weights, residuals = moved.where(better, weights), new_residuals.where(better, residuals)
         damping = (damping * torch.where(better[:, 0], 1 / 3, 4.0)).clamp(1e-12, 1e12)
-        lab.tick()
+        context.advance()
     return weights
 
 
 def _sections(
-    results: pd.DataFrame, curves: dict[tuple[str, int], Tensor], truth: Tensor
+    results: pd.DataFrame, best_fits: dict[str, dict[int, Tensor]], truth: Tensor
 ) -> Iterator[Section]:
     texts = {
-        "width": "Two-layer networks with biases, which can approach any continuous function.",
-        "depth": "Residual networks of one width.",
+        "width": "These are two-layer networks with biases, which can approach any continuous function.",
+        "depth": "These are residual networks of one width.",
     }
     for axis, text in texts.items():
-        own = results[results["axis"] == axis].assign(
-            largest_error=lambda table: table["largest_error"].clip(1e-16)
-        )
+        errors = results[results["axis"] == axis].set_index("size")["largest_error"].clip(1e-16)
         figure, axes = new_axes(axis.capitalize(), "Largest error", height=3.5)
-        axes.plot(own["size"], own["largest_error"], ".", color=COLOURS[0], alpha=0.4, label="a fit")
-        axes.plot(own.groupby("size")["largest_error"].min(), color=COLOURS[1], label="the best")
-        log_axes(axes, own["size"].tolist())
+        axes.plot(errors, ".", color=COLOURS[0], alpha=0.4, label="a fit")
+        axes.plot(errors.groupby("size").min(), color=COLOURS[1], label="the best")
+        log_log_axes(axes, errors.index)
         figure.legend(loc="outside lower center", ncols=2)
-        fits = {size: curve for (name, size), curve in curves.items() if name == axis}
-        yield Section(
-            f"By {axis}",
-            text,
-            {
-                axis: (f"Largest error by {axis}", figure),
-                f"fits_{axis}": ("The best fits", _fits(fits, axis, truth)),
-            },
-        )
+        fits = "The best fits", _fits_figure(best_fits[axis], axis, truth)
+        yield Section(f"By {axis}", text, {axis: (f"Largest error by {axis}", figure), f"fits_{axis}": fits})
 
 
-def _fits(curves: dict[int, Tensor], axis: str, truth: Tensor) -> Figure | None:
+def _fits_figure(curves: dict[int, Tensor], axis: str, truth: Tensor) -> Figure | None:
     if not curves:
         return None
     figure, axes = new_axes("x", "", height=3.5)
     x = np.linspace(0, 1, len(truth))
     axes.plot(x, truth, color=GREY, linewidth=5, alpha=0.35, label="the function")
-    for position, size in enumerate(list(curves)[:: -(-len(curves) // 4)]):
+    for position, size in enumerate(list(curves)[:: math.ceil(len(curves) / 4)]):
         axes.plot(x, curves[size], label=f"{axis} {size}", linewidth=1.2, **line_style(position))
     figure.legend(loc="outside lower center", ncols=3)
     return figure

@@ -1,6 +1,5 @@
 """What an experiment found, in memory and in its folder."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,11 +27,6 @@ class FlowResult:
 
     def __repr__(self) -> str:
         return f"FlowResult({self.findings!r})"
-
-
-def without_nan(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON can hold it."""
-    return dict(json.loads(json.dumps(summary), parse_constant=lambda _: None))
 
 
 def read_flow(folder: Path) -> FlowResult:

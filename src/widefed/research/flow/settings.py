@@ -1,33 +1,33 @@
-"""Each experiment's settings, from which come its flags, its help and their validation.
-
-This loads without PyTorch.
-"""
+"""Each experiment's settings, which give its flags, help and validation. This loads without PyTorch."""
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from widefed.errors import InputError, unknown
 from widefed.parts import Count, NonNegative, Positive, Whole, invalid_value
 
-MOST_LISTED = 1000
+MAX_SIZES = 1000
 
 
-def _listed(value: Any) -> Any:
-    """From 10,15,20 or 1-30, or one number."""
+def _read_sizes(value: Any) -> Any:
+    """Read a list such as 10,15,20, a range such as 1-30, or one number."""
     if not isinstance(value, str):
-        return list(value)[: MOST_LISTED + 1] if hasattr(value, "__iter__") else [value]
+        return list(value)[: MAX_SIZES + 1] if hasattr(value, "__iter__") else [value]
     numbers: list[Any] = []
     for piece in filter(None, map(str.strip, value.split(","))):
         span = re.fullmatch(r"([0-9]{1,9})\s*[-–]\s*([0-9]{1,9})", piece)
-        numbers += range(int(span[1]), int(span[2]) + 1)[: MOST_LISTED + 1] or [piece] if span else [piece]
+        in_range = range(int(span[1]), int(span[2]) + 1)[: MAX_SIZES + 1] if span else ()
+        numbers += in_range or [piece]  # Validation refuses a piece that is not a number.
     return numbers
 
 
+Item = TypeVar("Item")
+ListOf = Annotated[list[Item], BeforeValidator(_read_sizes), Field(min_length=1, max_length=MAX_SIZES)]
 Size = Annotated[Count, Field(le=1_000_000)]
-Sizes = Annotated[list[Size], BeforeValidator(_listed), Field(min_length=1, max_length=MOST_LISTED)]
+Sizes = ListOf[Size]
 Gradient = Literal["exact", "sampled"]
 
 
@@ -38,35 +38,35 @@ def _setting(default: Any, description: str) -> Any:
 class FlowSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    seed: Whole = _setting(0, "Decides the networks and the samples.")
+    seed: Whole = _setting(0, "The seed of the networks and the samples.")
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "auto, cpu or cuda.")
 
 
 class Trajectories(FlowSettings):
     """Neurons in two dimensions on their way to a teacher's."""
 
-    teacher: Sizes = _setting("9,40,1900", "The teacher's neurons: one number, or one for each width.")
-    widths: Sizes = _setting("10,50,2000", "The student's neurons.")
-    steps: Count = _setting(10_000, "Steps of descent.")
+    teacher: Sizes = _setting("9,40,1900", "The teacher's width: one number, or one for each width.")
+    widths: Sizes = _setting("10,50,2000", "The student's widths.")
+    steps: Count = _setting(10_000, "Steps of gradient descent.")
     gradient: Gradient = _setting("sampled", "sampled or exact.")
     batch_size: Size = _setting(100, "Fresh samples in a step.")
-    lr: Positive | None = _setting(None, "The rate (default 0.15/√teacher).")
+    lr: Positive | None = _setting(None, "The learning rate (default 0.15/√teacher).")
 
 
 class TeacherStudent(FlowSettings):
     """How often a student of each width learns a teacher network."""
 
-    dim: Size = _setting(100, "Inputs.")
-    teacher: Size = _setting(10, "The teacher's neurons.")
-    widths: Sizes = _setting("1-30", "The student's neurons, as in 10,15,20 or 1-30.")
+    dim: Size = _setting(100, "The dimension of the inputs.")
+    teacher: Size = _setting(10, "The teacher's width.")
+    widths: Sizes = _setting("1-30", "The student's widths, as in 10,15,20 or 1-30.")
     repeats: Size = _setting(30, "Runs at each width, each with its own teacher.")
-    steps: Count = _setting(10_000, "Steps of descent.")
+    steps: Count = _setting(10_000, "Steps of gradient descent.")
     gradient: Gradient = _setting("exact", "exact or sampled.")
     batch_size: Size = _setting(100, "Fresh samples in a step, if the gradient is sampled.")
     lr: Positive | None = _setting(
-        None, "The rate (default 0.2, or less for a teacher with many neurons for its inputs)."
+        None, "The learning rate (default 0.2, or less for a teacher with many neurons for its inputs)."
     )
-    output_lr: NonNegative | None = _setting(None, "The output weights' rate (default: lr).")
+    output_lr: NonNegative | None = _setting(None, "The output weights' learning rate (default: lr).")
     escape: Annotated[Whole, Field(le=100)] = _setting(
         0, "Neurons that the certificate may add to a run that is stuck."
     )
@@ -75,31 +75,31 @@ class TeacherStudent(FlowSettings):
 class SpuriousMinima(FlowSettings):
     """How often descent stalls in a local minimum, in Safran and Shamir's setting."""
 
-    teacher: Sizes = _setting("8,10", "The teacher's neurons, which are also its inputs.")
-    widths: Sizes | None = _setting(None, "The student's neurons (default: the teacher's, and one more).")
+    teacher: Sizes = _setting("8,10", "The teacher's width, which is also the dimension of its inputs.")
+    widths: Sizes | None = _setting(None, "The student's widths (default: the teacher's, and one more).")
     repeats: Size = _setting(1000, "Runs at each width.")
     steps: Count = _setting(200_000, "The most steps that a run may take.")
-    lr: Positive = _setting(0.1, "The rate.")
+    lr: Positive = _setting(0.1, "The learning rate.")
 
 
 class Limit(FlowSettings):
     """Particles approaching the infinite-width solution, in two dimensions."""
 
-    teacher: Size = _setting(4, "The teacher's neurons.")
-    widths: Sizes = _setting("16,32,64,128,256,512,1024", "The student's neurons.")
+    teacher: Size = _setting(4, "The teacher's width.")
+    widths: Sizes = _setting("16,32,64,128,256,512,1024", "The student's widths.")
     repeats: Size = _setting(16, "Runs at each width.")
     time: Annotated[Positive, Field(le=1000)] = _setting(3.0, "How long the flow runs.")
-    cells: Annotated[Count, Field(ge=16, le=16_384)] = _setting(512, "Of the grid on the circle.")
+    cells: Annotated[Count, Field(ge=16, le=16_384)] = _setting(512, "Cells of the grid on the circle.")
 
 
 class Lazy(FlowSettings):
     """Mean-field against lazy training, on two classes in the plane."""
 
-    widths: Sizes = _setting("32,128,512,2048", "Neurons.")
+    widths: Sizes = _setting("32,128,512,2048", "The networks' widths.")
     repeats: Size = _setting(3, "Runs at each width.")
     examples: Annotated[Size, Field(ge=4)] = _setting(120, "Training examples.")
-    steps: Count = _setting(3000, "Steps of descent on the logistic loss.")
-    lr: Positive = _setting(1.0, "The rate.")
+    steps: Count = _setting(3000, "Steps of gradient descent on the logistic loss.")
+    lr: Positive = _setting(1.0, "The learning rate.")
 
 
 class Approximation(FlowSettings):
@@ -107,42 +107,36 @@ class Approximation(FlowSettings):
 
     function: str = _setting("sine", "sine, runge, kink, or your own from [n, dim] to [n], as file.py:name.")
     dim: Annotated[Count, Field(le=3)] = _setting(1, "The function is on the cube [0, 1]^dim.")
-    widths: Annotated[
-        list[Annotated[Count, Field(le=512)]], BeforeValidator(_listed), Field(min_length=1)
-    ] = _setting("1,2,4,8,16,32", "Of two-layer networks.")
-    depths: Annotated[list[Annotated[Count, Field(le=64)]], BeforeValidator(_listed), Field(min_length=1)] = (
-        _setting("1,2,4,8", "Of residual networks.")
-    )
+    widths: ListOf[Annotated[Count, Field(le=512)]] = _setting("1,2,4,8,16,32", "Two-layer networks' widths.")
+    depths: ListOf[Annotated[Count, Field(le=64)]] = _setting("1,2,4,8", "Residual networks' depths.")
     state: Annotated[Count, Field(le=8)] = _setting(2, "The residual networks' width.")
     activation: Literal["sigmoid", "tanh", "relu", "leaky-relu"] = _setting(
         "tanh", "tanh, sigmoid, relu or leaky-relu."
     )
     repeats: Size = _setting(5, "Fits at each size.")
-    steps: Count = _setting(150, "Of each fit, by Levenberg and Marquardt's method.")
+    steps: Count = _setting(150, "Levenberg-Marquardt steps in each fit.")
 
 
-QUESTIONS = ("limits", "width", "aggregation", "particles")
+Question = Literal["limits", "width", "aggregation", "particles"]
 
 
-def _words(value: Any) -> Any:
+def _read_names(value: Any) -> Any:
     return [each.strip() for each in value.split(",")] if isinstance(value, str) else value
 
 
 class Federated(FlowSettings):
     """Federated learning at infinite width."""
 
-    questions: Annotated[
-        list[Literal["limits", "width", "aggregation", "particles"]],
-        BeforeValidator(_words),
-        Field(min_length=1),
-    ] = _setting(",".join(QUESTIONS), "Which to answer, of limits, width, aggregation and particles.")
+    questions: Annotated[list[Question], BeforeValidator(_read_names), Field(min_length=1)] = _setting(
+        "limits,width,aggregation,particles", "Which to answer, of limits, width, aggregation and particles."
+    )
     data: Literal["mnist", "fashion-mnist", "digits"] = _setting(
         "mnist", "The real data: mnist, fashion-mnist or digits."
     )
-    rows: Annotated[Count, Field(ge=25, le=10_000)] = _setting(2000, "Real rows, for the lazy limit.")
-    widths: Sizes = _setting("32,128,512,2048", "Neurons, for limits and width.")
-    width: Annotated[Count, Field(le=4096)] = _setting(128, "Neurons, for aggregation and particles.")
-    repeats: Annotated[Count, Field(ge=3, le=100)] = _setting(5, "Seeds.")
+    rows: Annotated[Count, Field(ge=25, le=10_000)] = _setting(2000, "Real examples for the lazy limit.")
+    widths: Sizes = _setting("32,128,512,2048", "The widths for the questions limits and width.")
+    width: Annotated[Count, Field(le=4096)] = _setting(128, "The width for aggregation and particles.")
+    repeats: Annotated[Count, Field(ge=3, le=100)] = _setting(5, "The number of seeds.")
     rounds: Count = _setting(20, "Rounds of every run.")
 
 
@@ -169,11 +163,8 @@ def read_flow_settings(experiment: str, values: Mapping[str, Any]) -> FlowSettin
         settings = model.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
         raise invalid_value(error) from None
+    may_repeat = isinstance(settings, Trajectories)  # Its lists pair each teacher with a width.
     for key, value in settings:
-        if (
-            isinstance(value, list)
-            and len(set(value)) < len(value)
-            and not isinstance(settings, Trajectories)
-        ):
+        if isinstance(value, list) and len(set(value)) < len(value) and not may_repeat:
             raise InputError(f"{key} lists a value twice.")
     return settings

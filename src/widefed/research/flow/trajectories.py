@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
@@ -14,127 +15,118 @@ from widefed import wide
 from widefed.errors import InputError
 from widefed.report.page import Section
 from widefed.report.style import line_style, log_axis, new_axes
-from widefed.research.flow import particles
-from widefed.research.flow.common import Findings, Lab
+from widefed.research.flow import particle_plots
+from widefed.research.flow.experiment import Findings, FlowContext
 from widefed.research.flow.settings import Trajectories
+from widefed.text import count
 
 SNAPSHOTS, SNAPSHOTS_PER_FRAME = 120, 3
+FRAME_MILLISECONDS = 90
 # The exact risk takes every pair of neurons, so it is recorded at fewer steps.
 SNAPSHOTS_PER_RISK = 4
 
 
 @dataclass(frozen=True)
 class _Run:
+    name: str
     teacher: wide.Network
     history: wide.History
-
-    @property
-    def name(self) -> str:
-        return f"{self.history.network.width:,} neurons, teacher of {self.teacher.width:,}"
+    risks: pd.DataFrame  # Its rows of results.csv.
 
 
-def run(settings: Trajectories, lab: Lab) -> Findings:
+def run(settings: Trajectories, context: FlowContext) -> Findings:
     teachers, widths = settings.teacher, settings.widths
     if len(teachers) not in (1, len(widths)):
         raise InputError(
-            f"There are {len(widths)} widths, and {len(teachers)} teachers "
+            f"widths has {count(len(widths), 'value')}, and teacher has {len(teachers)} "
             f"({', '.join(map(str, teachers))}). Set teacher to one number, or to one for each width."
         )
-    lab.require_room(40 * SNAPSHOTS * sum(widths))
-    lab.begin(
-        f"{len(widths)} student{'s' * (len(widths) > 1)} in two dimensions", len(widths) * settings.steps
-    )
-    runs = [
-        _train(settings, lab, *pair)
-        for pair in zip(np.resize(teachers, len(widths)).tolist(), widths, strict=True)
-    ]
-    rows = []
+    context.require_memory(40 * SNAPSHOTS * sum(widths))
+    context.start_progress(f"{count(len(widths), 'student')} in two dimensions", len(widths) * settings.steps)
+    runs = [_train(teacher, width, settings, context) for teacher, width in zip(cycle(teachers), widths)]
+    sentences = []
     for each in runs:
-        steps, risk, network = each.history.steps, wide.TeacherRisk(each.teacher), each.history.network
-        for at in sorted({*range(0, len(steps), SNAPSHOTS_PER_RISK), len(steps) - 1}):
-            value = float(risk(network.with_particles(each.history["particles"][at]).to(torch.float64)))
-            rows.append(
-                {"teacher": each.teacher.width, "width": network.width, "step": steps[at], "risk": value}
-            )
-    results = pd.DataFrame(rows)
-    curves = [table["risk"] for _, table in results.groupby((results["step"] == 0).cumsum())]
-    sentences = [
-        f"With {each.name}, the risk went from {risks.iloc[0]:.3g} to {risks.iloc[-1]:.2g}."
-        if math.isfinite(risks.iloc[-1])
-        else f"With {each.name}, descent diverged. Lower lr."
-        for each, risks in zip(runs, curves, strict=True)
-    ]
-    return Findings(results, sentences, lambda: _sections(runs, results))
+        first, last = each.risks["risk"].iloc[[0, -1]]
+        if math.isfinite(last):
+            sentences.append(f"With {each.name}, the risk went from {first:.3g} to {last:.2g}.")
+        else:
+            sentences.append(f"With {each.name}, descent diverged. Lower lr.")
+    results = pd.concat([each.risks for each in runs], ignore_index=True)
+    return Findings(results, sentences, lambda: _sections(runs))
 
 
-def _train(settings: Trajectories, lab: Lab, neurons: int, width: int) -> _Run:
-    teacher = wide.Network.random(
-        neurons, 2, seed=settings.seed, scaling="sum", dtype=torch.float32, device=lab.device
-    )
-    student = wide.Network.random(width, 2, seed=settings.seed, dtype=torch.float32, device=lab.device)
+def _train(teacher_width: int, width: int, settings: Trajectories, context: FlowContext) -> _Run:
+    student = wide.Network.random(width, 2, seed=settings.seed).to(context.device, torch.float32)
+    teacher = wide.Network.random(teacher_width, 2, seed=settings.seed, scaling="sum").to(student.w)
+    exact = wide.TeacherRisk(teacher)
     sampled = wide.SampledRisk(teacher, batch_size=settings.batch_size, seed=settings.seed)
     history = wide.simulate(
         student,
-        sampled if settings.gradient == "sampled" else wide.TeacherRisk(teacher),
-        # The teacher's size, and so the curvature, grows as the root of its neurons.
-        wide.Descent(settings.lr or 0.15 / math.sqrt(neurons)),
+        sampled if settings.gradient == "sampled" else exact,
+        # The teacher's norm, and so the curvature, grows as the square root of its width.
+        wide.Descent(settings.lr or 0.15 / math.sqrt(teacher_width)),
         settings.steps,
         record={"particles": lambda network: network.particles},
         every=np.geomspace(1, settings.steps, SNAPSHOTS).round().astype(int).tolist(),
-        on_step=lab.tick,
+        on_step=context.advance,
     )
-    return _Run(teacher, history)
+    rows, last = [], len(history.steps) - 1
+    for snapshot in (*range(0, last, SNAPSHOTS_PER_RISK), last):
+        risk = float(exact(student.with_particles(history["particles"][snapshot]).to(torch.float64)))
+        rows.append({"teacher": teacher_width, "width": width, "step": history.steps[snapshot], "risk": risk})
+    return _Run(
+        f"{count(width, 'neuron')}, teacher of {teacher_width:,}", teacher, history, pd.DataFrame(rows)
+    )
 
 
-def _picture(run: _Run) -> tuple[Figure, Callable[[int], None]]:
-    """The figure at the last snapshot, and what sets it to any other."""
+def _paths_figure(run: _Run) -> tuple[Figure, Callable[[int], None]]:
+    """The figure at the last snapshot, and a function that sets it to any other."""
     figure = Figure(figsize=(4.6, 4.9), layout="constrained")
-    axes, path = figure.add_subplot(), run.history["particles"]
-    particles.stage(axes, run.teacher)
-    particles.add_key(figure)
-    spots, crowd = particles.places(path), max(1.0, path.shape[1] / 20)
-    trails = LineCollection(
-        [],
-        colors=particles.colours(path[-1, :, 0]),
-        linewidths=1.2 / crowd**0.25,
-        alpha=0.7 / crowd**0.2,
-        rasterized=crowd > 10,
-    )
+    axes = figure.add_subplot()
+    particle_plots.draw_background(axes, run.teacher)
+    particle_plots.add_legend(figure)
+    particles = run.history["particles"]
+    positions = particle_plots.positions(particles)
+    crowding = max(1.0, particles.shape[1] / 20)
+    trails = LineCollection([], lw=1.2 / crowding**0.25, alpha=0.7 / crowding**0.2, rasterized=crowding > 10)
+    trails.set_color(particle_plots.colours(particles[-1, :, 0]))
     axes.add_collection(trails)
-    dots = axes.scatter(
-        spots[0, :, 0], spots[0, :, 1], s=26 / crowd**0.45, linewidths=0, zorder=4, rasterized=crowd > 10
-    )
+    dots = axes.scatter([], [], s=26 / crowding**0.45, linewidths=0, zorder=4, rasterized=crowding > 10)
 
     def show(snapshot: int) -> None:
-        trails.set_segments(list(spots[: snapshot + 1].swapaxes(0, 1)))
-        dots.set_offsets(spots[snapshot])
-        dots.set_facecolor(particles.colours(path[snapshot, :, 0]))
+        trails.set_segments(list(positions[: snapshot + 1].swapaxes(0, 1)))
+        dots.set_offsets(positions[snapshot])
+        dots.set_facecolor(particle_plots.colours(particles[snapshot, :, 0]))
         axes.set_title(f"Step {run.history.steps[snapshot]:,}", fontsize=10)
 
-    show(len(path) - 1)
+    show(len(particles) - 1)
     return figure, show
 
 
-def _sections(runs: list[_Run], results: pd.DataFrame) -> Iterator[Section]:
-    for position, each in enumerate(runs, 1):
+def _sections(runs: list[_Run]) -> Iterator[Section]:
+    legend = "A neuron is drawn at |a|·w, on a tanh radial scale. In the animation, time runs ever faster."
+    for number, each in enumerate(runs, 1):
         last = len(each.history.steps) - 1
-        figure, show = _picture(each)
-        film = particles.animation(figure, [*range(0, last, SNAPSHOTS_PER_FRAME), last], show)
+        figure, show = _paths_figure(each)
+        frames = [*range(0, last, SNAPSHOTS_PER_FRAME), last]
+        gif = particle_plots.animation(figure, frames, show, FRAME_MILLISECONDS)
         yield Section(
             each.name,
-            "A neuron is drawn at |a|·w, on a tanh radial scale. In the animation, time runs ever faster."
-            * (position == 1),
-            {f"trajectories_{position}": ("Paths", _picture(each)[0])},
-            pictures={f"trajectories_{position}.gif": ("Animated", film)},
+            legend if number == 1 else "",
+            {f"trajectories_{number}": ("Paths", _paths_figure(each)[0])},
+            pictures={f"trajectories_{number}.gif": ("Animated", gif)},
         )
+    yield Section("The risk", "", {"risk": ("Risk by step", _risk_figure(runs))})
+
+
+def _risk_figure(runs: list[_Run]) -> Figure | None:
+    curves = [each.risks.query("step > 0 and 1e-30 <= risk <= 1e30") for each in runs]
+    if all(curve.empty for curve in curves):
+        return None
     figure, axes = new_axes("Step", "Exact risk", height=3.2 + 0.2 * len(runs))
-    for position, (each, (_, curve)) in enumerate(
-        zip(runs, results.groupby((results["step"] == 0).cumsum()), strict=True)
-    ):
-        shown = curve[(curve["step"] > 0) & curve["risk"].between(1e-30, 1e30)]
-        axes.plot(shown["step"], shown["risk"], label=each.name, **line_style(position))
-    drawn = any(len(np.asarray(line.get_xdata())) for line in axes.lines)
-    for name in ("x", "y") if drawn else ():
-        log_axis(axes, name)
+    for position, curve in enumerate(curves):
+        axes.plot(curve["step"], curve["risk"], label=runs[position].name, **line_style(position))
+    log_axis(axes, "x")
+    log_axis(axes, "y")
     figure.legend(loc="outside lower center")
-    yield Section("The risk", "", {"risk": ("Risk by step", figure if drawn else None)})
+    return figure

@@ -15,7 +15,7 @@ from widefed.setup.data_provider import DataProvider
 from widefed.setup.device import find_device, repeatable
 from widefed.setup.prepare import prepare
 
-CLIENTS_FOLLOWED = 10
+CLIENTS_SCORED = 10
 
 
 class TargetReached(Exception):
@@ -27,8 +27,7 @@ class StopAtTarget(Callback):
     """Ends a whole sweep once any or all of its runs, as the job says, have reached the target accuracy."""
 
     def __init__(self, job: Job) -> None:
-        assert job.until is not None
-        self._target, self._until, self._runs = job.settings["target_accuracy"], job.until, job.runs
+        self._job, self._target = job, job.settings["target_accuracy"]
         self._reached: dict[Run, bool] = {}  # For the runs of the stack that is training.
 
     def on_train_begin(self, run: Run) -> None:
@@ -36,10 +35,8 @@ class StopAtTarget(Callback):
 
     def on_round_end(self, run: Run) -> None:
         self._reached[run] |= run.metrics["test_accuracy"] >= self._target
-        unseen = [False] * (
-            self._runs - len(self._reached)
-        )  # Where memory is short, they are in other stacks.
-        if self._until([*self._reached.values(), *unseen]):
+        # If memory is short, some runs are in other stacks. They count as not having reached the target.
+        if self._job.has_enough(sum(self._reached.values())):
             raise TargetReached(max(each.round for each in self._reached))
 
     def on_train_end(self, run: Run) -> None:
@@ -53,18 +50,18 @@ class ClientScores(Callback):
         self.rounds: list[pd.DataFrame] = []
 
     def on_round_end(self, run: Run) -> None:
-        self.rounds.append(run.score_clients().head(CLIENTS_FOLLOWED).assign(round=run.round))
+        self.rounds.append(run.score_clients().head(CLIENTS_SCORED).assign(round=run.round))
 
 
-def first_kappa(results: Sequence[Result], reporter: Reporter) -> pd.DataFrame:
-    """For each run, κ at its first weights and β = 1: κ² = Σp_k‖∇F_k − ∇F‖²."""
-    sources, rows = DataProvider({}, reporter), []
+def initial_kappa(results: Sequence[Result], reporter: Reporter) -> pd.DataFrame:
+    """For each run, κ at its initial weights and β = 1: κ² = Σp_k‖∇F_k − ∇F‖²."""
+    data = DataProvider({}, reporter)
+    rows = []
     for result in results:
         settings = read_settings(result.settings)
         with repeatable(find_device(settings)):
-            experiment = prepare(settings, {}, sources)
-            point = ConstantEstimator(experiment, beta=1).measure(
-                0, experiment.start.weights, curvature=False
-            )
-        rows.append({"seed": settings.seed, "kappa": point.kappa})
+            experiment = prepare(settings, {}, data)
+            estimator = ConstantEstimator(experiment, beta=1)
+            kappa = estimator.measure(0, experiment.start.weights, curvature=False).kappa
+        rows.append({"seed": settings.seed, "kappa": kappa})
     return pd.DataFrame(rows)

@@ -2,7 +2,7 @@
 
 from widefed.errors import unknown
 
-# Each has a module of its name, with `jobs(quick)` and `findings(shelf)`.
+# Each has a module of its name, with `jobs(quick)` and `findings(folder)`.
 EXPERIMENTS = {
     "thesis": "Six models on IID and skewed MNIST, with SGD and Adam (Otiobo 2023)",
     "lecture": "Where FedAvg ends on two clients, and its rules of thumb (Baranwal, lecture 44)",

@@ -1,4 +1,4 @@
-"""How long a job will take here, from timing a little of it."""
+"""Estimating how long a job will take on this machine, by timing a small part of it."""
 
 import time
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import torch
 from widefed.config.settings import Settings, read_settings
 from widefed.federated.loop import states_by_round
 from widefed.reporter import Reporter, SilentReporter
-from widefed.research.flow.common import Lab, perform
+from widefed.research.flow.experiment import FlowContext, run_experiment
 from widefed.research.flow.settings import read_flow_settings
 from widefed.research.reproduce.jobs import Job
 from widefed.setup.data_provider import DataProvider
@@ -18,39 +18,40 @@ from widefed.setup.device import find_device, repeatable
 from widefed.setup.prepare import prepare
 from widefed.setup.stacking import engine_for
 
-# Reading the data, tracing the model and drawing the report, for any job.
-SECONDS_AROUND_A_JOB = 4.0
+# Every job reads its data, traces its model and draws its report.
+OVERHEAD_SECONDS = 4.0
 FLOW_SECONDS_TIMED = 0.5
 COHORT_TIMED = 10
 
 
-class Stopwatch:
-    """One local epoch and one evaluation are timed for each model, optimiser and batch size."""
+class TimeEstimator:
+    """Times one local epoch and one evaluation for each model, optimiser and batch size."""
 
     def __init__(self, device: str | None, reporter: Reporter) -> None:
-        self._device, self._sources = device, DataProvider({}, reporter)
-        self._timed: dict[tuple[Any, ...], tuple[float, float]] = {}
+        self._device = device
+        self._data = DataProvider({}, reporter)
+        self._timings: dict[tuple[Any, ...], tuple[float, float]] = {}
 
     def seconds(self, job: Job, rounds_done: int) -> float:
         if job.flow:
-            return SECONDS_AROUND_A_JOB + self._flow_seconds(job.flow, job.settings)
-        if "local_epochs" not in job.settings:  # It is a toy.
-            return SECONDS_AROUND_A_JOB
+            return OVERHEAD_SECONDS + self._flow_seconds(job.flow, job.settings)
+        if "local_epochs" not in job.settings:  # The two-client example takes almost no time.
+            return OVERHEAD_SECONDS
         known = {key: value for key, value in job.settings.items() if key in Settings.model_fields}
         settings = read_settings(known | {"device": self._device})
         key = settings.model, settings.optimizer, settings.batch_size
-        if key not in self._timed:
-            self._timed[key] = self._time(settings)
-        client_epoch, evaluation = self._timed[key]
+        if key not in self._timings:
+            self._timings[key] = self._time(settings)
+        client_epoch, evaluation = self._timings[key]
         one_round = client_epoch * job.settings["per_round"] * job.settings["local_epochs"] + evaluation
         rounds = max(1, (job.expected_rounds or settings.rounds) - rounds_done)
-        return float(SECONDS_AROUND_A_JOB + job.runs * rounds * one_round)
+        return float(OVERHEAD_SECONDS + job.runs * rounds * one_round)
 
     def _time(self, settings: Settings) -> tuple[float, float]:
         """The seconds for one client's epoch, and for an evaluation. The first round only warms up."""
         settings = settings.changed(local_epochs=1, per_round=COHORT_TIMED, lr=1e-3, rounds=2)
         with repeatable(find_device(settings)):
-            experiment = prepare(settings, {}, self._sources)
+            experiment = prepare(settings, {}, self._data)
             engine = engine_for([experiment], SilentReporter())
             states, scorer = states_by_round([experiment], engine), experiment.scorer(engine)
             for _ in range(settings.rounds):
@@ -63,27 +64,28 @@ class Stopwatch:
         return (trained - began) / COHORT_TIMED, time.perf_counter() - trained
 
     def _flow_seconds(self, experiment: str, values: Mapping[str, Any]) -> float:
-        """The middle width's first steps stand for all."""
-        whole = dict(read_flow_settings(experiment, {**values, "device": self._device}))
-        middle = whole["widths"][len(whole["widths"]) // 2]
-        settings, pace = read_flow_settings(experiment, whole | {"widths": [middle]}), _Pace()
+        """Time the first steps at the middle width, and take all other steps to be as long."""
+        full = dict(read_flow_settings(experiment, {**values, "device": self._device}))
+        widths = full["widths"]
+        settings = read_flow_settings(experiment, full | {"widths": [widths[len(widths) // 2]]})
         device = find_device(Settings(device=settings.device))
-        with repeatable(device), suppress(_LongEnough):
-            perform(experiment, settings, Lab(device, pace))
-        return float(pace.seconds_a_step * whole["steps"] * len(whole["widths"]))
+        timer = _StepTimer()
+        with repeatable(device), suppress(_TimingDone):
+            run_experiment(experiment, settings, FlowContext(device, timer))
+        return float(timer.seconds_per_step * full["steps"] * len(widths))
 
 
-class _LongEnough(Exception):
+class _TimingDone(Exception):
     pass
 
 
-class _Pace(SilentReporter):
-    seconds_a_step = 0.0
+class _StepTimer(SilentReporter):
+    seconds_per_step = 0.0
     _first: tuple[float, float] | None = None
 
     def progress(self, metrics: Mapping[str, float]) -> None:
         self._first = self._first or (time.perf_counter(), metrics["round"])
         seconds, steps = time.perf_counter() - self._first[0], metrics["round"] - self._first[1]
-        self.seconds_a_step = seconds / max(1, steps)
+        self.seconds_per_step = seconds / max(1, steps)
         if seconds > FLOW_SECONDS_TIMED:
-            raise _LongEnough
+            raise _TimingDone

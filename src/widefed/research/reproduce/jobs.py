@@ -2,17 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from widefed.config.toml import read_toml
 from widefed.errors import InputError
 
-PACKAGED = Path(__file__).with_name("settings")
+SETTINGS_FOLDER = Path(__file__).with_name("settings")
 # What a quick version trains on. It needs no download.
-SMALL_DATA: dict[str, Any] = {"data": "digits", "clients": 20, "per_round": 5}
+QUICK_DATA: dict[str, Any] = {"data": "digits", "clients": 20, "per_round": 5}
 CLIENT_CURVES, KAPPA = "client_curves.csv", "kappa.csv"
 
 
@@ -21,16 +21,18 @@ class Job:
     name: str
     settings: dict[str, Any]
     flow: str | None = None  # The experiment of `widefed flow` that takes the settings.
-    # `any` or `all`: a sweep stops once so many of its runs have reached the target accuracy.
-    until: Callable[[Iterable[bool]], bool] | None = None
-    expected_rounds: int | None = None  # Of a sweep that stops so. Only the estimate of its time uses it.
-    needs: str | None = None  # A job without which this one settles no claim.
-    follows_clients: bool = False
+    # A sweep stops once one of its runs, or every run, has reached the target accuracy.
+    stop_when: Literal["one", "every"] | None = None
+    expected_rounds: int | None = None  # When such a sweep is likely to stop, for the estimate of its time.
+    depends_on: str | None = None  # Another job, without which this one's claims cannot be judged.
+    scores_clients: bool = False
     measures_kappa: bool = False
 
     @property
     def command(self) -> str:
-        return f"flow {self.flow}" if self.flow else "sweep" if "vary" in self.settings else "run"
+        if self.flow:
+            return f"flow {self.flow}"
+        return "sweep" if "vary" in self.settings else "run"
 
     @property
     def runs(self) -> int:
@@ -38,24 +40,28 @@ class Job:
 
     @property
     def restarts(self) -> bool:
-        """Whether it keeps no checkpoint of all that it measures. Such jobs are short."""
-        return bool(self.flow) or self.follows_clients
+        """Whether it starts again after an interruption, as no checkpoint holds all that it measures."""
+        return bool(self.flow) or self.scores_clients
+
+    def has_enough(self, runs_at_target: int) -> bool:
+        """Whether it stops once this many of its runs have reached the target accuracy."""
+        return self.stop_when is not None and runs_at_target >= (1 if self.stop_when == "one" else self.runs)
 
 
-def packaged(name: str) -> dict[str, Any]:
-    return read_toml(PACKAGED / f"{name}.toml")
+def packaged_settings(name: str) -> dict[str, Any]:
+    return read_toml(SETTINGS_FOLDER / f"{name}.toml")
 
 
-def taken_apart(sweep: dict[str, Any], *keys: str) -> Iterator[dict[str, Any]]:
-    """The settings at each combination of the varied `keys`. Whatever else varies still does."""
+def split_sweep(sweep: dict[str, Any], *keys: str) -> Iterator[dict[str, Any]]:
+    """The settings at each combination of the varied `keys`. The other keys are still varied."""
     base = {key: value for key, value in sweep.items() if key != "vary"}
     rest = {key: values for key, values in sweep["vary"].items() if key not in keys}
     for point in itertools.product(*(sweep["vary"][key] for key in keys)):
         yield base | dict(zip(keys, point, strict=True)) | ({"vary": rest} if rest else {})
 
 
-def chosen(jobs: Sequence[Job], only: Sequence[str]) -> list[Job]:
-    """Those whose names have all the words of some entry, and what they need. With no entries, all."""
+def select_jobs(jobs: Sequence[Job], only: Sequence[str]) -> list[Job]:
+    """The jobs whose names have all the words of an entry, and their dependencies. The default is all."""
 
     def matches(entry: str, job: Job) -> bool:
         return set(entry.split("-")) <= set(job.name.split("-"))
@@ -67,6 +73,6 @@ def chosen(jobs: Sequence[Job], only: Sequence[str]) -> list[Job]:
                 f"only has {entry!r}, which matches no job. Their names, such as {jobs[0].name}, "
                 f"are made of: {', '.join(words)}."
             )
-    picked = [job for job in jobs if not only or any(matches(entry, job) for entry in only)]
-    names = {name for job in picked for name in (job.name, job.needs)}
+    selected = [job for job in jobs if not only or any(matches(entry, job) for entry in only)]
+    names = {name for job in selected for name in (job.name, job.depends_on)}
     return [job for job in jobs if job.name in names]

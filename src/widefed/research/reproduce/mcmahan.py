@@ -1,4 +1,4 @@
-"""McMahan et al.'s rounds to a target accuracy, at the best rate of a grid."""
+"""McMahan et al.'s rounds to a target accuracy, at the best learning rate of a grid."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
 from widefed.research.reproduce.folder import ReproductionFolder
-from widefed.research.reproduce.jobs import SMALL_DATA, Job, packaged, taken_apart
+from widefed.research.reproduce.jobs import QUICK_DATA, Job, packaged_settings, split_sweep
 from widefed.research.reproduce.verdicts import ROUNDS_FACTOR, Claim, Findings, claims_table
 from widefed.studies.sweep.folder import read_sweep
 
@@ -23,13 +23,13 @@ PUBLISHED: dict[tuple[str, int], dict[int | str, tuple[int, int]]] = {
     ("cnn2", 5): {"full": (179, 1000), 50: (29, 334), 10: (20, 229)},
     ("cnn2", 20): {"full": (234, 672), 50: (32, 426), 10: (18, 173)},
 }
-SPLITS = ("iid", "shards")
+PARTITIONS = ("iid", "shards")
 COLUMNS = ["model", "local_epochs", "batch_size", "partition", "published", "rounds", "lr"]
 
 
 def _published(settings: dict[str, Any]) -> int:
     by_batch = PUBLISHED[settings["model"], settings["local_epochs"]]
-    return by_batch[settings["batch_size"]][SPLITS.index(settings["partition"])]
+    return by_batch[settings["batch_size"]][PARTITIONS.index(settings["partition"])]
 
 
 def _topic(settings: dict[str, Any]) -> str:
@@ -37,45 +37,51 @@ def _topic(settings: dict[str, Any]) -> str:
 
 
 def jobs(quick: bool) -> Iterator[Job]:
-    sweeps = [packaged("mcmahan-mlp2"), packaged("mcmahan-cnn2")]
+    sweeps = [packaged_settings("mcmahan-mlp2"), packaged_settings("mcmahan-cnn2")]
     if quick:
-        vary = {"local_epochs": [1], "batch_size": ["full", 10], "partition": SPLITS, "lr": [0.02, 0.1, 0.5]}
-        sweeps = [sweeps[0] | SMALL_DATA | {"rounds": 200, "target_accuracy": 0.85, "vary": vary}]
+        vary = {
+            "local_epochs": [1],
+            "batch_size": ["full", 10],
+            "partition": PARTITIONS,
+            "lr": [0.02, 0.1, 0.5],
+        }
+        sweeps = [sweeps[0] | QUICK_DATA | {"rounds": 200, "target_accuracy": 0.85, "vary": vary}]
     for sweep in sweeps:
-        for each in taken_apart(sweep, "local_epochs", "batch_size", "partition"):
+        for each in split_sweep(sweep, "local_epochs", "batch_size", "partition"):
             name = f"{each['model']}-e{each['local_epochs']}-b{each['batch_size']}-{each['partition']}"
-            # Ours have needed about a quarter of the published rounds.
-            yield Job(name, each, until=any, expected_rounds=min(_published(each) // 4, each["rounds"]))
+            # widefed has needed about a quarter of the published rounds.
+            yield Job(name, each, stop_when="one", expected_rounds=min(_published(each) // 4, each["rounds"]))
 
 
-def findings(shelf: ReproductionFolder) -> Findings:
+def findings(folder: ReproductionFolder) -> Findings:
     claims, rows = [], []
-    for job in shelf.jobs:
+    for job in folder.jobs:
         settings, published = job.settings, _published(job.settings)
-        words = f"E = {settings['local_epochs']}, B = {settings['batch_size']}, {settings['partition']}"
-        claim = Claim(_topic(settings), words, f"{published:,}")
-        if shelf.has(job.name):
-            rounds, lr = _best(read_sweep(shelf.folder_of(job.name)).runs)
+        name = f"E = {settings['local_epochs']}, B = {settings['batch_size']}, {settings['partition']}"
+        claim = Claim(_topic(settings), name, f"{published:,}")
+        if job.name in folder.done:
+            rounds, lr = _fastest_run(read_sweep(folder.job_folder(job.name)).runs)
             rows.append([*(settings[key] for key in COLUMNS[:4]), published, rounds, lr])
             claim = claim.judged_by_rounds(rounds, published, settings["rounds"])
             if rounds:
-                at_an_end = lr in (min(settings["vary"]["lr"]), max(settings["vary"]["lr"]))
-                claim = replace(claim, ours=f"{claim.ours} at rate {lr:g}" + ", the grid's end" * at_an_end)
-        claims.append(claim.unjudged() if shelf.record.quick else claim)
+                grid = settings["vary"]["lr"]
+                remark = ", the grid's end" if lr in (min(grid), max(grid)) else ""
+                claim = replace(claim, ours=f"{claim.ours} at learning rate {lr:g}{remark}")
+        claims.append(claim.not_judged() if folder.record.quick else claim)
     table = pd.DataFrame(rows, columns=COLUMNS).astype({"rounds": "Int64"})
 
     def sections() -> Iterator[Section]:
         yield Section(
             "Method",
             [
-                "A cell trains a grid of rates together, with one seed, and stops when the first reaches the "
-                "target. As in the paper, the rate and the round are thus chosen on the test set, which "
-                "flatters both. Nothing else in widefed selects on test data.",
+                "A cell trains a grid of learning rates together, with one seed, and stops when the first "
+                "reaches the target. As in the paper, the learning rate and the round are thus chosen on "
+                "the test set, which flatters both. Nothing else in widefed selects on test data.",
                 f"A count is met within a factor of {ROUNDS_FACTOR}, either way, because the paper's own "
                 "tables differ by that much on identical settings. widefed standardises the pixels, which "
                 "the paper does not say that it did. That saves rounds, but explains only part of the gap.",
             ],
-            {"rounds": ("Ours against the paper's", _against_published(table))},
+            {"rounds": ("Ours against the paper's", _rounds_figure(table))},
         )
         for topic in dict.fromkeys(claim.topic for claim in claims):
             yield Section(topic.capitalize(), "", table=claims_table(claims, topic))
@@ -83,26 +89,25 @@ def findings(shelf: ReproductionFolder) -> Findings:
     return Findings(claims, sections, {"rounds.csv": table})
 
 
-def _best(runs: pd.DataFrame) -> tuple[int | None, float | None]:
+def _fastest_run(runs: pd.DataFrame) -> tuple[int | None, float | None]:
+    """The fewest rounds to the target, and the lowest learning rate that needed so few."""
     reaching = runs.dropna(subset="rounds_to_target").sort_values(["rounds_to_target", "lr"])
     if reaching.empty:
         return None, None
     return int(reaching["rounds_to_target"].iloc[0]), float(reaching["lr"].iloc[0])
 
 
-def _against_published(table: pd.DataFrame) -> Figure | None:
+def _rounds_figure(table: pd.DataFrame) -> Figure | None:
     table = table.dropna(subset="rounds")
     if table.empty:
         return None
     figure, axes = new_axes("Published rounds", "Our rounds", height=3.9)
     counts = table[["published", "rounds"]].to_numpy(float)
     ends = pd.Series([counts.min() / 1.5, counts.max() * 1.5])
-    axes.fill_between(
-        ends, ends / ROUNDS_FACTOR, ends * ROUNDS_FACTOR, color=GREY, alpha=0.15, linewidth=0, label="met"
-    )
-    for split, colour, marker in zip(SPLITS, COLOURS, "oD", strict=False):
-        own = table[table["partition"] == split]
-        axes.plot(own["published"], own["rounds"].astype(float), marker, color=colour, label=split)
+    axes.fill_between(ends, ends / ROUNDS_FACTOR, ends * ROUNDS_FACTOR, fc=GREY, alpha=0.15, label="met")
+    for partition, colour, marker in zip(PARTITIONS, COLOURS, "oD", strict=False):
+        own = table[table["partition"] == partition]
+        axes.plot(own["published"], own["rounds"].astype(float), marker, color=colour, label=partition)
     axes.set(xlim=tuple(ends), ylim=tuple(ends))
     log_axis(axes, "x")
     log_axis(axes, "y")

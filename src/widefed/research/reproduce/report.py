@@ -12,51 +12,40 @@ from widefed.research.reproduce.folder import ReproductionFolder
 from widefed.research.reproduce.result import Reproduction, conclude
 from widefed.research.reproduce.verdicts import NOT_RUN, Findings, checks_table
 
-VERDICTS = "verdicts.csv"
 
-
-def write_reproduction_files(shelf: ReproductionFolder) -> Reproduction:
-    result, found = conclude(shelf)
-    for name, table in {VERDICTS: result.verdicts, **found.tables}.items():
-        files.write_whole(shelf.folder / name, to_csv(table))
-    counts = {"published_claims": result.counts, "own_checks": result.check_counts}
-    files.write_json(shelf.folder / files.REPRODUCTION, shelf.record.model_dump() | counts)
-    _write_page(shelf, result, found, shelf.folder / files.REPORT)
+def write_reproduction_files(folder: ReproductionFolder) -> Reproduction:
+    result, findings = conclude(folder)
+    for name, table in {"verdicts.csv": result.verdicts, **findings.tables}.items():
+        files.write_whole(folder.path / name, to_csv(table))
+    folder.write_record(published_claims=result.counts, own_checks=result.check_counts)
+    _write_page(folder, result, findings, folder.path / files.REPORT)
     return result
 
 
-def write_reproduction_page(shelf: ReproductionFolder, path: Path) -> None:
-    _write_page(shelf, *conclude(shelf), path)
+def write_reproduction_page(folder: ReproductionFolder, path: Path) -> None:
+    _write_page(folder, *conclude(folder), path)
 
 
-def _write_page(shelf: ReproductionFolder, result: Reproduction, found: Findings, path: Path) -> None:
+def _write_page(folder: ReproductionFolder, result: Reproduction, findings: Findings, path: Path) -> None:
     def sections() -> Iterator[Section]:
-        yield from found.sections()
+        yield from findings.sections()
         if result.check_counts:
             yield Section(
                 "Our own checks",
                 "No source states these values, so they are not counted among the published claims.",
-                table=checks_table(found.claims),
+                table=checks_table(findings.claims),
             )
-        rows = [
-            [f"widefed {job.command} settings/{job.name}.toml", "done" if shelf.has(job.name) else NOT_RUN]
-            for job in shelf.jobs
-        ]
+        rows = []
+        for job in folder.jobs:
+            state = "done" if job.name in folder.done else NOT_RUN
+            rows.append([f"widefed {job.command} settings/{job.name}.toml", state])
         yield Section(
             "The jobs",
             "Each is an ordinary settings file, and has a report of its own under jobs/.",
             table=Table("", ["Command", "State"], rows, 2),
         )
 
-    write_page(
-        path,
-        f"Reproduction: {result.experiment}" + " (quick version)" * result.quick,
-        f"{EXPERIMENTS[result.experiment]}.",
-        sections(),
-        result.cautions,
-        {
-            f"{kind} {verdict}": str(count)
-            for kind, counts in (("Published claims", result.counts), ("Own checks", result.check_counts))
-            for verdict, count in counts.items()
-        },
-    )
+    title = f"Reproduction: {result.experiment}" + (" (quick version)" if result.quick else "")
+    headline = {f"Published claims {verdict}": str(count) for verdict, count in result.counts.items()}
+    headline |= {f"Own checks {verdict}": str(count) for verdict, count in result.check_counts.items()}
+    write_page(path, title, f"{EXPERIMENTS[result.experiment]}.", sections(), result.cautions, headline)

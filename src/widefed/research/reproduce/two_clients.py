@@ -1,5 +1,7 @@
 """The lecture's two clients, with losses F₁ = (x − 1)² and F₂ = 2(x − 5)²."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import safetensors.torch
@@ -17,7 +19,7 @@ from widefed.studies.sweep.folder import read_sweep, run_folder
 JOB, TOPIC = "two-clients", "two clients"
 OPTIMUM, MEAN_OF_MINIMA = 11 / 3, 3.0
 # The lecture's two values are limits, which 200 rounds and 100 local steps only approach.
-NEAR_A_LIMIT, NEAR_THE_FORMULA = 1e-4, 1e-9
+LIMIT_TOLERANCE, FORMULA_TOLERANCE = 1e-4, 1e-9
 
 
 def one_weight() -> nn.Module:
@@ -31,55 +33,48 @@ def closed_form(local_steps: int, lr: float) -> float:
     return float(theory.fixed_point(hessians, centres, np.full(2, 0.5), lr=lr, local_steps=local_steps)[0])
 
 
-def reached(shelf: ReproductionFolder) -> pd.DataFrame:
-    """Where each run's one weight ended, read from its saved model."""
-    folder = shelf.folder_of(JOB)
-    steps, ends = read_sweep(folder).vary["local_steps"], []
-    for position in range(len(steps)):
-        path = run_folder(folder, position) / files.MODEL
-        try:
-            ends.append(safetensors.torch.load_file(path)["weight"].item())
-        except (OSError, safetensors.SafetensorError) as error:
-            raise shelf.damaged(JOB, path, error) from None
-    return pd.DataFrame({"local_steps": steps, "x": ends})
+def read_fixed_points(folder: ReproductionFolder) -> pd.DataFrame:
+    """Each run's final weight, from its saved model."""
+    local_steps = read_sweep(folder.job_folder(JOB)).vary["local_steps"]
+    paths = [run_folder(Path(), position) / files.MODEL for position in range(len(local_steps))]
+    weights = [folder.read_file(JOB, path, safetensors.torch.load)["weight"].item() for path in paths]
+    return pd.DataFrame({"local_steps": local_steps, "x": weights})
 
 
-def claims(ends: pd.DataFrame | None, local_steps: list[int], lr: float) -> list[Claim]:
-    stated = [
-        (1, Claim(TOPIC, "One local step ends at the optimum", "11/3"), OPTIMUM, NEAR_A_LIMIT),
-        (
-            max(local_steps),
-            Claim(TOPIC, "Many end at the mean of the clients' minima", "3"),
-            MEAN_OF_MINIMA,
-            NEAR_A_LIMIT,
-        ),
+def claims(fixed_points: pd.DataFrame | None, local_steps: list[int], lr: float) -> list[Claim]:
+    def judge(claim: Claim, steps: int, expected: float, tolerance: float) -> Claim:
+        if fixed_points is None:
+            return claim
+        x = fixed_points.set_index("local_steps")["x"][steps]
+        return claim.judged(f"{x:.6f}", abs(x - expected) <= tolerance)
+
+    one_step = Claim(TOPIC, "One local step ends at the optimum", "11/3")
+    many_steps = Claim(TOPIC, "Many end at the mean of the clients' minima", "3")
+    judged = [
+        judge(one_step, 1, OPTIMUM, LIMIT_TOLERANCE),
+        judge(many_steps, max(local_steps), MEAN_OF_MINIMA, LIMIT_TOLERANCE),
     ]
     for steps in local_steps:
         x = closed_form(steps, lr)
         check = Claim(TOPIC, f"The fixed point for τ = {steps}", f"{x:.6f}, by formula", kind=OWN_CHECK)
-        stated.append((steps, check, x, NEAR_THE_FORMULA))
-    made = []
-    for steps, claim, value, tolerance in stated:
-        made.append(claim)
-        if ends is not None:
-            x = ends.set_index("local_steps")["x"][steps]
-            made[-1] = made[-1].judged(f"{x:.6f}", abs(x - value) <= tolerance)
-    return made
+        judged.append(judge(check, steps, x, FORMULA_TOLERANCE))
+    return judged
 
 
-def section(made: list[Claim], ends: pd.DataFrame | None, lr: float) -> Section:
+def section(judged: list[Claim], fixed_points: pd.DataFrame | None, lr: float) -> Section:
+    figure = _fixed_points_figure(fixed_points, lr)
     return Section(
         "Two clients",
-        f"The clients' losses are (x − 1)² and 2(x − 5)², and each takes τ steps a round at rate {lr:g}. The "
-        "lecture gives the two ends. Between them our own formula for the fixed point is Σq_kc_k/Σq_k, for "
-        "minima c_k, curvatures h_k and q_k = 1 − (1 − ηh_k)^τ.",
-        {"losses": ("The losses", _losses()), "fixed_points": ("Where FedAvg ends", _ends(ends, lr))},
-        claims_table(made, TOPIC),
+        "The clients' losses are (x − 1)² and 2(x − 5)², and each takes τ steps a round at learning rate "
+        f"{lr:g}. The lecture gives the two limits. Between them our own formula for the fixed point is "
+        "Σq_kc_k/Σq_k, for minima c_k, curvatures h_k and q_k = 1 − (1 − ηh_k)^τ.",
+        {"losses": ("The losses", _losses_figure()), "fixed_points": ("Where FedAvg ends", figure)},
+        claims_table(judged, TOPIC),
         wide=True,
     )
 
 
-def _losses() -> Figure:
+def _losses_figure() -> Figure:
     figure, axes = new_axes("x", "Loss")
     x = np.linspace(0, 6, 200)
     first, second = (x - 1) ** 2, 2 * (x - 5) ** 2
@@ -92,12 +87,12 @@ def _losses() -> Figure:
     return figure
 
 
-def _ends(ends: pd.DataFrame | None, lr: float) -> Figure:
+def _fixed_points_figure(fixed_points: pd.DataFrame | None, lr: float) -> Figure:
     figure, axes = new_axes("Local steps τ", "x")
     steps = range(1, 101)
     axes.plot(steps, [closed_form(each, lr) for each in steps], color=GREY, label="formula")
-    if ends is not None:
-        axes.plot(ends["local_steps"], ends["x"], "o", color=COLOURS[0], label="reached")
+    if fixed_points is not None:
+        axes.plot(fixed_points["local_steps"], fixed_points["x"], "o", color=COLOURS[0], label="reached")
     axes.axhline(OPTIMUM, color=GREY, linestyle=":", linewidth=1, label="optimum")
     log_axis(axes, "x")
     figure.legend(loc="outside lower center", ncols=3)

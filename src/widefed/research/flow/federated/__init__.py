@@ -4,40 +4,22 @@ import itertools
 
 import pandas as pd
 
-from widefed.research.flow.common import Findings, Lab
+from widefed.research.flow.experiment import Findings, FlowContext
 from widefed.research.flow.federated import aggregation, limits, local_models, width
-from widefed.research.flow.federated.bench import Bench
+from widefed.research.flow.federated.training import FederatedSetup
 from widefed.research.flow.settings import Federated
 
-ANSWERS = {
-    "limits": limits.answer,
-    "width": width.answer,
-    "aggregation": aggregation.answer,
-    "particles": local_models.answer,
-}
-COLUMNS = [
-    "question",
-    "problem",
-    "scaling",
-    "aggregate",
-    "start",
-    "width",
-    "repeat",
-    "round",
-    "measure",
-    "value",
-]
+QUESTIONS = {"limits": limits, "width": width, "aggregation": aggregation, "particles": local_models}
+LABELS = ["question", "problem", "scaling", "aggregate", "start", "width"]
 
 
-def run(settings: Federated, lab: Lab) -> Findings:
-    bench = Bench(settings, lab)
-    found = {question: ANSWERS[question](bench) for question in settings.questions}
-    results = pd.concat(
-        [each.results.assign(question=question) for question, each in found.items()], ignore_index=True
-    )
+def run(settings: Federated, context: FlowContext) -> Findings:
+    setup = FederatedSetup(settings, context)
+    answers = {question: QUESTIONS[question].answer(setup) for question in settings.questions}
+    tables = [answer.results.assign(question=question) for question, answer in answers.items()]
     return Findings(
-        results[COLUMNS],
-        [sentence for each in found.values() for sentence in each.sentences],
-        lambda: itertools.chain.from_iterable(each.sections() for each in found.values()),
-        {question: each.figures for question, each in found.items()},
+        pd.concat(tables, ignore_index=True)[[*LABELS, "repeat", "round", "measure", "value"]],
+        [sentence for answer in answers.values() for sentence in answer.sentences],
+        lambda: itertools.chain.from_iterable(answer.sections() for answer in answers.values()),
+        {question: answer.summary for question, answer in answers.items()},
     )

@@ -1,7 +1,7 @@
 """Does width reduce client drift, or the gap to centralised training?"""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,164 +11,140 @@ from matplotlib.figure import Figure
 
 from widefed.convergence.monitor import Shadow
 from widefed.engine.work import StepHook
+from widefed.federated.experiment import Experiment
 from widefed.federated.state import TrainState
 from widefed.report.page import Section
 from widefed.report.paper import Table
-from widefed.report.style import COLOURS, GREY, log_axis, new_axes
-from widefed.research.flow.common import Findings, plot_means, size_axis
-from widefed.research.flow.federated.bench import Bench, half_square, mean_with_margin, rows_of
+from widefed.report.style import GREY, log_axis, new_axes
+from widefed.research.flow.experiment import Findings
+from widefed.research.flow.federated.training import (
+    FederatedSetup,
+    SeedStack,
+    half_square,
+    mean_with_margin,
+    result_rows,
+)
+from widefed.research.flow.plots import log_size_axis, plot_means
 from widefed.studies.compare.baselines import pooled
 
 SCALINGS = ("mean-field", "lazy")
-WORK: dict[str, Any] = {"local_steps": 20, "batch_size": 10, "lr": 0.02}
-CLIENTS, ROWS, TEST_ROWS, DIM, NEURONS = 5, 400, 400, 10, 4
+CAPTIONS = {"drift": "Drift", "gap": "Test loss above centralised"}
+LOCAL_WORK: dict[str, Any] = {"local_steps": 20, "batch_size": 10, "lr": 0.02}
+CLIENTS, ROWS, TEST_ROWS, DIM, TEACHER_WIDTH = 5, 400, 400, 10, 4
 
 
-def answer(bench: Bench) -> Findings:
-    widths = sorted(bench.settings.widths)
-    problems: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-        "one teacher": (_teachers(bench, [0] * CLIENTS), {}),
-        "different teachers": (_teachers(bench, list(range(CLIENTS))), {}),
-        **{name: ({}, settings) for name, settings in bench.splits().items()},
+def answer(setup: FederatedSetup) -> Findings:
+    widths, rounds = sorted(setup.settings.widths), setup.settings.rounds
+    generated = {
+        "one teacher": _teacher_data(setup, [0] * CLIENTS),
+        "different teachers": _teacher_data(setup, range(CLIENTS)),
     }
-    cases = list(itertools.product(problems, SCALINGS, widths))
-    bench.lab.begin(
-        "Drift and the gap to centralised training", 2 * len(cases) * bench.settings.rounds, "Round"
+    cases = list(itertools.product([*generated, *setup.real_problems], SCALINGS, widths))
+    setup.context.start_progress(
+        "Drift and the gap to centralised training", 2 * len(cases) * rounds, "Round"
     )
-    results = pd.DataFrame(
-        [row for name, scaling, width in cases for row in _case(bench, name, scaling, width, *problems[name])]
-    )
-    table = pd.DataFrame([_change(own) for _, own in results.groupby(["problem", "scaling"], sort=False)])
-    sentences = [
-        _sentence(table, measure, name, widths)
-        for measure, name in (("drift", "client drift"), ("gap", "the gap to centralised training"))
-    ]
-    return Findings(
-        results, sentences, lambda: _sections(results, table, widths), {"changes": table.to_dict("records")}
-    )
+    rows = []
+    for problem, scaling, width in cases:
+        settings = LOCAL_WORK | setup.real_problems.get(problem, {})
+        model = f"wide:width={width},scaling={scaling}"
+        experiments = setup.experiments(generated.get(problem, {}), model=model, **settings)
+        for measure, values in _measure(experiments, setup).items():
+            rows += result_rows(values, measure, problem=problem, scaling=scaling, width=width, round=rounds)
+    results = pd.DataFrame(rows)
+    table = pd.DataFrame([_change(group) for _, group in results.groupby(["problem", "scaling"], sort=False)])
+    sentences = [_sentence(table, measure, widths) for measure in CAPTIONS]
+    summary = {"changes": table.to_dict("records")}
+    return Findings(results, sentences, lambda: _sections(results, table, widths), summary)
 
 
-def _teachers(bench: Bench, numbers: list[int]) -> dict[str, Any]:
-    """A client's rows are labelled by the teacher of its number. The test set has some of each one's."""
-    sets = []
-    for client, number in enumerate(numbers):
-        x = bench.gaussian(ROWS + TEST_ROWS, DIM, 2, client)
-        sets.append((x, bench.teacher(NEURONS, DIM, number)(x)[:, None]))
-    test = tuple(torch.cat([each[ROWS:] for each in side]) for side in zip(*sets, strict=True))
-    return {"data": [(x[:ROWS], y[:ROWS]) for x, y in sets], "test": test, "loss": half_square}
+def _teacher_data(setup: FederatedSetup, teachers: Iterable[int]) -> dict[str, Any]:
+    """Each client's rows are labelled by the teacher with the given number. The test set has some of each."""
+    clients = []
+    for client, teacher in enumerate(teachers):
+        x = setup.gaussian(ROWS + TEST_ROWS, DIM, 2, client)
+        clients.append((x, setup.teacher(TEACHER_WIDTH, DIM, teacher)(x)[:, None]))
+    test = torch.cat([x[ROWS:] for x, _ in clients]), torch.cat([y[ROWS:] for _, y in clients])
+    return {"data": [(x[:ROWS], y[:ROWS]) for x, y in clients], "test": test, "loss": half_square}
 
 
-def _case(
-    bench: Bench,
-    problem: str,
-    scaling: str,
-    width: int,
-    objects: Mapping[str, Any],
-    settings: Mapping[str, Any],
-) -> Iterator[dict[str, Any]]:
-    federated = bench.experiments(objects, model=f"wide:width={width},scaling={scaling}", **WORK, **settings)
+def _measure(experiments: Sequence[Experiment], setup: FederatedSetup) -> dict[str, Any]:
+    """Each seed's mean drift, its test loss, and how far that is above centralised training's."""
     shadows: dict[int, Shadow] = {}
 
-    def watch(position: int, state: TrainState) -> StepHook:
-        shadows[position] = Shadow(state.model.weights, federated[position].population.weights, 1)
-        return shadows[position].hook
+    def hook(repeat: int, state: TrainState) -> StepHook:
+        shadows[repeat] = Shadow(state.model.weights, experiments[repeat].population.weights, 1)
+        return shadows[repeat].hook
 
-    drifts, losses = [], []
-    for experiments, watching in ((federated, watch), ([pooled(each) for each in federated], None)):
-        engine = bench.engine(experiments)
-        for models in bench.models_by_round(experiments, engine, watching):  # noqa: B007
-            drifts += [[each.means_and_drifts()[1][0] for each in shadows.values()]] if watching else []
-        test = federated[0].federation.test
-        assert test is not None
-        losses.append(
-            np.array(
-                [
-                    each.scorer(engine).score(model, test).pooled()[0]
-                    for each, model in zip(experiments, models, strict=True)
-                ]
-            )
-        )
-    labels = {"problem": problem, "scaling": scaling, "width": width, "round": bench.settings.rounds}
-    for measure, values in {
-        "drift": np.mean(drifts, 0),
-        "gap": losses[0] - losses[1],
-        "test_loss": losses[0],
-    }.items():
-        yield from rows_of(values.tolist(), measure, **labels)
+    federated = SeedStack(experiments, setup.context)
+    drifts = []
+    for models in federated.rounds(hook):  # noqa: B007 (the last models are scored below)
+        drifts.append([shadow.means_and_drifts()[1][0] for shadow in shadows.values()])
+    loss = federated.test_scores(models)["loss"]
+    centralised = SeedStack([pooled(each) for each in experiments], setup.context)
+    gap = loss - centralised.test_scores(centralised.train())["loss"]
+    return {"drift": np.mean(drifts, 0), "gap": gap, "test_loss": loss}
 
 
 def _change(table: pd.DataFrame) -> dict[str, Any]:
-    """From the narrowest network to the widest."""
+    """How each measure changes from the narrowest network to the widest."""
     row: dict[str, Any] = {key: table[key].iloc[0] for key in ("problem", "scaling")}
-    for measure in ("drift", "gap"):
+    for measure in CAPTIONS:
         values = table[table["measure"] == measure].pivot(index="repeat", columns="width", values="value")
-        change, margin = mean_with_margin((values.iloc[:, -1] - values.iloc[:, 0]).tolist())
-        verdict = "within noise" if not abs(change) > margin else "falls" if change < 0 else "rises"
-        row |= {
-            f"{measure}_narrow": values.iloc[:, 0].mean(),
-            f"{measure}_wide": values.iloc[:, -1].mean(),
-            f"{measure}_verdict": verdict,
-        }
+        narrowest, widest = values.iloc[:, 0], values.iloc[:, -1]
+        change, margin = mean_with_margin(widest - narrowest)
+        direction = "falls" if change < 0 else "rises"
+        row[f"{measure}_narrow"], row[f"{measure}_wide"] = narrowest.mean(), widest.mean()
+        row[f"{measure}_verdict"] = direction if abs(change) > margin else "within noise"
     return row
 
 
-def _sentence(table: pd.DataFrame, measure: str, name: str, widths: list[int]) -> str:
+def _sentence(table: pd.DataFrame, measure: str, widths: list[int]) -> str:
+    name = "client drift" if measure == "drift" else "the gap to centralised training"
     if len(widths) == 1:
         return f"One width cannot show how {name} changes with the width."
     verdicts = table[f"{measure}_verdict"].value_counts()
-    counts = (
-        f"falls in {verdicts.get('falls', 0)} of {len(table)} cases, rises in {verdicts.get('rises', 0)}, "
-        "and is within noise in the rest"
+    sentence = (
+        f"From width {widths[0]:,} to {widths[-1]:,}, {name} falls in {verdicts.get('falls', 0)} of "
+        f"{len(table)} cases, rises in {verdicts.get('rises', 0)}, and is within noise in the rest."
     )
-    ratios = table["drift_wide"] / table["drift_narrow"]
-    remains = f" It ends at {ratios.min():.2f} to {ratios.max():.2f} times what it was." * (
-        measure == "drift"
-    )
-    return f"From width {widths[0]:,} to {widths[-1]:,}, {name} {counts}.{remains}"
+    if measure == "drift":
+        ratios = table["drift_wide"] / table["drift_narrow"]
+        sentence += f" It ends at {ratios.min():.2f} to {ratios.max():.2f} times what it was."
+    return sentence
 
 
 def _sections(results: pd.DataFrame, table: pd.DataFrame, widths: list[int]) -> Iterator[Section]:
+    def change(row: Any, measure: str) -> str:
+        return f"{row[f'{measure}_narrow']:.3g} → {row[f'{measure}_wide']:.3g}, {row[f'{measure}_verdict']}"
+
     rows = [
-        [
-            row["problem"],
-            row["scaling"],
-            *(
-                f"{row[f'{measure}_narrow']:.3g} → {row[f'{measure}_wide']:.3g}, {row[f'{measure}_verdict']}"
-                for measure in ("drift", "gap")
-            ),
-        ]
+        [row["problem"], row["scaling"], change(row, "drift"), change(row, "gap")]
         for row in table.to_dict("records")
     ]
-    captions = {"drift": "Drift", "gap": "Test loss above centralised"}
     yield Section(
         "Does width reduce drift, or the gap to centralised training?",
-        f"Clients take {WORK['local_steps']} steps a round at rate {WORK['lr']:g}. Drift is their mean "
-        "squared distance from their average at the end of a round, over all rounds. Under mean-field "
-        "scaling that is for each neuron. Under lazy scaling it is the sum over neurons, which is what "
-        "moves the function. Centralised training takes as many steps on as many rows. Bars are 95% "
-        "intervals over seeds.",
+        f"Clients take {LOCAL_WORK['local_steps']} steps a round at learning rate {LOCAL_WORK['lr']:g}. "
+        "Drift is their mean squared distance from their average at the end of a round, over all rounds. "
+        "Under mean-field scaling that is for each neuron. Under lazy scaling it is the sum over neurons, "
+        "which is what moves the function. Centralised training takes as many steps on as many rows. Bars "
+        "are 95% intervals over seeds.",
         {
-            f"{measure}_{scaling}": (
-                f"{caption}, {scaling}",
-                _by_width(
-                    results[(results["measure"] == measure) & (results["scaling"] == scaling)], caption
-                ),
-            )
-            for (measure, caption), scaling in itertools.product(captions.items(), SCALINGS)
+            f"{measure}_{scaling}": (f"{CAPTIONS[measure]}, {scaling}", _figure(results, measure, scaling))
+            for measure, scaling in itertools.product(CAPTIONS, SCALINGS)
         },
         Table(f"From width {widths[0]:,} to {widths[-1]:,}", ["Problem", "Scaling", "Drift", "Gap"], rows, 4),
         wide=True,
     )
 
 
-def _by_width(table: pd.DataFrame, ylabel: str) -> Figure:
-    figure, axes = new_axes("Width", ylabel, height=3.7)
-    for position, (problem, own) in enumerate(table.groupby("problem", sort=False)):
-        plot_means(axes, own, "width", "value", color=COLOURS[position], label=problem)
-    if table["measure"].iloc[0] == "drift":
+def _figure(results: pd.DataFrame, measure: str, scaling: str) -> Figure:
+    table = results[(results["measure"] == measure) & (results["scaling"] == scaling)]
+    figure, axes = new_axes("Width", CAPTIONS[measure], height=3.7)
+    plot_means(axes, dict(iter(table.groupby("problem", sort=False))), "width")
+    if measure == "drift":
         log_axis(axes, "y")
     else:
         axes.axhline(0, color=GREY, linewidth=0.8)
-    size_axis(axes, table["width"].tolist())
+    log_size_axis(axes, table["width"])
     figure.legend(loc="outside lower center", ncols=2)
     return figure

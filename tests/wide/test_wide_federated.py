@@ -17,18 +17,15 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from wide_cases import gaussian
 
 import widefed
 from widefed import wide
 from widefed.algorithms.optimizers import SGD, Product
-from widefed.research.flow.federated.bench import half_square
+from widefed.research.flow.federated.training import half_square
 from widefed.wide import Network, WideNetwork
 
 FULL = {"loss": half_square, "batch_size": "full"}
-
-
-def gaussian(*shape, seed=0):
-    return torch.from_numpy(np.random.default_rng(seed).standard_normal(shape))
 
 
 def regressions(sizes=(7, 12, 20), dim=3, outputs=1):
@@ -138,7 +135,7 @@ def test_averaging_after_one_step_is_centralised_descent_on_the_particles(scalin
     assert scaling != "lazy" or net(x).abs().max() < 1e-14
 
 
-def test_one_rate_means_the_same_at_every_width_except_under_standard_scaling():
+def test_one_learning_rate_means_the_same_at_every_width_except_under_standard_scaling():
     def losses(width, scaling):
         job = {"data": regressions(outputs=2), **FULL, "lr": 0.02, "local_steps": 3, "rounds": 3}
         return run(**job, model=f"wide:width={width},scaling={scaling}").metrics["train_loss"].tolist()
@@ -155,13 +152,12 @@ def test_one_rate_means_the_same_at_every_width_except_under_standard_scaling():
 @pytest.mark.parametrize("scaling", ["mean-field", "lazy"])
 def test_wide_models_stay_on_the_fused_path(scaling, monkeypatch):
     step, kinds = SGD.step, set()
-    monkeypatch.setattr(
-        SGD,
-        "step",
-        lambda self, weights, gradient, *rest: (
-            kinds.add((weights.ndim, isinstance(gradient, Product))) or step(self, weights, gradient, *rest)
-        ),
-    )
+
+    def recording_step(self, weights, gradient, *rest):
+        kinds.add((weights.ndim, isinstance(gradient, Product)))
+        return step(self, weights, gradient, *rest)
+
+    monkeypatch.setattr(SGD, "step", recording_step)
     run(model=f"wide:width=20,scaling={scaling}")
     assert kinds == {(3, True), (2, False)}
     assert_agrees_with_reference(model=f"wide:width=20,scaling={scaling}", data=random_clients([9, 25]))
@@ -169,6 +165,7 @@ def test_wide_models_stay_on_the_fused_path(scaling, monkeypatch):
 
 def test_advice_on_a_wide_model_comes_from_a_narrow_one():
     job = {"rounds": 10, "local_epochs": 1, "algorithm": "fedavg", "progress": False}
+    job["data"] = [(x, x[:, :3].argmax(1)) for x, _ in random_clients([40, 60])]
     broad, narrow = (widefed.advise(**job, model=f"wide:width={width}") for width in (5000, 128))
     assert broad.pilot.equals(narrow.pilot)
     assert "width=5000" in broad.summary["settings"]["model"]
@@ -287,7 +284,7 @@ class Ordered(nn.Sequential):
         ({"aggregate": "barycentre", "compress": "topk"}, "error feedback of topk"),
         ({"start": "independent", "compress": "topk:feedback=false"}, "compress topk"),
         ({"aggregate": "barycentre", "server_lr": 0.5}, "server_lr"),
-        ({"start": "independent", "algorithm": "fedprox"}, "one random network to another"),
+        ({"start": "independent", "algorithm": "fedprox"}, "fedprox .* start independent"),
         ({"start": "independent", "data": "quadratic"}, "draws nothing"),
     ],
 )

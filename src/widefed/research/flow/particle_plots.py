@@ -21,11 +21,11 @@ from widefed.wide import Network
 from widefed.wide.arrays import unit
 
 RADIAL_SCALE = 0.5
-FRAME_MILLISECONDS, LAST_FRAME_MILLISECONDS = 90, 1500
+LAST_FRAME_MILLISECONDS = 1500
 
 
-def places(particles: Tensor) -> NDArray[Any]:
-    """From [..., 3] to [..., 2]."""
+def positions(particles: Tensor) -> NDArray[Any]:
+    """Where particles [..., 3] are drawn, as [..., 2]."""
     a, w = particles[..., :1], particles[..., 1:]
     return (unit(w) * torch.tanh(RADIAL_SCALE * a.abs() * w.norm(dim=-1, keepdim=True))).cpu().numpy()
 
@@ -34,48 +34,35 @@ def colours(a: Tensor) -> list[str]:
     return [COLOURS[1] if positive else COLOURS[0] for positive in (a > 0).tolist()]
 
 
-def stage(axes: Axes, teacher: Network | None) -> None:
-    """The unit circle, on which neurons start, and the teacher's directions."""
+def draw_background(axes: Axes, teacher: Network | None) -> None:
+    """Draw the unit circle, on which neurons start, and the teacher's directions."""
     axes.set(xlim=(-1.05, 1.05), ylim=(-1.05, 1.05), aspect="equal")
     axes.axis("off")
     if teacher:
         ends = unit(teacher.w).cpu().numpy()
-        faintness = min(0.9, (30 / teacher.width) ** 0.6)
-        rays = LineCollection(
-            list(np.stack([0 * ends, ends], 1)),
-            colors=colours(teacher.a),
-            linestyles="--",
-            linewidths=0.8,
-            alpha=faintness,
-        )
-        axes.add_collection(rays)
+        opacity = min(0.9, (30 / teacher.width) ** 0.6)
+        rays = list(np.stack([0 * ends, ends], 1))
+        axes.add_collection(LineCollection(rays, colors=colours(teacher.a), ls="--", lw=0.8, alpha=opacity))
     axes.add_patch(Circle((0, 0), np.tanh(RADIAL_SCALE), fill=False, color="black", linewidth=1, zorder=3))
 
 
-def add_key(figure: Figure) -> None:
+def add_legend(figure: Figure) -> None:
     marks = [Line2D([], [], marker="o", linestyle="", color=COLOURS[colour]) for colour in (1, 0)]
     lines = [Line2D([], [], linestyle=style, color="black", linewidth=0.9) for style in ("--", "-")]
-    figure.legend(
-        [*marks, *lines],
-        ["a > 0", "a < 0", "teacher", "unit circle"],
-        loc="outside lower center",
-        ncols=4,
-        columnspacing=1,
-    )
+    labels = ["a > 0", "a < 0", "teacher", "unit circle"]
+    figure.legend([*marks, *lines], labels, loc="outside lower center", ncols=4, columnspacing=1)
 
 
-def animation(
-    figure: Figure, frames: Iterable[Any], show: Callable[[Any], None], milliseconds: int = FRAME_MILLISECONDS
-) -> bytes:
+def animation(figure: Figure, frames: Iterable[Any], show: Callable[[Any], None], milliseconds: int) -> bytes:
     """A GIF of `figure` after `show` has set it to each of `frames`."""
     canvas: Any = FigureCanvasAgg(figure)
-    pictures = []
+    images = []
     for frame in frames:
         show(frame)
         canvas.draw()
-        figure.set_layout_engine("none")  # The first frame has settled it.
-        pictures.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB").quantize(64))
+        figure.set_layout_engine("none")  # The first frame has fixed the layout.
+        images.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB").quantize(64))
     file = io.BytesIO()
-    durations = [milliseconds] * (len(pictures) - 1) + [LAST_FRAME_MILLISECONDS]
-    pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=durations, loop=0)
+    durations = [milliseconds] * (len(images) - 1) + [LAST_FRAME_MILLISECONDS]
+    images[0].save(file, "GIF", save_all=True, append_images=images[1:], duration=durations, loop=0)
     return file.getvalue()

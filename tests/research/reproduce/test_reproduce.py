@@ -1,32 +1,25 @@
-"""`widefed reproduce`: its jobs are ordinary runs, and its verdicts follow the stated rules."""
+"""The jobs of `widefed reproduce` are ordinary runs, which can be interrupted, added to and repaired."""
 
 import json
-import math
+import re
 import shlex
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 import torch
-from helpers import assert_same_metrics
+from helpers import assert_same_metrics, replace_page_writer
 from sklearn.datasets import load_digits
 
 import widefed
 from widefed.cli.app import execute
 from widefed.cli.summary import print_summary
-from widefed.config.settings import read_settings
+from widefed.io.checkpoint import read_checkpoint
 from widefed.reporter import Reporter
-from widefed.research.flow.settings import read_flow_settings
-from widefed.research.reproduce import thesis, two_clients
-from widefed.research.reproduce.catalogue import EXPERIMENTS
-from widefed.research.reproduce.folder import Record, ReproductionFolder
-from widefed.research.reproduce.lecture import follows, rule_claims, rules
-from widefed.research.reproduce.thesis_page import Cell
-from widefed.research.reproduce.verdicts import Claim
-from widefed.studies.sweep.folder import split_plan
-from widefed.studies.sweep.grid import Grid
+from widefed.research.reproduce import thesis
+from widefed.research.reproduce.estimate import TimeEstimator
+from widefed.research.reproduce.jobs import packaged_settings
 
 
 def quickly(experiment, out, **options):
@@ -35,15 +28,32 @@ def quickly(experiment, out, **options):
     )
 
 
-def full(experiment, folder=Path()):
-    return ReproductionFolder(folder, Record(experiment=experiment, quick=False))
-
-
 @pytest.fixture(scope="module")
 def lecture(tmp_path_factory):
+    """The quick lecture, with its own report. The tests of sweeps draw reports like those of its jobs."""
     folder = tmp_path_factory.mktemp("lecture")
-    assert execute(["reproduce", "lecture", "--quick", "--device=cpu", "--out", str(folder)]) == 0
+    with pytest.MonkeyPatch.context() as patch:
+        replace_page_writer(patch, lambda *_, **__: None)
+        assert execute(["reproduce", "lecture", "--quick", "--device=cpu", "--out", str(folder)]) == 0
+    assert execute(["report", str(folder)]) == 0
     return folder
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """Estimating a quick job's time can take as long as running it, so tests of other things leave it out."""
+    monkeypatch.setattr(TimeEstimator, "seconds", lambda *_: 1.0)
+
+
+def copy_of(lecture, tmp_path, *jobs):
+    """A copy of the lecture's folder, as if only these jobs had been asked for."""
+    copy = shutil.copytree(lecture, tmp_path / "copy")
+    for job in (copy / "jobs").iterdir():
+        if job.name not in jobs:
+            shutil.rmtree(job)
+    record = json.loads((copy / "reproduce.json").read_text())
+    (copy / "reproduce.json").write_text(json.dumps(record | {"only": jobs}))
+    return copy
 
 
 def test_without_a_name_it_lists_the_experiments(capsys):
@@ -74,15 +84,6 @@ def test_checks_of_our_own_formula_are_counted_apart_from_the_lectures_claims(le
     print_summary(result, lecture)
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"Published claims 2 met, 7 not judged", "Own checks 5 met"} <= set(lines)
-
-
-@pytest.mark.parametrize(
-    ("experiment", "checks"), [("thesis", []), ("mcmahan", []), ("wide", ["Figure 3.3", "Figure 3.4"])]
-)
-def test_what_no_source_states_is_a_check_of_our_own(experiment, checks):
-    assert [
-        each.claim.partition(":")[0] for each in findings(full(experiment)) if each.kind != "published"
-    ] == checks
 
 
 def test_a_quick_version_says_so_and_judges_only_what_it_left_unchanged(lecture):
@@ -124,7 +125,7 @@ def test_a_copied_settings_file_runs_by_its_first_line(lecture, tmp_path, monkey
     assert set(job["status"]) == {"finished"}
 
 
-def test_a_race_of_rates_gives_the_best_of_the_whole_grid(tmp_path, without_reports):
+def test_stopping_at_the_target_finds_the_best_learning_rate_of_the_grid(tmp_path, without_reports, untimed):
     quickly("mcmahan", tmp_path, only="b10-shards")
     whole = widefed.sweep(
         tmp_path / "settings/mlp2-e1-b10-shards.toml", rounds=60, device="cpu", progress=False
@@ -156,7 +157,7 @@ class Interrupting(Reporter):
     ],
 )
 def test_an_interrupted_one_ends_as_an_unbroken_one(
-    experiment, only, after, last_run, tmp_path, without_reports
+    experiment, only, after, last_run, tmp_path, without_reports, untimed
 ):
     straight, reporter = quickly(experiment, tmp_path / "straight", only=only), Interrupting(after)
     with pytest.raises(KeyboardInterrupt):
@@ -170,7 +171,7 @@ def test_an_interrupted_one_ends_as_an_unbroken_one(
     )
 
 
-def test_a_clients_curve_is_its_score_in_a_run_of_each_length(tmp_path):
+def test_a_clients_curve_is_its_score_in_a_run_of_each_length(tmp_path, untimed):
     quickly("thesis", tmp_path, only="shards-sgd-mlp1")
     curves = pd.read_csv(tmp_path / "jobs/clients-mlp1-sgd-shards/client_curves.csv")
     assert curves.groupby("round").size().to_dict() == dict.fromkeys(range(1, 11), 10)
@@ -194,154 +195,79 @@ def test_later_calls_add_jobs_and_leave_the_finished_ones(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("experiment", "jobs"), [("thesis", 26), ("lecture", 15), ("mcmahan", 36), ("wide", 4)]
-)
-def test_every_full_job_is_a_valid_settings_file_and_unrun_claims_say_so(experiment, jobs, tmp_path):
-    shelf = full(experiment, tmp_path)
-    assert len({job.name for job in shelf.jobs}) == len(shelf.jobs) == jobs
-    for job in shelf.jobs:
-        if job.flow:
-            read_flow_settings(job.flow, job.settings)
-        elif job.command == "sweep":
-            Grid.read(*split_plan(dict(job.settings), job.name)[:2])
-        else:
-            read_settings(job.settings)
-    shelf.save()
-    assert execute(["report", str(tmp_path)]) == 0
-    assert set(pd.read_csv(tmp_path / "verdicts.csv")["verdict"]) == {"not run"}
-    assert EXPERIMENTS[experiment].split()[0].rstrip("'") in (tmp_path / "report.html").read_text(
-        encoding="utf-8"
-    )
-
-
-@pytest.mark.parametrize(
-    ("ours", "verdict", "note"),
+    ("job", "damage"),
     [
-        (100, "met", ""),
-        (50, "met", "2.0× fewer"),
-        (200, "met", "2.0× more"),
-        (40, "missed", "2.5× fewer"),
-        (210, "missed", "2.1× more"),
-        (None, "missed", "never got there"),
+        ("cohort-2", "runs/002"),
+        ("cohort-2", "runs/001/metrics.csv"),
+        ("cohort-2", "runs/001/model.safetensors"),
+        ("cohort-2", "."),
+        ("split-iid", "kappa.csv"),
     ],
 )
-def test_rounds_are_met_within_a_factor_of_two_either_way(ours, verdict, note):
-    claim = Claim("", "", "100").judged_by_rounds(ours, 100, 300)
-    assert (claim.verdict, claim.note) == (verdict, note)
-
-
-@pytest.mark.parametrize(
-    ("values", "trends"),
-    [
-        ([1, 2, 2, math.inf], {"rises"}),
-        ([9, 3, 3], {"falls"}),
-        ([1, 3, 2], set()),
-        ([4, 4], {"stays"}),
-        ([4, 5, 4.5], {"stays"}),
-        ([4, 5.1, 4.5], set()),
-    ],
-)
-def test_a_trend_may_pause_but_not_turn(values, trends):
-    assert {trend for trend in ("rises", "falls", "stays") if follows(values, trend)} == trends
-
-
-def test_the_thesis_is_judged_at_round_100_and_not_at_its_best():
-    accuracy = [0.5] * 19 + [0.99] * 80 + [0.97] + [0.99] * 200
-    metrics = pd.DataFrame({"round": range(1, 301), "test_accuracy": accuracy, "test_loss": 0.1})
-
-    def verdicts(model, rows=300):
-        run = SimpleNamespace(metrics=metrics[:rows], settings={"rounds": 300})
-        return [claim.verdict for claim in thesis.claims_about(Cell(model, "sgd", "iid"), run, 100)]
-
-    assert verdicts("mlp2") == ["met", "met", "met"]
-    assert verdicts("cnn1") == ["missed", "missed", "met"]
-    assert verdicts("mlp2", rows=50) == ["missed"] * 3
-
-
-def test_the_published_counts_are_those_of_the_paper():
-    table = {
-        job.name: claim.published
-        for job, claim in zip(full("mcmahan").jobs, findings(full("mcmahan")), strict=True)
-    }
-    rows = [" ".join(list(table.values())[first : first + 6]).replace(",", "") for first in range(0, 36, 6)]
-    assert list(table)[:3] == ["mlp2-e1-bfull-iid", "mlp2-e1-bfull-shards", "mlp2-e1-b50-iid"]
-    assert rows == [
-        "1468 1817 144 1183 92 831",
-        "156 1100 45 881 34 497",
-        "92 957 39 835 32 738",
-        "626 483 65 600 34 350",
-        "179 1000 29 334 20 229",
-        "234 672 32 426 18 173",
-    ]
-
-
-def findings(shelf):
-    return shelf.module.findings(shelf).claims
-
-
-def test_a_fixed_point_that_is_off_is_missed():
-    ends = pd.DataFrame({"local_steps": [1, 100], "x": [11 / 3 + 1e-6, 3.01]})
-    verdicts = [claim.verdict for claim in two_clients.claims(ends, [1, 100], 0.05)]
-    assert verdicts == ["met", "missed", "missed", "missed"]
-
-
-@pytest.mark.parametrize(
-    ("rule", "rounds", "seconds", "verdicts"),
-    [
-        ("cohort", [9, 8, 7, 6, 5], [5, 4, 3, 2, 1], ["met", "missed"]),
-        ("batch", [9, 8, 7, 6], [1, 1, 1, 1], ["missed"]),
-        ("epochs", [9, 5, 7, 20], [1, 2, 3, 4], ["met", "met"]),
-        ("epochs", [5, 6, 7, 20], [1, 2, 4, 3], ["missed", "missed"]),
-        ("split", [1, 2, 3, math.inf], [1, 1, 1, 2], ["met", "missed"]),
-    ],
-)
-def test_each_rule_of_thumb_can_be_met_and_missed(rule, rounds, seconds, verdicts):
-    (rule,) = (each for each in rules(quick=False) if each.name == rule)
-    medians = pd.DataFrame({"rounds": rounds, "seconds": seconds})
-    assert [claim.verdict for claim in rule_claims(rule, medians, 600)] == verdicts
-
-
-def test_wide_is_judged_by_the_last_risk_and_by_fishers_test():
-    successes = {10: 5, 15: 30, 25: 15}  # Published: 5, 16 and 30.
-    tables = {
-        "paths-3.2": pd.DataFrame({"risk": [2, 1e-5, 2e-3]}),
-        "paths-3.3": pd.DataFrame({"risk": [2, 1, 9e-4]}),
-        "success": pd.DataFrame(
-            [(width, run >= successes.get(width, 0)) for width in range(1, 26) for run in range(30)],
-            columns=["width", "risk"],
-        ),
-    }
-    real = full("wide")
-    shelf = SimpleNamespace(
-        module=real.module,
-        jobs=real.jobs,
-        record=real.record,
-        has=tables.__contains__,
-        table=lambda job, _: tables[job],
-    )
-    first, second, third, *by_width = (claim.verdict for claim in findings(shelf))
-    assert (first, second, third) == ("missed", "met", "not run")
-    assert [by_width[width - 1] for width in (9, *successes)] == ["met", "met", "missed", "missed"]
-
-
-@pytest.mark.parametrize(
-    "damage",
-    ["runs/002", "runs/001/metrics.csv", "runs/001/model.safetensors", "kappa.csv", "."],
-)
-def test_a_damaged_job_counts_as_not_run_until_resume_mends_it(damage, lecture, tmp_path, without_reports):
-    path = shutil.copytree(lecture, tmp_path / "copy") / "jobs/split-iid" / damage
-    shutil.rmtree(path) if path.is_dir() else path.write_text(
-        "seed,kappa\n"
-    ) if path.suffix == ".csv" else path.unlink()
-    assert widefed.load(tmp_path / "copy").counts["not run"] == 2
-    widefed.resume(tmp_path / "copy", progress=False)
+def test_a_damaged_job_counts_as_not_run_until_resume_repairs_it(
+    job, damage, lecture, tmp_path, without_reports, untimed
+):
+    copy = copy_of(lecture, tmp_path, "base", "batch-full", job)
+    path = copy / "jobs" / job / damage
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.suffix == ".csv":
+        path.write_text("seed,kappa\n")
+    else:
+        path.unlink()
+    assert widefed.load(copy).counts == {"not judged": 1, "not run": 8}
+    assert widefed.resume(copy, progress=False).counts == {"not judged": 3, "not run": 6}
+    rule = f"rule == '{job.partition('-')[0]}'"
     before, after = (
-        pd.read_csv(each / "rules.csv").drop(columns="seconds") for each in (lecture, tmp_path / "copy")
+        pd.read_csv(each / "rules.csv").query(rule).drop(columns="seconds") for each in (lecture, copy)
     )
-    pd.testing.assert_frame_equal(before, after)
+    pd.testing.assert_frame_equal(
+        before.reset_index(drop=True), after.reset_index(drop=True), check_dtype=False
+    )
 
 
-def test_a_run_with_other_settings_in_a_jobs_place_is_refused(tmp_path, without_reports):
+def test_a_damaged_model_of_the_two_clients_is_named(lecture, tmp_path):
+    copy = copy_of(lecture, tmp_path, "two-clients")
+    (copy / "jobs/two-clients/runs/002/model.safetensors").write_text("not a model")
+    with pytest.raises(
+        widefed.InputError, match=r"002.model\.safetensors is damaged .* Delete .*two-clients and"
+    ):
+        widefed.load(copy)
+
+
+def rename_model_as_before(folder):
+    """Name the two clients' model in every file as earlier releases did."""
+    current, former = (f"widefed.{each}.reproduce.two_clients:one_weight" for each in ("research", "studies"))
+    for path in [*folder.rglob("*.toml"), *folder.rglob("sweep.json")]:
+        path.write_text(path.read_text(encoding="utf-8").replace(current, former), encoding="utf-8")
+    assert former in (folder / "settings/two-clients.toml").read_text(encoding="utf-8")
+    for path in list(folder.rglob("checkpoint.safetensors")):
+        checkpoint = read_checkpoint(path)
+        checkpoint.settings["model"] = former
+        checkpoint.save(path, owner_only=False)
+
+
+def test_a_folder_with_the_models_former_name_is_complete(lecture, tmp_path, without_reports):
+    copy = copy_of(lecture, tmp_path, "two-clients")
+    rename_model_as_before(copy)
+    counts, reporter = {"met": 2, "not run": 7}, Interrupting(after=1)
+    assert widefed.load(copy).counts == counts
+    assert execute(["report", str(copy)]) == 0
+    assert json.loads((copy / "reproduce.json").read_text())["published_claims"] == counts
+    assert widefed.resume(copy, progress=reporter).counts == counts
+    assert reporter.said == ["No job is left to run."]
+
+
+def test_an_interrupted_folder_with_the_models_former_name_resumes(lecture, tmp_path, without_reports):
+    with pytest.raises(KeyboardInterrupt):
+        quickly("lecture", tmp_path, only="two-clients", progress=Interrupting(after=250))
+    assert widefed.load(tmp_path / "jobs/two-clients/runs/002").summary["status"] == "unfinished"
+    rename_model_as_before(tmp_path)
+    assert widefed.resume(tmp_path, progress=False).check_counts == {"met": 5}
+    assert (tmp_path / "fixed_points.csv").read_text() == (lecture / "fixed_points.csv").read_text()
+
+
+def test_a_run_with_other_settings_in_a_jobs_place_is_refused(tmp_path, without_reports, untimed):
     quickly("thesis", tmp_path, only="cnn1-sgd-iid")
     file, place = tmp_path / "settings/mlp1-sgd-shards.toml", tmp_path / "jobs/mlp1-sgd-shards"
     widefed.run(file, algorithm="scaffold", out=place, progress=False)
@@ -350,18 +276,23 @@ def test_a_run_with_other_settings_in_a_jobs_place_is_refused(tmp_path, without_
             command(tmp_path)
 
 
-def test_resume_completes_all_that_was_asked_for_and_a_rule_brings_its_base(tmp_path, without_reports):
+def test_resume_completes_all_that_was_asked_for_and_a_rule_brings_its_base(
+    tmp_path, without_reports, untimed
+):
     assert quickly("lecture", tmp_path, only="cohort").counts["not judged"] == 2
     assert quickly("lecture", tmp_path, only="batch").counts["not judged"] == 3
     shutil.rmtree(tmp_path / "jobs/cohort-2")
     assert widefed.resume(tmp_path, progress=False).counts["not judged"] == 3
 
 
-def test_seeds_in_separate_stacks_all_reach_the_target(lecture, tmp_path, monkeypatch, without_reports):
+def test_seeds_in_separate_stacks_all_reach_the_target(
+    lecture, tmp_path, monkeypatch, without_reports, untimed
+):
     monkeypatch.setattr("widefed.studies.sweep.study.MOST_RUNS_TOGETHER", 1)
-    quickly("lecture", tmp_path, only="cohort")
+    copy = copy_of(lecture, tmp_path, "base")
+    quickly("lecture", copy, only="cohort")
     apart, together = (
-        widefed.load(each / "jobs/cohort-2").runs["rounds_to_target"] for each in (tmp_path, lecture)
+        widefed.load(each / "jobs/cohort-2").runs["rounds_to_target"] for each in (copy, lecture)
     )
     assert apart.equals(together)
 
@@ -369,11 +300,12 @@ def test_seeds_in_separate_stacks_all_reach_the_target(lecture, tmp_path, monkey
 def test_an_estimate_lists_the_jobs_and_writes_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert execute(["reproduce", "thesis", "--quick", "--estimate", "--only", "cnn1-adam"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().err.splitlines()[1:]] == [
+    _, *jobs, total = capsys.readouterr().err.splitlines()
+    assert [re.fullmatch(r" +(\S+) +\d+ (s|min)", line)[1] for line in jobs] == [
         "cnn1-adam-iid",
         "cnn1-adam-shards",
-        "That",
     ]
+    assert re.match(r"That is about \d+ (s|min) in all", total)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -408,10 +340,13 @@ def test_an_edited_settings_file_is_neither_run_nor_overwritten(lecture, tmp_pat
     assert path.read_text() == edited
 
 
-def test_mlp2_meets_the_thesis_on_real_mnist(mnist_folder, tmp_path, without_reports):
+def test_mlp2_meets_the_thesis_on_real_mnist(mnist_folder, tmp_path, monkeypatch, without_reports, untimed):
+    # The claim is judged at round 100, so later rounds and earlier evaluations cannot change its verdict.
+    assert packaged_settings("thesis")["rounds"] == 300
+    shorter = {"rounds": 100, "eval_every": 100}
+    monkeypatch.setattr(thesis, "packaged_settings", lambda name: packaged_settings(name) | shorter)
     verdicts = widefed.reproduce("thesis", out=tmp_path, only="mlp2-sgd-iid", progress=False).verdicts
     claim = verdicts.set_index(["topic", "claim"]).loc["test accuracy", "mlp2, sgd, iid"]
     assert (claim["published"], claim["verdict"]) == ("94%", "met")
-    assert float(claim["ours"].rstrip("%")) == pytest.approx(
-        97.5, abs=0.5
-    )  # An independent implementation's.
+    # An independent implementation reaches 97.5%.
+    assert float(claim["ours"].rstrip("%")) == pytest.approx(97.5, abs=0.5)

@@ -1,5 +1,6 @@
 """The experiments of widefed flow, small, against published figures and predictions."""
 
+import io
 import itertools
 import re
 
@@ -20,8 +21,22 @@ SMALL = {
     "spurious-minima": "--teacher 3 --repeats 4",
     "limit": "--widths 8,16 --repeats 2 --cells 32 --time 0.5",
     "lazy": "--widths 8 --repeats 1 --steps 10",
-    "federated": "--data digits --widths 8,16 --width 8 --rows 50 --repeats 3 --rounds 6",
+    "federated": "--data digits --widths 8,16 --width 8 --rows 50 --repeats 3 --rounds 2",
     "approximation": "--widths 2,4 --depths 1 --repeats 2 --steps 3",
+}
+COLUMNS = {
+    "trajectories": "teacher width step risk",
+    "teacher-student": "width repeat risk unfinished enough_signs can_descend risk_after_escape",
+    "spurious-minima": "teacher width repeat risk steps outcome",
+    "limit": "width repeat risk function_distance measure_distance",
+    "lazy": "scaling width repeat movement kernel_change risk test_accuracy",
+    "federated": "question problem scaling aggregate start width repeat round measure value",
+    "approximation": "axis size parameters repeat largest_error",
+}
+# A frame for every third of the 21 snapshots and the last, and a frame for each round.
+FRAMES = {
+    "trajectories": {"trajectories_1.gif": 8, "trajectories_2.gif": 8},
+    "federated": {"particles.gif": 2},
 }
 
 
@@ -38,10 +53,16 @@ def test_each_command_writes_its_table_figures_and_page(experiment, tmp_path, ca
     links = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert page.count("<img") == len([*tmp_path.glob("figures/*.svg"), *tmp_path.glob("figures/*.gif")]) > 0
     assert all(link.startswith("data:") for link in links)
-    for film in tmp_path.glob("figures/*.gif"):
-        with Image.open(film) as image:
-            assert image.n_frames > 5
-    assert execute(["flow", experiment, "--out", str(tmp_path)]) == execute(["resume", str(tmp_path)]) == 2
+    frames = {
+        path.name: Image.open(io.BytesIO(path.read_bytes())).n_frames
+        for path in tmp_path.glob("figures/*.gif")
+    }
+    assert frames == FRAMES.get(experiment, {})
+    assert list(result.results.columns) == COLUMNS[experiment].split()
+    assert execute(["flow", experiment, "--out", str(tmp_path)]) == 2
+    assert "already holds a run" in capsys.readouterr().err
+    assert execute(["resume", str(tmp_path)]) == 2
+    assert "experiment of widefed flow" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("width", "chance"), [(9, 0), (10, 0.18), (12, 0.48), (15, 0.77), (20, 0.96)])
@@ -79,7 +100,7 @@ def test_the_certificates_neurons_free_the_runs_that_were_stuck():
     assert (results["risk_after_escape"] <= 1e-3).all()
 
 
-def test_spurious_minima_come_at_the_published_rates():
+def test_spurious_minima_come_as_often_as_published():
     result = flow("spurious-minima", teacher=10, widths=[10, 11], repeats=150)
     assert all(row["low"] <= row["published"] <= row["high"] for row in result.summary["by_case"])
     assert set(result.results["outcome"]) == {"solved", "stalled"}

@@ -1,0 +1,60 @@
+"""What every experiment is given, and what it returns. Each is a module with `run(settings, context)`."""
+
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+import torch
+
+from widefed import memory
+from widefed.report.page import Section
+from widefed.reporter import Reporter
+from widefed.research.flow.settings import FlowSettings
+
+MAX_PROGRESS_UPDATES = 500
+
+
+@dataclass
+class FlowContext:
+    """The device that an experiment computes on, and the reporter of its progress."""
+
+    device: torch.device
+    reporter: Reporter
+    _done: int = 0
+    _total: int = 1
+
+    def start_progress(self, description: str, total: int, unit: str = "Step") -> None:
+        self._done, self._total = 0, total
+        self.reporter.start(description, 0, total, unit)
+
+    def advance(self, amount: int = 1) -> None:
+        stride = max(1, self._total // MAX_PROGRESS_UPDATES)
+        self._done += amount
+        if self._done // stride > (self._done - amount) // stride or self._done == self._total:
+            self.reporter.progress({"round": self._done})
+
+    def require_memory(self, floats: int) -> None:
+        memory.require(8 * floats, self.device, "this experiment", "Use fewer repeats or neurons.")
+
+
+@dataclass(frozen=True)
+class Findings:
+    results: pd.DataFrame
+    sentences: list[str]
+    sections: Callable[[], Iterator[Section]]  # It draws figures, so it is called only for a report.
+    summary: dict[str, Any] = field(default_factory=dict)  # Further entries of flow.json.
+    cautions: list[str] = field(default_factory=list)
+
+
+def run_experiment(name: str, settings: FlowSettings, context: FlowContext) -> Findings:
+    module = importlib.import_module(f"widefed.research.flow.{name.replace('-', '_')}")
+    findings: Findings = module.run(settings, context)
+    return findings
+
+
+def table_by_repeat(columns: Mapping[str, torch.Tensor], **labels: Any) -> pd.DataFrame:
+    """A row for each repeat: the labels, the repeat's number, and its entry of each column."""
+    arrays = {name: values.cpu().numpy() for name, values in columns.items()}
+    return pd.DataFrame({**labels, "repeat": range(len(next(iter(arrays.values())))), **arrays})
