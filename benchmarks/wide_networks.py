@@ -1,9 +1,9 @@
 """The speed and memory of the wide-network experiments.
 
-    python benchmarks/wide_lab.py [--device cuda]
+    python benchmarks/wide_networks.py [--device cuda]
 
-One run at a time is timed on one repeat of every width, and multiplied by the repeats. It exits 1 if a limit
-is missed.
+The time without batching is that of one repeat of every width, multiplied by the number of repeats. The
+script exits with status 1 if a limit is missed.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import psutil
 import widefed
 
 REPEATS = 30
-RISK = (
+EXACT_RISK_CODE = (
     "from widefed import wide; n = wide.Network.random(20_000, 100); wide.population_risk(n.a, n.w, "
     "n.a[:10], n.w[:10])"
 )
@@ -44,16 +44,16 @@ def main():
     device = vars(parser.parse_args())
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         batched = seconds("teacher-student", repeats=REPEATS, out=first, **device)
-        figure = seconds("trajectories", teacher=1900, widths=2000, out=second, **device)
-    singly = REPEATS * seconds("teacher-student", repeats=1, **device)
-    memory = peak_gigabytes(RISK)
+        trajectories = seconds("trajectories", teacher=1900, widths=2000, out=second, **device)
+    unbatched = REPEATS * seconds("teacher-student", repeats=1, **device)
+    memory = peak_gigabytes(EXACT_RISK_CODE)
     print(
-        f"teacher-student, widths 1-30, {REPEATS} repeats: {batched:.0f} s, {singly / batched:.1f} times as "
-        "fast as singly"
+        f"teacher-student, widths 1-30, {REPEATS} repeats: {batched:.0f} s, {unbatched / batched:.1f} times "
+        "as fast as one run at a time"
     )
-    print(f"The (1900, 2000) trajectories: {figure:.0f} s")
+    print(f"The (1900, 2000) trajectories: {trajectories:.0f} s")
     print(f"The exact risk of 20,000 neurons in 100 dimensions: {memory:.2f} GB for the whole process")
-    return int(not (max(batched, figure) < 180 and singly >= 10 * batched and memory < 2))
+    return int(not (max(batched, trajectories) < 180 and unbatched >= 10 * batched and memory < 2))
 
 
 if __name__ == "__main__":
