@@ -1,9 +1,9 @@
-"""Does the best rate of a narrow network serve a wide one? Skewed MNIST, on a grid whose rates double.
+"""Does the best learning rate of a narrow network serve a wide one? This trains on skewed MNIST.
 
     python benchmarks/rate_transfer.py [SCALING ...]
 
-A cell is the validation loss, averaged over rounds 20, 25 and 30 and over three seeds. It exits 1 unless the
-best mean-field rates are within one step of each other.
+Each learning rate is twice the one before. A cell is the validation loss, averaged over rounds 20, 25 and 30
+and over three seeds. It exits with status 1 unless the best mean-field learning rates are within one step.
 """
 
 import sys
@@ -20,7 +20,7 @@ JOB = {
     "batch_size": 20,
     "rounds": 30,
 }
-RATES = [0.0125 * 2**step for step in range(7)]
+LRS = [0.0125 * 2**step for step in range(7)]
 WIDTHS, SEEDS = [128, 8192], [0, 1, 2]
 
 
@@ -39,13 +39,12 @@ def loss_at(model, lr):
 
 
 def main(scalings):
-    print(
-        "| Scaling, width |", " | ".join(f"{lr:g}" for lr in RATES), "|\n" + "| --- " * (1 + len(RATES)) + "|"
-    )
+    print("| Scaling, width |", " | ".join(f"{lr:g}" for lr in LRS), "|")
+    print("| --- " * (1 + len(LRS)) + "|")
     best = {}
     for scaling in scalings:
         for width in WIDTHS:
-            losses = [loss_at(f"wide:width={width},scaling={scaling}", lr) for lr in RATES]
+            losses = [loss_at(f"wide:width={width},scaling={scaling}", lr) for lr in LRS]
             best[scaling, width] = int(np.argmin(losses))
             cells = [f"**{each:.3g}**" if each == min(losses) else f"{each:.3g}" for each in losses]
             print(f"| {scaling}, {width:,} |", " | ".join(cells), "|", flush=True)

@@ -12,26 +12,26 @@ import torch
 import widefed
 from widefed import theory
 from widefed.config.settings import read_settings
+from widefed.convergence.monitor import ConvergenceMonitor
 from widefed.convergence.verdict import Verdict
+from widefed.federated.loop import train
 from widefed.federated.run import Run
 from widefed.reporter import Reporter
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.device import repeatable
 from widefed.setup.prepare import prepare
 from widefed.setup.stacking import engine_for
-from widefed.trainer import fit
 
 PROBLEMS, NOISE_SEEDS = 200, 6
 
 
-def excesses(results, without=None):
+def excesses(verdict, histories, without=None):
     """For each bound that applies, whether the mean over seeds is above it, perhaps `without` a term."""
-    assert {result.summary["executor"] for result in results} == {"batched"}
-    verdict = Verdict.model_validate(results[0].summary["theory"])
-    known, rounds, seeds = verdict.constants, results[0].settings["rounds"], len(results)
+    verdict = Verdict.model_validate(verdict)
+    known, seeds, rounds = verdict.constants, len(histories), len(histories[0])
 
     def column(name):
-        return np.array([result.metrics[name] for result in results])
+        return np.array([[row[name] for row in history] for history in histories])
 
     def value(bound):
         return bound - bound.terms.get(without, 0)
@@ -93,7 +93,7 @@ def random_problem(number):
 
 
 def train_by_shape(problems):
-    """Each problem's results by seed. A sweep would build and check an engine for every value of `data`."""
+    """Each problem's runs, by seed. A sweep would build and check an engine for every value of `data`."""
     stacks = defaultdict(list)
     for number, (data, seeds, settings) in enumerate(problems):
         job = {"data": data, "watch": True, "eval_every": settings["rounds"], "device": "cpu", **settings}
@@ -103,34 +103,36 @@ def train_by_shape(problems):
         stacks[shape] += [
             (number, replace(first, settings=first.settings.changed(seed=seed))) for seed in range(seeds)
         ]
-    results = defaultdict(list)
+    runs = defaultdict(list)
     for stack in stacks.values():
-        numbers, experiments = zip(*stack, strict=True)
-        engine = engine_for(experiments, Reporter())
-        for number, result in zip(
-            numbers, fit([Run(each, engine) for each in experiments], Reporter()), strict=True
-        ):
-            results[number].append(result)
-    return results
+        engine = engine_for([experiment for _, experiment in stack], Reporter())
+        callbacks = {}
+        for number, experiment in stack:
+            runs[number].append(run := Run(experiment, engine))
+            callbacks[run] = [ConvergenceMonitor(experiment)]
+        train(callbacks)
+        assert engine.name == "batched"
+    return runs
 
 
 def test_no_random_problem_breaks_a_bound_or_a_lemma():
     problems = [random_problem(number) for number in range(PROBLEMS)]
     with repeatable(torch.device("cpu")):
-        results = train_by_shape(problems)
+        runs = train_by_shape(problems)
     checked = Counter()
     for number, problem in enumerate(problems):
-        found = excesses(results[number])
+        found = excesses(runs[number][0].summary_entries["theory"], [run.history for run in runs[number]])
         assert found, problem
         assert not any(found.values()), (problem, found)
         checked.update(found.keys())
     assert all(checked[name] >= 0.6 * PROBLEMS for name in ("convex", "drift", "round", "nonconvex"))
 
-    data, seeds, settings = problems[noisy := next(number for number in results if len(results[number]) > 1)]
+    # Sharing an engine with other problems changes nothing.
+    noisy = max(number for number, (_, seeds, _) in enumerate(problems) if seeds > 1)
+    data, seeds, settings = problems[noisy]
     alone = widefed.run(data=data, watch=True, seed=seeds - 1, device="cpu", progress=False, **settings)
-    assert results[noisy][-1].metrics["shadow_loss"].tolist() == pytest.approx(
-        alone.metrics["shadow_loss"].tolist(), rel=1e-9
-    )
+    stacked = [row["shadow_loss"] for row in runs[noisy][-1].history]
+    assert stacked == pytest.approx(alone.metrics["shadow_loss"].tolist(), rel=1e-9)
 
 
 SETTLED = {"local_steps": 1, "lr": 0.02, "rounds": 100, "clients": 1}
@@ -160,5 +162,7 @@ DRIFTING = {"local_steps": 8, "lr": 0.02, "rounds": 5, "clients": 3}
 def test_without_a_term_that_matters_the_bound_is_broken(term, data, seeds, settings, results):
     job = {"data": data, "watch": True, "eval_every": settings["rounds"], **settings}
     runs = widefed.sweep(**job, vary={"seed": range(seeds)}, progress=False).results
-    assert not any(excesses(runs).values())
-    assert {name for name, broken in excesses(runs, term).items() if broken} == results
+    assert runs[0].summary["executor"] == "batched"
+    watched = runs[0].summary["theory"], [run.metrics.to_dict("records") for run in runs]
+    assert not any(excesses(*watched).values())
+    assert {name for name, broken in excesses(*watched, term).items() if broken} == results

@@ -71,19 +71,26 @@ def test_on_a_sample_of_rows_the_gradients_norm_has_its_noise_taken_off(monkeypa
     assert sampled == pytest.approx(run(**job).metrics["gradient_norm"][0], rel=0.15)
 
 
-def test_the_report_calls_a_networks_bounds_vacuous_and_a_quadratics_guarantees(tmp_path):
-    assert execute(["run", "--watch", "--rounds", "2", "--out", str(tmp_path / "net")]) == 0
-    page = (tmp_path / "net" / "report.html").read_text(encoding="utf-8")
-    assert ("is a guarantee" in page, page.count("bound says nothing here:"), "kinks of relu" in page) == (
-        False,
-        2,
-        True,
-    )
-    run(data="quadratic", lr=0.01, watch=True, rounds=2, out=tmp_path / "known")
-    assert (tmp_path / "known" / "report.html").read_text(encoding="utf-8").count("is a guarantee here") == 2
-    assert {"drift.svg", "shadow.svg", "gradient.svg"} <= {
-        path.name for path in tmp_path.glob("known/figures/*")
-    }
+def test_the_report_calls_a_networks_bounds_vacuous(tmp_path):
+    assert execute(["run", "--watch", "--rounds", "2", "--out", str(tmp_path)]) == 0
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "is a guarantee" not in page
+    assert page.count("bound says nothing here:") == 2
+    assert "kinks of relu" in page
+
+
+@pytest.mark.parametrize(("rounds", "informative"), [(2, False), (40, True)])
+def test_a_quadratics_bounds_are_guarantees_and_are_drawn_only_where_they_say_something(
+    rounds, informative, tmp_path
+):
+    # D²/(2ητT) is 45/T, and the first gap is at most LD²/2 = 4.5.
+    run(data="quadratic", lr=0.01, watch=True, rounds=rounds, out=tmp_path)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    figures = {path.stem: path.read_text(encoding="utf-8") for path in tmp_path.glob("figures/*.svg")}
+    assert page.count("is a guarantee here") == 2
+    assert all("<!-- observed -->" in figures[name] for name in ("drift", "shadow", "gradient"))
+    assert ("<!-- bound -->" in figures["shadow"]) == informative
+    assert ("The convex bound says nothing" not in page) == informative
 
 
 def test_rows_drawn_with_replacement_are_independent():

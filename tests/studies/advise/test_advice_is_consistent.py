@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from helpers import run
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -68,6 +67,11 @@ def test_a_vacuous_bound_is_neither_plotted_nor_called_an_estimate(tmp_path, cap
         assert "an estimate" not in text
     assert not {"convex", "nonconvex"} & figures_of(tmp_path).keys()
 
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    (tmp_path / "report.html").unlink()
+    assert execute(["report", str(tmp_path)]) == 0
+    assert (tmp_path / "report.html").read_text(encoding="utf-8") == page
+
 
 @pytest.mark.parametrize(("per_round", "kind"), [("all", "guarantee"), (5, "estimate")])
 def test_a_bound_below_the_first_gap_is_still_plotted(per_round, kind, tmp_path):
@@ -76,12 +80,3 @@ def test_a_bound_below_the_first_gap_is_still_plotted(per_round, kind, tmp_path)
     assert advice.summary["bounds"]["convex"]["kind"] == kind
     assert "The convex bound says nothing" not in advice.reasons
     assert "convex" in figures_of(tmp_path)
-
-
-@pytest.mark.parametrize(("rounds", "informative"), [(2, False), (40, True)])
-def test_a_watched_run_is_drawn_against_a_bound_only_where_that_says_something(rounds, informative, tmp_path):
-    # D²/(2ητT) is 45/T, and the first gap is at most LD²/2 = 4.5.
-    run(data="quadratic", lr=0.01, watch=True, rounds=rounds, out=tmp_path)
-    page, shadow = (tmp_path / "report.html").read_text(encoding="utf-8"), figures_of(tmp_path)["shadow"]
-    assert "<!-- observed -->" in shadow
-    assert ("<!-- bound -->" in shadow, "The convex bound says nothing" not in page) == (informative,) * 2

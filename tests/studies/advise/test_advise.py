@@ -40,7 +40,9 @@ def test_the_two_clients_kappa_is_found_where_the_run_passes_its_peak():
     assert "training rows" in summary["cautions"][0]
 
 
-def test_the_command_writes_settings_that_run_accepts_and_that_beat_the_default(tmp_path, capsys):
+def test_the_command_writes_settings_that_run_accepts_and_that_beat_the_default(
+    tmp_path, capsys, without_reports
+):
     folder, job = tmp_path / "advice", ["--model", "cnn1", "--partition", "dirichlet", "--rounds", "12"]
     assert (
         execute(["advise", *job, "--local-epochs", "1", "--algorithm", "fedavg", "--out", str(folder)]) == 0
@@ -57,10 +59,6 @@ def test_the_command_writes_settings_that_run_accepts_and_that_beat_the_default(
         > run(model="cnn1", partition="dirichlet", rounds=12).summary["test_accuracy"] + 0.05
     )
     assert widefed.load(folder).summary == advice
-    page = (folder / "report.html").read_text(encoding="utf-8")
-    (folder / "report.html").unlink()
-    assert execute(["report", str(folder)]) == 0
-    assert (folder / "report.html").read_text(encoding="utf-8") == page
     with pytest.raises(widefed.InputError, match="holds advice"):
         widefed.resume(folder)
 
