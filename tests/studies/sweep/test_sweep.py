@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -252,3 +253,12 @@ def test_a_flag_for_a_part_keeps_the_files_varied_parameter_and_a_new_target_is_
     assert execute(["report", out, "--target-accuracy", "0.25"]) == 0
     found = widefed.load(out)
     assert (found.runs["partition.alpha"].tolist(), found.target_accuracy) == ([0.1, 1], 0.25)
+
+
+def test_a_sweep_with_unstarted_runs_cannot_be_extended_past_a_cosine_schedule(tmp_path, without_reports):
+    job = {"model": Point(), "data": [holding(1)], "loss": half_square}
+    sweep(**job, lr_schedule="cosine:final=0.1", executor="reference", vary={"seed": [0, 1]}, out=tmp_path)
+    shutil.rmtree(tmp_path / "runs/002")
+    with pytest.raises(widefed.InputError, match="Finish this sweep before extending it"):
+        widefed.resume(tmp_path, rounds=3, **job)
+    assert widefed.resume(tmp_path, **job).runs["status"].tolist() == ["finished"] * 2
