@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import sites
-from deployment.test_deploy import Network
-from helpers import assert_same_run, run
+from deployment.local_network import LocalNetwork
+from helpers import assert_same_model, assert_same_run, run
 
 import widefed
 from widefed.cli.app import execute
@@ -49,9 +49,9 @@ class TestMappedFiles:
         assert widefed.resume(tmp_path, rounds=2).runs["rounds_done"].tolist() == [2, 2]
 
     def test_a_deployed_run_resumes(self, tmp_path):
-        network = Network(tmp_path, algorithm="scaffold")
+        network = LocalNetwork(tmp_path, algorithm="scaffold")
         network.train(1)
-        assert len(network.train(2).metrics) == 2
+        assert_same_model(network.train(2).model, network.simulate(rounds=2).model, 1e-9)
 
 
 def printed_in_cp1252(command, monkeypatch):

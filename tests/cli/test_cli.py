@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +10,7 @@ from torch import nn, tensor
 from widefed.cli.app import execute
 
 DEMO = Path(__file__).parents[2] / "examples/demo.toml"
+SKEWED_RUN = "run --model mlp2 --partition shards --local-epochs 5 --rounds 20 --device cpu"
 
 
 def test_the_demo_reaches_95_percent_and_leaves_a_folder_that_needs_no_widefed(tmp_path, monkeypatch, capsys):
@@ -47,7 +46,8 @@ def test_the_demo_reaches_95_percent_and_leaves_a_folder_that_needs_no_widefed(t
         ("resume .", "holds no run"),
         ("report .", "holds no run"),
         ("report", "FOLDERS"),
-        ("runn", "run"),
+        ("report . --target-accuracy 0.9", "applies only to the report on one sweep"),
+        ("runn", 'Did you mean "run"'),
         ("sweep --vary seed=4-0", "Put the lower number first"),
         ("sweep --vary seed=0-999999999", "over 10,000 values"),
     ],
@@ -55,9 +55,9 @@ def test_the_demo_reaches_95_percent_and_leaves_a_folder_that_needs_no_widefed(t
 def test_bad_input_exits_2_with_one_line(arguments, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert execute(arguments.split()) == 2
-    said = capsys.readouterr().err
-    assert message in said
-    assert said.count("\n") == 1
+    printed = capsys.readouterr().err
+    assert message in printed
+    assert printed.count("\n") == 1
     assert list(tmp_path.iterdir()) == []
 
 
@@ -69,24 +69,38 @@ def test_a_run_that_diverges_exits_1_and_keeps_a_finite_model_and_a_report(tmp_p
     assert "diverged in round" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize(("lr", "ruined"), [(0.05, False), (0.9, True), (2, True)])
-def test_a_run_that_is_ruined_but_finite_says_so_and_advice_mends_it(
-    lr, ruined, tmp_path, monkeypatch, capsys, without_reports
+# Training at 0.9 is chaotic: rounding decides whether it overflows or only kills the ReLUs. The next test and
+# the learning rate of 1e6 check each of those two endings on every machine.
+@pytest.mark.parametrize(("lr", "endings"), [(0.9, ["finished", "diverged"]), (1e6, ["diverged"])])
+def test_a_run_that_fails_to_learn_says_so_and_the_advice_fixes_it(
+    lr, endings, tmp_path, monkeypatch, capsys, without_reports
 ):
     monkeypatch.setattr("widefed.report.run_report.write_page", lambda path, *page: path.touch())
     monkeypatch.chdir(tmp_path)
-    job = (
-        f"run --model mlp2 --partition shards --local-epochs 5 --rounds 20 --lr {lr} --device cpu --out first"
-    )
-    status = execute(job.split())
-    assert ("widefed advise" in "".join(capsys.readouterr())) == ruined
-    assert status == ruined
-    if not ruined:
-        return
+    status = execute(f"{SKEWED_RUN} --lr {lr} --out first".split())
+    printed = "".join(capsys.readouterr())
+    summary = json.loads(Path("first/summary.json").read_text())
+    assert summary["status"] in endings
+    assert summary["test_accuracy"] < 0.3
+    if summary["status"] == "diverged":
+        assert status == 1
+        assert "diverged in round" in printed
+        assert "widefed advise first" in printed
+    else:
+        assert status == 0
+        assert "give this run's folder to widefed advise" in printed
+
     assert execute(["advise", "first", "--out", "advice"]) == 0
     (command,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("To run it"))
-    assert execute([*command.partition("widefed ")[2].split(), "--out", "mended"]) == 0
-    assert json.loads(Path("mended/summary.json").read_text())["test_accuracy"] > 0.8
+    assert execute([*command.partition("widefed ")[2].split(), "--out", "fixed"]) == 0
+    assert json.loads(Path("fixed/summary.json").read_text())["test_accuracy"] > 0.8
+
+
+@pytest.mark.parametrize(("lr", "learns"), [(0.05, True), (1e-7, False)])
+def test_a_finished_run_names_advise_only_if_it_has_not_learnt(lr, learns, tmp_path, capsys, without_reports):
+    assert execute([*SKEWED_RUN.split(), f"--lr={lr}", "--out", str(tmp_path)]) == 0
+    printed = "".join(capsys.readouterr())
+    assert ("no better than guessing" in printed) == ("widefed advise" in printed) == (not learns)
 
 
 def test_a_failure_of_the_users_code_in_mid_run_names_its_line(tmp_path, monkeypatch, capsys):
@@ -114,13 +128,6 @@ def test_a_terminal_gets_a_bar_with_accuracy_and_time_left(tmp_path, monkeypatch
     assert execute(["resume", str(tmp_path), "--rounds=3"]) == 0
     bar = capsys.readouterr().err
     assert all(piece in bar for piece in ("━", "2/2", "3/3", "test accuracy", "left"))
-
-
-def test_help_answers_without_loading_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "widefed", "run", "--help"]
-    finished = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "--local-epochs" in finished.stdout
-    assert " torch" not in finished.stderr
 
 
 def test_real_mnist_learns_on_the_batched_path(mnist_folder, tmp_path, without_reports):

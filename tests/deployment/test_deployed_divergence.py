@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from deployment.test_deploy import Network
+from deployment.local_network import LocalNetwork
 from helpers import assert_same_model
 
 import widefed
@@ -11,7 +11,7 @@ from widefed.deployment.messages import Message
 pytestmark = pytest.mark.usefixtures("without_reports")
 
 # In evaluation, it outputs NaN after 25 steps of training.
-TIRING = """
+FAILING = """
 import torch
 class Net(torch.nn.Linear):
     def __init__(self, in_features, outputs):
@@ -25,10 +25,13 @@ class Net(torch.nn.Linear):
 """
 
 
-@pytest.mark.parametrize("settings", [{}, {"eval_every": 2, "algorithm": "scaffold"}, {"test_share": 0}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"eval_every": 1}, {"eval_every": 2, "algorithm": "scaffold"}, {"eval_every": 1, "test_share": 0}],
+)
 def test_a_model_without_a_finite_loss_has_diverged(settings, tmp_path):
-    (tmp_path / "tiring.py").write_text(TIRING)
-    network = Network(tmp_path, model=f"{tmp_path / 'tiring.py'}:Net", local_steps=10, **settings)
+    (tmp_path / "failing.py").write_text(FAILING)
+    network = LocalNetwork(tmp_path, model=f"{tmp_path / 'failing.py'}:Net", local_steps=10, **settings)
     with pytest.raises(widefed.Diverged) as simulated:
         network.simulate()
     for _ in range(2):
@@ -40,8 +43,11 @@ def test_a_model_without_a_finite_loss_has_diverged(settings, tmp_path):
 
 
 def test_one_site_whose_scores_are_not_finite_is_left_out(tmp_path):
-    network, broken = Network(tmp_path), Message(tensors={"scores": torch.full((3, 4), torch.nan).double()})
-    network.meddle = lambda site, asked, answer: (
-        broken if (site, asked["task"]) == ("West", "score") else answer
+    network, broken = (
+        LocalNetwork(tmp_path),
+        Message(tensors={"scores": torch.full((3, 4), torch.nan).double()}),
+    )
+    network.intercept = lambda site, fields, reply: (
+        broken if (site, fields["task"]) == ("West", "score") else reply
     )
     assert network.train().summary["unscored_sites"] == ["West"]

@@ -1,14 +1,18 @@
-"""End to end: four hospitals on a real Flower network, against the simulation of the same split."""
+"""End to end: four hospitals on a real Flower network, against the simulation of the same split.
+
+Flower starts a process for each reply, and a SuperNode polls every 3 s, so the runs are short and overlap.
+"""
 
 import importlib.util
 import re
 import shutil
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 import sites
+from deployment.flower_network import TIMEOUT, Network, kill_tree, write_keys
 from federated.test_contract import assert_same_outcome
 
 import widefed
@@ -18,32 +22,69 @@ if not importlib.util.find_spec("flwr"):
 if not (shutil.which("nginx") and shutil.which("openssl")):
     pytest.skip("needs nginx and openssl, which .ci/run installs", allow_module_level=True)
 
-from flower_network import PATIENCE, Network, end, write_keys
-from flwr.supercore.protobuf import translation
+
+RUNS = {
+    # The wide model's update is over 5 MiB, so it travels in Flower's largest pieces.
+    "fedavg": {"algorithm": "fedavg", "rounds": 1, "model": "wide:width=100000", "local_steps": 1},
+    "scaffold": {"algorithm": "scaffold"},
+}
+
+
+@contextmanager
+def network_of(table, folder):
+    settings, files = sites.write(table, folder)
+    with ExitStack() as stack:
+        network = Network(folder, stack)
+        network.add_sites(files)
+        yield network, settings | {"rounds": 3, "eval_every": 9}, files
 
 
 @pytest.fixture(scope="module")
 def hospitals(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("flower")
-    settings, files = sites.write(sites.hospitals(), folder)
-    with ExitStack() as stack:
-        network = Network(folder, stack)
-        for site, path in files.items():
-            network.add_node(site, path)
-        yield network, settings | {"rounds": 3, "eval_every": 9}, files
+    with network_of(sites.hospitals(), tmp_path_factory.mktemp("hospitals")) as parts:
+        yield parts
+
+
+@pytest.fixture(scope="module")
+def one_site_killed(tmp_path_factory):
+    """A network of its own, with a run in which North was killed after the first round.
+
+    Flower takes up to a minute to notice. The first test sets this up and the last reads the result, so the
+    other tests run in the meantime.
+    """
+    table = sites.generated().query("hospital in ['East', 'North']")
+    with network_of(table, tmp_path_factory.mktemp("killed")) as (network, settings, _):
+        widefed.deploy(**settings, algorithm="scaffold", out=network.folder / "killed")
+        running = network.run("killed")
+        metrics = network.folder / "runs/killed/metrics.csv"
+        network.wait_for(
+            lambda: running.poll() is not None or (metrics.exists() and metrics.read_text().count("\n") > 1)
+        )
+        kill_tree(network.nodes["North"])
+        yield network, running
 
 
 def finished(network, running, name):
-    running.wait(PATIENCE)
+    running.wait(TIMEOUT)
     folder = network.folder / "runs" / name
     assert (folder / "report.html").is_file(), network.logs()
     return widefed.load(folder)
 
 
-def test_a_node_that_is_not_registered_is_turned_away(hospitals):
-    network, _, files = hospitals
-    network.add_node("stranger", next(iter(files.values())), registered=False)
-    assert network.nodes["stranger"].wait(PATIENCE) != 0
+def test_a_node_is_refused_until_its_key_is_registered(one_site_killed):
+    network, _ = one_site_killed
+    write_keys(network.folder / "newcomer.key")
+    assert network.start_node("newcomer", "East.csv").wait(TIMEOUT) == 1
+    assert "Failed to activate SuperNode" in network.log("newcomer")
+    assert "No SuperNode found with the given public key" in network.log("link")
+    assert "SuperNode ID" not in network.log("newcomer")
+
+    network.register("newcomer")
+    node = network.start_node("newcomer", "East.csv")
+    network.wait_for(lambda: node.poll() is not None or "SuperNode ID" in network.log("newcomer"))
+    (node_id,) = re.findall(r"SuperNode ID: (\d+)", network.log("newcomer"))
+    assert f"Activated node_id={node_id}" in network.log("link")
+    kill_tree(node)
 
 
 def test_the_operators_commands_work_on_loopback_and_not_through_the_proxy(hospitals):
@@ -52,13 +93,15 @@ def test_the_operators_commands_work_on_loopback_and_not_through_the_proxy(hospi
     widefed.deploy(**settings, out=network.folder / "unwanted")
     for command in (["supernode", "register", "late.pub"], ["run", "unwanted"]):
         before = network.log("operator")
-        assert network.flwr(*command, "proxied").wait(PATIENCE) != 0
+        assert network.flwr(*command, "proxied").wait(TIMEOUT) != 0
         assert "403" in network.log("operator").removeprefix(before)
-    assert network.flwr("supernode", "register", "late.pub", "ours").wait(PATIENCE) == 0
+    network.register("late")
     assert not (network.folder / "runs/unwanted").exists()
 
 
 def test_the_proxy_passes_only_routes_that_demand_a_nodes_signature(hospitals):
+    from flwr.supercore.protobuf import translation
+
     network = hospitals[0]
     routes = set(re.findall(r'"(/v1/[\w/-]+)"', Path(translation.__file__).read_text(encoding="utf-8")))
     assert {"/v1/control/start-run", "/v1/runtime/acquire-task", "/v1/fleet/register-node"} < routes
@@ -104,18 +147,21 @@ def test_each_program_listens_on_one_port_of_loopback(hospitals):
     assert [addresses(each) for each in programs] == [["127.0.0.1"]] * 6
 
 
-# The wide model's update is over 5 MiB, so it travels in Flower's largest pieces.
-@pytest.mark.parametrize(
-    ("algorithm", "more"),
-    [("fedavg", {"rounds": 2, "model": "wide:width=100000", "local_steps": 1}), ("scaffold", {})],
-)
-def test_real_sites_match_the_simulation(hospitals, algorithm, more):
+@pytest.fixture(scope="module")
+def deployed(hospitals):
+    """The result of each of RUNS. They share the nodes at the same time."""
     network, settings, _ = hospitals
-    settings = settings | {"algorithm": algorithm} | more
-    widefed.deploy(**settings, out=network.folder / algorithm)
-    result = finished(network, network.run(algorithm), algorithm)
-    assert result.summary["executor"] == "flower"
-    assert_same_outcome(result, widefed.run(**settings), 1e-9)
+    running = {}
+    for name, changes in RUNS.items():
+        widefed.deploy(**settings | changes, out=network.folder / name)
+        running[name] = network.run(name)
+    return {name: finished(network, command, name) for name, command in running.items()}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_real_sites_match_the_simulation(hospitals, deployed, name):
+    assert deployed[name].summary["executor"] == "flower"
+    assert_same_outcome(deployed[name], widefed.run(**hospitals[1] | RUNS[name]), 1e-9)
 
 
 def test_what_is_wrong_with_a_sites_file_stays_at_the_site(hospitals):
@@ -125,7 +171,7 @@ def test_what_is_wrong_with_a_sites_file_stays_at_the_site(hospitals):
     widefed.deploy(**settings, out=network.folder / "refused")
     try:
         path.write_text(whole.replace(",yes", ",a secret", 1))
-        network.run("refused").wait(PATIENCE)
+        network.run("refused").wait(TIMEOUT)
     finally:
         path.write_text(whole)
     assert "a secret" in network.log(site)
@@ -133,17 +179,9 @@ def test_what_is_wrong_with_a_sites_file_stays_at_the_site(hospitals):
     assert "a secret" not in network.log("operator") + network.log("link")
 
 
-def test_the_run_finishes_when_a_site_is_killed(hospitals):
-    network, settings, files = hospitals
-    victim, metrics = list(files)[-1], network.folder / "runs/killed/metrics.csv"
-    widefed.deploy(**settings, algorithm="scaffold", out=network.folder / "killed")
-    running = network.run("killed")
-    network.wait_for(
-        lambda: running.poll() is not None or (metrics.exists() and metrics.read_text().count("\n") > 1)
-    )
-    end(network.nodes[victim])
-    result = finished(network, running, "killed")
+def test_the_run_finishes_when_a_site_is_killed(one_site_killed):
+    result = finished(*one_site_killed, "killed")
     assert result.summary["status"] == "finished"
-    assert result.metrics["accepted"].tolist()[::2] == [4, 3]
+    assert result.metrics["accepted"].tolist()[::2] == [2, 1]
     assert result.metrics["dropped"].iloc[-1] + result.metrics["late"].iloc[-1] == 1
-    assert result.summary["unscored_sites"] == [victim]
+    assert result.summary["unscored_sites"] == ["North"]

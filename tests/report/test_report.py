@@ -10,7 +10,7 @@ import widefed
 from widefed.cli.app import execute
 from widefed.federated.metrics import METRICS_COLUMNS
 from widefed.io import folder as files
-from widefed.report import figures
+from widefed.report import figures, run_text
 
 NAMES = [
     "<script>alert(1)</script>",
@@ -80,7 +80,24 @@ def test_the_label_picture_shows_each_clients_shares():
     assert axes.images[0].get_array().tolist() == [[1, 0.25], [0, 0.75]]
 
 
-def test_several_runs_share_a_page_that_shows_how_they_differ(finished, tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        (
+            {"local_steps": 1},
+            "2 of them each round, with 1 local step at batch size 10 and learning rate 0.05.",
+        ),
+        ({"local_epochs": 2, "aggregate": "median"}, "learning rate 0.05. With aggregate median."),
+        ({"algorithm": "fedbuff:buffer=2", "speed": 10}, "2 of them training at any one time"),
+        ({"privacy": "gaussian:noise=1,clip=1"}, "2 of them each round on average"),
+    ],
+)
+def test_the_method_is_described_in_a_sentence(settings, text):
+    result = run(model="linear", per_round=2, executor="reference", **settings)
+    assert text in run_text.method(result)
+
+
+def test_several_runs_share_a_page_that_shows_how_they_differ(finished, tmp_path, capsys):
     inputs = torch.randn(8, 2)
     other = run(model="linear", data=[(inputs, inputs.sum(1))], lr=0.0123, out=tmp_path / "other")
     both = [str(finished.folder), str(other.folder)]
@@ -88,14 +105,16 @@ def test_several_runs_share_a_page_that_shows_how_they_differ(finished, tmp_path
     page = (tmp_path / "both.html").read_text()
     assert all(cell in page for cell in ("<td>first</td>", "<td>other</td>", "<td>0.0123</td>"))
     assert execute(["report", *both, "--out", str(other.folder)]) == 2
+    assert "with its own report" in capsys.readouterr().err
 
 
-def test_an_unfinished_run_is_reported_as_such_without_its_torn_row(folder):
+def test_an_unfinished_run_is_reported_as_such_without_its_torn_row(folder, capsys):
     summary = folder / files.SUMMARY
     summary.write_text(summary.read_text().replace('"finished"', '"unfinished"'))
     (folder / files.METRICS).write_bytes((folder / files.METRICS).read_bytes()[:-30])
     with files.sole_writer(folder):
         assert execute(["report", str(folder)]) == 2
+    assert "Another process is writing" in capsys.readouterr().err
     assert execute(["report", str(folder)]) == 0
     assert "unfinished: 2 of 3 rounds" in (folder / files.REPORT).read_text()
 

@@ -12,15 +12,15 @@ from widefed.data.reading import names_in
 from widefed.deployment.app_folder import write_app
 from widefed.deployment.messages import SPLITS
 from widefed.deployment.plan import describe_listing, make_plan, require_deployable, require_wait
-from widefed.deployment.server import CPU, experiment_of
-from widefed.deployment.site_table import FEWEST_ROWS
+from widefed.deployment.server import CPU, server_experiment
+from widefed.deployment.site_table import MIN_TRAINING_ROWS
 from widefed.errors import InputError
 from widefed.ranks import require_alone
 from widefed.setup.device import repeatable
 from widefed.setup.factory import Factory
 from widefed.setup.resolve import resolve_config
 
-USUAL_WAIT = 600.0
+DEFAULT_WAIT = 600.0
 
 
 def deploy(
@@ -37,8 +37,8 @@ def deploy(
     Args:
         config: A TOML file of settings. Keywords override it.
         out: A new folder for the app.
-        sites: Their names (default: the clients of `data`).
-        wait: The seconds that a site has for each answer (default 600).
+        sites: The sites' names (default: the clients of `data`).
+        wait: The seconds that a site has for each reply (default 600).
         progress: As for `run`. A function is called once, at the end.
         **settings: As for `run`, without objects. `data` shows the sites' columns, and lists their
             categories and classes.
@@ -51,17 +51,17 @@ def deploy(
     for key in objects:
         if key != "algorithm" or objects[key]:
             raise InputError(f"{key} cannot be deployed as a Python object. Name a file, or file.py:name.")
-    wait = USUAL_WAIT if wait is None else wait
+    wait = DEFAULT_WAIT if wait is None else wait
     require_wait(wait)
-    checked = one_run_settings(settings_file(config, settings), given, config)
+    parsed = one_run_settings(settings_file(config, settings), given, config)
     names = names_in(sites) if isinstance(sites, str | None) else [str(each) for each in sites]
     with reporting(progress) as reporter, repeatable(CPU):
-        resolved = resolve_config(checked, Factory({}))
-        require_deployable(checked, resolved)
+        resolved = resolve_config(parsed, Factory({}))
+        require_deployable(parsed, resolved)
         # An algorithm that was given as a table is spelled out, so that its file can be found in it.
-        plan = make_plan(checked.changed(algorithm=resolved.algorithm_spelling), names, wait, reporter)
-        # Whatever the server would refuse is refused here.
-        experiment_of(plan, plan.form, np.full((len(plan.sites), len(SPLITS)), FEWEST_ROWS))
+        plan = make_plan(parsed.changed(algorithm=resolved.algorithm_spelling), names, wait, reporter)
+        # Build the server's experiment now, so that whatever it would refuse is refused before writing.
+        server_experiment(plan, plan.form, np.full((len(plan.sites), len(SPLITS)), MIN_TRAINING_ROWS))
         write_app(plan, Path(out).expanduser())
         for sentence in describe_listing(plan):
             reporter.info(sentence)

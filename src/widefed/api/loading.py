@@ -1,4 +1,4 @@
-"""Using what was trained."""
+"""Loading the results of any command, and predicting with a trained model."""
 
 import os
 from dataclasses import replace
@@ -27,7 +27,7 @@ from widefed.studies.compare.result import CompareResult, read_comparison
 from widefed.studies.sweep.folder import read_sweep, run_folder
 from widefed.studies.sweep.result import SweepResult
 
-# How a new file is written, which need not be how the training file was.
+# These say how to read the new file, which may differ from the training file.
 FILE_SETTINGS = ("encoding", "sheet", "decimal", "dates", "missing")
 
 
@@ -39,7 +39,8 @@ def load(
     A built-in model comes back trained, on the CPU. For a model of your own, pass one, or its
     `file.py:name`, to get a trained copy; without it `result.model` is None, as it is for an unfinished run.
     """
-    folder, model = Path(folder).expanduser(), anchor("model", model)
+    folder = Path(folder).expanduser()
+    model = anchor("model", model)
     if files.holds_a_reproduction(folder):
         return conclude(open_reproduction(folder))[0]
     if files.holds_a_flow(folder):
@@ -71,7 +72,7 @@ def predict(
         trained: A run's result or folder, which needs only model.safetensors and preprocessing.json. Of a
             comparison, the first seed's federated model is used.
         data: A file or folder in the format of the training data, a DataFrame, or an array.
-        out: A CSV file to write the answers to.
+        out: A CSV file to write the predictions to.
         model: As for `load`. A run that named its model as `file.py:name` imports that by default.
         client: Whose personal model to use, in place of the global one.
         progress: As for `run`. A function is called once, at the end.
@@ -82,10 +83,10 @@ def predict(
     """
     from widefed.io import prediction  # Its readers are slow to import.
 
-    if strays := settings.keys() - set(FILE_SETTINGS):
-        raise InputError(f"predict takes the settings {', '.join(FILE_SETTINGS)}, not {min(strays)}.")
-    checked = read_settings(settings)
-    reading = Reading(**{name: getattr(checked, name) for name in FILE_SETTINGS})
+    if extra := settings.keys() - set(FILE_SETTINGS):
+        raise InputError(f"predict takes the settings {', '.join(FILE_SETTINGS)}, not {min(extra)}.")
+    parsed = read_settings(settings)
+    reading = Reading(**{name: getattr(parsed, name) for name in FILE_SETTINGS})
     source = Path(data).expanduser() if isinstance(data, str | os.PathLike) else data
     path = None if out is None else Path(out).expanduser()
     if path:
@@ -93,11 +94,11 @@ def predict(
         if isinstance(source, Path) and path.resolve() == source.resolve():
             raise InputError(f"out is the file to predict from, {path}. Choose another name.")
     with reporting(progress) as reporter:
-        result = _ready(trained, model, reporter)
+        result = _result_with_model(trained, model, reporter)
         if client is not None:
             result = replace(result, model=result.personal_model(client))
         elif result.clients is not None and "personal_model" in result.clients:
-            untrained = ", whose local layers are untrained" * bool(result.summary["kept_local"])
+            untrained = ", whose local layers are untrained" if result.summary["kept_local"] else ""
             reporter.info(f"Using the global model{untrained}. To use a personal one, name its client.")
         table = prediction.predictions(result, source, reading, reporter)
     if path:
@@ -105,8 +106,7 @@ def predict(
     return table
 
 
-def _ready(trained: object, model: nn.Module | str | None, reporter: Reporter) -> Result:
-    """The run, with its model."""
+def _result_with_model(trained: object, model: nn.Module | str | None, reporter: Reporter) -> Result:
     if isinstance(trained, CompareResult):
         trained = trained.results[0]
     if isinstance(trained, str | os.PathLike):

@@ -1,4 +1,4 @@
-"""Showing a run as it goes: a live bar on a terminal or in a notebook, and an occasional line in a log."""
+"""Showing a run's progress: a live bar on a terminal or in a notebook, and an occasional line in a log."""
 
 import math
 import time
@@ -13,6 +13,7 @@ from rich.progress import (
     MofNCompleteColumn,
     Progress,
     ProgressColumn,
+    Task,
     TextColumn,
     TimeRemainingColumn,
 )
@@ -25,7 +26,7 @@ SECONDS_BETWEEN_LOG_LINES = 10.0
 
 
 class ProgressBar(Reporter):
-    """With `log`, it also writes lines where there is no terminal, and prints notes instead of warning."""
+    """With `log`, it also writes lines where there is no terminal, and prints warnings as text."""
 
     def __init__(self, log: bool) -> None:
         self._console = Console(stderr=True, soft_wrap=True)
@@ -34,8 +35,7 @@ class ProgressBar(Reporter):
         self._bar: Progress | None = None
         self._subject = ""
         self._score = ""
-        self._rounds = 0
-        self._logged = -math.inf
+        self._last_log_time = -math.inf
 
     def __enter__(self) -> Self:
         return self
@@ -47,43 +47,33 @@ class ProgressBar(Reporter):
         if name != self._subject:
             self._open_bar(name, total or None, 0, DownloadColumn())
             if not self._live:
-                self._say(f"Downloading {name}")
+                self.info(f"Downloading {name}")
         self._advance(received, "")
 
     def info(self, message: str) -> None:
-        self._say(message)
+        if self._live or self._log:
+            self._console.print(Text(printable(message)))
 
     def start(self, description: str, rounds_done: int, rounds: int, unit: str = "Round") -> None:
         self._close_bar()
-        self._say(description)
-        self._rounds = rounds
+        self.info(description)
         self._open_bar(unit, rounds, rounds_done, MofNCompleteColumn())
 
     def progress(self, metrics: Mapping[str, float]) -> None:
-        held_out = _held_out_score(metrics)
-        self._score = held_out or self._score
+        self._score = _held_out_score(metrics) or self._score
         status = self._score or (f"train loss {metrics['train_loss']:.4g}" if "train_loss" in metrics else "")
-        self._advance(metrics["round"], status)
-        if not self._live and time.monotonic() - self._logged >= SECONDS_BETWEEN_LOG_LINES:
-            self._logged = time.monotonic()
-            self._say(
-                f"{self._subject} "
-                f"{metrics['round']}/{self._rounds}{status and ': '}{status}{self._time_left()}"
-            )
+        task = self._advance(metrics["round"], status)
+        if not self._live and time.monotonic() - self._last_log_time >= SECONDS_BETWEEN_LOG_LINES:
+            self._last_log_time = time.monotonic()
+            score = f": {status}" if status else ""
+            left = f", {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
+            self.info(f"{self._subject} {task.completed}/{task.total}{score}{left}")
 
     def warning(self, message: str) -> None:
         if self._log:
             self._console.print(Text(printable(message), style="yellow"))
         else:
             super().warning(message)
-
-    def _say(self, message: str) -> None:
-        if self._live or self._log:
-            self._console.print(Text(printable(message)))
-
-    def _time_left(self) -> str:
-        seconds = self._bar.tasks[0].time_remaining if self._bar else None
-        return f", {timedelta(seconds=seconds)} left" if seconds else ""
 
     def _open_bar(self, subject: str, total: int | None, done: int, counter: ProgressColumn) -> None:
         self._close_bar()
@@ -104,9 +94,11 @@ class ProgressBar(Reporter):
         self._bar.add_task(subject, total=total, completed=done, status="")
         self._bar.start()
 
-    def _advance(self, done: float, status: str) -> None:
+    def _advance(self, done: float, status: str) -> Task:
         assert self._bar is not None
-        self._bar.update(self._bar.task_ids[0], completed=done, status=status)
+        (task,) = self._bar.tasks
+        self._bar.update(task.id, completed=done, status=status)
+        return task
 
     def _close_bar(self) -> None:
         if self._bar is not None and self._live:

@@ -1,1 +1,1 @@
-"""The command line: parse, call, print. PyTorch loads only once a command runs."""
+"""The command line: it parses, calls the API and prints. PyTorch loads only once a command runs."""

@@ -1,4 +1,4 @@
-"""The entry point, and the exit statuses."""
+"""The entry point, which turns errors into a message and an exit status."""
 
 import signal
 import sys
@@ -8,7 +8,7 @@ from cyclopts import CycloptsError
 
 from widefed.cli.commands import app
 from widefed.cli.console import spell_out_missing_characters
-from widefed.cli.job import BAD_INPUT, DONE, FAILED, INTERRUPTED, complain
+from widefed.cli.job import BAD_INPUT, DONE, FAILED, INTERRUPTED, print_error
 from widefed.errors import InputError, RankLost, RunError, one_line
 from widefed.interrupts import interruptible
 
@@ -21,16 +21,16 @@ def execute(arguments: Sequence[str]) -> int:
             status = app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
         return status or DONE
     except (CycloptsError, InputError) as error:
-        complain(f"Error: {error}")
+        print_error(f"Error: {error}")
         return BAD_INPUT
     except RunError as error:
-        complain(f"Error: {error}", alone=isinstance(error, RankLost))
+        print_error(f"Error: {error}", this_rank_only=isinstance(error, RankLost))
         return FAILED
     except (MemoryError, OSError) as error:
-        complain(f"Error: {one_line(error)}.")
+        print_error(f"Error: {one_line(error)}.")
         return FAILED
     except KeyboardInterrupt:
-        complain("Interrupted.", alone=True)
+        print_error("Interrupted.", this_rank_only=True)
         return INTERRUPTED
 
 

@@ -1,4 +1,4 @@
-"""The commands."""
+"""The commands. Their docstrings are the help, which keeps any line break in a paragraph above Args."""
 
 import shlex
 from pathlib import Path
@@ -6,18 +6,20 @@ from typing import Annotated, Any
 
 from cyclopts import App, Group, Parameter
 
+import widefed
+from widefed.callbacks.progress_bar import ProgressBar
 from widefed.cli.flags import with_setting_flags
-from widefed.cli.job import DONE, leads, new_folder, own_new_folder, run_job
+from widefed.cli.job import DONE, is_first_rank, run_job, start_job, timestamped_folder
 from widefed.errors import printable
 from widefed.research.flow.settings import EXPERIMENTS
 from widefed.research.reproduce import catalogue
-from widefed.version import __version__
+from widefed.text import count
 
 app = App(
     name="widefed",
     help="Fast federated learning experiments.",
     help_format="plaintext",
-    version=__version__,
+    version=widefed.__version__,
     group_arguments=Group("Arguments", sort_key=-1),
     group_parameters=Group("Options", sort_key=0),
     default_parameter=Parameter(negative=()),
@@ -34,10 +36,7 @@ def run(file: Path | None = None, /, *, out: Path | None = None, **settings: Any
         file: A TOML file of settings, or a run's folder. Flags override it.
         out: A new folder for the results (default: one under runs/).
     """
-    from widefed import api
-
-    folder = out or new_folder()
-    return run_job(folder, lambda display: api.run(file, out=folder, progress=display, **settings))
+    return start_job(widefed.run, file, out=out, **settings)
 
 
 @app.command(sort_key=2)
@@ -45,19 +44,14 @@ def run(file: Path | None = None, /, *, out: Path | None = None, **settings: Any
 def compare(
     file: Path | None = None, /, *, seeds: int | None = None, out: Path | None = None, **settings: Any
 ) -> int:
-    """Is federating worth it? Train federated, pooled, and each client alone.
+    """Compare federated training with training on pooled data and with each client alone.
 
     Args:
         file: A TOML file of settings, or a run's folder. Flags override it.
-        seeds: How many seeds to repeat it all for (default 10, or 5 for large data).
+        seeds: How many seeds to repeat the comparison with (default 10, or 5 for large data).
         out: A new folder for the results (default: one under runs/).
     """
-    from widefed import api
-
-    folder = out or new_folder()
-    return run_job(
-        folder, lambda display: api.compare(file, seeds=seeds, out=folder, progress=display, **settings)
-    )
+    return start_job(widefed.compare, file, seeds=seeds, out=out, **settings)
 
 
 @app.command(sort_key=3)
@@ -76,19 +70,14 @@ def sweep(
     Args:
         file: A TOML file of settings, perhaps with a [vary] table. Flags override it.
         vary: A setting and its values, as in lr=0.01,0.1, seed=0-4 or partition.alpha=0.1,1. Repeat it for a
-        grid. target_accuracy: The test accuracy to count rounds to, such as 0.95 (default: near the best).
+            grid.
+        target_accuracy: The test accuracy to count rounds to, such as 0.95 (default: near the best).
         out: A new folder for the results (default: one under runs/).
     """
-    from widefed import api
     from widefed.studies.sweep.grid import read_vary_flags
 
-    folder, grid = out or new_folder(), read_vary_flags(vary or ())
-    return run_job(
-        folder,
-        lambda display: api.sweep(
-            file, vary=grid, target_accuracy=target_accuracy, out=folder, progress=display, **settings
-        ),
-    )
+    grid = read_vary_flags(vary or ())
+    return start_job(widefed.sweep, file, vary=grid, target_accuracy=target_accuracy, out=out, **settings)
 
 
 @app.command(sort_key=4)
@@ -103,7 +92,7 @@ def advise(
     out: Path | None = None,
     **settings: Any,
 ) -> int:
-    """Measure the problem, and recommend a rate, local steps and an algorithm.
+    """Measure the problem, and recommend a learning rate, local steps and an algorithm.
 
     Settings that you give stay fixed.
 
@@ -111,18 +100,11 @@ def advise(
         file: A TOML file of settings, or a run's folder. Flags override it.
         round_cost: What a round of communication costs, in local steps (default 100).
         beta: The β for which the smallest κ is reported (default √2).
-        epsilon: The error to count the rounds to (default: a tenth of the first).
+        epsilon: The error to count the rounds to (default: a tenth of the initial error).
         out: A new folder for the results (default: one under runs/).
     """
-    from widefed import api
-
-    folder = out or new_folder()
-    return run_job(
-        folder,
-        lambda display: api.advise(
-            file, round_cost=round_cost, beta=beta, epsilon=epsilon, out=folder, progress=display, **settings
-        ),
-    )
+    options = {"round_cost": round_cost, "beta": beta, "epsilon": epsilon}
+    return start_job(widefed.advise, file, out=out, **options, **settings)
 
 
 @app.command(sort_key=5)
@@ -130,13 +112,11 @@ def resume(folder: Path, /, *, rounds: int | None = None, device: str | None = N
     """Continue a run, a sweep or a reproduction, or extend a run or a sweep.
 
     Args:
-        folder: Its folder.
+        folder: The folder of the run, sweep or reproduction.
         rounds: A new total number of rounds.
-        device: auto, cpu or cuda, to move the run.
+        device: Move the run to this device: auto, cpu or cuda.
     """
-    from widefed import api
-
-    return run_job(folder, lambda display: api.resume(folder, rounds=rounds, device=device, progress=display))
+    return run_job(folder, lambda bar: widefed.resume(folder, rounds=rounds, device=device, progress=bar))
 
 
 @app.command(sort_key=6)
@@ -159,24 +139,21 @@ def predict(
     Args:
         folder: The folder of a run or a comparison.
         file: The new examples, in the format of the training data. Columns may come in any order.
-        out: The CSV file to write, with the answer in column prediction.
-        model: file.py:name, if the model's code has moved or the run was given it from Python.
-        client: Whose personal model to use, in place of the global one.
-        encoding: Of a CSV or TSV file, such as cp1252 (default utf-8).
-        sheet: Of a workbook.
-        decimal: point or comma, where the file leaves it open.
-        dates: day-first or month-first, where the file leaves it open.
-        missing: What else means no value in this file.
+        out: The CSV file to write, with the result in the column prediction.
+        model: The model's code as file.py:name, if it has moved or the run was given it from Python.
+        client: The client whose personal model to use, in place of the global one.
+        encoding: The encoding of a CSV or TSV file, such as cp1252 (default utf-8).
+        sheet: The sheet of a workbook to read.
+        decimal: The decimal mark, point or comma, if the file is ambiguous.
+        dates: The order of dates, day-first or month-first, if the file is ambiguous.
+        missing: Other text that marks a missing value in this file.
     """
-    from widefed import api
-    from widefed.callbacks.progress_bar import ProgressBar
-
-    if not leads():
+    if not is_first_rank():
         return DONE
     reading = {"encoding": encoding, "sheet": sheet, "decimal": decimal, "dates": dates, "missing": missing}
-    with ProgressBar(log=True) as display:
-        table = api.predict(folder, file, out=out, model=model, client=client, progress=display, **reading)
-    print(f"{len(table):,} prediction{'s' * (len(table) > 1)}: {out}")
+    with ProgressBar(log=True) as bar:
+        table = widefed.predict(folder, file, out=out, model=model, client=client, progress=bar, **reading)
+    print(f"{count(len(table), 'prediction')}: {out}")
     return DONE
 
 
@@ -193,13 +170,11 @@ def report(
         out: An .html file, or a folder for report.html (default: the run's own, or a new one under runs/).
         target_accuracy: For a sweep, the test accuracy to count rounds to.
     """
-    from widefed.cli.reporting import report_on
+    from widefed.cli.reporting import write_report_on
 
-    if not leads():
+    if not is_first_rank():
         return DONE
-    several = len({folder.resolve() for folder in folders}) > 1
-    page = report_on(folders, out or (own_new_folder() if several else folders[0]), target_accuracy)
-    print(f"Report: {page}")
+    print(f"Report: {write_report_on(folders, out, target_accuracy)}")
     return DONE
 
 
@@ -214,15 +189,15 @@ def reproduce(
     device: str | None = None,
     out: Path | None = None,
 ) -> int:
-    """Run a published experiment, and set its figures beside ours.
+    """Run a published experiment, and compare its published figures with ours.
 
     Args:
-        name: thesis, lecture, mcmahan or wide. Without it, they are listed.
-        quick: A small version that needs no download. What it shrinks is not judged.
+        name: The experiment: thesis, lecture, mcmahan or wide. Without a name, they are listed.
+        quick: Run a small version that needs no download. Claims that it scales down get no verdict.
         only: Run only the jobs whose names have these words, as in mlp1,cnn1-sgd.
         estimate: Only list the jobs, and how long they would take here.
-        device: auto, cpu or cuda.
-        out: A new folder, or one with this experiment in it, to go on there (default: one under runs/).
+        device: The device: auto, cpu or cuda.
+        out: A new folder, or one that holds this experiment, to continue it (default: one under runs/).
     """
     if name is None:
         for each, summary in catalogue.EXPERIMENTS.items():
@@ -231,14 +206,14 @@ def reproduce(
         return DONE
     catalogue.require_experiment(name)
     from widefed.api import reproducing
-    from widefed.callbacks.progress_bar import ProgressBar
 
-    folder, entries = out or own_new_folder(), reproducing.entries_of_only(only)
-    shelf = reproducing.plan(name, folder.expanduser(), quick, entries)
+    folder = out or timestamped_folder()
+    entries = reproducing.entries_of_only(only)
+    planned = reproducing.plan(name, folder.expanduser(), quick, entries)
     if not estimate:
-        return run_job(folder, lambda display: reproducing.run_reproduction(shelf, entries, device, display))
-    with ProgressBar(log=True) as display:
-        reproducing.announce_time(shelf, entries, device, display)
+        return run_job(folder, lambda bar: reproducing.run_reproduction(planned, entries, device, bar))
+    with ProgressBar(log=True) as bar:
+        reproducing.announce_time(planned, entries, device, bar)
     return DONE
 
 
@@ -255,21 +230,18 @@ def deploy(
 ) -> int:
     """Write a Flower app that trains on real sites, each with its own table.
 
-    data shows the columns, and lists the categories and classes. Those lists go into the app, and its rows do
-    not. Settings for personal models, privacy, compression, unreliable clients, partitions and test files do
-    not deploy.
+    data shows the columns, categories and classes. Their names go into the app, but no rows do.
+
+    Personal models, privacy, compression, unreliable clients, partitions and test files do not deploy.
 
     Args:
         file: A TOML file of settings, or a run's folder. Flags override it.
         out: A new folder for the app.
-        sites: Their names, as in north,south (default: the clients of data).
-        wait: The seconds that a site has for each answer (default 600).
+        sites: The sites' names, as in north,south (default: the clients of data).
+        wait: The seconds that a site has for each reply (default 600).
     """
-    from widefed import api
-    from widefed.callbacks.progress_bar import ProgressBar
-
-    with ProgressBar(log=True) as display:
-        names = api.deploy(file, out=out, sites=sites, wait=wait, progress=display, **settings)
+    with ProgressBar(log=True) as bar:
+        names = widefed.deploy(file, out=out, sites=sites, wait=wait, progress=bar, **settings)
     print(printable(f"Sites: {', '.join(map(repr, names))}"))
     print(f"To run it: flwr run {shlex.quote(str(out))} CONNECTION --stream")
     return DONE
@@ -283,10 +255,7 @@ app.command(flow_app)
 
 def _add_experiment(name: str, position: int) -> None:
     def experiment(file: Path | None = None, /, *, out: Path | None = None, **settings: Any) -> int:
-        from widefed import api
-
-        folder = out or new_folder()
-        return run_job(folder, lambda display: api.flow(name, file, out=folder, progress=display, **settings))
+        return start_job(widefed.flow, name, file, out=out, **settings)
 
     summary = EXPERIMENTS[name].__doc__
     experiment.__doc__ = (

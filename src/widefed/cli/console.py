@@ -19,7 +19,7 @@ SPELLINGS = {
 }
 
 
-def _spelled(character: str) -> str:
+def _ascii_spelling(character: str) -> str:
     if character in SPELLINGS:
         return SPELLINGS[character]
     name = unicodedata.name(character, "").split()
@@ -30,11 +30,11 @@ def _spelled(character: str) -> str:
 
 def _spell_out(error: UnicodeError) -> tuple[str, int]:
     assert isinstance(error, UnicodeEncodeError)
-    return "".join(map(_spelled, error.object[error.start : error.end])), error.end
+    return "".join(map(_ascii_spelling, error.object[error.start : error.end])), error.end
 
 
 def spell_out_missing_characters() -> None:
-    """ε is then printed as epsilon, and 北 as \\u5317."""
+    """From now on, a stream that lacks them prints ε as epsilon, and 北 as \\u5317."""
     codecs.register_error(ERROR_HANDLER, _spell_out)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

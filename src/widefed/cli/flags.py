@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def with_setting_flags(command: F, model: type[BaseModel] = Settings) -> F:
-    """Replace a command's `**settings` by flags. They pass text on, for the settings model to judge."""
+    """Replace a command's `**settings` by flags. They pass their text on to `model`, which validates it."""
     signature = inspect.signature(command)
     parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     groups: dict[str, Group] = {}
@@ -30,9 +30,8 @@ def with_setting_flags(command: F, model: type[BaseModel] = Settings) -> F:
         annotation: Any = Annotated[str | None, flag]
         if setting.annotation is bool:
             annotation = Annotated[bool | None, flag, Parameter(show_default=False, negative_none=())]
-        parameters.append(
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        )
+        keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        parameters.append(keyword)
     command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command

@@ -1,4 +1,4 @@
-"""What every command that computes does around its work: a folder, a progress bar, and the last word."""
+"""What the training commands share: a folder for the results, a progress bar, and the final message."""
 
 import secrets
 import shlex
@@ -6,101 +6,104 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.text import Text
 
+from widefed.callbacks.progress_bar import ProgressBar
 from widefed.errors import Diverged, InputError, RankLost, RunError, one_line, printable
 from widefed.io import folder as files
 from widefed.launch import find_launch
 
 if TYPE_CHECKING:
-    from widefed.cli.summary import Outcome
-    from widefed.reporter import Reporter
+    from widefed.cli.summary import AnyResult
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
-T = TypeVar("T")
 
-
-def own_new_folder() -> Path:
+def timestamped_folder() -> Path:
     return Path("runs") / f"{datetime.now():%Y-%m-%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-def new_folder() -> Path:
-    return _agreed(own_new_folder())
-
-
-def _agreed(value: T) -> T:
-    """The lead's, once all ranks have got this far."""
+def _from_first_rank(folder: Path | None) -> Any:
+    """Wait until all ranks get here, and return the first rank's argument."""
     if not find_launch():
-        return value
+        return folder
     from widefed.ranks import launched
 
-    return launched().gather(value)[0]
+    return launched().gather(folder)[0]
 
 
-def leads() -> bool:
+def is_first_rank() -> bool:
     launch = find_launch()
     return launch is None or launch.rank == 0
 
 
-def run_job(folder: Path, training: "Callable[[Reporter], Outcome]") -> int:
+def start_job(function: "Callable[..., AnyResult]", /, *args: Any, out: Path | None, **keywords: Any) -> int:
+    """Call a function of the API as a job. Its results go to `out`, or to a new folder under runs/."""
+    folder = out or _from_first_rank(timestamped_folder())
+    return run_job(folder, lambda progress: function(*args, out=folder, progress=progress, **keywords))
+
+
+def run_job(folder: Path, job: "Callable[[ProgressBar], AnyResult]") -> int:
+    """Run `job` under a progress bar, print its summary or why it stopped, and return the exit status."""
     from torch import OutOfMemoryError
 
-    from widefed.callbacks.progress_bar import ProgressBar
     from widefed.cli.summary import print_summary
     from widefed.models.imported import place_in_users_code
 
     try:
-        with ProgressBar(log=True) as display:
-            result = training(display)
+        with ProgressBar(log=True) as progress:
+            result = job(progress)
     except OutOfMemoryError as error:
         raise RunError("The GPU ran out of memory. Free some, or lower chunk_size or batch_size.") from error
     except RankLost as error:
-        raise RankLost(f"{error}{_how_to_go_on(folder)}") from error
+        raise RankLost(f"{error}{_resume_hint(folder)}") from error
     except Diverged as error:
-        page = folder / files.REPORT
-        advice = f" For a rate that trains: widefed advise {shlex.quote(str(folder))}"
-        so_far = f" Results so far: {page}{advice}" if page.exists() else f" Results so far: {folder}"
-        complain(f"{error}{so_far * bool(error.result)}")
+        print_error(f"{error}{_advise_hint(folder)}" if error.result else str(error))
         return FAILED
     except KeyboardInterrupt:
         if not files.holds_a_run(folder):
             raise
-        launch = find_launch()
-        cause = (
-            f"Rank {launch.rank} was stopped, by you or because another ended." if launch else "Interrupted."
-        )
-        complain(f"{cause}{_how_to_go_on(folder)}", alone=True)
+        cause = "Interrupted."
+        if launch := find_launch():
+            cause = f"Rank {launch.rank} was stopped, by you or because another ended."
+        print_error(f"{cause}{_resume_hint(folder)}", this_rank_only=True)
         return INTERRUPTED
     except (InputError, RunError):
         raise
     except Exception as error:
         if not (place := place_in_users_code(error)):
             raise
-        raise RunError(f"Your code failed at {place} ({one_line(error)}).{_how_to_go_on(folder)}") from error
-    if leads():
+        raise RunError(f"Your code failed at {place} ({one_line(error)}).{_resume_hint(folder)}") from error
+    if is_first_rank():
         print_summary(result, folder)
     return DONE
 
 
-def _how_to_go_on(folder: Path) -> str:
-    return f" To go on: widefed resume {shlex.quote(str(folder))}" * files.holds_a_run(folder)
+def _resume_hint(folder: Path) -> str:
+    return f" To go on: widefed resume {shlex.quote(str(folder))}" if files.holds_a_run(folder) else ""
 
 
-def complain(message: str, alone: bool = False) -> None:
-    """What all ranks know is said once.
+def _advise_hint(folder: Path) -> str:
+    if not (page := folder / files.REPORT).exists():
+        return f" Results so far: {folder}"
+    command = f"widefed advise {shlex.quote(str(folder))}"
+    return f" Results so far: {page} To find a learning rate that trains: {command}"
 
-    The others wait, since a launcher ends the job with its first exit.
+
+def print_error(message: str, this_rank_only: bool = False) -> None:
+    """An error that all ranks share is printed by the first.
+
+    The others wait for it, because a launcher ends the job as soon as one rank exits.
     """
     if find_launch():
         from widefed.ranks import have_met
 
-        alone = alone or not have_met()
-    if alone or leads():
+        this_rank_only = this_rank_only or not have_met()
+    if this_rank_only or is_first_rank():
         Console(stderr=True, soft_wrap=True).print(Text(printable(message), style="red"))
-    if not alone:
+    if not this_rank_only:
         with suppress(RankLost):
-            _agreed(None)
+            _from_first_rank(None)

@@ -1,9 +1,11 @@
-"""Reporting on folders that exist already."""
+"""`widefed report`: writing the page for folders that already exist."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from widefed.cli.job import timestamped_folder
 from widefed.errors import InputError
 from widefed.io import folder as files
 from widefed.io.result import read_result
@@ -18,47 +20,54 @@ from widefed.studies.sweep.folder import plan_to_resume, read_sweep, write_plan
 from widefed.studies.sweep.report import write_sweep_files, write_sweep_page
 
 
-def report_on(folders: Sequence[Path], out: Path, target_accuracy: float | None) -> Path:
+class FolderKind(NamedTuple):
+    read: Callable[[Path], Any]
+    write_page: Callable[[Any, Path], None]
+    write_files: Callable[[Any, Path], object] | None = None  # Rewrites a folder's own tables and its page.
+
+
+RUNS = FolderKind(read_result, write_report)
+SWEEP = FolderKind(read_sweep, write_sweep_page, write_sweep_files)
+# By the file that marks a folder as theirs. A study is always reported on its own.
+STUDIES = {
+    files.SWEEP: SWEEP,
+    files.COMPARISON: FolderKind(read_comparison, write_comparison_page, write_comparison_files),
+    files.ADVICE: FolderKind(read_advice, write_advice_page),
+    files.REPRODUCTION: FolderKind(
+        open_reproduction, write_reproduction_page, lambda opened, _: write_reproduction_files(opened)
+    ),
+}
+
+
+def write_report_on(folders: Sequence[Path], out: Path | None, target_accuracy: float | None) -> Path:
     """Write the page to `out`, an .html file or a folder, and return its path."""
     distinct = {folder.resolve(): folder for folder in folders}
     only = folders[0] if len(distinct) == 1 else None
-    sweep = read_sweep(only, target_accuracy) if only and files.holds_a_sweep(only) else None
-    comparison = read_comparison(only) if only and files.holds_a_comparison(only) else None
-    advice = read_advice(only) if only and files.holds_advice(only) else None
-    shelf = open_reproduction(only) if only and files.holds_a_reproduction(only) else None
-    if sweep is None and target_accuracy is not None:
-        raise InputError("target_accuracy applies to the report on one sweep.")
-    study = sweep or comparison or advice or shelf
-    results = [] if study else [read_result(folder) for folder in distinct.values()]
+    kind = next((each for mark, each in STUDIES.items() if only and (only / mark).is_file()), RUNS)
+    if target_accuracy is None:
+        content = kind.read(folders[0]) if kind is not RUNS else list(map(kind.read, distinct.values()))
+    elif kind is SWEEP:
+        content = read_sweep(folders[0], target_accuracy)
+    else:
+        raise InputError("target_accuracy applies only to the report on one sweep.")
+    out = out or only or timestamped_folder()
     page = out if out.suffix.lower() == ".html" and not out.is_dir() else out / files.REPORT
     home = page.parent
-    replaces_a_runs_page = page.name == files.REPORT and files.holds_a_run(home)
-    if replaces_a_runs_page and list(distinct) != [home.resolve()]:
-        raise InputError(
-            f"{home} is a run's folder, and has its own report. Choose another place with --out."
-        )
     files.make_folder(home)
-    with ExitStack() as held:
+    if page.name != files.REPORT or not files.holds_a_run(home):
+        kind.write_page(content, page)
+        return page
+    if list(distinct) != [home.resolve()]:
+        raise InputError(f"{home} is a run's folder, with its own report. Choose another place with --out.")
+    with ExitStack() as lock:
         try:
-            held.enter_context(files.sole_writer(home) if replaces_a_runs_page else nullcontext())
+            lock.enter_context(files.sole_writer(home))
         except InputError as error:
             raise InputError(f"{error} Use --out to write the report elsewhere.") from None
-        if shelf and replaces_a_runs_page:
-            write_reproduction_files(shelf)
-        elif shelf:
-            write_reproduction_page(shelf, page)
-        elif advice:
-            write_advice_page(advice, page)
-        elif comparison and replaces_a_runs_page:
-            write_comparison_files(comparison, home)
-        elif comparison:
-            write_comparison_page(comparison, page)
-        elif sweep is None:
-            write_report(results, page)
-        elif replaces_a_runs_page:
-            if target_accuracy is not None:  # The folder's tables will count rounds to it from now on.
-                write_plan(home, plan_to_resume(home, {})[0], target_accuracy)
-            write_sweep_files(sweep, home)
+        if target_accuracy is not None:  # The sweep's tables count rounds to it from now on.
+            write_plan(home, plan_to_resume(home, {})[0], target_accuracy)
+        if kind.write_files:
+            kind.write_files(content, home)
         else:
-            write_sweep_page(sweep, page)
+            kind.write_page(content, page)
     return page

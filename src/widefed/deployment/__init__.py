@@ -1,1 +1,1 @@
-"""Training on real sites. Only `flower.py` knows Flower; the rest exchanges `Message`s."""
+"""Training on real sites. Only `flower.py` imports Flower; the other modules exchange `Message`s."""

@@ -1,15 +1,16 @@
-"""Writing a Flower app."""
+"""Writing the folder of a Flower app."""
 
 from pathlib import Path
 
 import tomli_w
 
-from widefed.deployment.plan import PLAN, Plan
+from widefed.deployment.plan import PLAN_FILE, Plan
 from widefed.errors import InputError
 from widefed.io import folder as files
 from widefed.io.paths import code_file
 
 MODULE = "widefed_app"
+# Existing apps hold this code, so the names that it imports must not change.
 CODE = """from pathlib import Path
 
 from widefed.deployment.flower import client_app, server_app
@@ -20,11 +21,12 @@ client = client_app(Path(__file__).parent)
 
 
 def write_app(plan: Plan, folder: Path) -> None:
-    """A file of the user's code is copied, under a name that Flower does not leave out of a bundle."""
-    settings, copies = dict(plan.settings), {}
+    """The user's code files are copied, under names that Flower does not exclude from its bundle."""
+    settings = dict(plan.settings)
+    contents: dict[str, bytes | str] = {f"{MODULE}.py": CODE}
     for key, value in plan.code.items():
         if file := code_file(key, value):
-            copies[f"{key}_code.py"] = file.read_bytes()
+            contents[f"{key}_code.py"] = file.read_bytes()
             settings[key] = value.replace(str(file), f"{key}_code.py", 1)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Choose a new or empty folder.")
@@ -37,15 +39,11 @@ def write_app(plan: Plan, folder: Path) -> None:
         "name": "widefed-app",
         "version": "1.0.0",
         "description": "A federated run of widefed",
-        # None, so that Flower never looks for a package: widefed is installed beside it already.
+        # widefed is already installed beside Flower, which must not try to download anything.
         "dependencies": [],
     }
-    contents: dict[str, bytes | str] = {
-        **copies,
-        f"{MODULE}.py": CODE,
-        PLAN: plan.model_copy(update={"settings": settings}).model_dump_json(indent=2) + "\n",
-        "pyproject.toml": tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}}),
-    }
+    contents[PLAN_FILE] = plan.model_copy(update={"settings": settings}).model_dump_json(indent=2) + "\n"
+    contents["pyproject.toml"] = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
     files.make_folder(folder)
     for name, content in contents.items():
         files.write_whole(folder / name, content)

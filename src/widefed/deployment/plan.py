@@ -1,8 +1,8 @@
-"""What a Flower app holds of an experiment: its settings and the form of its table, without any rows."""
+"""What a Flower app holds of an experiment: its settings and its table's columns, but no rows."""
 
 import hashlib
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from widefed.data.reading import names_in
 from widefed.data.records import listed, natural_order
 from widefed.data.tables.identifiers import Naming, naming_of
 from widefed.data.tables.table import fold
-from widefed.deployment.categories import MISSING, categories_of_data, categories_of_public
+from widefed.deployment.categories import MISSING, listed_categories
 from widefed.errors import InputError, one_line
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.io.paths import anchored
@@ -27,46 +27,49 @@ from widefed.setup.file_data import FileData, from_files
 from widefed.setup.partitioning import DEFAULT_TEST_SHARE
 from widefed.version import __version__
 
-PLAN = "plan.json"
+PLAN_FILE = "plan.json"
 CODE_SETTINGS = ("model", "loss", "algorithm")
 
-_SIMULATED = "real sites have their own speeds and failures. To bound a round's time, set wait"
+_SIMULATED = ("faults", "client_dropout", "speed", "bandwidth", "work_factor", "deadline", "stragglers")
 _PERSONAL = "personal models would have to be saved and scored at the sites"
+# The settings that must keep their defaults, each with the reason.
 REFUSED = {
-    **dict.fromkeys(
-        ("faults", "client_dropout", "speed", "bandwidth", "work_factor", "deadline", "stragglers"),
-        _SIMULATED,
-    ),
-    **dict.fromkeys(("partition", "partition_seed"), "each site has its own rows already"),
-    "test": "the server holds no rows. Each site holds test_share of its own out",
+    **dict.fromkeys(_SIMULATED, "real sites have their own speeds and failures. To limit a round, set wait"),
+    **dict.fromkeys(("partition", "partition_seed"), "each site already has its own rows"),
+    "test": "the server holds no rows. Each site holds out test_share of its own",
     "finetune": _PERSONAL,
     "watch": "it needs every client's weights at every step",
-    "compress": "updates travel whole, so it would cost accuracy and save nothing",
-    "privacy": "its ε rests on nobody seeing who takes part in a round, and a network shows that",
+    "compress": "updates are sent in full, so it would cost accuracy and save nothing",
+    "privacy": "its ε assumes that nobody sees who takes part in a round, and a network reveals that",
 }
 
 
 class Plan(BaseModel):
+    """The content of plan.json. The fields and their order are a format, which `identity` hashes."""
+
     version: str
-    key: str  # Tells this app's state at a site from any other's.
+    key: str  # Random, so that a site keeps the state of different apps apart.
     settings: dict[str, Any]
     sites: list[str]
     wait: Positive
     form: Preprocessing
-    is_fitted: bool  # On public rows. Otherwise `form` names the columns and classes, and has no statistics.
-    categories: dict[str, tuple[str, ...]]  # By column, all that a site may count.
+    is_fitted: bool  # Whether `form` was fitted on public rows. Otherwise it only names columns and classes.
+    categories: dict[str, tuple[str, ...]]  # By column, the only values that a site may count.
 
     @classmethod
     def read(cls, app: Path) -> Self:
         try:
-            plan = cls.model_validate_json((app / PLAN).read_bytes())
+            plan = cls.model_validate_json((app / PLAN_FILE).read_bytes())
         except (OSError, ValidationError) as error:
             raise InputError(
-                f"{app / PLAN} is damaged, unreadable or from another widefed ({one_line(error)}). Write the "
-                "app again with widefed deploy."
+                f"{app / PLAN_FILE} is damaged, unreadable or from another widefed ({one_line(error)}). "
+                "Write the app again with widefed deploy."
             ) from None
         if plan.version != __version__:
-            raise InputError(f"The app was made by widefed {plan.version}, and this is {__version__}.")
+            raise InputError(
+                f"The app was made by widefed {plan.version}, and this is {__version__}. Install the same "
+                "version on every machine."
+            )
         return plan.model_copy(update={"settings": plan.settings | anchored(plan.code, app)})
 
     @property
@@ -75,18 +78,17 @@ class Plan(BaseModel):
 
     @property
     def identity(self) -> str:
-        """It changes with any edit of the plan, but not with where Flower unpacks it."""
+        """A hash that changes with any edit of the plan, but not with where Flower unpacks it."""
         settings = self.settings | {key: short_name(value) for key, value in self.code.items()}
-        return hashlib.sha256(
-            self.model_copy(update={"settings": settings}).model_dump_json().encode()
-        ).hexdigest()
+        portable = self.model_copy(update={"settings": settings})
+        return hashlib.sha256(portable.model_dump_json().encode()).hexdigest()
 
     @property
     def table(self) -> TableInputs:
         assert isinstance(self.form.inputs, TableInputs)
         return self.form.inputs
 
-    def settings_with(self, changes: Mapping[str, Any]) -> Settings:
+    def settings_with(self, /, **changes: Any) -> Settings:
         return read_settings({**self.settings, **changes})
 
 
@@ -96,33 +98,28 @@ def require_wait(seconds: float) -> None:
 
 
 def require_deployable(settings: Settings, config: ResolvedConfig) -> None:
-    for refusal in _refusals(settings, config):
-        raise InputError(refusal)
-
-
-def _refusals(settings: Settings, config: ResolvedConfig) -> Iterator[str]:
     for name, reason in REFUSED.items():
         if getattr(settings, name) != Settings.model_fields[name].default:
-            yield f"{name} does not deploy: {reason}."
-    reasons = {
-        _PERSONAL: config.clients_keep_models,
-        "a Flower round waits for its sites, and this does not": config.strategy.is_asynchronous,
-        "asking the best bidder for its model would take a second exchange": config.algorithm.has_own("bid"),
-    }
-    for reason in filter(reasons.get, reasons):
-        yield f"{config.algorithm_name} does not deploy: {reason}."
+            raise InputError(f"{name} does not deploy: {reason}.")
+    refusal = f"{config.algorithm_name} does not deploy"
+    if config.clients_keep_models:
+        raise InputError(f"{refusal}: {_PERSONAL}.")
+    if config.strategy.is_asynchronous:
+        raise InputError(f"{refusal}: it is asynchronous, and a Flower round waits for its sites.")
+    if config.algorithm.has_own("bid"):
+        raise InputError(f"{refusal}: asking the best client for its model would take a second exchange.")
     if not from_files(settings, {}) or format_of(Path(settings.data)) != "table":
-        yield (
-            "Only tables deploy. Set data to one with the sites' columns and every class. Its rows may be "
-            "made up."
+        raise InputError(
+            "Only tables deploy. Set data to a table with the sites' columns and every class. Its rows may "
+            "be made up."
         )
 
 
 def make_plan(settings: Settings, sites: Sequence[str], wait: float, reporter: Reporter) -> Plan:
-    """`data` is read for its columns, categories and classes, and by default for the sites' names."""
+    """Read `data` for its columns, categories and classes, and by default for the sites' names."""
     records, outline, public, settings = FileData({}, reporter).read(settings)
     if len(set(sites)) < len(sites):
-        raise InputError("sites names a site twice.")
+        raise InputError("sites names a site twice. Give each site a name of its own.")
     names = natural_order(sites or outline.names or ())
     if not names:
         raise InputError("Name the sites, as in --sites north,south, or give data with a client_column.")
@@ -131,8 +128,7 @@ def make_plan(settings: Settings, sites: Sequence[str], wait: float, reporter: R
     rows = np.flatnonzero(~records.tested)
     inputs = public.inputs if public else records.features.fit(rows, settings.scale != "none")
     assert isinstance(inputs, TableInputs)
-    _require_no_identifier_among(inputs, settings)
-    categories = categories_of_public(inputs) if public else categories_of_data(records)
+    _require_no_identifier_inputs(inputs, settings)
     share = DEFAULT_TEST_SHARE if settings.test_share is None else settings.test_share
     settings = settings.changed(
         data=AT_SITES, public=None, clients=len(names), test_share=share, executor="reference"
@@ -143,14 +139,14 @@ def make_plan(settings: Settings, sites: Sequence[str], wait: float, reporter: R
         settings=as_table(settings),
         sites=names,
         wait=wait,
-        form=public or _bare(inputs, records.targets.fit(outline.train.rows, False)),
+        form=public or _without_statistics(inputs, records.targets.fit(outline.train.rows, False)),
         is_fitted=public is not None,
-        categories=categories,
+        categories=listed_categories(records, public),
     )
 
 
-def _require_no_identifier_among(inputs: TableInputs, settings: Settings) -> None:
-    """A few made-up rows cannot show that a column such as patient_id repeats or numbers the sites' rows."""
+def _require_no_identifier_inputs(inputs: TableInputs, settings: Settings) -> None:
+    """A few made-up rows cannot show that a column such as patient_id identifies the sites' rows."""
     wanted = {fold(name) for name in (*names_in(settings.numeric), *names_in(settings.categorical))}
     for name in (each.name for each in inputs.columns):
         if naming_of(name) is Naming.INDIVIDUAL_ID and fold(name) not in wanted:
@@ -161,7 +157,7 @@ def _require_no_identifier_among(inputs: TableInputs, settings: Settings) -> Non
 
 
 def describe_listing(plan: Plan) -> list[str]:
-    """All the text that the app takes from the cells of the operator's table, apart from the sites' names."""
+    """Tell the operator all the text that the app takes from the table, apart from the sites' names."""
     lists = {**plan.categories, plan.form.target.name: plan.form.target.classes or ()}
     return [
         f"The app lists these values of {name!r}, which every site can read: {listed(shown, len(shown))}."
@@ -170,7 +166,7 @@ def describe_listing(plan: Plan) -> list[str]:
     ]
 
 
-def _bare(inputs: TableInputs, target: Target) -> Preprocessing:
+def _without_statistics(inputs: TableInputs, target: Target) -> Preprocessing:
     columns = tuple(
         CategoryColumn(name=each.name, categories=(MISSING,), shares=(1.0,))
         if isinstance(each, CategoryColumn)

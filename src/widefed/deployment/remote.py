@@ -1,4 +1,4 @@
-"""The ordinary round and its scoring, with the clients' part done at the sites."""
+"""The server's round and its evaluation, with the clients' part done at the sites."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from widefed.data.federation import Examples
-from widefed.deployment.messages import SPLITS, Link, Message, grouped
+from widefed.deployment.messages import SCORES_SHAPE, Message, Transport, grouped
 from widefed.engine.evaluation import Evaluator, Scores
 from widefed.engine.learner import ModelState
 from widefed.errors import RunError
@@ -20,143 +20,136 @@ from widefed.federated.server import RoundResult, ServerRound
 from widefed.federated.state import TrainState
 from widefed.reporter import Reporter
 
-# The table of the last round in which each site's update was accepted.
-ACCEPTED = "accepted"
+# The entry of the client state that holds the last round in which a site's update was accepted.
+LAST_ACCEPTED = "accepted"
+
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+def _layout(message: Message) -> Layout:
+    return {name: (tuple(each.shape), each.dtype) for name, each in message.tensors.items()}
 
 
 @dataclass(frozen=True)
-class Sites:
-    """By their position among the run's clients."""
+class RemoteSites:
+    """The sites as the server sees them. A site's number is its position among the run's clients."""
 
-    link: Link
+    transport: Transport
     nodes: list[int]
     wait: float
-    common: Mapping[str, Any]  # The fields of every letter.
+    common_fields: Mapping[str, Any]  # Sent with every request.
     reporter: Reporter
-    failing: set[int] = field(default_factory=set)  # Those whose latest update could not be used.
+    failing: set[int] = field(default_factory=set)  # The sites whose latest update could not be used.
 
-    def ask(
-        self, fields: Mapping[int, Mapping[str, Any]], model: ModelState, **more: Mapping[str, Tensor]
+    def request(
+        self, fields: Mapping[int, Mapping[str, Any]], model: ModelState, **groups: Mapping[str, Tensor]
     ) -> dict[int, Message | None]:
-        """As `Link.ask`. A site that is known to be offline fails at once."""
-        online, tensors = (
-            self.link.nodes(),
-            {"weights": model.weights, **grouped(buffers=model.buffers, **more)},
-        )
-        letters = {
-            self.nodes[site]: Message({**self.common, **own}, tensors)
+        """Like `Transport.send_and_receive`, but by site. A site that is offline fails at once."""
+        online = self.transport.online_nodes()
+        tensors = {"weights": model.weights, **grouped(buffers=model.buffers, **groups)}
+        requests = {
+            self.nodes[site]: Message({**self.common_fields, **own}, tensors)
             for site, own in fields.items()
             if self.nodes[site] in online
         }
-        answers = dict.fromkeys(set(self.nodes) - online) | self.link.ask(letters, self.wait)
-        return {site: answers[self.nodes[site]] for site in fields if self.nodes[site] in answers}
-
-
-def _has_form(letter: Message, expected: Mapping[str, tuple[tuple[int, ...], torch.dtype]]) -> bool:
-    return {name: (tuple(each.shape), each.dtype) for name, each in letter.tensors.items()} == expected
+        offline = dict.fromkeys(set(self.nodes) - online)
+        replies = offline | self.transport.send_and_receive(requests, self.wait)
+        return {site: replies[self.nodes[site]] for site in fields if self.nodes[site] in replies}
 
 
 class RemoteRound(ServerRound):
-    def __init__(self, experiment: Experiment, state: TrainState, round_number: int, sites: Sites) -> None:
-        super().__init__(experiment, state, round_number)
+    def __init__(self, experiment: Experiment, state: TrainState, number: int, sites: RemoteSites) -> None:
+        super().__init__(experiment, state, number)
         self._sites = sites
-        self._misshapen: list[int] = []
+        self._malformed = 0  # How many updates had the wrong shape or type.
 
     def broadcast(self, evaluator: Evaluator) -> list[ClientRound]:
-        """The sites train meanwhile, which leaves none for the executor."""
-        asked, (model, broadcast) = self.cohort.members, self._sent[self.number]
-        accepted = self._state.clients.read(ACCEPTED, asked, torch.zeros(1, dtype=torch.int64)).tolist()
+        """The sites train during this call, so no work is left for the executor."""
+        asked = self.cohort.members
+        model, broadcast = self._sent[self.number]
+        accepted = self._state.clients.read(LAST_ACCEPTED, asked, torch.zeros(1, dtype=torch.int64)).tolist()
         fields = {
             site: {"task": "train", "round": self.number, "accepted": last}
             for site, last in zip(asked.tolist(), accepted, strict=True)
         }
-        answers = self._sites.ask(fields, model, broadcast=broadcast)
+        replies = self._sites.request(fields, model, broadcast=broadcast)
         for site in fields:
             self._sites.failing.discard(site)
-            if problem := self._take(site, answers):
+            if problem := self._receive_from(site, replies):
                 self._sites.failing.add(site)
                 name = self._experiment.federation.names[site]
                 self._sites.reporter.info(f"Round {self.number}: the site {name!r} {problem}.")
-        replied = np.array([site for site, answer in answers.items() if answer], np.int64)
+        replied = np.array([site for site, reply in replies.items() if reply], np.int64)
         self.cohort = replace(
-            self.cohort, members=replied, dropped=len(answers) - len(replied), late=len(asked) - len(answers)
+            self.cohort, members=replied, dropped=len(replies) - len(replied), late=len(asked) - len(replies)
         )
         return []
 
-    def _take(self, site: int, answers: Mapping[int, Message | None]) -> str | None:
-        if site not in answers:
-            return f"did not answer within {self._sites.wait:g} s"
-        if (answer := answers[site]) is None:
+    def _receive_from(self, site: int, replies: Mapping[int, Message | None]) -> str | None:
+        """Add the site's update to the round, or return the reason why it cannot be used."""
+        if site not in replies:
+            return f"did not reply within {self._sites.wait:g} s"
+        if (reply := replies[site]) is None:
             return "is offline, or failed for a reason that is in its own log"
-        if not _has_form(answer, self._expected()):
-            self._misshapen.append(site)
+        if _layout(reply) != self._expected_layout():
+            self._malformed += 1
             return "sent an update of the wrong shape, which was rejected"
-        remembered, numbers = (
-            {ACCEPTED: torch.tensor([self.number])},
-            {"loss_sums": answer.tensors["loss_sum"]},
-        )
-        replies = Replies(
-            np.array([site]), answer.under("message"), answer.under("buffers"), remembered, {}, numbers
-        )
-        self.receive(replies, staleness=0)
+        state = {LAST_ACCEPTED: torch.tensor([self.number])}
+        scalars = {"loss_sums": reply.tensors["loss_sum"]}
+        update = Replies(np.array([site]), reply.group("message"), reply.group("buffers"), state, {}, scalars)
+        self.receive(update, staleness=0)
         return "sent an update that was not finite, which was rejected" if site in self._rejected else None
 
-    def _expected(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        experiment, model = self._experiment, self._state.model
-        buffers = {name: model.buffers[name] for name in experiment.messages.merged_buffers}
-        return {
-            **{
-                f"message/{key}": ((1, *shape), model.weights.dtype)
-                for key, shape in experiment.messages.shapes_sent.items()
-            },
-            **{f"buffers/{name}": ((1, *each.shape), each.dtype) for name, each in buffers.items()},
-            "loss_sum": ((1,), torch.float64),
-        }
+    def _expected_layout(self) -> Layout:
+        messages, model = self._experiment.messages, self._state.model
+        layout: Layout = {"loss_sum": ((1,), torch.float64)}
+        for key, shape in messages.shapes_sent.items():
+            layout[f"message/{key}"] = (1, *shape), model.weights.dtype
+        for name in messages.merged_buffers:
+            layout[f"buffers/{name}"] = (1, *model.buffers[name].shape), model.buffers[name].dtype
+        return layout
 
     def step(self) -> RoundResult:
-        """Updates that are not finite show that the run has diverged only if they are every site's."""
-        everyone, rejected = len(self._sites.nodes), len(self._rejected) + len(self._misshapen)
-        if len(self._rejected) < everyone:
+        """Updates that are not finite count as divergence only if every site sent one."""
+        rejected = len(self._rejected) + self._malformed
+        if len(self._rejected) < len(self._sites.nodes):
             self._rejected = []
-            if len(self._sites.failing) == everyone:
+            if len(self._sites.failing) == len(self._sites.nodes):
                 raise RunError(
                     f"By round {self.number}, every site has failed. Once they are back, run the app again "
-                    "to go on."
+                    "to resume."
                 )
         result = super().step()
         return replace(result, metrics=result.metrics | {"rejected": rejected})
 
 
 class RemoteEvaluator(Evaluator):
-    """The server's sets have no rows. All of a set's row numbers are its position in SPLITS."""
+    """The server's sets hold no real rows: each row number of a set is that set's position in SPLITS."""
 
-    def __init__(self, sites: Sites, sizes: np.ndarray) -> None:
-        self._sites, self._sizes = sites, sizes
+    def __init__(self, sites: RemoteSites) -> None:
+        self._sites = sites
         self._scored: ModelState | None = None
         self._sums: dict[int, np.ndarray] = {}
 
-    @property
-    def unheard(self) -> list[int]:
-        """The sites that are missing from the latest scores."""
-        return [site for site in range(len(self._sizes)) if site not in self._sums]
-
-    def ask_about(self, model: ModelState) -> None:
+    def sums_by_site(self, model: ModelState) -> dict[int, np.ndarray]:
+        """The sites are asked once for each model. Those without a usable reply are left out."""
         if model is not self._scored:
-            answers = self._sites.ask({site: {"task": "score"} for site in range(len(self._sizes))}, model)
-            expected = {"scores": ((len(SPLITS), 4), torch.float64)}
+            everyone = range(len(self._sites.nodes))
+            replies = self._sites.request({site: {"task": "score"} for site in everyone}, model)
             sums = {
-                site: answer.tensors["scores"].numpy()
-                for site, answer in answers.items()
-                if answer and _has_form(answer, expected)
+                site: reply.tensors["scores"].numpy()
+                for site, reply in replies.items()
+                if reply and _layout(reply) == {"scores": (SCORES_SHAPE, torch.float64)}
             }
             finite = {site: each for site, each in sums.items() if np.isfinite(each).all()}
             # A few sites cannot stop the run, but if most have no finite score, it has diverged.
-            diverged = 2 * (len(sums) - len(finite)) > len(self._sizes)
-            self._scored, self._sums = model, sums if diverged else finite
+            diverged = 2 * (len(sums) - len(finite)) > len(everyone)
+            self._sums = sums if diverged else finite
+            self._scored = model
+        return self._sums
 
     def score(self, model: ModelState, data: Examples, units: tuple[float, ...] = (1.0,)) -> Scores:
-        self.ask_about(model)
-        split, table = int(data.rows[0]), np.zeros((4, len(self._sizes)))
-        for site, sums in self._sums.items():
-            table[:, site] = sums[split]
-        return Scores(*(table if len(data.sizes) == len(self._sizes) else table.sum(1, keepdims=True)))
+        table = np.zeros((SCORES_SHAPE[1], len(self._sites.nodes)))
+        for site, sums in self.sums_by_site(model).items():
+            table[:, site] = sums[data.rows[0]]
+        return Scores(*(table if len(data.sizes) == table.shape[1] else table.sum(1, keepdims=True)))

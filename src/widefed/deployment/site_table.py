@@ -1,4 +1,4 @@
-"""A site's own file, read as the plan's table and split as a simulation would split it."""
+"""Reading a site's own file with the plan's columns, and splitting it as a simulation would."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from widefed.config.settings import Settings
 from widefed.data.federation import Federation, Source
 from widefed.data.reading import names_in
-from widefed.data.records import Records, Targets, listed, quoted
+from widefed.data.records import Records, listed, quoted
 from widefed.data.tables.encoding import renumbered
 from widefed.data.tables.formats import open_table
 from widefed.data.tables.training import read_tables
@@ -15,16 +15,16 @@ from widefed.errors import InputError
 from widefed.setup.file_data import reading_of
 from widefed.setup.partitioning import federate
 
-# Sums and updates over fewer rows come close to being the rows.
-FEWEST_ROWS = 10
+# Sums and updates over fewer rows come close to revealing the rows.
+MIN_TRAINING_ROWS = 10
 
 
 class NotASite(InputError):
-    """This node has no part in the app."""
+    """This node is not one of the app's sites."""
 
 
 def read_site(plan: Plan, settings: Settings, site: str, path: Path) -> tuple[Records, Federation]:
-    """The federation has every site, and rows for this one alone. It is not yet encoded."""
+    """The federation names every site, but has rows for this one only. They are not yet encoded."""
     if site not in plan.sites:
         raise NotASite(f"This node is the site {quoted(site)}, and the app's are {listed(plan.sites, 40)}.")
     if not path.is_file():
@@ -34,7 +34,7 @@ def read_site(plan: Plan, settings: Settings, site: str, path: Path) -> tuple[Re
     if column and not open_table(path, [plan.form.target.name], reading).find(column):
         column = None
     ignored = [*names_in(reading.drop), *plan.table.identifiers]
-    # The plan's group holds. If its rows showed none, this file's may, but not among the model's inputs.
+    # The plan's group applies. If it has none, this file may show one, but not among the model's inputs.
     inputs = ",".join([*names_in(reading.numeric), *(each.name for each in plan.table.columns)])
     reading = replace(reading, client_column=column, drop=None, numeric=inputs)
     records = read_tables({site: path}, {}, reading, plan.table, ignored)
@@ -43,23 +43,18 @@ def read_site(plan: Plan, settings: Settings, site: str, path: Path) -> tuple[Re
             f"{path} should hold the rows of {quoted(site)} alone, and its {column!r} names "
             f"{listed(records.clients or ())}."
         )
-    records = replace(records, targets=_numbered_as_planned(records.targets, plan, path))
+    if (classes := plan.form.target.classes) is not None and records.targets.classes is not None:
+        targets, extra = renumbered(records.targets, classes, plan.table.letter_case)
+        if extra is not None:
+            raise InputError(f"{path} has the class {quoted(extra)}, but the app's are {listed(classes)}.")
+        records = replace(records, targets=targets)
     own = records.outline().train
     train = own.regroup([own.rows if name == site else own.rows[:0] for name in plan.sites])
     source = Source(train, names=plan.sites, class_names=records.targets.classes, groups=records.groups)
     federation = federate(source, settings, wants_test=False, is_whole=False)[0]
-    if (rows := len(federation.train)) < FEWEST_ROWS:
+    if (rows := len(federation.train)) < MIN_TRAINING_ROWS:
         raise InputError(
-            f"{path} leaves {rows} rows to train on, and a site needs {FEWEST_ROWS} to hide them in sums."
+            f"{path} leaves {rows} rows to train on, and a site needs {MIN_TRAINING_ROWS} to hide them in "
+            "sums."
         )
     return records, federation
-
-
-def _numbered_as_planned(targets: Targets, plan: Plan, path: Path) -> Targets:
-    planned, case = plan.form.target.classes, plan.table.letter_case
-    if planned is None or targets.classes is None:
-        return targets
-    numbered, stray = renumbered(targets, planned, case)
-    if stray is not None:
-        raise InputError(f"{path} has the class {quoted(stray)}, and the app knows only {listed(planned)}.")
-    return numbered

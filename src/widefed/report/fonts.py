@@ -8,15 +8,15 @@ from matplotlib.font_manager import FontEntry, findSystemFonts, fontManager
 from matplotlib.ft2font import FT2Font
 from numpy.typing import NDArray
 
-USUAL_FAMILY = "DejaVu Sans"  # It comes with matplotlib.
+DEFAULT_FAMILY = "DejaVu Sans"  # It comes with matplotlib.
 # What FreeType and matplotlib raise for a font file that is gone, damaged or made of bitmaps.
-UNUSABLE = (OSError, RuntimeError)
+BAD_FONT_ERRORS = (OSError, RuntimeError)
 
 
 def families_for(text: str) -> list[str] | None:
-    """Few families that together have every character, in the order to try them. None if there are none."""
+    """A few families that together have every character, in the order to try them, or else None."""
     codes = np.array([ord(each) for each in text if each != "\n"], np.int64)
-    missing = codes[~np.isin(codes, _usual_characters())]
+    missing = codes[~np.isin(codes, _characters(fontManager.findfont(DEFAULT_FAMILY)))]
     families = []
     while len(missing):
         installed = _characters_by_family()
@@ -26,29 +26,27 @@ def families_for(text: str) -> list[str] | None:
             return None
         families.append(best)
         missing = missing[~found]
-    # It comes last, since letters that join must all be from one font.
-    return [*families, USUAL_FAMILY]
+    # The default comes last, since letters that join must all be from one font.
+    return [*families, DEFAULT_FAMILY]
 
 
 @cache
-def _usual_characters() -> NDArray[np.int64]:
-    return np.array(list(FT2Font(fontManager.findfont(USUAL_FAMILY)).get_charmap()))
+def _characters(path: str, face_index: int = 0) -> NDArray[np.int64]:
+    return np.array(list(FT2Font(path, face_index=face_index).get_charmap()))
 
 
 @cache
 def _characters_by_family() -> dict[str, NDArray[np.int64]]:
     # matplotlib's list of fonts dates from its first use on this machine.
     for path in sorted(set(findSystemFonts()) - {each.fname for each in fontManager.ttflist}):
-        with suppress(*UNUSABLE):
+        with suppress(*BAD_FONT_ERRORS):
             fontManager.addfont(path)
     characters = {}
     for font in sorted(fontManager.ttflist, key=_distance_from_regular):
         # The Last Resort fonts have a box for every character.
         if font.name not in characters and "lastresort" not in font.name.lower().replace(" ", ""):
-            with suppress(*UNUSABLE):
-                characters[font.name] = np.array(
-                    list(FT2Font(font.fname, face_index=font.index).get_charmap())
-                )
+            with suppress(*BAD_FONT_ERRORS):
+                characters[font.name] = _characters(font.fname, font.index)
     return characters
 
 

@@ -39,7 +39,7 @@ def numbering_names() -> Iterator[NumberedNames]:
 
 
 def name_label(name: str, longest: int = 16) -> str:
-    """At most as wide as `longest` Latin letters. Every name in a figure must pass through here."""
+    """Shorten a name to the width of `longest` Latin letters. Every name in a figure must go through this."""
     label = "".join(character if character.isprintable() else " " for character in name)
     if cell_len(label) > longest:
         label = set_cell_size(label, longest - 1) + "…"

@@ -3,6 +3,8 @@
 import base64
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.resources import files
 from pathlib import Path
 
 import jinja2
@@ -11,7 +13,7 @@ from matplotlib.figure import Figure
 from widefed.io.folder import REPORT, write_whole
 from widefed.report.labels import numbering_names
 from widefed.report.paper import Table
-from widefed.report.style import house_style, render
+from widefed.report.style import figure_style, render
 from widefed.version import __version__
 
 
@@ -23,7 +25,7 @@ class Section:
     figures: dict[str, tuple[str, Figure | None]] = field(default_factory=dict)
     table: Table | None = None
     wide: bool = False  # Whether the table gets a row of its own below the figures.
-    # Likewise, for files that are drawn already. Their names end in .gif, .png or .svg.
+    # Like `figures`, for images that are already rendered. Their names end in .gif, .png or .svg.
     pictures: dict[str, tuple[str, bytes]] = field(default_factory=dict)
 
 
@@ -35,39 +37,33 @@ def write_page(
     cautions: Sequence[str],
     headline: Mapping[str, str],
 ) -> None:
-    """`sections` is a generator, so that its figures are made in the house style."""
+    """`sections` is a generator, so that its figures are drawn in the shared style."""
     figure_folder = path.with_name("figures" if path.name == REPORT else f"{path.stem}-figures")
     figure_folder.mkdir(exist_ok=True)
     images = {}
-    with house_style(), numbering_names() as names:
-        made = [(section, names.take_used()) for section in sections]
-        for section, _ in made:
+    with figure_style(), numbering_names() as names:
+        built = [(section, names.take_used()) for section in sections]
+        for section, _ in built:
             for name, (_, figure) in section.figures.items():
-                for extension, content in (render(figure) if figure else {}).items():
-                    write_whole(figure_folder / f"{name}.{extension}", content)
-                    if extension == "svg":
-                        images[name] = _data_address(extension, content)
+                if figure:
+                    formats = render(figure)
+                    images[name] = _data_url("svg", formats["svg"])
+                    for extension, content in formats.items():
+                        write_whole(figure_folder / f"{name}.{extension}", content)
             for name, (_, content) in section.pictures.items():
                 write_whole(figure_folder / name, content)
-                images[name] = _data_address(name.rpartition(".")[2], content)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("widefed.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = environment.get_template("page.html").render(
-        title=title,
-        subtitle=subtitle,
-        headline=headline,
-        cautions=cautions,
-        sections=made,
-        images=images,
-        version=__version__,
-    )
-    write_whole(path, page)
+                images[name] = _data_url(name.rpartition(".")[2], content)
+    header = {"title": title, "subtitle": subtitle, "headline": headline, "cautions": cautions}
+    write_whole(path, _template().render(**header, sections=built, images=images, version=__version__))
 
 
-def _data_address(extension: str, content: bytes) -> str:
+@cache
+def _template() -> jinja2.Template:
+    text = files("widefed.report").joinpath("page.html").read_text(encoding="utf-8")
+    return jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    ).from_string(text)
+
+
+def _data_url(extension: str, content: bytes) -> str:
     return f"data:image/{extension.replace('svg', 'svg+xml')};base64,{base64.b64encode(content).decode()}"

@@ -1,4 +1,4 @@
-"""A table of text, as Markdown and as LaTeX. Whatever its cells hold stays text."""
+"""A table of text, as Markdown and as LaTeX. Any markup in its cells is escaped."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -20,6 +20,12 @@ LATEX_SPELLING = {
     "±": r"$\pm$",
     "–": "--",
 }
+LATEX_ESCAPES = str.maketrans(LATEX_SPELLING)
+
+
+def cell_text(cell: Any) -> str:
+    """The cell on one line, without control characters."""
+    return printable(" ".join(str(cell).split()))
 
 
 @dataclass(frozen=True)
@@ -31,34 +37,24 @@ class Table:
     bold_rows: Collection[int] = ()
 
     def markdown(self) -> str:
-        def line(cells: Sequence[Any], mark: str = "") -> str:
-            texts = (
-                re.sub(r"([\\`*_\[\]<>|])", r"\\\1", printable(" ".join(str(cell).split()))) for cell in cells
-            )
-            return "| " + " | ".join(f"{mark}{text}{mark}" for text in texts) + " |"
+        def line(cells: Sequence[Any], bold: bool = False) -> str:
+            texts = (re.sub(r"([\\`*_\[\]<>|])", r"\\\1", cell_text(cell)) for cell in cells)
+            return "| " + " | ".join(f"**{text}**" if bold else text for text in texts) + " |"
 
         rule = ["---:" if column >= self.numeric_from else "---" for column in range(len(self.header))]
-        body = [line(row, "**" * (position in self.bold_rows)) for position, row in enumerate(self.rows)]
+        body = [line(row, position in self.bold_rows) for position, row in enumerate(self.rows)]
         return "\n".join([line(self.header), line(rule), *body, "", self.caption, ""])
 
     def latex(self) -> str:
-        """It needs the booktabs package."""
-
-        def spell(cell: Any) -> str:
-            return printable(" ".join(str(cell).split())).translate(str.maketrans(LATEX_SPELLING))
+        """The result needs the booktabs package."""
 
         def line(cells: Sequence[Any], bold: bool = False) -> str:
-            return (
-                " & ".join(rf"\textbf{{{spell(cell)}}}" if bold else spell(cell) for cell in cells) + r" \\"
-            )
+            texts = (cell_text(cell).translate(LATEX_ESCAPES) for cell in cells)
+            return " & ".join(rf"\textbf{{{text}}}" if bold else text for text in texts) + r" \\"
 
+        caption = cell_text(self.caption).translate(LATEX_ESCAPES)
         alignment = ("l" * self.numeric_from).ljust(len(self.header), "r")
+        opening = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+        header = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", line(self.header), r"\midrule"]
         body = [line(row, position in self.bold_rows) for position, row in enumerate(self.rows)]
-        opening = [
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{spell(self.caption)}}}",
-            rf"\begin{{tabular}}{{{alignment}}}",
-        ]
-        closing = [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
-        return "\n".join([*opening, r"\toprule", line(self.header), r"\midrule", *body, *closing])
+        return "\n".join([*opening, *header, *body, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])

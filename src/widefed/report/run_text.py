@@ -1,4 +1,4 @@
-"""A run's figures in words, for the page and the terminal alike."""
+"""A run's results as text, for both the report and the terminal."""
 
 import math
 import os
@@ -16,20 +16,17 @@ from widefed.data.problems import names_a_problem
 from widefed.data.records import listed
 from widefed.io.folder import DEPLOYED
 from widefed.io.result import Result
+from widefed.text import count
 
 MISSING = "–"
 # In the order in which pages show them.
 SHOWN_SCORES = ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss")
-SHOWN_PERSONAL_SCORES = (
-    "personal_test_accuracy",
-    "personal_test_loss",
-    "personal_validation_accuracy",
-    "personal_validation_loss",
-)
-# A loss that ends at this many times its first value has blown up.
-BLOWN_UP, FEWEST_ROUNDS_TO_LEARN = 10, 5
-# What the line on a run's method names, unless it is as given here.
-PLAIN = {
+SHOWN_PERSONAL_SCORES = tuple(f"personal_{name}" for name in SHOWN_SCORES if name != "train_loss")
+# A held-out loss that ends at this many times its first value gets a caution.
+LOSS_GROWTH_FACTOR = 10
+MIN_ROUNDS_TO_LEARN = 5
+# The description of a run's method names these settings, unless they have these values.
+UNMENTIONED_DEFAULTS = {
     "aggregate": "mean",
     "compress": NONE,
     "privacy": NONE,
@@ -45,7 +42,7 @@ def heading(column: str) -> str:
 
 
 def setting(key: str, value: Any) -> Any:
-    """An algorithm of the user's own goes by its class's name."""
+    """A user's own algorithm is shown by its class name."""
     return re.sub(r"^[^:]*\.py:", "", short_name(value)) if key == "algorithm" else value
 
 
@@ -81,39 +78,38 @@ def subject(settings: Mapping[str, Any]) -> str:
 
 def method(result: Result) -> str:
     settings = result.settings
-    count, unit = (
-        (settings["local_steps"], "step")
-        if "local_steps" in settings
-        else (settings.get("local_epochs"), "epoch")
+    unit = "step" if "local_steps" in settings else "epoch"
+    work = count(settings.get(f"local_{unit}s", 1), f"local {unit}")
+    partition = f" ({short_name(str(settings['partition']))})" if "partition" in settings else ""
+    # A private run samples each client independently, so the size of its cohort varies.
+    timing = "each round on average" if "private" in result.summary else "each round"
+    if result.metrics["staleness"].count():
+        timing = "training at any one time"
+    text = (
+        f"{setting('algorithm', settings['algorithm'])} over {count(result.summary['clients'], 'client')}"
+        f"{partition}, {settings['per_round']} of them {timing}, with {work} at batch size "
+        f"{settings['batch_size']} and learning rate {settings['lr']}."
     )
-    split = f" ({short_name(str(settings['partition']))})" if "partition" in settings else ""
-    stages = "; ".join(f"{key} {settings[key]}" for key, plain in PLAIN.items() if settings[key] != plain)
-    asynchronous = result.metrics["staleness"].notna().any()
-    timing = (
-        "at work at once" if asynchronous else "each round" + " on average" * (settings["privacy"] != NONE)
-    )
-    return (
-        f"{setting('algorithm', settings['algorithm'])} over {result.summary['clients']:,} clients{split}, "
-        f"{settings['per_round']} of them {timing}, with {count} "
-        f"local {unit}{'' if count == 1 else 's'} "
-        f"at batch size {settings['batch_size']} and rate {settings['lr']}."
-    ) + (f" With {stages}." if stages else "")
+    extras = [
+        f"{key} {settings[key]}" for key, value in UNMENTIONED_DEFAULTS.items() if settings[key] != value
+    ]
+    return f"{text} With {'; '.join(extras)}." if extras else text
 
 
 def headline(result: Result) -> dict[str, str]:
     """The last round's scores, and what the run cost."""
     metrics = result.metrics
-    figures = {}
+    entries = {}
     for column in SHOWN_SCORES:
         if len(values := metrics[column].dropna()):
-            figures[heading(column)] = number(column, values.iloc[-1])
-    figures |= _personal_beside_global(result)
+            entries[heading(column)] = number(column, values.iloc[-1])
+    entries |= _personal_beside_global(result)
     if "private" in result.summary and len(metrics):
         name = "ε" if result.summary["private"] else "ε (not private)"
-        figures[name] = f"{epsilon(metrics['epsilon'].iloc[-1])} at δ = {result.summary['delta']:g}"
+        entries[name] = f"{epsilon(metrics['epsilon'].iloc[-1])} at δ = {result.summary['delta']:g}"
     if metrics["simulated_seconds"].notna().any():
-        figures["Simulated time"] = duration(metrics["simulated_seconds"].max())
-    return figures | {
+        entries["Simulated time"] = duration(metrics["simulated_seconds"].max())
+    return entries | {
         "Rounds": f"{len(metrics):,}",
         "Training time": duration(metrics["train_seconds"].sum()),
         "Sent by clients": decimal(int(metrics["bytes_up"].sum())),
@@ -121,7 +117,7 @@ def headline(result: Result) -> dict[str, str]:
 
 
 def own_rows(clients: pd.DataFrame) -> tuple[str, str]:
-    """The prefix of the clients' best rows to score on, and the name of the score."""
+    """The column prefix of the clients' test, validation or else training rows, and the score to show."""
     rows = next((prefix for prefix in ("test_", "validation_") if prefix + "loss" in clients), "")
     return rows, "accuracy" if clients[rows + "accuracy"].notna().any() else "loss"
 
@@ -140,18 +136,17 @@ def _personal_beside_global(result: Result) -> dict[str, str]:
 
 
 def cautions(result: Result) -> list[str]:
-    """What a reader must know before trusting the figures."""
+    """What a reader must know before trusting the results."""
     metrics, summary = result.metrics, result.summary
     notes = []
     if summary["status"] == "diverged":
         notes.append(summary["failure"])
     if summary["status"] == "unfinished":
-        notes.append(
-            f"The run is unfinished: {len(metrics):,} of {result.settings['rounds']:,} rounds are done."
-        )
+        planned = result.settings["rounds"]
+        notes.append(f"The run is unfinished: {len(metrics):,} of {planned:,} rounds are done.")
     notes += score_notes([result])
     if rejected := metrics["rejected"].sum():
-        fault = "not finite" + " or had the wrong shape" * (summary["executor"] == DEPLOYED)
+        fault = "not finite or had the wrong shape" if summary["executor"] == DEPLOYED else "not finite"
         notes.append(f"Client updates rejected because they were {fault}: {rejected:,}.")
     if unscored := summary.get("unscored_sites"):
         notes.append(f"The final scores leave out sites that did not answer: {listed(unscored)}.")
@@ -161,10 +156,9 @@ def cautions(result: Result) -> list[str]:
             f"Clients that dropped out of a round: {dropped:,}. Clients that missed the deadline: {late:,}."
         )
     if "private" in summary:
-        # An unfinished run's summary is behind its metrics.
-        notes += [summary["privacy_statement"]] * (
-            summary["status"] != "unfinished" or not summary["private"]
-        )
+        # An unfinished run's summary is behind its metrics, so the ε that it states would be too small.
+        if summary["status"] != "unfinished" or not summary["private"]:
+            notes.append(summary["privacy_statement"])
     elif empty := (metrics["accepted"] == 0).sum():
         reason = "no client replied" if dropped or late else "the cohort had no examples"
         notes.append(f"Rounds that changed nothing because {reason}: {empty:,}.")
@@ -178,37 +172,34 @@ def score_notes(results: Sequence[Result | None]) -> list[str]:
 
 
 def _failure_to_learn(result: Result) -> list[str]:
-    """A run can be ruined and stay finite, and then nothing else would say so."""
+    """A run can fail to learn without diverging, and then nothing else would say so."""
     metrics, summary = result.metrics, result.summary
     if summary["status"] != "finished" or summary["kept_local"]:
         return []
     rows = next((name for name in ("test", "validation") if metrics[f"{name}_loss"].notna().any()), "train")
-    losses, classes = metrics[f"{rows}_loss"].dropna(), summary["outputs"]
+    losses = metrics[f"{rows}_loss"].dropna()
+    classes = summary["outputs"]
     guesses = (
         rows != "train"
-        and len(metrics) >= FEWEST_ROUNDS_TO_LEARN
+        and len(metrics) >= MIN_ROUNDS_TO_LEARN
         and result.settings["loss"] == "cross-entropy"
         and losses.iloc[-1] >= 0.99 * math.log(classes)
         and metrics[f"{rows}_accuracy"].iloc[-1] <= 1 / classes + 0.02
     )
     # Train losses are those of different cohorts, so they differ more by chance.
-    factor = BLOWN_UP**4 if rows == "train" else BLOWN_UP
-    grew = len(losses) and losses.iloc[-1] > factor * losses.iloc[0] > 0
-    if not (guesses or grew):
-        return []
-    symptom = (
-        f"The {rows} loss grew from {losses.iloc[0]:.3g} to {losses.iloc[-1]:.3g}"
-        if grew
-        else "The model is no better than guessing"
-    )
-    return [f"{symptom}. To see whether lr is the cause, give this run's folder to widefed advise."]
+    factor = LOSS_GROWTH_FACTOR**4 if rows == "train" else LOSS_GROWTH_FACTOR
+    remedy = "To see whether lr is the cause, give this run's folder to widefed advise."
+    if len(losses) and losses.iloc[-1] > factor * losses.iloc[0] > 0:
+        return [f"The {rows} loss grew from {losses.iloc[0]:.3g} to {losses.iloc[-1]:.3g}. {remedy}"]
+    return [f"The model is no better than guessing. {remedy}"] if guesses else []
 
 
 def _personal_cautions(result: Result) -> list[str]:
-    clients, notes = result.clients, []
+    clients = result.clients
+    notes = []
     if result.summary.get("kept_local"):
         notes.append(
-            "The global model has its first values in the layers that stay on the clients, so go by the "
+            "The global model has its initial values in the layers that stay on the clients, so use the "
             "personal scores."
         )
     if clients is None or "personal_loss" not in clients:

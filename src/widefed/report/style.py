@@ -1,4 +1,4 @@
-"""One look for every figure."""
+"""The style that all figures share."""
 
 import io
 import logging
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from widefed.report.fonts import USUAL_FAMILY, families_for
+from widefed.report.fonts import DEFAULT_FAMILY, families_for
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -20,7 +20,7 @@ DASHES = ("-", "--", ":", "-.")
 GREY = "#5b6572"
 
 STYLE = {
-    "font.family": USUAL_FAMILY,
+    "font.family": DEFAULT_FAMILY,
     "font.size": 10,
     "axes.edgecolor": GREY,
     "axes.spines.top": False,
@@ -37,8 +37,8 @@ STYLE = {
 
 
 @contextmanager
-def house_style() -> Iterator[None]:
-    # It logs a warning for each fallback font that has no regular weight.
+def figure_style() -> Iterator[None]:
+    # matplotlib logs a warning for each fallback font that has no regular weight.
     logger = logging.getLogger("matplotlib.font_manager")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -55,7 +55,7 @@ def new_axes(xlabel: str, ylabel: str, height: float = 3.3) -> tuple[Figure, Axe
 
 
 def log_axis(axes: Axes, name: Literal["x", "y"]) -> None:
-    """Call it once the data are drawn. The style has no mathematical text, so ticks are plain numbers."""
+    """Call this after plotting the data. The style has no mathematical text, so ticks are plain numbers."""
     axes.set(**{f"{name}scale": "log"})
     axis = axes.xaxis if name == "x" else axes.yaxis
     low, high = sorted(axis.get_view_interval())
@@ -66,7 +66,7 @@ def log_axis(axes: Axes, name: Literal["x", "y"]) -> None:
 
 
 def line_style(position: int) -> dict[str, Any]:
-    """A run keeps one look across all the figures of a page."""
+    """A run keeps the same colour and dashes in all the figures of a page."""
     turn, colour = divmod(position, len(COLOURS))
     return {"color": COLOURS[colour], "linestyle": DASHES[turn % len(DASHES)]}
 
@@ -80,7 +80,7 @@ def render(figure: Figure) -> dict[str, bytes]:
     """The figure's files, by extension."""
     for text in figure.findobj(Text):
         if not text.get_text().isascii():
-            text.set_fontfamily(families_for(text.get_text()) or USUAL_FAMILY)
+            text.set_fontfamily(families_for(text.get_text()) or DEFAULT_FAMILY)
     png, svg = io.BytesIO(), io.BytesIO()
     figure.savefig(png, format="png", dpi=160)
     figure.set_layout_engine("none")  # The first pass has settled it.

@@ -16,13 +16,14 @@ import psutil
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-QUIET = {
+OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
 }
-PATIENCE = 600
-MANUAL = (Path(__file__).parents[1] / "docs/deploy.md").read_text(encoding="utf-8")
+os.environ.update(OFFLINE)  # Flower reads these when it is imported, here as well as in its own processes.
+TIMEOUT = 600
+MANUAL = (Path(__file__).parents[2] / "docs/deploy.md").read_text(encoding="utf-8")
 
 
 def free_port():
@@ -47,7 +48,7 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def end(process):
+def kill_tree(process):
     with suppress(psutil.NoSuchProcess):
         # The parent goes first, or nginx would start a new worker in place of a killed one.
         for each in (process, *process.children(recursive=True)):
@@ -67,13 +68,13 @@ class Network:
         proxied = ours.replace("ours", "proxied").replace(f":{self.link_port}", f":{self.proxy_port}")
         (folder / "operator").mkdir()
         (folder / "operator/config.toml").write_text(ours + proxied)
-        assert self._start("openssl", *self._command("openssl")).wait(PATIENCE) == 0, self.logs()
+        assert self._start("openssl", *self._command("openssl")).wait(TIMEOUT) == 0, self.logs()
         self.link = self._start("link", *self._command("flower-superlink"))
         self.proxy = self._start("proxy", *self._command("nginx"))
         self.wait_for(lambda: listens(self.link_port) and listens(self.proxy_port))
 
     def _from_manual(self, language):
-        """Its blocks in that language, with free ports in place of its own."""
+        """The manual's blocks in that language, with free ports in place of its own."""
         text = "".join(re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL))
         ports = {"8000": self.link_port, "8443": self.proxy_port}
         return re.sub("|".join(ports), lambda found: str(ports[found[0]]), text)
@@ -92,13 +93,15 @@ class Network:
 
     def _start(self, name, *command):
         environment = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
-        environment |= QUIET | {"FLWR_HOME": str(self.folder / name), "OMP_NUM_THREADS": "1"}
+        environment |= {"FLWR_HOME": str(self.folder / name), "OMP_NUM_THREADS": "1"}
+        # Flower starts a process for each reply, which would otherwise compile widefed again.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
         environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
         with (self.folder / f"{name}.log").open("a") as log:
             process = psutil.Popen(
                 command, cwd=self.folder, env=environment, stdout=log, stderr=subprocess.STDOUT
             )
-        self._stack.callback(end, process)
+        self._stack.callback(kill_tree, process)
         return process
 
     def log(self, name):
@@ -108,7 +111,7 @@ class Network:
         return "\n".join(f"{path.name}:\n{path.read_text()[-3000:]}" for path in self.folder.glob("*.log"))
 
     def wait_for(self, condition):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not condition():
             assert (self.link.poll(), self.proxy.poll()) == (None, None), self.logs()
             assert time.monotonic() < deadline, self.logs()
@@ -117,10 +120,12 @@ class Network:
     def flwr(self, *arguments):
         return self._start("operator", "flwr", *arguments)
 
-    def add_node(self, site, data, registered=True):
-        write_keys(self.folder / f"{site}.key")
-        if registered:
-            assert self.flwr("supernode", "register", f"{site}.pub", "ours").wait(PATIENCE) == 0, self.logs()
+    def register(self, *sites):
+        """Register each site's key, as the operator does."""
+        commands = [self.flwr("supernode", "register", f"{site}.pub", "ours") for site in sites]
+        assert [command.wait(TIMEOUT) for command in commands] == [0] * len(sites), self.logs()
+
+    def start_node(self, site, data):
         self.nodes[site] = self._start(
             site,
             *self._command("flower-supernode"),
@@ -128,6 +133,14 @@ class Network:
             f"--port={free_port()}",
             f'--node-config=site="{site}" data="{data}"',
         )
+        return self.nodes[site]
 
-    def run(self, app, config=""):
-        return self.flwr("run", app, "ours", "--stream", *[f"--run-config={config}"] * bool(config))
+    def add_sites(self, files):
+        for site in files:
+            write_keys(self.folder / f"{site}.key")
+        self.register(*files)
+        for site, path in files.items():
+            self.start_node(site, path)
+
+    def run(self, app):
+        return self.flwr("run", app, "ours", "--stream")
