@@ -4,6 +4,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import safetensors.torch
+from helpers import replace_page_writer
 from sklearn.datasets import load_digits
 from torch import nn, tensor
 
@@ -73,9 +74,9 @@ def test_a_run_that_diverges_exits_1_and_keeps_a_finite_model_and_a_report(tmp_p
 # the learning rate of 1e6 check each of those two endings on every machine.
 @pytest.mark.parametrize(("lr", "endings"), [(0.9, ["finished", "diverged"]), (1e6, ["diverged"])])
 def test_a_run_that_fails_to_learn_says_so_and_the_advice_fixes_it(
-    lr, endings, tmp_path, monkeypatch, capsys, without_reports
+    lr, endings, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("widefed.report.run_report.write_page", lambda path, *page: path.touch())
+    replace_page_writer(monkeypatch, lambda path, *page: path.touch())
     monkeypatch.chdir(tmp_path)
     status = execute(f"{SKEWED_RUN} --lr {lr} --out first".split())
     printed = "".join(capsys.readouterr())

@@ -10,8 +10,8 @@ import pytest
 import sites
 import torch
 from deployment.local_network import LATE, LocalNetwork
-from federated.test_contract import FEDSAM, assert_same_outcome
-from helpers import assert_same_model, run
+from federated.combinations import FEDSAM
+from helpers import assert_same_model, assert_same_outcome, run
 
 import widefed
 from widefed.cli.app import execute

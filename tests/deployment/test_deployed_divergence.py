@@ -43,10 +43,8 @@ def test_a_model_without_a_finite_loss_has_diverged(settings, tmp_path):
 
 
 def test_one_site_whose_scores_are_not_finite_is_left_out(tmp_path):
-    network, broken = (
-        LocalNetwork(tmp_path),
-        Message(tensors={"scores": torch.full((3, 4), torch.nan).double()}),
-    )
+    network = LocalNetwork(tmp_path, eval_every=1)
+    broken = Message(tensors={"scores": torch.full((3, 4), torch.nan).double()})
     network.intercept = lambda site, fields, reply: (
         broken if (site, fields["task"]) == ("West", "score") else reply
     )

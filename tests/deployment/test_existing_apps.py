@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import sites
 from deployment.flower_network import OFFLINE
-from federated.test_contract import assert_same_outcome
+from helpers import assert_same_outcome
 
 import widefed
 from widefed.deployment.plan import Plan

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import sites
 from deployment.flower_network import TIMEOUT, Network, kill_tree, write_keys
-from federated.test_contract import assert_same_outcome
+from helpers import assert_same_outcome
 
 import widefed
 
@@ -23,9 +23,10 @@ if not (shutil.which("nginx") and shutil.which("openssl")):
     pytest.skip("needs nginx and openssl, which .ci/run installs", allow_module_level=True)
 
 
+# At this width an update is just over 5 MiB, so it travels in Flower's largest pieces.
+WIDTH = 450_000 // len(sites.hospitals().columns)
 RUNS = {
-    # The wide model's update is over 5 MiB, so it travels in Flower's largest pieces.
-    "fedavg": {"algorithm": "fedavg", "rounds": 1, "model": "wide:width=100000", "local_steps": 1},
+    "fedavg": {"algorithm": "fedavg", "rounds": 1, "model": f"wide:width={WIDTH}", "local_steps": 1},
     "scaffold": {"algorithm": "scaffold"},
 }
 
@@ -161,6 +162,7 @@ def deployed(hospitals):
 @pytest.mark.parametrize("name", RUNS)
 def test_real_sites_match_the_simulation(hospitals, deployed, name):
     assert deployed[name].summary["executor"] == "flower"
+    assert name != "fedavg" or deployed[name].metrics["bytes_up"][0] > 4 * 5 * 2**20
     assert_same_outcome(deployed[name], widefed.run(**hospitals[1] | RUNS[name]), 1e-9)
 
 

@@ -24,7 +24,8 @@ from widefed.research.reproduce.folder import open_reproduction
 from widefed.research.reproduce.result import Reproduction, conclude
 from widefed.studies.advise.result import AdviceResult, read_advice
 from widefed.studies.compare.result import CompareResult, read_comparison
-from widefed.studies.sweep.folder import read_sweep, run_folder
+from widefed.studies.folder import run_folder
+from widefed.studies.sweep.folder import read_sweep
 from widefed.studies.sweep.result import SweepResult
 
 # These say how to read the new file, which may differ from the training file.
@@ -128,10 +129,12 @@ def _result_with_model(trained: object, model: nn.Module | str | None, reporter:
         return trained
     name = trained.settings["model"]
     if model is None and name == FROM_PYTHON:
+        if trained.folder and holds_only_a_model(trained.folder):
+            raise InputError(
+                f"{files.MODEL} does not name a built-in model. Give model, such as mlp1 or file.py:name."
+            )
         raise InputError(
             "This run's model was a Python object. Give its code as model, such as file.py:name."
-            if "rounds" in trained.summary
-            else f"{files.MODEL} does not name a built-in model. Give model, such as mlp1 or file.py:name."
         )
     if model is None and not is_built_in(name):
         assert trained.folder is not None

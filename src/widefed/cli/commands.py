@@ -209,11 +209,11 @@ def reproduce(
 
     folder = out or timestamped_folder()
     entries = reproducing.entries_of_only(only)
-    planned = reproducing.plan(name, folder.expanduser(), quick, entries)
+    reproduction = reproducing.plan(name, folder.expanduser(), quick, entries)
     if not estimate:
-        return run_job(folder, lambda bar: reproducing.run_reproduction(planned, entries, device, bar))
+        return run_job(folder, lambda bar: reproducing.run_reproduction(reproduction, entries, device, bar))
     with ProgressBar(log=True) as bar:
-        reproducing.announce_time(planned, entries, device, bar)
+        reproducing.announce_time(reproduction, entries, device, bar)
     return DONE
 
 
