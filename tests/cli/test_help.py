@@ -54,9 +54,10 @@ def test_sweep_keeps_vary_and_target_accuracy_apart(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_description_has_no_line_breaks_within_a_paragraph(command):
+def test_no_paragraph_or_entry_has_a_line_break(command):
     """They would be kept, and leave stray words on lines of their own in a narrow terminal."""
-    description = inspect.getdoc(COMMANDS[command].default_command).partition("\n\nArgs:")[0]
+    description, _, arguments = inspect.getdoc(COMMANDS[command].default_command).partition("\n\nArgs:\n")
+    assert all(re.match(r" *\w+: ", line) for line in arguments.splitlines())
     assert not any("\n" in paragraph for paragraph in description.split("\n\n"))
 
 

@@ -1,4 +1,4 @@
-"""The commands. Their docstrings are the help, which keeps any line break in a paragraph above Args."""
+"""The commands. Their docstrings are the help, which keeps their line breaks, so no entry may wrap."""
 
 import shlex
 from pathlib import Path
@@ -69,8 +69,7 @@ def sweep(
 
     Args:
         file: A TOML file of settings, perhaps with a [vary] table. Flags override it.
-        vary: A setting and its values, as in lr=0.01,0.1, seed=0-4 or partition.alpha=0.1,1. Repeat it for a
-            grid.
+        vary: A setting and its values: lr=0.01,0.1, seed=0-4 or partition.alpha=0.1,1. Repeat it for a grid.
         target_accuracy: The test accuracy to count rounds to, such as 0.95 (default: near the best).
         out: A new folder for the results (default: one under runs/).
     """
