@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from widefed.compiler.graphs import Values, evaluate, run_graph
-from widefed.compiler.kernels import Rules
 from widefed.compiler.ops import lazy_matmul
-from widefed.compiler.rules import RULES
+from widefed.compiler.rules import RULES, Rules
 from widefed.compiler.torch_internals import aten, is_random, quiet_vmap
 
 # If the weight at this position is frozen, `vmap` is fastest, because it makes one large batch of the stack.

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from widefed.algorithms.optimizers import add_scaled
 from widefed.compiler.failures import StepFailed
-from widefed.compiler.kernels import Rule, Rules
 from widefed.compiler.ops import matmul_relu_backward, rectified_dense
 from widefed.compiler.precision import full_precision
-from widefed.compiler.rules import RULES, rows_at
+from widefed.compiler.rules import RULES, Rule, Rules, rows_at
 from widefed.compiler.torch_internals import aten, leaves_in, map_tensors, tensors_in
 
 # For these, BLAS, oneDNN and cuDNN choose their kernels by type and size.

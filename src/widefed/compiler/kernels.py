@@ -2,27 +2,11 @@
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 
+from widefed.compiler.rules import Rules
 from widefed.errors import one_line
-
-# It runs an operation on stacks, or returns NotImplemented to leave the case to the next rule.
-Rule = Callable[..., Any]
-Rules = Mapping[Any, Rule]
-
-
-class RuleTable(dict[Any, Rule]):
-    def register(self, *ops: Any) -> Callable[[Rule], Rule]:
-        """A decorator that makes a function the rule for these operations."""
-
-        def add(rule: Rule) -> Rule:
-            self.update(dict.fromkeys(ops, rule))
-            return rule
-
-        return add
 
 
 def kernel_rules(device: torch.device) -> Rules:

@@ -5,7 +5,7 @@ results likewise. Images keep the layout [batch, height, width, client, channel]
 convolution, pooling and BatchNorm see one channels-last image with every client's channels, without a copy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,24 @@ from torch import Tensor
 
 from widefed.algorithms.optimizers import Product
 from widefed.compiler import ops
-from widefed.compiler.kernels import Rule, RuleTable
 from widefed.compiler.products import matrix_product
 from widefed.compiler.torch_internals import aten, map_tensors
+
+# It runs an operation on stacks, or returns NotImplemented to leave the case to the next rule.
+Rule = Callable[..., Any]
+Rules = Mapping[Any, Rule]
+
+
+class RuleTable(dict[Any, Rule]):
+    def register(self, *ops: Any) -> Callable[[Rule], Rule]:
+        """A decorator that makes a function the rule for these operations."""
+
+        def add(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(ops, rule))
+            return rule
+
+        return add
+
 
 RULES = RuleTable()
 RULES[ops.lazy_matmul] = Product

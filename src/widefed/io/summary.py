@@ -104,6 +104,7 @@ def summarise(run: Run, metrics: pd.DataFrame, status: str, **extra: Any) -> dic
         "train_seconds": float(metrics["train_seconds"].sum()),
         "executor": engine.name,
         "executor_reason": engine.reason,
+        "fallbacks": engine.fallbacks,
         "chunk_size": engine.chunk_size,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "ranks": experiment.ranks.size,

@@ -14,11 +14,11 @@ from widefed.compiler.batching import StackedGraph
 from widefed.compiler.failures import as_step_failure
 from widefed.compiler.fusions import fuse_rectifiers
 from widefed.compiler.kernel_check import checked_general_rules, checked_kernels
-from widefed.compiler.kernels import Rules, kernel_rules
+from widefed.compiler.kernels import kernel_rules
 from widefed.compiler.replay import STEPS_BEFORE_CAPTURE, Replayer
 from widefed.compiler.replay_check import State
 from widefed.compiler.rewrites import simplify
-from widefed.compiler.rules import RULES, empty_stack, rows_at
+from widefed.compiler.rules import RULES, Rules, empty_stack, rows_at
 from widefed.data.federation import Examples, Indices
 from widefed.data.trees import tree_flatten, tree_leaves, tree_unflatten
 from widefed.engine.ladder import Level
