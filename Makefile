@@ -5,7 +5,7 @@ READY := .venv/.ready
 WORKERS ?= auto
 PARALLEL_PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test style bytecode wheel benchmark gpu install
+.PHONY: demo test quick style bytecode wheel benchmark gpu install
 
 demo: $(READY)
 	$(BIN)/widefed run examples/demo.toml
@@ -14,6 +14,10 @@ test: $(READY) style bytecode
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(PARALLEL_PYTEST)
+
+# A sample of every package's tests, which takes under a minute.
+quick: $(READY) style bytecode
+	$(PARALLEL_PYTEST) @tests/quick.txt
 
 style: $(READY)
 	$(BIN)/ruff check .

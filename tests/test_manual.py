@@ -9,8 +9,11 @@ has a copy of examples/ and no data set. A block's language says what is done wi
 - `text`, or indented lines, after an example under the same heading: each line must have been printed or
   written to a file. Numbers may differ, and … stands for anything.
 - Any other, such as `bash` and `py`, is only shown.
+
+A page opens with a sentence on its purpose and a block that runs, before any table or further heading.
 """
 
+import itertools
 import re
 import shlex
 import shutil
@@ -262,6 +265,21 @@ def test_the_examples_run_and_give_what_the_page_shows(page, in_a_clone, monkeyp
         summaries = [widefed.load(path.parent).summary for path in Path("runs").glob("*/summary.json")]
         assert {summary["executor"] for summary in summaries} == {"batched"}
         assert min(summary["test_accuracy"] for summary in summaries) > 0.75
+
+
+def is_run(kind, text):
+    if kind == "sh":
+        return any(words[0] != "make" for words in commands_of(text))
+    return kind in ("python", "toml")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "architecture.md"])
+def test_a_page_opens_with_its_purpose_and_an_example_that_is_run(page):
+    title, purpose, *rest = blocks_of(page)
+    assert (title[0], purpose[0]) == ("heading", "prose"), "A sentence must follow the title."
+    assert re.search(r"\.(\s|$)|:$", purpose[1]), "A whole sentence must follow the title."
+    opening = itertools.takewhile(lambda block: block[0] not in ("heading", "table"), rest)
+    assert any(is_run(*block) for block in opening), "An example must precede the first table and heading."
 
 
 @pytest.mark.parametrize("page", PAGES)
