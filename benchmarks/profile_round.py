@@ -16,8 +16,8 @@ from widefed.reporter import Reporter
 
 def show_own_cpu_kernels():
     """PyTorch's profiler does not see them. Each is named by the shapes of a client's tensors."""
-    from widefed.compiler.cpu.program import Kernel
-    from widefed.compiler.cpu.tape import Tape
+    from widefed.compiler.cpu.codegen import Kernel
+    from widefed.compiler.cpu.recording import RecordedStep
 
     call, names = Kernel.__call__, {}
 
@@ -28,7 +28,9 @@ def show_own_cpu_kernels():
             call(kernel, *tensors)
 
     Kernel.__call__ = recorded
-    mock.patch.object(Tape, "marathon", return_value=None).start()  # A fused loop would show as one call.
+    mock.patch.object(
+        RecordedStep, "fused_loop", return_value=None
+    ).start()  # A fused loop would show as one call.
 
 
 def main():

@@ -6,7 +6,7 @@ from widefed.callbacks.round_logger import RoundLogger
 from widefed.callbacks.run_writer import RunWriter, write_result
 from widefed.config.settings import FROM_PYTHON, short_name
 from widefed.convergence.monitor import ConvergenceMonitor
-from widefed.data.problems import names_a_problem
+from widefed.data.problems import is_problem_name
 from widefed.engine.choice import Engine
 from widefed.federated.callback import Callback
 from widefed.federated.experiment import Experiment
@@ -43,7 +43,7 @@ def describe(experiment: Experiment, engine: Engine | None = None) -> str:
     settings, learner = experiment.settings, experiment.learner
     model = type(learner.template).__name__ if settings.model == FROM_PYTHON else short_name(settings.model)
     data = "your data" if settings.data == FROM_PYTHON else short_name(settings.data)
-    data = "a generated problem" if names_a_problem(settings.data) else data
+    data = "a generated problem" if is_problem_name(settings.data) else data
     place = f"{engine.name} executor on {settings.device}" if engine else f"on {settings.device}"
     if experiment.ranks.size > 1:
         place += f", over {experiment.ranks.size:,} ranks"

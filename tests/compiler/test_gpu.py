@@ -30,7 +30,7 @@ from torch import nn
 import widefed
 from widefed.algorithms.optimizers import add_scaled
 from widefed.compiler.kernels import kernel_rules
-from widefed.compiler.ops import rectified_dense
+from widefed.compiler.ops import linear_relu
 from widefed.models.builtin import MODELS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -107,7 +107,7 @@ def test_a_launch_that_fails_steps_down_to_pytorchs_kernels(monkeypatch, call):
 
 @pytest.mark.parametrize("rows", [10, 7])
 def test_a_kernel_that_is_wrong_at_one_batch_size_steps_down(monkeypatch, rows):
-    spoil(monkeypatch, own_rules(), rectified_dense, slightly_wrong(rows, 1.05))
+    spoil(monkeypatch, own_rules(), linear_relu, slightly_wrong(rows, 1.05))
     assert_steps_down(ON_PYTORCH, "did not match PyTorch", device="cuda")
 
 

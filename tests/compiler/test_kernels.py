@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from widefed.algorithms.optimizers import Product, add_scaled
 from widefed.compiler.kernels import kernel_rules
-from widefed.compiler.ops import cross_entropy_and_gradient, matmul_relu_backward, rectified_dense
+from widefed.compiler.ops import cross_entropy_and_gradient, linear_relu, matmul_relu_backward
 from widefed.compiler.rules import RULES as GENERAL_RULES
 
 aten = torch.ops.aten
@@ -79,7 +79,7 @@ def test_dense_layers(kernels, count, rows, inner, columns, transposed):
     )
     inputs[0, 0, 0] = torch.nan
     kernels.assert_matches(aten.addmm.default, bias, inputs, weights)
-    kernels.assert_matches(rectified_dense, bias, inputs, weights)
+    kernels.assert_matches(linear_relu, bias, inputs, weights)
     kernels.assert_matches(matmul_relu_backward, inputs, weights, kernels.random(count, rows, columns).relu())
 
 

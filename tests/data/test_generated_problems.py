@@ -7,14 +7,14 @@ from helpers import (
     exactly,
 )
 
-from widefed.data.problems import Instance, Logistic, Quadratic
+from widefed.data.problems import Logistic, ProblemInstance, Quadratic
 from widefed.models.objectives import OBJECTIVES
 
 
 @pytest.mark.parametrize("clients", [2, 5])
 @pytest.mark.parametrize("kind", [Quadratic, Logistic])
 def test_a_generated_problem_has_the_constants_and_the_optimum_that_were_chosen(kind, clients):
-    instance = Instance(kind(L=3, sigma=2, zeta=0.5, distance=4, condition=6, dim=5, rows=7), clients)
+    instance = ProblemInstance(kind(L=3, sigma=2, zeta=0.5, distance=4, condition=6, dim=5, rows=7), clients)
     source, model = instance.source(), OBJECTIVES[kind.name]((5,), 1)
 
     def losses(w):
@@ -42,7 +42,7 @@ def test_a_generated_problem_has_the_constants_and_the_optimum_that_were_chosen(
 
 
 def test_kappa_of_unequal_quadratics_is_the_supremum():
-    instance = Instance(Quadratic(mismatch=0.3, dim=2, condition=3), 3)
+    instance = ProblemInstance(Quadratic(mismatch=0.3, dim=2, condition=3), 3)
     points = instance.optimum + np.stack(np.meshgrid(*[np.linspace(-3, 3, 601)] * 2), -1).reshape(-1, 1, 2)
     gradients = np.einsum("kij,pkj->pki", instance.hessians, points - instance.centres)
     excess = (gradients**2).sum(2).mean(1) - 2 * (gradients.mean(1) ** 2).sum(1)

@@ -16,10 +16,10 @@ from torch import nn
 import widefed
 from widefed.algorithms.optimizers import add_scaled
 from widefed.compiler import kernels, replay
-from widefed.compiler.cpu.tape import Tape
-from widefed.compiler.fusions import rectified_dense
+from widefed.compiler.cpu.recording import RecordedStep
+from widefed.compiler.fusions import linear_relu
 from widefed.compiler.rewrites import cross_entropy_and_gradient
-from widefed.compiler.rules import RULES, rows_at
+from widefed.compiler.rules import RULES, gather_rows
 from widefed.engine import evaluation
 from widefed.engine.choice import Engine
 from widefed.engine.stacked.forward import StackedForward
@@ -251,7 +251,7 @@ def slightly_wrong(rows, factor=1.001):
 
 @pytest.mark.parametrize(
     ("model", "op"),
-    [("mlp1", rectified_dense), ("mlp1", cross_entropy_and_gradient), ("cnn1", aten.convolution.default)],
+    [("mlp1", linear_relu), ("mlp1", cross_entropy_and_gradient), ("cnn1", aten.convolution.default)],
 )
 def test_a_kernel_that_is_wrong_only_at_the_runs_type_and_batch_size(monkeypatch, model, op):
     spoil(monkeypatch, OWN, op, slightly_wrong(10))
@@ -259,7 +259,7 @@ def test_a_kernel_that_is_wrong_only_at_the_runs_type_and_batch_size(monkeypatch
 
 
 def test_a_kernel_that_is_wrong_only_at_an_odd_batch_size(monkeypatch):
-    spoil(monkeypatch, OWN, rectified_dense, slightly_wrong(7))
+    spoil(monkeypatch, OWN, linear_relu, slightly_wrong(7))
     monkeypatch.setattr("widefed.engine.stacked.stack.LARGE_STACK", 2)
     assert_steps_down(ON_PYTORCH, "[7, 64]")
 
@@ -270,8 +270,8 @@ def test_an_update_that_is_wrong_only_for_the_last_client(monkeypatch):
 
 
 def test_a_lookup_of_the_wrong_rows(monkeypatch):
-    spoil(monkeypatch, OWN, rows_at, lambda rows, *_: rows.roll(1, 0))
-    assert_steps_down(ON_PYTORCH, "rows_at did not match")
+    spoil(monkeypatch, OWN, gather_rows, lambda rows, *_: rows.roll(1, 0))
+    assert_steps_down(ON_PYTORCH, "gather_rows did not match")
 
 
 def test_a_fused_loop_that_repeats_its_first_batch(monkeypatch):
@@ -285,20 +285,18 @@ def test_a_fused_loop_that_repeats_its_first_batch(monkeypatch):
 
 
 @pytest.mark.parametrize("optimizer", ["sgd:momentum=0.9", "adam"])
-def test_a_tape_that_loses_its_last_call(monkeypatch, optimizer):
+def test_a_recorded_step_that_loses_its_last_call(monkeypatch, optimizer):
     def short(step, room):
-        tape = Tape(step, room)
-        tape._calls[-1].function = lambda *args, **kwargs: None
-        return tape
+        recorded = RecordedStep(step, room)
+        recorded._calls[-1].function = lambda *args, **kwargs: None
+        return recorded
 
-    monkeypatch.setattr(replay, "Tape", short)
+    monkeypatch.setattr(replay, "RecordedStep", short)
     assert_steps_down(UNCAPTURED, "a captured step did not match", optimizer=optimizer, dtype="float64")
 
 
 def test_a_library_kernel_that_is_wrong_at_the_runs_type_ends_on_the_reference(monkeypatch):
-    spoil(
-        monkeypatch, RULES, rectified_dense, lambda result, *_: result * (1.1 if result.shape[1] > 64 else 1)
-    )
+    spoil(monkeypatch, RULES, linear_relu, lambda result, *_: result * (1.1 if result.shape[1] > 64 else 1))
     result, _ = assert_steps_down(
         ALONE, "did not match PyTorch", data=random_clients([90, 90]), batch_size=70
     )

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from widefed.compiler.failures import StepFailed
 from widefed.compiler.kernels import kernel_rules
 from widefed.compiler.rewrites import cross_entropy_and_gradient
-from widefed.compiler.rules import RULES, rows_at
+from widefed.compiler.rules import RULES, gather_rows
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 
@@ -47,8 +47,8 @@ def test_the_triton_loss_is_nan_where_its_assertion_is_off(label):
 def test_the_lookup_refuses_a_row_out_of_range(position):
     table = torch.arange(14.0).view(7, 2)[1:6]
     with pytest.raises(IndexError, match="out of bounds for 5 rows"):
-        OWN[rows_at](table, torch.tensor([[0, 4], [position, 1]]))
-    assert OWN[rows_at](table, torch.tensor([[0, 4]])).tolist() == [[[2, 3], [10, 11]]]
+        OWN[gather_rows](table, torch.tensor([[0, 4], [position, 1]]))
+    assert OWN[gather_rows](table, torch.tensor([[0, 4]])).tolist() == [[[2, 3], [10, 11]]]
 
 
 def warmed_up(sizes):

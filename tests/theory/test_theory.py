@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import widefed
 from widefed import theory
-from widefed.data.problems import Instance, Quadratic
+from widefed.data.problems import ProblemInstance, Quadratic
 
 KNOWN = {"L": 2, "sigma": 3, "zeta": 5, "distance": 7, "clients": 4, "local_steps": 10}
 LECTURE = [[[2.0]], [[4.0]]], [[1.0], [5.0]], [1, 1]
@@ -134,7 +134,7 @@ def test_the_stability_limit_by_hand():
 def test_the_engine_ends_at_the_fixed_point_below_the_stability_limit_and_diverges_above(seed):
     problem = Quadratic(sigma=0, mismatch=0.8, dim=3, condition=3, rows=2, seed=seed)
     instance, factors, server_lr = (
-        Instance(problem, 4),
+        ProblemInstance(problem, 4),
         [1, 1, 2, 3] if seed % 2 else [1] * 4,
         [1, 0.7, 1.6][seed % 3],
     )

@@ -10,11 +10,10 @@ from torch import nn
 
 from widefed.api.arguments import PathLike, Progress, reporting
 from widefed.config.settings import FROM_PYTHON, read_settings
-from widefed.data.reading import Reading
+from widefed.data.reading import ReadOptions
 from widefed.errors import InputError
 from widefed.io import folder as files
-from widefed.io.model_file import holds_only_a_model, read_published
-from widefed.io.models import with_model
+from widefed.io.model_file import holds_only_a_model, read_published, with_model
 from widefed.io.paths import anchor, require_code_outside
 from widefed.io.result import Result, read_result
 from widefed.models.builtin import is_built_in
@@ -87,7 +86,7 @@ def predict(
     if extra := settings.keys() - set(FILE_SETTINGS):
         raise InputError(f"predict takes the settings {', '.join(FILE_SETTINGS)}, not {min(extra)}.")
     parsed = read_settings(settings)
-    reading = Reading(**{name: getattr(parsed, name) for name in FILE_SETTINGS})
+    reading = ReadOptions(**{name: getattr(parsed, name) for name in FILE_SETTINGS})
     source = Path(data).expanduser() if isinstance(data, str | os.PathLike) else data
     path = None if out is None else Path(out).expanduser()
     if path:

@@ -51,7 +51,7 @@ def run_job(folder: Path, job: "Callable[[ProgressBar], AnyResult]") -> int:
     from torch import OutOfMemoryError
 
     from widefed.cli.summary import print_summary
-    from widefed.models.imported import place_in_users_code
+    from widefed.models.imported import user_code_location
 
     try:
         with ProgressBar(log=True) as progress:
@@ -74,7 +74,7 @@ def run_job(folder: Path, job: "Callable[[ProgressBar], AnyResult]") -> int:
     except (InputError, RunError):
         raise
     except Exception as error:
-        if not (place := place_in_users_code(error)):
+        if not (place := user_code_location(error)):
             raise
         raise RunError(f"Your code failed at {place} ({one_line(error)}).{_resume_hint(folder)}") from error
     if is_first_rank():

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import fx
 
-from widefed.compiler.ops import matmul_relu_backward, rectified_dense
+from widefed.compiler.ops import linear_relu, matmul_relu_backward
 from widefed.compiler.rewrites import eliminate_dead_code, has_side_effects
 from widefed.compiler.torch_internals import aten
 
 
-def fuse_rectifiers(graph: fx.Graph) -> None:
+def fuse_relu(graph: fx.Graph) -> None:
     writers = [node for node in graph.nodes if has_side_effects(node)]
 
     def follows(node: Any, op: Any) -> bool:
@@ -27,7 +27,7 @@ def fuse_rectifiers(graph: fx.Graph) -> None:
         is_relu_backward = node.target is aten.threshold_backward.default and not node.args[2]
         with graph.inserting_before(node):
             if node.target is aten.relu.default and follows(node, aten.addmm.default):
-                node.replace_all_uses_with(graph.call_function(rectified_dense, node.args[0].args))
+                node.replace_all_uses_with(graph.call_function(linear_relu, node.args[0].args))
             elif is_relu_backward and follows(node, aten.mm.default):
                 arguments = (*node.args[0].args, node.args[1])
                 node.replace_all_uses_with(graph.call_function(matmul_relu_backward, arguments))

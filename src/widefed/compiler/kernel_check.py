@@ -13,14 +13,14 @@ from torch import Tensor
 
 from widefed.algorithms.optimizers import add_scaled
 from widefed.compiler.failures import StepFailed
-from widefed.compiler.ops import matmul_relu_backward, rectified_dense
+from widefed.compiler.ops import linear_relu, matmul_relu_backward
 from widefed.compiler.precision import full_precision
-from widefed.compiler.rules import RULES, Rule, Rules, rows_at
+from widefed.compiler.rules import RULES, Rule, Rules, gather_rows
 from widefed.compiler.torch_internals import aten, leaves_in, map_tensors, tensors_in
 
 # For these, BLAS, oneDNN and cuDNN choose their kernels by type and size.
 LIBRARY_OPERATIONS = (
-    *(aten.mm.default, aten.addmm.default, rectified_dense, matmul_relu_backward),
+    *(aten.mm.default, aten.addmm.default, linear_relu, matmul_relu_backward),
     *(aten.convolution.default, aten.convolution_backward.default),
 )
 # Triton compiles a kernel again for an address that is not a multiple of this.
@@ -45,7 +45,7 @@ def _checked(op: Any, rule: Rule, own: bool) -> Rule:
             return result
         # Some of the CPU's kernels take a large product only if each thread has a client.
         threads = torch.get_num_threads() if own and args[0].is_cpu else 1
-        count = len(args[1] if op is rows_at else args[0])
+        count = len(args[1] if op is gather_rows else args[0])
         clients = max(min(count, 2), threads if count >= threads else 1)
         case = clients, map_tensors(_layout if own else _shape, args)
         if case not in passed:
@@ -72,8 +72,8 @@ def _result_pairs(
     op: Any, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any], clients: int
 ) -> Iterator[tuple[Tensor, Tensor, int]]:
     """The rule's results beside PyTorch's, each with about the number of terms in one of its sums."""
-    if op is rows_at:
-        yield rule(*args), rows_at(*args), 0
+    if op is gather_rows:
+        yield rule(*args), gather_rows(*args), 0
         return
     generator = torch.Generator(args[0].device).manual_seed(0)
     inputs = map_tensors(lambda stack: _random_like(stack[:clients], generator), args)

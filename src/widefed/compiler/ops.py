@@ -12,7 +12,7 @@ NO_REDUCTION, MEAN = 0, 1
 IGNORE_INDEX = -100
 
 
-def rectified_dense(bias: Tensor, inputs: Tensor, weights: Tensor) -> Tensor:
+def linear_relu(bias: Tensor, inputs: Tensor, weights: Tensor) -> Tensor:
     """relu(inputs @ weights + bias)."""
     return torch.addmm(bias, inputs, weights).relu()
 

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from widefed.compiler.cpu.tape import Tape
+from widefed.compiler.cpu.recording import RecordedStep
 from widefed.compiler.gpu.capture import CudaGraphs, Step
 from widefed.compiler.replay_check import State, require_same_effect
 
@@ -67,9 +67,9 @@ class Replayer:
             elif self._gpu:
                 entry.replay = partial(_loop, self._gpu.capture(step))
             else:
-                recorded = Tape(step, self._bytes_left)
+                recorded = RecordedStep(step, self._bytes_left)
                 self._bytes_left = recorded.bytes_left
-                fused = recorded.marathon(current.shape[1])
+                fused = recorded.fused_loop(current.shape[1])
                 entry.replay, entry.is_fused = fused or partial(_loop, recorded), fused is not None
         if len(self._cache) > MOST_SHAPES:
             self._cache.popitem(last=False)

@@ -55,7 +55,7 @@ def dense_rules(matmul: Rule) -> RuleTable:
         return matmul(gradient, weights, mask=outputs.contiguous())
 
     rules = RuleTable({aten.mm.default: matmul, aten.addmm.default: addmm})
-    rules[ops.rectified_dense] = partial(addmm, relu=True)
+    rules[ops.linear_relu] = partial(addmm, relu=True)
     rules[ops.matmul_relu_backward] = relu_backward
     return rules
 
@@ -68,7 +68,7 @@ def empty_stack(like: Tensor, clients: int) -> Tensor:
     return like.new_empty((clients, outputs, height, width, inputs)).permute(0, 1, 4, 2, 3)
 
 
-def rows_at(table: Tensor, positions: Tensor) -> Tensor:
+def gather_rows(table: Tensor, positions: Tensor) -> Tensor:
     """table[positions], through `index_select`, which is faster than indexing."""
     return torch.unflatten(table.index_select(0, positions.flatten()), 0, positions.shape)
 
@@ -165,8 +165,8 @@ def _addmm(bias: Tensor, inputs: Tensor, weights: Tensor, **scales: Any) -> Tens
     return matrix_product(inputs, weights, _broadcastable(bias, 3))
 
 
-@RULES.register(ops.rectified_dense)
-def _rectified_dense(bias: Tensor, inputs: Tensor, weights: Tensor) -> Any:
+@RULES.register(ops.linear_relu)
+def _linear_relu(bias: Tensor, inputs: Tensor, weights: Tensor) -> Any:
     return _addmm(bias, inputs, weights).relu_()
 
 

@@ -14,7 +14,7 @@ from widefed.algorithms.schedules import Constant
 from widefed.compiler.torch_internals import Intercept
 from widefed.config.settings import NONE, Settings
 from widefed.data.federation import Examples, Indices
-from widefed.data.problems import names_a_problem
+from widefed.data.problems import is_problem_name
 from widefed.engine.learner import Learner, ModelState
 from widefed.engine.work import LocalWork
 from widefed.federated.experiment import Experiment
@@ -67,7 +67,7 @@ def _on_losses(experiment: Experiment) -> Iterator[Assumption]:
     linear = layers == [nn.Linear] and (
         learner.loss in CONVEX_LOSSES or isinstance(learner.loss, CONVEX_MODULES)
     )
-    if linear or names_a_problem(experiment.settings.data):
+    if linear or is_problem_name(experiment.settings.data):
         why = (
             "The model is linear, and its loss is convex and smooth." if linear else "It is by construction."
         )

@@ -13,7 +13,7 @@ from widefed import theory
 from widefed.config.settings import Settings
 from widefed.convergence.assumptions import Assumption, Theorem, assumptions_of
 from widefed.convergence.measurement import Measurement
-from widefed.data.problems import Instance, names_a_problem, read_problem
+from widefed.data.problems import ProblemInstance, is_problem_name, read_problem
 from widefed.engine.work import LocalWork
 from widefed.federated.experiment import Experiment
 from widefed.theory.bound import divide, square
@@ -26,16 +26,16 @@ VACUOUS = "vacuous"
 R = TypeVar("R")
 
 
-def generated_problem(settings: Settings) -> Instance | None:
+def generated_problem(settings: Settings) -> ProblemInstance | None:
     """The generated problem, if a run with these resolved settings minimises exactly that."""
-    if not names_a_problem(settings.data) or settings.weight_decay or not settings.clients:
+    if not is_problem_name(settings.data) or settings.weight_decay or not settings.clients:
         return None
     return _instance(settings.data, settings.clients)
 
 
 @functools.lru_cache(maxsize=4)
-def _instance(data: str, clients: int) -> Instance:
-    return Instance(read_problem(data), clients)
+def _instance(data: str, clients: int) -> ProblemInstance:
+    return ProblemInstance(read_problem(data), clients)
 
 
 def is_vacuous(bound: float, start: float) -> bool:

@@ -7,13 +7,14 @@ import pandas as pd
 
 from widefed.data.federation import Examples, Indices, Source
 from widefed.data.partitions import by_client
-from widefed.data.reading import Reading
+from widefed.data.reading import ReadOptions
 from widefed.errors import InputError
+from widefed.text import count
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 
 
-def names_a_file(partition: object) -> bool:
+def is_partition_file(partition: object) -> bool:
     return isinstance(partition, str) and partition.lower().endswith(SUFFIXES)
 
 
@@ -37,13 +38,13 @@ def read_assignment(path: Path, source: Source) -> tuple[list[str], Examples]:
 
     if not path.is_file():
         raise InputError(f"There is no partition file {path}.")
-    table = open_table(path, ["row", "client"], Reading())
+    table = open_table(path, ["row", "client"], ReadOptions())
     clients = TextColumn.of(table.columns[table.require("client", "A partition")])
     if (blank := clients.among([""])[clients.codes]).any():
         raise InputError(f"The client is empty in {table.where_first(blank)}.")
     given = np.arange(len(table))
     if column := table.find("row"):
-        given = ColumnReader(table, Reading()).read_as(column, "number").values
+        given = ColumnReader(table, ReadOptions()).read_as(column, "number").values
     wanted = _table_rows(source)[source.train.rows]
     # Rows that were left out for having no target may be listed or not.
     allowed = np.union1d(wanted, [] if source.left_out is None else source.left_out)
@@ -53,7 +54,8 @@ def read_assignment(path: Path, source: Source) -> tuple[list[str], Examples]:
     if (bad := pd.Series(given).duplicated().to_numpy()).any():
         raise InputError(f"In {table.where_first(bad)}, row {given[bad][0]:g} is listed twice.")
     if len(absent := np.setdiff1d(wanted, given)):
-        raise InputError(f"{path} gives no client to {len(absent):,} rows, starting with row {absent[0]}.")
+        missing = count(len(absent), "row")
+        raise InputError(f"{path} gives no client to {missing}, starting with row {absent[0]}.")
     used = np.isin(given, wanted)
     owners, codes = pd.factorize(clients.codes[used])
     names = [text.removeprefix("'") for text in clients.distinct.take(codes).to_pylist()]

@@ -9,10 +9,10 @@ from urllib.parse import unquote
 from widefed.data.files import images
 from widefed.data.files.array_set import visible
 from widefed.data.files.idx import IMAGES_NAME
-from widefed.data.records import listed
 from widefed.data.tables.formats import TableParts, TableSource
 from widefed.data.tables.table import tidy
 from widefed.errors import InputError
+from widefed.text import listed
 
 Format = Literal["table", "npz", "leaf", "idx", "images"]
 FilesByClient = dict[str, list[Path]]

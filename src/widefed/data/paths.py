@@ -14,12 +14,13 @@ from widefed.data.files.leaf import read_leaf
 from widefed.data.files.npz import read_npz
 from widefed.data.layout import Format, client_files, files_at, format_of, hive_tables, train_and_test
 from widefed.data.preprocessing import TableInputs
-from widefed.data.reading import READING_SETTINGS, Reading, names_in
-from widefed.data.records import Records, listed
+from widefed.data.reading import READING_SETTINGS, ReadOptions, names_in
+from widefed.data.records import Records
 from widefed.data.tables.formats import TableSource
-from widefed.data.tables.table import fold
+from widefed.data.tables.table import name_key
 from widefed.data.tables.training import Tables, read_tables
 from widefed.errors import InputError
+from widefed.text import listed
 
 TEST_IN_TRAINING_DATA = "The test set {} is part of the training data. Keep them apart."
 
@@ -27,7 +28,7 @@ TEST_IN_TRAINING_DATA = "The test set {} is part of the training data. Keep them
 def read_records(
     data: TableSource,
     test: TableSource | None,
-    reading: Reading,
+    reading: ReadOptions,
     known: TableInputs | None = None,
     ignored: Sequence[str] = (),
 ) -> Records:
@@ -78,18 +79,22 @@ def _tables_at(source: TableSource, without: Path | None) -> tuple[Tables, Table
     return sides[0], sides[1], unread
 
 
-def _with_hive_client(source: TableSource | None, reading: Reading, ignored: Sequence[str]) -> Reading:
+def _with_hive_client(
+    source: TableSource | None, reading: ReadOptions, ignored: Sequence[str]
+) -> ReadOptions:
     """Folders such as site=a name the clients, if they give one column and no setting uses it."""
     if reading.client_column or not isinstance(source, dict):
         return reading
     keys = {key for values in source.values() for key in values}
     used = [reading.target, reading.group, *names_in(reading.drop, reading.categorical, reading.numeric)]
-    if len(keys) == 1 and fold(*keys) not in map(fold, [*used, *ignored]):
+    if len(keys) == 1 and name_key(*keys) not in map(name_key, [*used, *ignored]):
         return replace(reading, client_column=keys.pop())
     return reading
 
 
-def _train_and_test_arrays(data: Path, test: Path | None, kind: Format, reading: Reading) -> list[ArraySet]:
+def _train_and_test_arrays(
+    data: Path, test: Path | None, kind: Format, reading: ReadOptions
+) -> list[ArraySet]:
     allowed = ("task", "encoding", "image_size", *(("target", "client_column") if kind == "npz" else ()))
     for setting in READING_SETTINGS:
         if setting not in allowed and getattr(reading, setting) is not None:
@@ -110,7 +115,9 @@ def _train_and_test_arrays(data: Path, test: Path | None, kind: Format, reading:
     return [each for each in train if not each.is_test] + tests
 
 
-def read_arrays(path: Path, kind: Format, reading: Reading, without: Path | None = None) -> list[ArraySet]:
+def read_arrays(
+    path: Path, kind: Format, reading: ReadOptions, without: Path | None = None
+) -> list[ArraySet]:
     """The arrays in a file, or in a folder `without` one of its files."""
     if kind == "leaf":
         return [each for file in files_at(path, kind, without) for each in read_leaf(file)]

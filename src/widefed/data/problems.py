@@ -89,7 +89,7 @@ class Logistic(Problem):
 PROBLEMS: dict[str, type[Problem]] = by_name(Quadratic, Logistic)
 
 
-def names_a_problem(data: object) -> bool:
+def is_problem_name(data: object) -> bool:
     return isinstance(data, str) and data.partition(":")[0] in PROBLEMS
 
 
@@ -109,7 +109,7 @@ def _balanced(count: int, dim: int, rng: np.random.Generator) -> Reals:
     return circles @ _rotation(dim, rng)[: 2 * planes]
 
 
-class Instance:
+class ProblemInstance:
     """A problem, drawn for a given number of clients."""
 
     def __init__(self, problem: Problem, clients: int) -> None:

@@ -6,14 +6,15 @@ from pathlib import Path
 from widefed.data.files.features import ArrayFeatures, kind_of
 from widefed.data.layout import format_of
 from widefed.data.paths import read_records
-from widefed.data.reading import NO_GROUP, Reading, names_in
-from widefed.data.records import Records, listed, quoted
+from widefed.data.reading import NO_GROUP, ReadOptions, names_in
+from widefed.data.records import Records
 from widefed.data.tables.encoding import renumbered
 from widefed.data.tables.formats import TableSource
 from widefed.errors import InputError
+from widefed.text import listed, quoted
 
 
-def read_public(public: TableSource, data: TableSource, reading: Reading) -> Records:
+def read_public(public: TableSource, data: TableSource, reading: ReadOptions) -> Records:
     """Public rows belong to no client and to no group."""
     public_kind, kind = format_of(public), format_of(data)
     if (public_kind == "table") != (kind == "table"):

@@ -18,7 +18,7 @@ PARSER_ERRORS = (OSError, ValueError, EOFError, RecursionError, BadZipFile, zlib
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """Each field but the last two is the setting of that name. A list of names is one line of CSV."""
 
     target: str | None = None
@@ -39,7 +39,7 @@ class Reading:
     rows_are_secret: bool = False  # Then no client's rows may affect how another's are read.
 
 
-READING_SETTINGS = tuple(field.name for field in fields(Reading) if field.default is None)
+READING_SETTINGS = tuple(field.name for field in fields(ReadOptions) if field.default is None)
 
 
 def names_in(*lines: str | None) -> list[str]:

@@ -15,6 +15,7 @@ from widefed.data.federation import Examples, Groups, Indices, Source
 from widefed.data.partitions import by_client
 from widefed.data.preprocessing import ArrayInputs, TableInputs, Target
 from widefed.errors import InputError
+from widefed.text import listed
 
 NO_CLIENT = -1
 
@@ -70,17 +71,17 @@ class Targets:
 class Records:
     features: Features
     targets: Targets
-    tested: NDArray[np.bool_]  # For each row, whether it came from a given test set.
+    is_test: NDArray[np.bool_]  # For each row, whether it came from a given test set.
     clients: list[str] | None  # In their natural order.
     owners: Indices | None  # For each row, its position in `clients` or NO_CLIENT.
     notes: list[str]  # What was inferred or left out, in sentences.
     left_out: Indices | None = None  # The indices in the table of the rows that were left out.
     groups: Groups | None = None
 
-    def outline(self) -> Source:
+    def without_inputs(self) -> Source:
         """The rows and their clients, without inputs: those depend on which rows end up in training."""
-        pool = Examples.in_order(torch.empty(len(self.tested), 0), torch.tensor(self.targets.values))
-        train, test = (pool.regroup([np.flatnonzero(self.tested == side)]) for side in (False, True))
+        pool = Examples.in_order(torch.empty(len(self.is_test), 0), torch.tensor(self.targets.values))
+        train, test = (pool.regroup([np.flatnonzero(self.is_test == side)]) for side in (False, True))
         own_test = names = None
         if self.clients is not None and self.owners is not None:
             # A client that only the test set names does not train. Its rows still count in the total score.
@@ -138,13 +139,3 @@ def natural_codes(names: Sequence[str | None]) -> tuple[list[str], Indices]:
     distinct = natural_order({name for name in names if name is not None})
     index: dict[str | None, int] = {name: position for position, name in enumerate(distinct)}
     return distinct, np.array([index.get(name, NO_CLIENT) for name in names], np.int64)
-
-
-def listed(names: Iterable[str], most: int = 8) -> str:
-    everything = list(names)
-    more = f" and {len(everything) - most:,} more" if len(everything) > most else ""
-    return ", ".join(quoted(name) for name in everything[:most]) + more
-
-
-def quoted(text: str) -> str:
-    return repr(text if len(text) <= 60 else text[:59] + "…")

@@ -14,14 +14,14 @@ from widefed.data.files.idx import read_idx_images
 from widefed.data.layout import format_of, hive_tables
 from widefed.data.paths import read_arrays
 from widefed.data.preprocessing import ArrayInputs, TableInputs
-from widefed.data.reading import Reading
+from widefed.data.reading import ReadOptions
 from widefed.data.records import Features
 from widefed.data.tables.known_columns import read_new_table
 from widefed.errors import InputError
 
 
 def read_unlabelled(
-    data: Any, fitted: TableInputs | ArrayInputs, reading: Reading
+    data: Any, fitted: TableInputs | ArrayInputs, reading: ReadOptions
 ) -> tuple[Features, pd.DataFrame, list[str]]:
     """The features of a path, DataFrame or array, a row of identifiers for each example, and any warnings."""
     kind = format_of(data) if isinstance(data, Path | pd.DataFrame) else "npz"

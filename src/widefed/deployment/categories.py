@@ -6,7 +6,7 @@ from widefed.data.preprocessing import CategoryColumn, Preprocessing, TableInput
 from widefed.data.records import Records, natural_order
 from widefed.data.tables.columns import Column
 from widefed.data.tables.encoding import TableFeatures
-from widefed.data.tables.identifiers import Naming, naming_of
+from widefed.data.tables.identifiers import NameHint, name_hint
 from widefed.errors import InputError
 
 MISSING = ""  # An empty cell, which is always a category.
@@ -41,10 +41,10 @@ def _require_anonymous(column: Column, records: Records) -> None:
         at_one_site = np.bincount(values_by_site, minlength=len(present)) == 1
         is_rare |= at_one_site & ((counts < MIN_CATEGORY_ROWS) | (present.sum() >= MANY_VALUES))
     distinct, rare, rows = int(present.sum()), int(is_rare[present].sum()), int(counts[present].sum())
-    naming = naming_of(column.name)
+    naming = name_hint(column.name)
     if (
-        naming is Naming.INDIVIDUAL_ID
-        or (naming is Naming.INDIVIDUAL and rare > distinct / 2)
+        naming is NameHint.INDIVIDUAL_ID
+        or (naming is NameHint.INDIVIDUAL and rare > distinct / 2)
         or (naming and distinct >= MIN_PEOPLE)
     ):
         reason = "is named like an identifier"

@@ -14,9 +14,9 @@ from widefed.config.toml import as_table
 from widefed.data.layout import format_of
 from widefed.data.preprocessing import CategoryColumn, Preprocessing, TableInputs, Target
 from widefed.data.reading import names_in
-from widefed.data.records import listed, natural_order
-from widefed.data.tables.identifiers import Naming, naming_of
-from widefed.data.tables.table import fold
+from widefed.data.records import natural_order
+from widefed.data.tables.identifiers import NameHint, name_hint
+from widefed.data.tables.table import name_key
 from widefed.deployment.categories import MISSING, listed_categories
 from widefed.errors import InputError, one_line
 from widefed.federated.resolved_config import ResolvedConfig
@@ -25,6 +25,7 @@ from widefed.parts import Positive
 from widefed.reporter import Reporter
 from widefed.setup.file_data import FileData, from_files
 from widefed.setup.partitioning import DEFAULT_TEST_SHARE
+from widefed.text import listed
 from widefed.version import __version__
 
 PLAN_FILE = "plan.json"
@@ -125,7 +126,7 @@ def make_plan(settings: Settings, sites: Sequence[str], wait: float, reporter: R
         raise InputError("Name the sites, as in --sites north,south, or give data with a client_column.")
     if settings.clients not in (None, len(names)):
         raise InputError(f"clients is {settings.clients:,}, and there are {len(names):,} sites.")
-    rows = np.flatnonzero(~records.tested)
+    rows = np.flatnonzero(~records.is_test)
     inputs = public.inputs if public else records.features.fit(rows, settings.scale != "none")
     assert isinstance(inputs, TableInputs)
     _require_no_identifier_inputs(inputs, settings)
@@ -147,9 +148,9 @@ def make_plan(settings: Settings, sites: Sequence[str], wait: float, reporter: R
 
 def _require_no_identifier_inputs(inputs: TableInputs, settings: Settings) -> None:
     """A few made-up rows cannot show that a column such as patient_id identifies the sites' rows."""
-    wanted = {fold(name) for name in (*names_in(settings.numeric), *names_in(settings.categorical))}
+    wanted = {name_key(name) for name in (*names_in(settings.numeric), *names_in(settings.categorical))}
     for name in (each.name for each in inputs.columns):
-        if naming_of(name) is Naming.INDIVIDUAL_ID and fold(name) not in wanted:
+        if name_hint(name) is NameHint.INDIVIDUAL_ID and name_key(name) not in wanted:
             raise InputError(
                 f"{name!r} is named like an identifier, and would be an input at the sites. Name it in group "
                 "if rows that share it belong together, or else in drop."

@@ -11,7 +11,6 @@ import torch
 from widefed.config.toml import as_table
 from widefed.data.federation import Examples, Federation, Indices, Source, offsets_of
 from widefed.data.preprocessing import Preprocessing, TableInputs
-from widefed.data.records import listed, quoted
 from widefed.deployment.messages import NOT_A_SITE, SPLITS, Message, Transport
 from widefed.deployment.plan import CODE_SETTINGS, Plan, require_wait
 from widefed.deployment.remote import RemoteEvaluator, RemoteRound, RemoteSites
@@ -30,7 +29,7 @@ from widefed.reporter import Reporter
 from widefed.setup.data_provider import FixedDataProvider
 from widefed.setup.device import repeatable
 from widefed.setup.prepare import prepare
-from widefed.text import count
+from widefed.text import count, listed, quoted
 from widefed.trainer import describe, fit
 
 CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 from widefed.data.federation import Federation
 from widefed.data.preprocessing import CategoryColumn, NumberColumn, Preprocessing
 from widefed.data.records import Records, usable_deviation
-from widefed.data.tables.encoding import MOST_FEATURES, UNSEEN, TableFeatures, places_among
+from widefed.data.tables.encoding import MAX_FEATURES, UNSEEN, TableFeatures, indices_among
 from widefed.deployment.categories import MISSING
 from widefed.deployment.messages import SPLITS
 from widefed.deployment.plan import Plan
@@ -57,7 +57,7 @@ class SiteStatistics(BaseModel):
         for planned, column in zip(plan.table.columns, records.features.columns, strict=True):
             if column.levels is not None:
                 known = plan.categories[planned.name]
-                codes = places_among(column.levels, known, plan.table.letter_case)[column.values[rows]]
+                codes = indices_among(column.levels, known, plan.table.letter_case)[column.values[rows]]
                 found.unlisted[planned.name] = int((codes == UNSEEN).sum())
                 if not plan.is_fitted:
                     counts = np.bincount(codes[codes != UNSEEN], minlength=len(known))
@@ -122,10 +122,10 @@ def fit_preprocessing(plan: Plan, sites: Sequence[SiteStatistics]) -> Preprocess
         else _number_column(column, sites)
         for column in plan.table.columns
     )
-    if (width := sum(each.width for each in columns)) > MOST_FEATURES:
+    if (width := sum(each.width for each in columns)) > MAX_FEATURES:
         widest = max(columns, key=lambda each: each.width).name
         raise InputError(
-            f"The sites' columns make {width:,} inputs, and the limit is {MOST_FEATURES:,}. Drop {widest!r}."
+            f"The sites' columns make {width:,} inputs, and the limit is {MAX_FEATURES:,}. Drop {widest!r}."
         )
     if _standardises_target(plan):
         mean, deviation = pooled_moments([each.target for each in sites if each.target])

@@ -6,14 +6,15 @@ from pathlib import Path
 from widefed.config.settings import Settings
 from widefed.data.federation import Federation, Source
 from widefed.data.reading import names_in
-from widefed.data.records import Records, listed, quoted
+from widefed.data.records import Records
 from widefed.data.tables.encoding import renumbered
 from widefed.data.tables.formats import open_table
 from widefed.data.tables.training import read_tables
 from widefed.deployment.plan import Plan
 from widefed.errors import InputError
-from widefed.setup.file_data import reading_of
+from widefed.setup.file_data import read_options
 from widefed.setup.partitioning import federate
+from widefed.text import listed, quoted
 
 # Sums and updates over fewer rows come close to revealing the rows.
 MIN_TRAINING_ROWS = 10
@@ -29,7 +30,7 @@ def read_site(plan: Plan, settings: Settings, site: str, path: Path) -> tuple[Re
         raise NotASite(f"This node is the site {quoted(site)}, and the app's are {listed(plan.sites, 40)}.")
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
-    reading = reading_of(settings)
+    reading = read_options(settings)
     column = reading.client_column
     if column and not open_table(path, [plan.form.target.name], reading).find(column):
         column = None
@@ -48,7 +49,7 @@ def read_site(plan: Plan, settings: Settings, site: str, path: Path) -> tuple[Re
         if extra is not None:
             raise InputError(f"{path} has the class {quoted(extra)}, but the app's are {listed(classes)}.")
         records = replace(records, targets=targets)
-    own = records.outline().train
+    own = records.without_inputs().train
     train = own.regroup([own.rows if name == site else own.rows[:0] for name in plan.sites])
     source = Source(train, names=plan.sites, class_names=records.targets.classes, groups=records.groups)
     federation = federate(source, settings, wants_test=False, is_whole=False)[0]

@@ -115,7 +115,7 @@ class Evaluator:
             weight = labels.weight(targets)
             if not weight:
                 continue
-            answers = labels.count_answers(outputs, targets)
+            answers = labels.count_correct(outputs, targets)
             if set(units) != {1.0}:
                 scale = targets.new_tensor(units, dtype=torch.float64)
                 outputs, targets = outputs.reshape(targets.shape) * scale, targets * scale

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from widefed.compiler.failures import StepFailed, as_step_failure
 from widefed.data.federation import Indices
-from widefed.engine.snapshot import Snapshot
+from widefed.engine.python_state.snapshot import Snapshot
 from widefed.engine.work import ClientTask, Executor, GradientAt, StepHook, TaskSetup, Trained, chain
 from widefed.errors import InputError
 

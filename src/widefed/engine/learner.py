@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from widefed.compiler.torch_internals import gradient_hooks
 from widefed.data.trees import Tree
-from widefed.engine.labels import Labels
+from widefed.engine.losses.labels import Labels
 from widefed.engine.modes import parts_kept_in_eval
 
 Loss = Callable[[Any, Tensor], Tensor]

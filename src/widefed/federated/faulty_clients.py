@@ -7,7 +7,7 @@ import numpy as np
 
 from widefed.algorithms.faults import Fault, LabelFlip
 from widefed.data.federation import Examples, Federation, Indices
-from widefed.engine.labels import Labels
+from widefed.engine.losses.labels import Labels
 from widefed.randomness import Purpose, stream
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from widefed.config.settings import FROM_PYTHON
-from widefed.data.assignment import names_a_file
+from widefed.data.assignment import is_partition_file
 from widefed.data.named import NAMED_SETS
-from widefed.data.problems import names_a_problem
+from widefed.data.problems import is_problem_name
 from widefed.errors import InputError
 from widefed.io import folder as files
-from widefed.models.imported import file_of, places_of
+from widefed.models.imported import file_of, import_paths
 from widefed.parts import OWN_PART
 
 
@@ -33,8 +33,8 @@ def anchor(key: str, value: Any, home: Path | None = None) -> Any:
         return f"{_absolute(file, home)}:{value.rpartition(':')[2]}"
     is_path = (
         key in ("test", "public")
-        or (key == "data" and value not in NAMED_SETS and not names_a_problem(value))
-        or (key == "partition" and names_a_file(value))
+        or (key == "data" and value not in NAMED_SETS and not is_problem_name(value))
+        or (key == "partition" and is_partition_file(value))
     )
     return _absolute(Path(value), home) if is_path else value
 
@@ -70,7 +70,7 @@ def require_code_outside(folder: Path, settings: Mapping[str, Any]) -> None:
         name = str(value.get("name") if isinstance(value, Mapping) else value)
         own = OWN_PART.fullmatch(name) if key == "algorithm" else None
         reference = own[1] if own else name
-        for place in places_of(reference):
+        for place in import_paths(reference):
             # A link in the folder is the folder's choice of code, wherever it leads.
             spellings = place.resolve(), place.absolute().parent.resolve()
             relative = file_of(reference) and not place.is_absolute()

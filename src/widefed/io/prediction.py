@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from widefed.data.compact import Inputs
 from widefed.data.preprocessing import Target
-from widefed.data.problems import names_a_problem
-from widefed.data.reading import Reading
+from widefed.data.problems import is_problem_name
+from widefed.data.reading import ReadOptions
 from widefed.data.unlabelled import read_unlabelled
-from widefed.engine.binary import ends_in_sigmoid
 from widefed.engine.learner import copy_module
+from widefed.engine.losses.binary import ends_in_sigmoid
 from widefed.errors import InputError, one_line
 from widefed.io import folder as files
 from widefed.io.result import Result
@@ -27,10 +27,10 @@ PREDICTION = "prediction"
 BATCH_SIZE = 512
 
 
-def predictions(result: Result, data: Any, reading: Reading, reporter: Reporter) -> pd.DataFrame:
+def predictions(result: Result, data: Any, reading: ReadOptions, reporter: Reporter) -> pd.DataFrame:
     """A row for each example: its identifiers, the prediction, and each class's probability."""
     assert result.model is not None
-    if names_a_problem(result.settings["data"]):
+    if is_problem_name(result.settings["data"]):
         raise InputError("A generated problem has nothing to predict. Its weights are in the model, as w.")
     if result.preprocessing is None:
         raise InputError(f"{result.folder} has no {files.PREPROCESSING}. {REMEDY}")

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from widefed.config.toml import as_table, read_config
 from widefed.data.preprocessing import Preprocessing
-from widefed.data.records import listed
 from widefed.engine.learner import copy_module
 from widefed.errors import InputError, one_line
 from widefed.federated.metrics import metrics_columns
 from widefed.io import folder as files
 from widefed.io.tables import REMEDY, read_csv
+from widefed.text import listed
 
 # A config.toml without these is not one that a run wrote.
 RESOLVED_SETTINGS = ("clients", "per_round", "batch_size", "lr", "dtype")

@@ -32,7 +32,7 @@ PARAMETER_MEANINGS = {
 }
 
 
-def place_in_users_code(error: BaseException) -> str | None:
+def user_code_location(error: BaseException) -> str | None:
     """The innermost line, in a file that a setting named, through which `error` passed."""
     places = [
         f"line {line} of {Path(frame.f_code.co_filename).name}"
@@ -51,7 +51,7 @@ def file_of(reference: str) -> Path | None:
     return Path(parts["source"]) if parts and parts["source"].endswith(".py") else None
 
 
-def places_of(reference: str) -> list[Path]:
+def import_paths(reference: str) -> list[Path]:
     """The files and package folders that importing a reference would use. None of them is run."""
     parts = REFERENCE.fullmatch(reference)
     if file := file_of(reference):

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from widefed.convergence.verdict import Verdict
-from widefed.data.problems import names_a_problem
+from widefed.data.problems import is_problem_name
 from widefed.io.result import Result
 from widefed.report import figures, run_text
 from widefed.report.bounds import watched_sections
@@ -40,7 +40,7 @@ def _one_run(result: Result) -> Iterator[Section]:
             "Held-out scores are the global model's after each round. Train loss is the mean over the "
             "cohort's local steps, so under label skew it can lie far below the global model's loss."
         )
-        if names_a_problem(result.settings["data"]):
+        if is_problem_name(result.settings["data"]):
             text += (
                 " In a generated problem it can be negative, since a client can get below the global minimum."
             )

@@ -12,11 +12,10 @@ from rich.filesize import decimal
 
 from widefed.algorithms.accounting import rounded_up
 from widefed.config.settings import FROM_PYTHON, NONE, short_name
-from widefed.data.problems import names_a_problem
-from widefed.data.records import listed
+from widefed.data.problems import is_problem_name
 from widefed.io.folder import DEPLOYED
 from widefed.io.result import Result
-from widefed.text import count
+from widefed.text import count, listed
 
 MISSING = "–"
 # In the order in which pages show them.
@@ -69,7 +68,7 @@ def title(result: Result) -> str:
 
 
 def subject(settings: Mapping[str, Any]) -> str:
-    if names_a_problem(settings["data"]):
+    if is_problem_name(settings["data"]):
         return f"a generated {settings['model']} problem"
     model = "your model" if settings["model"] == FROM_PYTHON else short_name(settings["model"])
     data = "your data" if settings["data"] == FROM_PYTHON else short_name(settings["data"])

@@ -14,7 +14,7 @@ from widefed.data.datasets import RandomDatasets
 from widefed.data.federation import Examples, Federation, Source
 from widefed.data.named import NAMED_SETS
 from widefed.data.preprocessing import ArrayInputs, Preprocessing, Target
-from widefed.data.problems import Instance, names_a_problem, read_problem
+from widefed.data.problems import ProblemInstance, is_problem_name, read_problem
 from widefed.data.reading import READING_SETTINGS
 from widefed.errors import InputError
 from widefed.models.builtin import is_built_in
@@ -54,7 +54,7 @@ class DataProvider:
         if settings.test not in (None, FROM_PYTHON) or isinstance(self._objects.get("test"), pd.DataFrame):
             raise InputError("test can be a file or a DataFrame only if data is one too.")
         source = self._source(settings, device, dtype)
-        if names_a_problem(settings.data):
+        if is_problem_name(settings.data):
             return federate(source, settings, wants_test=False)
         if settings.rows_are_secret and "data" in self._objects and "model" not in self._objects:
             require_public_classes(source)
@@ -68,7 +68,7 @@ class DataProvider:
     def _source(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Source:
         real_inputs = is_built_in(settings.model)  # Built-in models take integer inputs as reals.
         loss = settings.loss or "cross-entropy"
-        problem_clients = settings.clients if names_a_problem(settings.data) else None
+        problem_clients = settings.clients if is_problem_name(settings.data) else None
         key = settings.data, problem_clients, loss, device, dtype, real_inputs
         if key not in self._read:
             # The first reading of a random Dataset is the same whatever the run's seed.
@@ -85,9 +85,9 @@ class DataProvider:
         return self._read[key]
 
     def _load(self, settings: Settings, loss: str, dtype: torch.dtype) -> Source:
-        if names_a_problem(settings.data):
+        if is_problem_name(settings.data):
             assert settings.clients is not None
-            return Instance(read_problem(settings.data), settings.clients).source()
+            return ProblemInstance(read_problem(settings.data), settings.clients).source()
         data = self._objects.get("data")
         names = test = classes = None
         if data is None:

@@ -17,16 +17,16 @@ from widefed.data.federation import Federation, Indices, Source
 from widefed.data.files.multi_label import with_multi_label_targets
 from widefed.data.named import NAMED_SETS
 from widefed.data.preprocessing import Preprocessing, TableInputs
-from widefed.data.problems import PROBLEMS, names_a_problem
-from widefed.data.reading import READING_SETTINGS, Reading
-from widefed.data.records import Records, listed
+from widefed.data.problems import PROBLEMS, is_problem_name
+from widefed.data.reading import READING_SETTINGS, ReadOptions
+from widefed.data.records import Records
 from widefed.errors import InputError, unknown
 from widefed.models.builtin import is_built_in
 from widefed.reporter import Reporter
 from widefed.setup.losses import BINARY
 from widefed.setup.partitioning import federate, read_partition
 from widefed.setup.secret_rows import require_no_copies, require_public_rows
-from widefed.text import count
+from widefed.text import count, listed
 
 TASKS = {"cross-entropy": "classification", BINARY: "classification", "mse": "regression"}
 
@@ -35,11 +35,11 @@ def from_files(settings: Settings, objects: Mapping[str, Any]) -> bool:
     """A DataFrame counts, since it is read as a table is."""
     if "data" in objects:
         return isinstance(objects["data"], pd.DataFrame)
-    return settings.data not in NAMED_SETS and not names_a_problem(settings.data)
+    return settings.data not in NAMED_SETS and not is_problem_name(settings.data)
 
 
-def reading_of(settings: Settings) -> Reading:
-    return Reading(**{name: getattr(settings, name) for name in READING_SETTINGS})
+def read_options(settings: Settings) -> ReadOptions:
+    return ReadOptions(**{name: getattr(settings, name) for name in READING_SETTINGS})
 
 
 class FileData:
@@ -78,12 +78,12 @@ class FileData:
         if implied and settings.task not in (None, implied):
             raise InputError(f"The loss {settings.loss} is for {implied}, and task is {settings.task}.")
         built_in = is_built_in(settings.model)
-        reading = replace(reading_of(settings), task=settings.task or implied, built_in_model=built_in)
+        reading = replace(read_options(settings), task=settings.task or implied, built_in_model=built_in)
         public_key = settings.public and (settings.public, settings.rows_are_secret, *scalings(settings))
         key = settings.data, settings.test, _has_own_loss(settings), public_key
         if (key, reading) not in self._read:
             records, public = self._records(settings, reading)
-            outline = records.outline()
+            outline = records.without_inputs()
             notes = _describe(records, outline)
             for note in notes:
                 self._reporter.info(note)
@@ -96,7 +96,7 @@ class FileData:
         loss = settings.loss or (BINARY if records.targets.is_multi_label else None)
         return records, outline, public, settings.changed(task=task, group=group, loss=loss)
 
-    def _records(self, settings: Settings, reading: Reading) -> tuple[Records, Preprocessing | None]:
+    def _records(self, settings: Settings, reading: ReadOptions) -> tuple[Records, Preprocessing | None]:
         from widefed.data.paths import read_records  # Its libraries are slow to import.
         from widefed.data.public import read_public, with_public_classes
 
@@ -106,7 +106,7 @@ class FileData:
             return _detect_multi_label(read_records(data, test, reading), settings), None
         public = read_public(self._source("public", settings.public), data, reading)
         public = _detect_multi_label(public, settings)
-        fitted = _fit(public, np.arange(len(public.tested)), settings)
+        fitted = _fit(public, np.arange(len(public.is_test)), settings)
         known = fitted.inputs if isinstance(fitted.inputs, TableInputs) else None
         as_public = replace(reading, task=public.targets.task, rows_are_secret=settings.rows_are_secret)
         records = read_records(data, test, as_public, known)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from widefed.data.federation import Federation, Source
-from widefed.engine.binary import OnLabels, binary_cross_entropy, is_pytorchs_binary_loss
-from widefed.engine.class_axis import class_axes, class_axis_of
 from widefed.engine.learner import Loss
+from widefed.engine.losses.binary import BinaryLossOnClasses, binary_cross_entropy, is_pytorchs_binary_loss
+from widefed.engine.losses.class_axis import class_axes, class_axis_of
 from widefed.errors import InputError, unknown
 
 
@@ -80,7 +80,7 @@ def for_labels(loss: Loss, source: Source) -> Loss:
     is_binary = is_pytorchs_binary_loss(loss) and (
         (source.train.has_labels and source.outputs == 2) or has_several_binary_labels(source)
     )
-    return OnLabels(loss) if is_binary else loss
+    return BinaryLossOnClasses(loss) if is_binary else loss
 
 
 def with_real_targets(federation: Federation, dtype: torch.dtype) -> Federation:

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from widefed.compiler.torch_internals import Intercept, mutates, storages_in
 from widefed.data.federation import Examples, Federation
 from widefed.engine.learner import Learner, copy_module, named_tensors
-from widefed.engine.loss_probe import find_labels
-from widefed.engine.snapshot import Snapshot
+from widefed.engine.losses.probe import find_labels
+from widefed.engine.python_state.snapshot import Snapshot
 from widefed.engine.work import LocalWork
 from widefed.errors import InputError, one_line
 from widefed.randomness import private_globals
@@ -24,7 +24,7 @@ BROADCAST_WARNING = "Using a target size"
 
 
 @contextmanager
-def keeping_away_from(original: object) -> Iterator[None]:
+def protecting_original(original: object) -> Iterator[None]:
     """Refuse, before it runs, any operation on the caller's own module: only its copies are trained."""
     protected = storages_in(named_tensors(original)) if isinstance(original, nn.Module) else set()
 

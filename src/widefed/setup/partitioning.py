@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from widefed.config.settings import DEFAULT_PARTITION, Settings
-from widefed.data.assignment import names_a_file, read_assignment
+from widefed.data.assignment import is_partition_file, read_assignment
 from widefed.data.federation import Federation, Source
 from widefed.data.groups import hold_out_by_hash, hold_out_groups, partition_groups
 from widefed.data.partitions import PARTITIONS, Partition
@@ -23,7 +23,7 @@ DEFAULT_TEST_SHARE = 0.2
 
 def read_partition(settings: Settings) -> Partition | None:
     """None if a file says who holds which row."""
-    if names_a_file(settings.partition):
+    if is_partition_file(settings.partition):
         return None
     return parse_part("partition", settings.partition or DEFAULT_PARTITION, PARTITIONS)
 

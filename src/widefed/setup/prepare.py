@@ -12,14 +12,15 @@ from widefed.config.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, coho
 from widefed.config.toml import as_table
 from widefed.data.federation import Federation
 from widefed.engine.learner import Learner, ModelState, named_tensors
+from widefed.engine.python_state.guard import StateGuard
 from widefed.engine.stacked.side_effects import outside_state
-from widefed.engine.state_guard import StateGuard
 from widefed.errors import InputError
 from widefed.federated.experiment import Experiment
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.models.builtin import is_built_in, spelled_out
 from widefed.randomness import Purpose, seed_globals
 from widefed.ranks import ALONE, Ranks
+from widefed.setup.data_defaults import with_problem_defaults, with_table_defaults
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.device import find_device
 from widefed.setup.factory import Factory
@@ -33,11 +34,9 @@ from widefed.setup.losses import (
     usual_loss,
     with_real_targets,
 )
-from widefed.setup.model_validation import keeping_away_from, materialise, validate_model
+from widefed.setup.model_validation import materialise, protecting_original, validate_model
 from widefed.setup.partitioning import read_partition
-from widefed.setup.problem_defaults import with_problem_defaults
 from widefed.setup.resolve import calibrated, resolve_config, resolved_settings
-from widefed.setup.table_defaults import with_table_defaults
 from widefed.setup.validation import validate_config, validate_experiment
 from widefed.version import __version__
 
@@ -107,7 +106,7 @@ def _build_learner(
     seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS)
     template = factory.model(settings.model, federation.train.inputs.shape[1:], federation.source.outputs)
     template = template.to(device, dtype)
-    with keeping_away_from(factory.objects.get("model")):
+    with protecting_original(factory.objects.get("model")):
         sample = federation.train.first_rows(2)[0]
         if secret:  # A layer may set itself up from its first batch.
             sample = torch.zeros_like(sample)

@@ -38,7 +38,7 @@ def require_no_copies(records: Records, public: Records, fitted: Preprocessing) 
         blocks = blocks_of(each.features.encode(fitted.inputs, torch.float32))
         return np.array([hash(row.tobytes()) for block in blocks for row in block.numpy()])
 
-    distinct, counts = np.unique(hashes(records)[~records.tested], return_counts=True)
+    distinct, counts = np.unique(hashes(records)[~records.is_test], return_counts=True)
     copied = np.isin(hashes(public), distinct)
     if (counts == 1).sum() > 0.9 * counts.sum() and copied.mean() > 0.5:
         raise InputError(

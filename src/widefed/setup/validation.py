@@ -18,11 +18,11 @@ from widefed.algorithms.requirements import (
 )
 from widefed.algorithms.views import UPDATE
 from widefed.config.settings import Settings
-from widefed.data.records import listed
 from widefed.errors import InputError
 from widefed.federated.experiment import Experiment
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.setup.two_layers import require_two_layers
+from widefed.text import listed
 
 
 def validate_config(config: ResolvedConfig, settings: Settings) -> None:

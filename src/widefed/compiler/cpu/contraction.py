@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from widefed.compiler.cpu.program import REGISTERS, Kernel, KernelBuilder
-from widefed.compiler.cpu.tape import launch
+from widefed.compiler.cpu.codegen import REGISTERS, Kernel, KernelBuilder
+from widefed.compiler.cpu.recording import launch
 from widefed.compiler.cpu.tiles import EPILOGUE, LEFT, RIGHT, Axis, TileEmitter
 
 # Two FMA units with a latency of four cycles need this many independent sums to stay busy.

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from widefed.compiler.cpu.program import INDEX, POINTER, SIGNATURE, Kernel, KernelBuilder
+from widefed.compiler.cpu.codegen import INDEX, POINTER, SIGNATURE, Kernel, KernelBuilder
 
 
 class FusedLoop:

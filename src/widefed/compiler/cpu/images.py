@@ -11,8 +11,8 @@ import math
 import torch
 from torch import Tensor
 
-from widefed.compiler.cpu.program import INDEX, Kernel, KernelBuilder, Value
-from widefed.compiler.cpu.tape import launch
+from widefed.compiler.cpu.codegen import INDEX, Kernel, KernelBuilder, Value
+from widefed.compiler.cpu.recording import launch
 from widefed.compiler.geometry import Pair
 
 # The pooling kernels pair up even and odd lanes.

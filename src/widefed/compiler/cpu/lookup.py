@@ -5,11 +5,11 @@ import functools
 import torch
 from torch import Tensor
 
-from widefed.compiler.cpu.program import BYTE, INDEX, Kernel, KernelBuilder
-from widefed.compiler.cpu.tape import launch
+from widefed.compiler.cpu.codegen import BYTE, INDEX, Kernel, KernelBuilder
+from widefed.compiler.cpu.recording import launch
 
 
-def rows_at(table: Tensor, positions: Tensor) -> Tensor:
+def gather_rows(table: Tensor, positions: Tensor) -> Tensor:
     """table[positions], for positions with axes [client, batch]. Both are contiguous."""
     result = table.new_empty((*positions.shape, *table.shape[1:]))
     launch(_kernel(positions.shape[1], len(table), table.nbytes // len(table)), result, table, positions)

@@ -5,8 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from widefed.compiler.cpu.program import INDEX, Kernel, KernelBuilder, Value
-from widefed.compiler.cpu.tape import launch
+from widefed.compiler.cpu.codegen import INDEX, Kernel, KernelBuilder, Value
+from widefed.compiler.cpu.recording import launch
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:

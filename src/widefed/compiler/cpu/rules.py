@@ -15,7 +15,7 @@ from widefed.compiler.cpu.contraction import contract
 from widefed.compiler.cpu.images import POOL_WINDOW, max_pool, max_pool_backward, pad
 from widefed.compiler.geometry import MANY_CHANNELS, ConvGeometry, Pair, conv_geometry, pool_window
 from widefed.compiler.ops import IGNORE_INDEX, cross_entropy_and_gradient, to_conv_layout
-from widefed.compiler.rules import dense_rules, rows_at
+from widefed.compiler.rules import dense_rules, gather_rows
 from widefed.compiler.torch_internals import aten
 
 MOST_ROWS, MOST_CLASSES = 64, 32
@@ -89,10 +89,10 @@ def _bias_gradient(stack: Tensor, axes: Sequence[int] | None, keepdim: bool = Fa
     return result[:, None] if keepdim else result
 
 
-@RULES.register(rows_at)
-def _rows_at(table: Tensor, positions: Tensor) -> Tensor:
+@RULES.register(gather_rows)
+def _gather_rows(table: Tensor, positions: Tensor) -> Tensor:
     supported = table.is_contiguous() and positions.is_contiguous() and table.numel()
-    return lookup.rows_at(table, positions) if supported else rows_at(table, positions)
+    return lookup.gather_rows(table, positions) if supported else gather_rows(table, positions)
 
 
 @RULES.register(cross_entropy_and_gradient)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from widefed.compiler.cpu.program import INDEX, KernelBuilder, Value
+from widefed.compiler.cpu.codegen import INDEX, KernelBuilder, Value
 
 # Positions among a kernel's tensors. Those of the epilogue follow.
 RESULT, LEFT, RIGHT, EPILOGUE = range(4)

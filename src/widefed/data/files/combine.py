@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 from widefed.data.federation import Indices
 from widefed.data.files.array_set import ArraySet
 from widefed.data.files.features import ArrayFeatures, kind_of, to_model_layout
-from widefed.data.reading import Reading
+from widefed.data.reading import ReadOptions
 from widefed.data.records import Records, Targets, natural_codes
 from widefed.data.tasks import are_class_labels, format_label, require_classes
 from widefed.errors import InputError
 
 
-def combine(sets: list[ArraySet], reading: Reading) -> Records:
+def combine(sets: list[ArraySet], reading: ReadOptions) -> Records:
     sets = [each for each in sets if len(each.inputs)]
     if all(each.is_test for each in sets):
         raise InputError("The data hold no examples to train on.")
@@ -58,7 +58,7 @@ def _clients(sets: list[ArraySet]) -> tuple[list[str] | None, Indices | None]:
     return natural_codes([name for names in per_set for name in names])
 
 
-def _read_targets(values: NDArray[Any], reading: Reading) -> Targets:
+def _read_targets(values: NDArray[Any], reading: ReadOptions) -> Targets:
     """Integers and texts are classes. Reals are judged as a table's numbers are."""
     name = reading.target or "y"
     values = values[:, 0] if values.shape[1:] == (1,) else values

@@ -10,16 +10,16 @@ import numpy as np
 from numpy.lib import format as npy
 
 from widefed.data.files.array_set import ArraySet, require_array
-from widefed.data.reading import Reading, reading_as, require_size
-from widefed.data.records import listed
+from widefed.data.reading import ReadOptions, reading_as, require_size
 from widefed.errors import InputError
+from widefed.text import listed
 
 INPUTS = ("x", "inputs", "features", "images", "data")
 TARGETS = ("y", "targets", "target", "labels", "label")
 CLIENTS = ("client", "clients", "client_id", "client_ids")
 
 
-def read_npz(path: Path, reading: Reading) -> list[ArraySet]:
+def read_npz(path: Path, reading: ReadOptions) -> list[ArraySet]:
     """A name may have train or test before or after it, as in x_train and test_images."""
     with reading_as("an .npz archive", path), ZipFile(path) as archive:
         require_size(sum(entry.file_size for entry in archive.infolist()), path)

@@ -8,16 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from widefed.data.reading import Reading
-from widefed.data.records import quoted
+from widefed.data.reading import ReadOptions
 from widefed.data.tables.dates import read_dates
 from widefed.data.tables.durations import CLOCK_WITHOUT_SECONDS, read_durations
-from widefed.data.tables.identifiers import MIN_IDENTIFIER_ROWS, naming_of
+from widefed.data.tables.identifiers import MIN_IDENTIFIER_ROWS, name_hint
 from widefed.data.tables.numbers import SAMPLE_ROWS, NumberReader
 from widefed.data.tables.table import Table, as_mask, is_text, matches
 from widefed.data.tables.text_column import Parsed, TextColumn
 from widefed.data.tasks import MAX_INFERRED_CLASSES
 from widefed.errors import InputError
+from widefed.text import quoted
 
 MAX_CATEGORIES = 1_000
 TRUE, FALSE = ("true", "yes", "1"), ("false", "no", "0")
@@ -36,7 +36,7 @@ class Column:
 
 
 class ColumnReader:
-    def __init__(self, table: Table, reading: Reading, usual_decimal: str | None = None) -> None:
+    def __init__(self, table: Table, reading: ReadOptions, usual_decimal: str | None = None) -> None:
         self._table, self._reading = table, reading
         self._numbers = NumberReader(table, reading, usual_decimal)
 
@@ -65,7 +65,7 @@ class ColumnReader:
             failed[kind] = parsed
         present = int((~absent[text.codes]).sum())
         unique = present >= MIN_IDENTIFIER_ROWS and (~absent).sum() >= 0.9 * present
-        if unique and naming_of(name):
+        if unique and name_hint(name):
             return Column(name, "identifier", text.codes)
         for kind, parsed in failed.items():
             if _is_mostly_valid(text, parsed):

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from widefed.data.reading import Reading
-from widefed.data.records import quoted
+from widefed.data.reading import ReadOptions
 from widefed.data.tables.table import Table
 from widefed.data.tables.text_column import Parsed, TextColumn, first_clue
 from widefed.errors import InputError
+from widefed.text import quoted
 
 SIGNS = {"day-first": 1, "month-first": -1, None: 0}
 YEAR_FIRST = r"^\d{4}[-/.]\d\d?[-/.]\d\d?(?:$|[ T])"
@@ -20,7 +20,7 @@ SPELLED = rf"(?i)^(?:[a-z]+,? )?(?:\d\d?[a-z]*\.?[- ]{MONTH}|{MONTH}\.? \d\d?[a-
 TWO_DIGIT_YEARS = ((r"69|[7-9]\d", 19), (r"\d\d", 20))  # From 1969 to 2068, as in POSIX.
 
 
-def read_dates(table: Table, name: str, text: TextColumn, reading: Reading, fitted: str | None) -> Parsed:
+def read_dates(table: Table, name: str, text: TextColumn, reading: ReadOptions, fitted: str | None) -> Parsed:
     """`fitted` is the order of day and month seen in training, for a file that does not show its own."""
     texts: pd.Series[str] = pd.Series(text.distinct, dtype="str")
 

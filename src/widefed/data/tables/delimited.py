@@ -14,11 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from widefed.data.reading import reading_as, require_size
-from widefed.data.records import quoted
 from widefed.data.tables.header import MAX_HEADER_ROW, find_header
 from widefed.data.tables.table import Origin, Table, as_mask, require_shape
 from widefed.errors import InputError
-from widefed.text import count
+from widefed.text import count, quoted
 
 SEPARATORS = ",;\t|"
 # The header lies within this many characters, and no row is longer.

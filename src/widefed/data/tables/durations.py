@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from widefed.data.reading import Reading
+from widefed.data.reading import ReadOptions
 from widefed.data.tables.table import Cells
 from widefed.data.tables.text_column import Parsed, TextColumn
 
@@ -31,7 +31,7 @@ PANDAS_SPELLINGS = (
 SECOND = pd.Timedelta(seconds=1).as_unit("s")
 
 
-def read_durations(cells: Cells, text: TextColumn, reading: Reading, convention: str | None) -> Parsed:
+def read_durations(cells: Cells, text: TextColumn, reading: ReadOptions, convention: str | None) -> Parsed:
     """`text` holds the `cells` as text. `convention` is the one seen in training, if any."""
     if pa.types.is_duration(cells.type):
         return Parsed(np.asarray(cells.to_pandas() / SECOND, np.float64), np.zeros(len(cells), bool), UNITS)

@@ -13,14 +13,14 @@ from torch import Tensor
 from widefed.data.compact import Inputs, compact_if_large
 from widefed.data.federation import Indices
 from widefed.data.preprocessing import MAX_DEVIATIONS, CategoryColumn, NumberColumn, TableInputs
-from widefed.data.reading import Reading
+from widefed.data.reading import ReadOptions
 from widefed.data.records import Targets, moments
 from widefed.data.tables.columns import DIGITS, Column
-from widefed.data.tables.table import fold
+from widefed.data.tables.table import name_key
 from widefed.data.tensors import require_room
 from widefed.errors import InputError
 
-MOST_FEATURES = 20_000
+MAX_FEATURES = 20_000
 UNSEEN = -1
 
 
@@ -28,7 +28,7 @@ UNSEEN = -1
 class TableFeatures:
     columns: list[Column]
     identifiers: list[str]
-    reading: Reading
+    reading: ReadOptions
     group: str | None = None
 
     def fit(self, rows: Indices, standardise: bool) -> TableInputs:
@@ -43,9 +43,9 @@ class TableFeatures:
 
     def encode(self, fitted: TableInputs, dtype: torch.dtype) -> Inputs:
         rows, width = len(self.columns[0].values), fitted.shape[0]
-        if width > MOST_FEATURES:
+        if width > MAX_FEATURES:
             raise InputError(
-                f"The columns make {width:,} inputs, and the limit is {MOST_FEATURES:,}. "
+                f"The columns make {width:,} inputs, and the limit is {MAX_FEATURES:,}. "
                 "Name columns with many categories in drop."
             )
         pairs = list(zip(self.columns, fitted.columns, strict=True))
@@ -112,7 +112,7 @@ def _fit(column: Column, rows: Indices) -> NumberColumn | CategoryColumn:
     )
 
 
-def places_among(texts: Iterable[str], known: Sequence[str], letter_case: str | None) -> Indices:
+def indices_among(texts: Iterable[str], known: Sequence[str], letter_case: str | None) -> Indices:
     """Each text's position in `known`, by its own spelling or else by another, or UNSEEN."""
 
     def key(text: str) -> str | float:
@@ -120,7 +120,7 @@ def places_among(texts: Iterable[str], known: Sequence[str], letter_case: str | 
         try:  # A code is the same in a file that writes 3 and in one that writes 3.0.
             return float(text) if "." in text or str(int(text)) == text else text
         except ValueError:
-            return text if letter_case == "keep" else fold(text)
+            return text if letter_case == "keep" else name_key(text)
 
     exact = {text: index for index, text in enumerate(known)}
     # A program that read 02139 as a number writes 2139.
@@ -134,7 +134,7 @@ def renumbered(
 ) -> tuple[Targets, str | None]:
     """The targets as indices into `classes`, and the first of their classes that is not there, if any."""
     assert targets.classes is not None
-    indices = places_among(targets.classes, classes, letter_case)[targets.values]
+    indices = indices_among(targets.classes, classes, letter_case)[targets.values]
     unseen = targets.values[indices == UNSEEN]
     first_unseen = targets.classes[unseen.min()] if len(unseen) else None
     return Targets(targets.name, indices, list(classes)), first_unseen
@@ -143,7 +143,7 @@ def renumbered(
 def category_codes(column: Column, fitted: CategoryColumn, letter_case: str | None) -> Indices:
     """Each row's position among the fitted categories, or UNSEEN."""
     assert column.levels is not None
-    return places_among(column.levels, fitted.categories, letter_case).take(column.values)
+    return indices_among(column.levels, fitted.categories, letter_case).take(column.values)
 
 
 def _fill_numbers(block: NDArray[Any], values: NDArray[Any], fitted: NumberColumn, standardise: bool) -> None:

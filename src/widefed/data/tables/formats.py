@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from widefed.data.reading import BYTES_PER_ROW, Reading, names_in, reading_as, require_size
+from widefed.data.reading import BYTES_PER_ROW, ReadOptions, names_in, reading_as, require_size
 from widefed.data.tables.delimited import read_delimited
-from widefed.data.tables.identifiers import Naming, naming_of
+from widefed.data.tables.identifiers import NameHint, name_hint
 from widefed.data.tables.table import (
     Cells,
     MixedColumn,
     Origin,
     Table,
     as_text,
-    fold,
     join,
+    name_key,
     python_cells,
     require_shape,
 )
@@ -29,7 +29,7 @@ TableParts = dict[Path, dict[str, str]]
 TableSource = Path | pd.DataFrame | TableParts
 
 
-def open_table(source: TableSource, wanted: Collection[str], reading: Reading) -> Table:
+def open_table(source: TableSource, wanted: Collection[str], reading: ReadOptions) -> Table:
     """`wanted` are the column names by which the header is found."""
     if isinstance(source, pd.DataFrame):
         return _from_frame(source, [*wanted, reading.group or ""])
@@ -45,7 +45,7 @@ def open_table(source: TableSource, wanted: Collection[str], reading: Reading) -
     return read_delimited(source, wanted, reading.encoding)
 
 
-def _read_parts(parts: TableParts, wanted: Collection[str], reading: Reading) -> Table:
+def _read_parts(parts: TableParts, wanted: Collection[str], reading: ReadOptions) -> Table:
     tables, rows = [], 0
     for file, values in parts.items():
         table = open_table(file, wanted, reading)
@@ -82,8 +82,8 @@ def _from_frame(frame: pd.DataFrame, wanted: Collection[str]) -> Table:
         name
         for name in frame.index.names
         if isinstance(name, str)
-        and fold(name) not in map(fold, frame.columns)
-        and (fold(name) in map(fold, wanted) or naming_of(name) >= Naming.INDIVIDUAL)
+        and name_key(name) not in map(name_key, frame.columns)
+        and (name_key(name) in map(name_key, wanted) or name_hint(name) >= NameHint.INDIVIDUAL)
     ]
     frame = frame.reset_index(levels) if levels else frame
     columns = [_from_series(series) for _, series in frame.items()]

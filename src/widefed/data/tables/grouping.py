@@ -11,17 +11,18 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from widefed.data.federation import Groups, Indices
-from widefed.data.reading import NO_GROUP, Reading
-from widefed.data.records import NO_CLIENT, Targets, listed, quoted
+from widefed.data.reading import NO_GROUP, ReadOptions
+from widefed.data.records import NO_CLIENT, Targets
 from widefed.data.tables.columns import Column
-from widefed.data.tables.identifiers import Naming, naming_of
+from widefed.data.tables.identifiers import NameHint, name_hint
 from widefed.data.tables.table import Table, matches
 from widefed.data.tables.text_column import TextColumn
 from widefed.errors import InputError
+from widefed.text import listed, quoted
 
 # For each kind of name, the fewest distinct values with which a column may be the group, and with which it
 # clearly is. With fewer, a column such as ward_id names kinds of rows, not individuals.
-MIN_GROUPS = {Naming.THING: (10, 20), Naming.INDIVIDUAL: (3, 10), Naming.INDIVIDUAL_ID: (2, 2)}
+MIN_GROUPS = {NameHint.THING: (10, 20), NameHint.INDIVIDUAL: (3, 10), NameHint.INDIVIDUAL_ID: (2, 2)}
 # Text under any other name may be the group if it has this many values, with at most this many rows each.
 MIN_UNNAMED_GROUPS, MAX_UNNAMED_GROUP_SIZE = 50, 15
 # The `agreement` at which the targets of a value's rows are related, and at which the value decides them.
@@ -43,7 +44,7 @@ class LabelledTable:
 class _Candidate:
     """A column that may be the group. Spellings of one value are merged, since that never splits a group."""
 
-    def __init__(self, rows: LabelledTable, column: str, reading: Reading) -> None:
+    def __init__(self, rows: LabelledTable, column: str, reading: ReadOptions) -> None:
         self.column, self._rows = column, rows
         text = TextColumn.of(rows.table.columns[column])
         canonical = pc.replace_substring_regex(pc.utf8_lower(text.distinct), r"^0*(\d+)(?:\.0+)?$", r"\1")
@@ -59,11 +60,11 @@ class _Candidate:
         self.has_no_digits = not matches(values, r"\d").any()
         self.has_only_digits = matches(values, r"^\d+$").all()
 
-        self.naming = naming_of(column)
+        self.hint = name_hint(column)
         is_short = len(column) <= 3 and column.lower() not in ("mrn", "ssn")  # pid has other meanings too.
-        self.is_clearly_named = self.naming is Naming.INDIVIDUAL_ID and not is_short
-        strongest = Naming.INDIVIDUAL_ID if self.is_clearly_named else Naming.INDIVIDUAL
-        self.min_count, clear_count = MIN_GROUPS[min(max(self.naming, Naming.THING), strongest)]
+        self.is_clearly_named = self.hint is NameHint.INDIVIDUAL_ID and not is_short
+        strongest = NameHint.INDIVIDUAL_ID if self.is_clearly_named else NameHint.INDIVIDUAL
+        self.min_count, clear_count = MIN_GROUPS[min(max(self.hint, NameHint.THING), strongest)]
         self.has_many = self.count >= clear_count
 
     def _distinct(self, keys: Indices) -> int:
@@ -117,7 +118,7 @@ def _pairs(sizes: Indices) -> int:
 
 
 def find_groups(
-    rows: LabelledTable, columns: Collection[str], dropped: Collection[str], reading: Reading
+    rows: LabelledTable, columns: Collection[str], dropped: Collection[str], reading: ReadOptions
 ) -> tuple[Groups | None, list[str]]:
     """The groups, and the other `columns` that identify only parts of them, as a visit's number does."""
     if reading.group == NO_GROUP:
@@ -127,7 +128,7 @@ def find_groups(
     named = [
         _Candidate(rows, column, reading)
         for column in columns
-        if naming_of(column) >= (Naming.INDIVIDUAL if column in dropped else Naming.THING)
+        if name_hint(column) >= (NameHint.INDIVIDUAL if column in dropped else NameHint.THING)
     ]
     named = [each for each in named if each.column not in inputs or each.is_clearly_named]
     chosen: _Candidate | None
@@ -148,7 +149,7 @@ def find_groups(
     return groups, [each.column for each in parts if each.is_nested_in(chosen)]
 
 
-def require_no_unnamed_group(rows: LabelledTable, inputs: Iterable[Column], reading: Reading) -> None:
+def require_no_unnamed_group(rows: LabelledTable, inputs: Iterable[Column], reading: ReadOptions) -> None:
     """Ask about a text column that behaves like a person's identifier, whatever its name."""
     declared = rows.table.named_in(reading.categorical)
     min_count = max(MIN_UNNAMED_GROUPS, len(rows.table) / MAX_UNNAMED_GROUP_SIZE)
@@ -177,7 +178,7 @@ def _may_group(candidate: _Candidate, rows: LabelledTable) -> bool:
     # Each file or client may count its rows from 1, people may share a name, and a subject may be a course.
     is_count = candidate.has_only_digits and not candidate.repeats(rows.sections)
     is_word = name in ("name", "full name", "full_name") or (name == "subject" and candidate.has_no_digits)
-    if is_word or (is_count and candidate.naming is not Naming.INDIVIDUAL):
+    if is_word or (is_count and candidate.hint is not NameHint.INDIVIDUAL):
         return candidate.has_many and candidate.agreement >= RELATED
     is_enough = candidate.has_many if candidate.has_no_digits else candidate.count >= candidate.min_count
     return is_enough or (candidate.count > 2 and candidate.agreement >= DECIDED)
@@ -187,7 +188,7 @@ def _choose(candidates: list[_Candidate], dropped: Collection[str]) -> _Candidat
     """Prefer a person's identifier to a thing's, and then one in which all the others are nested."""
 
     def rank(candidate: _Candidate) -> tuple[bool, bool]:
-        return candidate.naming >= Naming.INDIVIDUAL, candidate.column not in dropped
+        return candidate.hint >= NameHint.INDIVIDUAL, candidate.column not in dropped
 
     if not candidates:
         return None
@@ -202,7 +203,7 @@ def _choose(candidates: list[_Candidate], dropped: Collection[str]) -> _Candidat
     for each in rivals:
         # A thing that holds several others, as a hospital does its wards, may or may not be the group.
         fits = (
-            other.is_nested_in(each) and (each.count == other.count or each.naming > other.naming)
+            other.is_nested_in(each) and (each.count == other.count or each.hint > other.hint)
             for other in rivals
         )
         if rank(each) == best and each.has_many and all(fits):
@@ -213,7 +214,7 @@ def _choose(candidates: list[_Candidate], dropped: Collection[str]) -> _Candidat
 
 def _by_name_alone(named: list[_Candidate], chosen: _Candidate | None) -> _Candidate | None:
     """If rows are secret, one client's values must not decide how the others' rows are held out."""
-    first = next((each for each in named if each.naming is Naming.INDIVIDUAL_ID), None)
+    first = next((each for each in named if each.hint is NameHint.INDIVIDUAL_ID), None)
     if chosen and chosen is not first:
         raise InputError(
             f"Values repeat in {chosen.column!r}, but under privacy the group cannot be inferred from the "

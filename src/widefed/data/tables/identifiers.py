@@ -37,7 +37,7 @@ _KIND = "type|kind|category|class|status|source|level|education|gender|race|regi
 _NUMBER = "no|nr|nbr|num|number|nummer|numero|code|key|ref|name|hash|label|idx|index|#|编号|番号"
 
 
-class Naming(IntEnum):
+class NameHint(IntEnum):
     """What a column's name says of its values, from the weakest hint to the strongest."""
 
     NOTHING = 0
@@ -49,25 +49,27 @@ class Naming(IntEnum):
 
 # The first that matches counts. They are matched against a name's words, in lower case.
 PATTERNS = {
-    Naming.NOTHING: rf"(.* )?({_KIND}) ({_ID})|id ({_KIND})",
-    Naming.ROW: r"unnamed.*|(column|level) \d+|index( level \d+)?|#|idx|key|(s|sl|sr)? ?no"
+    NameHint.NOTHING: rf"(.* )?({_KIND}) ({_ID})|id ({_KIND})",
+    NameHint.ROW: r"unnamed.*|(column|level) \d+|index( level \d+)?|#|idx|key|(s|sl|sr)? ?no"
     r"|row ?(names?|labels?|id|no|nr|num|number|index)?",
-    Naming.INDIVIDUAL_ID: rf"(.* )?({_OWNER}|{_KIN}) ?({_ID})( .*)?|id ?(de |du |del )?({_OWNER}|{_KIN})"
+    NameHint.INDIVIDUAL_ID: rf"(.* )?({_OWNER}|{_KIN}) ?({_ID})( .*)?|id ?(de |du |del )?({_OWNER}|{_KIN})"
     r"|id ?(no|nr|num|number|code)?|[ehprsu]id|nr|seqn|(.* )?(mrn|ssn)|(patient|subject)\w+id"
     r"|unique ?p?id|(nhs|chart|social security) ?(no|nr|num|number)",
-    Naming.INDIVIDUAL: rf"((anon|unique|study|source) )?({_INDIVIDUAL})|(full )?name|e ?mail( address)?"
+    NameHint.INDIVIDUAL: rf"((anon|unique|study|source) )?({_INDIVIDUAL})|(full )?name|e ?mail( address)?"
     rf"|({_OWNER}) ?({_NUMBER})|({_NUMBER}) ({_INDIVIDUAL})",
-    Naming.THING: rf"(.* )?({_ID})( \d+)?|id .*|({_THING}) ?({_ID}|{_NUMBER})|({_KIN}) (code|key)"
+    NameHint.THING: rf"(.* )?({_ID})( \d+)?|id .*|({_THING}) ?({_ID}|{_NUMBER})|({_KIN}) (code|key)"
     r"|(visit|order|product|item|movie|store|study|image|video)id",
 }
 # What R's readers call a first column without a name.
 R_FIRST_COLUMN = re.compile(r"X(\.\d+)?|V1|\.\.\.\d+")
 
 
-def naming_of(name: str) -> Naming:
+def name_hint(name: str) -> NameHint:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?=#)", " ", name)
     words = " ".join(re.findall(r"[^\W_]+|#", spaced)).casefold()
-    return next((hint for hint, pattern in PATTERNS.items() if re.fullmatch(pattern, words)), Naming.NOTHING)
+    return next(
+        (hint for hint, pattern in PATTERNS.items() if re.fullmatch(pattern, words)), NameHint.NOTHING
+    )
 
 
 def holds_row_names(name: str) -> bool:
@@ -80,12 +82,12 @@ def is_row_number(name: str, values: Reals, sections: Indices, targets: Targets,
 
     The count may start again in each of the `sections`, which are the files and clients.
     """
-    naming = naming_of(name)
+    hint = name_hint(name)
     # R names the copies of a row 12.1, 12.2 and so on.
-    if "year" in name.lower() or (naming is not Naming.ROW and (values[:1000] % 1 > 0).any()):
+    if "year" in name.lower() or (hint is not NameHint.ROW and (values[:1000] % 1 > 0).any()):
         return False
-    min_rows = MIN_IDENTIFIER_ROWS // 2 if naming else MIN_IDENTIFIER_ROWS
-    if naming is Naming.ROW and len(values) >= min_rows and (np.diff(values) == 1).mean() >= 0.8:
+    min_rows = MIN_IDENTIFIER_ROWS // 2 if hint else MIN_IDENTIFIER_ROWS
+    if hint is NameHint.ROW and len(values) >= min_rows and (np.diff(values) == 1).mean() >= 0.8:
         return True  # Tables that were joined end to end, each with its own count.
     for within in (np.zeros_like(sections), sections):
         order = np.lexsort((values, within))
@@ -93,9 +95,9 @@ def is_row_number(name: str, values: Reals, sections: Indices, targets: Targets,
         if len(values) < min_rows * (len(values) - len(gaps)) or (values[:1000] % 1 > 0).mean() > 0.5:
             continue
         is_count = gaps.all() and (gaps == 1).mean() >= 0.9
-        if (gaps > 0).mean() >= 0.9 if naming else is_count:
+        if (gaps > 0).mean() >= 0.9 if hint else is_count:
             return True
-        if not naming and _is_a_count_with_gaps(name, values, gaps, within, targets, is_first):
+        if not hint and _is_a_count_with_gaps(name, values, gaps, within, targets, is_first):
             return True
     return False
 

@@ -6,17 +6,17 @@ import numpy as np
 import pandas as pd
 
 from widefed.data.preprocessing import MAX_DEVIATIONS, CategoryColumn, NumberColumn, TableInputs
-from widefed.data.reading import Reading
-from widefed.data.records import listed
+from widefed.data.reading import ReadOptions
 from widefed.data.tables.columns import ColumnReader
 from widefed.data.tables.encoding import UNSEEN, TableFeatures, category_codes
 from widefed.data.tables.formats import TableSource, open_table
 from widefed.data.tables.table import Table, as_text
 from widefed.errors import InputError
+from widefed.text import listed
 
 
 def read_new_table(
-    source: TableSource, fitted: TableInputs, reading: Reading
+    source: TableSource, fitted: TableInputs, reading: ReadOptions
 ) -> tuple[TableFeatures, pd.DataFrame, list[str]]:
     """Its features, its identifiers, and notes on what training never saw. Other columns are ignored."""
     reading = replace(reading, missing=",".join(filter(None, (fitted.missing, reading.missing))))
@@ -30,7 +30,7 @@ def read_new_table(
 
 
 def read_known_columns(
-    table: Table, fitted: TableInputs, reading: Reading, fitted_on: str
+    table: Table, fitted: TableInputs, reading: ReadOptions, fitted_on: str
 ) -> tuple[TableFeatures, list[str]]:
     """The features, and notes on unseen categories and clipped numbers."""
     label = table.origins[0].label

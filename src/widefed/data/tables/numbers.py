@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
-from widefed.data.reading import Reading, names_in
-from widefed.data.records import quoted
+from widefed.data.reading import ReadOptions, names_in
 from widefed.data.tables.table import Cells, Table, as_mask, is_text, matches
 from widefed.data.tables.text_column import Parsed, TextColumn, first_clue
 from widefed.errors import InputError
+from widefed.text import quoted
 
 # For each convention, its decimal mark and the mark between thousands.
 MARKS = {"point": (".", ","), "comma": (",", ".")}
@@ -33,7 +33,7 @@ def _pattern(convention: str) -> str:
 class NumberReader:
     """The columns of a table share one reader, because one column can show how another is written."""
 
-    def __init__(self, table: Table, reading: Reading, usual: str | None = None) -> None:
+    def __init__(self, table: Table, reading: ReadOptions, usual: str | None = None) -> None:
         """`usual` is the convention of other rows, for a table that does not show its own."""
         self._table, self._reading, self._usual = table, reading, usual
         self._semicolons = np.array([origin.semicolons for origin in table.origins])

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
 from widefed.data.reading import names_in
-from widefed.data.records import listed
 from widefed.errors import InputError, unknown
+from widefed.text import listed
 
 MAX_COLUMNS = 5_000
 MAX_CELLS = 500_000_000
@@ -35,7 +35,7 @@ def column_name(header: object, position: int) -> str:
     return tidy(header) or f"column {position}"
 
 
-def fold(name: object) -> str:
+def name_key(name: object) -> str:
     """The name in a form that ignores letter case, spacing and Unicode variants."""
     return unicodedata.normalize("NFKC", tidy(name)).casefold()
 
@@ -115,17 +115,17 @@ class Table:
         return len(self.line_of)
 
     @cached_property
-    def _by_fold(self) -> dict[str, list[str]]:
+    def _by_key(self) -> dict[str, list[str]]:
         names: dict[str, list[str]] = {}
         for name in self.columns:
-            names.setdefault(fold(name), []).append(name)
+            names.setdefault(name_key(name), []).append(name)
         return names
 
     def find(self, name: str) -> str | None:
         """The column that `name` means, in any letter case."""
         if tidy(name) in self.columns:
             return tidy(name)
-        found = self._by_fold.get(fold(name), [])
+        found = self._by_key.get(name_key(name), [])
         if len(found) > 1:
             raise InputError(f"{name!r} could mean the columns {listed(found)}. Spell it exactly.")
         return found[0] if found else None
@@ -178,10 +178,12 @@ def join(tables: Sequence[Table], optional: Iterable[str] = ()) -> Table:
     if len(tables) == 1:
         return first
     require_shape(sum(map(len, tables)), len(first.columns), "The data")
-    may_lack = set(map(fold, optional))
+    may_lack = set(map(name_key, optional))
     for table in tables[1:]:
         for has, lacks in ((first, table), (table, first)):
-            absent = [name for name in has.columns if fold(name) not in may_lack and lacks.find(name) is None]
+            absent = [
+                name for name in has.columns if name_key(name) not in may_lack and lacks.find(name) is None
+            ]
             if absent:
                 raise InputError(
                     f"{lacks.origins[0].label} lacks {listed(absent)}, which {has.origins[0].label} has. "

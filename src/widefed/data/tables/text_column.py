@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
-from widefed.data.reading import Reading, names_in
-from widefed.data.records import natural_codes, quoted
-from widefed.data.tables.table import Cells, as_mask, as_text, fold
+from widefed.data.reading import ReadOptions, names_in
+from widefed.data.records import natural_codes
+from widefed.data.tables.table import Cells, as_mask, as_text, name_key
 from widefed.errors import InputError
+from widefed.text import quoted
 
 # These mean a missing value, in any letter case.
 MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
@@ -42,7 +43,7 @@ class TextColumn:
         known = pa.array([spelling.lower() for spelling in spellings], self.distinct.type)
         return as_mask(pc.is_in(pc.utf8_lower(self.distinct), known))
 
-    def missing(self, reading: Reading, quantity: bool = False) -> NDArray[np.bool_]:
+    def missing(self, reading: ReadOptions, quantity: bool = False) -> NDArray[np.bool_]:
         return self.among([*MISSING, *names_in(reading.missing), *(MISSING_QUANTITY if quantity else ())])
 
     def at(self, row: int) -> str:
@@ -60,9 +61,9 @@ class TextColumn:
             totals: Counter[str] = Counter()
             for text, count in zip(texts, np.bincount(self.codes, minlength=len(texts)), strict=True):
                 totals[text] += count
-            commonest = {fold(text): text for text, _ in reversed(totals.most_common())}
+            commonest = {name_key(text): text for text, _ in reversed(totals.most_common())}
             for position, text in enumerate(texts):
-                texts[position] = commonest[fold(text)]
+                texts[position] = commonest[name_key(text)]
                 if texts[position] != text and letter_case is None:
                     raise InputError(
                         f"The column {name!r} holds both {quoted(texts[position])} and {quoted(text)}. Set "

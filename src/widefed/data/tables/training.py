@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
 from widefed.data.preprocessing import TableInputs
-from widefed.data.reading import Reading, names_in
-from widefed.data.records import NO_CLIENT, Records, Targets, listed, natural_codes
+from widefed.data.reading import ReadOptions, names_in
+from widefed.data.records import NO_CLIENT, Records, Targets, natural_codes
 from widefed.data.tables.columns import ColumnReader
 from widefed.data.tables.encoding import TableFeatures
 from widefed.data.tables.formats import TableSource, open_table
@@ -22,6 +22,7 @@ from widefed.data.tables.table import Table, is_text, join, matches
 from widefed.data.tables.text_column import TextColumn
 from widefed.data.tasks import are_class_labels, format_label, require_classes
 from widefed.errors import InputError
+from widefed.text import listed
 
 # Each table under its client's name, or one table under None.
 Tables = Mapping[str | None, TableSource]
@@ -31,7 +32,7 @@ TOTAL = r"(?i)^\s*(grand )?(totals?|sum|mean|average):?\s*$"
 def read_tables(
     train: Tables,
     test: Tables,
-    reading: Reading,
+    reading: ReadOptions,
     known: TableInputs | None = None,
     ignored: Sequence[str] = (),
 ) -> Records:
@@ -91,7 +92,7 @@ def read_tables(
 
 
 def _join_tables(
-    tables: list[Table], file_clients: list[str | None], training: int, reading: Reading
+    tables: list[Table], file_clients: list[str | None], training: int, reading: ReadOptions
 ) -> tuple[Table, str, str | None]:
     """All rows as one table, its target column and its client column. The first `training` tables train."""
     if reading.target is None:
@@ -124,7 +125,7 @@ def _join_tables(
     return whole, target, client
 
 
-def _total_rows(table: Table, known: TableInputs | None, reading: Reading) -> Indices:
+def _total_rows(table: Table, known: TableInputs | None, reading: ReadOptions) -> Indices:
     """Each file's last row, if its first cell calls it a total and no other row's does."""
     name, cells = next(iter(table.columns.items()))
     categories = [table.find(each.name) for each in known.columns if each.kind == "category"] if known else []
@@ -136,7 +137,9 @@ def _total_rows(table: Table, known: TableInputs | None, reading: Reading) -> In
     return totals if np.isin(totals, last_rows).all() else totals[:0]
 
 
-def _rows_without_target(table: Table, name: str, reading: Reading, decimal: str | None) -> NDArray[np.bool_]:
+def _rows_without_target(
+    table: Table, name: str, reading: ReadOptions, decimal: str | None
+) -> NDArray[np.bool_]:
     numbers = NumberReader(table, reading, decimal)
     is_categorical = name in table.named_in(reading.categorical)
     if not is_categorical and (parsed := numbers.cast(name)):
@@ -152,7 +155,7 @@ def _rows_without_target(table: Table, name: str, reading: Reading, decimal: str
 
 
 def _clients_by_column(
-    table: Table, name: str, is_test: NDArray[np.bool_], reading: Reading
+    table: Table, name: str, is_test: NDArray[np.bool_], reading: ReadOptions
 ) -> tuple[list[str], Indices]:
     """Names are text: 007 is not 7, and NA may be North America."""
     text = TextColumn.of(table.columns[name])
@@ -164,7 +167,7 @@ def _clients_by_column(
 
 
 def _read_targets(
-    table: Table, reader: ColumnReader, name: str, reading: Reading, min_classes: int
+    table: Table, reader: ColumnReader, name: str, reading: ReadOptions, min_classes: int
 ) -> Targets:
     column = None if name in table.named_in(reading.categorical) else reader.numeric_target(name)
     if column and np.isnan(column.values).any():
@@ -195,7 +198,7 @@ def _label(text: str, number: float) -> str:
 
 
 def _infer_features(
-    rows: LabelledTable, reader: ColumnReader, names: list[str], nested_ids: list[str], reading: Reading
+    rows: LabelledTable, reader: ColumnReader, names: list[str], nested_ids: list[str], reading: ReadOptions
 ) -> tuple[TableFeatures, list[str]]:
     table, first = rows.table, next(iter(rows.table.columns))
     categorical = {table.require(name, "categorical") for name in names_in(reading.categorical)}

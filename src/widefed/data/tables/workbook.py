@@ -17,10 +17,10 @@ import openpyxl
 from openpyxl.utils import coordinate_to_tuple, range_boundaries
 
 from widefed.data.reading import reading_as, require_size
-from widefed.data.records import listed
 from widefed.data.tables.header import MAX_HEADER_ROW, Header, find_header
-from widefed.data.tables.table import Origin, Table, column_name, fold, python_cells, require_shape
+from widefed.data.tables.table import Origin, Table, column_name, name_key, python_cells, require_shape
 from widefed.errors import InputError, unknown
+from widefed.text import listed
 
 MAX_UNPACKED_BYTES = 300_000_000
 
@@ -71,7 +71,7 @@ def _choose_sheet(
 ) -> tuple[Any, Header]:
     candidates = [each for each in sheets if each.sheet_state == "visible"]
     if name is not None:
-        candidates = [each for each in sheets if fold(each.title) == fold(name)]
+        candidates = [each for each in sheets if name_key(each.title) == name_key(name)]
         if not candidates:
             raise unknown("sheet", name, [each.title for each in sheets])
     headers = {}

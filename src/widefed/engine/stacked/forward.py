@@ -14,10 +14,10 @@ from widefed.compiler.torch_internals import is_random, mutates
 from widefed.data.federation import Examples
 from widefed.data.trees import Tree, tree_leaves
 from widefed.engine.learner import Learner, perturbed
-from widefed.engine.snapshot import Snapshot
+from widefed.engine.python_state.snapshot import Snapshot
+from widefed.engine.python_state.variables import Scope
 from widefed.engine.stacked.side_effects import outside_state
 from widefed.engine.stacked.tracing import trace_outputs
-from widefed.engine.variables import Scope
 
 # Pooling and convolution are vectorised along channels. A narrower model is run as several copies
 # side by side, each on a part of the batch, until there are this many.

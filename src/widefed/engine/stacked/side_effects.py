@@ -9,8 +9,8 @@ from torch import Tensor, fx
 from widefed.compiler.graphs import Unsupported, constant
 from widefed.compiler.torch_internals import storages_in
 from widefed.engine.learner import Learner, named_tensors
-from widefed.engine.snapshot import Snapshot, digest_of, leaves_of
-from widefed.engine.variables import Scope, Variable
+from widefed.engine.python_state.snapshot import Snapshot, digest_of, leaves_of
+from widefed.engine.python_state.variables import Scope, Variable
 
 
 def outside_state(learner: Learner) -> Snapshot:

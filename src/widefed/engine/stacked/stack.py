@@ -12,13 +12,13 @@ from torch import Tensor
 from widefed.algorithms.optimizers import Add, Corrected, add_scaled, multiplied_out
 from widefed.compiler.batching import StackedGraph
 from widefed.compiler.failures import as_step_failure
-from widefed.compiler.fusions import fuse_rectifiers
+from widefed.compiler.fusions import fuse_relu
 from widefed.compiler.kernel_check import checked_general_rules, checked_kernels
 from widefed.compiler.kernels import kernel_rules
 from widefed.compiler.replay import STEPS_BEFORE_CAPTURE, Replayer
 from widefed.compiler.replay_check import State
 from widefed.compiler.rewrites import simplify
-from widefed.compiler.rules import RULES, Rules, empty_stack, rows_at
+from widefed.compiler.rules import RULES, Rules, empty_stack, gather_rows
 from widefed.data.federation import Examples, Indices
 from widefed.data.trees import tree_flatten, tree_leaves, tree_unflatten
 from widefed.engine.ladder import Level
@@ -90,7 +90,7 @@ class Stack:
         with private_globals(self.device):
             graph = trace_gradients(learner, *self._pool.first_rows(batch_size))
             simplify(graph)
-            fuse_rectifiers(graph)
+            fuse_relu(graph)
             spare_buffers = [buffer.clone() for buffer in learner.buffers().values()]
             arguments = [*learner.parameters, *spare_buffers, *tree_leaves(self._pool.first_rows(batch_size))]
             # Run it once without kernels, so that an unstackable operation is not blamed on one of them.
@@ -207,7 +207,7 @@ class Stack:
         return [None if each is None else each[None] for each in (loss, *gradients)]
 
     def _step(self, differentiate: Differentiate, slots: slice, rows: Tensor, kernels: Rules) -> None:
-        look_up, add = kernels.get(rows_at, rows_at), kernels.get(add_scaled, add_scaled)
+        look_up, add = kernels.get(gather_rows, gather_rows), kernels.get(add_scaled, add_scaled)
         weights = [stack[slots] for stack in self._weights]
         buffers = [stack[slots] for stack in self._buffers.values()]
         batch = [look_up(table, rows) for table in self._tables]

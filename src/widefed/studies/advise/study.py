@@ -13,7 +13,7 @@ from widefed.config.toml import LOCAL_WORK, as_table
 from widefed.convergence.assumptions import stages_in_use
 from widefed.convergence.measurement import ConstantEstimator, Measurement, drift_crossover
 from widefed.convergence.verdict import DEFAULT_BETA, Constants, Verdict
-from widefed.data.problems import names_a_problem
+from widefed.data.problems import is_problem_name
 from widefed.errors import InputError
 from widefed.federated.divergence import fault_in
 from widefed.federated.experiment import Experiment
@@ -66,7 +66,7 @@ class Advisor:
         if not base.config.lr:
             raise InputError("lr is 0, so nothing would train. Leave lr out to have one recommended.")
         validation = settings.validation
-        if not names_a_problem(settings.data) and round(VALIDATION_SHARE * base.federation.train.sizes.max()):
+        if not is_problem_name(settings.data) and round(VALIDATION_SHARE * base.federation.train.sizes.max()):
             validation = validation or VALIDATION_SHARE
         # More rounds would outrun a schedule, or reveal more of rows that are secret.
         has_horizon = "rounds" in name_and_parameters("lr_schedule", settings.lr_schedule)[1]
@@ -114,7 +114,7 @@ class Advisor:
             cautions.append(
                 "The measurements and the pilot use the clients' rows, and ε does not cover them."
             )
-        if not search.validation and not names_a_problem(final.settings.data):
+        if not search.validation and not is_problem_name(final.settings.data):
             cautions.append(
                 "The clients are too small to hold rows out, so the pilot was scored on training rows."
             )

@@ -3,12 +3,11 @@
 import math
 from collections import defaultdict
 
-from widefed.data.records import listed
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.paper import Table
 from widefed.report.run_text import MISSING
 from widefed.studies.compare.summary import GAINS, WAYS, ComparisonSummary, Score
-from widefed.text import count
+from widefed.text import count, listed
 
 WAY_NAMES = {"federated": "Federated", "pooled": "Pooled", "local": "Each alone"}
 METRIC_NAMES = {"accuracy": "accuracy", "auroc": "AUROC", "rmse": "RMS error", "loss": "loss"}

@@ -13,7 +13,7 @@ import numpy as np
 
 from widefed.config.settings import DEFAULT_PARTITION, PART_SETTINGS, Settings, read_settings
 from widefed.config.toml import overlay
-from widefed.data.problems import names_a_problem
+from widefed.data.problems import is_problem_name
 from widefed.errors import InputError, unknown
 from widefed.parts import Part, name_and_parameters, spell_part
 
@@ -74,7 +74,7 @@ class Grid:
         values = overlay(self.base, {key: value for key, value in point.items() if "." not in key})
         for key, value in point.items():
             setting, _, parameter = key.partition(".")
-            if parameter and setting == "data" and not names_a_problem(values.get("data")):
+            if parameter and setting == "data" and not is_problem_name(values.get("data")):
                 raise InputError(f"{key} needs generated data, such as quadratic. Others have no parameters.")
             if parameter:
                 part = values.get(setting) or Settings.model_fields[setting].default or DEFAULT_PARTITION

@@ -55,7 +55,7 @@ class Labels:
         value: Tensor = _without_nan(loss(outputs, targets), is_empty)
         return value
 
-    def count_answers(self, outputs: Any, targets: Tensor) -> tuple[int, int]:
+    def count_correct(self, outputs: Any, targets: Tensor) -> tuple[int, int]:
         """How many labels count towards accuracy, and how many of those are predicted correctly."""
         if self.threshold is not None:
             outputs = outputs.reshape(targets.shape)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from widefed.compiler.torch_internals import storages_in, unobserved, version_of
-from widefed.engine.variables import (
+from widefed.engine.python_state.variables import (
     GENERATORS,
     IMMUTABLE,
     MISSING,

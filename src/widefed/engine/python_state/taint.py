@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from widefed.compiler.torch_internals import leaves_in
-from widefed.engine.variables import MISSING, Scope, Variable
+from widefed.engine.python_state.variables import MISSING, Scope, Variable
 
 BINARY = (
     *("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow"),

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from widefed.data.federation import Examples
 from widefed.engine.learner import Learner
-from widefed.engine.snapshot import Snapshot, leaves_of
-from widefed.engine.taint import TaintTracker, is_tainted
-from widefed.engine.variables import Scope, Variable
+from widefed.engine.python_state.snapshot import Snapshot, leaves_of
+from widefed.engine.python_state.taint import TaintTracker, is_tainted
+from widefed.engine.python_state.variables import Scope, Variable
 from widefed.errors import InputError
 from widefed.randomness import Purpose, private_globals, seed_globals
 

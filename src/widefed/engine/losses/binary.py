@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from widefed.engine.learner import Loss
 
 
-class OnLabels(nn.Module):
+class BinaryLossOnClasses(nn.Module):
     """A binary cross-entropy that takes class numbers, where PyTorch's take floats in the outputs' shape."""
 
     def __init__(self, loss: Loss) -> None:

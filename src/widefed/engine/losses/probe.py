@@ -17,9 +17,9 @@ from torch.nn import functional as F
 
 from widefed.compiler.ops import MEAN
 from widefed.compiler.torch_internals import Intercept, aten
-from widefed.engine.class_axis import class_axes
-from widefed.engine.labels import NO_CLASS, Labels
 from widefed.engine.learner import Loss
+from widefed.engine.losses.class_axis import class_axes
+from widefed.engine.losses.labels import NO_CLASS, Labels
 from widefed.errors import InputError
 
 FEWEST_ROWS, MOST_OUTPUTS = 4, 1 << 22

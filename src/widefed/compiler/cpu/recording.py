@@ -46,7 +46,7 @@ class _Call:
     frees: list[int] = field(default_factory=list)
 
 
-_recording: ContextVar["Tape | None"] = ContextVar("recording", default=None)
+_recording: ContextVar["RecordedStep | None"] = ContextVar("recording", default=None)
 
 
 def launch(kernel: Callable[..., None], *tensors: Tensor) -> None:
@@ -56,7 +56,7 @@ def launch(kernel: Callable[..., None], *tensors: Tensor) -> None:
         recording.add_launch(kernel, tensors)
 
 
-class Tape:
+class RecordedStep:
     def __init__(self, step: Callable[[], None], bytes_left: int) -> None:
         """Run `step` once, and record its calls. Results that are kept count against `bytes_left`."""
         self.bytes_left = bytes_left
@@ -92,7 +92,7 @@ class Tape:
         if not self._calls[-1].reads:
             self._launches.append((kernel, tensors))
 
-    def marathon(self, clients: int) -> Callable[[Tensor, Tensor], None] | None:
+    def fused_loop(self, clients: int) -> Callable[[Tensor, Tensor], None] | None:
         """This step as a `FusedLoop`, if none of its calls needs PyTorch and few threads would be idle."""
         fusable = len(self._launches) == len(self._calls) and 2 * clients > torch.get_num_threads()
         if not fusable or any(len(tensors[0]) != clients for _, tensors in self._launches):

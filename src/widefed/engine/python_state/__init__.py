@@ -1,0 +1,1 @@
+"""Finding the state that a model keeps in Python, outside its parameters and buffers."""

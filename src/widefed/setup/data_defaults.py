@@ -1,0 +1,82 @@
+"""The defaults that depend on the data, for a table and for a generated problem.
+
+A table's depend only on its numbers of rows and columns, so held-out values do not affect them. A generated
+problem has its own model and loss, and defaults that meet the theorems' assumptions.
+"""
+
+import math
+from collections.abc import Mapping
+
+from widefed.algorithms.optimizers import SGD
+from widefed.config.settings import Settings
+from widefed.data.federation import Federation
+from widefed.data.preprocessing import ArrayInputs, TableInputs
+from widefed.data.problems import PROBLEMS, is_problem_name, read_problem
+from widefed.errors import InputError
+from widefed.federated.resolved_config import ResolvedConfig
+from widefed.setup.partitioning import DEFAULT_CLIENTS
+
+MAX_COHORT = 100
+TABLE_BATCH_SIZE = 32
+PROBLEM_LOCAL_STEPS = 10
+
+
+def with_table_defaults(settings: Settings, config: ResolvedConfig, federation: Federation) -> Settings:
+    fitted = federation.source.preprocessing
+    if fitted is None or not (columns := _columns(fitted.inputs)):
+        return settings
+    classifies = fitted.target.labels
+    defaults: dict[str, float] = {"per_round": min(len(federation.names), MAX_COHORT)}
+    if isinstance(config.work.optimizer, SGD):
+        lr = _learning_rate(columns, classifies, settings.model)
+        defaults["lr"] = round(lr * (1 - config.work.optimizer.momentum), 12)
+    if not config.algorithm.single_gradient:
+        defaults["batch_size"] = TABLE_BATCH_SIZE
+        # The number of secret rows is secret too, so the model must not depend on it.
+        if settings.local_epochs is None and not settings.rows_are_secret:
+            defaults["local_steps"] = _local_steps(len(federation.source.train), classifies)
+    return _with_defaults(settings, defaults)
+
+
+def _columns(inputs: TableInputs | ArrayInputs) -> int:
+    """Flat rows that were standardised are a table, whatever file they came from. Other arrays get 0."""
+    if isinstance(inputs, TableInputs):
+        return len(inputs.columns)
+    return inputs.shape[0] if len(inputs.shape) == 1 and inputs.mean else 0
+
+
+def _learning_rate(columns: int, classifies: bool, model: str) -> float:
+    """A column's variance is at most 1, so the curvature that d columns bring is at most of order d."""
+    # A hidden layer adds curvature of its own, which a squared error does not damp.
+    highest = 0.1 if classifies or model == "linear" else 0.01
+    return float(f"{min(highest, (10 if classifies else 0.5) / columns):.1g}")
+
+
+def _local_steps(rows: int, classifies: bool) -> int:
+    """A network soon overfits few rows. Regression needs more steps, as its learning rate is lower."""
+    return min(300, max(5, math.ceil(rows / (150 if classifies else 25))))
+
+
+def with_problem_defaults(settings: Settings, config: ResolvedConfig) -> Settings:
+    if not is_problem_name(settings.data):
+        if settings.model in PROBLEMS or settings.loss == "gap":
+            models = " and ".join(PROBLEMS)
+            raise InputError(f"The models {models}, and the loss gap, apply only to the data of those names.")
+        return settings
+    problem = read_problem(settings.data)
+    default_model = Settings.model_fields["model"].default
+    if settings.model not in (problem.name, default_model) or settings.loss not in (None, "gap"):
+        raise InputError(f"The data {problem.name} have their own model and loss. Leave those settings out.")
+    for name in ("partition", "test", "test_share", "validation"):
+        if getattr(settings, name):
+            raise InputError(f"{name} does not apply to a generated problem, which has its own split.")
+    defaults = {"clients": DEFAULT_CLIENTS, "per_round": "all", "dtype": "float64", "sampling": "replacement"}
+    defaults |= {"lr": 1 / (4 * problem.L), "batch_size": 1}
+    if not (config.algorithm.single_gradient or settings.local_epochs):
+        defaults["local_steps"] = PROBLEM_LOCAL_STEPS
+    return _with_defaults(settings, defaults, data=str(problem), model=problem.name, loss="gap")
+
+
+def _with_defaults(settings: Settings, defaults: Mapping[str, object], **changes: object) -> Settings:
+    missing = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
+    return settings.changed(**missing, **changes)
