@@ -12,7 +12,7 @@ from hypothesis import settings
 
 TESTS = Path(__file__).parent
 # Each worker takes about 1 GB, and beyond this many the longest file decides the time.
-MOST_WORKERS = 8
+MAX_WORKERS = 8
 # These start first, so that no long file is left to run alone at the end. The Flower network mostly waits.
 SLOWEST_FIRST = [
     "deployment/test_flower.py",
@@ -46,7 +46,7 @@ def pytest_configure():
 def pytest_xdist_auto_num_workers():
     """One for each core, and one more to use the time in which others wait for their subprocesses."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores + 1, MOST_WORKERS)
+    return min(cores + 1, MAX_WORKERS)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-MOST_NAMES_LISTED = 20
+MAX_NAMES_LISTED = 20
 FROM_CALLBACK = "A callback raised this error."
 
 
@@ -52,7 +52,7 @@ def unknown(kind: str, given: str, known: Iterable[str], related: Sequence[str] 
     names = list(known)
     if close := difflib.get_close_matches(given.lower(), names, n=1):
         return InputError(f"Unknown {kind} {given!r}. Did you mean {close[0]!r}?")
-    if len(names) > MOST_NAMES_LISTED:
+    if len(names) > MAX_NAMES_LISTED:
         nearest = related[:3] or difflib.get_close_matches(given.lower(), names, n=3, cutoff=0)
         return InputError(f"Unknown {kind} {given!r}. The nearest names are: {', '.join(nearest)}.")
     return InputError(f"Unknown {kind} {given!r}. Choose from: {', '.join(names) or '(there are none)'}.")

@@ -45,8 +45,8 @@ def secret_seed(secret: bytes, purpose: Purpose, round_number: int) -> int:
     return int.from_bytes(hmac.digest(secret, f"{purpose.value},{round_number}".encode(), "sha256"))
 
 
-def seed_globals(device: torch.device, seed: int, purpose: Purpose, *key: int) -> None:
-    """Seed the global generators, from which users' modules draw. Call it inside `private_globals`."""
+def seed_global_rngs(device: torch.device, seed: int, purpose: Purpose, *key: int) -> None:
+    """Seed the global generators, from which users' modules draw. Call it inside `fork_global_rngs`."""
     value = int(np.random.SeedSequence(seed, spawn_key=(purpose, *key)).generate_state(1)[0])
     random.seed(value)
     np.random.seed(value)
@@ -56,7 +56,7 @@ def seed_globals(device: torch.device, seed: int, purpose: Purpose, *key: int) -
 
 
 @contextmanager
-def private_globals(device: torch.device) -> Iterator[None]:
+def fork_global_rngs(device: torch.device) -> Iterator[None]:
     """Restore the global generators of Python, NumPy and PyTorch at the end of the block."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:

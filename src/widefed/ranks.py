@@ -35,14 +35,14 @@ class Ranks:
     rank, size = 0, 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order. Tensors in it should be on the CPU."""
         return [value]
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Replace these tensors, which share a type and a device, by their sums over the ranks.
 
         It must directly follow a `gather`, because only a `gather` reports another rank's failure.
@@ -120,7 +120,7 @@ class _ProcessGroup(Ranks):
                 raise self.shared_failure
         return list(values)
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         if not tensors:
             return
         flat = torch.cat([tensor.flatten() for tensor in tensors])
@@ -139,7 +139,7 @@ class _ProcessGroup(Ranks):
                 dist.destroy_process_group(None if self._owns_default else self._group)
             self._group = None
         # A rank that is slow to exit must not remove the file through which the next command connects.
-        if self._file and (self.leads or not orderly):
+        if self._file and (self.is_main or not orderly):
             with suppress(OSError):
                 self._file.unlink()
 
@@ -189,7 +189,7 @@ def _join(launch: Launch) -> _ProcessGroup:
     return _ProcessGroup(launch)
 
 
-def have_met() -> bool:
+def is_connected() -> bool:
     return bool(_join.cache_info().currsize)
 
 
@@ -199,7 +199,7 @@ def launched() -> Ranks:
 
 
 @contextmanager
-def together() -> Iterator[Ranks]:
+def shared_job() -> Iterator[Ranks]:
     """One job of all the ranks. If it fails on any, it fails on all."""
     ranks = launched()
     if not isinstance(ranks, _ProcessGroup):

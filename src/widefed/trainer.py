@@ -20,11 +20,14 @@ from widefed.reporter import Reporter
 def fit(runs: Sequence[Run], reporter: Reporter, callbacks: Sequence[Callback] = ()) -> list[Result]:
     """Train runs that share an engine. `callbacks` are called for every run, on that run's first rank."""
     train(
-        {run: [*_standard_callbacks(run, reporter), *(callbacks if run.ranks.leads else ())] for run in runs}
+        {
+            run: [*_standard_callbacks(run, reporter), *(callbacks if run.ranks.is_main else ())]
+            for run in runs
+        }
     )
     results = [result_of(run) for run in runs]
     for run, result in zip(runs, results, strict=True):
-        if run.folder and run.ranks.leads:
+        if run.folder and run.ranks.is_main:
             write_result(result, run.folder)
     return results
 

@@ -156,7 +156,7 @@ def test_a_label_out_of_range_fails_an_assertion_on_the_device():
 
 
 def test_graphs_may_be_dropped_while_others_live(monkeypatch):
-    monkeypatch.setattr("widefed.compiler.replay.MOST_SHAPES", 3)
+    monkeypatch.setattr("widefed.compiler.replay.MAX_SHAPES", 3)
     data = random_clients([400, 300, 200, 100])
     job = {"model": "mlp1", "data": data, "batch_size": 2, "optimizer": "sgd:momentum=0.9", "lr": 0.001}
     assert_agrees_with_reference(**job, device="cuda")

@@ -16,7 +16,7 @@ def keep_compact(monkeypatch):
     """Whatever the size, and with a staging buffer so small that every epoch refills it."""
     monkeypatch.setattr("widefed.data.compact.LARGEST_DECODED_BYTES", 0)
     monkeypatch.setattr("widefed.data.compact.BLOCK_BYTES", 5000)
-    monkeypatch.setattr("widefed.engine.stacked.pools.MOST_STAGED_ROWS", 250)
+    monkeypatch.setattr("widefed.engine.stacked.pools.MAX_STAGED_ROWS", 250)
 
 
 def towns(rows=300):

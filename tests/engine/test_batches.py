@@ -118,8 +118,8 @@ class Augmented:
 
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_a_new_batch_source_gets_each_batchs_key(executor, monkeypatch):
-    monkeypatch.setattr("widefed.engine.stacked.pools.MOST_STAGED_ROWS", 170)
-    data = replace(examples("dict"), redraw=Augmented())
+    monkeypatch.setattr("widefed.engine.stacked.pools.MAX_STAGED_ROWS", 170)
+    data = replace(examples("dict"), batch_source=Augmented())
     assert_trains_to([plain_loop(client, noise=keyed_noise) for client in range(4)], [data], executor)
 
 

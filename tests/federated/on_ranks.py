@@ -98,7 +98,7 @@ def connect_with_stand_in_gpus(expected_backend):
     )
     dist.new_group = lambda backend, **how: backends.append(backend) or new_group(backend="gloo", **how)
     total = torch.ones(1)
-    launched().add_up([total])
+    launched().all_reduce([total])
     assert (total.item(), backends[-1]) == (2, expected_backend), backends
 
 

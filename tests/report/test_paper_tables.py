@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from widefed.report.intervals import mean_and_margin
-from widefed.report.paper import Table
+from widefed.report.table import Table
 
 
 def test_intervals_are_students_and_skip_no_value():

@@ -14,7 +14,7 @@ from typing import Any
 from widefed.errors import InputError
 
 # The search for a target ε stays within these. With less noise, the PLD's grid also outgrows memory.
-LEAST_NOISE, MOST_NOISE = 0.3, 1e4
+MIN_NOISE, MAX_NOISE = 0.3, 1e4
 
 
 def rounded_up(value: float) -> float:
@@ -72,11 +72,11 @@ def least_noise(accountant: str, epsilon: float, sampling_rate: float, rounds: i
     def excess(noise: float) -> float:
         return min(epsilon_after(accountant, noise, sampling_rate, rounds, delta), 1e9) - epsilon
 
-    enough = MOST_NOISE
+    enough = MAX_NOISE
     if excess(enough) > 0:
         raise InputError(f"No noise keeps {rounds:,} rounds within ε = {epsilon:g}. Raise epsilon or delta.")
-    while excess(lower := max(LEAST_NOISE, enough / 2)) <= 0:
-        if lower == LEAST_NOISE:
+    while excess(lower := max(MIN_NOISE, enough / 2)) <= 0:
+        if lower == MIN_NOISE:
             return lower
         enough = lower
     root = brentq(excess, lower, enough, rtol=1e-6)

@@ -15,7 +15,7 @@ from widefed.algorithms.aggregation import Accumulator, AggregationContext, Aggr
 from widefed.algorithms.requirements import Breaks, Property, Requirement
 from widefed.randomness import Purpose, stream
 
-MOST_MATCHINGS = 20
+MAX_MATCHINGS = 20
 
 
 def mixture(networks: Tensor, shares: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def barycentre(networks: Tensor, shares: Tensor) -> Tensor:
     from scipy.optimize import linear_sum_assignment  # It is slow to import.
 
     centre, matchings = networks[shares.argmax()], None
-    for _ in range(MOST_MATCHINGS):
+    for _ in range(MAX_MATCHINGS):
         # Each neuron's own length is paid whatever its partner, so only the inner products count.
         fresh = np.stack(
             [

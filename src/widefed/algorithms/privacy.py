@@ -15,7 +15,7 @@ from pydantic import Field
 from torch import Tensor
 
 from widefed.algorithms import accounting
-from widefed.algorithms.accounting import LEAST_NOISE, rounded_up
+from widefed.algorithms.accounting import MIN_NOISE, rounded_up
 from widefed.algorithms.aggregation import AggregationContext, Aggregator, Mean, WeightedMean
 from widefed.algorithms.requirements import Breaks, Needs, Property, Requirement, needs_small_steps
 from widefed.algorithms.sampling import Sampler
@@ -63,8 +63,8 @@ class Gaussian(UpdateStage):
         noise = self.noise
         if noise is None:
             noise = accounting.least_noise(self.accountant, self.epsilon, sampling_rate, rounds, self.delta)
-        if self.accountant == "pld" and 0 < noise < LEAST_NOISE:
-            raise InputError(f"The pld accountant needs noise of at least {LEAST_NOISE}. Use accountant=rdp.")
+        if self.accountant == "pld" and 0 < noise < MIN_NOISE:
+            raise InputError(f"The pld accountant needs noise of at least {MIN_NOISE}. Use accountant=rdp.")
         result = replace(self, noise=noise)
         if self.epsilon is not None and (spent := result.epsilon_after(sampling_rate, rounds)) > self.epsilon:
             raise InputError(

@@ -19,7 +19,7 @@ from widefed.parts import BelowOne, Count, Whole, share_of
 # Distances are summed over this many values at a time, in float64.
 VALUES_AT_ONCE = 1 << 22
 # Weiszfeld's iteration ends once it moves by this share of the median distance.
-WEISZFELD_TOLERANCE, MOST_ITERATIONS = 1e-12, 1000
+WEISZFELD_TOLERANCE, MAX_ITERATIONS = 1e-12, 1000
 
 
 class Gathered:
@@ -178,7 +178,7 @@ class GeometricMedian(Robust):
         # The start is near most updates but on none, which the iteration would be slow to leave.
         shares = 1 / np.maximum(np.sqrt(gram.diagonal()), scale)
         shares /= shares.sum()
-        for _ in range(MOST_ITERATIONS):
+        for _ in range(MAX_ITERATIONS):
             squares = gram.diagonal() - 2 * gram @ shares + shares @ gram @ shares
             inverses = 1 / np.sqrt(np.maximum(squares, (1e-6 * scale) ** 2))
             step, shares = inverses / inverses.sum() - shares, inverses / inverses.sum()

@@ -88,9 +88,9 @@ def anchored_grid(vary: Any, home: Path | None = None) -> Any:
 
 
 def unused_folder(out: PathLike | None, ranks: Ranks = ALONE) -> Path | None:
-    """The lead's choice counts."""
+    """With several ranks, the first rank's `out` is used."""
     folder = None if out is None else Path(out).expanduser()
-    if folder and ranks.leads:
+    if folder and ranks.is_main:
         files.require_unused(folder)
     return ranks.gather(folder)[0]
 
@@ -98,7 +98,7 @@ def unused_folder(out: PathLike | None, ranks: Ranks = ALONE) -> Path | None:
 @contextmanager
 def claiming(folder: Path | None, ranks: Ranks = ALONE) -> Iterator[None]:
     """Hold a new folder's lock. Another process may have taken the folder since it was first checked."""
-    if folder is None or not ranks.leads:
+    if folder is None or not ranks.is_main:
         yield
         return
     with files.sole_writer(folder):
@@ -114,7 +114,7 @@ def reporting(progress: Progress, ranks: Ranks = ALONE) -> Iterator[Reporter]:
 
 
 def _reporter(progress: Progress, ranks: Ranks) -> AbstractContextManager[Reporter]:
-    if not ranks.leads:
+    if not ranks.is_main:
         return nullcontext(SilentReporter())
     if isinstance(progress, Reporter):
         return nullcontext(progress)

@@ -20,7 +20,7 @@ from widefed.models.builtin import is_built_in
 from widefed.reporter import Reporter
 from widefed.research.flow.result import FlowResult, read_flow
 from widefed.research.reproduce.folder import open_reproduction
-from widefed.research.reproduce.result import Reproduction, conclude
+from widefed.research.reproduce.result import Reproduction, judge_reproduction
 from widefed.studies.advise.result import AdviceResult, read_advice
 from widefed.studies.compare.result import CompareResult, read_comparison
 from widefed.studies.folder import run_folder
@@ -42,7 +42,7 @@ def load(
     folder = Path(folder).expanduser()
     model = anchor("model", model)
     if files.holds_a_reproduction(folder):
-        return conclude(open_reproduction(folder))[0]
+        return judge_reproduction(open_reproduction(folder))[0]
     if files.holds_a_flow(folder):
         return read_flow(folder)
     if files.holds_advice(folder):

@@ -47,17 +47,17 @@ def reproduce(
         device: "auto", "cpu" or "cuda".
         progress: As for `run` or `sweep`, whichever each job is.
     """
-    entries = entries_of_only(only)
+    entries = parse_only(only)
     with reporting(progress) as reporter:
-        folder = plan(experiment, Path(out).expanduser(), quick, entries)
+        folder = plan_reproduction(experiment, Path(out).expanduser(), quick, entries)
         return run_reproduction(folder, entries, device, reporter)
 
 
-def entries_of_only(only: str | Sequence[str] | None) -> list[str]:
+def parse_only(only: str | Sequence[str] | None) -> list[str]:
     return [str(each).strip().lower() for each in (only.split(",") if isinstance(only, str) else only or ())]
 
 
-def plan(experiment: str, path: Path, quick: bool, only: list[str]) -> ReproductionFolder:
+def plan_reproduction(experiment: str, path: Path, quick: bool, only: list[str]) -> ReproductionFolder:
     """Check that `path` can take this experiment, and add `only` to its jobs. Nothing is written."""
     require_experiment(experiment)
     if files.holds_a_reproduction(path):
@@ -73,7 +73,7 @@ def plan(experiment: str, path: Path, quick: bool, only: list[str]) -> Reproduct
     return ReproductionFolder(path, ReproductionRecord(experiment=experiment, quick=quick, only=only))
 
 
-def announce_time(
+def report_estimate(
     folder: ReproductionFolder, only: list[str], device: str | None, reporter: Reporter
 ) -> None:
     from widefed.research.reproduce.estimate import TimeEstimator  # The experiments are slow to import.
@@ -104,10 +104,12 @@ def run_reproduction(
 
     require_alone("reproduce")
     folder.require_unedited()
-    announce_time(folder, only, device, reporter)
+    report_estimate(folder, only, device, reporter)
     with files.sole_writer(folder.path), files.explaining_write_errors(folder.path):
         # Another process may have used the folder while this one was timing.
-        folder = plan(folder.record.experiment, folder.path, folder.record.quick, folder.record.only)
+        folder = plan_reproduction(
+            folder.record.experiment, folder.path, folder.record.quick, folder.record.only
+        )
         folder.write_record()
         folder.write_settings()
         jobs = folder.remaining_jobs(only)

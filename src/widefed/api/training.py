@@ -29,7 +29,7 @@ from widefed.io.checkpoint import read_checkpoint
 from widefed.io.paths import require_code_outside
 from widefed.io.result import Result
 from widefed.io.resume import require_were_objects, resumed, settings_to_resume
-from widefed.ranks import require_alone, together
+from widefed.ranks import require_alone, shared_job
 from widefed.reporter import Reporter
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.device import find_device, repeatable
@@ -40,7 +40,7 @@ from widefed.studies.compare.result import CompareResult
 from widefed.studies.compare.study import Comparison
 from widefed.studies.sweep.folder import plan_to_resume, split_plan, with_columns_as_started, write_plan
 from widefed.studies.sweep.grid import Grid
-from widefed.studies.sweep.result import SweepResult, conclude, read_target
+from widefed.studies.sweep.result import SweepResult, read_target, summarise_sweep
 from widefed.studies.sweep.study import Sweep
 from widefed.trainer import describe, fit
 
@@ -78,7 +78,7 @@ def run(
         >>> len(result.metrics)
         5
     """
-    with together() as ranks:
+    with shared_job() as ranks:
         hooks = read_callbacks(callbacks)
         given, objects = split_objects(settings)
         checked = one_run_settings(settings_file(config, settings), given, config)
@@ -159,7 +159,7 @@ def sweep(
         >>> len(sweep(vary={"lr": [0.01, 0.1], "seed": range(3)}, rounds=2, progress=False).runs)
         6
     """
-    with together() as ranks:
+    with shared_job() as ranks:
         hooks = read_callbacks(callbacks)
         given, objects = split_objects(settings)
         base, file_vary, target = split_plan(settings_file(config, settings), config)
@@ -175,7 +175,7 @@ def sweep(
         with reporting(progress, ranks) as reporter:
             study = Sweep(grid, objects, reporter, ranks, hooks)
             if folder is None:
-                return conclude(grid, study.train(None), target, None)
+                return summarise_sweep(grid, study.train(None), target, None)
             with claiming(folder, ranks):
                 return _train_sweep(study, grid, target, folder)
 
@@ -188,7 +188,7 @@ def resume_training(
     callbacks: Callbacks = (),
 ) -> Result | SweepResult:
     """Go on with a run or a sweep."""
-    with together() as ranks:
+    with shared_job() as ranks:
         hooks = read_callbacks(callbacks)
         files.require_run(folder)
         files.require_training(folder)
@@ -198,10 +198,10 @@ def resume_training(
                 f"{files.CONFIG}."
             )
         with (
-            files.sole_writer(folder) if ranks.leads else nullcontext(),
+            files.sole_writer(folder) if ranks.is_main else nullcontext(),
             reporting(progress, ranks) as reporter,
         ):
-            ranks.gather(None)  # No rank reads the folder until the lead holds it.
+            ranks.gather(None)  # No rank reads the folder until the first holds its lock.
             if files.holds_a_sweep(folder):
                 grid, target = plan_to_resume(folder, changes)
                 require_were_objects(read_settings(grid.base), objects)
@@ -228,13 +228,13 @@ def _train_sweep(study: Sweep, grid: Grid, target: float | None, folder: Path) -
     from widefed.studies.sweep.report import write_sweep_files  # Plotting is slow to import.
 
     with files.explaining_write_errors(folder):
-        if study.ranks.leads:
+        if study.ranks.is_main:
             write_plan(folder, grid, target)
         study.ranks.gather(None)
         if not files.holds_a_sweep(folder):
             raise InputError(f"{folder} is not on a file system that all ranks share, which a sweep needs.")
-        result = conclude(grid, study.train(folder), target, folder)
-        if study.ranks.leads:
+        result = summarise_sweep(grid, study.train(folder), target, folder)
+        if study.ranks.is_main:
             write_sweep_files(result, folder)
     return result
 
@@ -244,7 +244,7 @@ def _train(run: Run, reporter: Reporter, callbacks: list[Callback]) -> Result:
     reporter.start(describe(run.experiment, run.engine), run.round, run.experiment.settings.rounds)
     with files.explaining_write_errors(folder) if folder else nullcontext():
         (result,) = fit([run], reporter, callbacks)
-        if folder and run.ranks.leads:
+        if folder and run.ranks.is_main:
             from widefed.report.run_report import write_report  # Plotting is slow to import.
 
             write_report([result], folder / files.REPORT)

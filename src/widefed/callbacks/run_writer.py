@@ -33,7 +33,7 @@ class RunWriter(Callback):
         """This also drops any rows of metrics.csv that came after the checkpoint."""
         # A new run starts with its checkpoint, so that a folder with anything in it can resume.
         self.on_checkpoint(run)
-        if not run.ranks.leads:
+        if not run.ranks.is_main:
             return
         folder, federation, metrics = (
             self._folder,
@@ -52,15 +52,15 @@ class RunWriter(Callback):
             files.write_whole(folder / files.LABELS, to_csv(labels))
 
     def on_round_end(self, run: Run) -> None:
-        if run.ranks.leads:
+        if run.ranks.is_main:
             with (self._folder / files.METRICS).open("a", encoding="utf-8", newline="") as file:
                 file.write(metrics_line(run.metrics, run.columns))
 
     def on_checkpoint(self, run: Run) -> None:
         state = run.state
         if run.experiment.placement.state_is_spread:
-            state = replace(state, clients=state.clients.collected(run.ranks, keep=run.ranks.leads))
-        if run.ranks.leads:
+            state = replace(state, clients=state.clients.collected(run.ranks, keep=run.ranks.is_main))
+        if run.ranks.is_main:
             began = time.monotonic()
             checkpoint = take_checkpoint(run.experiment, state, run.history)
             checkpoint.save(self._folder / files.CHECKPOINT, owner_only=bool(state.secret))

@@ -207,12 +207,12 @@ def reproduce(
     from widefed.api import reproducing
 
     folder = out or timestamped_folder()
-    entries = reproducing.entries_of_only(only)
-    reproduction = reproducing.plan(name, folder.expanduser(), quick, entries)
+    entries = reproducing.parse_only(only)
+    reproduction = reproducing.plan_reproduction(name, folder.expanduser(), quick, entries)
     if not estimate:
         return run_job(folder, lambda bar: reproducing.run_reproduction(reproduction, entries, device, bar))
     with ProgressBar(log=True) as bar:
-        reproducing.announce_time(reproduction, entries, device, bar)
+        reproducing.report_estimate(reproduction, entries, device, bar)
     return DONE
 
 

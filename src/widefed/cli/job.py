@@ -83,7 +83,7 @@ def run_job(folder: Path, job: "Callable[[ProgressBar], AnyResult]") -> int:
 
 
 def _resume_hint(folder: Path) -> str:
-    return f" To go on: widefed resume {shlex.quote(str(folder))}" if files.holds_a_run(folder) else ""
+    return f" To continue: widefed resume {shlex.quote(str(folder))}" if files.holds_a_run(folder) else ""
 
 
 def _advise_hint(folder: Path) -> str:
@@ -99,9 +99,9 @@ def print_error(message: str, this_rank_only: bool = False) -> None:
     The others wait for it, because a launcher ends the job as soon as one rank exits.
     """
     if find_launch():
-        from widefed.ranks import have_met
+        from widefed.ranks import is_connected
 
-        this_rank_only = this_rank_only or not have_met()
+        this_rank_only = this_rank_only or not is_connected()
     if this_rank_only or is_first_rank():
         Console(stderr=True, soft_wrap=True).print(Text(printable(message), style="red"))
     if not this_rank_only:

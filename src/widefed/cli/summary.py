@@ -12,7 +12,7 @@ from widefed.errors import printable
 from widefed.io.folder import REPORT
 from widefed.io.result import Result
 from widefed.report import run_text
-from widefed.report.paper import Table, cell_text
+from widefed.report.table import Table, cell_text
 from widefed.research.flow.result import FlowResult
 from widefed.research.reproduce.result import Reproduction
 from widefed.research.reproduce.verdicts import NOT_RUN, OWN_CHECK

@@ -15,8 +15,8 @@ from widefed.compiler.replay_check import State, require_same_effect
 # Capturing costs a few steps' time. A GPU also needs real steps first, to set up its libraries.
 STEPS_BEFORE_CAPTURE = 3
 # These bound the memory that is kept when every cohort brings new shapes.
-MOST_SHAPES = 512
-MOST_KEPT_BYTES = 32 << 20
+MAX_SHAPES = 512
+MAX_KEPT_BYTES = 32 << 20
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Replayer:
     def __init__(self, device: torch.device, steps_before_capture: float = STEPS_BEFORE_CAPTURE) -> None:
         self._steps_before_capture = steps_before_capture
         self._cache: OrderedDict[Hashable, _CacheEntry] = OrderedDict()
-        self._bytes_left = MOST_KEPT_BYTES
+        self._bytes_left = MAX_KEPT_BYTES
         self._device = device
 
     @cached_property
@@ -71,7 +71,7 @@ class Replayer:
                 self._bytes_left = recorded.bytes_left
                 fused = recorded.fused_loop(current.shape[1])
                 entry.replay, entry.is_fused = fused or partial(_loop, recorded), fused is not None
-        if len(self._cache) > MOST_SHAPES:
+        if len(self._cache) > MAX_SHAPES:
             self._cache.popitem(last=False)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from widefed.compiler.failures import StepFailed
-from widefed.randomness import private_globals
+from widefed.randomness import fork_global_rngs
 
 # The stacks that steps change, in groups of one kind. The first group is the weights.
 State = Sequence[Sequence[Tensor]]
@@ -32,7 +32,7 @@ def require_same_effect(direct: Callable[[], None], replayed: Callable[[], None]
         return [torch.cat([each[both, ..., None].flatten(1) for each in (empty, *kind)], 1) for kind in state]
 
     def after(steps: Callable[[], None]) -> list[Tensor]:
-        with private_globals(device):
+        with fork_global_rngs(device):
             steps()
         outcome = sample()
         for tensor, values in zip(tensors, saved, strict=True):

@@ -29,6 +29,8 @@ PART_SETTINGS = (
     *("data", "model", "partition", "algorithm", "optimizer", "lr_schedule"),
     *("aggregate", "compress", "privacy", "faults", *PER_CLIENT_SETTINGS),
 )
+# The settings that choose an update stage.
+STAGE_SETTINGS = ("compress", "privacy", "faults")
 NONE = "none"
 # What may differ between a run and its continuation.
 ADJUSTABLE = ("rounds", "device")
@@ -354,6 +356,10 @@ class Settings(BaseModel):
     def rows_are_secret(self) -> bool:
         """Whether a client's rows must have no effect on the published model except through its updates."""
         return bool(self.privacy != NONE)
+
+    @property
+    def stages_in_use(self) -> list[str]:
+        return [name for name in STAGE_SETTINGS if getattr(self, name) != NONE]
 
     def changed(self, **changes: Any) -> "Settings":
         return read_settings(dict(self) | changes)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from widefed.algorithms.optimizers import SGD
 from widefed.algorithms.schedules import Constant
 from widefed.compiler.torch_internals import Intercept
-from widefed.config.settings import NONE, Settings
+from widefed.config.settings import Settings
 from widefed.data.federation import Examples, Indices
 from widefed.data.problems import is_problem_name
 from widefed.engine.learner import Learner, ModelState
@@ -26,8 +26,6 @@ Theorem = Literal["convex", "nonconvex"]
 
 PLAIN_FEDAVG = "It is plain FedAvg, with SGD at a constant learning rate"
 FULL_PARTICIPATION = "Every client takes part in every round"
-# The settings that each add an update stage.
-STAGE_SETTINGS = ("compress", "privacy", "faults")
 
 # Operations whose gradient jumps, by their names without a closing underscore.
 NON_SMOOTH_OPS = (
@@ -44,10 +42,6 @@ class Assumption(BaseModel):
     holds: bool | None  # None if it cannot be checked.
     why: str
     needed_by: list[Theorem] = ["convex", "nonconvex"]
-
-
-def stages_in_use(settings: Settings) -> list[str]:
-    return [name for name in STAGE_SETTINGS if getattr(settings, name) != NONE]
 
 
 def assumptions_of(experiment: Experiment, exact: bool) -> list[Assumption]:
@@ -109,7 +103,7 @@ def _on_training(settings: Settings, config: ResolvedConfig, population: Populat
         "start": settings.start != "shared",
         "aggregate": not config.aggregator.is_weighted_sum,
     }
-    changed = [name for name, departs in departures.items() if departs] + stages_in_use(settings)
+    changed = [name for name, departs in departures.items() if departs] + settings.stages_in_use
     why = f"It departs from that in: {', '.join(changed)}." if changed else "It is."
     yield Assumption(name=PLAIN_FEDAVG, holds=not changed, why=why)
 

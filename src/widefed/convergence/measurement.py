@@ -15,7 +15,7 @@ from widefed.data.federation import Indices
 from widefed.data.problems import Reals
 from widefed.engine.objective import Objective
 from widefed.federated.experiment import Experiment
-from widefed.randomness import Purpose, seed_globals, stream
+from widefed.randomness import Purpose, seed_global_rngs, stream
 
 # Curvature is measured on this many rows, or on as many more as make up this number of rows × weights.
 CURVATURE_ROWS, CURVATURE_WORK = 1024, 20_000_000
@@ -75,7 +75,7 @@ class ConstantEstimator:
         learner, settings, train = experiment.learner, experiment.settings, experiment.federation.train
         self._train, self._work, self._seed, self._beta = train, experiment.config.work, settings.seed, beta
         self._client_weights = experiment.population.weights
-        seed_globals(learner.device, settings.seed, Purpose.MEASURING)
+        seed_global_rngs(learner.device, settings.seed, Purpose.MEASURING)
         self.objective = Objective(learner, experiment.start, train, settings.weight_decay)
         footprint, length = self.objective.footprint, len(experiment.start.weights)
         rows = max(CURVATURE_ROWS, CURVATURE_WORK // length)
@@ -109,7 +109,7 @@ class ConstantEstimator:
 
         ζ_k² = ‖ĝ_k − ĝ‖² − (1 − 2p_k)v_k − Σp_j²v_j, and κ² = Σp_kζ_k² − (β² − 1)‖∇F‖².
         """
-        seed_globals(weights.device, self._seed, Purpose.MEASURING)
+        seed_global_rngs(weights.device, self._seed, Purpose.MEASURING)
         clients = self.for_gradients.clients
         sizes = self._train.sizes_of(clients)
         shares = self._client_weights[clients] / self._client_weights[clients].sum()

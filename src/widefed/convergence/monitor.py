@@ -15,7 +15,7 @@ from widefed.federated.experiment import Experiment
 from widefed.federated.run import Run
 from widefed.federated.server import ServerRound
 from widefed.federated.state import TrainState
-from widefed.randomness import Purpose, seed_globals, stream
+from widefed.randomness import Purpose, seed_global_rngs, stream
 from widefed.ranks import Ranks
 
 # A round is observed at as many steps as make up POINTS_WORK steps × rows × weights, within these limits.
@@ -23,7 +23,7 @@ MIN_POINTS, MAX_POINTS, POINTS_WORK = 8, 256, 100_000_000
 BATCH_ROWS = 512
 
 
-class Shadow:
+class ShadowSequence:
     """The weighted mean w̄ of one round's clients, and the mean of ‖w_k − w̄‖², at each of some points."""
 
     def __init__(self, start: Tensor, client_weights: Indices, points: int) -> None:
@@ -42,7 +42,7 @@ class Shadow:
 
     def all_reduce(self, ranks: Ranks) -> None:
         self._totals = np.sum(ranks.gather(self._totals), 0)
-        ranks.add_up([self._sums, self._squares])
+        ranks.all_reduce([self._sums, self._squares])
 
     def means_and_drifts(self) -> tuple[Tensor, list[float]]:
         totals = torch.from_numpy(self._totals).to(self._sums)
@@ -74,12 +74,14 @@ class ConvergenceMonitor(Callback):
         self._points = min(affordable, MAX_POINTS, int(population.steps.max()))
 
     def on_round_begin(self, run: Run, server: ServerRound) -> None:
-        self._shadow = Shadow(run.state.model.weights, run.experiment.population.weights, self._points)
+        self._shadow = ShadowSequence(
+            run.state.model.weights, run.experiment.population.weights, self._points
+        )
         server.hook = self._shadow.hook
 
     def on_evaluate(self, run: Run, state: TrainState, metrics: dict[str, float]) -> None:
         shadow, end = self._shadow, state.model.weights
-        seed_globals(end.device, run.experiment.settings.seed, Purpose.MEASURING)
+        seed_global_rngs(end.device, run.experiment.settings.seed, Purpose.MEASURING)
         shadow.all_reduce(run.experiment.ranks)
         means, drifts = shadow.means_and_drifts()
         instance = generated_problem(run.experiment.settings)

@@ -20,7 +20,7 @@ from widefed.theory.bound import divide, square
 
 # By default, κ is the smallest that goes with β² = 2.
 DEFAULT_BETA = math.sqrt(2)
-NAMES: dict[Theorem, str] = {"convex": "The convex bound", "nonconvex": "The non-convex bound"}
+BOUND_TITLES: dict[Theorem, str] = {"convex": "The convex bound", "nonconvex": "The non-convex bound"}
 VACUOUS = "vacuous"
 
 R = TypeVar("R")
@@ -43,10 +43,12 @@ def is_vacuous(bound: float, start: float) -> bool:
     return not bound <= start
 
 
-def says_nothing(theorem: Theorem, bound: float, start: float) -> str:
+def vacuous_sentence(theorem: Theorem, bound: float, start: float) -> str:
     quantity = "gap" if theorem == "convex" else "‖∇F‖²"
     allowed = f"a mean {quantity} of {bound:.3g}" if math.isfinite(bound) else f"any {quantity}"
-    return f"{NAMES[theorem]} says nothing here: it allows {allowed}, and training starts at {start:.3g}."
+    return (
+        f"{BOUND_TITLES[theorem]} says nothing here: it allows {allowed}, and training starts at {start:.3g}."
+    )
 
 
 class JsonModel(BaseModel):

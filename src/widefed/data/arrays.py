@@ -87,4 +87,8 @@ def _join(entries: list[Entry]) -> Examples:
     inputs, targets = (torch.cat(tensors) for tensors in zip(*filled, strict=True))
     examples = Examples.in_order(inputs, targets, [len(pair[0]) for pair, _ in entries])
     readers = [reader for _, reader in entries]
-    return replace(examples, redraw=RandomDatasets(readers, examples.offsets)) if any(readers) else examples
+    return (
+        replace(examples, batch_source=RandomDatasets(readers, examples.offsets))
+        if any(readers)
+        else examples
+    )

@@ -73,7 +73,7 @@ class Examples:
     targets: Tensor
     rows: Indices
     offsets: Indices
-    redraw: BatchSource | None = None  # Without one, training takes the stored rows.
+    batch_source: BatchSource | None = None  # Without one, training takes the stored rows.
 
     @classmethod
     def in_order(cls, inputs: Inputs | Tree, targets: Tensor, sizes: Sequence[int] | None = None) -> Self:
@@ -116,14 +116,14 @@ class Examples:
 
     def training_batches(self, rows: Indices, keys: Iterator[BatchKey]) -> Pair:
         """A batch for each row of the matrix `rows`, laid end to end. Both executors train on these."""
-        if self.redraw:
-            return self.redraw(self, rows, list(itertools.islice(keys, len(rows))))
+        if self.batch_source:
+            return self.batch_source(self, rows, list(itertools.islice(keys, len(rows))))
         return self.take(rows.ravel())
 
     @property
     def is_resident(self) -> bool:
         """Whether training batches are plain rows of `tensors`, which a stack can then read in place."""
-        return not self.redraw and isinstance(self.inputs, Tensor | TreeInputs)
+        return not self.batch_source and isinstance(self.inputs, Tensor | TreeInputs)
 
     @property
     def tensors(self) -> Pair:
@@ -147,16 +147,18 @@ class Examples:
 
     def over(self, inputs: Inputs | Tree, targets: Tensor) -> Self:
         """The same rows of another pool."""
-        return replace(self, inputs=as_inputs(inputs), targets=targets, redraw=None)
+        return replace(self, inputs=as_inputs(inputs), targets=targets, batch_source=None)
 
     def relabelled(self, relabel: Callable[[Tensor], Tensor]) -> Self:
         """A copy with `relabel` applied to the targets, including those that a batch source makes later."""
 
-        def redraw(_pool: Examples, rows: Indices, keys: Sequence[BatchKey]) -> Pair:
+        def relabelled_batches(_pool: Examples, rows: Indices, keys: Sequence[BatchKey]) -> Pair:
             inputs, targets = self.training_batches(rows, iter(keys))
             return inputs, relabel(targets)
 
-        return replace(self, targets=relabel(self.targets), redraw=self.redraw and redraw)
+        return replace(
+            self, targets=relabel(self.targets), batch_source=self.batch_source and relabelled_batches
+        )
 
     def split(
         self,

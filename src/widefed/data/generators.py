@@ -14,9 +14,9 @@ import torch
 
 from widefed.randomness import (
     Purpose,
+    fork_global_rngs,
     generator_state,
-    private_globals,
-    seed_globals,
+    seed_global_rngs,
     set_generator_state,
     stream,
 )
@@ -38,8 +38,8 @@ class Generators:
     @contextmanager
     def keyed(self, seed: int, purpose: Purpose, *key: int) -> Iterator[None]:
         """Seed all the generators, and restore their states afterwards."""
-        with private_globals(CPU), self.own_keyed(seed, purpose, *key):
-            seed_globals(CPU, seed, purpose, *key)
+        with fork_global_rngs(CPU), self.own_keyed(seed, purpose, *key):
+            seed_global_rngs(CPU, seed, purpose, *key)
             yield
 
     @contextmanager

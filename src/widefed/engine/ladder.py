@@ -22,7 +22,7 @@ class Level(StrEnum):
 
     OWN_KERNELS = "widefed-kernels"
     PYTORCH_KERNELS = "pytorch-kernels"
-    WITHOUT_REPLAY = "uncaptured-steps"  # PyTorch's kernels, with no CUDA graph or tape.
+    WITHOUT_REPLAY = "uncaptured-steps"  # PyTorch's kernels, with no CUDA graph or recorded step.
     REFERENCE = "reference"
 
 

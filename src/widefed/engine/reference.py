@@ -11,7 +11,7 @@ from torch import Tensor
 from widefed.data.federation import Pair
 from widefed.engine.learner import Learner, ModelState
 from widefed.engine.work import ClientTask, LocalWork, TaskSetup, Trained
-from widefed.randomness import Purpose, seed_globals
+from widefed.randomness import Purpose, seed_global_rngs
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ReferenceExecutor:
     def _train_client(self, task: ClientTask, client: int, steps: int) -> Tensor:
         learner, data = self.learner, task.data
         setup = task.set_up(np.array([client]))
-        seed_globals(learner.device, task.seed, Purpose.LAYERS, task.round_number, client)
+        seed_global_rngs(learner.device, task.seed, Purpose.LAYERS, task.round_number, client)
         learner.load(setup.start)
         learner.train()
         optimizer = self.work.optimizer.build(learner.parameters, task.lr, task.weight_decay)

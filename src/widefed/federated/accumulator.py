@@ -93,7 +93,7 @@ class RoundAccumulator:
             elif found := [each.largest[name] for each in ranks if name in each.largest]:
                 merge.largest = torch.stack(found).amax(0).to(self._like.device)
         sums = [part for mean in means if isinstance(mean, WeightedMean) for part in (mean.sum, mean.total)]
-        self._ranks.add_up([*sums, *changes.values()])
+        self._ranks.all_reduce([*sums, *changes.values()])
         for name, count in changes.items():
             self._merges[name].changed = count > 0
 

@@ -20,7 +20,7 @@ from widefed.federated.messages import MessageSpec
 from widefed.federated.replies import Replies
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.federated.state import ServerMessage
-from widefed.randomness import Purpose, seed_globals
+from widefed.randomness import Purpose, seed_global_rngs
 
 # The algorithm's client state is stored under this prefix and its key.
 ALGORITHM_STATE = "algorithm/"
@@ -38,7 +38,7 @@ class ClientSpec:
 
     def independent_weights(self, client: int) -> Tensor:
         """First weights that a client draws for itself, by each layer's `reset_parameters`."""
-        seed_globals(self.learner.device, self.seed, Purpose.INITIAL_WEIGHTS, client)
+        seed_global_rngs(self.learner.device, self.seed, Purpose.INITIAL_WEIGHTS, client)
         module = copy_module(self.learner.template)
         module.apply(lambda layer: getattr(layer, "reset_parameters", lambda: None)())
         return torch.cat([each.detach().flatten() for each in module.parameters() if each.requires_grad])
@@ -165,7 +165,7 @@ class ClientRound:
         """A user's algorithm may draw from the global generators, and must draw the same after a resume."""
         if self.spec.config.has_user_algorithm:
             key = self.round_number, int(clients[0]), phase
-            seed_globals(self.spec.learner.device, self.seed, Purpose.ALGORITHM, *key)
+            seed_global_rngs(self.spec.learner.device, self.seed, Purpose.ALGORITHM, *key)
 
 
 def _as_tensors(correction: Correction, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from widefed.algorithms.views import UPDATE, Client, Named, Server
 from widefed.engine.learner import Learner
 from widefed.errors import InputError, one_line
 from widefed.federated.resolved_config import ResolvedConfig
-from widefed.randomness import Purpose, private_globals, seed_globals
+from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 
 # The middle one's results must not change when the other two do.
 CLIENTS, COMPARED = 3, 1
@@ -33,7 +33,7 @@ class DryRun:
 
 def run_dry(config: ResolvedConfig, learner: Learner, rounds: int) -> DryRun:
     """A user's algorithm is run for a few of the `rounds`. It must be pure and not mix clients."""
-    with private_globals(learner.device), torch.no_grad():
+    with fork_global_rngs(learner.device), torch.no_grad():
         return _DryRunner(config, learner).run(rounds)
 
 
@@ -160,7 +160,7 @@ class _DryRunner:
         name, algorithm = f"{self._recipe.algorithm_name}.{function}", self._recipe.algorithm
         if not self._recipe.has_user_algorithm:
             return getattr(algorithm, function)(*arguments)
-        seed_globals(self._learner.device, 0, Purpose.ALGORITHM)
+        seed_global_rngs(self._learner.device, 0, Purpose.ALGORITHM)
         given, attributes = _tensors(arguments), _attributes(algorithm)
         copies = [tensor.clone() for tensor in (*given, *_tensors(attributes))]
         try:

@@ -9,7 +9,7 @@ from widefed.data.federation import Examples, Federation
 from widefed.engine.evaluation import Evaluator, Scores
 from widefed.engine.learner import ModelState
 from widefed.federated.metrics import HELD_OUT_SCORES
-from widefed.randomness import Purpose, seed_globals
+from widefed.randomness import Purpose, seed_global_rngs
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Scorer:
 
     def score(self, model: ModelState, data: Examples) -> Scores:
         """Losses are in the target's own units. A model's random draws are the same each time."""
-        seed_globals(self.device, self.seed, Purpose.EVALUATION)
+        seed_global_rngs(self.device, self.seed, Purpose.EVALUATION)
         return self.evaluator.score(model, data, self.federation.target_units)
 
     def held_out(self, model: ModelState) -> dict[str, float]:

@@ -21,7 +21,7 @@ from widefed.federated.placement import Placement
 from widefed.federated.population import Population
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.federated.state import TrainState
-from widefed.randomness import Purpose, seed_globals
+from widefed.randomness import Purpose, seed_global_rngs
 from widefed.ranks import ALONE, Ranks
 
 
@@ -73,6 +73,6 @@ class Experiment:
         """`spill` is the folder for any client state that does not fit in memory."""
         secret = self.config.sampler.new_secret(self.settings.seed)
         secret = secret and self.ranks.gather(secret)[0]
-        seed_globals(self.learner.device, self.settings.seed, Purpose.ALGORITHM)
+        seed_global_rngs(self.learner.device, self.settings.seed, Purpose.ALGORITHM)
         server = self.config.algorithm.server_state(self.start.weights)
         return TrainState(self.start, server, ClientStates(len(self.federation.names), spill), secret)

@@ -17,7 +17,7 @@ from widefed.federated.client_states import ClientStates
 from widefed.federated.experiment import Experiment
 from widefed.federated.local_parameters import LOCAL, PERSONAL, one_of, personal_models, personal_rows
 from widefed.federated.metrics import PERSONAL_SCORES
-from widefed.randomness import Purpose, seed_globals
+from widefed.randomness import Purpose, seed_global_rngs
 
 # Batches are keyed by round, and no round of training has this number.
 FINE_TUNING_ROUND = 0
@@ -74,7 +74,7 @@ class PersonalModels:
     def score(self, engine: Engine, data: Examples) -> Scores:
         """Each client's model on that client's rows of `data`."""
         experiment, sums = self.experiment, np.zeros((4, len(data.sizes)))
-        seed_globals(experiment.learner.device, experiment.settings.seed, Purpose.EVALUATION)
+        seed_global_rngs(experiment.learner.device, experiment.settings.seed, Purpose.EVALUATION)
         holding = np.isin(np.arange(len(data.sizes)), self.holders)
         scored = (data.sizes > 0) & experiment.placement.at_home
         alone = ([client] for client in np.flatnonzero(holding & scored).tolist())

@@ -14,7 +14,7 @@ from widefed.engine.work import LocalWork
 from widefed.errors import InputError
 from widefed.randomness import Purpose, stream
 
-MOST_STEPS = 10**12
+MAX_STEPS = 10**12
 # A client that needs exactly the time allowed is not late through rounding.
 LENIENCY = 1 + 1e-12
 
@@ -56,7 +56,7 @@ class Population:
         steps = work.usual_steps(sizes)
         if "work_factor" in drawn:
             scaled = np.floor(drawn["work_factor"] * steps + 0.5)
-            steps = scaled.clip(np.sign(sizes), MOST_STEPS).astype(np.int64)
+            steps = scaled.clip(np.sign(sizes), MAX_STEPS).astype(np.int64)
         seconds, deadline = np.full(len(sizes), np.nan), settings.deadline or np.inf
         if drawn.keys() & {"speed", "bandwidth"}:
             speed = drawn.get("speed", np.inf)

@@ -34,7 +34,7 @@ class Run:
         self.personal: PersonalModels | None = None
         self.summary_entries: dict[str, Any] = {}  # Callbacks add to summary.json here.
         self._stop_requested = False
-        self.continue_from(experiment.initial_state(folder if self.ranks.leads else None), [])
+        self.continue_from(experiment.initial_state(folder if self.ranks.is_main else None), [])
 
     def continue_from(self, state: TrainState, history: list[Row]) -> None:
         self._history = list(history)

@@ -20,7 +20,7 @@ from widefed.federated.experiment import Experiment
 from widefed.federated.local_parameters import personal_rows
 from widefed.federated.replies import Replies
 from widefed.federated.state import ServerMessage, TrainState
-from widefed.randomness import Purpose, seed_globals
+from widefed.randomness import Purpose, seed_global_rngs
 
 
 @dataclass(frozen=True)
@@ -205,7 +205,9 @@ class ServerRound:
 
     def _seed_user_algorithm(self, phase: int) -> None:
         if self._experiment.config.has_user_algorithm:
-            seed_globals(self._experiment.learner.device, self._seed, Purpose.ALGORITHM, self.number, phase)
+            seed_global_rngs(
+                self._experiment.learner.device, self._seed, Purpose.ALGORITHM, self.number, phase
+            )
 
     def _diverged(self, symptom: str) -> Diverged:
         cause = likely_cause(self._experiment, self.number, self.cohort.members)

@@ -19,7 +19,7 @@ from widefed.io.result import Result, read_preprocessing
 from widefed.models.builtin import is_built_in
 from widefed.models.objectives import OBJECTIVES
 from widefed.parts import Count, Whole
-from widefed.randomness import Purpose, private_globals, seed_globals
+from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 from widefed.setup.factory import Factory
 
 KEY = "widefed"
@@ -85,10 +85,10 @@ def with_model(result: Result, model: nn.Module | str | None) -> Result:
     name = result.settings["model"] if model is None else model if isinstance(model, str) else FROM_PYTHON
     factory = Factory({"model": model})
     cpu = torch.device("cpu")
-    with private_globals(cpu):
+    with fork_global_rngs(cpu):
         factory.check("model", name)
         # Random values that a model keeps outside its state_dict must be drawn as they were in the run.
-        seed_globals(cpu, result.settings["seed"], Purpose.INITIAL_WEIGHTS)
+        seed_global_rngs(cpu, result.settings["seed"], Purpose.INITIAL_WEIGHTS)
         trained = factory.model(name, summary["input_shape"], summary["outputs"])
     trained.to(getattr(torch, result.settings["dtype"]))
     try:

@@ -20,7 +20,7 @@ from widefed.io import folder as files
 from widefed.io.result import Result
 from widefed.io.tables import REMEDY, to_csv
 from widefed.models.builtin import is_built_in
-from widefed.randomness import Purpose, private_globals, seed_globals
+from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 from widefed.reporter import Reporter
 
 PREDICTION = "prediction"
@@ -53,8 +53,8 @@ def _outputs(model: nn.Module, inputs: Inputs, dtype: torch.dtype, target: Targe
     model = copy_module(model)
     model.eval()  # An overridden `train` need not return the module.
     outputs = None
-    with private_globals(device):
-        seed_globals(device, 0, Purpose.EVALUATION)
+    with fork_global_rngs(device):
+        seed_global_rngs(device, 0, Purpose.EVALUATION)
         for first in range(0, len(inputs), BATCH_SIZE):
             batch = inputs[first : first + BATCH_SIZE].to(device, dtype)
             rows = torch.cat([batch, batch]) if len(batch) == 1 else batch  # Many models mishandle one row.

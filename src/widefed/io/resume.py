@@ -18,7 +18,7 @@ from widefed.federated.state import TrainState
 from widefed.io.checkpoint import Checkpoint
 from widefed.io.folder import CONFIG
 from widefed.io.migration import columns_as_started
-from widefed.randomness import Purpose, seed_globals
+from widefed.randomness import Purpose, seed_global_rngs
 
 PROBE_ROWS = 8
 
@@ -116,7 +116,7 @@ def _probe(experiment: Experiment, model: ModelState) -> float:
     learner = experiment.learner
     learner.load(model)
     learner.module.eval()
-    seed_globals(learner.device, experiment.settings.seed, Purpose.SETUP)
+    seed_global_rngs(learner.device, experiment.settings.seed, Purpose.SETUP)
     loss = float(learner.batch_loss(*experiment.federation.train.first_rows(PROBE_ROWS)))
     learner.load(model)  # Some modules write their buffers in evaluation too.
     return loss

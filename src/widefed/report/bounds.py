@@ -9,15 +9,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from widefed.convergence.assumptions import Theorem
-from widefed.convergence.verdict import NAMES, Verdict, is_vacuous, says_nothing
+from widefed.convergence.verdict import BOUND_TITLES, Verdict, is_vacuous, vacuous_sentence
 from widefed.report.page import Section
-from widefed.report.paper import Table
 from widefed.report.style import COLOURS, log_axis, new_axes
+from widefed.report.table import Table
 from widefed.theory import Bound
 
 # A term has the same colour in every figure. The drift lemma's terms match those that it adds to the theorem.
 TERM_COLOURS = {"start": 2, "noise": 5, "drift from noise": 4, "drift from heterogeneity": 1}
-WHERE_DRAWN = (
+VACUOUS_BOUND_NOTE = (
     "A bound says nothing, and is not drawn, where it is above the value at the start of training, or for "
     "drift above D²."
 )
@@ -53,11 +53,13 @@ def terms_figure(
 
 def _status_sentence(verdict: Verdict, theorem: Theorem, rounds: int, start: float) -> str:
     bound = verdict.convex(rounds) if theorem == "convex" else verdict.nonconvex(rounds)
-    vacuous = says_nothing(theorem, bound, start) if is_vacuous(bound, start) else None
+    vacuous = vacuous_sentence(theorem, bound, start) if is_vacuous(bound, start) else None
     if verdict.status_of(theorem) == "guarantee":
         if vacuous:
             return f"{vacuous} It is a guarantee here, since all its assumptions hold, but an empty one."
-        return f"{NAMES[theorem]} is a guarantee here, on average over seeds: all its assumptions hold."
+        return (
+            f"{BOUND_TITLES[theorem]} is a guarantee here, on average over seeds: all its assumptions hold."
+        )
     needed = [each for each in verdict.assumptions if theorem in each.needed_by]
     counts = []
     if failing := sum(each.holds is False for each in needed):
@@ -67,15 +69,15 @@ def _status_sentence(verdict: Verdict, theorem: Theorem, rounds: int, start: flo
     unmet = " and ".join(counts)
     if vacuous:
         return f"{vacuous} Of its assumptions, {unmet}."
-    return f"{NAMES[theorem]} is an estimate here, not a guarantee: of its assumptions, {unmet}."
+    return f"{BOUND_TITLES[theorem]} is an estimate here, not a guarantee: of its assumptions, {unmet}."
 
 
 def assumptions_section(verdict: Verdict, rounds: int, starts: Mapping[str, float]) -> Section:
     rows = []
     for each in verdict.assumptions:
-        needed_by = "both" if len(each.needed_by) > 1 else NAMES[each.needed_by[0]].split()[1]
+        needed_by = "both" if len(each.needed_by) > 1 else BOUND_TITLES[each.needed_by[0]].split()[1]
         rows.append([each.name, needed_by, HOLDS[each.holds], each.why])
-    text = [_status_sentence(verdict, theorem, rounds, starts[theorem]) for theorem in NAMES]
+    text = [_status_sentence(verdict, theorem, rounds, starts[theorem]) for theorem in BOUND_TITLES]
     table = Table("", ["Assumption", "Bound", "Holds", "Why"], rows, 4)
     return Section("Assumptions", text, table=table, wide=True)
 
@@ -127,5 +129,7 @@ def watched_sections(metrics: pd.DataFrame, verdict: Verdict) -> Iterator[Sectio
         f"D = {constants.distance:.3g} is how far training moved, and F* is taken as "
         f"{constants.least_loss:.3g}."
     )
-    yield Section("The run against its bounds", f"The constants {values} {origin} {WHERE_DRAWN}", figures)
+    yield Section(
+        "The run against its bounds", f"The constants {values} {origin} {VACUOUS_BOUND_NOTE}", figures
+    )
     yield assumptions_section(verdict, len(metrics), starts)

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 from widefed.io.folder import REPORT, write_whole
 from widefed.report.labels import numbering_names
-from widefed.report.paper import Table
 from widefed.report.style import figure_style, render
+from widefed.report.table import Table
 from widefed.version import __version__
 
 

@@ -13,7 +13,7 @@ from widefed.io.result import Result
 from widefed.report import figures, run_text
 from widefed.report.bounds import watched_sections
 from widefed.report.page import Section, write_page
-from widefed.report.paper import Table
+from widefed.report.table import Table
 
 MAX_CLIENTS_LISTED = 10
 ALL_SCORES = (*run_text.SHOWN_SCORES, *run_text.SHOWN_PERSONAL_SCORES)

@@ -18,7 +18,7 @@ from widefed.data.problems import ProblemInstance, is_problem_name, read_problem
 from widefed.data.reading import READING_SETTINGS
 from widefed.errors import InputError
 from widefed.models.builtin import is_built_in
-from widefed.randomness import Purpose, seed_globals
+from widefed.randomness import Purpose, seed_global_rngs
 from widefed.reporter import Reporter
 from widefed.setup.factory import Factory
 from widefed.setup.file_data import FileData, from_files
@@ -61,8 +61,8 @@ class DataProvider:
         wants_test = self._wants_own_test or (for_personal and "data" not in self._objects)
         federation, settings = federate(source, settings, wants_test)
         is_split = federation.partitioned or federation.validation or federation.own_test
-        if is_split and isinstance(source.train.redraw, RandomDatasets):
-            source.train.redraw.require_stable_order()
+        if is_split and isinstance(source.train.batch_source, RandomDatasets):
+            source.train.batch_source.require_stable_order()
         return federation, settings
 
     def _source(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Source:
@@ -72,7 +72,7 @@ class DataProvider:
         key = settings.data, problem_clients, loss, device, dtype, real_inputs
         if key not in self._read:
             # The first reading of a random Dataset is the same whatever the run's seed.
-            seed_globals(device, 0, Purpose.SETUP)
+            seed_global_rngs(device, 0, Purpose.SETUP)
             source = self._load(settings, loss, dtype)
             needed = 0
             for inputs in (split.inputs for split in source.splits):

@@ -11,7 +11,7 @@ from widefed.compiler.torch_internals import overridden
 from widefed.config.settings import Settings
 from widefed.errors import InputError
 from widefed.launch import find_launch
-from widefed.randomness import private_globals
+from widefed.randomness import fork_global_rngs
 
 
 def find_device(settings: Settings) -> torch.device:
@@ -26,7 +26,7 @@ def find_device(settings: Settings) -> torch.device:
 def repeatable(device: torch.device, threads: int | None = None) -> Iterator[None]:
     """The process-wide state that a run's bits depend on. All of it is put back afterwards."""
     cudnn = torch.backends.cudnn
-    with private_globals(device), ExitStack() as undo:
+    with fork_global_rngs(device), ExitStack() as undo:
         if device.type == "cuda":  # cuDNN would otherwise pick kernels by timing them, and round to TF32.
             undo.enter_context(overridden(cudnn, benchmark=False, deterministic=True))
             undo.enter_context(cudnn_without_tf32())

@@ -18,7 +18,7 @@ from widefed.errors import InputError, one_line
 from widefed.models.builtin import architecture
 from widefed.models.imported import build_imported, build_imported_loss, import_object, is_reference
 from widefed.parts import build_part, name_and_parameters
-from widefed.randomness import Purpose, seed_globals
+from widefed.randomness import Purpose, seed_global_rngs
 from widefed.setup import user_algorithms as user_algorithms
 from widefed.setup.losses import named_loss, user_loss
 
@@ -38,7 +38,7 @@ class Factory:
             assert name is not None
             if name not in self._imported:
                 # What a file draws as it is imported must not depend on the run that came first.
-                seed_globals(torch.device("cpu"), 0, Purpose.SETUP)
+                seed_global_rngs(torch.device("cpu"), 0, Purpose.SETUP)
                 self._imported[name] = import_object(name, setting)
         elif name not in (None, FROM_PYTHON):
             (architecture if setting == "model" else named_loss)(str(name))

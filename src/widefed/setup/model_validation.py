@@ -17,7 +17,7 @@ from widefed.engine.losses.probe import find_labels
 from widefed.engine.python_state.snapshot import Snapshot
 from widefed.engine.work import LocalWork
 from widefed.errors import InputError, one_line
-from widefed.randomness import private_globals
+from widefed.randomness import fork_global_rngs
 
 # The start of the warning that PyTorch's losses give before they broadcast.
 BROADCAST_WARNING = "Using a target size"
@@ -51,7 +51,7 @@ def materialise(template: nn.Module, inputs: Tensor, data: Examples) -> tuple[ob
     values = {name: t.clone() for name, t in named_tensors(template).items() if not nn.parameter.is_lazy(t)}
     twin = copy_module(template)
     before = Snapshot(template, None)
-    with private_globals(inputs.device):
+    with fork_global_rngs(inputs.device):
         other_rows = data.take(data.rows[np.arange(-len(inputs), 0) % len(data)])[0]
         with_other_rows = _variables_set_by(twin, other_rows)[1]
     before.restore()  # The twin shares the globals.

@@ -18,7 +18,7 @@ from widefed.errors import InputError
 from widefed.federated.experiment import Experiment
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.models.builtin import is_built_in, spelled_out
-from widefed.randomness import Purpose, seed_globals
+from widefed.randomness import Purpose, seed_global_rngs
 from widefed.ranks import ALONE, Ranks
 from widefed.setup.data_defaults import with_problem_defaults, with_table_defaults
 from widefed.setup.data_provider import DataProvider
@@ -103,7 +103,7 @@ def _build_learner(
     ):
         loss_name, federation = BINARY, with_real_targets(federation, dtype)
 
-    seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS)
+    seed_global_rngs(device, settings.seed, Purpose.INITIAL_WEIGHTS)
     template = factory.model(settings.model, federation.train.inputs.shape[1:], federation.source.outputs)
     template = template.to(device, dtype)
     with protecting_original(factory.objects.get("model")):

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from widefed.io import folder as files
-from widefed.report.paper import Table
+from widefed.report.table import Table
 
 
 def run_folder(folder: Path, position: int) -> Path:

@@ -288,7 +288,7 @@ def test_resume_completes_all_that_was_asked_for_and_a_rule_brings_its_base(
 def test_seeds_in_separate_stacks_all_reach_the_target(
     lecture, tmp_path, monkeypatch, without_reports, untimed
 ):
-    monkeypatch.setattr("widefed.studies.sweep.study.MOST_RUNS_TOGETHER", 1)
+    monkeypatch.setattr("widefed.studies.sweep.study.MAX_RUNS_PER_STACK", 1)
     copy = copy_of(lecture, tmp_path, "base")
     quickly("lecture", copy, only="cohort")
     apart, together = (

@@ -18,7 +18,7 @@ from widefed.compiler.ops import IGNORE_INDEX, cross_entropy_and_gradient, to_co
 from widefed.compiler.rules import dense_rules, gather_rows
 from widefed.compiler.torch_internals import aten
 
-MOST_ROWS, MOST_CLASSES = 64, 32
+MAX_ROWS, MAX_CLASSES = 64, 32
 # Beyond this many multiplications, a product that has one thread for each client must keep all busy.
 LARGEST_FOR_ONE_THREAD = 4_000_000
 # The image kernels unroll a row.
@@ -41,7 +41,7 @@ def _matmul(
     left: Tensor, right: Tensor, bias: Tensor | None = None, mask: Tensor | None = None, relu: bool = False
 ) -> Any:
     clients, rows, _ = left.shape
-    if rows > MOST_ROWS or not _supported(left, right, bias, mask):
+    if rows > MAX_ROWS or not _supported(left, right, bias, mask):
         return NotImplemented
     result = left.new_empty((clients, rows, right.shape[2]))
     epilogue: dict[str, Any] = {"base": None if bias is None else bias[:, None], "mask": mask, "relu": relu}
@@ -62,7 +62,7 @@ def _add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
     epilogue: dict[str, Any] = {"base": stack, "scales": scales, "slopes": slopes, "offsets": offsets}
     if isinstance(plain, Product):
         left, right = plain
-        if right.shape[1] <= MOST_ROWS and stack.stride(2) == 1 and _supported(stack, left, right, scales):
+        if right.shape[1] <= MAX_ROWS and stack.stride(2) == 1 and _supported(stack, left, right, scales):
             contract("cmk,ckn->cmn", stack, left, right.contiguous(), lanes="n", tiled="m", **epilogue)
             return
     elif (
@@ -82,7 +82,7 @@ def _add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
 @RULES.register(aten.sum.dim_IntList)
 def _bias_gradient(stack: Tensor, axes: Sequence[int] | None, keepdim: bool = False, **options: Any) -> Any:
     sums_rows = not options and list(axes or ()) == [0] and stack.ndim == 3
-    if not sums_rows or stack.shape[1] > MOST_ROWS or stack.stride(2) != 1 or not _supported(stack):
+    if not sums_rows or stack.shape[1] > MAX_ROWS or stack.stride(2) != 1 or not _supported(stack):
         return NotImplemented
     result, ones = stack.new_empty(stack.shape[::2]), ONES[stack.dtype].expand(stack.shape[:2])
     contract("ck,ckn->cn", result, ones, stack, lanes="n", tiled="")
@@ -97,7 +97,7 @@ def _gather_rows(table: Tensor, positions: Tensor) -> Tensor:
 
 @RULES.register(cross_entropy_and_gradient)
 def _cross_entropy(logits: Tensor, labels: Tensor, ignored: int = IGNORE_INDEX) -> Any:
-    if logits.shape[2] > MOST_CLASSES or labels.dtype != torch.int64 or not _supported(logits):
+    if logits.shape[2] > MAX_CLASSES or labels.dtype != torch.int64 or not _supported(logits):
         return NotImplemented
     return loss.cross_entropy(logits.contiguous(), labels.contiguous(), ignored)
 

@@ -19,11 +19,11 @@ from widefed.compiler.rules import dense_rules
 from widefed.compiler.torch_internals import aten, map_tensors
 
 # Beyond this, cuBLAS has enough rows to fill its tiles.
-MOST_ROWS = 32
-MOST_CLASSES = 1024
+MAX_ROWS = 32
+MAX_CLASSES = 1024
 LARGEST_WINDOW = 16  # The pooling kernel unrolls it.
 # The kernels index a tensor in 32 bits, and CUDA indexes a grid's later axes in 16.
-MOST_VALUES, LONGEST_AXIS = 1 << 30, (1 << 16) - 1
+MAX_VALUES, LONGEST_AXIS = 1 << 30, (1 << 16) - 1
 
 
 def _custom_op(function: Callable[..., Any], *written: str) -> Callable[..., Any]:
@@ -42,7 +42,7 @@ cross_entropy = _custom_op(loss.cross_entropy)
 
 def _supported(*stacks: Tensor | None) -> bool:
     return all(
-        stack.dtype == torch.float32 and 0 < stack.numel() <= MOST_VALUES and max(stack.shape) <= LONGEST_AXIS
+        stack.dtype == torch.float32 and 0 < stack.numel() <= MAX_VALUES and max(stack.shape) <= LONGEST_AXIS
         for stack in stacks
         if stack is not None
     )
@@ -52,7 +52,7 @@ def _matmul(
     left: Tensor, right: Tensor, bias: Tensor | None = None, mask: Tensor | None = None, relu: bool = False
 ) -> Any:
     is_dense = right.is_contiguous() or right.mT.is_contiguous()
-    if left.shape[1] > MOST_ROWS or not is_dense or not _supported(left, right, bias, mask):
+    if left.shape[1] > MAX_ROWS or not is_dense or not _supported(left, right, bias, mask):
         return NotImplemented
     return small_matmul(left.contiguous(), right, bias, mask, relu)
 
@@ -66,7 +66,7 @@ def _add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
         add_in_parts(stack, term, scales, _add_scaled)
     elif (
         isinstance(term, Product)
-        and term.right.shape[1] <= MOST_ROWS
+        and term.right.shape[1] <= MAX_ROWS
         and stack.is_contiguous()
         and _supported(stack, *term)
     ):
@@ -77,7 +77,7 @@ def _add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
 
 @RULES.register(cross_entropy_and_gradient)
 def _cross_entropy(logits: Tensor, labels: Tensor, ignored: int = IGNORE_INDEX) -> Any:
-    if logits.shape[1] > 8 * MOST_ROWS or logits.shape[2] > MOST_CLASSES or not _supported(logits):
+    if logits.shape[1] > 8 * MAX_ROWS or logits.shape[2] > MAX_CLASSES or not _supported(logits):
         return NotImplemented
     return cross_entropy(logits.contiguous(), labels.contiguous(), ignored)
 
@@ -106,7 +106,7 @@ def _convolution(images: Tensor, filters: Tensor, bias: Tensor | None, *options:
     if conv is None or not _supported_images(images, filters) or filters.shape[1] >= MANY_CHANNELS:
         return NotImplemented
     size = conv.output_size(images.shape[3:], filters.shape[3:])
-    if len(images) * images.shape[1] * filters.shape[1] * size[0] * size[1] > MOST_VALUES:
+    if len(images) * images.shape[1] * filters.shape[1] * size[0] * size[1] > MAX_VALUES:
         return NotImplemented
     bias = None if bias is None else bias.contiguous()
     result = convolve(_channels_last(images), _channels_last(filters), bias, size, [*chain(*conv)], False)

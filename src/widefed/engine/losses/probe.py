@@ -22,14 +22,14 @@ from widefed.engine.losses.class_axis import class_axes
 from widefed.engine.losses.labels import NO_CLASS, Labels
 from widefed.errors import InputError
 
-FEWEST_ROWS, MOST_OUTPUTS = 4, 1 << 22
+MIN_ROWS, MAX_OUTPUTS = 4, 1 << 22
 TARGETS_AT_ONCE = 1 << 20
 # An output that is valid both as a logit and as a probability.
 NEUTRAL = 0.5
 # Just outside the range of probabilities, where a squared error pushes back and a cross-entropy does not.
 OUT_OF_RANGE = 1.25
 CONFIDENT_LOGIT = 10.0
-MOST_ROWS_CHECKED = 64
+MAX_ROWS_CHECKED = 64
 
 
 def find_labels(loss: Loss, outputs: Any, batch: Tensor, targets: Sequence[Tensor]) -> Labels:
@@ -104,7 +104,7 @@ class _LossProbe:
             return Labels()
         return Labels(ignored=(index,))
 
-    def _targets(self, values: Tensor | Sequence[float], rows: int = FEWEST_ROWS) -> Tensor:
+    def _targets(self, values: Tensor | Sequence[float], rows: int = MIN_ROWS) -> Tensor:
         """Targets that repeat these values."""
         cycle, shape = torch.as_tensor(values).to(self._batch.dtype), (rows, *self._batch.shape[1:])
         return cycle[torch.arange(math.prod(shape)) % len(cycle)].view(shape)
@@ -129,10 +129,10 @@ class _LossProbe:
     def _gradient_for(self, label: float, counted: float) -> Tensor | None:
         """The gradient of rows that hold only `label`. If the loss refuses them, add a `counted` row."""
         targets = self._targets([label])
-        found = self._evaluate(self._constant_outputs(FEWEST_ROWS), targets)
+        found = self._evaluate(self._constant_outputs(MIN_ROWS), targets)
         if found is None:
             targets[0] = counted
-            found = self._evaluate(self._constant_outputs(FEWEST_ROWS), targets)
+            found = self._evaluate(self._constant_outputs(MIN_ROWS), targets)
         return None if found is None else found.gradient[1:]
 
     def _is_ignored_beside(self, label: float, other: float, axis: int | None) -> bool:
@@ -143,7 +143,7 @@ class _LossProbe:
         chosen = torch.rand(self._targets([0]).shape, generator=self._generator) < 0.5
         chosen.view(-1)[:2] = torch.tensor([True, False])
         targets = self._targets([label]).where(chosen, self._targets([other]))
-        found = self._evaluate(self._random_outputs(FEWEST_ROWS), targets)
+        found = self._evaluate(self._random_outputs(MIN_ROWS), targets)
         if found is None:
             return True
         pulled = found.gradient.ne(0) if axis is None else found.gradient.ne(0).any(axis)
@@ -240,7 +240,7 @@ class _LossProbe:
         """
         if self._loss is F.cross_entropy or targets.is_floating_point():
             return labels
-        rows = min(MOST_ROWS_CHECKED, max(FEWEST_ROWS, MOST_OUTPUTS // self._outputs[0].numel()))
+        rows = min(MAX_ROWS_CHECKED, max(MIN_ROWS, MAX_OUTPUTS // self._outputs[0].numel()))
         sample = targets[torch.linspace(0, len(targets) - 1, rows).long()].cpu()
         favoured = self._favoured(sample, axis)
         expected = sample.where(labels.counted(sample), NO_CLASS)
@@ -272,7 +272,7 @@ class _LossProbe:
         if self._loss is F.cross_entropy or not len(classes):
             return []
         labels_in_row = self._batch[0].numel()
-        rows = max(FEWEST_ROWS, min(MOST_OUTPUTS // self._outputs[0].numel(), len(classes)))
+        rows = max(MIN_ROWS, min(MAX_OUTPUTS // self._outputs[0].numel(), len(classes)))
         left = [
             some[~torch.isin(some, self._favoured(self._targets(some, rows), axis))]
             for some in classes.split(rows * labels_in_row)

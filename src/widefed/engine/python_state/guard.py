@@ -20,9 +20,9 @@ from widefed.engine.python_state.snapshot import Snapshot, leaves_of
 from widefed.engine.python_state.taint import TaintTracker, is_tainted
 from widefed.engine.python_state.variables import Scope, Variable
 from widefed.errors import InputError
-from widefed.randomness import Purpose, private_globals, seed_globals
+from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 
-PROBE_ROWS, MOST_PROBE_ROWS = 3, 64
+PROBE_ROWS, MAX_PROBE_ROWS = 3, 64
 
 
 class StateGuard:
@@ -34,7 +34,7 @@ class StateGuard:
     def __init__(
         self, learner: Learner, data: Examples, batch_size: int, private: bool, allows_global_counters: bool
     ) -> None:
-        self._learner, self._data, self._batch_size = learner, data, min(batch_size, MOST_PROBE_ROWS)
+        self._learner, self._data, self._batch_size = learner, data, min(batch_size, MAX_PROBE_ROWS)
         self._private, self._allows_global_counters = private, allows_global_counters
         self._start = Snapshot(learner.module, learner.loss)
 
@@ -108,7 +108,7 @@ class _StateProbe:
         learner.before_use = None
         try:
             with (
-                private_globals(learner.device),
+                fork_global_rngs(learner.device),
                 warnings.catch_warnings(action="ignore"),
                 redirect_stdout(io.StringIO()),
             ):
@@ -123,7 +123,7 @@ class _StateProbe:
         # A layer that starts at zero would hide every difference before it.
         noise = torch.randn(weights.shape, generator=torch.Generator().manual_seed(variant)).to(weights)
         learner.load(replace(self._model, weights=weights + 0.01 * noise))
-        seed_globals(learner.device, variant, Purpose.SETUP)
+        seed_global_rngs(learner.device, variant, Purpose.SETUP)
         inputs, targets = data.take(data.rows[(np.arange(rows) + variant * len(data) // 2) % len(data)])
         learner.train()
         if training:

@@ -18,9 +18,9 @@ from widefed.compiler.torch_internals import storages_in, unobserved, version_of
 from widefed.engine.python_state.variables import (
     GENERATORS,
     IMMUTABLE,
+    MAX_ENTRIES,
     MISSING,
     MODULE_INTERNALS,
-    MOST_ENTRIES,
     Variable,
     VariableSearch,
     entries_of,
@@ -131,7 +131,7 @@ class _Contents:
         if dict.keys(value) != saved.keys():
             return True
         # The entries of a small dict are variables themselves.
-        return len(saved) > MOST_ENTRIES and not all(map(operator.is_, dict.values(value), saved.values()))
+        return len(saved) > MAX_ENTRIES and not all(map(operator.is_, dict.values(value), saved.values()))
 
     def restore(self, exact: bool) -> None:
         value, saved = self.value, self.saved

@@ -36,7 +36,7 @@ LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "widefed"}
 ENTRY_POINTS = ("forward", "backward", "setup_context", "train", "eval")
 CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__init_subclass__")
 # A larger dict counts as one variable.
-MOST_ENTRIES = 1000
+MAX_ENTRIES = 1000
 
 
 class Scope(enum.IntEnum):
@@ -176,7 +176,7 @@ class VariableSearch:
             self._visit_attributes(value, path, scope)
 
     def _visit_contents(self, value: Any, path: str, variable: Variable | None, scope: Scope) -> None:
-        if isinstance(value, dict) and dict.__len__(value) <= MOST_ENTRIES:
+        if isinstance(value, dict) and dict.__len__(value) <= MAX_ENTRIES:
             for key in entries_of(value):
                 self._declare(Variable(f"{path}[{key!r}]", value, key, scope))
         elif isinstance(value, dict):

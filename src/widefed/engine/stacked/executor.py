@@ -12,7 +12,7 @@ from widefed.data.federation import BatchKey, Indices
 from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.stack import Stack
 from widefed.engine.work import ClientTask, StepKind, Trained
-from widefed.randomness import Purpose, seed_globals
+from widefed.randomness import Purpose, seed_global_rngs
 
 NO_STEPS = np.empty((0, 0), np.int64)
 
@@ -65,7 +65,7 @@ class StackedExecutor:
     def _train_chunk(self, tasks: list[ClientTask], clients: Indices, steps: Indices) -> None:
         """Each argument has an entry for each slot."""
         first, work = tasks[0], self._stack.work
-        seed_globals(self._stack.device, first.seed, Purpose.LAYERS, first.round_number, int(clients[0]))
+        seed_global_rngs(self._stack.device, first.seed, Purpose.LAYERS, first.round_number, int(clients[0]))
         self._stack.begin(tasks)
         plans = [
             work.batches(self._pools.held_by(task.data, client), count, task.seed, task.round_number, client)

@@ -22,7 +22,7 @@ from widefed.engine.stacked.tracing import trace_outputs
 # Pooling and convolution are vectorised along channels. A narrower model is run as several copies
 # side by side, each on a part of the batch, until there are this many.
 CHANNELS_WANTED = 32
-MOST_COPIES = 16
+MAX_COPIES = 16
 
 
 class StackedForward:
@@ -30,7 +30,7 @@ class StackedForward:
 
     def __init__(self, learner: Learner, data: Examples, batch_size: int) -> None:
         narrowest = min((len(p) for p in learner.parameters if p.ndim == 4), default=CHANNELS_WANTED)
-        self._copies = min(-(-CHANNELS_WANTED // narrowest), MOST_COPIES, max(1, batch_size // 2))
+        self._copies = min(-(-CHANNELS_WANTED // narrowest), MAX_COPIES, max(1, batch_size // 2))
         self.batch_size = batch_size - batch_size % self._copies
         self._learner = learner
         outside = Snapshot(

@@ -15,7 +15,7 @@ from widefed.data.federation import BatchKey, Examples, Indices, offsets_of
 from widefed.data.trees import tree_map
 
 STAGING_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
-MOST_STAGED_ROWS = 1 << 16
+MAX_STAGED_ROWS = 1 << 16
 
 
 class Pools:
@@ -34,7 +34,7 @@ class Pools:
         self.joined = first = sets[0]
         device = first.inputs.device
         if self._is_staged:
-            fitting = min(MOST_STAGED_ROWS, STAGING_BYTES[device.type] // row_bytes(first.inputs))
+            fitting = min(MAX_STAGED_ROWS, STAGING_BYTES[device.type] // row_bytes(first.inputs))
             rows = max(rows_per_step, fitting)
             remedy = "Use a smaller batch_size or chunk_size."
             memory.require(2 * rows * row_bytes(first.inputs), device, "holding a step's batches", remedy)
@@ -82,6 +82,6 @@ class Pools:
 def _is_same_pool(ours: Examples, theirs: Examples) -> bool:
     return (
         ours.inputs is theirs.inputs
-        and ours.redraw is theirs.redraw
+        and ours.batch_source is theirs.batch_source
         and (ours.targets is theirs.targets or ours.targets.equal(theirs.targets))
     )

@@ -25,13 +25,13 @@ from widefed.engine.ladder import Level
 from widefed.engine.learner import Learner
 from widefed.engine.stacked.tracing import trace_gradients
 from widefed.engine.work import ClientTask, LocalWork, StepKind, TaskSetup
-from widefed.randomness import private_globals
+from widefed.randomness import fork_global_rngs
 
 # A lone client's odd-sized batch is traced up to this size. Beyond it there may be as many sizes as
 # clients, and a step is long enough to hide PyTorch's overhead.
 LARGEST_TRACED_ODD_BATCH = 32
 # Tracing does not pay for a lone client that takes fewer full batches than this in a round.
-FEWEST_TRACED_FULL_BATCHES = 5
+MIN_TRACED_FULL_BATCHES = 5
 # A stack with this many slots repays compiling kernels for odd batches up to this size.
 LARGE_STACK, SMALL_ODD_BATCH = 50, 10
 # Launching a CUDA graph takes about as long as a small step, so one graph holds several.
@@ -42,7 +42,7 @@ Differentiate = Callable[[Sequence[Tensor]], Sequence[Any]]
 
 
 def takes_few_full_batches(work: LocalWork) -> bool:
-    return work.batch_size is None and (work.epochs or work.steps or 0) < FEWEST_TRACED_FULL_BATCHES
+    return work.batch_size is None and (work.epochs or work.steps or 0) < MIN_TRACED_FULL_BATCHES
 
 
 class Stack:
@@ -87,7 +87,7 @@ class Stack:
     def trace(self, batch_size: int) -> None:
         """Make the graph for batches of this size. Raises if the model cannot be traced."""
         learner = self._learner
-        with private_globals(self.device):
+        with fork_global_rngs(self.device):
             graph = trace_gradients(learner, *self._pool.first_rows(batch_size))
             simplify(graph)
             fuse_relu(graph)

@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector
 from widefed import wide
 from widefed.errors import InputError, one_line, unknown
 from widefed.models.imported import import_object, is_reference
-from widefed.randomness import Purpose, seed_globals
+from widefed.randomness import Purpose, seed_global_rngs
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, line_style, new_axes
 from widefed.research.flow.experiment import Findings, FlowContext, table_by_repeat
@@ -111,7 +111,7 @@ def _two_layers(width: int, settings: Approximation, device: torch.device) -> tu
 def _residual(depth: int, settings: Approximation, device: torch.device) -> tuple[Model, Tensor]:
     networks = []
     for repeat in range(settings.repeats):
-        seed_globals(device, settings.seed, Purpose.INITIAL_WEIGHTS, depth, repeat)
+        seed_global_rngs(device, settings.seed, Purpose.INITIAL_WEIGHTS, depth, repeat)
         network = wide.ResidualNetwork(
             settings.dim, 1, settings.state, depth, RESIDUAL_TIME, settings.activation
         )

@@ -11,8 +11,8 @@ import torch
 
 from widefed import wide
 from widefed.report.page import Section
-from widefed.report.paper import Table
 from widefed.report.style import new_axes
+from widefed.report.table import Table
 from widefed.research.flow.experiment import Findings, FlowContext
 from widefed.research.flow.plots import plot_shares
 from widefed.research.flow.settings import SpuriousMinima

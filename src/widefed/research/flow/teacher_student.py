@@ -12,8 +12,8 @@ from scipy import stats
 
 from widefed import wide
 from widefed.report.page import Section
-from widefed.report.paper import Table
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
+from widefed.report.table import Table
 from widefed.research.flow.experiment import Findings, FlowContext, table_by_repeat
 from widefed.research.flow.plots import integer_x_axis, plot_shares
 from widefed.research.flow.settings import TeacherStudent

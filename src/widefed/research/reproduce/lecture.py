@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from rich.filesize import decimal
 
 from widefed.report.page import Section
-from widefed.report.paper import Table
 from widefed.report.run_text import MISSING
 from widefed.report.style import COLOURS, log_axis, new_axes
+from widefed.report.table import Table
 from widefed.research.reproduce import two_clients
 from widefed.research.reproduce.folder import ReproductionFolder
 from widefed.research.reproduce.jobs import KAPPA, QUICK_DATA, Job, packaged_settings

@@ -6,15 +6,15 @@ from pathlib import Path
 from widefed.io import folder as files
 from widefed.io.tables import to_csv
 from widefed.report.page import Section, write_page
-from widefed.report.paper import Table
+from widefed.report.table import Table
 from widefed.research.reproduce.catalogue import EXPERIMENTS
 from widefed.research.reproduce.folder import ReproductionFolder
-from widefed.research.reproduce.result import Reproduction, conclude
+from widefed.research.reproduce.result import Reproduction, judge_reproduction
 from widefed.research.reproduce.verdicts import NOT_RUN, Findings, checks_table
 
 
 def write_reproduction_files(folder: ReproductionFolder) -> Reproduction:
-    result, findings = conclude(folder)
+    result, findings = judge_reproduction(folder)
     for name, table in {"verdicts.csv": result.verdicts, **findings.tables}.items():
         files.write_whole(folder.path / name, to_csv(table))
     folder.write_record(published_claims=result.counts, own_checks=result.check_counts)
@@ -23,7 +23,7 @@ def write_reproduction_files(folder: ReproductionFolder) -> Reproduction:
 
 
 def write_reproduction_page(folder: ReproductionFolder, path: Path) -> None:
-    _write_page(folder, *conclude(folder), path)
+    _write_page(folder, *judge_reproduction(folder), path)
 
 
 def _write_page(folder: ReproductionFolder, result: Reproduction, findings: Findings, path: Path) -> None:

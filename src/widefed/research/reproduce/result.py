@@ -34,7 +34,7 @@ class Reproduction:
         return {name: int(counts[name]) for name in VERDICTS if name in counts}
 
 
-def conclude(folder: ReproductionFolder) -> tuple[Reproduction, Findings]:
+def judge_reproduction(folder: ReproductionFolder) -> tuple[Reproduction, Findings]:
     findings: Findings = folder.module.findings(folder)
     cautions = []
     if folder.record.quick:

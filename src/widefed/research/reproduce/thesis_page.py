@@ -9,8 +9,8 @@ import pandas as pd
 from widefed.io.result import Result
 from widefed.report import figures, run_text
 from widefed.report.page import Section
-from widefed.report.paper import Table
 from widefed.report.run_text import MISSING
+from widefed.report.table import Table
 from widefed.research.reproduce.folder import ReproductionFolder
 from widefed.research.reproduce.jobs import CLIENT_CURVES
 from widefed.research.reproduce.verdicts import ROUNDS_FACTOR, Claim, claims_table

@@ -14,7 +14,8 @@ from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
 from widefed.research.reproduce.folder import ReproductionFolder
 from widefed.research.reproduce.verdicts import OWN_CHECK, Claim, claims_table
-from widefed.studies.sweep.folder import read_sweep, run_folder
+from widefed.studies.folder import run_folder
+from widefed.studies.sweep.folder import read_sweep
 
 JOB, TOPIC = "two-clients", "two clients"
 OPTIMUM, MEAN_OF_MINIMA = 11 / 3, 3.0

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from widefed.report.paper import Table
 from widefed.report.run_text import MISSING
+from widefed.report.table import Table
 
 if TYPE_CHECKING:
     from widefed.report.page import Section

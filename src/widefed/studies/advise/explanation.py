@@ -6,7 +6,7 @@ from typing import Any
 
 from widefed.algorithms.optimizers import SGD
 from widefed.convergence.measurement import Measurement
-from widefed.convergence.verdict import NAMES, VACUOUS, Verdict, says_nothing
+from widefed.convergence.verdict import BOUND_TITLES, VACUOUS, Verdict, vacuous_sentence
 from widefed.studies.advise.bounds import steps_where_drift_leads
 from widefed.studies.advise.trial import Trial
 from widefed.text import count
@@ -100,6 +100,6 @@ def on_theory(verdict: Verdict, rounds: int, crossover: float, bounds: Mapping[s
         point = bounds.get("fixed_point")
         ending = f", and without noise ends {point['value']:.3g} from the optimum" if point else ""
         yield f"On this quadratic, FedAvg is stable below a learning rate of {stable['value']:.4g}{ending}."
-    for theorem in NAMES:
+    for theorem in BOUND_TITLES:
         if bounds[theorem]["kind"] == VACUOUS:
-            yield says_nothing(theorem, bounds[theorem]["value"], bounds[theorem]["start"])
+            yield vacuous_sentence(theorem, bounds[theorem]["value"], bounds[theorem]["start"])

@@ -13,11 +13,11 @@ from widefed.convergence.verdict import VACUOUS, is_vacuous
 from widefed.io import folder as files
 from widefed.io.tables import to_csv
 from widefed.report import run_text
-from widefed.report.bounds import WHERE_DRAWN, assumptions_section, constants_in_words, terms_figure
+from widefed.report.bounds import VACUOUS_BOUND_NOTE, assumptions_section, constants_in_words, terms_figure
 from widefed.report.page import Section, write_page
-from widefed.report.paper import Table
 from widefed.report.run_report import settings_table
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
+from widefed.report.table import Table
 from widefed.studies.advise.result import RECOMMENDED, Advice, AdviceResult, PilotRow
 from widefed.studies.advise.search import SEARCHES
 
@@ -162,7 +162,7 @@ def _bounds(advice: Advice, starts: Mapping[str, float]) -> Section:
     )
     if not known.exact:
         text += " D is how far the pilot moved, which is less than the distance to an optimum."
-    text += f" {WHERE_DRAWN}"
+    text += f" {VACUOUS_BOUND_NOTE}"
     if pictures:
         text += " The dotted line marks the recommended local steps."
     return Section(

@@ -10,7 +10,6 @@ from pydantic import BaseModel, Field
 from widefed.algorithms.optimizers import SGD
 from widefed.config.settings import Settings
 from widefed.config.toml import LOCAL_WORK, as_table
-from widefed.convergence.assumptions import stages_in_use
 from widefed.convergence.measurement import ConstantEstimator, Measurement, drift_crossover
 from widefed.convergence.verdict import DEFAULT_BETA, Constants, Verdict
 from widefed.data.problems import is_problem_name
@@ -155,7 +154,7 @@ def _narrow_model(settings: Settings, config: ResolvedConfig) -> Changes:
         return {}
     # Anything that acts on each weight separately, or adds noise to each, does more at a greater width.
     linear = config.algorithm.name in WIDTH_INDEPENDENT and not config.has_user_algorithm
-    plain = config.aggregator.is_weighted_sum and not stages_in_use(settings) and settings.bandwidth is None
+    plain = config.aggregator.is_weighted_sum and not settings.stages_in_use and settings.bandwidth is None
     if linear and plain and isinstance(config.work.optimizer, SGD):
         return {"model": str(replace(model, width=NARROW_WIDTH))}
     return {}

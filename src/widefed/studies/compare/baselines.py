@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from widefed.config.settings import Settings
-from widefed.convergence.assumptions import STAGE_SETTINGS
+from widefed.config.settings import STAGE_SETTINGS, Settings
 from widefed.data.federation import Examples
 from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState

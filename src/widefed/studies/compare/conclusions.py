@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 
 from widefed.report.intervals import CONFIDENCE
-from widefed.report.paper import Table
 from widefed.report.run_text import MISSING
+from widefed.report.table import Table
 from widefed.studies.compare.summary import GAINS, WAYS, ComparisonSummary, Score
 from widefed.text import count, listed
 

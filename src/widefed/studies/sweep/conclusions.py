@@ -7,11 +7,10 @@ from typing import Any
 import pandas as pd
 from rich.filesize import decimal
 
-from widefed.config.settings import NONE
-from widefed.convergence.assumptions import STAGE_SETTINGS
+from widefed.config.settings import NONE, STAGE_SETTINGS
 from widefed.report import run_text
 from widefed.report.intervals import CONFIDENCE
-from widefed.report.paper import Table
+from widefed.report.table import Table
 from widefed.studies.sweep.result import SweepResult
 
 # A legend shows only the value of these settings, because it is a name such as "fedprox".

@@ -12,9 +12,9 @@ from widefed.errors import InputError
 from widefed.io import folder as files
 from widefed.io.migration import columns_as_started
 from widefed.io.result import read_result
-from widefed.studies.folder import run_folder as run_folder
+from widefed.studies.folder import run_folder
 from widefed.studies.sweep.grid import Grid, dotted
-from widefed.studies.sweep.result import SweepResult, conclude, read_target
+from widefed.studies.sweep.result import SweepResult, read_target, summarise_sweep
 
 
 def split_plan(values: dict[str, Any], path: object) -> tuple[dict[str, Any], dict[str, Any], Any]:
@@ -47,7 +47,7 @@ def read_sweep(folder: Path, target_accuracy: float | None = None) -> SweepResul
     folders = (run_folder(folder, position) for position in range(len(grid.points())))
     # A run has started once it has metrics.csv, the last of the files that it writes at the start.
     results = [read_result(each) if (each / files.METRICS).exists() else None for each in folders]
-    return conclude(grid, results, target if target_accuracy is None else target_accuracy, folder)
+    return summarise_sweep(grid, results, target if target_accuracy is None else target_accuracy, folder)
 
 
 def plan_to_resume(folder: Path, changes: Mapping[str, Any]) -> tuple[Grid, float | None]:

@@ -9,8 +9,8 @@ from widefed.io.tables import to_csv
 from widefed.report import figures, run_text
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.page import Section, write_page
-from widefed.report.paper import Table
 from widefed.report.run_report import costs_section, shared_settings
+from widefed.report.table import Table
 from widefed.studies.folder import write_paper_tables
 from widefed.studies.sweep.conclusions import cautions, legend, measured, paper_table, verdict
 from widefed.studies.sweep.result import SweepResult

@@ -61,7 +61,7 @@ def read_target(value: Any) -> float | None:
     raise InputError(f"target_accuracy should be above 0 and at most 1, such as 0.95 (got {value!r}).")
 
 
-def conclude(
+def summarise_sweep(
     grid: Grid, results: Sequence[Result | None], target: float | None, folder: Path | None
 ) -> SweepResult:
     target = read_target(target) or _default_target(results)

@@ -22,7 +22,7 @@ from widefed.io import folder as files
 from widefed.io.checkpoint import read_checkpoint
 from widefed.io.result import Result
 from widefed.io.resume import resumed
-from widefed.randomness import private_globals
+from widefed.randomness import fork_global_rngs
 from widefed.ranks import Ranks
 from widefed.reporter import Reporter
 from widefed.setup.data_provider import DataProvider
@@ -39,7 +39,7 @@ from widefed.text import count
 from widefed.trainer import fit
 
 # Each run of a stack keeps a lock file open, and a few copies of its model.
-MOST_RUNS_TOGETHER = 128
+MAX_RUNS_PER_STACK = 128
 MEMORY_SHARE = 0.25
 
 
@@ -65,7 +65,7 @@ class Sweep:
         self._settings = [grid.settings_at(point) for point in self._points]
         self._progress = StudyProgress(reporter)
         self._sources = DataProvider(objects, reporter)
-        with private_globals(torch.device("cpu")):
+        with fork_global_rngs(torch.device("cpu")):
             for position, settings in enumerate(self._settings):
                 with self._naming_errors(position):
                     config = resolve_config(settings, self._sources.factory)
@@ -160,7 +160,7 @@ class Sweep:
                 run_bytes += 2 * experiment.federation.train.inputs.nbytes
             runs_that_fit = int(MEMORY_SHARE * memory.total(device)) // run_bytes
             stacks = by_shape[stack_key(experiment)]
-            if len(stacks[-1]) >= max(1, min(MOST_RUNS_TOGETHER, runs_that_fit)):
+            if len(stacks[-1]) >= max(1, min(MAX_RUNS_PER_STACK, runs_that_fit)):
                 stacks.append([])
             stacks[-1].append(position)
             if stacks[-1][0] == 0 and not resuming:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from widefed.report import figures
 from widefed.report.page import Section
-from widefed.report.paper import Table
+from widefed.report.table import Table
 from widefed.research.flow.experiment import Findings
 from widefed.research.flow.federated.training import FederatedSetup, SeedStack, mean_with_margin, result_rows
 

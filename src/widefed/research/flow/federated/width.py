@@ -9,13 +9,13 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from widefed.convergence.monitor import Shadow
+from widefed.convergence.monitor import ShadowSequence
 from widefed.engine.work import StepHook
 from widefed.federated.experiment import Experiment
 from widefed.federated.state import TrainState
 from widefed.report.page import Section
-from widefed.report.paper import Table
 from widefed.report.style import GREY, log_axis, new_axes
+from widefed.report.table import Table
 from widefed.research.flow.experiment import Findings
 from widefed.research.flow.federated.training import (
     FederatedSetup,
@@ -69,10 +69,10 @@ def _teacher_data(setup: FederatedSetup, teachers: Iterable[int]) -> dict[str, A
 
 def _measure(experiments: Sequence[Experiment], setup: FederatedSetup) -> dict[str, Any]:
     """Each seed's mean drift, its test loss, and how far that is above centralised training's."""
-    shadows: dict[int, Shadow] = {}
+    shadows: dict[int, ShadowSequence] = {}
 
     def hook(repeat: int, state: TrainState) -> StepHook:
-        shadows[repeat] = Shadow(state.model.weights, experiments[repeat].population.weights, 1)
+        shadows[repeat] = ShadowSequence(state.model.weights, experiments[repeat].population.weights, 1)
         return shadows[repeat].hook
 
     federated = SeedStack(experiments, setup.context)
