@@ -1,7 +1,8 @@
 """The errors that users see. Each message stands alone and names its cause."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,16 +45,22 @@ def in_callback() -> Iterator[None]:
         raise
 
 
-def unknown(kind: str, given: str, known: Iterable[str], related: Sequence[str] = ()) -> InputError:
+def unknown(
+    kind: str, given: str, known: Iterable[str], descriptions: Mapping[str, str] | None = None
+) -> InputError:
     """The error for a name that is not among `known`. It lists them all only if they are few.
 
-    `related` are the names that are near it in meaning.
+    A name whose description has the given words comes first, so that learning_rate leads to lr.
     """
-    names = list(known)
-    if close := difflib.get_close_matches(given.lower(), names, n=1):
+    names, words = list(known), " ".join(re.findall(r"[^\W_]+", given.lower()))
+    described = [
+        name for name, text in (descriptions or {}).items() if re.search(rf"\b{words}\b", text.lower())
+    ]
+    described.sort(key=lambda name: (words not in name, len(name)))
+    if close := difflib.get_close_matches(given.lower(), names, n=1, cutoff=0.8 if described else 0.6):
         return InputError(f"Unknown {kind} {given!r}. Did you mean {close[0]!r}?")
-    if len(names) > MAX_NAMES_LISTED:
-        nearest = related[:3] or difflib.get_close_matches(given.lower(), names, n=3, cutoff=0)
+    if described or len(names) > MAX_NAMES_LISTED:
+        nearest = described[:3] or difflib.get_close_matches(given.lower(), names, n=3, cutoff=0)
         return InputError(f"Unknown {kind} {given!r}. The nearest names are: {', '.join(nearest)}.")
     return InputError(f"Unknown {kind} {given!r}. Choose from: {', '.join(names) or '(there are none)'}.")
 

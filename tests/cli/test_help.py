@@ -66,3 +66,17 @@ def test_help_does_not_load_torch():
     finished = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--local-epochs" in finished.stdout
     assert " torch" not in finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("option", "hint"),
+    [
+        ("--learning-rate=1", "The nearest names are: --lr, --server-lr, --lr-schedule."),
+        ("--epochs", "The nearest names are: --local-epochs, --finetune, --local-steps."),
+        ("--momentum", "The nearest names are: --lr, --optimizer."),
+        ("--round", "Did you mean '--rounds'?"),
+    ],
+)
+def test_an_unknown_option_gets_the_nearest_names(option, hint, capsys):
+    assert execute(["run", option]) == 2
+    assert capsys.readouterr().err.strip().endswith(hint)

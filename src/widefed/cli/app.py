@@ -4,12 +4,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from cyclopts import CycloptsError
+from cyclopts import CycloptsError, UnknownOptionError
 
 from widefed.cli.commands import app
 from widefed.cli.console import spell_out_missing_characters
 from widefed.cli.job import BAD_INPUT, DONE, FAILED, INTERRUPTED, print_error
-from widefed.errors import InputError, RankLost, RunError, one_line
+from widefed.errors import InputError, RankLost, RunError, one_line, unknown
 from widefed.interrupts import interruptible
 
 
@@ -20,6 +20,9 @@ def execute(arguments: Sequence[str]) -> int:
         with interruptible():
             status = app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
         return status or DONE
+    except UnknownOptionError as error:
+        print_error(f"Error: {_with_nearest_options(error)}")
+        return BAD_INPUT
     except (CycloptsError, InputError) as error:
         print_error(f"Error: {error}")
         return BAD_INPUT
@@ -32,6 +35,14 @@ def execute(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         print_error("Interrupted.", this_rank_only=True)
         return INTERRUPTED
+
+
+def _with_nearest_options(error: UnknownOptionError) -> Exception:
+    given = (error.token.keyword or error.token.value).partition("=")[0]
+    options = {
+        each.name: each.parameter.help or "" for each in error.argument_collection if each.name[:2] == "--"
+    }
+    return unknown("option", given, options, options) if given[:2] == "--" else error
 
 
 def main() -> None:

@@ -383,9 +383,8 @@ def read_settings(values: Mapping[str, Any]) -> Settings:
     """Validate settings from any source. A value of None counts as not given."""
     for key in values:
         if key not in Settings.model_fields:
-            words, fields = key.lower().replace("_", " "), Settings.model_fields
-            related = [name for name, field in fields.items() if words in str(field.description).lower()]
-            raise unknown("setting", key, fields, sorted(related, key=len))
+            descriptions = {name: str(field.description) for name, field in Settings.model_fields.items()}
+            raise unknown("setting", key, descriptions, descriptions)
     for key in PART_SETTINGS:
         _require_spelled(key, values.get(key))
     try:

@@ -190,7 +190,9 @@ def _failure_to_learn(result: Result) -> list[str]:
     remedy = "To see whether lr is the cause, give this run's folder to widefed advise."
     if len(losses) and losses.iloc[-1] > factor * losses.iloc[0] > 0:
         return [f"The {rows} loss grew from {losses.iloc[0]:.3g} to {losses.iloc[-1]:.3g}. {remedy}"]
-    return [f"The model is no better than guessing. {remedy}"] if guesses else []
+    if not guesses:
+        return []
+    return [f"The model is no better than guessing. {remedy} If lr may be too low, run advise without it."]
 
 
 def _personal_cautions(result: Result) -> list[str]:
