@@ -40,6 +40,9 @@ def pytest_configure():
             raise pytest.UsageError(f"tests/conftest.py names tests/{name}, which does not exist.")
     # By default OpenMP's idle threads spin, which takes the cores from the other processes.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [os.getenv("PYTHONPATH"), str(TESTS / "startup")])
+    )
 
 
 @pytest.hookimpl(optionalhook=True)

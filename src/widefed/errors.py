@@ -32,7 +32,7 @@ class RankLost(RunError):
 
 
 class RunWarning(UserWarning):
-    """The run goes on, but not quite as asked."""
+    """The run continues, but not quite as asked."""
 
 
 @contextmanager

@@ -30,7 +30,7 @@ class Reporter:
 
 
 class SilentReporter(Reporter):
-    """For every rank but the first."""
+    """For every rank but rank 0."""
 
     def warning(self, message: str) -> None:
         pass

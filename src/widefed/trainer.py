@@ -18,7 +18,7 @@ from widefed.reporter import Reporter
 
 
 def fit(runs: Sequence[Run], reporter: Reporter, callbacks: Sequence[Callback] = ()) -> list[Result]:
-    """Train runs that share an engine. `callbacks` are called for every run, on that run's first rank."""
+    """Train runs that share an engine. `callbacks` are called for every run, on that run's rank 0."""
     train(
         {
             run: [*_standard_callbacks(run, reporter), *(callbacks if run.ranks.is_main else ())]

@@ -124,6 +124,7 @@ def main(folder):
         "compare": refusal(widefed.compare),
         "callback": stop_in_round_three(folder / "callback", lambda: 1 / 0),
         "afterwards": train({}),
+        "stopped": train(RESUMED, callbacks=[lambda run: run.round == 2 and run.stop()]),
         # Last, because it disconnects the ranks.
         "signal": stop_in_round_three(folder / "signal", lambda: signal.raise_signal(signal.SIGTERM)),
     }

@@ -145,7 +145,7 @@ def test_privacy_noise_is_added_once(found):
     ("name", "message"),
     [
         ("seeds", "InputError: Ranks 0 and 1 were given different settings"),
-        ("weights", "InputError: Ranks 0 and 1 were given different first weights"),
+        ("weights", "InputError: Ranks 0 and 1 were given different initial weights"),
         ("folder", "already holds a run"),
         ("failure", "only here"),
         ("diverged", "Diverged: The run diverged in round 1"),
@@ -154,6 +154,11 @@ def test_privacy_noise_is_added_once(found):
 )
 def test_a_job_fails_on_all_ranks_alike(found, name, message):
     assert all(message in own[name] for own in found)
+
+
+def test_a_callback_on_the_first_rank_stops_them_all(found):
+    for own in found:
+        assert_same_result(own["stopped"], on_ranks.train(on_ranks.RESUMED | {"rounds": 2}))
 
 
 def test_a_job_runs_after_others_have_failed(found):

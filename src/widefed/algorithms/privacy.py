@@ -115,10 +115,10 @@ class Gaussian(UpdateStage):
         statement = (
             f"The global model in model.safetensors is (ε = {epsilon:g}, δ = {self.delta:g})-differentially "
             f"private after {rounds:,} rounds, against adding or removing all the rows of any one client. "
-            f"The settings, the first weights, the form of the data and the number of clients ({clients:,}) "
-            "are taken as public, and the server as trusted. ε does not cover the metrics, this summary, "
-            "the report, the tables by client, any personal model or the checkpoint, which are for the "
-            "experimenter alone; nor other runs on the same data."
+            "The settings, the initial weights, the form of the data and the number of clients "
+            f"({clients:,}) are taken as public, and the server as trusted. ε does not cover the metrics, "
+            "this summary, the report, the tables by client, any personal model or the checkpoint, which "
+            "are for the experimenter alone; nor other runs on the same data."
         )
         if self.delta * clients < 1:
             return statement

@@ -88,7 +88,7 @@ def anchored_grid(vary: Any, home: Path | None = None) -> Any:
 
 
 def unused_folder(out: PathLike | None, ranks: Ranks = ALONE) -> Path | None:
-    """With several ranks, the first rank's `out` is used."""
+    """With several ranks, rank 0's `out` is used."""
     folder = None if out is None else Path(out).expanduser()
     if folder and ranks.is_main:
         files.require_unused(folder)

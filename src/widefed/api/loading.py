@@ -123,7 +123,7 @@ def _result_with_model(trained: object, model: nn.Module | str | None, reporter:
     if trained.summary["status"] == "unfinished":
         raise InputError(f"The run in {trained.folder} is unfinished. Resume it first.")
     if trained.summary["status"] == "diverged":
-        raise InputError(f"There is no model to trust. {trained.summary['failure']}")
+        raise InputError(f"A run that diverged cannot be used to predict. {trained.summary['failure']}")
     if trained.model is not None:
         return trained
     name = trained.settings["model"]

@@ -187,7 +187,7 @@ def resume_training(
     progress: Progress,
     callbacks: Callbacks = (),
 ) -> Result | SweepResult:
-    """Go on with a run or a sweep."""
+    """Continue a run or a sweep."""
     with shared_job() as ranks:
         hooks = read_callbacks(callbacks)
         files.require_run(folder)

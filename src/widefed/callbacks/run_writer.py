@@ -24,7 +24,7 @@ from widefed.io.tables import metrics_frame, metrics_line, to_csv
 
 
 class RunWriter(Callback):
-    """Every rank has one, because a checkpoint may need the clients of all. Only the first rank writes."""
+    """Every rank has one, because a checkpoint may need the clients of all. Only rank 0 writes."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._seconds = folder, 0.0

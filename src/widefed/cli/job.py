@@ -27,7 +27,7 @@ def timestamped_folder() -> Path:
 
 
 def _from_first_rank(folder: Path | None) -> Any:
-    """Wait until all ranks get here, and return the first rank's argument."""
+    """Wait until all ranks get here, and return rank 0's argument."""
     if not find_launch():
         return folder
     from widefed.ranks import launched

@@ -106,7 +106,7 @@ class Site:
         client = ClientRound(
             spec, engine.evaluator, states, received, number, spec.seed, data, cohort, faulty=cohort[:0]
         )
-        (reply,) = (client.reply(trained) for trained in engine.executor.train([client.task]))
+        (reply,) = (client.reply(trained) for trained in engine.executor.train([client.task()]))
         if experiment.placement.clients_keep_state:
             state = {name: rows.cpu().contiguous() for name, rows in reply.new_state.items()}
             files.write_whole(folder / f"{number}.safetensors", safetensors.torch.save(state))

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from widefed.federated.run import Run
 from widefed.interrupts import PostponedSignals, uninterruptible
 
-# After checkpoints, training goes on for this many times their cost, so they take about 2% of a run.
+# After checkpoints, training runs for this many times their cost, so they take about 2% of a run.
 WORK_PER_CHECKPOINT = 50
 SHORTEST_INTERVAL_SECONDS = 1.0
 

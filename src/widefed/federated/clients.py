@@ -1,7 +1,7 @@
 """The clients' side of a round: the task that an executor trains, and the replies made from its result."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ class ClientSpec:
     seed: int
 
     def independent_weights(self, client: int) -> Tensor:
-        """First weights that a client draws for itself, by each layer's `reset_parameters`."""
+        """Initial weights that a client draws for itself, by each layer's `reset_parameters`."""
         seed_global_rngs(self.learner.device, self.seed, Purpose.INITIAL_WEIGHTS, client)
         module = copy_module(self.learner.template)
         module.apply(lambda layer: getattr(layer, "reset_parameters", lambda: None)())
@@ -61,7 +61,6 @@ class ClientRound:
     personal: bool = False  # Whether this trains the clients' own models, which they do not send.
     _training: Client | None = field(default=None, init=False)  # The clients that were set up last.
 
-    @cached_property
     def task(self) -> ClientTask:
         config = self.spec.config
         return ClientTask(
@@ -96,7 +95,7 @@ class ClientRound:
             if algorithm.has_own("correction")
             else None
         )
-        if self.task.step_kind is not StepKind.GENERAL:
+        if spec.config.step_kind is not StepKind.GENERAL:
             return TaskSetup(start, added)
 
         def gradient(rows: slice, weights: Tensor, gradient_at: GradientAt) -> Tensor:
@@ -147,7 +146,7 @@ class ClientRound:
             examples=examples,
             steps=steps,
             effective_steps=config.work.optimizer.effective_steps(steps),
-            lr=self.task.lr,
+            lr=config.lr_at(self.round_number),
             round=self.round_number,
             layers=self.spec.learner.layers,
             scorer=partial(self._score, clients, start.buffers),

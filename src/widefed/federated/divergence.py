@@ -161,10 +161,10 @@ class DivergenceCheck:
             return None
         fault = fault_in(experiment, data)
         if name == "training" and not fault:
-            cause = "the model or the loss gives NaN in evaluation mode, as it did with the first weights"
+            cause = "the model or the loss gives NaN in evaluation mode, as it did with the initial weights"
             return Symptom("no client's training loss was finite", cause=cause)
         self._note(
-            name, fault or "the model or the loss is undefined on those rows, even with the first weights"
+            name, fault or "the model or the loss is undefined on those rows, even with the initial weights"
         )
         return None
 

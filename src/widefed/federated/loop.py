@@ -74,7 +74,7 @@ def train(callbacks: Mapping[Run, Sequence[Callback]]) -> None:
 def train_round(servers: Sequence[ServerRound], engine: Engine) -> list[RoundResult | Diverged]:
     """Train the cohorts of all these servers as one stack, and take each server's step."""
     groups = [(server, clients) for server in servers for clients in server.broadcast(engine.evaluator)]
-    for trained in engine.executor.train([clients.task for _, clients in groups]):
+    for trained in engine.executor.train([clients.task() for _, clients in groups]):
         server, clients = groups[trained.task]
         server.collect(clients, trained)
     outcomes: list[RoundResult | Diverged] = []

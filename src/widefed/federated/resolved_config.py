@@ -24,7 +24,7 @@ class ResolvedConfig:
     lr: float
     schedule: Schedule
     weight_decay: float
-    independent_start: bool  # Whether each client draws its own first weights.
+    independent_start: bool  # Whether each client draws its own initial weights.
     finetune: int
     aggregator: Aggregator
     faults: Fault | None

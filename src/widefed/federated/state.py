@@ -41,7 +41,7 @@ class TrainState:
     clock: float = 0.0
     pending: tuple[PendingReply, ...] = ()
     sent: Mapping[int, ServerMessage] = field(default_factory=dict)  # By round, for the pending replies.
-    # Why the run went back to an earlier model. The other state could not go back, so training cannot go on.
+    # Why the run went back to an earlier model. The other state could not go back, so it cannot resume.
     failure: str | None = None
 
     def seed_of_round(self, seed: int, round_number: int) -> int:

@@ -30,7 +30,7 @@ class Cohort:
 
 
 class RoundStrategy:
-    # Clients go on training across the server's steps, so the run needs a simulated clock.
+    # Clients keep training across the server's steps, so the run needs a simulated clock.
     is_asynchronous: ClassVar[bool] = False
 
     def next_cohort(self, population: Population, state: TrainState, round_number: int) -> Cohort:

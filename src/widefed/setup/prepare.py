@@ -87,7 +87,7 @@ def prepare(
 def _build_learner(
     settings: Settings, config: ResolvedConfig, federation: Federation, factory: Factory, ranks: Ranks
 ) -> tuple[Learner, ModelState, Federation, str]:
-    """The validated model and loss, the first weights, the data as that loss needs them, and its name."""
+    """The validated model and loss, the initial weights, the data as that loss needs them, and its name."""
     device, dtype, secret = (
         find_device(settings),
         getattr(torch, settings.dtype or ""),
@@ -144,7 +144,7 @@ def require_same_on(ranks: Ranks, experiment: Experiment) -> None:
         versions_of_widefed=__version__,
         settings=as_table(experiment.settings),
         data=experiment.federation.fingerprint,
-        first_weights=weights.digest(),
+        initial_weights=weights.digest(),
     )
 
 

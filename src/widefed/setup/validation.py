@@ -97,7 +97,7 @@ def _of_settings(settings: Settings) -> Iterator[Requirement]:
         yield from (Needs(Property.COMMON_START, clause), Needs(Property.SHARED_INITIALISATION, clause))
     if settings.start == "independent":
         yield Breaks(
-            Property.SHARED_INITIALISATION, "with start independent each client draws its own first weights"
+            Property.SHARED_INITIALISATION, "with start independent each client draws its own initial weights"
         )
 
 
