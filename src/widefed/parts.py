@@ -58,7 +58,11 @@ P = TypeVar("P", bound=Part)
 
 
 def by_name(*parts: type[P]) -> dict[str, type[P]]:
-    return {part.name: part for part in parts}
+    table: dict[str, type[P]] = {}
+    for part in parts:
+        if table.setdefault(part.name, part) is not part:
+            raise TypeError(f"{table[part.name]} and {part} both have the name {part.name!r}.")
+    return table
 
 
 def parse_part(setting: str, value: object, choices: Mapping[str, type[P]]) -> P:

@@ -150,7 +150,9 @@ class _ProcessGroup(Ranks):
         try:
             yield
         except RuntimeError as error:
-            raise RankLost(f"Rank {self.rank} lost another rank, which was probably killed.") from error
+            raise RankLost(
+                f"Rank {self.rank} lost its connection to another rank, which was probably killed."
+            ) from error
 
 
 def _with_local_rank(launch: Launch, store: dist.Store) -> Launch:

@@ -19,17 +19,26 @@ from widefed.reporter import Reporter
 
 def fit(runs: Sequence[Run], reporter: Reporter, callbacks: Sequence[Callback] = ()) -> list[Result]:
     """Train runs that share an engine. `callbacks` are called for every run, on that run's rank 0."""
+    results = _Results()
     train(
         {
-            run: [*_standard_callbacks(run, reporter), *(callbacks if run.ranks.is_main else ())]
+            run: [*_standard_callbacks(run, reporter), *(callbacks if run.ranks.is_main else ()), results]
             for run in runs
         }
     )
-    results = [result_of(run) for run in runs]
-    for run, result in zip(runs, results, strict=True):
+    return results.collected
+
+
+class _Results(Callback):
+    """Each result is written as soon as its run ends, so that an interrupt loses no finished run."""
+
+    def __init__(self) -> None:
+        self.collected: list[Result] = []
+
+    def on_train_end(self, run: Run) -> None:
+        self.collected.append(result_of(run))
         if run.folder and run.ranks.is_main:
-            write_result(result, run.folder)
-    return results
+            write_result(self.collected[-1], run.folder)
 
 
 def _standard_callbacks(run: Run, reporter: Reporter) -> list[Callback]:

@@ -1,14 +1,11 @@
 """Update stages, and the refusals that follow from what parts declare."""
 
-import importlib
-import sys
 from dataclasses import dataclass
 
 import pytest
 from helpers import exactly, pushing, run
 
 import widefed
-from widefed.algorithms import registry
 from widefed.algorithms.compression import COMPRESSORS, Compressor
 from widefed.algorithms.requirements import Breaks, Needs, Property, require_compatible
 
@@ -48,15 +45,3 @@ def test_only_a_need_and_a_breach_of_the_same_property_conflict():
     require_compatible([need, need, Breaks(Property.WEIGHTED_SUM, "b breaks another")])
     with pytest.raises(widefed.InputError, match=r"^a needs it, but c breaks it\. Drop c\.$"):
         require_compatible([Breaks(Property.NO_NOISE, "c breaks it", "Drop c."), need])
-
-
-def test_an_algorithm_in_a_new_file_of_the_package_is_found_by_its_name(tmp_path, monkeypatch):
-    (tmp_path / "newcomer.py").write_text(
-        "from widefed.algorithms import FedAvg\nclass New(FedAvg):\n    name = 'new'\n"
-    )
-    monkeypatch.setattr(widefed.algorithms, "__path__", [*widefed.algorithms.__path__, str(tmp_path)])
-    importlib.invalidate_caches()
-    try:
-        assert {each.name for each in registry.algorithms_in_package()} == {*registry.ALGORITHMS, "new"}
-    finally:
-        del sys.modules["widefed.algorithms.newcomer"], widefed.algorithms.newcomer

@@ -68,16 +68,49 @@ def test_a_stopped_run_equals_a_shorter_one_and_resumes_to_its_full_length(tmp_p
     assert_same_run(tmp_path, run(**job, rounds=6))
 
 
-def test_stopping_one_run_of_a_sweep_leaves_the_others_alone(tmp_path):
-    def stop_the_slow_one(run):
-        if run.round == 2 and run.metrics["lr"] == 0.01:
+def test_stopping_one_run_of_a_sweep_leaves_the_others_alone_and_keeps_its_scores(tmp_path):
+    def stop_the_fast_one(run):
+        if run.round == 2 and run.settings["lr"] == 0.1:
             run.stop()
 
     grid = JOB | {"rounds": 4, "vary": {"lr": [0.01, 0.1]}, "progress": False}
-    stopped = widefed.sweep(**grid, out=tmp_path, callbacks=[stop_the_slow_one])
-    assert_same_model(stopped.results[0].model, run(**JOB, rounds=2, lr=0.01).model)
-    assert_same_model(stopped.results[1].model, run(**JOB, rounds=4, lr=0.1).model)
-    assert [len(each.metrics) for each in widefed.load(tmp_path).results] == [2, 4]
+    stopped = widefed.sweep(**grid, out=tmp_path, callbacks=[stop_the_fast_one])
+    assert_same_model(stopped.results[0].model, run(**JOB, rounds=4, lr=0.01).model)
+    assert_same_model(stopped.results[1].model, run(**JOB, rounds=2, lr=0.1).model)
+    assert [len(each.metrics) for each in widefed.load(tmp_path).results] == [4, 2]
+    for sweep in (stopped, widefed.load(tmp_path)):
+        assert sweep.runs["status"].tolist() == ["finished"] * 2
+        assert sweep.table["test_loss"].tolist() == pytest.approx(
+            [each.summary["test_loss"] for each in stopped.results]
+        )
+    assert ["stopped_early" in each.summary for each in stopped.results] == [False, True]
+
+
+def test_the_last_hook_sees_the_final_scores_of_a_round_that_was_not_evaluated():
+    class Last(widefed.Callback):
+        def on_train_end(self, run):
+            self.loss = run.metrics["test_loss"]
+
+    last = Last()
+    assert run(**JOB, rounds=3, eval_every=2, callbacks=[last]).summary["test_loss"] == last.loss
+
+
+def test_runs_that_ended_before_an_interrupt_are_finished_on_disk(tmp_path):
+    class Interrupt(widefed.Callback):
+        def on_train_end(self, run):
+            if run.settings["seed"] == 2:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        widefed.sweep(
+            **JOB, rounds=1, vary={"seed": [0, 1, 2]}, out=tmp_path, progress=False, callbacks=[Interrupt()]
+        )
+    assert widefed.load(tmp_path).runs["status"].tolist() == ["finished", "finished", "unfinished"]
+
+
+def test_a_command_that_takes_no_callbacks_says_so():
+    with pytest.raises(widefed.InputError, match="only to run, sweep and resume"):
+        widefed.compare(callbacks=[print])
 
 
 def test_a_callbacks_own_oserror_is_not_blamed_on_the_folder_and_the_rounds_are_kept(tmp_path):
@@ -98,6 +131,11 @@ class Misspelt(widefed.Callback):
         pass
 
 
+class Asynchronous(widefed.Callback):
+    async def on_round_end(self, run):
+        pass
+
+
 class WithoutTheRun(widefed.Callback):
     def on_train_end(self):
         pass
@@ -109,6 +147,8 @@ class WithoutTheRun(widefed.Callback):
         (Recorder, "not the class Recorder itself"),
         ("print", "not a value of type str"),
         (lambda: None, "as its one argument"),
+        (Asynchronous(), "nothing would await it"),
+        (widefed.Callback(), "Callback would do nothing"),
         (Misspelt(), "Misspelt.on_epoch_end would never be called"),
         (WithoutTheRun(), r"WithoutTheRun.on_train_end must take the arguments \(self, run\)"),
     ],

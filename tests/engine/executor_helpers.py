@@ -43,7 +43,7 @@ def set_up(net, clients, dtype=torch.float32):
 def weights_by_client(executor, tasks):
     """Each client's flat weights after local training, in the order of tasks and clients."""
     found = {
-        (trained.task, client): weights.clone()
+        (trained.task_index, client): weights.clone()
         for trained in executor.train(tasks)
         for client, weights in zip(trained.clients.tolist(), trained.weights, strict=True)
     }

@@ -50,6 +50,9 @@ def test_state_that_cannot_be_averaged_is_refused():
     teacher.wiring = follows
     with pytest.raises(widefed.InputError, match="changes a frozen parameter"):
         run(model=teacher, data=CLIENTS)
+    teacher.wiring = lambda net, x: net.a(x) if net.training else follows(net, x)
+    with pytest.raises(widefed.InputError, match="changes a frozen parameter"):
+        run(model=teacher, data=CLIENTS)
     with pytest.raises(widefed.InputError, match="resizes 'memory'"):
         run(model=Layers(caches), data=CLIENTS)
 

@@ -1,7 +1,7 @@
 """Combining a cohort's results. They arrive a chunk at a time, with clients on the first axis."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
 import torch
@@ -31,7 +31,7 @@ class AggregationContext:
     weights: Tensor  # The global ones.
     shapes: Sequence[torch.Size]  # Of the trained parameters.
     seed: int
-    secret: bytes
+    secret: bytes = field(repr=False)
     round_number: int
 
 

@@ -64,7 +64,11 @@ class TopK(Compressor):
     def requirements(self) -> Iterator[Requirement]:
         yield from super().requirements()
         if self.fraction < 1:
-            yield Breaks(Property.DENSE_UPDATES, "under topk those are the only values that are not 0")
+            yield Breaks(
+                Property.DENSE_UPDATES,
+                "under topk most clients send 0 for any one entry, so what the others send would be "
+                "discarded",
+            )
 
     def _count(self, length: int) -> int:
         return math.ceil(share_of(self.fraction, length))

@@ -27,6 +27,8 @@ class FedAvg(Part):
     needs_sgd: ClassVar[bool] = False
     # The server's state must stay the weighted sum of all the clients'.
     tracks_clients: ClassVar[bool] = False
+    # A built-in algorithm sets this to have the global generators seeded. For a user's, they always are.
+    draws_random_numbers: ClassVar[bool] = False
 
     def server_state(self, weights: Tensor) -> Named:
         """What the server remembers at first."""

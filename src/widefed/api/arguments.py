@@ -26,6 +26,8 @@ Progress = bool | ProgressFunction | Reporter
 
 def split_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings as a file could hold them, and those of them that are Python objects."""
+    if settings.keys() & {"callback", "callbacks"}:
+        raise InputError("Callbacks are given as callbacks=[…], and only to run, sweep and resume.")
     given = {key: settings.get(key) for key in OBJECT_SETTINGS}
     objects: dict[str, Any] = {
         key: value for key, value in given.items() if not isinstance(value, str | os.PathLike | None)

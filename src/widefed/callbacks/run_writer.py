@@ -58,7 +58,7 @@ class RunWriter(Callback):
 
     def on_checkpoint(self, run: Run) -> None:
         state = run.state
-        if run.experiment.placement.state_is_spread:
+        if run.experiment.placement.state_is_sharded:
             state = replace(state, clients=state.clients.collected(run.ranks, keep=run.ranks.is_main))
         if run.ranks.is_main:
             began = time.monotonic()

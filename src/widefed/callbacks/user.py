@@ -37,6 +37,8 @@ def _hooks_of(callback: Any) -> dict[str, Callable[..., object]]:
     for name in (name for name, _ in inspect.getmembers(kind, callable) if name.startswith("on_")):
         if name not in HOOKS:
             raise InputError(f"{kind.__name__}.{name} would never be called. Use {', '.join(HOOKS)}.")
+        if inspect.iscoroutinefunction(getattr(callback, name)):
+            raise InputError(f"{kind.__name__}.{name} is async, and nothing would await it.")
         arguments = list(inspect.signature(getattr(Callback, name)).parameters)
         try:
             inspect.signature(getattr(callback, name)).bind(*arguments[1:])
@@ -44,7 +46,10 @@ def _hooks_of(callback: Any) -> dict[str, Callable[..., object]]:
             raise InputError(
                 f"{kind.__name__}.{name} must take the arguments ({', '.join(arguments)})."
             ) from None
-    return {name: getattr(callback, name) for name in HOOKS}
+    hooks = {name: getattr(callback, name) for name in HOOKS}
+    if all(getattr(hooks[name], "__func__", None) is vars(Callback)[name] for name in HOOKS):
+        raise InputError(f"{kind.__name__} would do nothing. Override one of {', '.join(HOOKS)}.")
+    return hooks
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class ShadowSequence:
         self._totals = np.zeros(points)
         self._sums = start.new_zeros((points, len(start)), dtype=torch.float64)
         self._squares = self._sums.new_zeros(points)
-        self.hook = StepHook(points, self._add)
+        self.step_hook = StepHook(points, self._add)
 
     def _add(self, point: int, clients: Indices, weights: Tensor) -> None:
         moves = weights.double() - self.start
@@ -77,7 +77,7 @@ class ConvergenceMonitor(Callback):
         self._shadow = ShadowSequence(
             run.state.model.weights, run.experiment.population.weights, self._points
         )
-        server.hook = self._shadow.hook
+        server.step_hook = self._shadow.step_hook
 
     def on_evaluate(self, run: Run, state: TrainState, metrics: dict[str, float]) -> None:
         shadow, end = self._shadow, state.model.weights

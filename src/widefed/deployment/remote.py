@@ -63,7 +63,7 @@ class RemoteRound(ServerRound):
         self._sites = sites
         self._malformed = 0  # How many updates had the wrong shape or type.
 
-    def broadcast(self, evaluator: Evaluator) -> list[ClientRound]:
+    def client_rounds(self, evaluator: Evaluator) -> list[ClientRound]:
         """The sites train during this call, so no work is left for the executor."""
         asked = self.cohort.members
         model, broadcast = self._sent[self.number]

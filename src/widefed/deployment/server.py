@@ -65,7 +65,7 @@ def server_experiment(
 class DeployedRun(Run):
     # A round tells the sites which of their old states to delete, so a resume must not go back before it.
     checkpoints_every_round = True
-    knows_labels = False  # Sites do not say how many rows of each label they hold.
+    has_label_counts = False  # Sites do not say how many rows of each label they hold.
 
     def __init__(self, experiment: Experiment, sites: RemoteSites, folder: Path) -> None:
         self._sites = sites
@@ -78,11 +78,11 @@ class DeployedRun(Run):
         return RemoteRound(self.experiment, self.state, self.round + 1, self._sites)
 
     def finish(self) -> bool:
-        went_back = super().finish()
+        rolled_back = super().finish()
         scored = self._evaluator.sums_by_site(self.state.model)
         sites = enumerate(self.experiment.federation.names)
         self.summary_entries["unscored_sites"] = [name for site, name in sites if site not in scored]
-        return went_back
+        return rolled_back
 
     def _last_scores(self) -> dict[str, float]:
         """Score again, since a site that the last round's scores left out may be back."""

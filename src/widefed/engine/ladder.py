@@ -101,9 +101,9 @@ class FallbackExecutor:
                 with as_step_failure():
                     self.executor = self.executor or self.build(ladder.level)
                 for trained in self.executor.train(list(pending.values())):
-                    done[positions[trained.task]].append(trained.clients)
+                    done[positions[trained.task_index]].append(trained.clients)
                     self._require_unchanged()
-                    yield replace(trained, task=positions[trained.task])
+                    yield replace(trained, task_index=positions[trained.task_index])
                     self._require_unchanged()
                 ladder.announce()
                 return
@@ -126,7 +126,7 @@ class FallbackExecutor:
             setup = task.set_up(clients)
             return replace(setup, gradient=chain(check, setup.gradient)) if setup.gradient else setup
 
-        return replace(task, set_up=set_up, hook=task.hook and _without_repeats(task.hook))
+        return replace(task, set_up=set_up, step_hook=task.step_hook and _without_repeats(task.step_hook))
 
     def _changed_variable(self) -> str | None:
         is_traced = self.ladder.level is not Level.REFERENCE and self.traced_with.variables

@@ -37,7 +37,7 @@ class ReferenceExecutor:
         loss_sum = setup.start.weights.new_zeros(1)
         blocks = self.work.batches(data.held_by(client), steps, task.seed, task.round_number, client)
         keys = task.batch_keys(self.work, client)
-        hook_steps = task.hook.steps_at_points(steps) if task.hook else []
+        hook_steps = task.step_hook.steps_at_points(steps) if task.step_hook else []
         for taken, rows in enumerate(itertools.chain.from_iterable(blocks), 1):
             loss, gradients = self._gradients(setup, data.training_batches(rows[None], keys))
             for parameter, gradient in zip(learner.parameters, gradients, strict=True):
@@ -45,8 +45,8 @@ class ReferenceExecutor:
             optimizer.step()
             loss_sum += loss * len(rows)
             for point, stop in enumerate(hook_steps):
-                if task.hook and stop == taken:
-                    task.hook.callback(point, np.array([client]), learner.state().weights[None])
+                if task.step_hook and stop == taken:
+                    task.step_hook.callback(point, np.array([client]), learner.state().weights[None])
         return loss_sum
 
     @torch.no_grad()

@@ -177,7 +177,7 @@ class ClientTask:
     lr: float
     weight_decay: float
     step_kind: StepKind = StepKind.PLAIN
-    hook: StepHook | None = None
+    step_hook: StepHook | None = None
 
     def batch_keys(self, work: LocalWork, client: int) -> Iterator[BatchKey]:
         """The key of each of a client's steps in turn."""
@@ -190,7 +190,7 @@ class ClientTask:
 class Trained:
     """Clients of one task after local training, one to a row. The next result overwrites the tensors."""
 
-    task: int  # The task's position among those given to the executor.
+    task_index: int  # The task's position among those given to the executor.
     clients: Indices
     weights: Tensor
     buffers: dict[str, Tensor]

@@ -24,6 +24,8 @@ from widefed.randomness import Purpose, seed_global_rngs
 
 # The algorithm's client state is stored under this prefix and its key.
 ALGORITHM_STATE = "algorithm/"
+# The two points of a round at which an algorithm's random draws are seeded.
+BEFORE_TRAINING, AFTER_TRAINING = 0, 1
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class ClientRound:
     data: Examples
     cohort: Indices
     faulty: Indices
-    hook: StepHook | None = None
+    step_hook: StepHook | None = None
     personal: bool = False  # Whether this trains the clients' own models, which they do not send.
     _training: Client | None = field(default=None, init=False)  # The clients that were set up last.
 
@@ -73,20 +75,22 @@ class ClientRound:
             config.lr_at(self.round_number),
             config.weight_decay,
             StepKind.CORRECTED if self.personal else config.step_kind,
-            self.hook,
+            self.step_hook,
         )
 
     def _set_up(self, clients: Indices) -> TaskSetup:
         """The executor calls this just before it trains `clients`."""
         spec, algorithm = self.spec, self.spec.config.algorithm
-        self._seed_user_algorithm(clients, 0)
+        self._seed_algorithm(clients, BEFORE_TRAINING)
         start = spec.messages.local.with_local_parts(self.received.model, self.states, clients)
         client = self._view(clients, start)
         if self.personal:
             correction = _as_tensors(algorithm.personal_correction(client), start.weights)
             return TaskSetup(personal_models(start, self.states, clients), correction)
         self._training = client
-        if spec.config.starts_apart(self.round_number):  # The update still counts from the server's weights.
+        if spec.config.starts_independently(
+            self.round_number
+        ):  # The update still counts from the server's weights.
             start = replace(
                 start, weights=torch.stack([spec.independent_weights(k) for k in clients.tolist()])
             )
@@ -110,7 +114,7 @@ class ClientRound:
         assert self._training is not None
         client = replace(self._training, scorer=partial(self._score, clients, trained.buffers))
         self._training = None
-        self._seed_user_algorithm(clients, 1)
+        self._seed_algorithm(clients, AFTER_TRAINING)
         message = messages.as_sent(config.algorithm.client_update(client, trained.weights), len(clients))
         context = StageContext(
             clients,
@@ -160,9 +164,9 @@ class ClientRound:
         loss, accuracy = weights.new_tensor(scores).T[..., None]
         return loss, accuracy
 
-    def _seed_user_algorithm(self, clients: Indices, phase: int) -> None:
-        """A user's algorithm may draw from the global generators, and must draw the same after a resume."""
-        if self.spec.config.has_user_algorithm:
+    def _seed_algorithm(self, clients: Indices, phase: int) -> None:
+        """An algorithm that draws from the global generators must draw the same after a resume."""
+        if self.spec.config.algorithm_may_draw:
             key = self.round_number, int(clients[0]), phase
             seed_global_rngs(self.spec.learner.device, self.seed, Purpose.ALGORITHM, *key)
 

@@ -54,7 +54,7 @@ def likely_cause(experiment: Experiment, round_number: int, clients: Indices | l
     return f"{cause}, or {config.algorithm_name} divides by zero" if config.has_user_algorithm else cause
 
 
-def fault_in(experiment: Experiment, data: Examples) -> str | None:
+def data_problem(experiment: Experiment, data: Examples) -> str | None:
     """What in these rows leaves a model without a finite loss."""
     if data.holds_non_finite(data.rows):
         return "those rows hold NaN or infinite values"
@@ -116,9 +116,9 @@ class DivergenceCheck:
         else:
             own = clients.loc[clients["examples"] > 0, f"{self._prefix}loss"].to_numpy()
             losses = {"training": float(np.abs(own).max())}
-        return self.of_losses(model, states, losses)
+        return self.check_final_losses(model, states, losses)
 
-    def of_losses(
+    def check_final_losses(
         self, model: ModelState, states: ClientStates | None, losses: Mapping[str, float]
     ) -> Symptom | None:
         """For a last model, whose `losses` are by the name of the rows."""
@@ -143,7 +143,7 @@ class DivergenceCheck:
             data = data if name == "training" else data.pooled()
             last = experiment.scorer(engine).score(model, data)
         if not last.examples.any():  # No label counts, or else no site answered.
-            if fault := fault_in(experiment, data):
+            if fault := data_problem(experiment, data):
                 self._note(name, fault)
             return None
         first = experiment.scorer(engine).score(experiment.start, data)
@@ -159,7 +159,7 @@ class DivergenceCheck:
         # One client's training rows do not leave the run without a score.
         if finite.all() or (name == "training" and last.examples[finite].any()):
             return None
-        fault = fault_in(experiment, data)
+        fault = data_problem(experiment, data)
         if name == "training" and not fault:
             cause = "the model or the loss gives NaN in evaluation mode, as it did with the initial weights"
             return Symptom("no client's training loss was finite", cause=cause)

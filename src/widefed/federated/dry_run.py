@@ -39,11 +39,11 @@ def run_dry(config: ResolvedConfig, learner: Learner, rounds: int) -> DryRun:
 
 class _DryRunner:
     def __init__(self, config: ResolvedConfig, learner: Learner) -> None:
-        self._recipe, self._learner, self._length = config, learner, sum(learner.layers)
+        self._config, self._learner, self._length = config, learner, sum(learner.layers)
         self._generator = torch.Generator().manual_seed(0)
 
     def run(self, rounds: int) -> DryRun:
-        is_users, layers = self._recipe.has_user_algorithm, self._learner.layers
+        is_users, layers = self._config.has_user_algorithm, self._learner.layers
         weights = self._random(self._length)
         kept: Named = self._named("server_state", self._call("server_state", weights))
         first = self._named("client_state", self._call("client_state", weights))
@@ -56,7 +56,7 @@ class _DryRunner:
             results = self._clients_side(client if is_users else _rows(client, slice(0, 1)))
             message = results["client_update"]
             if is_users:
-                server = Server(weights, kept, self._recipe.algorithm.default_server_lr, number, layers, 0.5)
+                server = Server(weights, kept, self._config.algorithm.default_server_lr, number, layers, 0.5)
                 weights, kept = stepped = self._servers_side(server, message)
                 self._clients_side(_rows(client, slice(0, 1)))
                 self._require_apart(client, results)
@@ -79,7 +79,7 @@ class _DryRunner:
         )
 
     def _clients_side(self, client: Client) -> dict[str, Named]:
-        has_own, count = self._recipe.algorithm.has_own, len(client.start)
+        has_own, count = self._config.algorithm.has_own, len(client.start)
         vector, trained = (count, self._length), client.start + 0.1 * client.start.flip(-1)
         results: dict[str, Named] = {}
         for function in filter(has_own, ("correction", "personal_correction")):
@@ -151,14 +151,14 @@ class _DryRunner:
                 ours, theirs = rows[COMPARED].double(), results[function][key][COMPARED].double()
                 if not torch.allclose(ours, theirs, rtol=1e-5, atol=0, equal_nan=True):
                     raise InputError(
-                        f"{self._recipe.algorithm_name}.{function} mixes clients: one's result depends on "
+                        f"{self._config.algorithm_name}.{function} mixes clients: one's result depends on "
                         "the others beside it. Its tensors have a row for each client, so give every norm, "
                         "sum or mean dim=-1 and keepdim=True."
                     )
 
     def _call(self, function: str, *arguments: Any) -> Any:
-        name, algorithm = f"{self._recipe.algorithm_name}.{function}", self._recipe.algorithm
-        if not self._recipe.has_user_algorithm:
+        name, algorithm = f"{self._config.algorithm_name}.{function}", self._config.algorithm
+        if not self._config.has_user_algorithm:
             return getattr(algorithm, function)(*arguments)
         seed_global_rngs(self._learner.device, 0, Purpose.ALGORITHM)
         given, attributes = _tensors(arguments), _attributes(algorithm)
@@ -174,7 +174,7 @@ class _DryRunner:
 
     def _impure(self, function: str, fault: str) -> InputError:
         return InputError(
-            f"{self._recipe.algorithm_name}.{function} {fault}. Return new tensors, and keep what must be "
+            f"{self._config.algorithm_name}.{function} {fault}. Return new tensors, and keep what must be "
             "remembered in server_state or client_state, which checkpoints hold."
         )
 
@@ -197,7 +197,7 @@ class _DryRunner:
 
     def _require(self, function: str, valid: bool, form: str) -> None:
         if not valid:
-            raise InputError(f"{self._recipe.algorithm_name}.{function} must return {form}.")
+            raise InputError(f"{self._config.algorithm_name}.{function} must return {form}.")
 
     def _random(self, *shape: int) -> Tensor:
         return (

@@ -21,8 +21,8 @@ class LocalParameters:
     length: int  # Of the weights.
     names: list[str]
     # Positions among the weights. They are None where everything is sent.
-    shared: Tensor | None = None
-    local: Tensor | None = None
+    shared_indices: Tensor | None = None
+    local_indices: Tensor | None = None
     local_parameters: tuple[int, ...] = ()  # Positions among the trained parameters.
     local_buffers: tuple[str, ...] = ()
 
@@ -50,28 +50,36 @@ class LocalParameters:
 
     @property
     def shared_length(self) -> int:
-        return self.length if self.shared is None else len(self.shared)
+        return self.length if self.shared_indices is None else len(self.shared_indices)
 
     def shared_part(self, vectors: Tensor) -> Tensor:
         """The entries that are sent."""
-        return vectors if self.shared is None else vectors.index_select(-1, self.shared)
+        return vectors if self.shared_indices is None else vectors.index_select(-1, self.shared_indices)
 
     def zero_padded(self, vectors: Tensor) -> Tensor:
         """With zeros for the entries that were not sent."""
-        if self.shared is None:
+        if self.shared_indices is None:
             return vectors
-        return vectors.new_zeros((*vectors.shape[:-1], self.length)).index_copy_(-1, self.shared, vectors)
+        return vectors.new_zeros((*vectors.shape[:-1], self.length)).index_copy_(
+            -1, self.shared_indices, vectors
+        )
 
     def local_rows(self, weights: Tensor, buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What a stack of trained clients keeps."""
         rows = {LOCAL + name: buffers[name].clone() for name in self.local_buffers}
-        return rows if self.local is None else rows | {LOCAL: weights.index_select(-1, self.local)}
+        return (
+            rows
+            if self.local_indices is None
+            else rows | {LOCAL: weights.index_select(-1, self.local_indices)}
+        )
 
     def with_local_parts(self, model: ModelState, states: ClientStates, clients: Indices) -> ModelState:
         """A stack with the global model for each client, and in it what that client kept."""
         weights = model.weights.expand(len(clients), -1)
-        if self.local is not None:
-            weights = weights.index_copy(1, self.local, states.read(LOCAL, clients, weights[:1, self.local]))
+        if self.local_indices is not None:
+            weights = weights.index_copy(
+                1, self.local_indices, states.read(LOCAL, clients, weights[:1, self.local_indices])
+            )
         buffers = {name: buffer.expand(len(clients), *buffer.shape) for name, buffer in model.buffers.items()}
         buffers |= {name: states.read(LOCAL + name, clients, buffers[name]) for name in self.local_buffers}
         return ModelState(weights, buffers)

@@ -16,21 +16,21 @@ from widefed.federated.server import RoundResult, ServerRound
 from widefed.federated.state import TrainState
 
 
-def train(callbacks: Mapping[Run, Sequence[Callback]]) -> None:
+def train(callbacks_by_run: Mapping[Run, Sequence[Callback]]) -> None:
     """Train each run, with its callbacks, to its last round. One that diverges harms no other."""
 
-    def call(hook: str, runs: Sequence[Run], *arguments: object) -> None:
+    def call(method: str, runs: Sequence[Run], *arguments: object) -> None:
         for run in runs:
-            for callback in callbacks[run]:
-                getattr(callback, hook)(run, *arguments)
+            for callback in callbacks_by_run[run]:
+                getattr(callback, method)(run, *arguments)
 
-    runs = list(callbacks)
+    runs = list(callbacks_by_run)
     checkpoints = CheckpointSchedule(runs, save=lambda some: call("on_checkpoint", some))
-    with checkpoints.timed():
+    with checkpoints.rescheduling():
         call("on_train_begin", runs)
 
     with checkpoints.saving_at_exit():
-        while active := [run for run in runs if run.continues()]:
+        while active := [run for run in runs if run.should_continue()]:
             checkpoints.save_if_due()
             # After a kill, some runs' checkpoints can be behind the others'. They catch up first.
             earliest = min(run.round for run in active)
@@ -65,17 +65,17 @@ def train(callbacks: Mapping[Run, Sequence[Callback]]) -> None:
                 call("on_round_end", list(evaluated))
 
     for run in runs:
-        went_back = run.finish()
-        if went_back:
+        rolled_back = run.finish()
+        if rolled_back:
             call("on_checkpoint", [run])
         call("on_train_end", [run])
 
 
 def train_round(servers: Sequence[ServerRound], engine: Engine) -> list[RoundResult | Diverged]:
     """Train the cohorts of all these servers as one stack, and take each server's step."""
-    groups = [(server, clients) for server in servers for clients in server.broadcast(engine.evaluator)]
+    groups = [(server, clients) for server in servers for clients in server.client_rounds(engine.evaluator)]
     for trained in engine.executor.train([clients.task() for _, clients in groups]):
-        server, clients = groups[trained.task]
+        server, clients = groups[trained.task_index]
         server.collect(clients, trained)
     outcomes: list[RoundResult | Diverged] = []
     for server in servers:
@@ -101,7 +101,7 @@ def states_by_round(
         for position, state in enumerate(states):
             if isinstance(state, TrainState):
                 servers[position] = ServerRound(experiments[position], state, number)
-                servers[position].hook = hook(position, state) if hook else None
+                servers[position].step_hook = hook(position, state) if hook else None
         for position, outcome in zip(servers, train_round(list(servers.values()), engine), strict=True):
             states[position] = outcome if isinstance(outcome, Diverged) else outcome.state
         yield list(states)

@@ -48,7 +48,7 @@ class PersonalModels:
         experiment, train = self.experiment, self.experiment.federation.train
         if not experiment.config.finetune:
             return self
-        holding = np.flatnonzero(train.sizes * experiment.placement.at_home)
+        holding = np.flatnonzero(train.sizes * experiment.placement.is_owned)
         tasks = [
             ClientTask(
                 lambda members: TaskSetup(self._stack(members)),
@@ -76,7 +76,7 @@ class PersonalModels:
         experiment, sums = self.experiment, np.zeros((4, len(data.sizes)))
         seed_global_rngs(experiment.learner.device, experiment.settings.seed, Purpose.EVALUATION)
         holding = np.isin(np.arange(len(data.sizes)), self.holders)
-        scored = (data.sizes > 0) & experiment.placement.at_home
+        scored = (data.sizes > 0) & experiment.placement.is_owned
         alone = ([client] for client in np.flatnonzero(holding & scored).tolist())
         for clients in (np.flatnonzero(~holding & scored).tolist(), *alone):
             if clients:

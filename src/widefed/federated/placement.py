@@ -18,18 +18,18 @@ class Placement:
     clients_keep_state: bool
 
     @cached_property
-    def at_home(self) -> NDArray[np.bool_]:
+    def is_owned(self) -> NDArray[np.bool_]:
         """For each client, whether this rank keeps its state."""
         return self._own_share(self.work)
 
     @property
-    def state_is_spread(self) -> bool:
+    def state_is_sharded(self) -> bool:
         """Whether the ranks hold the clients' state between them, so that a checkpoint takes them all."""
         return self.ranks.size > 1 and self.clients_keep_state
 
     def trained_here(self, members: Indices) -> NDArray[np.bool_]:
         """For each member of a cohort, whether this rank trains it."""
-        return self.at_home[members] if self.clients_keep_state else self._own_share(self.work[members])
+        return self.is_owned[members] if self.clients_keep_state else self._own_share(self.work[members])
 
     def _own_share(self, work: Indices) -> NDArray[np.bool_]:
         if self.ranks.size == 1:

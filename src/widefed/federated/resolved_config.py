@@ -52,7 +52,7 @@ class ResolvedConfig:
     def lr_at(self, round_number: int) -> float:
         return self.lr * self.schedule.factor(round_number)
 
-    def starts_apart(self, round_number: int) -> bool:
+    def starts_independently(self, round_number: int) -> bool:
         return self.independent_start and round_number == 1
 
     @property
@@ -62,6 +62,10 @@ class ResolvedConfig:
     @cached_property
     def has_user_algorithm(self) -> bool:
         return name_and_parameters("algorithm", self.algorithm_spelling)[0] != self.algorithm.name
+
+    @property
+    def algorithm_may_draw(self) -> bool:
+        return self.has_user_algorithm or self.algorithm.draws_random_numbers
 
     @property
     def step_kind(self) -> StepKind:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import pandas as pd
 from torch import nn
 
+from widefed.config.toml import as_table
 from widefed.engine.choice import Engine
 from widefed.federated.divergence import DivergenceCheck, Symptom, divergence_message, likely_cause
 from widefed.federated.experiment import Experiment
@@ -18,10 +19,10 @@ from widefed.federated.state import TrainState
 
 
 class Run:
-    """A callback may use `round`, `metrics`, `model` and `stop()`. The caller holds the lock of `folder`."""
+    """A callback may use `round`, `metrics`, `model`, `settings`, `folder` and `stop()`."""
 
     checkpoints_every_round: ClassVar[bool] = False
-    knows_labels: ClassVar[bool] = True
+    has_label_counts: ClassVar[bool] = True  # Whether the server can count each client's rows by label.
 
     def __init__(self, experiment: Experiment, engine: Engine, folder: Path | None = None) -> None:
         self.experiment, self.engine, self.folder, self.ranks = experiment, engine, folder, experiment.ranks
@@ -33,25 +34,25 @@ class Run:
         self.client_scores = pd.DataFrame()
         self.personal: PersonalModels | None = None
         self.summary_entries: dict[str, Any] = {}  # Callbacks add to summary.json here.
-        self._stop_requested = False
+        self._stop_requested = self.was_stopped = False
         self.continue_from(experiment.initial_state(folder if self.ranks.is_main else None), [])
 
     def continue_from(self, state: TrainState, history: list[Row]) -> None:
         self._history = list(history)
         # One assignment moves both, so an interrupt never separates a model from its round.
-        self._reached = len(history), state
+        self._round_and_state = len(history), state
         self.failure = state.failure
-        # Earlier models with their rounds, by the reason to think that their loss is finite.
-        self._fallbacks = {"scored": (len(history), state.model)}
+        # Models to roll back to, with their rounds. The key says why each one's loss should be finite.
+        self._rollback_candidates = {"scored": (len(history), state.model)}
 
     @property
     def round(self) -> int:
         """How many rounds are done."""
-        return self._reached[0]
+        return self._round_and_state[0]
 
     @property
     def state(self) -> TrainState:
-        return self._reached[1]
+        return self._round_and_state[1]
 
     @property
     def history(self) -> list[Row]:
@@ -59,11 +60,13 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The latest round's row of metrics.csv."""
-        return {
-            **dict.fromkeys(self.columns, math.nan),
-            **(self._history[self.round - 1] if self.round else {}),
-        }
+        """The latest round's row of metrics.csv. After the final evaluation, it has the final scores."""
+        row = self._history[self.round - 1] if self.round else {}
+        return {**dict.fromkeys(self.columns, math.nan), **row, **self.final_scores}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return as_table(self.experiment.settings)
 
     @property
     def model(self) -> nn.Module:
@@ -74,10 +77,11 @@ class Run:
         """End the run before its next round."""
         self._stop_requested = True
 
-    def continues(self) -> bool:
+    def should_continue(self) -> bool:
         """Whether another round is due. All ranks must call this together."""
-        stops = any(self.ranks.gather(self._stop_requested))
-        return not (stops or self.failure) and self.round < self.experiment.settings.rounds
+        has_rounds_left = not self.failure and self.round < self.experiment.settings.rounds
+        self.was_stopped = any(self.ranks.gather(self._stop_requested)) and has_rounds_left
+        return has_rounds_left and not self.was_stopped
 
     def start_round(self) -> ServerRound:
         return ServerRound(self.experiment, self.state, self.round + 1)
@@ -95,7 +99,7 @@ class Run:
             row |= stage.metrics(experiment.population.sampling_rate, number)
         if number % experiment.settings.eval_every == 0:
             row |= self._scores(state)
-            symptom = self._agreed(
+            symptom = self._from_rank_zero(
                 self.divergence.after_round(state.model, state.clients, row, self._history)
             )
             if symptom and self._may_stop_on_losses:
@@ -105,33 +109,33 @@ class Run:
     def advance(self, result: RoundResult, row: Row) -> None:
         before, self.rejected = (self.round, self.state.model), result.rejected
         self._history.append(row)
-        self._reached = len(self._history), result.state
+        self._round_and_state = len(self._history), result.state
         if self.divergence.has_held_out_rows and self.round % self.experiment.settings.eval_every == 0:
-            self._fallbacks = {"scored": (self.round, result.state.model)}
+            self._rollback_candidates = {"scored": (self.round, result.state.model)}
             return
-        self._fallbacks["previous"] = before
+        self._rollback_candidates["previous"] = before
         if math.isfinite(row["train_loss"]) and not row["rejected"]:
-            self._fallbacks["trained from"] = before
+            self._rollback_candidates["trained from"] = before
 
     def finish(self) -> bool:
-        """Evaluate the last model. If its loss is not finite, go back to a kept model whose loss is.
+        """Evaluate the last model. If its loss is not finite, roll back to a kept model whose loss is.
 
-        Returns whether the run went back, in which case its checkpoint is out of date.
+        Returns whether the run rolled back, in which case its checkpoint is out of date.
         """
         symptom = self._evaluate_last()
-        done, state = last = self._reached
+        done, state = last = self._round_and_state
         # A run without held-out rows whose weights overflowed keeps its last finite weights.
         if not symptom or (self.failure and (symptom.is_finite or not self.divergence.has_held_out_rows)):
             return False
-        earlier = {number: model for number, model in self._fallbacks.values() if number < done}
+        earlier = {number: model for number, model in self._rollback_candidates.values() if number < done}
         if earlier and self._may_stop_on_losses and not symptom.is_finite:
             for number in sorted(earlier, reverse=True):
                 failure = self._explain(symptom, done, kept=number)
-                self._reached = number, replace(state, model=earlier[number], failure=failure)
+                self._round_and_state = number, replace(state, model=earlier[number], failure=failure)
                 if not (left := self._evaluate_last()) or left.is_finite:
                     self.failure = failure
                     return True
-            self._reached = last
+            self._round_and_state = last
             self._evaluate_last()
         self.failure = self.failure or self._explain(symptom, done, kept=done)
         return False
@@ -173,7 +177,7 @@ class Run:
             if config.finetune:
                 self.final_scores |= self.personal.held_out(self.engine)
         self.client_scores = self.score_clients()
-        return self._agreed(
+        return self._from_rank_zero(
             self.divergence.at_end(
                 state.model, state.clients, self.final_scores, self.history, self.client_scores
             )
@@ -184,7 +188,7 @@ class Run:
         """If rows are secret, one client's loss must not decide which round's model is published."""
         return not self.experiment.settings.rows_are_secret
 
-    def _agreed(self, symptom: Symptom | None) -> Symptom | None:
+    def _from_rank_zero(self, symptom: Symptom | None) -> Symptom | None:
         """Ranks on different hardware can differ on what overflows, and must still stop together."""
         return self.ranks.gather(symptom)[0]
 

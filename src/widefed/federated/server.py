@@ -14,7 +14,7 @@ from widefed.engine.work import StepHook, Trained
 from widefed.errors import Diverged
 from widefed.federated.accumulator import RoundAccumulator
 from widefed.federated.client_states import Change
-from widefed.federated.clients import ClientRound
+from widefed.federated.clients import AFTER_TRAINING, BEFORE_TRAINING, ClientRound
 from widefed.federated.divergence import divergence_message, likely_cause
 from widefed.federated.experiment import Experiment
 from widefed.federated.local_parameters import personal_rows
@@ -39,8 +39,8 @@ class ServerRound:
         self._experiment, self._state, self.number = experiment, state, number
         self._seed = state.seed_of_round(seed, number)
         self.cohort = config.strategy.next_cohort(population, state, number)
-        self.hook: StepHook | None = None  # Set it to see the clients' weights during local training.
-        self._seed_user_algorithm(0)
+        self.step_hook: StepHook | None = None  # Set it to see the clients' weights during local training.
+        self._seed_algorithm(BEFORE_TRAINING)
         self._sent = {
             **state.sent,
             number: ServerMessage(state.model, config.algorithm.broadcast(state.server)),
@@ -62,28 +62,22 @@ class ServerRound:
         self._loss_sum, self._seen = 0.0, 0
         self._rejected: list[int] = []
 
-    def broadcast(self, evaluator: Evaluator) -> list[ClientRound]:
+    def client_rounds(self, evaluator: Evaluator) -> list[ClientRound]:
         """The local training that this rank has to do."""
         experiment, cohort, rounds = self._experiment, self.cohort, []
-        here, faulty = (
-            experiment.placement.trained_here(cohort.members),
-            experiment.faulty.among(cohort.members, self.number),
-        )
+        spec, states = experiment.client_spec, self._state.clients
+        here = experiment.placement.trained_here(cohort.members)
+        faulty = experiment.faulty.among(cohort.members, self.number)
         for number in sorted(set(cohort.sent_in.tolist())):
-            known = (
-                experiment.client_spec,
-                evaluator,
-                self._state.clients,
-                self._sent[number],
-                number,
-                self._seed,
-            )
-            for data, clients in experiment.faulty.by_data(
-                cohort.members[here & (cohort.sent_in == number)], faulty
-            ):
-                rounds.append(ClientRound(*known, data, clients, faulty, self.hook))
+            members, sent = cohort.members[here & (cohort.sent_in == number)], self._sent[number]
+            rounds += [
+                ClientRound(
+                    spec, evaluator, states, sent, number, self._seed, data, clients, faulty, self.step_hook
+                )
+                for data, clients in experiment.faulty.by_data(members, faulty)
+            ]
         if experiment.config.algorithm.has_own("personal_correction"):
-            rounds += [replace(each, personal=True, hook=None) for each in rounds]
+            rounds += [replace(each, personal=True, step_hook=None) for each in rounds]
         return rounds
 
     def collect(self, clients: ClientRound, trained: Trained) -> None:
@@ -154,7 +148,7 @@ class ServerRound:
             "train_loss": units * self._loss_sum / self._seen if self._seen else math.nan,
             "bytes_up": bytes_up,
             "bytes_down": 0
-            if experiment.config.starts_apart(self.number)
+            if experiment.config.starts_independently(self.number)
             else cohort.contacted * messages.bytes_down,
             "accepted": self._accumulator.accepted,
             "rejected": len(self._rejected),
@@ -190,11 +184,11 @@ class ServerRound:
         before, server_lr, local = (
             state.model.weights,
             experiment.settings.server_lr,
-            experiment.messages.local.local,
+            experiment.messages.local.local_indices,
         )
         assert server_lr is not None
         aggregate = accumulator.aggregate()
-        self._seed_user_algorithm(1)
+        self._seed_algorithm(AFTER_TRAINING)
         server = Server(before, state.server, server_lr, self.number, experiment.learner.layers, share)
         weights, server_state = experiment.config.algorithm.server_update(server, aggregate)
         if local is not None:
@@ -203,8 +197,8 @@ class ServerRound:
             raise self._diverged("the weights became NaN or infinite in the server's step")
         return replace(state, model=ModelState(weights, accumulator.buffers()), server=server_state)
 
-    def _seed_user_algorithm(self, phase: int) -> None:
-        if self._experiment.config.has_user_algorithm:
+    def _seed_algorithm(self, phase: int) -> None:
+        if self._experiment.config.algorithm_may_draw:
             seed_global_rngs(
                 self._experiment.learner.device, self._seed, Purpose.ALGORITHM, self.number, phase
             )

@@ -45,7 +45,7 @@ class TrainState:
     failure: str | None = None
 
     def seed_of_round(self, seed: int, round_number: int) -> int:
-        """A secret covers the batches too, because a client's draws can depend on who else trains."""
+        """A secret seeds the batches too, because a client's draws can depend on who else trains."""
         return secret_seed(self.secret, Purpose.BATCHES, round_number) if self.secret else seed
 
     def tensors(self) -> dict[str, Tensor]:
@@ -67,15 +67,15 @@ class TrainState:
             tensors |= {f"holders/{name}": torch.from_numpy(clients), f"rows/{name}": rows.cpu()}
         return tensors
 
-    def restored(self, model: ModelState, tensors: Mapping[str, Tensor], at_home: NDArray[np.bool_]) -> Self:
-        """Call this on a run's first state, whose tables are empty. They get the clients `at_home`."""
+    def restored(self, model: ModelState, tensors: Mapping[str, Tensor], is_owned: NDArray[np.bool_]) -> Self:
+        """Call this on a run's first state, whose tables are empty. They get the clients `is_owned`."""
         device, groups = model.weights.device, _grouped(tensors)
 
         def own(named: Named) -> dict[str, Tensor]:
             return {name: value.to(device, copy=True) for name, value in named.items()}
 
         for name, clients in groups["holders"].items():
-            self.clients.restore(name, clients.numpy(), groups["rows"][name], at_home, device)
+            self.clients.restore(name, clients.numpy(), groups["rows"][name], is_owned, device)
         sent = {int(number): _grouped(own(parts)) for number, parts in _grouped(groups["sent"]).items()}
         run = groups["run"]
         return replace(

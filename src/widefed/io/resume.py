@@ -70,8 +70,8 @@ def require_were_objects(saved: Settings, objects: Mapping[str, Any]) -> None:
 def resumed(run: Run, checkpoint: Checkpoint | None) -> Run:
     """Move a new run on to its checkpoint, if it has one."""
     if checkpoint:
-        model, at_home = restore(run.experiment, checkpoint), run.experiment.placement.at_home
-        run.continue_from(run.state.restored(model, checkpoint.state, at_home), checkpoint.history)
+        model, is_owned = restore(run.experiment, checkpoint), run.experiment.placement.is_owned
+        run.continue_from(run.state.restored(model, checkpoint.state, is_owned), checkpoint.history)
     return run
 
 

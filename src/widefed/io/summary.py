@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from widefed.config.toml import as_table
 from widefed.federated.metrics import HELD_OUT_SCORES
 from widefed.federated.run import Run
 from widefed.io.folder import FORMAT, personal_file
@@ -32,9 +31,11 @@ def result_of(run: Run) -> Result:
         failure=run.failure,
         score_notes=list(run.divergence.notes.values()),
     )
+    if run.was_stopped:
+        summary["stopped_early"] = True
     personal = run.personal.own_tensors() if run.personal else {}
     return Result(
-        settings=as_table(run.experiment.settings),
+        settings=run.settings,
         summary=summary,
         metrics=metrics,
         clients=_clients_table(run),
@@ -59,7 +60,7 @@ def _clients_table(run: Run) -> pd.DataFrame:
 def labels_table(run: Run) -> pd.DataFrame | None:
     """How many training rows of each label each client holds, in label order. Zeros are left out."""
     federation, train = run.experiment.federation, run.experiment.federation.train
-    if not (train.has_labels and run.knows_labels):
+    if not (train.has_labels and run.has_label_counts):
         return None
     labels, codes = np.unique(train.labels(), return_inverse=True)
     clients = len(federation.names)

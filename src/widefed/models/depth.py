@@ -30,11 +30,11 @@ class _DeepNetwork(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
         self.head = nn.Linear(width, outputs)
 
-    def evolve(self, z: Tensor) -> Tensor:
+    def move(self, z: Tensor) -> Tensor:
         raise NotImplementedError
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self.head(self.evolve(self.lift(inputs.reshape(len(inputs), -1))))
+        outputs: Tensor = self.head(self.move(self.lift(inputs.reshape(len(inputs), -1))))
         return outputs
 
 
@@ -52,7 +52,7 @@ class ResidualNetwork(_DeepNetwork):
     ) -> None:
         super().__init__(inputs, outputs, width, depth, time, activation)
 
-    def evolve(self, z: Tensor) -> Tensor:
+    def move(self, z: Tensor) -> Tensor:
         for layer in self.layers:
             z = z + self.time / len(self.layers) * ACTIVATIONS[self.activation].apply(layer(z))
         return z
@@ -90,7 +90,7 @@ class NeuralODE(_DeepNetwork):
         fraction = knot % 1
         return before.weight.lerp(after.weight, fraction), before.bias.lerp(after.bias, fraction)
 
-    def evolve(self, z: Tensor) -> Tensor:
+    def move(self, z: Tensor) -> Tensor:
         from torchdiffeq import odeint_adjoint
 
         def velocity(t: Tensor, state: Tensor) -> Tensor:

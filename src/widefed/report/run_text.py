@@ -143,6 +143,10 @@ def cautions(result: Result) -> list[str]:
     if summary["status"] == "unfinished":
         planned = result.settings["rounds"]
         notes.append(f"The run is unfinished: {len(metrics):,} of {planned:,} rounds are done.")
+    if summary.get("stopped_early"):
+        notes.append(
+            f"A callback stopped the run after {len(metrics):,} of {result.settings['rounds']:,} rounds."
+        )
     notes += score_notes([result])
     if rejected := metrics["rejected"].sum():
         fault = "not finite or had the wrong shape" if summary["executor"] == DEPLOYED else "not finite"

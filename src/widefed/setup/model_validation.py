@@ -77,7 +77,7 @@ def validate_model(learner: Learner, federation: Federation, work: LocalWork) ->
     _require_finite_parameters(learner)
     train = federation.train
     inputs, targets = train.first_rows(2)
-    with torch.no_grad():
+    with torch.no_grad(), _refusing_frozen_writes(learner):
         outputs = _forward(learner.eval(), inputs)
     _require_classes(learner, targets, outputs)
     all_targets = [split.targets for split in federation.source.splits]
@@ -126,8 +126,15 @@ def _require_classes(learner: Learner, targets: Tensor, outputs: object) -> None
 @torch.enable_grad()
 def _dry_run_step(learner: Learner, data: Examples, rows: int) -> tuple[Tensor | None, ...]:
     inputs, targets = data.first_rows(rows)
-    with _refusing_state_changes(learner):
+    shapes = {name: tensor.shape for name, tensor in named_tensors(learner.module).items()}
+    with _refusing_frozen_writes(learner):
         outputs = _forward(learner.train(), inputs)
+    for name, tensor in named_tensors(learner.module).items():
+        if shapes.get(name) != tensor.shape:
+            raise InputError(
+                f"The model creates or resizes {name!r} as it trains, so it cannot be averaged. "
+                "Give it a fixed shape, or keep a cache in a plain attribute."
+            )
     kind = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"type {type(outputs).__name__}"
     pairing = f"outputs of {kind} and {targets.dtype} targets of shape {list(targets.shape)}"
     with warnings.catch_warnings(), _as_input_error(f"The loss failed on {pairing}"):
@@ -148,14 +155,11 @@ def _dry_run_step(learner: Learner, data: Examples, rows: int) -> tuple[Tensor |
 
 
 @contextmanager
-def _refusing_state_changes(learner: Learner) -> Iterator[None]:
-    """Refuse changes to the module that could not be reset for each client or averaged."""
+def _refusing_frozen_writes(learner: Learner) -> Iterator[None]:
+    """Frozen parameters are shared by all copies of the model, and are never reset."""
 
     def frozen() -> set[Any]:
         return storages_in([p for p in learner.module.parameters() if not p.requires_grad])
-
-    def shapes() -> dict[str, torch.Size]:
-        return {name: tensor.shape for name, tensor in named_tensors(learner.module).items()}
 
     def record_writes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if mutates(op):
@@ -163,16 +167,10 @@ def _refusing_state_changes(learner: Learner) -> Iterator[None]:
         return op(*args, **kwargs)
 
     written: set[Any] = set()
-    frozen_before, shapes_before = frozen(), shapes()
+    frozen_before = frozen()
     with Intercept(record_writes) if frozen_before else nullcontext():
         yield
     if frozen() != frozen_before - written:
         raise InputError(
             "The model changes a frozen parameter in its forward pass. Register it as a buffer instead."
         )
-    for name, shape in shapes().items():
-        if shapes_before.get(name) != shape:
-            raise InputError(
-                f"The model creates or resizes {name!r} as it trains, so it cannot be averaged. "
-                "Give it a fixed shape, or keep a cache in a plain attribute."
-            )

@@ -76,7 +76,7 @@ def _of_algorithm(config: ResolvedConfig) -> Iterator[Requirement]:
         yield Needs(Property.WEIGHTED_SUM, clause, "Set aggregate to mean, or use another algorithm.")
         yield from (Needs(Property.NO_NOISE, clause), Needs(Property.WHOLE_COHORT, clause))
     if algorithm.has_own("bid"):
-        clause = f"{name} takes only one update a round"
+        clause = "only the best client's update is taken in a round"
         yield from (Breaks(Property.WHOLE_COHORT, clause), Breaks(Property.SEVERAL_UPDATES, clause))
         yield Breaks(Property.INDEPENDENT_CLIENTS, f"{name} chooses a client by a score from its rows")
     if algorithm.has_own("kept_local"):

@@ -72,7 +72,7 @@ class StackedExecutor:
             for task, client, count in zip(tasks, clients.tolist(), steps.tolist(), strict=True)
         ]
         keys = [task.batch_keys(work, client) for task, client in zip(tasks, clients.tolist(), strict=True)]
-        hooks = [task.hook for task in tasks]
+        hooks = [task.step_hook for task in tasks]
         if not any(hooks):
             self._take_steps(plans, keys)
             return

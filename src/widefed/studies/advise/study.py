@@ -14,7 +14,7 @@ from widefed.convergence.measurement import ConstantEstimator, Measurement, drif
 from widefed.convergence.verdict import DEFAULT_BETA, Constants, Verdict
 from widefed.data.problems import is_problem_name
 from widefed.errors import InputError
-from widefed.federated.divergence import fault_in
+from widefed.federated.divergence import data_problem
 from widefed.federated.experiment import Experiment
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.models.builtin import architecture, is_built_in
@@ -87,7 +87,7 @@ class Advisor:
         self._progress.info(f"Measuring {describe(base)}")
         start = self._estimator.measure(0, base.start.weights, curvature=True)
         if not start.is_finite:
-            fault = fault_in(base, base.federation.train) or "they may hold NaN or huge values"
+            fault = data_problem(base, base.federation.train) or "they may hold NaN or huge values"
             raise InputError(
                 f"The initial loss or its derivatives are not finite. Check the training rows: {fault}."
             )

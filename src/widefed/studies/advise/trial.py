@@ -12,7 +12,7 @@ from torch import Tensor
 from widefed.convergence.verdict import generated_problem
 from widefed.engine.choice import Engine
 from widefed.errors import Diverged, InputError
-from widefed.federated.divergence import fault_in, has_exploded
+from widefed.federated.divergence import data_problem, has_exploded
 from widefed.federated.experiment import Experiment
 from widefed.federated.loop import train_round
 from widefed.federated.personal import PersonalModels
@@ -104,7 +104,9 @@ class Trial:
         self.scores[self.rounds] = scores.pooled()
         self.diverged |= not math.isfinite(self.scores[self.rounds][0])
         if self.diverged and not self.rounds:
-            fault = fault_in(experiment, self._held_out) or "the model or the loss is undefined on those rows"
+            fault = (
+                data_problem(experiment, self._held_out) or "the model or the loss is undefined on those rows"
+            )
             raise InputError(
                 f"The initial loss on the rows that score the pilot is not finite, because {fault}."
             )

@@ -169,12 +169,14 @@ class Comparison:
         scores = SeedScorer(experiment, engine).score(shared, finite, run.personal)
         check = DivergenceCheck(experiment, engine)
         losses = [each["loss"].value for each in scores["everyone"]["pooled"].values()]
-        if losses and (symptom := check.of_losses(pooled, None, {"test": losses[0]})):
+        if losses and (symptom := check.check_final_losses(pooled, None, {"test": losses[0]})):
             cause = likely_cause(experiment, experiment.settings.rounds, [])
             raise Diverged(f"{where}: The run diverged: {symptom.text}. Most likely {cause}.")
         self._diverged |= local.keys() - finite.keys()
         for client, model in finite.items():
-            if check.of_losses(model, None, {"test": scores["everyone"]["local"][client]["loss"].value}):
+            if check.check_final_losses(
+                model, None, {"test": scores["everyone"]["local"][client]["loss"].value}
+            ):
                 self._diverged.add(client)
         if len(self._diverged) == len(self._local):
             raise Diverged("Every client diverged when it trained alone. Most likely lr is too high.")

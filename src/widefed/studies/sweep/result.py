@@ -114,7 +114,9 @@ def _outcome(result: Result | None, rounds: int, target: float | None) -> dict[s
         outcome |= {"status": "unfinished", "rounds_done": 0, "rounds_to_target": None}
         return outcome | {"rejected_updates": 0, "train_seconds": 0.0}
     metrics, status = result.metrics, result.summary["status"]
-    if status == "finished" and len(metrics) != rounds:  # The sweep, or this run alone, was extended.
+    stopped_early = result.summary.get("stopped_early") and 0 < len(metrics) < rounds
+    if status == "finished" and len(metrics) != rounds and not stopped_early:
+        # The sweep, or this run alone, was extended.
         status = "unfinished" if len(metrics) < rounds else "extended"
     if status == "finished":
         outcome |= {name: float(metrics[name].iloc[-1]) for name in (*SCORES, *COSTS)}

@@ -73,7 +73,7 @@ def _measure(experiments: Sequence[Experiment], setup: FederatedSetup) -> dict[s
 
     def hook(repeat: int, state: TrainState) -> StepHook:
         shadows[repeat] = ShadowSequence(state.model.weights, experiments[repeat].population.weights, 1)
-        return shadows[repeat].hook
+        return shadows[repeat].step_hook
 
     federated = SeedStack(experiments, setup.context)
     drifts = []
