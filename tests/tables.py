@@ -59,3 +59,8 @@ def assert_same_federation(first, second):
 
 def inputs_of(federation):
     return [column.name for column in federation.source.preprocessing.inputs.columns]
+
+
+def kinds_of(data, **settings):
+    fitted = federation_of(data, **COLUMNS, **settings).source.preprocessing.inputs
+    return {column.name: column for column in fitted.columns}

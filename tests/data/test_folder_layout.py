@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers import run
-from tables import COLUMNS, assert_same_federation, federation_of, patients
+from tables import COLUMNS, assert_same_federation, federation_of, kinds_of, patients
 
 import widefed
 from widefed import InputError
@@ -19,11 +19,6 @@ def clean(tmp_path_factory):
     path = tmp_path_factory.mktemp("clean") / "clean.csv"
     path.write_text(CLEAN, encoding="utf-8")
     return federation_of(path, **COLUMNS)
-
-
-def kinds_of(data, **settings):
-    fitted = federation_of(data, **COLUMNS, **settings).source.preprocessing.inputs
-    return {column.name: column for column in fitted.columns}
 
 
 def test_a_folder_has_a_file_for_each_client_in_any_format_and_column_order(clean, tmp_path):

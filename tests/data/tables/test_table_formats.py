@@ -13,6 +13,7 @@ from tables import (
     assert_same_federation,
     federation_of,
     from_text,
+    kinds_of,
     patients,
 )
 
@@ -61,11 +62,6 @@ def clean(tmp_path_factory):
     path = tmp_path_factory.mktemp("clean") / "clean.csv"
     path.write_text(CLEAN, encoding="utf-8")
     return federation_of(path, **COLUMNS)
-
-
-def kinds_of(data, **settings):
-    fitted = federation_of(data, **COLUMNS, **settings).source.preprocessing.inputs
-    return {column.name: column for column in fitted.columns}
 
 
 def with_stored_values(path, value):
