@@ -15,6 +15,7 @@ from tables import (
     column_values,
     federation_of,
     from_text,
+    kinds_of,
     patients,
 )
 
@@ -23,11 +24,6 @@ from widefed import InputError
 
 BY_SITE = patients().sort_values("site", ignore_index=True)
 ZIPS = np.random.default_rng(0).choice(["02139", "10001", "94305"], 120)
-
-
-def kinds_of(data, **settings):
-    fitted = federation_of(data, **COLUMNS, **settings).source.preprocessing.inputs
-    return {column.name: column for column in fitted.columns}
 
 
 @pytest.mark.parametrize(
