@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 import widefed
 from widefed.cli.app import execute
+from widefed.studies.advise.report import _lr_figure
+from widefed.studies.advise.result import PilotRow
 
 CANDIDATE = ["algorithm", "local_steps", "lr"]
 
@@ -80,3 +82,23 @@ def test_a_bound_below_the_first_gap_is_still_plotted(per_round, kind, tmp_path)
     assert advice.summary["bounds"]["convex"]["kind"] == kind
     assert "The convex bound says nothing" not in advice.reasons
     assert "convex" in figures_of(tmp_path)
+
+
+def test_the_learning_rate_figure_shows_a_best_run_from_an_earlier_search():
+    pilot = [
+        ("first lr", "fedavg", 15, 0.5, 8, 0.49),
+        ("algorithm", "feddyn", 15, 0.5, 8, 0.3),
+        ("algorithm", "feddyn", 15, 0.5, 50, 0.14),
+        ("lr", "feddyn", 15, 0.2, 8, 0.22),
+        ("lr", "feddyn", 15, 0.2, 22, 0.19),
+        ("lr", "feddyn", 15, 0.2, 50, 0.17),
+        ("lr", "feddyn", 15, 0.5, 8, 0.3),
+    ]
+    rows = [PilotRow(**dict(zip(PilotRow.model_fields, (*row, None), strict=True))) for row in pilot]
+    lines = _lr_figure(rows).axes[0].lines
+    assert {line.get_label(): line.get_xydata().tolist() for line in lines} == {
+        "after 8 rounds": [[0.2, 0.22], [0.5, 0.3]],
+        "after 22 rounds": [[0.2, 0.19]],
+        "after 50 rounds": [[0.2, 0.17], [0.5, 0.14]],
+    }
+    assert len({line.get_color() for line in lines}) == 3

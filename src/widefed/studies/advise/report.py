@@ -90,17 +90,21 @@ def _pilot(advice: Advice) -> Section:
         f"many as {cost['measuring']:.2g}.",
         {"rates": ("Loss by learning rate", _lr_figure(advice.pilot))},
         Table("", header, list(rows.values()), 2),
+        wide=True,
     )
 
 
 def _lr_figure(pilot: list[PilotRow]) -> Figure | None:
-    tried = sorted((each for each in pilot if each.search == "lr"), key=lambda each: each.lr)
+    """Results from earlier searches count too, because the recommended run can be among them."""
+    chosen = {(each.algorithm, each.local_steps) for each in pilot if each.search == "lr"}
+    results = {(each.lr, each.rounds): each for each in pilot if (each.algorithm, each.local_steps) in chosen}
+    tried = [results[key] for key in sorted(results)]
     if not tried:
         return None
     figure, axes = new_axes("Learning rate", "Loss")
     finite = [(each.rounds, each.lr, each.loss) for each in tried if each.loss is not None]
     lengths, lrs, losses = np.array(finite).T
-    for rounds, marker, colour in zip(np.unique(lengths), cycle("oD"), cycle(COLOURS[:2])):
+    for rounds, marker, colour in zip(np.unique(lengths), cycle("oD"), cycle(COLOURS)):
         shown = lengths == rounds
         axes.plot(lrs[shown], losses[shown], marker=marker, color=colour, label=f"after {rounds:.0f} rounds")
     if diverged := [each.lr for each in tried if each.loss is None]:
