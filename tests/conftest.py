@@ -121,6 +121,16 @@ def mnist_folder():
     return folder
 
 
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    """The federation that the made-up table gives, read from a plain CSV file."""
+    from tables import CLEAN, COLUMNS, federation_of
+
+    path = tmp_path_factory.mktemp("clean") / "clean.csv"
+    path.write_text(CLEAN, encoding="utf-8")
+    return federation_of(path, **COLUMNS)
+
+
 @pytest.fixture
 def without_reports(monkeypatch):
     """Drawing takes longer than a tiny run, so tests of other things leave it out."""

@@ -30,6 +30,11 @@ def patients(rows=120, seed=0):
     )
 
 
+FRAME = patients()
+CLEAN = FRAME.to_csv(index=False)
+BY_SITE = FRAME.sort_values("site", ignore_index=True)
+
+
 def federation_of(data, **settings):
     given, objects = split_objects({"data": data, **settings})
     provider = DataProvider(objects, Reporter())

@@ -3,22 +3,12 @@
 import numpy as np
 import pytest
 from helpers import run
-from tables import COLUMNS, assert_same_federation, federation_of, kinds_of, patients
+from tables import BY_SITE, CLEAN, COLUMNS, FRAME, assert_same_federation, federation_of, kinds_of
 
 import widefed
 from widefed import InputError
 
-FRAME = patients()
-CLEAN = FRAME.to_csv(index=False)
-BY_SITE = patients().sort_values("site", ignore_index=True)
 EXPECTED = federation_of(BY_SITE, **COLUMNS)
-
-
-@pytest.fixture(scope="module")
-def clean(tmp_path_factory):
-    path = tmp_path_factory.mktemp("clean") / "clean.csv"
-    path.write_text(CLEAN, encoding="utf-8")
-    return federation_of(path, **COLUMNS)
 
 
 def test_a_folder_has_a_file_for_each_client_in_any_format_and_column_order(clean, tmp_path):

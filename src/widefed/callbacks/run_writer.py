@@ -19,7 +19,7 @@ from widefed.io import folder as files
 from widefed.io.model_file import metadata_of
 from widefed.io.result import Result
 from widefed.io.resume import take_checkpoint
-from widefed.io.summary import labels_table, summarise
+from widefed.io.summary import summarise
 from widefed.io.tables import metrics_frame, metrics_line, to_csv
 
 
@@ -48,8 +48,8 @@ class RunWriter(Callback):
             assignment = assignment_table(federation.source, federation.names, federation.partitioned)
             files.write_whole(folder / files.PARTITION, to_csv(assignment))
         files.write_whole(folder / files.METRICS, to_csv(metrics))
-        if (labels := labels_table(run)) is not None:
-            files.write_whole(folder / files.LABELS, to_csv(labels))
+        if run.label_counts is not None:
+            files.write_whole(folder / files.LABELS, to_csv(run.label_counts))
 
     def on_round_end(self, run: Run) -> None:
         if run.ranks.is_main:

@@ -1,14 +1,12 @@
 """What a user passes from Python as `callbacks`, or as `progress`."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from widefed.errors import InputError, in_callback
 from widefed.federated.callback import Callback
-from widefed.federated.metrics import METRICS_COLUMNS
 from widefed.federated.run import Run
 from widefed.reporter import Reporter
 
@@ -73,7 +71,7 @@ class _FunctionReporter(Reporter):
         if metrics.keys() == {"round"}:  # A study counts the rounds of all its runs.
             self._function({**metrics, "rounds": self.total or 0})
         else:
-            self._function({**dict.fromkeys(METRICS_COLUMNS, math.nan), **metrics})
+            self._function(dict(metrics))
 
 
 def _require_function(function: Any, wanted: str) -> None:

@@ -65,7 +65,7 @@ def server_experiment(
 class DeployedRun(Run):
     # A round tells the sites which of their old states to delete, so a resume must not go back before it.
     checkpoints_every_round = True
-    has_label_counts = False  # Sites do not say how many rows of each label they hold.
+    label_counts = None  # Sites do not say how many rows of each label they hold.
 
     def __init__(self, experiment: Experiment, sites: RemoteSites, folder: Path) -> None:
         self._sites = sites

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 from torch import nn
 
@@ -22,7 +24,6 @@ class Run:
     """A callback may use `round`, `metrics`, `model`, `settings`, `folder` and `stop()`."""
 
     checkpoints_every_round: ClassVar[bool] = False
-    has_label_counts: ClassVar[bool] = True  # Whether the server can count each client's rows by label.
 
     def __init__(self, experiment: Experiment, engine: Engine, folder: Path | None = None) -> None:
         self.experiment, self.engine, self.folder, self.ranks = experiment, engine, folder, experiment.ranks
@@ -72,6 +73,27 @@ class Run:
     def model(self) -> nn.Module:
         """A copy of the global model."""
         return self.experiment.learner.export(self.state.model)
+
+    @cached_property
+    def label_counts(self) -> pd.DataFrame | None:
+        """How many training rows of each label each client holds, in label order. Zeros are left out."""
+        federation, train = self.experiment.federation, self.experiment.federation.train
+        if not train.has_labels:
+            return None
+        labels, codes = np.unique(train.labels(), return_inverse=True)
+        clients = len(federation.names)
+        pairs, counts = np.unique(codes * clients + train.holders, return_counts=True)
+        names = [
+            federation.source.class_names[label] if federation.source.class_names else str(label)
+            for label in labels
+        ]
+        return pd.DataFrame(
+            {
+                "client": [federation.names[client] for client in pairs % clients],
+                "label": [names[code] for code in pairs // clients],
+                "examples": counts,
+            }
+        )
 
     def stop(self) -> None:
         """End the run before its next round."""

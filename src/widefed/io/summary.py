@@ -18,9 +18,9 @@ from widefed.version import __version__
 
 def result_of(run: Run) -> Result:
     """Call this once the run has finished."""
-    federation, rows = run.experiment.federation, run.history
+    federation = run.experiment.federation
     # The final scores stay out of the checkpoint, so that an extended run equals an unbroken one.
-    rows[-1:] = [{**row, **run.final_scores} for row in rows[-1:]]
+    rows = [*run.history[:-1], run.metrics] if run.round else []
     metrics = metrics_frame(rows, run.columns)
     summary = summarise(
         run,
@@ -39,7 +39,7 @@ def result_of(run: Run) -> Result:
         summary=summary,
         metrics=metrics,
         clients=_clients_table(run),
-        labels=labels_table(run),
+        labels=run.label_counts,
         model=run.model,
         folder=run.folder,
         preprocessing=federation.source.preprocessing,
@@ -55,27 +55,6 @@ def _clients_table(run: Run) -> pd.DataFrame:
     if population.drawn:
         table = table.assign(**population.drawn, local_steps=population.steps)
     return table.assign(faulty=table.index.isin(faulty)) if len(faulty) else table
-
-
-def labels_table(run: Run) -> pd.DataFrame | None:
-    """How many training rows of each label each client holds, in label order. Zeros are left out."""
-    federation, train = run.experiment.federation, run.experiment.federation.train
-    if not (train.has_labels and run.has_label_counts):
-        return None
-    labels, codes = np.unique(train.labels(), return_inverse=True)
-    clients = len(federation.names)
-    pairs, counts = np.unique(codes * clients + train.holders, return_counts=True)
-    names = [
-        federation.source.class_names[label] if federation.source.class_names else str(label)
-        for label in labels
-    ]
-    return pd.DataFrame(
-        {
-            "client": [federation.names[client] for client in pairs % clients],
-            "label": [names[code] for code in pairs // clients],
-            "examples": counts,
-        }
-    )
 
 
 def summarise(run: Run, metrics: pd.DataFrame, status: str, **extra: Any) -> dict[str, Any]:

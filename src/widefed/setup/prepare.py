@@ -73,7 +73,9 @@ def prepare(
         per_round=per_round, device=device.type, dtype=precision
     )
 
-    learner, start, federation, loss = _build_learner(settings, config, federation, factory, ranks)
+    learner, start, federation, loss = _build_learner(
+        settings, config, federation, factory, ranks, device, dtype
+    )
     settings = settings.changed(model=spelled_out(settings.model), loss=loss)
     experiment = Experiment(settings, config, federation, learner, start, cohort, ranks)
     before = outside_state(learner)
@@ -85,14 +87,16 @@ def prepare(
 
 
 def _build_learner(
-    settings: Settings, config: ResolvedConfig, federation: Federation, factory: Factory, ranks: Ranks
+    settings: Settings,
+    config: ResolvedConfig,
+    federation: Federation,
+    factory: Factory,
+    ranks: Ranks,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> tuple[Learner, ModelState, Federation, str]:
     """The validated model and loss, the initial weights, the data as that loss needs them, and its name."""
-    device, dtype, secret = (
-        find_device(settings),
-        getattr(torch, settings.dtype or ""),
-        settings.rows_are_secret,
-    )
+    secret = settings.rows_are_secret
     loss_name, loss = settings.loss, None
     if loss_name is not None and loss_name not in LOSSES:
         loss = for_labels(factory.loss(loss_name, device, dtype), federation.source)

@@ -3,11 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from tables import COLUMNS, federation_of, inputs_of, patients
+from tables import COLUMNS, FRAME, federation_of, inputs_of
 
 from widefed import InputError
-
-FRAME = patients()
 
 
 def noise_sorted_by_label(numbers, name):

@@ -10,19 +10,18 @@ from helpers import run
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from tables import (
+    BY_SITE,
     COLUMNS,
     assert_same_federation,
     column_values,
     federation_of,
     from_text,
     kinds_of,
-    patients,
 )
 
 import widefed
 from widefed import InputError
 
-BY_SITE = patients().sort_values("site", ignore_index=True)
 ZIPS = np.random.default_rng(0).choice(["02139", "10001", "94305"], 120)
 
 

@@ -9,20 +9,20 @@ import pandas as pd
 import pytest
 import torch
 from tables import (
+    BY_SITE,
+    CLEAN,
     COLUMNS,
+    FRAME,
     assert_same_federation,
     federation_of,
     from_text,
     kinds_of,
-    patients,
 )
 
 from widefed import InputError
 from widefed.data import reading
 from widefed.data.tables import delimited, table
 
-FRAME = patients()
-CLEAN = FRAME.to_csv(index=False)
 HEADER, BODY = CLEAN.split("\n", 1)
 SAVED_AS = {
     "semicolons and decimal commas": FRAME.to_csv(index=False, sep=";", decimal=","),
@@ -53,15 +53,7 @@ SAVED_AS = {
     "yes and no": CLEAN.replace("True", "Yes").replace("False", "NO"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308", 5).replace("Ö", "O\u0308", 5),
 }
-BY_SITE = patients().sort_values("site", ignore_index=True)
 EXPECTED = federation_of(BY_SITE, **COLUMNS)
-
-
-@pytest.fixture(scope="module")
-def clean(tmp_path_factory):
-    path = tmp_path_factory.mktemp("clean") / "clean.csv"
-    path.write_text(CLEAN, encoding="utf-8")
-    return federation_of(path, **COLUMNS)
 
 
 def with_stored_values(path, value):

@@ -4,20 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.preprocessing import StandardScaler
-from tables import COLUMNS, federation_of, from_text, patients
+from tables import BY_SITE, COLUMNS, FRAME, federation_of, from_text
 
 from widefed import InputError
-
-FRAME = patients()
-CLEAN = FRAME.to_csv(index=False)
-BY_SITE = patients().sort_values("site", ignore_index=True)
-
-
-@pytest.fixture(scope="module")
-def clean(tmp_path_factory):
-    path = tmp_path_factory.mktemp("clean") / "clean.csv"
-    path.write_text(CLEAN, encoding="utf-8")
-    return federation_of(path, **COLUMNS)
 
 
 def test_scaling_and_categories_come_from_the_training_rows_alone():

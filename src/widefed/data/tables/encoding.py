@@ -1,4 +1,4 @@
-"""Fitting a table's scaling and categories on its training rows, and known_columns them to any rows."""
+"""Fitting a table's scaling and categories on its training rows, and applying them to any rows."""
 
 import re
 from collections.abc import Iterable, Sequence
