@@ -1,6 +1,7 @@
 """The errors that users see. Each message stands alone and names its cause."""
 
 import difflib
+import importlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -63,6 +64,16 @@ def unknown(
         nearest = described[:3] or difflib.get_close_matches(given.lower(), names, n=3, cutoff=0)
         return InputError(f"Unknown {kind} {given!r}. The nearest names are: {', '.join(nearest)}.")
     return InputError(f"Unknown {kind} {given!r}. Choose from: {', '.join(names) or '(there are none)'}.")
+
+
+def import_optional(module: str, purpose: str, requirement: str) -> Any:
+    """A library that only some jobs need. `requirement` is what to give pip."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{purpose} needs {error.name}, which is not installed. Install {requirement} with pip."
+        ) from None
 
 
 def one_line(error: BaseException) -> str:

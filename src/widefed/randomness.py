@@ -34,6 +34,10 @@ class Purpose(IntEnum):
     NEURONS = 18
     RESAMPLING = 19
     TRANSFORMS = 20
+    AUGMENTATION = 21
+    TEST_CLIENTS = 22
+    SELECTION = 23
+    STRAGGLERS = 24
 
 
 def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:

@@ -5,10 +5,11 @@ The functions are pure. Weights are flat vectors on the last axis, so one formul
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from widefed.algorithms.local_client import LocalClient
 from widefed.algorithms.views import UPDATE, Client, Named, Server
 from widefed.parts import Part
 
@@ -41,6 +42,10 @@ class FedAvg(Part):
     def broadcast(self, state: Named) -> Named:
         """What the server sends beside its weights, given its state."""
         return {}
+
+    def loss(self, client: LocalClient, model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
+        """What a local step minimises, on one batch of one client."""
+        return client.criterion(client.outputs(model, inputs), targets)
 
     def correction(self, client: Client) -> Correction:
         """What is added to every gradient of this round."""

@@ -16,6 +16,7 @@ from widefed.errors import InputError
 from widefed.interrupts import interruptible
 from widefed.io import folder as files
 from widefed.io.paths import anchor, anchored, require_code_outside
+from widefed.parts import Part
 from widefed.ranks import ALONE, Ranks
 from widefed.reporter import Reporter, SilentReporter
 from widefed.setup.user_algorithms import as_setting
@@ -29,13 +30,16 @@ def split_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str
     if settings.keys() & {"callback", "callbacks"}:
         raise InputError("Callbacks are given as callbacks=[…], and only to run, sweep and resume.")
     given = {key: settings.get(key) for key in OBJECT_SETTINGS}
-    objects: dict[str, Any] = {
-        key: value for key, value in given.items() if not isinstance(value, str | os.PathLike | None)
-    }
+    objects: dict[str, Any] = {key: value for key, value in given.items() if _is_object(key, value)}
     values = {**settings, **dict.fromkeys(objects, FROM_PYTHON)}
     if "algorithm" in values:
         values["algorithm"] = as_setting(values["algorithm"], objects.setdefault("algorithm", {}))
     return anchored(values), objects
+
+
+def _is_object(key: str, value: object) -> bool:
+    is_part = key in ("augment", "optimizer") and isinstance(value, Mapping | Part)
+    return not (is_part or isinstance(value, str | os.PathLike | None))
 
 
 def split_algorithms(vary: Mapping[str, Any], objects: dict[str, Any]) -> Mapping[str, Any]:

@@ -22,11 +22,11 @@ from widefed.parts import BelowOne, Count, NonNegative, Positive, Whole, invalid
 FROM_PYTHON = "<python>"
 # Stands for the data of a deployed run.
 AT_SITES = "<sites>"
-OBJECT_SETTINGS = ("model", "data", "test", "public", "loss")
+OBJECT_SETTINGS = ("model", "data", "test", "public", "loss", "augment", "optimizer")
 # A number for each client. Their order keys the draws, so it never changes.
 PER_CLIENT_SETTINGS = ("speed", "bandwidth", "work_factor")
 PART_SETTINGS = (
-    *("data", "model", "partition", "algorithm", "optimizer", "lr_schedule"),
+    *("data", "model", "partition", "augment", "algorithm", "optimizer", "lr_schedule"),
     *("aggregate", "compress", "privacy", "faults", *PER_CLIENT_SETTINGS),
 )
 # The settings that choose an update stage.
@@ -85,6 +85,15 @@ def _names(value: object) -> str:
     return line.getvalue()
 
 
+def _parameters(value: object) -> str:
+    """As key=value,key=value."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}={each}" for key, each in value.items())
+    if not isinstance(value, str):
+        raise ValueError("should be written as key=value,key=value")
+    return value
+
+
 def _per_client(value: Any) -> Any:
     """A list as the command line writes it."""
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -126,9 +135,10 @@ class Settings(BaseModel):
     data: str = _setting(
         "Data",
         "digits",
-        "The data: digits, mnist, fashion-mnist; a generated problem, quadratic:L=1,sigma=1,zeta=1 or "
-        "logistic; or the path of a table (CSV, TSV, Parquet, xlsx), a folder with a table for each client, "
-        "an .npz file, IDX files, a folder of images, or LEAF's JSON.",
+        "The data: digits, mnist, fashion-mnist, cifar10, cifar100, femnist, shakespeare; a generated "
+        "problem, quadratic:L=1,sigma=1,zeta=1 or logistic; or the path of a table (CSV, TSV, Parquet, "
+        "xlsx), a folder with a table for each client, an .npz file, IDX files, a folder of images, or "
+        "LEAF's JSON.",
     )
     test: str | None = _setting("Data", None, "A test set, in the format of data.")
     test_share: BelowOne | None = _setting(
@@ -140,15 +150,25 @@ class Settings(BaseModel):
     validation: BelowOne = _setting(
         "Data", 0.0, "The share of each client's remaining rows that is held out for choosing settings."
     )
+    test_clients: BelowOne = _setting(
+        "Data", 0.0, "The share of whole clients that never train, and are scored apart."
+    )
     partition: Any = _setting(
         "Data",
         None,
         "How rows are partitioned among clients: iid (default), shards:per_client=2, labels:per_client=2, "
-        "dirichlet:alpha=0.5, unbalanced:ratio=100, features:strength=1, or a run's partition.csv.",
+        "dirichlet:alpha=0.5, unbalanced:ratio=100, features:strength=1, natural (the data's own writers "
+        "or roles), or a run's partition.csv.",
     )
     clients: Count | None = _setting("Data", None, "The number of clients (default 10).")
     partition_seed: Whole | None = _setting(
         "Data", None, "A seed that keeps the partition fixed while seed varies (default: seed)."
+    )
+    augment: Any = _setting(
+        "Data",
+        None,
+        "Random changes to training images: flip, crop:pad=4 or cutout:size=8; several joined, as in "
+        "crop+flip:pad=4; or your own function as file.py:name.",
     )
 
     target: Name | None = _setting("Files", None, "The column to predict.")
@@ -168,6 +188,12 @@ class Settings(BaseModel):
     )
     numeric: Names | None = _setting(
         "Files", None, "Columns to read as numbers, even if they look like identifiers."
+    )
+    text: Names | None = _setting(
+        "Files", None, "The column, or pair of columns, that a text model reads (default: inferred)."
+    )
+    max_length: Count | None = _setting(
+        "Files", None, "The number of tokens that texts are cut to (default: the model's limit)."
     )
     missing: Names | None = _setting(
         "Files", None, "Further values that mean missing, beside an empty cell, NA and ?, as in -999,n.d."
@@ -200,8 +226,15 @@ class Settings(BaseModel):
     model: Annotated[str, AfterValidator(lambda name: MOVED_MODELS.get(name, name))] = _setting(
         "Model",
         "mlp1",
-        "The model: linear, mlp1, mlp2, cnn1, cnn2, resnet1, resnet2, wide:width=1000, residual:depth=8, "
-        "neural-ode, or your own as file.py:name or package.module:name.",
+        "The model: linear, mlp1, mlp2, cnn1, cnn2, lenet, resnet1, resnet2, resnet18:norm=group, resnet20, "
+        "lstm, wide:width=1000, residual:depth=8, neural-ode; a pretrained one as hf:NAME or timm:NAME; or "
+        "your own as file.py:name or package.module:name.",
+    )
+    lora: Annotated[str, PlainValidator(_parameters)] | None = _setting(
+        "Model", None, "Freeze the model, and train low-rank adapters and the head: rank=8,alpha=16."
+    )
+    freeze: Names | None = _setting(
+        "Model", None, "The parts that do not train: backbone (all but the head), or submodules, as in a,b."
     )
     loss: str | None = _setting(
         "Model",
@@ -221,8 +254,8 @@ class Settings(BaseModel):
         "Server",
         "fedavg",
         "The algorithm: fedavg, fedsgd, fedprox:mu=0.01, scaffold, fednova, feddyn:alpha=0.1, fedavgm, "
-        "fedadam, fedyogi, fedadagrad, best-client, fedper, fedbn, ditto:lam=0.1 or fedbuff; several "
-        "joined, as in fedprox+fedadam; or your own as file.py:name.",
+        "fedadam, fedyogi, fedadagrad, best-client, fedper, fedrep, fedbn, ditto:lam=0.1, moon, fedlc, "
+        "power-of-choice or fedbuff; several joined, as in fedprox+fedadam; or your own as file.py:name.",
     )
     server_lr: NonNegative | None = _setting(
         "Server", None, "The server's learning rate (default 1, or 0.01 for fedadam, fedyogi and fedadagrad)."
@@ -248,8 +281,22 @@ class Settings(BaseModel):
         "Server", 1, "The number of rounds between evaluations. The last round is always evaluated."
     )
 
+    metrics: Names | None = _setting(
+        "Monitoring",
+        None,
+        "Further scores on held-out rows: f1, auroc, top5, perplexity, balanced_accuracy or r2, as in a,b.",
+    )
+    keep: Literal["last", "best"] = _setting(
+        "Monitoring", "last", "The model that a run ends with: the last, or the best on the validation rows."
+    )
+    patience: Count | None = _setting(
+        "Monitoring", None, "The evaluations without a gain on the validation rows after which a run stops."
+    )
+    log: Names | None = _setting(
+        "Monitoring", None, "Where else to record the metrics: tensorboard, mlflow or wandb, as in a,b."
+    )
     watch: bool = _setting(
-        "Server",
+        "Monitoring",
         False,
         "Record client drift, the shadow sequence's loss and the gradient's norm, beside their bounds.",
     )
@@ -272,20 +319,27 @@ class Settings(BaseModel):
         "With shuffle (default), a client takes its rows in turn. With replacement, it draws each "
         "independently.",
     )
-    optimizer: Any = _setting("Clients", "sgd", "The clients' optimiser: sgd, sgd:momentum=0.9 or adam.")
+    optimizer: Any = _setting(
+        "Clients", "sgd", "The clients' optimiser: sgd, sgd:momentum=0.9, adam or adamw."
+    )
     lr: NonNegative | None = _setting(
         "Clients",
         None,
-        "The clients' learning rate (default 0.05 × (1 − momentum), or 0.001 for adam; for a table, it "
-        "depends on the task).",
+        "The clients' learning rate (default 0.05 × (1 − momentum), or 0.001 for adam and adamw; for a "
+        "table, it depends on the task).",
     )
     lr_schedule: Any = _setting(
         "Clients",
         "constant",
         "How the learning rate changes by round: constant, exponential:decay=0.99, step:every=30,decay=0.1, "
-        "inverse-sqrt or cosine.",
+        "inverse-sqrt or cosine. Each takes warmup=ROUNDS.",
     )
-    weight_decay: NonNegative = _setting("Clients", 0.0, "The L2 penalty, applied as torch.optim applies it.")
+    weight_decay: NonNegative = _setting(
+        "Clients", 0.0, "The weight decay, applied as the optimiser's class in torch.optim applies it."
+    )
+    clip_grad: Positive | None = _setting(
+        "Clients", None, "The largest norm of a step's gradient, as in clip_grad_norm_."
+    )
     compress: Any = _setting(
         "Clients", NONE, "The compression of updates: none, topk:fraction=0.01 or quantize:bits=8."
     )

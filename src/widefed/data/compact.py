@@ -70,6 +70,11 @@ def as_inputs(given: Inputs | Tree) -> Inputs:
     return TreeInputs(stored, lambda *tensors: tree_unflatten(tensors, structure))
 
 
+def example_shapes(inputs: Inputs) -> tuple[torch.Size, ...]:
+    """The shape of one example in each tensor of the inputs."""
+    return tuple(each.shape[1:] for each in tree_leaves(inputs[:1]))
+
+
 def row_bytes(inputs: Inputs) -> int:
     """The size of one example as the model gets it."""
     return max(1, sum(math.prod(x.shape[1:]) * x.itemsize for x in tree_leaves(inputs[:1])))

@@ -1,7 +1,7 @@
 """A private working copy of the user's module, with its loss."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -31,9 +31,10 @@ class Learner:
     The two share the memory of their frozen parameters, so a write to one of those reaches both.
     """
 
-    def __init__(self, template: nn.Module, loss: Loss) -> None:
+    def __init__(self, template: nn.Module, loss: Loss, reads_logits: bool = False) -> None:
         self.template = template
         self.loss = loss
+        self.reads_logits = reads_logits  # Whether the loss gets the outputs' `logits` in their place.
         self.labels = Labels()  # Replaced once the loss has been tried on the data.
         self.harmless: set[str] = set()  # The Python variables whose changes are known to have no effect.
         self.changed_by_algorithm: list[str] = []  # Python variables that the algorithm's dry run set.
@@ -65,7 +66,7 @@ class Learner:
 
     def with_template(self, template: nn.Module, loss: Loss) -> Self:
         """A learner for copies of this one's module and loss, which keeps what validation found out."""
-        learner = type(self)(template, loss)
+        learner = type(self)(template, loss, self.reads_logits)
         learner.labels, learner.harmless = self.labels, self.harmless
         learner.set_unused(self._unused)
         return learner
@@ -143,8 +144,12 @@ class Learner:
             buffer.copy_(state.buffers[name].reshape(buffer.shape))
 
     def forward(self, inputs: Tree) -> Any:
-        args, kwargs = call_arguments(inputs)
-        return self.module(*args, **kwargs)
+        return self.outputs_of(self.module, inputs)
+
+    def outputs_of(self, module: Callable[..., Any], inputs: Tree) -> Any:
+        """What the loss gets from this module, or from a copy of it."""
+        outputs = call_module(module, inputs)
+        return logits_of(outputs) if self.reads_logits else outputs
 
     def batch_loss(self, inputs: Tree, targets: Tensor) -> Tensor:
         """What a local step differentiates, on either executor."""
@@ -172,11 +177,18 @@ class Learner:
         return exported
 
 
-def call_arguments(inputs: Tree) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
-    """A model is called as `model(**inputs)` for a dict, `model(*inputs)` for a tuple, or `model(inputs)`."""
+def call_module(module: Callable[..., Any], inputs: Tree) -> Any:
+    """`module(**inputs)` for a dict, `module(*inputs)` for a tuple, and otherwise `module(inputs)`."""
     if isinstance(inputs, dict):
-        return (), inputs
-    return inputs if isinstance(inputs, tuple) else (inputs,), {}
+        return module(**inputs)
+    return module(*inputs) if isinstance(inputs, tuple) else module(inputs)
+
+
+def logits_of(outputs: Any) -> Any:
+    """The `logits` of an object or a dict that has them. Other outputs are returned as they are."""
+    if isinstance(outputs, Mapping):
+        return outputs.get("logits", outputs)
+    return getattr(outputs, "logits", outputs)
 
 
 def perturbed(weights: Tensor) -> Tensor:

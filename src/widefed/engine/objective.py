@@ -20,7 +20,7 @@ from widefed.compiler.torch_internals import overridden, quiet_vmap
 from widefed.data.federation import Examples, Indices
 from widefed.data.trees import Tree, tree_map
 from widefed.engine.footprint import measure_footprint
-from widefed.engine.learner import Learner, ModelState, call_arguments, perturbed
+from widefed.engine.learner import Learner, ModelState, perturbed
 
 # The budget for the weights, gradients and activations of the pairs that are computed together.
 BYTES_AT_ONCE = 128 << 20
@@ -198,7 +198,10 @@ class Objective:
 
         def one(flat: Tensor, inputs: Tree, targets: Tensor, *own: Tensor) -> Tensor:
             tensors = dict(zip((*self._names, *buffers), (*learner.unflatten(flat), *own), strict=True))
-            outputs = torch.func.functional_call(learner.module, tensors, *call_arguments(inputs))
+            outputs = learner.outputs_of(
+                lambda *args, **kwargs: torch.func.functional_call(learner.module, tensors, args, kwargs),
+                inputs,
+            )
             loss = learner.mean_loss(outputs, targets)
             return loss + self._decay / 2 * flat.square().sum() if self._decay else loss
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from widefed.data.compact import example_shapes
 from widefed.engine.choice import Engine, choose_engine
 from widefed.engine.stacked.side_effects import constants_digest
 from widefed.engine.work import Workload
@@ -21,7 +22,11 @@ SHAPE_SETTINGS = (
 def stack_key(experiment: Experiment) -> tuple[Any, ...]:
     """What runs must share to train as one stack."""
     settings, federation = experiment.settings, experiment.federation
-    shapes = federation.train.inputs.shape[1:], federation.train.targets.shape[1:], federation.source.outputs
+    shapes = (
+        example_shapes(federation.train.inputs),
+        federation.train.targets.shape[1:],
+        federation.source.outputs,
+    )
     # An engine takes frozen weights and attributes from its first run, and a seed can change those.
     constants = constants_digest(experiment.learner) if is_reference(settings.model) else None
     return *(getattr(settings, key) for key in SHAPE_SETTINGS), *shapes, constants

@@ -102,7 +102,7 @@ class _HalfSquare(torch.autograd.Function):
 def exact_risk(student: Network, teacher: Network) -> Tensor:
     """½E(f − f*)². It is summed in float64, as it is a small difference of large terms."""
     c, u = difference_neurons(student.to(torch.float64), teacher)
-    risk: Tensor = _HalfSquare.apply(c, u)  # type: ignore[no-untyped-call]
+    risk: Tensor = _HalfSquare.apply(c, u)
     return risk.to(student.w.dtype)
 
 

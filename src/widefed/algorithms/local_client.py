@@ -1,0 +1,30 @@
+"""What an algorithm's `loss` sees of one client, during one local step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from widefed.algorithms.views import Named
+
+
+@dataclass(frozen=True)
+class LocalClient:
+    """One client, with no axis for the others. Numbers are tensors without axes, so that they can stack."""
+
+    id: Tensor  # Its position among the clients, from 0.
+    label_counts: Tensor  # [classes]: its training rows of each label. Empty if the targets are not labels.
+    examples: Tensor
+    steps: Tensor  # How many it takes in this round.
+    epochs: Tensor  # How many it begins in this round.
+    step: Tensor  # From 0 in each round.
+    epoch: Tensor  # From 0 in each round.
+    round: Tensor  # From 1.
+    start: Tensor  # [d]: the weights that local training started from.
+    state: Named
+    received: Named
+    global_model: nn.Module  # The model at `start`, in evaluation mode. It takes no gradient.
+    model_with: Callable[[Tensor], nn.Module]  # Another like `global_model`, with these flat weights.
+    outputs: Callable[[nn.Module, Any], Any]  # Calls a model on any inputs, and gives what the loss takes.
+    criterion: Callable[[Any, Tensor], Tensor]  # The run's loss, of outputs and targets.
