@@ -232,7 +232,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Federation:
-    """A source as one run uses it. Each set of examples has a holder for each of `names`."""
+    """A source as one run uses it. Each set of examples but `unseen` has a holder for each of `names`."""
 
     source: Source
     names: list[str]
@@ -240,6 +240,8 @@ class Federation:
     validation: Examples | None = None
     own_test: Examples | None = None
     partitioned: Examples | None = None  # What a partition gave each client, before any row was held out.
+    unseen: Examples | None = None  # Clients that never train. It has a holder for each of `unseen_names`.
+    unseen_names: Sequence[str] = ()
 
     @property
     def test(self) -> Examples | None:
