@@ -12,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from widefed.data.download import OnDownload, download
-from widefed.data.federation import Examples
+from widefed.data.federation import Examples, Source
 from widefed.data.files.idx import read_published_idx
+from widefed.data.preprocessing import ArrayInputs, Preprocessing, Target
 
 IDX_FILES = (
     "train-images-idx3-ubyte",
@@ -135,3 +136,14 @@ NAMED_SETS = {
         ),
     )
 }
+
+
+def named_source(name: str, natural: bool, dtype: torch.dtype, report: OnDownload) -> Source:
+    """A built-in data set. With `natural`, its own writers or roles are its clients."""
+    named = NAMED_SETS[name]
+    train, test = named.load(dtype, report)
+    classes = tuple(named.class_names)
+    mean, deviation = named.mean * named.max_value, named.deviation * named.max_value
+    inputs = ArrayInputs(shape=train.inputs.shape[1:], mean=(mean,), deviation=(deviation,), pixels=True)
+    fitted = Preprocessing(inputs=inputs, target=Target(name="y", classes=classes, labels=True))
+    return Source(train, test, class_names=classes, preprocessing=fitted)

@@ -28,6 +28,11 @@ def read_partition(settings: Settings) -> Partition | None:
     return parse_part("partition", settings.partition or DEFAULT_PARTITION, PARTITIONS)
 
 
+def wants_natural(settings: Settings) -> bool:
+    """Whether the clients are a built-in data set's own writers or roles."""
+    return bool(settings.partition == "natural")
+
+
 def federate(
     source: Source, settings: Settings, wants_test: bool, is_whole: bool = True
 ) -> tuple[Federation, Settings]:
