@@ -1,6 +1,9 @@
 """The metrics that a run records after each round."""
 
 from collections.abc import Mapping
+from typing import Any
+
+from widefed.config.settings import FROM_PYTHON
 
 Row = Mapping[str, float]
 
@@ -15,5 +18,27 @@ METRICS_COLUMNS = (
 WATCHED = ("drift", "largest_drift", "shadow_loss", "gradient_norm", "distance")
 
 
-def metrics_columns(watch: bool) -> tuple[str, ...]:
-    return METRICS_COLUMNS + WATCHED if watch else METRICS_COLUMNS
+def entries_of(setting: str | None) -> list[str]:
+    """The entries of `metrics` or `log`, which hold no commas."""
+    return [entry for each in (setting or "").split(",") if (entry := each.strip())]
+
+
+def metric_names(settings: Mapping[str, Any]) -> list[str]:
+    """The names in the setting `metrics`, of built-in metrics and of a user's functions."""
+    return [entry.removeprefix(FROM_PYTHON) for entry in entries_of(settings.get("metrics"))]
+
+
+def score_columns(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """Every score on held-out rows, of the global model and of personal ones."""
+    names, sets = metric_names(settings), ("test", "validation", "personal_test", "personal_validation")
+    further = [f"{rows}_{name}" for rows in sets for name in names]
+    if settings.get("test_clients"):
+        further += [f"unseen_{name}" for name in ("loss", "accuracy", *names)]
+    return *HELD_OUT_SCORES, *PERSONAL_SCORES, *further
+
+
+def metrics_columns(settings: Mapping[str, Any] | bool) -> tuple[str, ...]:
+    """The columns of metrics.csv, from a run's table of settings."""
+    settings = {"watch": settings} if isinstance(settings, bool) else settings
+    watched = WATCHED if settings.get("watch") else ()
+    return tuple(dict.fromkeys((*METRICS_COLUMNS, *score_columns(settings), *watched)))

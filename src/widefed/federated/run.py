@@ -27,7 +27,7 @@ class Run:
 
     def __init__(self, experiment: Experiment, engine: Engine, folder: Path | None = None) -> None:
         self.experiment, self.engine, self.folder, self.ranks = experiment, engine, folder, experiment.ranks
-        self.columns = metrics_columns(experiment.settings.watch)
+        self.columns = metrics_columns(self.settings)
         self.rejected: list[int] = []  # The clients whose updates were not finite in the latest round.
         self.divergence = DivergenceCheck(experiment, engine)
         # `finish` sets these three.
