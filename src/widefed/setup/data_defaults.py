@@ -1,4 +1,4 @@
-"""The defaults that depend on the data, for a table and for a generated problem.
+"""The defaults that depend on the data, for a table, a built-in data set and a generated problem.
 
 A table's depend only on its numbers of rows and columns, so held-out values do not affect them. A generated
 problem has its own model and loss, and defaults that meet the theorems' assumptions.
@@ -14,11 +14,16 @@ from widefed.data.preprocessing import ArrayInputs, TableInputs
 from widefed.data.problems import PROBLEMS, is_problem_name, read_problem
 from widefed.errors import InputError
 from widefed.federated.resolved_config import ResolvedConfig
+from widefed.models.builtin import is_built_in
 from widefed.setup.partitioning import DEFAULT_CLIENTS
 
 MAX_COHORT = 100
 TABLE_BATCH_SIZE = 32
 PROBLEM_LOCAL_STEPS = 10
+DEFAULT_MODELS = {"cifar10": "lenet", "cifar100": "lenet", "shakespeare": "lstm"}
+LSTM_LR = 0.8
+# A large role's epoch is thousands of steps, and an evaluation costs about as much as two short rounds.
+TEXT_LOCAL_STEPS, TEXT_EVAL_EVERY = 20, 10
 
 
 def with_table_defaults(settings: Settings, config: ResolvedConfig, federation: Federation) -> Settings:
@@ -57,6 +62,34 @@ def _local_steps(rows: int, classifies: bool) -> int:
     return min(300, max(5, math.ceil(rows / (150 if classifies else 25))))
 
 
+def with_data_defaults(settings: Settings, config: ResolvedConfig) -> Settings:
+    """The defaults that follow from the name of the data, before they are read."""
+    return _with_named_defaults(with_problem_defaults(settings, config), config)
+
+
+def _with_named_defaults(settings: Settings, config: ResolvedConfig) -> Settings:
+    model = DEFAULT_MODELS.get(settings.data)
+    if model and "model" not in settings.model_fields_set:
+        settings = settings.changed(model=model)
+    if settings.data != "shakespeare":
+        return settings
+    name = settings.model.partition(":")[0]
+    if name != model and (is_built_in(settings.model) or name in ("hf", "timm")):
+        raise InputError(
+            f"The inputs of shakespeare are characters, which {name} cannot read. Use lstm, or your own "
+            "model with an embedding."
+        )
+    defaults: dict[str, float] = {}
+    if name == model and isinstance(config.work.optimizer, SGD):
+        defaults["lr"] = round(LSTM_LR * (1 - config.work.optimizer.momentum), 12)
+    if not (config.algorithm.single_gradient or settings.local_epochs):
+        defaults["local_steps"] = TEXT_LOCAL_STEPS
+    # patience counts evaluations, so it must not grow tenfold unasked.
+    if "eval_every" not in settings.model_fields_set and not settings.patience:
+        settings = settings.changed(eval_every=TEXT_EVAL_EVERY)
+    return _with_defaults(settings, defaults)
+
+
 def with_problem_defaults(settings: Settings, config: ResolvedConfig) -> Settings:
     if not is_problem_name(settings.data):
         if settings.model in PROBLEMS or settings.loss == "gap":
@@ -67,7 +100,7 @@ def with_problem_defaults(settings: Settings, config: ResolvedConfig) -> Setting
     default_model = Settings.model_fields["model"].default
     if settings.model not in (problem.name, default_model) or settings.loss not in (None, "gap"):
         raise InputError(f"The data {problem.name} have their own model and loss. Leave those settings out.")
-    for name in ("partition", "test", "test_share", "validation"):
+    for name in ("partition", "test", "test_share", "validation", "test_clients"):
         if getattr(settings, name):
             raise InputError(f"{name} does not apply to a generated problem, which has its own split.")
     defaults = {"clients": DEFAULT_CLIENTS, "per_round": "all", "dtype": "float64", "sampling": "replacement"}
