@@ -1,19 +1,26 @@
 """Inputs that are stored in another form, such as bytes or category codes, and decoded a batch at a time."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from widefed import memory
-from widefed.data.trees import Tree, tree_flatten, tree_leaves, tree_unflatten
+from widefed.data.trees import Tree, tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 # Inputs up to this size are decoded once, which is faster than at every use.
 LARGEST_DECODED_BYTES = 64 << 20
 BLOCK_BYTES = 16 << 20
+# Data that take more of a device's total memory are streamed. Reading and converting them takes copies.
+RESIDENT_SHARE = {"cpu": 0.25, "cuda": 0.5}
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +62,15 @@ class CompactInputs:
     def to(self, device: torch.device) -> "CompactInputs":
         return replace(self, stored=[part.to(device) for part in self.stored])
 
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "CompactInputs":
+        """The same stored form, with `change` applied to each tensor once it is decoded."""
+        return CompactInputs(self.stored, lambda *parts: tree_map(change, self.decode(*parts)))
+
+    @cached_property
+    def hashed(self) -> "hashlib._Hash":
+        """A SHA-256 of the values, to be copied. It is kept, because it takes a pass over the data."""
+        return add_to_digest(hashlib.sha256(), self)
+
 
 class TreeInputs(CompactInputs):
     """A dict or tuple of tensors. Decoding only restores that structure, so it has no `shape` or `dtype`."""
@@ -68,6 +84,38 @@ def as_inputs(given: Inputs | Tree) -> Inputs:
         return given
     stored, structure = tree_flatten(given)
     return TreeInputs(stored, lambda *tensors: tree_unflatten(tensors, structure))
+
+
+def resident_limit(device: torch.device = CPU) -> int:
+    """The bytes of data above which they are streamed. Free memory plays no part, so that a run repeats."""
+    return int(RESIDENT_SHARE[device.type] * memory.total(device))
+
+
+def streamed(count: int, read: Callable[[NDArray[np.int64]], Tree]) -> CompactInputs:
+    """Inputs that stay where they are. Only row numbers are stored, and `read` gives new tensors for them."""
+
+    def decode(rows: Tensor) -> Any:
+        return tree_map(lambda each: each.to(rows.device), read(rows.cpu().numpy()))
+
+    return CompactInputs([torch.arange(count)], decode)
+
+
+def moved_to(inputs: Inputs, device: torch.device, convert: Callable[[Tensor], Tensor]) -> Inputs:
+    """The inputs on `device`, with `convert` applied. If they are too large for it, a batch at a time."""
+    first = tree_leaves(inputs[:1])
+    converted = [convert(each) for each in first]
+    is_plain = isinstance(inputs, Tensor | TreeInputs)
+    if inputs.device != device or any(a.dtype != b.dtype for a, b in zip(first, converted, strict=True)):
+        needed = len(inputs) * sum(each.nbytes for each in converted) if is_plain else inputs.nbytes
+        if needed > resident_limit(device):
+            source = inputs
+            rows = streamed(len(source), lambda rows: source.index_select(0, torch.from_numpy(rows)))
+            return rows.to(device).mapped(convert)
+        memory.require(needed, device, "holding the data", "Use fewer or smaller examples.")
+    if isinstance(inputs, CompactInputs) and not is_plain:
+        return inputs.to(device).mapped(convert)
+    whole = inputs if isinstance(inputs, Tensor) else inputs[:]
+    return as_inputs(tree_map(lambda each: convert(each.to(device)).contiguous(), whole))
 
 
 def example_shapes(inputs: Inputs) -> tuple[torch.Size, ...]:
@@ -86,14 +134,32 @@ def blocks_of(inputs: Inputs) -> Iterator[Tensor]:
     return (inputs[first : first + size] for first in range(0, len(inputs), size))
 
 
-def compact_if_large(stored: Sequence[Tensor], decode: Callable[..., Tensor], remedy: str) -> Inputs:
-    """Decode the inputs now, unless they would then be large and take at least twice the memory.
+def add_to_digest(digest: "hashlib._Hash", values: Inputs) -> "hashlib._Hash":
+    """Add the types, shapes and values, in one pass. How the values are stored makes no difference."""
+    first, structure = tree_flatten(values[:1])
+    if structure.is_leaf():
+        parts = [digest]
+    else:
+        parts = [hashlib.sha256() for _ in first]
+        digest.update(repr(tree_unflatten(range(len(first)), structure)).encode())
+    for part, each in zip(parts, first, strict=True):
+        part.update(f"{each.dtype}{[len(values), *each.shape[1:]]}".encode())
+    for block in blocks_of(values):
+        for part, each in zip(parts, tree_leaves(block), strict=True):
+            part.update(each.cpu().flatten().view(torch.uint8).numpy().data)
+    if not structure.is_leaf():
+        digest.update(b"".join(part.digest() for part in parts))
+    return digest
 
-    The choice follows from shapes alone, and the values are the same either way.
+
+def compact_if_large(stored: Sequence[Tensor], decode: Callable[..., Tensor], remedy: str) -> Inputs:
+    """Decode the inputs now, unless they would then be large and take twice the memory, or not fit.
+
+    The choice follows from shapes and total memory alone, and the values are the same either way.
     """
     compact = CompactInputs(stored, decode)
     needed = len(compact) * row_bytes(compact)
-    if needed > max(LARGEST_DECODED_BYTES, 2 * compact.nbytes - 1):
+    if needed > min(max(LARGEST_DECODED_BYTES, 2 * compact.nbytes - 1), resident_limit(compact.device)):
         return compact
     memory.require(needed, compact.device, "holding the data", remedy)
     inputs = torch.empty(compact.shape, dtype=compact.dtype, device=compact.device)

@@ -14,9 +14,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from widefed.data.compact import Inputs, TreeInputs, as_inputs, blocks_of, compact_if_large
+from widefed.data.compact import (
+    BLOCK_BYTES,
+    CompactInputs,
+    Inputs,
+    TreeInputs,
+    add_to_digest,
+    as_inputs,
+    compact_if_large,
+    moved_to,
+    row_bytes,
+)
 from widefed.data.preprocessing import Preprocessing
-from widefed.data.trees import Tree, tree_leaves, tree_map
+from widefed.data.trees import Tree, tree_leaves
 
 Indices = NDArray[np.int64]
 Pair = tuple[Tree, Tensor]  # Inputs and targets.
@@ -135,7 +145,8 @@ class Examples:
         return self.take(self.rows[np.arange(count) % len(self)])
 
     def holds_non_finite(self, rows: Indices) -> bool:
-        batches = (rows[first : first + 1024] for first in range(0, len(rows), 1024))
+        size = max(1, BLOCK_BYTES // row_bytes(self.inputs))
+        batches = (rows[first : first + size] for first in range(0, len(rows), size))
         return not all(
             tensor.isfinite().all() for batch in batches for tensor in tree_leaves(self.take(batch))
         )
@@ -183,13 +194,20 @@ class Examples:
     def to(self, device: torch.device, dtype: torch.dtype, real_inputs: bool = False) -> Self:
         """Move to `device`. Real numbers take `dtype`, and so do integer inputs if `real_inputs`."""
 
-        def moved(tensor: Tensor) -> Tensor:
-            return tensor.to(device, dtype if tensor.is_floating_point() else None).contiguous()
+        def cast(tensor: Tensor) -> Tensor:
+            return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
-        inputs, targets = tree_map(moved, self.tensors)
-        if real_inputs and not inputs.is_floating_point():
-            inputs = compact_if_large([inputs], lambda rows: rows.to(dtype), "Use fewer examples.")
-        return replace(self, inputs=as_inputs(inputs), targets=targets)
+        inputs = moved_to(self.inputs, device, cast)
+        if real_inputs and not inputs.dtype.is_floating_point:
+            if isinstance(inputs, Tensor):
+                inputs = compact_if_large([inputs], lambda rows: rows.to(dtype), "Use fewer examples.")
+            else:
+                inputs = inputs.mapped(lambda rows: rows.to(dtype))
+        return replace(self, inputs=inputs, targets=cast(self.targets.to(device)).contiguous())
+
+
+def _changed_examples(holder: object, change: Callable[[Examples], Examples]) -> dict[str, Any]:
+    return {name: change(each) for name, each in vars(holder).items() if isinstance(each, Examples)}
 
 
 @dataclass(frozen=True)
@@ -210,6 +228,21 @@ class Source:
     def splits(self) -> list[Examples]:
         return [self.train] if self.test is None else [self.train, self.test]
 
+    def mapped(self, change: Callable[[Examples], Examples]) -> Self:
+        return replace(self, **_changed_examples(self, change))
+
+    def to(self, device: torch.device, dtype: torch.dtype, real_inputs: bool = False) -> Self:
+        """As `Examples.to`. Sets that share a pool still do."""
+        pools: dict[int, Examples] = {}
+
+        def moved(examples: Examples) -> Examples:
+            if id(examples.inputs) not in pools:
+                pools[id(examples.inputs)] = examples.to(device, dtype, real_inputs)
+            pool = pools[id(examples.inputs)]
+            return replace(examples, inputs=pool.inputs, targets=pool.targets)
+
+        return self.mapped(moved)
+
     @cached_property
     def outputs(self) -> int:
         """Classes run from 0 to the largest label in any split, so train and test always agree on them."""
@@ -221,12 +254,14 @@ class Source:
 
     @cached_property
     def digest(self) -> bytes:
-        digest = hashlib.sha256()
-        tensors = {id(tensor): tensor for split in self.splits for tensor in (split.inputs, split.targets)}
-        for tensor in tensors.values():
-            digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-            for block in blocks_of(tensor):
-                digest.update(block.cpu().flatten().view(torch.uint8).numpy().data)
+        first, *others = {id(each): each for s in self.splits for each in (s.inputs, s.targets)}.values()
+        digest = (
+            first.hashed.copy()
+            if isinstance(first, CompactInputs)
+            else add_to_digest(hashlib.sha256(), first)
+        )
+        for values in others:
+            add_to_digest(digest, values)
         return digest.digest()
 
 
@@ -277,10 +312,7 @@ class Federation:
     def mapped(self, change: Callable[[Examples], Examples]) -> Self:
         """A copy with `change` applied to each set of examples, including the source's."""
 
-        def changed(holder: object) -> dict[str, Any]:
-            return {name: change(each) for name, each in vars(holder).items() if isinstance(each, Examples)}
-
-        return replace(self, **changed(self), source=replace(self.source, **changed(self.source)))
+        return replace(self, **_changed_examples(self, change), source=self.source.mapped(change))
 
     def over(self, inputs: Inputs, targets: Tensor, preprocessing: Preprocessing) -> Self:
         """The same clients and rows, in the pool that `preprocessing` made."""

@@ -7,12 +7,11 @@ from typing import Any
 import pandas as pd
 import torch
 
-from widefed import memory
 from widefed.config.settings import FROM_PYTHON, Settings
 from widefed.data.arrays import is_one_set, read_clients, read_one_set, require_same_shapes
 from widefed.data.datasets import RandomDatasets
 from widefed.data.federation import Examples, Federation, Source
-from widefed.data.named import NAMED_SETS
+from widefed.data.named import named_source
 from widefed.data.preprocessing import ArrayInputs, Preprocessing, Target
 from widefed.data.problems import ProblemInstance, is_problem_name, read_problem
 from widefed.data.reading import READING_SETTINGS
@@ -23,7 +22,7 @@ from widefed.reporter import Reporter
 from widefed.setup.factory import Factory
 from widefed.setup.file_data import FileData, from_files
 from widefed.setup.losses import LOSSES
-from widefed.setup.partitioning import federate
+from widefed.setup.partitioning import federate, wants_natural
 from widefed.setup.secret_rows import require_public_classes
 
 
@@ -69,46 +68,36 @@ class DataProvider:
         real_inputs = is_built_in(settings.model)  # Built-in models take integer inputs as reals.
         loss = settings.loss or "cross-entropy"
         problem_clients = settings.clients if is_problem_name(settings.data) else None
-        key = settings.data, problem_clients, loss, device, dtype, real_inputs
+        key = settings.data, problem_clients, wants_natural(settings), loss, device, dtype, real_inputs
         if key not in self._read:
             # The first reading of a random Dataset is the same whatever the run's seed.
             seed_global_rngs(device, 0, Purpose.SETUP)
             source = self._load(settings, loss, dtype)
-            needed = 0
-            for inputs in (split.inputs for split in source.splits):
-                if (inputs.device, inputs.dtype) != (device, dtype):
-                    converted = dtype if inputs.dtype.is_floating_point else inputs.dtype
-                    needed += inputs.shape.numel() * converted.itemsize
-            memory.require(needed, device, "holding the data", "Use fewer or smaller examples.")
-            test = source.test and source.test.to(device, dtype, real_inputs)
-            self._read[key] = replace(source, train=source.train.to(device, dtype, real_inputs), test=test)
+            self._read[key] = source.to(device, dtype, real_inputs)
         return self._read[key]
 
     def _load(self, settings: Settings, loss: str, dtype: torch.dtype) -> Source:
         if is_problem_name(settings.data):
             assert settings.clients is not None
             return ProblemInstance(read_problem(settings.data), settings.clients).source()
-        data = self._objects.get("data")
-        names = test = classes = None
-        if data is None:
-            named = NAMED_SETS[settings.data]
-            train, test = named.load(dtype, self._reporter.download)
-            classes = tuple(named.class_names)
-            mean, deviation = named.mean * named.max_value, named.deviation * named.max_value
-            shape = train.inputs.shape[1:]
-            inputs = ArrayInputs(shape=shape, mean=(mean,), deviation=(deviation,), pixels=True)
-        else:
+        if "data" in self._objects:
+            data = self._objects["data"]
             names, train = (None, read_one_set(data, "data")) if is_one_set(data) else read_clients(data)
-            inputs = ArrayInputs(shape=train.inputs.shape[1:])
+            source = Source(train, names=names)
+        else:
+            source = named_source(settings.data, wants_natural(settings), dtype, self._reporter.download)
         if "test" in self._objects:
-            test = read_one_set(self._objects["test"], "test")
-        train = _with_plain_labels(train, loss)
-        if test:
-            test = _with_plain_labels(test, loss)
-            require_same_shapes(test.first_rows(1), "test", train.first_rows(1), "data")
-        labels = train.targets.dtype == torch.int64
-        target = Target(name="y", classes=classes if train.has_labels else None, labels=labels)
-        return Source(train, test, names, classes, preprocessing=Preprocessing(inputs=inputs, target=target))
+            source = replace(source, test=read_one_set(self._objects["test"], "test"), own_test=None)
+        source = source.mapped(lambda examples: _with_plain_labels(examples, loss))
+        train = source.train
+        if source.test:
+            require_same_shapes(source.test.first_rows(1), "test", train.first_rows(1), "data")
+        inputs = (
+            source.preprocessing.inputs if source.preprocessing else ArrayInputs(shape=train.inputs.shape[1:])
+        )
+        classes = tuple(source.class_names) if source.class_names and train.has_labels else None
+        target = Target(name="y", classes=classes, labels=train.targets.dtype == torch.int64)
+        return replace(source, preprocessing=Preprocessing(inputs=inputs, target=target))
 
 
 class FixedDataProvider(DataProvider):
