@@ -1,0 +1,200 @@
+"""Random changes to training batches. Their draws depend only on the seed, round, client and step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from widefed.data.federation import BatchKey, BatchSource, Examples, Indices, Pair
+from widefed.data.generators import Generators
+from widefed.data.trees import Tree, tree_leaves, tree_map
+from widefed.errors import RunError
+from widefed.parts import Count, Part, by_name
+from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
+
+# On a CPU, images are changed in blocks that stay in a core's cache.
+CPU_BLOCK_BYTES = 1 << 19
+
+Draws = NDArray[np.float64]  # [images, 2], uniform on [0, 1).
+
+
+@dataclass(frozen=True)
+class Augmentation(Part):
+    def apply(self, images: Tensor, draws: Draws, black: Tensor) -> None:
+        """Change contiguous `images` [n, channels, height, width] in place. `black` is [channels, 1, 1]."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Flip(Augmentation):
+    """Left to right, with probability ½."""
+
+    name = "flip"
+
+    def apply(self, images: Tensor, draws: Draws, black: Tensor) -> None:
+        chosen = _index(np.flatnonzero(draws[:, 0] < 0.5), images)
+        images.index_copy_(0, chosen, images.index_select(0, chosen).flip(-1))
+
+
+@dataclass(frozen=True)
+class Crop(Augmentation):
+    """A window of the image's size, placed uniformly in the image with a black border of `pad` pixels."""
+
+    name = "crop"
+    pad: Count = 4
+
+    def apply(self, images: Tensor, draws: Draws, black: Tensor) -> None:
+        (count, channels, height, width), pad = images.shape, self.pad
+        padded = images.new_empty(count, channels, height + 2 * pad, width + 2 * pad).copy_(black)
+        padded[..., pad:-pad, pad:-pad] = images
+        top, left = (draws * (2 * pad + 1)).astype(np.int64).T
+        starts = np.arange(count) * padded.stride(0) + top * padded.stride(2) + left
+        # With a window at every element, one selection copies whole lines of pixels.
+        windows = padded.as_strided((int(starts[-1]) + 1, *images.shape[1:]), (1, *padded.stride()[1:]))
+        torch.index_select(windows, 0, _index(starts, images), out=images)
+
+
+@dataclass(frozen=True)
+class Cutout(Augmentation):
+    """Zeros in a square around a uniform pixel, cut off at the image's edges. DeVries and Taylor 2017."""
+
+    name = "cutout"
+    size: Count = 8
+
+    def apply(self, images: Tensor, draws: Draws, black: Tensor) -> None:
+        sides = np.array(images.shape[2:])[:, None]
+        corners = (draws[..., None] * sides).astype(np.int64) - self.size // 2
+        lines, columns = (corners + np.arange(self.size)).clip(0, sides - 1).swapaxes(0, 1)
+        pixels = _index(lines[:, :, None] * sides[1] + columns[:, None], images).view(len(images), 1, -1)
+        images.flatten(2).scatter_(2, pixels.expand(-1, images.shape[1], -1), 0)
+
+
+AUGMENTATIONS: dict[str, type[Augmentation]] = by_name(Flip, Crop, Cutout)
+
+
+def _index(positions: Indices, images: Tensor) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(positions)).to(images.device)
+
+
+def keyed_uniforms(keys: Sequence[BatchKey], count: int) -> NDArray[np.float64]:
+    """[keys, count] numbers in [0, 1), from SplitMix64 streams that start at a hash of each key.
+
+    A generator for each batch would take as long to make as a small model's step takes.
+    """
+    gamma = np.uint64(0x9E3779B97F4A7C15)
+    seeds, rounds, clients, _, steps = np.array(keys, np.uint64).T[..., None]
+    state = np.full_like(seeds, Purpose.AUGMENTATION)
+    for part in (seeds, rounds, clients, steps, np.arange(count, dtype=np.uint64)):
+        state = state + gamma * (part + np.uint64(1))
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        state ^= state >> np.uint64(31)
+    uniforms: NDArray[np.float64] = (state >> np.uint64(11)) / 2.0**53
+    return uniforms
+
+
+def _unchanged(source: BatchSource | None, pool: Examples, rows: Indices, keys: Sequence[BatchKey]) -> Pair:
+    return source(pool, rows, keys) if source else pool.take(rows.ravel())
+
+
+@dataclass(frozen=True)
+class Images:
+    """Where a batch's images are among its tensors, and the values of black and white in each channel."""
+
+    position: int
+    black: tuple[float, ...]
+    white: tuple[float, ...]
+
+    def among(self, inputs: Tree) -> Tensor:
+        images: Tensor = tree_leaves(inputs)[self.position]
+        return images
+
+
+@dataclass(frozen=True)
+class AugmentedBatches:
+    """The batch source for built-in augmentations. It changes all clients' batches together."""
+
+    augmentations: tuple[Augmentation, ...]
+    images: Images
+    source: BatchSource | None
+
+    def __call__(self, pool: Examples, rows: Indices, keys: Sequence[BatchKey]) -> Pair:
+        inputs, targets = tree_map(Tensor.contiguous, _unchanged(self.source, pool, rows, keys))
+        images = self.images.among(inputs)
+        black = images.new_tensor(self.images.black).view(-1, 1, 1)
+        draws = keyed_uniforms(keys, rows.shape[1] * len(self.augmentations) * 2).reshape(rows.size, -1, 2)
+        size = max(1, CPU_BLOCK_BYTES // images[0].nbytes) if images.is_cpu else len(images)
+        for first in range(0, len(images), size):
+            block = slice(first, first + size)
+            for position, augmentation in enumerate(self.augmentations):
+                augmentation.apply(images[block], draws[block, position], black)
+        return inputs, targets
+
+
+@dataclass(frozen=True)
+class EachImage:
+    """A torchvision transform as a Dataset would apply it: to one image at a time, from 0 to 1.
+
+    On a whole batch it would draw once for all the images.
+    """
+
+    transform: Callable[[Tensor], Tensor]
+    images: Images
+
+    def __call__(self, inputs: Tree) -> Tree:
+        images = self.images.among(inputs)
+        if not (any(self.images.black) or set(self.images.white) - {1}):
+            images.copy_(self._transformed(images))
+            return inputs
+        black, white = (
+            images.new_tensor(each).view(-1, 1, 1) for each in (self.images.black, self.images.white)
+        )
+        pixels = ((images - black) / (white - black)).clamp_(0, 1)
+        images.copy_(self._transformed(pixels) * (white - black) + black)
+        return inputs
+
+    def _transformed(self, images: Tensor) -> Tensor:
+        changed = torch.stack([self.transform(image) for image in images])
+        require_like(changed, images)
+        return changed
+
+
+@dataclass(frozen=True)
+class TransformedBatches:
+    """The batch source for a user's function, which gets one client's batch of inputs at a time."""
+
+    function: Callable[[Tree], Tree]
+    source: BatchSource | None
+    generators: Generators = field(compare=False)
+
+    @torch.no_grad()
+    def __call__(self, pool: Examples, rows: Indices, keys: Sequence[BatchKey]) -> Pair:
+        inputs, targets = _unchanged(self.source, pool, rows, keys)
+        size = rows.shape[1]
+        with fork_global_rngs(targets.device):
+            for first, key in zip(range(0, rows.size, size), keys, strict=True):
+                batch = tree_map(lambda tensor, first=first: tensor[first : first + size], inputs)
+                stream = key.seed, Purpose.AUGMENTATION, key.round_number, key.client, key.step
+                seed_global_rngs(targets.device, *stream)
+                with self.generators.own_keyed(*stream):
+                    # On a copy, the function may work in place or return a view.
+                    changed = self.function(tree_map(Tensor.clone, batch))
+                require_like(changed, batch)
+                tree_map(Tensor.copy_, batch, changed)
+        return inputs, targets
+
+
+def require_like(changed: Tree, batch: Tree) -> None:
+    """Test rows are not augmented, so the model needs training rows in the same form."""
+
+    def describe(tensor: object) -> str:
+        if not isinstance(tensor, Tensor):
+            return f"a value of type {type(tensor).__name__}"
+        return f"{'reals' if tensor.is_floating_point() else 'integers'} of shape {list(tensor.shape)}"
+
+    ours, theirs = (tree_map(describe, each) for each in (changed, batch))
+    if ours != theirs:
+        raise RunError(f"augment was given {theirs}, and returned {ours}. It must keep the inputs' form.")
