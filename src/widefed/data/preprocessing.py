@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
-from widefed.parts import Positive
+from widefed.parts import Count, Positive, Whole
 
 # A standardised value is clipped to this, so that one outlier cannot make training diverge.
 MAX_DEVIATIONS = 10.0
@@ -57,7 +57,10 @@ class TableInputs(_Record):
 
 
 class ArrayInputs(_Record):
-    """(x − mean)/deviation along the last axis, and 0 for NaN. Without those, the values are unchanged."""
+    """(x − mean)/deviation, and 0 for NaN. Without those, the values are unchanged.
+
+    The mean and deviation run along the last axis, or for pixels along the channels.
+    """
 
     kind: Literal["array"] = "array"
     shape: tuple[int, ...]
@@ -65,6 +68,41 @@ class ArrayInputs(_Record):
     deviation: tuple[Positive, ...] | None = None
     pixels: bool = False  # Whether the values are 8-bit pixels.
     alphabet: str | None = None  # For text: a character is its position here plus 1, or 0 if unseen.
+
+
+class TextInputs(_Record):
+    """The tokens of a text or of a pair of texts, cut to `max_length` and padded on the right to `length`."""
+
+    kind: Literal["text"] = "text"
+    columns: Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
+    tokeniser: str  # bytes, or hf:NAME.
+    vocabulary: str | None  # The SHA-256 of a pretrained tokeniser's vocabulary.
+    padding_id: Whole
+    max_length: Count
+    length: Count
+    identifiers: tuple[str, ...] = ()  # These and the group are copied to the predictions.
+    group: str | None = None
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.length,)
+
+
+class TensorInputs(_Record):
+    """A dict or tuple of tensors, or padded sequences, given from Python. The values are unchanged."""
+
+    kind: Literal["tensors"] = "tensors"
+    shapes: Annotated[tuple[tuple[int, ...], ...], Field(min_length=1)]  # Of one example, in each tensor.
+    names: tuple[str, ...] | None = None  # The keys of a dict.
+    pad_id: int | None = None  # The token that sequences were padded with.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shapes[0]
+
+
+ColumnInputs = TableInputs | TextInputs  # What a table's columns become.
+FittedInputs = ColumnInputs | ArrayInputs | TensorInputs
 
 
 class Target(_Record):
@@ -79,5 +117,5 @@ class Target(_Record):
 
 
 class Preprocessing(_Record):
-    inputs: Annotated[TableInputs | ArrayInputs, Field(discriminator="kind")]
+    inputs: Annotated[FittedInputs, Field(discriminator="kind")]
     target: Target

@@ -12,6 +12,10 @@ from widefed.errors import InputError, one_line
 
 MAX_BYTES = 4_000_000_000
 NO_GROUP = "none"
+TEXT_MODELS = (
+    "Set model to a pretrained one such as hf:distilbert/distilbert-base-uncased, or to lstm, which learns "
+    "from the texts alone."
+)
 # What a run holds for each row beside its values: its label, its client and its index in each split.
 BYTES_PER_ROW = 100
 PARSER_ERRORS = (OSError, ValueError, EOFError, RecursionError, BadZipFile, zlib.error)

@@ -13,7 +13,7 @@ from torch import Tensor
 from widefed.data.compact import Inputs
 from widefed.data.federation import Examples, Groups, Indices, Source
 from widefed.data.partitions import by_client
-from widefed.data.preprocessing import ArrayInputs, TableInputs, Target
+from widefed.data.preprocessing import ArrayInputs, ColumnInputs, Target
 from widefed.errors import InputError
 from widefed.text import listed
 
@@ -23,7 +23,7 @@ NO_CLIENT = -1
 class Features(Protocol):
     """The inputs of every row, in the form in which they were read."""
 
-    def fit(self, rows: Indices, standardise: bool) -> TableInputs | ArrayInputs: ...
+    def fit(self, rows: Indices, standardise: bool) -> ColumnInputs | ArrayInputs: ...
 
     def encode(self, fitted: Any, dtype: torch.dtype) -> Inputs: ...
 

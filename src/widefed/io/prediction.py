@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from widefed.data.compact import Inputs
-from widefed.data.preprocessing import Target
+from widefed.data.preprocessing import ArrayInputs, TableInputs, Target
 from widefed.data.problems import is_problem_name
 from widefed.data.reading import ReadOptions
 from widefed.data.unlabelled import read_unlabelled
@@ -36,6 +36,7 @@ def predictions(result: Result, data: Any, reading: ReadOptions, reporter: Repor
         raise InputError(f"{result.folder} has no {files.PREPROCESSING}. {REMEDY}")
     dtype = getattr(torch, result.settings["dtype"])
     fitted, target = result.preprocessing.inputs, result.preprocessing.target
+    assert isinstance(fitted, TableInputs | ArrayInputs)
     features, identifiers, notes = read_unlabelled(data, fitted, reading)
     inputs = features.encode(fitted, dtype)
     for note in notes:
