@@ -1,14 +1,16 @@
 """FedAvg, which supplies every function that another algorithm leaves alone.
 
 The functions are pure. Weights are flat vectors on the last axis, so one formula serves any stack of clients.
+Only `loss` is written for one client, and the executor stacks it.
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
+from widefed.algorithms.candidates import Candidates, Ids
 from widefed.algorithms.local_client import LocalClient
 from widefed.algorithms.views import UPDATE, Client, Named, Server
 from widefed.parts import Part
@@ -23,11 +25,14 @@ class FedAvg(Part):
 
     name = "fedavg"
     default_server_lr: ClassVar[float] = 1.0
+    default_weighting: ClassVar[Literal["examples", "uniform"]] = "examples"
     single_gradient: ClassVar[bool] = False
     # Its formulas treat a client's update as the learning rate times a sum of gradients.
     needs_sgd: ClassVar[bool] = False
     # The server's state must stay the weighted sum of all the clients'.
     tracks_clients: ClassVar[bool] = False
+    # `server_update` reads each client's message, so all of a round's are held in memory.
+    reads_messages: ClassVar[bool] = False
     # A built-in algorithm sets this to have the global generators seeded. For a user's, they always are.
     draws_random_numbers: ClassVar[bool] = False
 
@@ -38,6 +43,10 @@ class FedAvg(Part):
     def client_state(self, weights: Tensor) -> Named:
         """What a client remembers when it first takes part, given the global weights of that time."""
         return {}
+
+    def select(self, server: Server, clients: Candidates) -> Ids:
+        """The ids of those who take part in this round, at most `clients.cohort_size` of them."""
+        return clients.sample(clients.cohort_size)
 
     def broadcast(self, state: Named) -> Named:
         """What the server sends beside its weights, given its state."""

@@ -13,6 +13,7 @@ from widefed.algorithms.views import UPDATE, Client, Named, Server
 from widefed.engine.learner import Learner
 from widefed.errors import InputError, one_line
 from widefed.federated.resolved_config import ResolvedConfig
+from widefed.federated.roster import Roster
 from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 
 # The middle one's results must not change when the other two do.
@@ -31,7 +32,7 @@ class DryRun:
     checksum: float  # It changes if the functions do.
 
 
-def run_dry(config: ResolvedConfig, learner: Learner, rounds: int) -> DryRun:
+def run_dry(config: ResolvedConfig, learner: Learner, rounds: int, roster: Roster | None = None) -> DryRun:
     """A user's algorithm is run for a few of the `rounds`. It must be pure and not mix clients."""
     with fork_global_rngs(learner.device), torch.no_grad():
         return _DryRunner(config, learner).run(rounds)

@@ -8,6 +8,7 @@ import torch
 
 from widefed.algorithms.aggregation import AggregationContext, finite_rows
 from widefed.algorithms.views import Server
+from widefed.data.federation import Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.learner import ModelState
 from widefed.engine.work import StepHook, Trained
@@ -33,7 +34,9 @@ class RoundResult:
 class ServerRound:
     """`state` is left as it is, so a round that is cut short changes nothing."""
 
-    def __init__(self, experiment: Experiment, state: TrainState, number: int) -> None:
+    def __init__(
+        self, experiment: Experiment, state: TrainState, number: int, evaluator: Evaluator | None = None
+    ) -> None:
         state.clients.commit()
         config, population, seed = experiment.config, experiment.population, experiment.settings.seed
         self._experiment, self._state, self.number = experiment, state, number
@@ -79,6 +82,10 @@ class ServerRound:
         if experiment.config.algorithm.has_own("personal_correction"):
             rounds += [replace(each, personal=True, step_hook=None) for each in rounds]
         return rounds
+
+    def examples_seen(self, clients: Indices) -> Indices:
+        """By each of these clients, in this round's local training."""
+        return self._experiment.population.examples_seen[clients]
 
     def collect(self, clients: ClientRound, trained: Trained) -> None:
         if clients.personal:
