@@ -29,9 +29,10 @@ class CompactInputs:
 
     stored: Sequence[Tensor]  # Each has a row for each example.
     decode: Callable[..., Tensor]  # Maps some rows of each stored tensor to those rows' inputs.
+    identity: bytes | None = None  # If it determines every value, it is digested in their place.
 
     @cached_property
-    def _first_row(self) -> Tensor:
+    def first_row(self) -> Tensor:
         return self[:1]
 
     def __len__(self) -> int:
@@ -45,11 +46,11 @@ class CompactInputs:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((len(self), *self._first_row.shape[1:]))
+        return torch.Size((len(self), *self.first_row.shape[1:]))
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._first_row.dtype
+        return self.first_row.dtype
 
     @property
     def device(self) -> torch.device:
@@ -64,7 +65,7 @@ class CompactInputs:
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "CompactInputs":
         """The same stored form, with `change` applied to each tensor once it is decoded."""
-        return CompactInputs(self.stored, lambda *parts: tree_map(change, self.decode(*parts)))
+        return CompactInputs(self.stored, lambda *parts: tree_map(change, self.decode(*parts)), self.identity)
 
     @cached_property
     def hashed(self) -> "hashlib._Hash":
@@ -86,6 +87,11 @@ def as_inputs(given: Inputs | Tree) -> Inputs:
     return TreeInputs(stored, lambda *tensors: tree_unflatten(tensors, structure))
 
 
+def first_row(inputs: Inputs) -> Tree:
+    """A batch of one, which must not be changed. Streamed inputs read it only once."""
+    return inputs[:1] if isinstance(inputs, Tensor) else inputs.first_row
+
+
 def resident_limit(device: torch.device = CPU) -> int:
     """The bytes of data above which they are streamed. Free memory plays no part, so that a run repeats."""
     return int(RESIDENT_SHARE[device.type] * memory.total(device))
@@ -102,10 +108,11 @@ def streamed(count: int, read: Callable[[NDArray[np.int64]], Tree]) -> CompactIn
 
 def moved_to(inputs: Inputs, device: torch.device, convert: Callable[[Tensor], Tensor]) -> Inputs:
     """The inputs on `device`, with `convert` applied. If they are too large for it, a batch at a time."""
-    first = tree_leaves(inputs[:1])
+    first = tree_leaves(first_row(inputs))
     converted = [convert(each) for each in first]
     is_plain = isinstance(inputs, Tensor | TreeInputs)
-    if inputs.device != device or any(a.dtype != b.dtype for a, b in zip(first, converted, strict=True)):
+    converts = any(old.dtype != new.dtype for old, new in zip(first, converted, strict=True))
+    if inputs.device != device or (converts and is_plain):
         needed = len(inputs) * sum(each.nbytes for each in converted) if is_plain else inputs.nbytes
         if needed > resident_limit(device):
             source = inputs
@@ -113,19 +120,19 @@ def moved_to(inputs: Inputs, device: torch.device, convert: Callable[[Tensor], T
             return rows.to(device).mapped(convert)
         memory.require(needed, device, "holding the data", "Use fewer or smaller examples.")
     if isinstance(inputs, CompactInputs) and not is_plain:
-        return inputs.to(device).mapped(convert)
+        return inputs.to(device).mapped(convert) if converts else inputs.to(device)
     whole = inputs if isinstance(inputs, Tensor) else inputs[:]
     return as_inputs(tree_map(lambda each: convert(each.to(device)).contiguous(), whole))
 
 
 def example_shapes(inputs: Inputs) -> tuple[torch.Size, ...]:
     """The shape of one example in each tensor of the inputs."""
-    return tuple(each.shape[1:] for each in tree_leaves(inputs[:1]))
+    return tuple(each.shape[1:] for each in tree_leaves(first_row(inputs)))
 
 
 def row_bytes(inputs: Inputs) -> int:
     """The size of one example as the model gets it."""
-    return max(1, sum(math.prod(x.shape[1:]) * x.itemsize for x in tree_leaves(inputs[:1])))
+    return max(1, sum(math.prod(x.shape[1:]) * x.itemsize for x in tree_leaves(first_row(inputs))))
 
 
 def blocks_of(inputs: Inputs) -> Iterator[Tensor]:
@@ -136,7 +143,7 @@ def blocks_of(inputs: Inputs) -> Iterator[Tensor]:
 
 def add_to_digest(digest: "hashlib._Hash", values: Inputs) -> "hashlib._Hash":
     """Add the types, shapes and values, in one pass. How the values are stored makes no difference."""
-    first, structure = tree_flatten(values[:1])
+    first, structure = tree_flatten(first_row(values))
     if structure.is_leaf():
         parts = [digest]
     else:
@@ -144,6 +151,9 @@ def add_to_digest(digest: "hashlib._Hash", values: Inputs) -> "hashlib._Hash":
         digest.update(repr(tree_unflatten(range(len(first)), structure)).encode())
     for part, each in zip(parts, first, strict=True):
         part.update(f"{each.dtype}{[len(values), *each.shape[1:]]}".encode())
+    if isinstance(values, CompactInputs) and values.identity:
+        digest.update(values.identity)
+        return digest
     for block in blocks_of(values):
         for part, each in zip(parts, tree_leaves(block), strict=True):
             part.update(each.cpu().flatten().view(torch.uint8).numpy().data)

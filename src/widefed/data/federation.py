@@ -49,8 +49,17 @@ class BatchSource(Protocol):
         """New tensors like `pool.take(rows.ravel())`. `rows` has a row, and `keys` a key, for each batch."""
 
 
-def offsets_of(sizes: Sequence[int] | Indices) -> Indices:
+def offsets_of(sizes: Sequence[int] | NDArray[Any]) -> Indices:
     return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
+
+
+def by_part(offsets: Indices, rows: Indices) -> Iterator[tuple[int, Indices, Indices]]:
+    """For parts laid end to end: each part that has any of `rows`, their positions, and their rows in it."""
+    parts = np.searchsorted(offsets, rows, "right") - 1
+    order = np.argsort(parts, kind="stable")
+    distinct, starts = np.unique(parts[order], return_index=True)
+    for part, positions in zip(distinct.tolist(), np.split(order, starts[1:]), strict=False):
+        yield part, positions, rows[positions] - offsets[part]
 
 
 def evenly_spread(
@@ -155,6 +164,11 @@ class Examples:
         """New holders, each with the listed rows of the pool."""
         offsets = offsets_of([len(held) for held in holdings])
         return replace(self, rows=np.concatenate(holdings), offsets=offsets)
+
+    def only(self, kept: NDArray[np.bool_]) -> Self:
+        """The same holders, with those of their rows that `kept` marks. It has a flag for each pool row."""
+        own = kept[self.rows]
+        return replace(self, rows=self.rows[own], offsets=offsets_of(own)[self.offsets])
 
     def over(self, inputs: Inputs | Tree, targets: Tensor) -> Self:
         """The same rows of another pool."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from widefed.data.compact import resident_limit
 from widefed.data.files import images
 from widefed.data.files.array_set import ArraySet
 from widefed.data.files.combine import combine
@@ -14,7 +15,7 @@ from widefed.data.files.leaf import read_leaf
 from widefed.data.files.npz import read_npz
 from widefed.data.layout import Format, client_files, files_at, format_of, hive_tables, train_and_test
 from widefed.data.preprocessing import TableInputs
-from widefed.data.reading import READING_SETTINGS, ReadOptions, names_in
+from widefed.data.reading import MAX_BYTES, READING_SETTINGS, ReadOptions, names_in
 from widefed.data.records import Records
 from widefed.data.tables.formats import TableSource
 from widefed.data.tables.table import name_key
@@ -128,8 +129,9 @@ def read_arrays(
             raise InputError(f"{path} holds several sets of images or none. Name one: {listed(named)}.")
         return read_idx_pair(training[0])
     if not path.is_dir():
-        return read_npz(path, reading)
+        return read_npz(path, reading, _are_streamed([path]))
     train, test, unread = client_files(path, kind, without)
+    stream = _are_streamed([file for files in (*train.values(), *test.values()) for file in files])
     return [
         replace(
             each,
@@ -140,5 +142,9 @@ def read_arrays(
         for side in (train, test)
         for name, files in side.items()
         for file in files
-        for each in read_npz(file, reading)
+        for each in read_npz(file, reading, stream)
     ]
+
+
+def _are_streamed(files: list[Path]) -> bool:
+    return sum(file.stat().st_size for file in files) > min(resident_limit(), MAX_BYTES)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from widefed.data.files.streamed_array import Array
 from widefed.data.reading import BYTES_PER_ROW, require_size
 from widefed.data.records import natural_order
 from widefed.data.tensors import require_room
@@ -18,7 +19,7 @@ from widefed.errors import InputError
 @dataclass(frozen=True)
 class ArraySet:
     origin: Path
-    inputs: NDArray[Any]
+    inputs: Array
     targets: NDArray[Any] | None  # A file to predict from needs none.
     clients: NDArray[np.str_] | None = None  # Each row's client.
     is_test: bool = False
@@ -32,14 +33,15 @@ class ArraySet:
                 raise InputError(f"{self.origin} has inputs of shape {inputs}, but {role} of {shape}.")
 
 
-def require_array(shape: Sequence[int], item_bytes: int, what: object) -> None:
+def require_array(shape: Sequence[int], item_bytes: int, what: object, is_streamed: bool = False) -> None:
     """Check an array's declared shape before it is read. Any number of empty rows fit in a tiny file."""
     rows = shape[0] if shape else 1
     size = math.prod(shape) * item_bytes
     if rows and not size:
         raise InputError(f"{what} has the shape {list(shape)}, so its rows hold no values.")
-    require_size(size, what)
-    require_room(size + rows * BYTES_PER_ROW, f"reading {rows:,} rows of {what}", "Use a part of it.")
+    held = 0 if is_streamed else size
+    require_size(held, what)
+    require_room(held + rows * BYTES_PER_ROW, f"reading {rows:,} rows of {what}", "Use a part of it.")
 
 
 def visible(folder: Path) -> list[Path]:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from widefed.data.federation import Indices
 from widefed.data.files.array_set import ArraySet
 from widefed.data.files.features import ArrayFeatures, kind_of, to_model_layout
+from widefed.data.files.streamed_array import Array, concatenated
 from widefed.data.reading import ReadOptions
 from widefed.data.records import Records, Targets, natural_codes
 from widefed.data.tasks import are_class_labels, format_label, require_classes
@@ -29,20 +30,12 @@ def combine(sets: list[ArraySet], reading: ReadOptions) -> Records:
             raise InputError(f"{each.origin} has examples of {ours}, but {sets[0].origin} of {theirs}.")
     is_test = np.repeat([each.is_test for each in sets], [len(values) for values in inputs])
     clients, owners = _clients(sets)
-    features = ArrayFeatures(_concatenate(inputs), reading.built_in_model)
+    features = ArrayFeatures(concatenated(inputs), reading.built_in_model)
     notes = [f"Each example has shape {list(features.values.shape[1:])}."]
     return Records(features, _read_targets(np.concatenate(targets), reading), is_test, clients, owners, notes)
 
 
-def _concatenate(arrays: list[NDArray[Any]]) -> NDArray[Any]:
-    """The result is in row-major order, and takes at most one copy."""
-    if len(arrays) == 1:
-        return np.ascontiguousarray(arrays[0])
-    shape = sum(map(len, arrays)), *arrays[0].shape[1:]
-    return np.concatenate(arrays, out=np.empty(shape, np.result_type(*{array.dtype for array in arrays})))
-
-
-def _describe(inputs: NDArray[Any], targets: NDArray[Any]) -> str:
+def _describe(inputs: Array, targets: NDArray[Any]) -> str:
     target_kind = "text" if targets.dtype.kind == "U" else "numbers"
     return f"{kind_of(inputs)} {list(inputs.shape[1:])} → {target_kind} {list(targets.shape[1:])}"
 

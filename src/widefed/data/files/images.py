@@ -1,6 +1,8 @@
 """Folders of images: class/image, or client/class/image."""
 
-from collections.abc import Iterator
+import io
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from widefed.data.compact import resident_limit
 from widefed.data.files.array_set import ArraySet, visible
+from widefed.data.files.streamed_array import Array, StreamedArray
 from widefed.data.reading import reading_as
 from widefed.data.tensors import require_room
 from widefed.errors import InputError
@@ -28,6 +32,20 @@ class PixelFormat(NamedTuple):
     height: int
     width: int
     high_depth: bool  # Whether pixels keep their own values, rather than becoming bytes.
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float32 if self.high_depth else np.uint8)
+
+
+class EncodedImage(NamedTuple):
+    """The content of an image's file."""
+
+    content: bytes
+    label: str  # What an error calls it.
+
+
+ImageSource = Path | EncodedImage | Image.Image
 
 
 def image_files(folder: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
@@ -49,7 +67,7 @@ def read_image_tree(folder: Path, pixel_format: PixelFormat) -> ArraySet:
     return ArraySet(folder, read_images(files, pixel_format), np.array([each[-2] for each in parts]), clients)
 
 
-def common_format(files: list[Path], side: int | None) -> PixelFormat:
+def common_format(files: Iterable[ImageSource], side: int | None) -> PixelFormat:
     """Only the files' headers are read."""
     sizes, modes = set(), set()
     for file in files:
@@ -62,12 +80,22 @@ def common_format(files: list[Path], side: int | None) -> PixelFormat:
     return PixelFormat(1 if modes <= GREY_MODES else 3, height, width, modes <= HIGH_DEPTH_MODES)
 
 
-def read_images(files: list[Path], pixel_format: PixelFormat) -> NDArray[Any]:
+def read_images(files: list[Path], pixel_format: PixelFormat) -> Array:
+    """Images that are too large to hold are decoded whenever they are used."""
+    size = len(files) * math.prod(pixel_format[:3]) * pixel_format.dtype.itemsize
+    if size > resident_limit():
+        return StreamedArray(
+            len(files), lambda rows: decode_images([files[row] for row in rows], pixel_format)
+        )
+    purpose = f"holding {len(files):,} images of {pixel_format.width}×{pixel_format.height}"
+    require_room((3 if pixel_format.high_depth else 2) * size, purpose, "Lower image_size.")
+    return decode_images(files, pixel_format)
+
+
+def decode_images(files: Sequence[ImageSource], pixel_format: PixelFormat) -> NDArray[Any]:
     channels, height, width, high_depth = pixel_format
-    needed = (12 if high_depth else 2) * len(files) * channels * height * width
-    require_room(needed, f"holding {len(files):,} images of {width}×{height}", "Lower image_size.")
     mode = "F" if high_depth else "L" if channels == 1 else "RGB"
-    pixels = np.empty((len(files), channels, height, width), np.float32 if high_depth else np.uint8)
+    pixels = np.empty((len(files), channels, height, width), pixel_format.dtype)
     for row, file in zip(pixels, files, strict=True):
         with _opened(file) as image:
             upright = ImageOps.exif_transpose(image)
@@ -89,7 +117,11 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def _opened(source: ImageSource) -> Iterator[Any]:
+    if isinstance(source, Image.Image):
+        yield source
+        return
+    file, label = (source, source) if isinstance(source, Path) else (io.BytesIO(source.content), source.label)
     errors = SyntaxError, Image.DecompressionBombError
-    with reading_as("an image", file, *errors), Image.open(file, formats=FORMATS) as image:
+    with reading_as("an image", label, *errors), Image.open(file, formats=FORMATS) as image:  # type: ignore[arg-type]
         yield image
