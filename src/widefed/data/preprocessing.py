@@ -67,6 +67,7 @@ class ArrayInputs(_Record):
     mean: tuple[FiniteFloat, ...] | None = None
     deviation: tuple[Positive, ...] | None = None
     pixels: bool = False  # Whether the values are 8-bit pixels.
+    white: Positive | None = None  # For a pretrained model: a white pixel's value, before standardising.
     alphabet: str | None = None  # For text: a character is its position here plus 1, or 0 if unseen.
 
 
