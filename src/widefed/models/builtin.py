@@ -7,7 +7,8 @@ from functools import partial
 from torch import Tensor, nn
 
 from widefed.errors import InputError, unknown
-from widefed.models.families import FAMILIES
+from widefed.models.convolutional import require_images
+from widefed.models.families import FAMILIES, LSTM
 from widefed.models.imported import is_reference
 from widefed.models.objectives import OBJECTIVES
 from widefed.parts import parse_part
@@ -48,11 +49,7 @@ def _cnn(
     channels: tuple[int, int],
     units: int,
 ) -> nn.Sequential:
-    if len(shape) != 3 or min(shape[1:]) < 4:
-        raise InputError(
-            "A convolutional model needs images of shape [channels, height, width], at least 4×4, but an "
-            f"example has shape {list(shape)}. Reshape the inputs, or use linear, mlp1 or mlp2."
-        )
+    require_images(shape)
     layers: list[nn.Module] = []
     for in_channels, out_channels in ((shape[0], channels[0]), channels):
         layers += [block(in_channels, out_channels), nn.ReLU(), nn.MaxPool2d(2)]
@@ -76,6 +73,16 @@ def is_built_in(name: object) -> bool:
     return isinstance(name, str) and (
         name in MODELS or (name.partition(":")[0] in FAMILIES and not is_reference(name))
     )
+
+
+def reads_tokens(name: object) -> bool:
+    """Whether this names a built-in model that takes integer inputs as tokens."""
+    return is_built_in(name) and str(name).partition(":")[0] == LSTM.name
+
+
+def takes_integers_as_reals(name: object) -> bool:
+    """Whether the model's integer inputs are quantities, to be converted to its own type."""
+    return is_built_in(name) and not reads_tokens(name)
 
 
 def architecture(name: str) -> Callable[[Sequence[int], int], nn.Module]:

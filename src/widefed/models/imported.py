@@ -20,7 +20,8 @@ from widefed.errors import InputError, one_line, unknown
 
 # The prefix of the name of the module that a user's file becomes.
 MODULE_PREFIX = "widefed_imported_"
-REFERENCE = re.compile(r"(?P<source>.+\.py|[\w.]+):(?P<name>[\w.]+)")
+# hf:NAME and timm:NAME are pretrained models.
+REFERENCE = re.compile(r"(?!hf:|timm:)(?P<source>.+\.py|[\w.]+):(?P<name>[\w.]+)")
 # What a model's class or function may ask for, by the names of its parameters.
 PARAMETER_MEANINGS = {
     **dict.fromkeys(("input_shape", "in_shape", "shape"), "shape"),

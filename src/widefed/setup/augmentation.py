@@ -114,8 +114,8 @@ def _images(federation: Federation, settings: Settings) -> Images:
     channels, _, width = shapes[position]
     if width in (1, 3) and channels > 4:
         raise InputError(
-            f"augment needs images with their channels first, but these have the shape {list(shapes[position])}. "
-            "Move the channels with permute(0, 3, 1, 2)."
+            "augment needs images with their channels first, but these have the shape "
+            f"{list(shapes[position])}. Move the channels with permute(0, 3, 1, 2)."
         )
     fitted = federation.source.preprocessing and federation.source.preprocessing.inputs
     if not isinstance(fitted, ArrayInputs) or fitted.mean is None or fitted.deviation is None:
@@ -175,8 +175,8 @@ def _torchvision_classes(transform: object) -> Iterator[str]:
 def _on_each_image(transform: Any, classes: set[str], federation: Federation, images: Images) -> EachImage:
     if "Normalize" in classes:
         raise InputError(
-            "augment changes only training rows, so with Normalize they would be scaled unlike the test rows. "
-            "Leave it out: named sets and files are standardised already."
+            "augment changes only training rows, so with Normalize they would be scaled unlike the test "
+            "rows. Leave it out: named sets and files are standardised already."
         )
     train = federation.train
     sample = tree_leaves(train.first_rows(min(len(train), 256))[0])[images.position]

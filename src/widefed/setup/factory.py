@@ -13,28 +13,35 @@ from widefed.algorithms.fedavg import FedAvg
 from widefed.algorithms.registry import ALGORITHMS, built_in
 from widefed.compiler.torch_internals import has_accumulation_hooks
 from widefed.config.settings import FROM_PYTHON, short_name
+from widefed.data.preprocessing import Preprocessing
 from widefed.engine.learner import Loss, copy_module
 from widefed.errors import InputError, one_line
 from widefed.models.builtin import architecture
 from widefed.models.imported import build_imported, build_imported_loss, import_object, is_reference
+from widefed.models.pretrained import Pretrained, is_pretrained, load_pretrained
 from widefed.parts import build_part, name_and_parameters
-from widefed.randomness import Purpose, seed_global_rngs
+from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 from widefed.setup import user_algorithms as user_algorithms
+from widefed.setup.adaptation import adapted
 from widefed.setup.losses import named_loss, user_loss
+from widefed.setup.model_inputs import pixel_scale
 
 _JOINED_WRONGLY = re.compile(r":[^/\\]*\+[a-zA-Z][^/\\]*$|^[\w-]+\+.*\.py:")
 
 
 class Factory:
-    """Imports the user's code once, however many runs ask for it."""
+    """Imports the user's code and reads pretrained weights once, however many runs ask for them."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.objects = objects
         self._imported: dict[str, Any] = {}
+        self._pretrained: dict[str, Pretrained] = {}
 
     def check(self, setting: str, name: str | None) -> None:
         """Refuse a wrong name at once, before any data are read."""
-        if is_reference(name):
+        if setting == "model" and is_pretrained(name):
+            self.pretrained(str(name))
+        elif is_reference(name):
             assert name is not None
             if name not in self._imported:
                 # What a file draws as it is imported must not depend on the run that came first.
@@ -42,6 +49,15 @@ class Factory:
                 self._imported[name] = import_object(name, setting)
         elif name not in (None, FROM_PYTHON):
             (architecture if setting == "model" else named_loss)(str(name))
+
+    def pretrained(self, name: str) -> Pretrained | None:
+        """None unless the name is hf:NAME or timm:NAME."""
+        if is_pretrained(name) and name not in self._pretrained:
+            cpu = torch.device("cpu")
+            with fork_global_rngs(cpu):  # What loading draws must not depend on the run that came first.
+                seed_global_rngs(cpu, 0, Purpose.SETUP)
+                self._pretrained[name] = load_pretrained(name)
+        return self._pretrained.get(name)
 
     def algorithm(self, setting: object) -> tuple[FedAvg, str]:
         """The algorithm, and its spelling with every parameter."""
@@ -75,8 +91,34 @@ class Factory:
         algorithm = user_algorithms.make(short_name(name), maker, parameters)
         return algorithm, user_algorithms.spell(name, algorithm)
 
-    def model(self, name: str, shape: Sequence[int], outputs: int) -> nn.Module:
-        """A copy of the user's module, or a new one whose weights are drawn from the global generator."""
+    def model(
+        self,
+        name: str,
+        shape: Sequence[int],
+        outputs: int,
+        *,
+        fitted: Preprocessing | None = None,
+        image_size: int | None = None,
+        lora: str | None = None,
+        freeze: str | None = None,
+    ) -> nn.Module:
+        """A copy of the user's module, or a new one whose new weights are drawn from the global generator.
+
+        The models of one pretrained name share the memory of their frozen parameters.
+        """
+        pretrained = self.pretrained(name)
+        if pretrained is None:
+            return adapted(self._untrained_or_own(name, shape, outputs), lora, freeze)
+        classes = fitted.target.classes if fitted else None
+        model = adapted(
+            pretrained.build(shape, outputs, classes, pixel_scale(fitted), image_size), lora, freeze
+        )
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.clone()
+        return model
+
+    def _untrained_or_own(self, name: str, shape: Sequence[int], outputs: int) -> nn.Module:
         if name == FROM_PYTHON:
             return copy_model(self.objects["model"])
         if is_reference(name):

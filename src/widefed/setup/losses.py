@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from widefed.data.federation import Federation, Source
+from widefed.data.trees import Tree, tree_leaves
 from widefed.engine.learner import Loss
 from widefed.engine.losses.binary import BinaryLossOnClasses, binary_cross_entropy, is_pytorchs_binary_loss
 from widefed.engine.losses.class_axis import class_axes, class_axis_of
@@ -58,9 +59,9 @@ def usual_loss(source: Source, outputs: object) -> str:
     return BINARY if is_one_to_a_label and has_several_binary_labels(source) else "cross-entropy"
 
 
-def fitted_loss(name: str, source: Source, model: nn.Module, inputs: Tensor, outputs: object) -> Loss:
+def fitted_loss(name: str, source: Source, model: nn.Module, inputs: Tree, outputs: object) -> Loss:
     """The named loss, in the form that suits `outputs`, which the model gives for `inputs`."""
-    loss, targets = named_loss(name), source.train.targets[np.zeros(len(inputs), np.int64)]
+    loss, targets = named_loss(name), source.train.targets[np.zeros(len(tree_leaves(inputs)[0]), np.int64)]
     if name == BINARY:
         for split in source.splits:
             if strays := [float(end) for end in split.targets.aminmax() if not 0 <= end <= 1]:

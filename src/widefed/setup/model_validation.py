@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 from widefed.compiler.torch_internals import Intercept, mutates, storages_in
 from widefed.data.federation import Examples, Federation
-from widefed.engine.learner import Learner, copy_module, named_tensors
+from widefed.data.trees import Tree, tree_leaves, tree_map
+from widefed.engine.learner import Learner, Loss, call_module, copy_module, logits_of, named_tensors
 from widefed.engine.losses.probe import find_labels
 from widefed.engine.python_state.snapshot import Snapshot
 from widefed.engine.work import LocalWork
@@ -42,20 +43,23 @@ def protecting_original(original: object) -> Iterator[None]:
 
 
 @torch.no_grad()
-def materialise(template: nn.Module, inputs: Tensor, data: Examples) -> tuple[object, set[str]]:
+def materialise(template: nn.Module, inputs: Tree, data: Examples) -> tuple[object, set[str]]:
     """Run one batch, so that lazy layers and caches exist before copies are made, and are the same in all.
 
     Returns the outputs, and the paths of the variables that other rows of `data` would have set differently.
     """
     modes = {module: module.training for module in template.modules()}
-    values = {name: t.clone() for name, t in named_tensors(template).items() if not nn.parameter.is_lazy(t)}
-    twin = copy_module(template)
+    frozen = _frozen_parameters(template)
+    tensors = named_tensors(template).items()
+    values = {name: t.clone() for name, t in tensors if name not in frozen and not nn.parameter.is_lazy(t)}
+    twin = copy_module(template, share_frozen=True)
     before = Snapshot(template, None)
-    with fork_global_rngs(inputs.device):
-        other_rows = data.take(data.rows[np.arange(-len(inputs), 0) % len(data)])[0]
+    first = tree_leaves(inputs)[0]
+    with fork_global_rngs(first.device):
+        other_rows = data.take(data.rows[np.arange(-len(first), 0) % len(data)])[0]
         with_other_rows = _variables_set_by(twin, other_rows)[1]
     before.restore()  # The twin shares the globals.
-    outputs, with_inputs = _variables_set_by(template, inputs.clone())
+    outputs, with_inputs = _variables_set_by(template, tree_map(Tensor.clone, inputs))
     for name, tensor in named_tensors(template).items():
         if name in values and values[name].shape == tensor.shape:
             tensor.copy_(values[name])
@@ -65,7 +69,7 @@ def materialise(template: nn.Module, inputs: Tensor, data: Examples) -> tuple[ob
     return outputs, {path for path, _ in with_inputs ^ with_other_rows}
 
 
-def _variables_set_by(module: nn.Module, inputs: Tensor) -> tuple[object, set[tuple[str, bytes]]]:
+def _variables_set_by(module: nn.Module, inputs: Tree) -> tuple[object, set[tuple[str, bytes]]]:
     """The outputs, and each changed variable's path and digest."""
     module.eval()
     before = Snapshot(module, None)
@@ -75,10 +79,11 @@ def _variables_set_by(module: nn.Module, inputs: Tensor) -> tuple[object, set[tu
 
 def validate_model(learner: Learner, federation: Federation, work: LocalWork) -> None:
     _require_finite_parameters(learner)
+    _require_plain_buffers(learner)
     train = federation.train
     inputs, targets = train.first_rows(2)
-    with torch.no_grad(), _refusing_frozen_writes(learner):
-        outputs = _forward(learner.eval(), inputs)
+    with torch.no_grad():
+        outputs = _for_loss(learner, _forward(learner.eval(), inputs), targets)
     _require_classes(learner, targets, outputs)
     all_targets = [split.targets for split in federation.source.splits]
     learner.labels = find_labels(learner.loss, outputs, targets, all_targets)
@@ -94,6 +99,19 @@ def _require_finite_parameters(learner: Learner) -> None:
             raise InputError(f"The model's parameter {name!r} must hold finite real numbers.")
 
 
+def _require_plain_buffers(learner: Learner) -> None:
+    for name, buffer in learner.buffers().items():
+        if buffer.layout != torch.strided:
+            raise InputError(
+                f"The model's buffer {name!r} is sparse, so it cannot be averaged. Use to_dense(), or keep a "
+                "constant in a plain attribute."
+            )
+        if buffer.dtype in (torch.uint16, torch.uint32, torch.uint64):
+            raise InputError(
+                f"The model's buffer {name!r} is {buffer.dtype}, which cannot be combined. Use long()."
+            )
+
+
 @contextmanager
 def _as_input_error(message: str) -> Iterator[None]:
     try:
@@ -104,11 +122,49 @@ def _as_input_error(message: str) -> Iterator[None]:
         raise InputError(f"{message} ({one_line(error)}).") from error
 
 
-def _forward(module: nn.Module, inputs: Tensor) -> object:
-    with _as_input_error(
-        f"The model failed on a batch of shape {list(inputs.shape)} and type {inputs.dtype}"
+def _forward(module: nn.Module, inputs: Tree) -> object:
+    with _refusing_frozen_writes(module), _as_input_error(f"The model failed on {_described(inputs)}"):
+        return call_module(module, inputs)
+
+
+def _described(inputs: Tree) -> str:
+    if isinstance(inputs, Tensor):
+        return f"a batch of shape {list(inputs.shape)} and type {inputs.dtype}"
+    call = "model(**inputs)" if isinstance(inputs, dict) else "model(*inputs)"
+    return f"{call}, for the batch {tree_map(lambda each: f'{each.dtype} {list(each.shape)}', inputs)}"
+
+
+def _for_loss(learner: Learner, outputs: object, targets: Tensor) -> object:
+    """The outputs as the loss takes them. A user's loss gets only the logits if it cannot take the whole."""
+    logits = logits_of(outputs)
+    if (
+        logits is not outputs
+        and not learner.reads_logits
+        and (failure := _failure(learner.loss, outputs, targets))
     ):
-        return module(inputs)
+        if on_logits := _failure(learner.loss, logits, targets):
+            raise InputError(
+                f"The loss failed on outputs of type {type(outputs).__name__} ({failure}), and on their "
+                f"logits ({on_logits})."
+            )
+        learner.reads_logits = True
+    return logits if learner.reads_logits else outputs
+
+
+def _failure(loss: Loss, outputs: object, targets: Tensor) -> str | None:
+    """A label out of range is reported later, and on a GPU would end the process, so 0 is tried first."""
+    failure = None
+    for labels in (torch.zeros_like(targets), targets.clone()):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                loss(outputs, labels)
+        except InputError:
+            raise
+        except Exception as error:
+            failure = one_line(error)
+        else:
+            return None
+    return failure
 
 
 def _require_classes(learner: Learner, targets: Tensor, outputs: object) -> None:
@@ -127,8 +183,7 @@ def _require_classes(learner: Learner, targets: Tensor, outputs: object) -> None
 def _dry_run_step(learner: Learner, data: Examples, rows: int) -> tuple[Tensor | None, ...]:
     inputs, targets = data.first_rows(rows)
     shapes = {name: tensor.shape for name, tensor in named_tensors(learner.module).items()}
-    with _refusing_frozen_writes(learner):
-        outputs = _forward(learner.train(), inputs)
+    outputs = _for_loss(learner, _forward(learner.train(), inputs), targets)
     for name, tensor in named_tensors(learner.module).items():
         if shapes.get(name) != tensor.shape:
             raise InputError(
@@ -154,12 +209,17 @@ def _dry_run_step(learner: Learner, data: Examples, rows: int) -> tuple[Tensor |
         return torch.autograd.grad(loss, learner.parameters, allow_unused=True)
 
 
+def _frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    parameters = module.named_parameters()
+    return {name: each for name, each in parameters if not (each.requires_grad or nn.parameter.is_lazy(each))}
+
+
 @contextmanager
-def _refusing_frozen_writes(learner: Learner) -> Iterator[None]:
+def _refusing_frozen_writes(module: nn.Module) -> Iterator[None]:
     """Frozen parameters are shared by all copies of the model, and are never reset."""
 
     def frozen() -> set[Any]:
-        return storages_in([p for p in learner.module.parameters() if not p.requires_grad])
+        return storages_in([each for name, each in _frozen_parameters(module).items() if name not in lazy])
 
     def record_writes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if mutates(op):
@@ -167,6 +227,7 @@ def _refusing_frozen_writes(learner: Learner) -> Iterator[None]:
         return op(*args, **kwargs)
 
     written: set[Any] = set()
+    lazy = {name for name, each in module.named_parameters() if nn.parameter.is_lazy(each)}
     frozen_before = frozen()
     with Intercept(record_writes) if frozen_before else nullcontext():
         yield

@@ -10,17 +10,28 @@ from torch import nn
 from widefed import memory
 from widefed.config.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, cohort_size
 from widefed.config.toml import as_table
+from widefed.data.compact import example_shapes
 from widefed.data.federation import Federation
-from widefed.engine.learner import Learner, ModelState, named_tensors
+from widefed.data.preprocessing import ArrayInputs, TableInputs
+from widefed.data.trees import tree_map
+from widefed.engine.learner import Learner, ModelState, logits_of, named_tensors
 from widefed.engine.python_state.guard import StateGuard
 from widefed.engine.stacked.side_effects import outside_state
 from widefed.errors import InputError
 from widefed.federated.experiment import Experiment
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.models.builtin import is_built_in, spelled_out
+from widefed.models.pretrained import is_pretrained
 from widefed.randomness import Purpose, seed_global_rngs
 from widefed.ranks import ALONE, Ranks
-from widefed.setup.data_defaults import with_problem_defaults, with_table_defaults
+from widefed.setup.adaptation import (
+    check_adaptation,
+    read_lora,
+    require_trained_output,
+    trains_only_new_layers,
+)
+from widefed.setup.augmentation import augmented, check_augmentation
+from widefed.setup.data_defaults import with_data_defaults, with_table_defaults
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.device import find_device
 from widefed.setup.factory import Factory
@@ -34,6 +45,8 @@ from widefed.setup.losses import (
     usual_loss,
     with_real_targets,
 )
+from widefed.setup.model_defaults import with_model_defaults
+from widefed.setup.model_inputs import fitted_to_model, for_reading
 from widefed.setup.model_validation import materialise, protecting_original, validate_model
 from widefed.setup.partitioning import read_partition
 from widefed.setup.resolve import calibrated, resolve_config, resolved_settings
@@ -50,10 +63,13 @@ def prepare(
     _require_objects(settings, objects)
     device, factory = find_device(settings), sources.factory
     # Wrong names are refused before any download.
-    settings = with_problem_defaults(settings, resolve_config(settings, factory))
+    settings = with_data_defaults(settings, resolve_config(settings, factory))
+    settings = with_model_defaults(settings, resolve_config(settings, factory))
     config = resolve_config(settings, factory)
     validate_config(config, resolved_settings(settings, config))
     read_partition(settings)
+    check_augmentation(settings)
+    _check_model_settings(settings)
     factory.check("model", settings.model)
     factory.check("loss", settings.loss)
     precision = settings.dtype or _own_precision(objects.get("model"))
@@ -62,8 +78,17 @@ def prepare(
         if (value := getattr(settings, name)) and value > torch.finfo(dtype).max:
             raise InputError(f"{name} ({value:g}) is too large for {precision}.")
 
-    federation, settings = sources.federate(settings, device, dtype, config.personalises)
-    settings = with_table_defaults(settings, config, federation)
+    pretrained, side = factory.pretrained(settings.model), settings.image_size
+    federation, settings = sources.federate(
+        for_reading(settings, pretrained), device, dtype, config.personalises
+    )
+    federation, settings = augmented(
+        federation, settings.changed(image_size=settings.image_size or side), objects
+    )
+    federation, settings = fitted_to_model(federation, settings, pretrained)
+    fitted = federation.source.preprocessing
+    if fitted and isinstance(fitted.inputs, TableInputs | ArrayInputs):
+        settings = with_table_defaults(settings, config, federation)
     config = resolve_config(settings, factory)
     clients = len(federation.names)
     per_round = settings.per_round or min(clients, DEFAULT_COHORT)
@@ -76,7 +101,8 @@ def prepare(
     learner, start, federation, loss = _build_learner(
         settings, config, federation, factory, ranks, device, dtype
     )
-    settings = settings.changed(model=spelled_out(settings.model), loss=loss)
+    lora = None if settings.lora is None else read_lora(settings.lora).parameters
+    settings = settings.changed(model=spelled_out(settings.model), lora=lora, loss=loss)
     experiment = Experiment(settings, config, federation, learner, start, cohort, ranks)
     before = outside_state(learner)
     validate_experiment(experiment)  # It makes the algorithm's dry run.
@@ -102,30 +128,41 @@ def _build_learner(
         loss = for_labels(factory.loss(loss_name, device, dtype), federation.source)
     elif (
         loss_name in (None, BINARY)
-        and is_built_in(settings.model)
+        and (is_built_in(settings.model) or is_pretrained(settings.model))
         and has_several_binary_labels(federation.source)
     ):
         loss_name, federation = BINARY, with_real_targets(federation, dtype)
 
     seed_global_rngs(device, settings.seed, Purpose.INITIAL_WEIGHTS)
-    template = factory.model(settings.model, federation.train.inputs.shape[1:], federation.source.outputs)
-    template = template.to(device, dtype)
+    template = factory.model(
+        settings.model,
+        example_shapes(federation.train.inputs)[0],
+        federation.source.outputs,
+        fitted=federation.source.preprocessing,
+        image_size=settings.image_size,
+        lora=settings.lora,
+        freeze=settings.freeze,
+    ).to(device, dtype)
     with protecting_original(factory.objects.get("model")):
         sample = federation.train.first_rows(2)[0]
         if secret:  # A layer may set itself up from its first batch.
-            sample = torch.zeros_like(sample)
+            sample = tree_map(torch.zeros_like, sample)
         try:
             outputs, learned = materialise(template, sample, federation.train)
         except InputError as error:
             if settings.data != Settings.model_fields["data"].default:
                 raise
             raise InputError(f"{error} The data are {settings.data}, unless you set data.") from error
-        loss_name = loss_name or usual_loss(federation.source, outputs)
+        if trains_only_new_layers(settings.lora, settings.freeze) and not is_pretrained(settings.model):
+            require_trained_output(template, sample)
+        # Validation finds out whether a user's loss needs the logits too.
+        reads_logits, logits = loss is None, logits_of(outputs)
+        loss_name = loss_name or usual_loss(federation.source, logits)
         if loss is None:
-            loss = fitted_loss(loss_name, federation.source, template, sample, outputs)
+            loss = fitted_loss(loss_name, federation.source, template, sample, logits)
         if loss_name == BINARY:
             federation = predicting_labels(federation)
-        learner = Learner(template, loss)
+        learner = Learner(template, loss, reads_logits)
         if not learner.parameters:
             raise InputError("The model has no parameters to train.")
         start = learner.state()
@@ -155,10 +192,20 @@ def require_same_on(ranks: Ranks, experiment: Experiment) -> None:
 def bytes_held_in_a_round(experiment: Experiment) -> int:
     """Beyond FedAvg's running sum: gathered updates, new client states, and the models of pending clients."""
     config, model = experiment.config, experiment.start.weights.nbytes
-    copies = 0 if config.aggregator.is_weighted_sum else 4
+    copies = 0 if config.aggregator.is_weighted_sum and not config.algorithm.reads_messages else 4
     copies += sum(stage.keeps_client_state for stage in config.stages) + config.personalises
     pending = experiment.cohort_size * model if config.strategy.is_asynchronous else 0
     return experiment.updates_per_round * (copies * model + experiment.dry_run.state_bytes) + pending
+
+
+def _check_model_settings(settings: Settings) -> None:
+    check_adaptation(settings.lora, settings.freeze)
+    discards = is_pretrained(settings.model) and not trains_only_new_layers(settings.lora, settings.freeze)
+    if settings.start == "independent" and (discards or settings.lora is not None):
+        raise InputError(
+            "With start independent, each client draws new weights, which would discard pretrained ones and "
+            "lora's start at 0. Leave start out, or set freeze to backbone."
+        )
 
 
 def _require_objects(settings: Settings, objects: Mapping[str, Any]) -> None:

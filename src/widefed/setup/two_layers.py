@@ -17,14 +17,14 @@ def require_two_layers(learner: Learner, start: ModelState, data: Examples, rule
     refusal = f"{rule.name} is for two-layer networks, such as wide and mlp1"
     layers = TwoLayers.of([parameter.shape for parameter in learner.parameters])
     inputs = data.first_rows(8)[0]
-    if layers is None or not isinstance(learner.module.eval()(inputs), Tensor):
+    if layers is None or not isinstance(learner.outputs_of(learner.module.eval(), inputs), Tensor):
         raise InputError(f"{refusal}. This model's trained parameters are not those of two dense layers.")
     drawn = torch.randn(sum(learner.layers), generator=torch.Generator().manual_seed(0))
     neurons, rest = layers.split(drawn.to(start.weights))
 
     def outputs(network: Tensor) -> Tensor:
         learner.load(replace(start, weights=layers.join(network, rest)))
-        return torch.nan_to_num(learner.module(inputs), 0)
+        return torch.nan_to_num(learner.forward(inputs), 0)
 
     usual = outputs(neurons)
     if (outputs(neurons.roll(1, 0)) - usual).norm() > 1e-3 * usual.norm():

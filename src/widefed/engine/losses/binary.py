@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from widefed.engine.learner import Loss
+from widefed.data.trees import Tree
+from widefed.engine.learner import Loss, call_module, logits_of
 
 
 class BinaryLossOnClasses(nn.Module):
@@ -30,10 +31,10 @@ def is_pytorchs_binary_loss(loss: Loss) -> bool:
     return loss in functions or isinstance(loss, nn.BCEWithLogitsLoss | nn.BCELoss)
 
 
-def ends_in_sigmoid(model: nn.Module, inputs: Tensor) -> bool:
+def ends_in_sigmoid(model: nn.Module, inputs: Tree) -> bool:
     """Whether the outputs are already probabilities, judging by the operations and not by the values."""
     with torch.enable_grad():
-        node = model(inputs).grad_fn
+        node = logits_of(call_module(model, inputs)).grad_fn
     keeps_probabilities = "Squeeze", "Unsqueeze", "View", "Reshape", "Select", "Clamp"
     while node is not None and node.name().startswith(keeps_probabilities):
         node = node.next_functions[0][0]

@@ -1,13 +1,15 @@
 """Which axis of a model's outputs holds the classes."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from widefed.engine.learner import copy_module
+from widefed.data.trees import Tree, tree_leaves, tree_map
+from widefed.engine.learner import call_module, copy_module, logits_of
 
 # The axis along which each of these functions lays out its features.
 FEATURE_AXES = {
@@ -28,20 +30,29 @@ def class_axes(outputs: Tensor, targets: Tensor) -> list[int]:
     ]
 
 
-def class_axis_of(model: nn.Module, inputs: Tensor) -> int:
+def class_axis_of(model: nn.Module, inputs: Tree) -> int:
     """1 or -1, for outputs whose axes have equal lengths. If the model gives no clue, it is PyTorch's 1."""
-    frozen = copy_module(model).requires_grad_(False)
+    frozen = copy_module(model, share_frozen=True).requires_grad_(False)
     frozen.eval()
     return _by_last_layer(frozen, inputs) or _by_shorter_inputs(frozen, inputs) or 1
 
 
-def _by_shorter_inputs(model: nn.Module, inputs: Tensor) -> int | None:
+def _scores(model: nn.Module, inputs: Tree) -> Tensor:
+    scores: Tensor = logits_of(call_module(model, tree_map(Tensor.clone, inputs)))
+    return scores
+
+
+def _shortened(tensor: Tensor, axis: int) -> Tensor:
+    return tensor.narrow(axis, 0, tensor.shape[axis] - 1) if axis < tensor.ndim else tensor
+
+
+def _by_shorter_inputs(model: nn.Module, inputs: Tree) -> int | None:
     """The class axis keeps its length when the input sequence gets shorter."""
-    full_shape = model(inputs.clone()).shape
+    full_shape = _scores(model, inputs).shape
     kept = {1, -1}
-    for axis in range(1, inputs.ndim):
+    for axis in range(1, max(each.ndim for each in tree_leaves(inputs))):
         with suppress(Exception):  # The model needs this axis as it is.
-            shape = model(inputs.narrow(axis, 0, inputs.shape[axis] - 1).clone()).shape
+            shape = _scores(model, tree_map(partial(_shortened, axis=axis), inputs)).shape
             kept = {each for each in kept if shape[each] == full_shape[each]}
     return kept.pop() if len(kept) == 1 else None
 
@@ -62,10 +73,10 @@ class _LastLayer(TorchFunctionMode):
 
 
 @torch.enable_grad()
-def _by_last_layer(model: nn.Module, inputs: Tensor) -> int | None:
+def _by_last_layer(model: nn.Module, inputs: Tree) -> int | None:
     """The classes are the last layer's features, wherever the model has moved them since."""
     with _LastLayer() as layer:
-        outputs = model(inputs.clone())
+        outputs = _scores(model, inputs)
     features = layer.features
     if features is None or not outputs.requires_grad or features.shape[layer.axis] != outputs.shape[1]:
         return None

@@ -131,7 +131,7 @@ class _StateProbe:
             results = [loss, *(each.to_dense() for each in gradients if each is not None)]
         else:
             with torch.no_grad():
-                outputs = learner.eval()(inputs)
+                outputs = learner.outputs_of(learner.eval(), inputs)
                 results = [learner.loss(outputs, targets)]
             if isinstance(outputs, Tensor) or is_tainted(outputs):
                 results.append(outputs)

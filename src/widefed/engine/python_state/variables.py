@@ -31,7 +31,8 @@ IMMUTABLE = (type(None), int, float, complex, str, bytes, np.generic, torch.dtyp
 MUTABLE = (Tensor, np.ndarray, dict, list, deque, set, bytearray, *GENERATORS)
 CACHED_FUNCTION = type(lru_cache(print))
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
-LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "widefed"}
+# Their code is large, and keeps a model's state only in the model's own attributes, which are searched.
+LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "widefed", "transformers", "peft", "timm"}
 # PyTorch calls these methods, so the user's code need not name them.
 ENTRY_POINTS = ("forward", "backward", "setup_context", "train", "eval")
 CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__init_subclass__")
