@@ -1,9 +1,12 @@
 """Training runs with the standard callbacks, and collecting their results."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 
 from widefed.callbacks.round_logger import RoundLogger
 from widefed.callbacks.run_writer import RunWriter, write_result
+from widefed.callbacks.tracking import Tracking
 from widefed.config.settings import FROM_PYTHON, short_name
 from widefed.convergence.monitor import ConvergenceMonitor
 from widefed.data.problems import is_problem_name
@@ -17,15 +20,24 @@ from widefed.io.summary import result_of
 from widefed.reporter import Reporter
 
 
-def fit(runs: Sequence[Run], reporter: Reporter, callbacks: Sequence[Callback] = ()) -> list[Result]:
-    """Train runs that share an engine. `callbacks` are called for every run, on that run's rank 0."""
+def fit(
+    runs: Sequence[Run], reporter: Reporter, callbacks: Sequence[Callback] = (), study: Path | None = None
+) -> list[Result]:
+    """Train runs that share an engine. `callbacks` are called for every run, on that run's rank 0.
+
+    `study` is the folder of the sweep or the comparison that they belong to.
+    """
     results = _Results()
-    train(
-        {
-            run: [*_standard_callbacks(run, reporter), *(callbacks if run.ranks.is_main else ()), results]
-            for run in runs
-        }
-    )
+    by_run = {
+        run: [*_standard_callbacks(run, reporter), *(callbacks if run.ranks.is_main else ()), results]
+        for run in runs
+    }
+    with ExitStack() as logs:
+        for run in runs:
+            if run.experiment.settings.log and run.ranks.is_main:
+                # Last, so that the results are on disk before a tracker is waited for.
+                by_run[run].append(logs.enter_context(Tracking(run, reporter, study)))
+        train(by_run)
     return results.collected
 
 
@@ -60,6 +72,6 @@ def describe(experiment: Experiment, engine: Engine | None = None) -> str:
     if experiment.ranks.size > 1:
         place += f", over {experiment.ranks.size:,} ranks"
     return (
-        f"{model} ({learner.parameter_count:,} parameters) on {data}: {settings.clients:,} clients, "
-        f"{experiment.cohort_size:,} a round, {place}"
+        f"{model} ({learner.parameter_count:,} parameters) on {data}: {len(experiment.federation.names):,} "
+        f"clients, {experiment.cohort_size:,} a round, {place}"
     )

@@ -14,6 +14,7 @@ from widefed.api.arguments import (
     unused_folder,
 )
 from widefed.config.toml import one_run_settings, overlay
+from widefed.errors import InputError
 from widefed.io import folder as files
 from widefed.parts import invalid_value
 from widefed.ranks import require_alone
@@ -45,6 +46,11 @@ def advise(
 
     Raises as `run` does.
     """
+    if "callbacks" in settings:
+        raise InputError(
+            "advise takes no callbacks, because its pilot has only short trials and no whole run. Give them "
+            "to run, with the recommended settings."
+        )
     given, objects = split_objects(settings)
     in_file = settings_file(config, settings)
     keywords = {"round_cost": round_cost, "beta": beta, "epsilon": epsilon}

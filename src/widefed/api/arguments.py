@@ -28,13 +28,40 @@ Progress = bool | ProgressFunction | Reporter
 def split_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings as a file could hold them, and those of them that are Python objects."""
     if settings.keys() & {"callback", "callbacks"}:
-        raise InputError("Callbacks are given as callbacks=[…], and only to run, sweep and resume.")
+        raise InputError("Callbacks are given as callbacks=[…], and only to run, sweep, compare and resume.")
     given = {key: settings.get(key) for key in OBJECT_SETTINGS}
     objects: dict[str, Any] = {key: value for key, value in given.items() if _is_object(key, value)}
     values = {**settings, **dict.fromkeys(objects, FROM_PYTHON)}
     if "algorithm" in values:
         values["algorithm"] = as_setting(values["algorithm"], objects.setdefault("algorithm", {}))
+    if "metrics" in values:
+        values["metrics"] = split_metrics(values["metrics"], objects)
     return anchored(values), objects
+
+
+def split_metrics(metrics: Any, objects: dict[str, Any]) -> Any:
+    """The setting as a file could hold it. Functions go into `objects`, by their names."""
+    if metrics is None or isinstance(metrics, str):
+        return metrics
+    entries = []
+    for each in metrics if isinstance(metrics, list | tuple) else [metrics]:
+        if isinstance(each, str):
+            entries.append(each)
+            continue
+        if not isinstance(each, Mapping):
+            raise InputError(
+                "metrics should hold names such as 'f1', or functions with their names, as in "
+                f"{{'name': function}}, not a value of type {type(each).__name__}."
+            )
+        for name, function in each.items():
+            if not isinstance(name, str) or "," in name or not callable(function):
+                raise InputError(
+                    f"In metrics, {name!r} should be a plain name, and its value a function of outputs and "
+                    "targets. Built-in metrics go beside the dict, as in ['f1', {'name': function}]."
+                )
+            objects.setdefault("metrics", {})[name.strip()] = function
+            entries.append(FROM_PYTHON + name.strip())
+    return ",".join(entries) or None
 
 
 def _is_object(key: str, value: object) -> bool:

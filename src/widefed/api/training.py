@@ -65,7 +65,8 @@ def run(
             `nn.Module`, which is left untouched. `data` is a DataFrame, a list or dict with an
             (inputs, targets) pair or a Dataset for each client, or one such entry to be partitioned.
             `test` is one such entry. `loss` maps (output, target) to the mean loss.
-            `algorithm` extends `widefed.algorithms.FedAvg`.
+            `algorithm` extends `widefed.algorithms.FedAvg`. `metrics` may hold a dict of named functions
+            of a whole set's outputs and targets.
 
     Raises:
         InputError: A setting or object cannot be used. Nothing has been trained or written.
@@ -97,6 +98,7 @@ def compare(
     seeds: int | None = None,
     out: PathLike | None = None,
     progress: Progress = True,
+    callbacks: Callbacks = (),
     **settings: Any,
 ) -> CompareResult:
     """Train federated, pooled, and each client alone, and say who gains from joining.
@@ -106,11 +108,13 @@ def compare(
         seeds: How many seeds to repeat it all for, counting up from `seed` (default 10, or 5 for large data).
         out: A new folder for the results. Without it, nothing is written.
         progress: As for `run`, but a function gets the count over all runs: `round` of `rounds`.
+        callbacks: As for `run`. They are called for each seed's federated run.
         **settings: As for `run`. Clients without test rows of their own hold `test_share` of theirs out.
 
     Raises as `run` does.
     """
     require_alone("compare")
+    hooks = read_callbacks(callbacks)
     given, objects = split_objects(settings)
     in_file = settings_file(config, settings)
     seeds_in_file = in_file.pop("seeds", None)
@@ -118,7 +122,7 @@ def compare(
     checked = one_run_settings(in_file, given, config)
     folder = unused_folder(out)
     with reporting(progress) as reporter, repeatable(find_device(checked)):
-        study = Comparison(checked, seeds, objects, reporter)
+        study = Comparison(checked, seeds, objects, reporter, hooks)
         if folder is None:
             return study.train(None)
         from widefed.studies.compare.report import write_comparison_files  # Plotting is slow to import.

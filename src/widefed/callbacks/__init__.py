@@ -1,1 +1,1 @@
-"""What happens around training: writing the run folder, reporting rounds, and the progress bar."""
+"""What happens around training: writing the run folder, logging rounds, and the progress bar."""

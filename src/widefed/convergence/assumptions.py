@@ -107,7 +107,7 @@ def _on_training(settings: Settings, config: ResolvedConfig, population: Populat
     why = f"It departs from that in: {', '.join(changed)}." if changed else "It is."
     yield Assumption(name=PLAIN_FEDAVG, holds=not changed, why=why)
 
-    absences = settings.client_dropout or population.late.any()
+    absences = settings.client_dropout or config.algorithm.has_own("select") or population.late.any()
     everyone = population.cohort_size == len(population) and not absences
     why = f"{population.cohort_size:,} of {len(population):,} are sampled"
     why += ", and some do not reply." if absences else "."

@@ -1,7 +1,8 @@
 """Evaluating a model on each client's rows."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor
 from widefed.compiler.failures import StepFailed, as_step_failure
 from widefed.compiler.graphs import Unsupported
 from widefed.compiler.torch_internals import Intercept, tensors_in
-from widefed.data.federation import Examples
+from widefed.data.compact import TreeInputs
+from widefed.data.federation import Examples, Indices
 from widefed.data.trees import Tree, tree_leaves
 from widefed.engine.footprint import Footprint
 from widefed.engine.ladder import VARIABLE_CHANGES, Ladder
@@ -22,8 +24,14 @@ from widefed.engine.stacked.forward import StackedForward
 from widefed.errors import one_line
 
 BATCH_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
+# A large model still gets this many rows in a batch, as long as they take at most this many times that.
+MIN_BATCH_ROWS, LARGE_BATCH_FACTOR = 32, 4
 # The outputs and targets that the loss sees at once. A loss that is not a weighted mean gets more.
 BLOCK_BYTES, WHOLE_BLOCK_BYTES = 8 << 20, 512 << 20
+MASKS_AT_ONCE = 1024
+
+# It is given a holder, and the outputs and the targets of some of its rows.
+Observer = Callable[[int, Any, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,8 @@ class Scores:
 class Evaluator:
     """Holds the outputs of one block of rows at a time, so its memory does not grow with the data."""
 
+    _observer: Observer | None = None
+
     def __init__(self, learner: Learner, footprint: Footprint, data: Examples) -> None:
         self._learner = learner
         self._traced: StackedForward | None = None
@@ -57,7 +67,10 @@ class Evaluator:
         # holds about three activations at once, and those are the tensors whose size varies with the rows.
         widest = max(probes[3][1] - probes[2][1], default=0) // 3
         per_example = max(footprint.per_example, 3 * widest)
-        self._batch_size = max(2, BATCH_BYTES[learner.device.type] // per_example)
+        batch_bytes = BATCH_BYTES[learner.device.type]
+        # Evaluation saves nothing for a backward pass, so a deep model needs no more than its widest layer.
+        fitting = LARGE_BATCH_FACTOR * batch_bytes // max(1, 3 * widest)
+        self._batch_size = max(2, batch_bytes // per_example, min(MIN_BATCH_ROWS, fitting))
         # Only a tensor with a row for each example can be joined across batches and cut between holders.
         self._by_row = all(
             isinstance(out, Tensor) and out.shape[:1] == (rows,) for rows, (out, _) in probes.items()
@@ -79,6 +92,15 @@ class Evaluator:
                 self._step_down(str(error))
             except Exception as error:
                 self._step_down(f"the forward pass could not be traced ({one_line(error)})")
+
+    @contextmanager
+    def observed_by(self, observer: Observer) -> Iterator[None]:
+        """Within this, `score` shows `observer` its outputs, so that metrics need no pass of their own."""
+        self._observer = observer
+        try:
+            yield
+        finally:
+            self._observer = None
 
     def _outputs(self, inputs: Tree, rows: int) -> Any:
         if self._traced and rows == self._batch_size:
@@ -112,6 +134,8 @@ class Evaluator:
         loss, labels = self._learner.loss, self._learner.labels
         sums = np.zeros((4, len(data.offsets) - 1))
         for holder, outputs, targets in self._joined(data) if self._by_row else self._batch_by_batch(data):
+            if self._observer:
+                self._observer(holder, outputs, targets)
             weight = labels.weight(targets)
             if not weight:
                 continue
@@ -129,12 +153,15 @@ class Evaluator:
         allocator's free memory, so that each batch took new memory for its activations.
         """
         joined: list[Tensor] = []
-        for rows in _cut(block.start, block.stop, self._batch_size):
-            inputs, targets = data.take(data.rows[rows])
+        rows = data.rows[block]
+        order = _by_length(data, rows)
+        for piece in _cut(0, len(rows), self._batch_size):
+            places = piece if order is None else order[piece]
+            inputs, targets = data.take(rows[places])
             batch = self._outputs(inputs, len(targets)), targets
-            joined = joined or [each.new_empty((block.stop - block.start, *each.shape[1:])) for each in batch]
+            joined = joined or [each.new_empty((len(rows), *each.shape[1:])) for each in batch]
             for whole, part in zip(joined, batch, strict=True):
-                whole[rows.start - block.start : rows.stop - block.start] = part
+                whole[places] = part
         return joined
 
     def _joined(self, data: Examples) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -153,6 +180,17 @@ class Evaluator:
             for rows in _cut(first, last, self._batch_size):
                 inputs, targets = data.take(data.rows[rows])
                 yield holder, self._learner.forward(inputs), targets
+
+
+def _by_length(data: Examples, rows: Indices) -> Indices | None:
+    """If the inputs are padded texts, an order of `rows` in which a batch needs little padding."""
+    first = data.inputs[:1] if isinstance(data.inputs, TreeInputs) else None
+    if not isinstance(first, dict) or "attention_mask" not in first:
+        return None
+    inputs: Iterator[Any] = (data.take(rows[piece])[0] for piece in _cut(0, len(rows), MASKS_AT_ONCE))
+    masks = (each["attention_mask"] for each in inputs)
+    lengths = torch.cat([mask.reshape(len(mask), -1).count_nonzero(1) for mask in masks])
+    return np.argsort(lengths.cpu().numpy(), kind="stable")
 
 
 def _cut(first: int, last: int, size: int) -> Iterator[slice]:

@@ -10,9 +10,11 @@ import torch
 
 from widefed.algorithms.robust import Robust
 from widefed.data.federation import Examples, Indices
+from widefed.data.windows import scored_rows
 from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
 from widefed.federated.client_states import ClientStates
+from widefed.federated.evaluation import held_out_sets
 from widefed.federated.experiment import Experiment
 from widefed.federated.metrics import Row
 from widefed.federated.personal import PersonalModels
@@ -34,8 +36,15 @@ def has_exploded(loss: float, first: float) -> bool:
 def divergence_message(seen: int, symptom: str, cause: str, kept: int) -> str:
     """`seen` is the round that showed the symptom, and `kept` is the round whose model the run keeps."""
     when = "in" if kept == seen - 1 else "by"
-    model = f"the model from round {kept}" if kept else "the starting model"
-    return f"The run diverged {when} round {seen}: {symptom}. Most likely {cause}. It keeps {model}."
+    return f"The run diverged {when} round {seen}: {symptom}. Most likely {cause}.{_keeps(kept)}"
+
+
+def keeping_instead(message: str, kept: int, instead: int) -> str:
+    return message.removesuffix(_keeps(kept)) + _keeps(instead)
+
+
+def _keeps(kept: int) -> str:
+    return f" It keeps the model from round {kept}." if kept else " It keeps the starting model."
 
 
 def likely_cause(experiment: Experiment, round_number: int, clients: Indices | list[int]) -> str:
@@ -75,7 +84,7 @@ class DivergenceCheck:
         # Where layers stay on the clients, the global model is not one that anybody uses.
         self._prefix = "personal_" if experiment.messages.local.names else ""
         sets = {
-            "test": federation.own_test if self._prefix else federation.test,
+            "test": federation.own_test if self._prefix else held_out_sets(federation).get("test"),
             "validation": federation.validation,
         }
         self._held_out = {name: data for name, data in sets.items() if data is not None}
@@ -122,7 +131,7 @@ class DivergenceCheck:
         self, model: ModelState, states: ClientStates | None, losses: Mapping[str, float]
     ) -> Symptom | None:
         """For a last model, whose `losses` are by the name of the rows."""
-        sets = self._held_out | {"training": self._experiment.federation.train}
+        sets = self._held_out | {"training": scored_rows(self._experiment.federation.train)}
         for name, loss in losses.items():
             if not abs(loss) <= EXPLODED and (symptom := self._examine(name, sets[name], model, states)):
                 return symptom

@@ -3,7 +3,8 @@
 `Experiment` only holds the parts and connects them. Each part is built from just what it uses.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from widefed.config.settings import Settings
 from widefed.data.federation import Federation
 from widefed.engine.choice import Engine
 from widefed.engine.learner import Learner, ModelState
+from widefed.engine.metrics import Metric
 from widefed.federated.client_states import ClientStates
 from widefed.federated.clients import ClientSpec
 from widefed.federated.dry_run import DryRun, run_dry
@@ -20,6 +22,7 @@ from widefed.federated.messages import MessageSpec
 from widefed.federated.placement import Placement
 from widefed.federated.population import Population
 from widefed.federated.resolved_config import ResolvedConfig
+from widefed.federated.roster import Roster
 from widefed.federated.state import TrainState
 from widefed.randomness import Purpose, seed_global_rngs
 from widefed.ranks import ALONE, Ranks
@@ -34,14 +37,19 @@ class Experiment:
     start: ModelState
     cohort_size: int
     ranks: Ranks = ALONE  # The processes that share each round.
+    metrics: Mapping[str, Metric] = field(default_factory=dict)  # Beyond the loss and the accuracy.
 
     @property
     def updates_per_round(self) -> int:
         return self.config.strategy.updates_per_round(self.cohort_size)
 
     @cached_property
+    def roster(self) -> Roster:
+        return Roster(self.federation.train, self.federation.source.outputs, self.cohort_size)
+
+    @cached_property
     def dry_run(self) -> DryRun:
-        return run_dry(self.config, self.learner, self.settings.rounds)
+        return run_dry(self.config, self.learner, self.settings.rounds, self.roster)
 
     @cached_property
     def messages(self) -> MessageSpec:
@@ -67,7 +75,9 @@ class Experiment:
         return ClientSpec(self.config, self.learner, self.messages, self.population.steps, self.settings.seed)
 
     def scorer(self, engine: Engine) -> Scorer:
-        return Scorer(engine.evaluator, self.federation, self.learner.device, self.settings.seed)
+        return Scorer(
+            engine.evaluator, self.federation, self.learner.device, self.settings.seed, self.metrics
+        )
 
     def initial_state(self, spill: Path | None = None) -> TrainState:
         """`spill` is the folder for any client state that does not fit in memory."""

@@ -100,7 +100,7 @@ def states_by_round(
         servers = {}
         for position, state in enumerate(states):
             if isinstance(state, TrainState):
-                servers[position] = ServerRound(experiments[position], state, number)
+                servers[position] = ServerRound(experiments[position], state, number, engine.evaluator)
                 servers[position].step_hook = hook(position, state) if hook else None
         for position, outcome in zip(servers, train_round(list(servers.values()), engine), strict=True):
             states[position] = outcome if isinstance(outcome, Diverged) else outcome.state

@@ -1,5 +1,6 @@
 """The metrics that a run records after each round."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,3 +43,13 @@ def metrics_columns(settings: Mapping[str, Any] | bool) -> tuple[str, ...]:
     settings = {"watch": settings} if isinstance(settings, bool) else settings
     watched = WATCHED if settings.get("watch") else ()
     return tuple(dict.fromkeys((*METRICS_COLUMNS, *score_columns(settings), *watched)))
+
+
+def is_better(row: Row, best: Row, prefix: str = "") -> bool:
+    """On the validation rows: a higher accuracy, or else a lower loss. Any finite loss beats an empty row."""
+
+    def rank(scores: Row) -> tuple[float, float]:
+        accuracy, loss = (scores.get(f"{prefix}validation_{name}", math.nan) for name in ("accuracy", "loss"))
+        return (0.0 if math.isnan(accuracy) else accuracy, -loss) if math.isfinite(loss) else (-1.0, 0.0)
+
+    return rank(row) > rank(best)

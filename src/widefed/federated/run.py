@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,13 +11,23 @@ import pandas as pd
 from torch import nn
 
 from widefed.config.toml import as_table
+from widefed.data.windows import scored_rows
 from widefed.engine.choice import Engine
-from widefed.federated.divergence import DivergenceCheck, Symptom, divergence_message, likely_cause
+from widefed.federated.divergence import (
+    DivergenceCheck,
+    Symptom,
+    divergence_message,
+    keeping_instead,
+    likely_cause,
+)
 from widefed.federated.experiment import Experiment
-from widefed.federated.metrics import HELD_OUT_SCORES, PERSONAL_SCORES, Row, metrics_columns
+from widefed.federated.metrics import Row, is_better, metrics_columns, score_columns
 from widefed.federated.personal import PersonalModels
 from widefed.federated.server import RoundResult, ServerRound
-from widefed.federated.state import TrainState
+from widefed.federated.state import RoundModel, TrainState
+
+# A callback's copy of the model shares frozen weights that are larger than this.
+LARGEST_FROZEN_COPY_BYTES = 8 << 20
 
 
 class Run:
@@ -30,7 +40,9 @@ class Run:
         self.columns = metrics_columns(self.settings)
         self.rejected: list[int] = []  # The clients whose updates were not finite in the latest round.
         self.divergence = DivergenceCheck(experiment, engine)
-        # `finish` sets these three.
+        # `finish` sets these. The scores and the personal models are those of the model that the run keeps.
+        self.kept: RoundModel | None = None
+        self._last_round_scores: dict[str, float] = {}
         self.final_scores: dict[str, float] = {}
         self.client_scores = pd.DataFrame()
         self.personal: PersonalModels | None = None
@@ -61,9 +73,9 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The latest round's row of metrics.csv. After the final evaluation, it has the final scores."""
+        """The latest round's row of metrics.csv. After the final evaluation, it has that round's scores."""
         row = self._history[self.round - 1] if self.round else {}
-        return {**dict.fromkeys(self.columns, math.nan), **row, **self.final_scores}
+        return {**dict.fromkeys(self.columns, math.nan), **row, **self._last_round_scores}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -71,8 +83,16 @@ class Run:
 
     @property
     def model(self) -> nn.Module:
-        """A copy of the global model."""
-        return self.experiment.learner.export(self.state.model)
+        """A copy of the global model. After the final evaluation, it is the one that the run keeps."""
+        learner = self.experiment.learner
+        frozen = sum(each.nbytes for each in learner.template.parameters() if not each.requires_grad)
+        return learner.export((self.kept or self.state).model, frozen > LARGEST_FROZEN_COPY_BYTES)
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        settings = self.experiment.settings
+        without_gain = (self.round - self.state.best_round) // settings.eval_every
+        return settings.patience is not None and without_gain >= settings.patience
 
     @cached_property
     def label_counts(self) -> pd.DataFrame | None:
@@ -102,11 +122,12 @@ class Run:
     def should_continue(self) -> bool:
         """Whether another round is due. All ranks must call this together."""
         has_rounds_left = not self.failure and self.round < self.experiment.settings.rounds
-        self.was_stopped = any(self.ranks.gather(self._stop_requested)) and has_rounds_left
+        stops = any(self.ranks.gather(self._stop_requested)) or self.is_out_of_patience
+        self.was_stopped = stops and has_rounds_left
         return has_rounds_left and not self.was_stopped
 
     def start_round(self) -> ServerRound:
-        return ServerRound(self.experiment, self.state, self.round + 1)
+        return ServerRound(self.experiment, self.state, self.round + 1, self.engine.evaluator)
 
     def evaluate(self, result: RoundResult, seconds: float) -> dict[str, float]:
         """The next round's metrics. If they show divergence, the run ends before that round."""
@@ -130,8 +151,9 @@ class Run:
 
     def advance(self, result: RoundResult, row: Row) -> None:
         before, self.rejected = (self.round, self.state.model), result.rejected
+        state = self._with_best(result.state, row)
         self._history.append(row)
-        self._round_and_state = len(self._history), result.state
+        self._round_and_state = len(self._history), state
         if self.divergence.has_held_out_rows and self.round % self.experiment.settings.eval_every == 0:
             self._rollback_candidates = {"scored": (self.round, result.state.model)}
             return
@@ -139,11 +161,34 @@ class Run:
         if math.isfinite(row["train_loss"]) and not row["rejected"]:
             self._rollback_candidates["trained from"] = before
 
+    def _with_best(self, state: TrainState, row: Row) -> TrainState:
+        """The next round's state, with the best round so far."""
+        settings = self.experiment.settings
+        if settings.keep == "last" and not settings.patience:
+            return state
+        if not self._beats_best(row):
+            return replace(state, best_round=self.state.best_round, best_model=self.state.best_model)
+        model = state.model if settings.keep == "best" else None
+        return replace(state, best_round=self.round + 1, best_model=model)
+
+    def _beats_best(self, scores: Row) -> bool:
+        """Rank 0 decides, since ranks on different hardware round differently."""
+        best = self._history[self.state.best_round - 1] if self.state.best_round else {}
+        prefix = "personal_" if self.experiment.config.clients_keep_models else ""
+        return self.ranks.gather(is_better(scores, best, prefix))[0]
+
     def finish(self) -> bool:
-        """Evaluate the last model. If its loss is not finite, roll back to a kept model whose loss is.
+        """Choose the model to keep, and evaluate it.
 
         Returns whether the run rolled back, in which case its checkpoint is out of date.
         """
+        rolled_back = self._check_last()
+        if self.failure and self.kept and self.kept.round_number != self.round:
+            self.failure = keeping_instead(self.failure, self.round, self.kept.round_number)
+        return rolled_back
+
+    def _check_last(self) -> bool:
+        """If the last model's loss is not finite, roll back to an earlier model whose loss is."""
         symptom = self._evaluate_last()
         done, state = last = self._round_and_state
         # A run without held-out rows whose weights overflowed keeps its last finite weights.
@@ -163,16 +208,15 @@ class Run:
         return False
 
     def score_clients(self) -> pd.DataFrame:
-        """The scores of the current model, and of any personal one, on each set of each client's rows."""
+        """The scores of the global model, and of any personal one, on each set of each client's rows."""
         federation, scorer = self.experiment.federation, self.experiment.scorer(self.engine)
-        table = pd.DataFrame({"client": federation.names})
+        table, model = pd.DataFrame({"client": federation.names}), (self.kept or self.state).model
         sets = {"": federation.train, "validation_": federation.validation, "test_": federation.own_test}
         for prefix, data in sets.items():
             if data is not None:
                 table[f"{prefix}examples"] = data.sizes
-                table[f"{prefix}loss"], table[f"{prefix}accuracy"] = scorer.score(
-                    self.state.model, data
-                ).by_holder()
+                data = data if prefix else scored_rows(data)
+                table[f"{prefix}loss"], table[f"{prefix}accuracy"] = scorer.score(model, data).by_holder()
                 if self.personal:
                     own = self.personal.score(self.engine, data).by_holder()
                     table[f"personal_{prefix}loss"], table[f"personal_{prefix}accuracy"] = own
@@ -181,28 +225,40 @@ class Run:
     def _scores(self, state: TrainState) -> dict[str, float]:
         scores = self.experiment.scorer(self.engine).held_out(state.model)
         if self.experiment.config.clients_keep_models:
-            scores |= PersonalModels(self.experiment, state.model, state.clients).held_out(self.engine)
+            scores |= self._personal_scores(PersonalModels(self.experiment, state.model, state.clients))
         return scores
+
+    def _personal_scores(self, models: PersonalModels) -> dict[str, float]:
+        return self.experiment.scorer(self.engine).personal(partial(models.score, self.engine), self.ranks)
+
+    def _recorded_scores(self, round_number: int) -> dict[str, float]:
+        row, personal = self._history[round_number - 1], self.experiment.config.clients_keep_models
+        columns = score_columns(self.settings)
+        return {
+            name: row.get(name, math.nan) for name in columns if personal or not name.startswith("personal_")
+        }
 
     def _last_scores(self) -> dict[str, float]:
         if not self.round or self.round % self.experiment.settings.eval_every:
             return self._scores(self.state)
-        personal = PERSONAL_SCORES if self.experiment.config.clients_keep_models else ()
-        return {name: self._history[self.round - 1][name] for name in HELD_OUT_SCORES + personal}
+        return self._recorded_scores(self.round)
 
     def _evaluate_last(self) -> Symptom | None:
+        """The checkpoint keeps the last model in any case, so that an extended run equals an unbroken one."""
         config, state = self.experiment.config, self.state
-        self.final_scores = self._last_scores()
+        last = self.final_scores = self._last_round_scores = self._last_scores()
+        self.kept = RoundModel(self.round, state.model)
+        if state.best_model and state.best_round < self.round and not self._beats_best(last):
+            self.kept = RoundModel(state.best_round, state.best_model)
+            self.final_scores = self._recorded_scores(state.best_round)
         if config.personalises:
-            personal = PersonalModels(self.experiment, state.model, state.clients)
+            personal = PersonalModels(self.experiment, self.kept.model, state.clients)
             self.personal = personal.fine_tuned(self.engine).collected()
-            if config.finetune:
-                self.final_scores |= self.personal.held_out(self.engine)
+            if config.finetune:  # They join the last row only if they come from the last model.
+                self.final_scores.update(self._personal_scores(self.personal))
         self.client_scores = self.score_clients()
         return self._from_rank_zero(
-            self.divergence.at_end(
-                state.model, state.clients, self.final_scores, self.history, self.client_scores
-            )
+            self.divergence.at_end(state.model, state.clients, last, self.history, self.client_scores)
         )
 
     @property

@@ -32,6 +32,13 @@ class PendingReply(NamedTuple):
     drops_out: bool
 
 
+class RoundModel(NamedTuple):
+    """The global model after a round."""
+
+    round_number: int
+    model: ModelState
+
+
 @dataclass(frozen=True)
 class TrainState:
     model: ModelState
@@ -43,6 +50,8 @@ class TrainState:
     sent: Mapping[int, ServerMessage] = field(default_factory=dict)  # By round, for the pending replies.
     # Why the run went back to an earlier model. The other state could not go back, so it cannot resume.
     failure: str | None = None
+    best_round: int = 0  # On the validation rows, if keep or patience needs it.
+    best_model: ModelState | None = None  # Only with keep=best.
 
     def seed_of_round(self, seed: int, round_number: int) -> int:
         """A secret seeds the batches too, because a client's draws can depend on who else trains."""
@@ -55,6 +64,11 @@ class TrainState:
             tensors[f"sent/{number}/weights/"] = model.weights
             tensors |= {f"sent/{number}/buffers/{name}": value for name, value in model.buffers.items()}
             tensors |= {f"sent/{number}/broadcast/{name}": value for name, value in broadcast.items()}
+        if self.best_round:
+            tensors["run/best_round"] = torch.tensor(self.best_round)
+        if self.best_model:
+            tensors["best/weights/"] = self.best_model.weights
+            tensors |= {f"best/buffers/{name}": value for name, value in self.best_model.buffers.items()}
         tensors = {
             name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
         }
@@ -84,6 +98,8 @@ class TrainState:
             server=own(groups["server"]),
             secret=bytes(run["secret"].tolist()),
             failure=bytes(run["failure"].tolist()).decode() if "failure" in run else None,
+            best_round=int(run.get("best_round", 0)),
+            best_model=best_model_in(tensors, device),
             clock=float(run["clock"]),
             pending=tuple(
                 PendingReply(due, int(at), int(k), bool(out)) for due, at, k, out in run["flights"].tolist()
@@ -93,6 +109,12 @@ class TrainState:
                 for number, parts in sent.items()
             },
         )
+
+
+def best_model_in(tensors: Mapping[str, Tensor], device: torch.device) -> ModelState | None:
+    """The model that keep=best holds, from what `TrainState.tensors` gave."""
+    parts = _grouped({name: each.to(device, copy=True) for name, each in _grouped(tensors)["best"].items()})
+    return ModelState(parts["weights"][""], parts["buffers"]) if parts else None
 
 
 def _grouped(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from widefed.federated.metrics import HELD_OUT_SCORES
+from widefed.data.compact import example_shapes
+from widefed.federated.metrics import HELD_OUT_SCORES, score_columns
 from widefed.federated.run import Run
 from widefed.io.folder import FORMAT, personal_file
+from widefed.io.frozen import copy_on_write
 from widefed.io.result import Result
 from widefed.io.tables import metrics_frame
 from widefed.version import __version__
@@ -18,6 +20,7 @@ from widefed.version import __version__
 
 def result_of(run: Run) -> Result:
     """Call this once the run has finished."""
+    assert run.kept is not None
     federation = run.experiment.federation
     # The final scores stay out of the checkpoint, so that an extended run equals an unbroken one.
     rows = [*run.history[:-1], run.metrics] if run.round else []
@@ -32,7 +35,9 @@ def result_of(run: Run) -> Result:
         score_notes=list(run.divergence.notes.values()),
     )
     if run.was_stopped:
-        summary["stopped_early"] = True
+        summary |= {"stopped_early": True, "stopped_by": "patience" if run.is_out_of_patience else "callback"}
+    if run.experiment.settings.keep == "best":
+        summary["best_round"] = run.kept.round_number
     personal = run.personal.own_tensors() if run.personal else {}
     return Result(
         settings=run.settings,
@@ -40,11 +45,28 @@ def result_of(run: Run) -> Result:
         metrics=metrics,
         clients=_clients_table(run),
         labels=run.label_counts,
-        model=run.model,
+        model=copy_on_write(run.experiment.learner.export(run.kept.model, share_frozen=True)),
         folder=run.folder,
         preprocessing=federation.source.preprocessing,
         personal={federation.names[client]: tensors for client, tensors in personal.items()},
     )
+
+
+def final_scores(result: Result) -> dict[str, float]:
+    """By column, the scores of the model that a run keeps, or an unfinished run's latest. They may be NaN."""
+    metrics, columns = result.metrics, [*score_columns(result.settings), "train_loss"]
+    kept = result.summary.get("best_round", len(metrics))
+    rows = metrics[columns].head(kept)
+    if rows.empty:
+        return dict.fromkeys(columns, math.nan)
+    latest = (rows.ffill() if result.summary["status"] == "unfinished" else rows).iloc[-1]
+    # Fine-tuning an earlier round's model gives scores that are in no row.
+    tuned = {
+        name: value
+        for name in columns
+        if kept < len(metrics) and (value := result.summary.get(name)) is not None
+    }
+    return {name: float(latest[name]) for name in columns} | tuned
 
 
 def _clients_table(run: Run) -> pd.DataFrame:
@@ -58,11 +80,14 @@ def _clients_table(run: Run) -> pd.DataFrame:
 
 
 def summarise(run: Run, metrics: pd.DataFrame, status: str, **extra: Any) -> dict[str, Any]:
-    """The content of summary.json. Scores are the last round's, never the best."""
+    """The content of summary.json. Scores are those of the model that the run keeps."""
     experiment, engine = run.experiment, run.engine
     federation, device = experiment.federation, experiment.learner.device
     for stage in experiment.config.stages:
         extra |= stage.summary(experiment.population.sampling_rate, len(metrics), len(federation.names))
+    if federation.unseen is not None:
+        extra |= {"unseen_clients": len(federation.unseen_names), "unseen_examples": len(federation.unseen)}
+        extra["tested_on_unseen"] = federation.test is None
     summary = {
         "format": FORMAT,
         "status": status,
@@ -72,7 +97,7 @@ def summarise(run: Run, metrics: pd.DataFrame, status: str, **extra: Any) -> dic
         **dict.fromkeys(HELD_OUT_SCORES),
         **extra,
         "examples": len(federation.train),
-        "input_shape": list(federation.train.inputs.shape[1:]),
+        "input_shape": list(example_shapes(federation.train.inputs)[0]),
         "outputs": federation.source.outputs,
         "data_notes": list(federation.source.notes),
         "kept_local": experiment.messages.local.names,

@@ -30,20 +30,24 @@ X_LABELS = {
     "simulated_seconds": "Simulated seconds",
 }
 # A label's position fixes its colour. The last is for a figure that has no legend.
-CURVE_LABELS = ("test", "train", "validation", "personal test", "personal validation", "")
+CURVE_LABELS = ("test", "train", "validation", "personal test", "personal validation", "unseen", "")
 
 
 def learning_curves(
-    runs: Mapping[str, pd.DataFrame], columns: list[str], ylabel: str, against: str = "round"
+    runs: Mapping[str, pd.DataFrame],
+    columns: list[str],
+    ylabel: str,
+    against: str = "round",
+    kept_round: int | None = None,
 ) -> Figure | None:
     """A line for each run and column that has values. `against` is one of `X_LABELS`."""
     curves = {}
     for position, (name, metrics) in enumerate(runs.items()):
         progress = _x_values(metrics, against)
-        for column in columns:
+        for column in filter(metrics.__contains__, columns):
             shown = (metrics[column].abs() < MAX_VALUE_DRAWN) & progress.notna()
             if shown.any():
-                label = name if len(runs) > 1 else column.rpartition("_")[0].replace("_", " ")
+                label = name if len(runs) > 1 else _rows_of(column)
                 slot = position if len(runs) > 1 else CURVE_LABELS.index(label)
                 curves[label] = progress[shown], metrics.loc[shown, column], line_style(slot)
     if not curves:
@@ -55,7 +59,14 @@ def learning_curves(
     _scale_x(axes, against)
     if (against == "round" and any(curves)) or len(runs) > 1:
         _add_legend(figure, axes.lines, curves)
+    if kept_round:
+        axes.axvline(kept_round, color=GREY, linestyle=":", linewidth=1)
     return figure
+
+
+def _rows_of(column: str) -> str:
+    """Which of `CURVE_LABELS` a column of metrics.csv belongs to."""
+    return next(label for label in CURVE_LABELS if column.replace("_", " ").startswith(label))
 
 
 def seed_bands(
@@ -70,7 +81,8 @@ def seed_bands(
     bands = {}
     for position, (name, runs) in enumerate(groups.items()):
         progress = pd.concat([_x_values(metrics, against) for metrics in runs], axis=1).mean(axis=1)
-        samples = pd.concat([metrics[column] for metrics in runs], axis=1).set_axis(progress)
+        values = [metrics.get(column, metrics["round"] * math.nan) for metrics in runs]
+        samples = pd.concat(values, axis=1).set_axis(progress)
         samples = samples[samples.index.notna()]
         mean, margin = mean_and_margin(samples.where(samples.abs() < MAX_VALUE_DRAWN).dropna())
         if len(mean):

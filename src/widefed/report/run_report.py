@@ -9,11 +9,13 @@ from matplotlib.figure import Figure
 
 from widefed.convergence.verdict import Verdict
 from widefed.data.problems import is_problem_name
+from widefed.federated.metrics import metric_names
 from widefed.io.result import Result
 from widefed.report import figures, run_text
 from widefed.report.bounds import watched_sections
 from widefed.report.page import Section, write_page
 from widefed.report.table import Table
+from widefed.text import count
 
 MAX_CLIENTS_LISTED = 10
 ALL_SCORES = (*run_text.SHOWN_SCORES, *run_text.SHOWN_PERSONAL_SCORES)
@@ -33,9 +35,18 @@ def write_report(results: Sequence[Result], path: Path) -> None:
 def _one_run(result: Result) -> Iterator[Section]:
     metrics = {"": result.metrics}
     summary = result.summary
-    accuracy = figures.learning_curves(metrics, [c for c in ALL_SCORES if c.endswith("accuracy")], "Accuracy")
-    loss = figures.learning_curves(metrics, [c for c in ALL_SCORES if c.endswith("loss")], "Loss")
-    if accuracy or loss:
+    curves = {}
+    for name in ("accuracy", "loss", *metric_names(result.settings)):
+        sets = ["test", "validation", "personal_test", "personal_validation"]
+        sets += ["unseen"] * (not run_text.is_tested_on_unseen(result))
+        columns = [f"{rows}_{name}" for rows in sets]
+        if name == "loss":
+            columns.insert(2, "train_loss")
+        label = run_text.heading(name)
+        figure = figures.learning_curves(metrics, columns, label, kept_round=summary.get("best_round"))
+        # A user's name for a metric must not replace another figure's file.
+        curves[name if name in ("accuracy", "loss") else f"metric_{name}"] = f"{label} by round", figure
+    if any(figure for _, figure in curves.values()):
         text = (
             "Held-out scores are the global model's after each round. Train loss is the mean over the "
             "cohort's local steps, so under label skew it can lie far below the global model's loss."
@@ -44,7 +55,14 @@ def _one_run(result: Result) -> Iterator[Section]:
             text += (
                 " In a generated problem it can be negative, since a client can get below the global minimum."
             )
-        curves = {"accuracy": ("Accuracy by round", accuracy), "loss": ("Loss by round", loss)}
+        if unseen := summary.get("unseen_clients"):
+            kind = "Test" if run_text.is_tested_on_unseen(result) else "Unseen"
+            text += f" {kind} scores are on the rows of {count(unseen, 'client')} that never trained."
+        if best := summary.get("best_round"):
+            text += (
+                f" The dotted line marks round {best:,}, which was best on the validation rows. The final "
+                "model and its scores are from that round."
+            )
         yield Section("Learning curves", text, curves)
     yield from _costs(metrics)
     if "theory" in summary and len(result.metrics):
@@ -148,7 +166,11 @@ def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
         [name, *(headline.get(column, run_text.MISSING) for column in columns)]
         for name, headline in zip(runs, headlines, strict=True)
     ]
-    yield Section("Results", "Each run's scores in its last round.", table=Table("", ["Run", *columns], rows))
+    text = "Each run's scores in its last round"
+    text += (
+        ", or with keep=best in its best." if any("best_round" in each.summary for each in results) else "."
+    )
+    yield Section("Results", text, table=Table("", ["Run", *columns], rows))
     if differing:
         rows = [
             [name, *(run.settings.get(key, run_text.MISSING) for key in differing)]
@@ -158,7 +180,9 @@ def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
         yield Section("How the runs differ", "", table=table)
     metrics = {name: result.metrics for name, result in runs.items()}
     curves = {}
-    for column in ALL_SCORES:
+    for column in dict.fromkeys(
+        [*ALL_SCORES, *(name for each in results for name in run_text.shown_scores(each))]
+    ):
         caption = run_text.heading(column)
         curves[column] = caption, figures.learning_curves(metrics, [column], caption)
     yield Section("Learning curves", "", curves)

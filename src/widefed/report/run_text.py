@@ -13,14 +13,17 @@ from rich.filesize import decimal
 from widefed.algorithms.accounting import rounded_up
 from widefed.config.settings import FROM_PYTHON, NONE, short_name
 from widefed.data.problems import is_problem_name
+from widefed.federated.metrics import metric_names
 from widefed.io.folder import DEPLOYED
 from widefed.io.result import Result
+from widefed.io.summary import final_scores
 from widefed.text import count, listed
 
 MISSING = "–"
 # In the order in which pages show them.
 SHOWN_SCORES = ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss")
 SHOWN_PERSONAL_SCORES = tuple(f"personal_{name}" for name in SHOWN_SCORES if name != "train_loss")
+SPELLINGS = {"f1": "F1", "auroc": "AUROC", "top5": "top-5", "r2": "R2", "rmse": "RMS error"}
 # A held-out loss that ends at this many times its first value gets a caution.
 LOSS_GROWTH_FACTOR = 10
 MIN_ROUNDS_TO_LEARN = 5
@@ -37,7 +40,28 @@ UNMENTIONED_DEFAULTS = {
 
 
 def heading(column: str) -> str:
-    return column.replace("_", " ").capitalize()
+    return capitalised(spelled(column))
+
+
+def spelled(column: str) -> str:
+    return " ".join(SPELLINGS.get(word, word) for word in column.split("_"))
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def shown_scores(result: Result) -> list[str]:
+    """The global model's columns, in the order in which pages show them."""
+    names = "accuracy", "loss", *metric_names(result.settings)
+    has_unseen = "unseen_loss" in result.metrics and not is_tested_on_unseen(result)
+    sets = ["test", "validation", "unseen"] if has_unseen else ["test", "validation"]
+    return [*(f"{rows}_{name}" for rows in sets for name in names), "train_loss"]
+
+
+def is_tested_on_unseen(result: Result) -> bool:
+    """Whether the only test rows are those of the clients that never train."""
+    return bool(result.summary.get("tested_on_unseen"))
 
 
 def setting(key: str, value: Any) -> Any:
@@ -50,11 +74,11 @@ def epsilon(value: float) -> str:
 
 
 def number(column: str, value: Any) -> str:
-    if value is None or math.isnan(value):
+    if pd.isna(value):
         return MISSING
     if column.endswith("accuracy"):
         return f"{value:.2%}"
-    return f"{value:.4g}" if column.endswith("loss") else f"{int(value):,}"
+    return f"{int(value):,}" if column.endswith(("examples", "rounds_done", "best_round")) else f"{value:.4g}"
 
 
 def duration(seconds: float, roughly: bool = False) -> str:
@@ -96,13 +120,16 @@ def method(result: Result) -> str:
 
 
 def headline(result: Result) -> dict[str, str]:
-    """The last round's scores, and what the run cost."""
-    metrics = result.metrics
-    entries = {}
-    for column in SHOWN_SCORES:
-        if len(values := metrics[column].dropna()):
-            entries[heading(column)] = number(column, values.iloc[-1])
-    entries |= _personal_beside_global(result)
+    """The scores of the model that the run keeps, and what the run cost."""
+    metrics, scores = result.metrics, final_scores(result)
+    entries = _numbers(scores, shown_scores(result)) | _personal_beside_global(result)
+    sets, names = ("personal_test", "personal_validation"), metric_names(result.settings)
+    entries |= _numbers(scores, [f"{rows}_{name}" for rows in sets for name in names])
+    if "unseen_clients" in result.summary:
+        name = "Unseen test clients" if is_tested_on_unseen(result) else "Unseen clients"
+        entries[name] = f"{result.summary['unseen_clients']:,}"
+    if "best_round" in result.summary:
+        entries["Best round (kept)"] = f"{result.summary['best_round']:,}"
     if "private" in result.summary and len(metrics):
         name = "ε" if result.summary["private"] else "ε (not private)"
         entries[name] = f"{epsilon(metrics['epsilon'].iloc[-1])} at δ = {result.summary['delta']:g}"
@@ -113,6 +140,10 @@ def headline(result: Result) -> dict[str, str]:
         "Training time": duration(metrics["train_seconds"].sum()),
         "Sent by clients": decimal(int(metrics["bytes_up"].sum())),
     }
+
+
+def _numbers(scores: Mapping[str, float], columns: Sequence[str]) -> dict[str, str]:
+    return {heading(each): number(each, scores[each]) for each in columns if not math.isnan(scores[each])}
 
 
 def own_rows(clients: pd.DataFrame) -> tuple[str, str]:
@@ -143,7 +174,12 @@ def cautions(result: Result) -> list[str]:
     if summary["status"] == "unfinished":
         planned = result.settings["rounds"]
         notes.append(f"The run is unfinished: {len(metrics):,} of {planned:,} rounds are done.")
-    if summary.get("stopped_early"):
+    if summary.get("stopped_by") == "patience":
+        notes.append(
+            f"The run stopped after {len(metrics):,} of {result.settings['rounds']:,} rounds, because "
+            f"{count(result.settings['patience'], 'evaluation')} brought no gain on the validation rows."
+        )
+    elif summary.get("stopped_early"):
         notes.append(
             f"A callback stopped the run after {len(metrics):,} of {result.settings['rounds']:,} rounds."
         )
@@ -176,7 +212,8 @@ def score_notes(results: Sequence[Result | None]) -> list[str]:
 
 def _failure_to_learn(result: Result) -> list[str]:
     """A run can fail to learn without diverging, and then nothing else would say so."""
-    metrics, summary = result.metrics, result.summary
+    summary = result.summary
+    metrics = result.metrics.head(summary.get("best_round", len(result.metrics)))
     if summary["status"] != "finished" or summary["kept_local"]:
         return []
     rows = next((name for name in ("test", "validation") if metrics[f"{name}_loss"].notna().any()), "train")
@@ -184,7 +221,7 @@ def _failure_to_learn(result: Result) -> list[str]:
     classes = summary["outputs"]
     guesses = (
         rows != "train"
-        and len(metrics) >= MIN_ROUNDS_TO_LEARN
+        and len(result.metrics) >= MIN_ROUNDS_TO_LEARN
         and result.settings["loss"] == "cross-entropy"
         and losses.iloc[-1] >= 0.99 * math.log(classes)
         and metrics[f"{rows}_accuracy"].iloc[-1] <= 1 / classes + 0.02

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from widefed.convergence.verdict import generated_problem
+from widefed.data.windows import scored_rows
 from widefed.engine.choice import Engine
 from widefed.errors import Diverged, InputError
 from widefed.federated.divergence import data_problem, has_exploded
@@ -56,7 +57,7 @@ class Trial:
         self.results: dict[int, tuple[float, float]] = {}  # By round, `recent` wherever trials were compared.
         self.weights: dict[int, Tensor] = {}  # The global weights after rounds 1, 2, 4, … and the latest.
         self.state = experiment.initial_state()
-        self._held_out = federation.validation or federation.train
+        self._held_out = scored_rows(federation.validation or federation.train)
         rows = stream(settings.seed, Purpose.MEASURING).permutation(self._held_out.rows)
         # A generated problem's test loss is its training loss, from one row for each client.
         exact = federation.test if generated_problem(settings) else None
@@ -118,12 +119,12 @@ def train_trials(until: Mapping[Trial, int], engine: Engine, on_round_end: Calla
         if not trial.rounds:
             trial.evaluate()
     while active := [trial for trial, last in until.items() if trial.rounds < last and not trial.diverged]:
-        servers = [ServerRound(trial.experiment, trial.state, trial.rounds + 1) for trial in active]
+        servers = [
+            ServerRound(trial.experiment, trial.state, trial.rounds + 1, engine.evaluator) for trial in active
+        ]
         for trial, server, outcome in zip(active, servers, train_round(servers, engine), strict=True):
             models = 2 if trial.experiment.config.algorithm.has_own("personal_correction") else 1
-            trial.examples_seen += models * int(
-                trial.experiment.population.examples_seen[server.cohort.members].sum()
-            )
+            trial.examples_seen += models * int(server.examples_seen(server.cohort.members).sum())
             trial.rounds += 1
             on_round_end()
             if isinstance(outcome, Diverged) or outcome.rejected:

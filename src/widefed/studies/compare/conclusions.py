@@ -4,13 +4,12 @@ import math
 from collections import defaultdict
 
 from widefed.report.intervals import CONFIDENCE
-from widefed.report.run_text import MISSING
+from widefed.report.run_text import MISSING, capitalised, spelled
 from widefed.report.table import Table
 from widefed.studies.compare.summary import GAINS, WAYS, ComparisonSummary, Score
 from widefed.text import count, listed
 
 WAY_NAMES = {"federated": "Federated", "pooled": "Pooled", "local": "Each alone"}
-METRIC_NAMES = {"accuracy": "accuracy", "auroc": "AUROC", "rmse": "RMS error", "loss": "loss"}
 ROW_NAMES = {"own": "own rows", "everyone": "everyone's rows"}
 COMPARATIVES: dict[str | None, str] = {
     "better": "better than",
@@ -20,10 +19,6 @@ COMPARATIVES: dict[str | None, str] = {
 }
 # A sentence names at most this many clients, and counts them otherwise.
 MAX_NAMED = 6
-
-
-def capitalised(text: str) -> str:
-    return text[0].upper() + text[1:]
 
 
 def _format(score: Score | None, difference_unit: str = "") -> str:
@@ -46,7 +41,7 @@ def _decimals(size: float) -> int:
 
 def overall_table(comparison: ComparisonSummary) -> Table:
     columns = [(rows, metric) for metric in comparison.shown_metrics for rows in ("everyone", "own")]
-    header = [f"{capitalised(METRIC_NAMES[metric])}, {ROW_NAMES[rows]}" for rows, metric in columns]
+    header = [f"{capitalised(spelled(metric))}, {ROW_NAMES[rows]}" for rows, metric in columns]
     body = [
         [WAY_NAMES[way], *(_format(comparison.score(None, way, *each)) for each in columns)] for way in WAYS
     ]
@@ -69,7 +64,7 @@ def client_table(comparison: ComparisonSummary, rows: str, metric: str | None = 
         )
     where = "its own test rows" if rows == "own" else "everyone's test rows"
     header = ["Client", "Rows", "Alone", "Federated", "Pooled", "Change", "Joining is"]
-    return Table(f"Each client's {METRIC_NAMES[metric]} on {where}.", header, body)
+    return Table(f"Each client's {spelled(metric)} on {where}.", header, body)
 
 
 def verdict(comparison: ComparisonSummary) -> list[str]:
@@ -81,7 +76,7 @@ def verdict(comparison: ComparisonSummary) -> list[str]:
                 f"{COMPARATIVES[gain.verdict]} training alone {where} ({_format(gain, ' points')})"
             )
     if clauses:
-        sentences.append(f"In {METRIC_NAMES[metric]}, federating is {', and '.join(clauses)}.")
+        sentences.append(f"In {spelled(metric)}, federating is {', and '.join(clauses)}.")
     if gap := comparison.score(None, "federated_minus_pooled", "everyone", metric):
         sentences.append(
             f"It is {COMPARATIVES[gap.verdict]} pooling all the rows ({_format(gap, ' points')})."

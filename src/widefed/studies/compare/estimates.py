@@ -6,7 +6,7 @@ Influences are linear, so they pass through means and paired differences.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,6 +60,21 @@ def auroc(scores: Reals, positive: NDArray[np.bool_], groups: Indices) -> Estima
         sides.append(ratio(sums.astype(float), counts.astype(float)))
     first, second = sides
     return Estimate(first.value, first.influence + second.influence, (first.shares + second.shares) / 2)
+
+
+def jackknife(score: Callable[[Indices], float], sizes: Indices) -> Estimate:
+    """For any `score` of the rows of some groups. Of g groups, j has the influence (g − 1)/g·(θ̄ − θ₋ⱼ),
+
+    where θ₋ⱼ is the score without that group, and θ̄ is the mean of those.
+    """
+    present = np.flatnonzero(sizes)
+    if not math.isfinite(value := score(present)):
+        return UNKNOWN
+    without = np.array([score(present[present != group]) for group in present])
+    without[~np.isfinite(without)] = value
+    influence = np.zeros(GROUPS)
+    influence[present] = (len(present) - 1) / len(present) * (without.mean() - without)
+    return Estimate(value, influence, sizes / sizes.sum())
 
 
 def square_root(estimate: Estimate) -> Estimate:

@@ -13,9 +13,10 @@ from widefed.report import figures, run_text
 from widefed.report.labels import name_label
 from widefed.report.page import Section, write_page
 from widefed.report.run_report import data_section, settings_table
+from widefed.report.run_text import capitalised, spelled
 from widefed.report.style import COLOURS, GREY, new_axes, percent
 from widefed.studies.compare import conclusions
-from widefed.studies.compare.conclusions import METRIC_NAMES, ROW_NAMES, WAY_NAMES, capitalised
+from widefed.studies.compare.conclusions import ROW_NAMES, WAY_NAMES
 from widefed.studies.compare.result import CompareResult
 from widefed.studies.compare.summary import Score
 from widefed.studies.folder import write_paper_tables
@@ -95,7 +96,7 @@ def _ways(comparison: CompareResult, rows: str, metric: str) -> Figure | None:
     names = [each["client"] for each in comparison.summary["clients"]]
     if len(names) > MAX_CLIENTS_DRAWN:
         return None
-    figure, axes = _axes_by_client(names, f"{METRIC_NAMES[metric]} on {ROW_NAMES[rows]}")
+    figure, axes = _axes_by_client(names, f"{spelled(metric)} on {ROW_NAMES[rows]}")
     for position, (way, (colour, marker)) in enumerate(WAY_STYLES.items()):
         scores = [comparison.score(name, way, rows, metric) for name in names]
         offset = 0.22 * (position - 1)
@@ -112,7 +113,7 @@ def _gains(comparison: CompareResult, rows: str, metric: str) -> Figure:
     if len(gains) > MAX_CLIENTS_DRAWN:
         gains = dict(sorted(gains.items(), key=lambda pair: -pair[1].value if pair[1] else 0))
     unit, scale = (", in points", 100) if metric == "accuracy" else ("", 1)
-    figure, axes = _axes_by_client(list(gains), f"{METRIC_NAMES[metric]}, federated minus alone{unit}")
+    figure, axes = _axes_by_client(list(gains), f"{spelled(metric)}, federated minus alone{unit}")
     axes.axvline(0, color=GREY, linewidth=1)
     for verdict, colour in VERDICT_COLOURS.items():
         scores = [gain if gain and gain.verdict == verdict else None for gain in gains.values()]

@@ -1,14 +1,19 @@
 """Scoring one seed's models on each client's own test rows and on everyone's."""
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from widefed.data.federation import Examples, Indices, offsets_of
+from widefed.data.trees import Tree
 from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
+from widefed.engine.metrics import AUROC, Metric, Tally
 from widefed.federated.experiment import Experiment
 from widefed.federated.personal import PersonalModels
 from widefed.setup.losses import LOSSES
@@ -27,6 +32,7 @@ class SeedScorer:
     def __init__(self, experiment: Experiment, engine: Engine) -> None:
         self._federation, self._loss = experiment.federation, experiment.settings.loss
         self._scorer, self._evaluator = experiment.scorer(engine), engine.evaluator
+        self._further = experiment.metrics
         self._groups: dict[int, Indices] = {}
 
     def score(
@@ -67,7 +73,11 @@ class SeedScorer:
         data, groups = pool.regroup(sets), self._groups_of(len(pool.inputs))
         cells = np.repeat(np.arange(len(sets)), data.sizes) * GROUPS + groups[data.rows]
         offsets = offsets_of(np.bincount(cells, minlength=len(sets) * GROUPS))
-        sums = self._scorer.score(model, replace(data, rows=data.rows[np.argsort(cells)], offsets=offsets))
+        tallies: dict[int, Tally] = defaultdict(lambda: Tally(self._further))
+        with self._evaluator.observed_by(lambda cell, outputs, targets: tallies[cell].add(outputs, targets)):
+            sums = self._scorer.score(
+                model, replace(data, rows=data.rows[np.argsort(cells)], offsets=offsets)
+            )
         # A user's loss may weight the classes. It is then not a mean over rows, so each set is scored whole.
         losses = None if self._loss in LOSSES else self._scorer.score(model, data).by_holder()[0]
         binary = self._binary_logits(model, data)
@@ -84,6 +94,12 @@ class SeedScorer:
             if binary is not None:
                 logits, positive = (each[slice(*data.offsets[position : position + 2])] for each in binary)
                 metrics["auroc"] = estimates.auroc(logits, positive, groups[rows])
+            for name, metric in self._further.items():
+                if binary is None or not isinstance(metric, AUROC):
+                    parts = [tallies[cell].parts[name] for cell in range(own.start, own.stop)]
+                    metrics[name] = estimates.jackknife(
+                        partial(_score_of, metric, parts), np.diff(offsets)[own]
+                    )
             results.append(metrics)
         return results
 
@@ -97,3 +113,10 @@ class SeedScorer:
             return None
         logits = outputs.reshape(len(data), -1).double().cpu().numpy()
         return logits[:, -1] - logits[:, :-1].sum(1), data.labels().ravel() == 1
+
+
+def _score_of(metric: Metric, parts: Sequence[Sequence[Tree]], groups: Indices) -> float:
+    try:
+        return metric.of([part for group in groups for part in parts[group]])
+    except ValueError:  # A user's function may refuse a client's few rows, which can lack a class.
+        return math.nan

@@ -14,6 +14,7 @@ from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
 from widefed.engine.work import StepKind
 from widefed.errors import Diverged, InputError
+from widefed.federated.callback import Callback
 from widefed.federated.divergence import DivergenceCheck, likely_cause
 from widefed.federated.experiment import Experiment
 from widefed.federated.run import Run
@@ -45,11 +46,21 @@ class Comparison:
     """The constructor checks the settings, the data and the model. Use it inside `repeatable`."""
 
     def __init__(
-        self, settings: Settings, seeds: object, objects: Mapping[str, Any], reporter: Reporter
+        self,
+        settings: Settings,
+        seeds: object,
+        objects: Mapping[str, Any],
+        reporter: Reporter,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         if seeds is not None and (type(seeds) is not int or not 1 <= seeds <= MAX_SEEDS):
             raise InputError(f"seeds should be a count from 1 to {MAX_SEEDS} (got {seeds!r}).")
-        self._objects, self._progress = objects, StudyProgress(reporter)
+        if settings.keep == "best" or settings.patience:
+            raise InputError(
+                "compare trains all three ways for the same rounds, and scores the last. Leave out keep and "
+                "patience, which would favour the federated run."
+            )
+        self._objects, self._progress, self._callbacks = objects, StudyProgress(reporter), callbacks
         self._sources = DataProvider(objects, reporter, wants_own_test=True)
         self._first = first = prepare(settings, objects, self._sources)
         federation = first.federation
@@ -62,7 +73,8 @@ class Comparison:
         self.seeds = [settings.seed + offset for offset in range(seeds or default)]
         self.settings = first.settings
         # Every seed uses the same partition, or a client's scores over the seeds would mean nothing.
-        if federation.partitioned is not None and settings.partition_seed is None:
+        draws_clients = settings.test_clients or str(settings.partition).startswith("natural")
+        if (federation.partitioned is not None or draws_clients) and settings.partition_seed is None:
             self.settings = self.settings.changed(partition_seed=settings.seed)
         self._local = np.sort(
             np.random.default_rng(0).permutation(self._clients)[:MAX_LOCAL_CLIENTS]
@@ -88,7 +100,7 @@ class Comparison:
             settings=as_table(self.settings),
             seeds=self.seeds,
             clients=list(clients.values()),
-            scores=list(tabulate(scores, clients)),
+            scores=list(tabulate(scores, clients, self._first.metrics)),
             data_notes=list(federation.source.notes),
             cautions=[*self._cautions(results), *score_notes(results)],
             pooled_work=f"{work.steps:,} steps a round at batch size {work.batch_size or 'full'}",
@@ -105,6 +117,10 @@ class Comparison:
             yield "The federated scores are those of each client's personal model."
         if self.settings.rows_are_secret:
             yield "Only the federated runs use privacy. Each spends its own ε, and none covers these scores."
+        if any(result.summary.get("stopped_early") for result in results):
+            yield "A callback stopped federated runs early, so they had fewer rounds than the other two ways."
+        if self.settings.test_clients:
+            yield "Clients that never train are left out of this comparison. Each run's summary scores them."
         if self._diverged:
             names = ", ".join(repr(self._first.federation.names[k]) for k in sorted(self._diverged))
             yield f"Training alone diverged for {names}. Their scores are left out."
@@ -136,7 +152,7 @@ class Comparison:
             folders = lock_run_folders(folder, stack, locks)
             federated_engine = engine if serves_both else engine_for(experiments, progress)
             runs = [Run(each, federated_engine, folders.get(position)) for position, each in stack.items()]
-            results = fit(runs, progress)
+            results = fit(runs, progress, self._callbacks, folder)
         for run, result in zip(runs, results, strict=True):
             if run.failure:
                 error = Diverged(f"Federated, seed {run.experiment.settings.seed}: {run.failure}")

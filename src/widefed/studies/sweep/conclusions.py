@@ -8,6 +8,7 @@ import pandas as pd
 from rich.filesize import decimal
 
 from widefed.config.settings import NONE, STAGE_SETTINGS
+from widefed.federated.metrics import metric_names
 from widefed.report import run_text
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.table import Table
@@ -20,7 +21,13 @@ LEFT_OUT = {"diverged": "diverged", "unfinished": "are unfinished", "extended": 
 
 def measured(table: pd.DataFrame, columns: Iterable[str]) -> list[str]:
     """The columns that have a value in some row."""
-    return [name for name in columns if table[name].notna().any()]
+    return [name for name in columns if name in table and table[name].notna().any()]
+
+
+def further_scores(sweep: SweepResult, sets: Iterable[str] = ("test", "validation")) -> list[str]:
+    """For each of the sweep's `metrics`, its column on the first of these sets that was scored."""
+    columns = ([f"{rows}_{name}" for rows in sets] for name in metric_names(sweep.settings))
+    return [column for each in columns for column in measured(sweep.table, each)[:1]]
 
 
 def legend(sweep: SweepResult, row: Mapping[Any, Any]) -> str:
@@ -54,11 +61,20 @@ def _costs(sweep: SweepResult) -> dict[str, tuple[str, Callable[[float], str]]]:
 def paper_table(sweep: SweepResult) -> Table:
     table, costs = sweep.table, _costs(sweep)
     scores = measured(table, ("test_accuracy", "test_loss")) or ["train_loss"]
+    scores += further_scores(sweep)
     scores += measured(table, ("validation_accuracy", "validation_loss"))[:1]
+    if any(result and not run_text.is_tested_on_unseen(result) for result in sweep.results):
+        scores += measured(table, ("unseen_accuracy", "unseen_loss"))[:1] + further_scores(sweep, ["unseen"])
     personal = measured(table, run_text.SHOWN_PERSONAL_SCORES)[:1]
+    personal += further_scores(sweep, ["personal_test", "personal_validation"])
     caption = (
         f"Scores are the last round's mean over the seeds that finished, ± its {CONFIDENCE:.0%} interval."
     )
+    if "best_round" in sweep.runs:
+        caption += " With keep=best, they are from each run's best round on its validation rows."
+    if measured(table, ["unseen_loss"]):
+        rows_used = "Unseen" if any(name.startswith("unseen_") for name in scores) else "Test"
+        caption += f" {rows_used} scores are on the clients that never trained."
     if sweep.target_accuracy:
         caption += (
             " Rounds to the target test accuracy are the median over all seeds; a dash means not reached."
@@ -89,6 +105,8 @@ def _with_margin(name: str, mean: float, margin: float) -> str:
         return run_text.MISSING
     if name.endswith("accuracy"):
         return f"{100 * mean:.2f}" + (f" ± {100 * margin:.2f}" if math.isfinite(margin) else "")
+    if not name.endswith("loss") and 0.1 <= abs(mean) <= 1:  # Such scores line up by their decimals.
+        return f"{mean:.4f}" + (f" ± {margin:.4f}" if math.isfinite(margin) else "")
     return f"{mean:.4g}" + (f" ± {margin:.2g}" if math.isfinite(margin) else "")
 
 
@@ -97,7 +115,8 @@ def verdict(sweep: SweepResult) -> str:
         names = (", ".join(f"{key}={_setting(sweep, row, key)}" for key in sweep.compared) for row in best)
         scope = ", for each problem" if len(best) > 1 else ""
         return f"Best on validation data{scope}: {'; '.join(names)}."
-    if len(sweep.table) > 1 and not sweep.settings.get("validation") and "validation" not in sweep.vary:
+    validates = sweep.settings.get("validation") or "validation" in sweep.vary
+    if len(sweep.table) > 1 and not (validates or measured(sweep.table, ["validation_loss"])):
         return "No setting is named best, because that would be choosing on test data. Set validation."
     return ""
 

@@ -98,6 +98,10 @@ def _read_values(key: str, values: object) -> list[Any]:
         raise unknown("setting", setting, Settings.model_fields)
     if setting == "test":
         raise InputError("test cannot be varied, because all the runs of a sweep are scored on the same set.")
+    if setting in ("metrics", "log"):
+        raise InputError(
+            f"{setting} does not affect training, so it cannot be varied. Give it one list for all runs."
+        )
     if parameter and setting not in PART_SETTINGS:
         raise InputError(f"{setting} has no parameters, so {key} cannot be varied.")
     if hasattr(values, "tolist"):

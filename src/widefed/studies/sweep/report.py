@@ -12,7 +12,7 @@ from widefed.report.page import Section, write_page
 from widefed.report.run_report import costs_section, shared_settings
 from widefed.report.table import Table
 from widefed.studies.folder import write_paper_tables
-from widefed.studies.sweep.conclusions import cautions, legend, measured, paper_table, verdict
+from widefed.studies.sweep.conclusions import cautions, further_scores, legend, measured, paper_table, verdict
 from widefed.studies.sweep.result import SweepResult
 from widefed.text import count
 
@@ -45,7 +45,10 @@ def _sections(sweep: SweepResult) -> Iterator[Section]:
 
 def _runs(sweep: SweepResult) -> Section:
     listed = sweep.runs.head(MAX_RUNS_LISTED)
-    numbers = measured(listed, ("rounds_done", "test_accuracy", "test_loss", "train_loss"))
+    numbers = measured(
+        listed,
+        ("rounds_done", "best_round", "test_accuracy", "test_loss", *further_scores(sweep), "train_loss"),
+    )
     settings = dict.fromkeys([*sweep.vary, *sweep.compared])
     texts = ["run", *settings, "status"]
     rows = [
@@ -71,6 +74,10 @@ def _curves(sweep: SweepResult) -> Iterator[Section]:
         dict(list(curves.items())[first : first + MAX_CURVES]) for first in range(0, len(curves), MAX_CURVES)
     ]
     columns = measured(sweep.table, run_text.SHOWN_SCORES)[: 4 if len(pages) == 1 else 1]
+    if len(pages) == 1:
+        columns += further_scores(sweep)
+        if any(result and not run_text.is_tested_on_unseen(result) for result in sweep.results):
+            columns += measured(sweep.table, ("unseen_accuracy", "unseen_loss"))[:1]
     pictures = {}
     for column in columns + measured(sweep.table, run_text.SHOWN_PERSONAL_SCORES)[:1]:
         caption = run_text.heading(column)
@@ -79,6 +86,8 @@ def _curves(sweep: SweepResult) -> Iterator[Section]:
             name = column if len(pages) == 1 else f"{column}_{number}"
             pictures[name] = caption, figures.seed_bands(page, column, caption, target)
     text = f"Each curve is the mean over the seeds that finished, with its {CONFIDENCE:.0%} confidence band."
+    if any(result and result.summary.get("stopped_early") for result in sweep.results):
+        text += " It ends where the first of those seeds stopped."
     if sweep.target_accuracy:
         text += " The dotted line is the target accuracy."
     if len(pages) > MAX_FIGURES:

@@ -10,17 +10,18 @@ from typing import Any
 import pandas as pd
 
 from widefed.errors import InputError
-from widefed.federated.metrics import HELD_OUT_SCORES, PERSONAL_SCORES
+from widefed.federated.metrics import HELD_OUT_SCORES, PERSONAL_SCORES, score_columns
 from widefed.io.result import Result
+from widefed.io.summary import final_scores
 from widefed.report.intervals import mean_and_margin
 from widefed.studies.sweep.grid import Grid
 
 # These decide what the validation rows are or how they are scored, so no best is chosen across them.
 PROBLEM_SETTINGS = (
     *("data", "partition", "partition_seed", "clients", "validation", "loss"),
-    *("test_share", "target", "client_column", "task", "missing"),
+    *("test_share", "test_clients", "target", "client_column", "task", "missing"),
     # These are constraints on training, and a run without them would always be best.
-    *("privacy", "faults", "client_dropout", "speed", "bandwidth", "work_factor"),
+    *("privacy", "faults", "client_dropout", "straggler_share", "speed", "bandwidth", "work_factor"),
 )
 DEPENDENT_DEFAULTS = ("lr", "batch_size", "server_lr", "weighting")
 DEFAULT_TARGET_SHARE = 0.97
@@ -70,18 +71,24 @@ def summarise_sweep(
     # A default can follow a varied setting. It is shown, so that its effect is not blamed on that setting.
     differing = [key for key in DEPENDENT_DEFAULTS if len({each[key] for each in resolved if each}) > 1]
     implied = [key for key in differing if key not in grid.vary]
+    planned = [grid.settings_at(point) for point in points]
+    scores = list(dict.fromkeys([*SCORES, *(name for each in planned for name in score_columns(dict(each)))]))
     runs = pd.DataFrame(
         {
             "run": position + 1,
             **point,
             **{key: defaults.get(key, "") for key in implied},
-            **_outcome(result, grid.settings_at(point).rounds, target),
+            **_outcome(result, planned[position].rounds, target, scores),
         }
         for position, (point, defaults, result) in enumerate(zip(points, resolved, results, strict=True))
     )
     runs["rounds_to_target"] = runs["rounds_to_target"].astype("Int64")
+    if any(each.keep == "best" for each in planned):
+        runs["best_round"] = pd.Series(
+            [each.summary.get("best_round") if each else None for each in results], dtype="Int64"
+        )
     compared = [key for key in (*grid.vary, *implied) if key != "seed"]
-    table = pd.DataFrame(_over_seeds(runs.iloc[rows], compared) for rows in _members(runs, compared))
+    table = pd.DataFrame(_over_seeds(runs.iloc[rows], compared, scores) for rows in _members(runs, compared))
     table["best"] = _choose_best(table, compared)
     return SweepResult(runs, table, results, grid.base, grid.vary, compared, target, folder)
 
@@ -107,9 +114,9 @@ def _default_target(results: Sequence[Result | None]) -> float | None:
     return None if math.isnan(peak) else math.floor(100 * DEFAULT_TARGET_SHARE * peak) / 100 or None
 
 
-def _outcome(result: Result | None, rounds: int, target: float | None) -> dict[str, Any]:
+def _outcome(result: Result | None, rounds: int, target: float | None, scores: list[str]) -> dict[str, Any]:
     """Only a finished run has scores: the last finite model of a diverged run is not its result."""
-    outcome: dict[str, Any] = dict.fromkeys((*SCORES, *COSTS), math.nan)
+    outcome: dict[str, Any] = dict.fromkeys((*scores, *COSTS), math.nan)
     if result is None:
         outcome |= {"status": "unfinished", "rounds_done": 0, "rounds_to_target": None}
         return outcome | {"rejected_updates": 0, "train_seconds": 0.0}
@@ -119,7 +126,7 @@ def _outcome(result: Result | None, rounds: int, target: float | None) -> dict[s
         # The sweep, or this run alone, was extended.
         status = "unfinished" if len(metrics) < rounds else "extended"
     if status == "finished":
-        outcome |= {name: float(metrics[name].iloc[-1]) for name in (*SCORES, *COSTS)}
+        outcome |= final_scores(result) | {name: float(metrics[name].iloc[-1]) for name in COSTS}
         outcome |= {name: int(metrics[name].sum()) for name in ("bytes_up", "bytes_down")}
     reaching = metrics.loc[metrics["test_accuracy"] >= (target or math.inf), "round"]
     return outcome | {
@@ -131,12 +138,12 @@ def _outcome(result: Result | None, rounds: int, target: float | None) -> dict[s
     }
 
 
-def _over_seeds(runs: pd.DataFrame, compared: list[str]) -> dict[str, Any]:
+def _over_seeds(runs: pd.DataFrame, compared: list[str], scores: list[str]) -> dict[str, Any]:
     row = {key: runs[key].iloc[0] for key in compared}
     row["seeds"] = len(runs)
     row |= {status: (runs["status"] == status).sum() for status in ("finished", "diverged")}
-    means, margins = mean_and_margin(runs.loc[runs["status"] == "finished", list(SCORES)].T)
-    for name in SCORES:
+    means, margins = mean_and_margin(runs.loc[runs["status"] == "finished", scores].T)
+    for name in scores:
         row |= {name: means[name], f"{name}_margin": margins[name]}
     row |= {name: runs[name].mean() for name in COSTS}
     # A run that never reaches the target counts as slower than any that does.

@@ -8,11 +8,14 @@ from typing import Any
 
 import safetensors.torch
 
+from widefed.callbacks.tracking import is_fully_logged
 from widefed.config.settings import ADJUSTABLE, Settings
 from widefed.errors import InputError
 from widefed.federated.experiment import Experiment
+from widefed.federated.state import best_model_in
 from widefed.io import folder as files
 from widefed.io.checkpoint import read_checkpoint
+from widefed.io.frozen import copy_on_write
 from widefed.io.result import Result, read_result
 from widefed.io.resume import restore, settings_to_resume
 from widefed.setup.resolve import as_first_resolved
@@ -45,11 +48,16 @@ def read_saved_run(experiment: Experiment, folder: Path, objects: Mapping[str, A
         safetensors.torch.load_file(folder / files.MODEL)
         result = read_result(folder)
         status = result.summary["status"]
-        complete = status == "diverged" or (status == "finished" and done == settings.rounds)
+        out_of_patience = result.summary.get("stopped_by") == "patience"
+        ended_at = result.settings["rounds"] if out_of_patience else done
+        complete = status == "diverged" or (status == "finished" and ended_at == settings.rounds)
         personal = result.clients.get("personal_model", ()) if result.clients is not None else ()
         has_files = len(result.metrics) == done and all(
             (folder / name).is_file() for name in personal if name
         )
-        if complete and has_files:
-            return SavedRun(resumed, settings.rounds, replace(result, model=experiment.learner.export(model)))
+        if complete and has_files and is_fully_logged(folder, settings.log, done):
+            if result.summary.get("best_round", done) != done:
+                model = best_model_in(checkpoint.state, experiment.learner.device) or model
+            module = copy_on_write(experiment.learner.export(model, share_frozen=True))
+            return SavedRun(resumed, settings.rounds, replace(result, model=module))
     return SavedRun(resumed, done, None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from widefed import memory
 from widefed.engine.choice import SERVER_COPIES, Engine
@@ -20,6 +20,7 @@ from widefed.federated.experiment import Experiment
 from widefed.federated.run import Run
 from widefed.io import folder as files
 from widefed.io.checkpoint import read_checkpoint
+from widefed.io.frozen import copy_on_write
 from widefed.io.result import Result
 from widefed.io.resume import resumed
 from widefed.randomness import fork_global_rngs
@@ -113,10 +114,10 @@ class Sweep:
 
     def _unpack(self, position: int, result: Result, tensors: Mapping[str, Tensor]) -> Result:
         with repeatable(find_device(self._settings[position])), torch.no_grad():
-            model = copy_module(self._prepare(position).learner.template)
-            for name, tensor in named_tensors(model).items():
+            model = copy_module(self._prepare(position).learner.template, share_frozen=True)
+            for name, tensor in _changing_tensors(model).items():
                 tensor.copy_(tensors[name])
-        return replace(result, model=model)
+        return replace(result, model=copy_on_write(model))
 
     def _prepare(self, position: int) -> Experiment:
         with self._naming_errors(position):
@@ -152,14 +153,18 @@ class Sweep:
                     if saved.settings != experiment.settings:
                         past_horizon = True
                         self._prepare(position)  # Its schedule or its stages may not allow more rounds.
-            size = sum(tensor.nbytes for tensor in named_tensors(experiment.learner.template).values())
-            total_bytes += size
+            template, key = experiment.learner.template, stack_key(experiment)
+            size = sum(tensor.nbytes for tensor in _changing_tensors(template).values())
+            # Runs of one shape share their frozen weights.
+            total_bytes += (
+                size if key in by_shape else sum(each.nbytes for each in named_tensors(template).values())
+            )
             memory.require(total_bytes, device, f"keeping {position + 1:,} runs' models", "Split the sweep.")
             run_bytes = SERVER_COPIES * size + bytes_held_in_a_round(experiment)
             if from_files(settings, self._objects):  # They are encoded for each run, and held twice.
                 run_bytes += 2 * experiment.federation.train.inputs.nbytes
             runs_that_fit = int(MEMORY_SHARE * memory.total(device)) // run_bytes
-            stacks = by_shape[stack_key(experiment)]
+            stacks = by_shape[key]
             if len(stacks[-1]) >= max(1, min(MAX_RUNS_PER_STACK, runs_that_fit)):
                 stacks.append([])
             stacks[-1].append(position)
@@ -186,7 +191,7 @@ class Sweep:
                 resumed(Run(experiments[position], engine, folders.get(position)), checkpoints.get(position))
                 for position in remaining
             ]
-            results = fit(runs, self._progress, self._callbacks)
+            results = fit(runs, self._progress, self._callbacks, folder)
         self._progress.advance(sum(result.settings["rounds"] - len(result.metrics) for result in results))
         return results
 
@@ -199,4 +204,11 @@ def _pack(result: Result) -> tuple[Result, dict[str, Tensor]]:
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
     personal = {client: cpu_copies(tensors) for client, tensors in result.personal.items()}
-    return replace(result, model=None, personal=personal), cpu_copies(named_tensors(result.model))
+    return replace(result, model=None, personal=personal), cpu_copies(_changing_tensors(result.model))
+
+
+def _changing_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The trained parameters and the buffers."""
+    return {name: p for name, p in module.named_parameters() if p.requires_grad} | dict(
+        module.named_buffers()
+    )
