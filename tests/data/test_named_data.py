@@ -12,7 +12,9 @@ import pytest
 import torch
 
 from widefed import InputError
-from widefed.data.named import IDX_FILES, NAMED_SETS, data_folder
+from widefed.data.named import NAMED_SETS
+from widefed.data.sets.base import data_folder
+from widefed.data.sets.mnist import IDX_FILES
 
 IMAGES = np.arange(3 * 2 * 4, dtype=np.uint8).reshape(3, 2, 4) * 10
 LABELS = np.array([7, 0, 9], np.uint8)

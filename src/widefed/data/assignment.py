@@ -11,7 +11,7 @@ from widefed.data.reading import ReadOptions
 from widefed.errors import InputError
 from widefed.text import count
 
-SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
+SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".xlsx")
 
 
 def is_partition_file(partition: object) -> bool:
@@ -31,7 +31,10 @@ def assignment_table(source: Source, names: list[str], partitioned: Examples) ->
 
 
 def read_assignment(path: Path, source: Source) -> tuple[list[str], Examples]:
-    """Rows count from 0. If the file has no row column, it lists a client for each of the data's rows."""
+    """Rows count from 0. If the file has no row column, it lists a client for each of the data's rows.
+
+    Beside a row column, a single other one is the client whatever its name, such as writer.
+    """
     from widefed.data.tables.columns import ColumnReader
     from widefed.data.tables.formats import open_table
     from widefed.data.tables.text_column import TextColumn
@@ -39,11 +42,14 @@ def read_assignment(path: Path, source: Source) -> tuple[list[str], Examples]:
     if not path.is_file():
         raise InputError(f"There is no partition file {path}.")
     table = open_table(path, ["row", "client"], ReadOptions())
-    clients = TextColumn.of(table.columns[table.require("client", "A partition")])
+    column = table.find("row")
+    others = [name for name in table.columns if name != column]
+    client_column = others[0] if column and len(others) == 1 else table.require("client", "A partition")
+    clients = TextColumn.of(table.columns[client_column])
     if (blank := clients.among([""])[clients.codes]).any():
         raise InputError(f"The client is empty in {table.where_first(blank)}.")
     given = np.arange(len(table))
-    if column := table.find("row"):
+    if column:
         given = ColumnReader(table, ReadOptions()).read_as(column, "number").values
     wanted = _table_rows(source)[source.train.rows]
     # Rows that were left out for having no target may be listed or not.

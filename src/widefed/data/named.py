@@ -1,98 +1,24 @@
-"""The built-in data sets. Each is standardised by fixed constants, never by fitted ones."""
+"""The built-in data sets by name, with their addresses, checksums and constants."""
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-import platformdirs
 import torch
-from numpy.typing import NDArray
 
-from widefed.data.download import OnDownload, download
-from widefed.data.federation import Examples, Source
-from widefed.data.files.idx import read_published_idx
-from widefed.data.preprocessing import ArrayInputs, Preprocessing, Target
+from widefed.data.download import OnDownload, Published
+from widefed.data.federation import Source
+from widefed.data.sets.base import NamedSet
+from widefed.data.sets.cifar import Cifar
+from widefed.data.sets.femnist import Femnist
+from widefed.data.sets.mnist import Digits, IdxSet, Mnist
+from widefed.data.sets.shakespeare import Shakespeare
+from widefed.errors import InputError
 
-IDX_FILES = (
-    "train-images-idx3-ubyte",
-    "train-labels-idx1-ubyte",
-    "t10k-images-idx3-ubyte",
-    "t10k-labels-idx1-ubyte",
-)
+TORONTO = "https://www.cs.toronto.edu/~kriz/"
+TFF = "https://storage.googleapis.com/tff-datasets-public/"
 
-
-def data_folder(name: str) -> Path:
-    root = os.environ.get("WIDEFED_DATA") or platformdirs.user_cache_dir("widefed")
-    return Path(root).expanduser() / name
-
-
-@dataclass(frozen=True, kw_only=True)
-class NamedSet:
-    """Grey images with ten classes. A pixel becomes (value / max_value − mean) / deviation."""
-
-    name: str
-    max_value: int
-    mean: float
-    deviation: float
-    class_names: Sequence[str] = tuple("0123456789")
-
-    def read(self, report: OnDownload) -> list[NDArray[Any]]:
-        """The raw training images, their labels, the raw test images and their labels."""
-        raise NotImplementedError
-
-    def load(self, dtype: torch.dtype, report: OnDownload) -> tuple[Examples, Examples]:
-        def standardise(images: NDArray[Any], labels: NDArray[Any]) -> Examples:
-            pixels = torch.tensor(images).to(dtype).div_(self.max_value).sub_(self.mean).div_(self.deviation)
-            return Examples.in_order(pixels.unsqueeze(1), torch.tensor(labels, dtype=torch.int64))
-
-        arrays = self.read(report)
-        return standardise(*arrays[:2]), standardise(*arrays[2:])
-
-
-class Digits(NamedSet):
-    """scikit-learn's 8×8 digits, with every fifth image as the test set."""
-
-    def read(self, report: OnDownload) -> list[NDArray[Any]]:
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
-        is_test = np.arange(len(digits.target)) % 5 == 0
-        return [array[rows] for rows in (~is_test, is_test) for array in (digits.images, digits.target)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class IdxSet(NamedSet):
-    """Four IDX files. The checksums of the archives and of their contents follow `IDX_FILES`."""
-
-    url: str
-    archive_md5: Sequence[str]
-    content_md5: Sequence[str]
-
-    def read(self, report: OnDownload) -> list[NDArray[Any]]:
-        return [
-            read_published_idx(self._locate(stem, archive, report), content)
-            for stem, archive, content in zip(IDX_FILES, self.archive_md5, self.content_md5, strict=True)
-        ]
-
-    def _locate(self, stem: str, md5: str, report: OnDownload) -> Path:
-        folder = data_folder(self.name)
-        archive = folder / f"{stem}.gz"
-        # Unpacking tools that restore the name stored in MNIST's archives write "images.idx3-ubyte".
-        for path in (folder / stem, folder / stem.replace("-idx", ".idx"), archive):
-            if path.is_file():
-                return path
-        download(self.url + archive.name, md5, archive, report)
-        return archive
-
-
-NAMED_SETS = {
+NAMED_SETS: dict[str, NamedSet] = {
     named.name: named
     for named in (
         Digits(name="digits", max_value=16, mean=0.3052, deviation=0.3763),
-        IdxSet(
+        Mnist(
             name="mnist",
             max_value=255,
             mean=0.1307,
@@ -110,6 +36,11 @@ NAMED_SETS = {
                 "2646ac647ad5339dbf082846283269ea",
                 "27ae3e4e09519cfbb04c329615203637",
             ),
+            qmnist_labels=Published(
+                "https://raw.githubusercontent.com/facebookresearch/qmnist/master/qmnist-train-labels-idx2-int.gz",
+                "md5:0058f8dd561b90ffdd0f734c6a30e5e4",
+            ),
+            qmnist_content_md5="1d43300e7f41ddcbf7fd006cbe865af9",
         ),
         IdxSet(
             name="fashion-mnist",
@@ -134,16 +65,59 @@ NAMED_SETS = {
                 "15d484375f8d13e6eb1aabb0c3f46965",
             ),
         ),
+        Cifar(
+            name="cifar10",
+            archive=Published(TORONTO + "cifar-10-binary.tar.gz", "md5:c32a1d4ab5d03f1284b67883e8d87530"),
+            members=([f"data_batch_{batch}.bin" for batch in range(1, 6)], ["test_batch.bin"]),
+            classes_member="batches.meta.txt",
+            label_bytes=1,
+            classes=10,
+            per_class=(5000, 1000),
+            mean=(0.4914, 0.4822, 0.4465),
+            deviation=(0.2470, 0.2435, 0.2616),
+        ),
+        Cifar(
+            name="cifar100",
+            archive=Published(TORONTO + "cifar-100-binary.tar.gz", "md5:03b5dce01913d631647c71ecec9e9cb8"),
+            members=(["train.bin"], ["test.bin"]),
+            classes_member="fine_label_names.txt",
+            label_bytes=2,
+            classes=100,
+            per_class=(500, 100),
+            mean=(0.5071, 0.4865, 0.4409),
+            deviation=(0.2673, 0.2564, 0.2762),
+        ),
+        Femnist(
+            name="femnist",
+            archive=Published(
+                TFF + "fed_emnist.tar.bz2",
+                "sha256:fe1ed5a502cea3a952eb105920bff8cffb32836b5173cb18a57a32c3606f3ea0",
+            ),
+            mean=0.9637,
+            deviation=0.1592,
+        ),
+        Shakespeare(
+            name="shakespeare",
+            archive=Published(
+                TFF + "shakespeare.tar.bz2",
+                "sha256:0285be9906cb5f268092eee4edeeacfc2af4574f2941f7cc2f08a321d7f5c707",
+            ),
+        ),
     )
 }
 
 
 def named_source(name: str, natural: bool, dtype: torch.dtype, report: OnDownload) -> Source:
     """A built-in data set. With `natural`, its own writers or roles are its clients."""
-    named = NAMED_SETS[name]
-    train, test = named.load(dtype, report)
-    classes = tuple(named.class_names)
-    mean, deviation = named.mean * named.max_value, named.deviation * named.max_value
-    inputs = ArrayInputs(shape=train.inputs.shape[1:], mean=(mean,), deviation=(deviation,), pixels=True)
-    fitted = Preprocessing(inputs=inputs, target=Target(name="y", classes=classes, labels=True))
-    return Source(train, test, class_names=classes, preprocessing=fitted)
+    if natural and not NAMED_SETS[name].has_clients:
+        raise no_natural_clients(name)
+    return NAMED_SETS[name].source(natural, dtype, report)
+
+
+def no_natural_clients(data: str) -> InputError:
+    having = ", ".join(name for name, named in NAMED_SETS.items() if named.has_clients)
+    return InputError(
+        f"Partition natural needs data that say whose each row is, and {data} does not. Use another "
+        f"partition, such as dirichlet, or data that name their clients: {having}, or a table with "
+        "client_column."
+    )

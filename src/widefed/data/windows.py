@@ -57,7 +57,11 @@ class Windows(Examples):
         streams: Iterator[np.random.Generator],
         choose: Callable[[Indices, int, np.random.Generator], tuple[Indices, Indices]],
     ) -> tuple[Self, Self]:
-        """Hold out the end of each passage, whoever has its rows. Random rows would overlap the kept ones.
+        """Rows that `choose` drew at random would overlap the kept ones."""
+        return self.ends_held_out(share)
+
+    def ends_held_out(self, share: float) -> tuple[Self, Self]:
+        """Hold out the last `share` of each passage's characters, whoever has its rows.
 
         The held-out windows share no character with each other or with a kept one. A passage stays whole
         if its share is too short for a window, or would leave none.

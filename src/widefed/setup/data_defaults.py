@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from widefed.algorithms.optimizers import SGD
 from widefed.config.settings import Settings
 from widefed.data.federation import Federation
-from widefed.data.preprocessing import ArrayInputs, TableInputs
+from widefed.data.preprocessing import ArrayInputs, FittedInputs, TableInputs
 from widefed.data.problems import PROBLEMS, is_problem_name, read_problem
 from widefed.errors import InputError
 from widefed.federated.resolved_config import ResolvedConfig
@@ -43,11 +43,13 @@ def with_table_defaults(settings: Settings, config: ResolvedConfig, federation: 
     return _with_defaults(settings, defaults)
 
 
-def _columns(inputs: TableInputs | ArrayInputs) -> int:
+def _columns(inputs: FittedInputs) -> int:
     """Flat rows that were standardised are a table, whatever file they came from. Other arrays get 0."""
     if isinstance(inputs, TableInputs):
         return len(inputs.columns)
-    return inputs.shape[0] if len(inputs.shape) == 1 and inputs.mean else 0
+    return (
+        inputs.shape[0] if isinstance(inputs, ArrayInputs) and len(inputs.shape) == 1 and inputs.mean else 0
+    )
 
 
 def _learning_rate(columns: int, classifies: bool, model: str) -> float:

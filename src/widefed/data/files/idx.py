@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from widefed.data.download import DAMAGED_REMEDY, differs_from_published
 from widefed.data.files.array_set import ArraySet, require_array
 from widefed.data.reading import reading_as
 from widefed.errors import InputError, one_line
@@ -48,14 +49,13 @@ def _parse(file: IO[bytes] | gzip.GzipFile, path: Path) -> NDArray[Any]:
 
 def read_published_idx(path: Path, md5: str) -> NDArray[Any]:
     """A file, gzipped or not, whose decompressed content has a known checksum."""
-    remedy = "Delete it to download it again, or replace it with an intact copy."
     try:
         with _open(path) as file:
             content = file.read(MAX_PUBLISHED_BYTES)
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {remedy}") from None
+        raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {DAMAGED_REMEDY}") from None
     if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
-        raise InputError(f"{path} is damaged: its checksum differs from the published file's. {remedy}")
+        raise differs_from_published(path)
     return _parse(io.BytesIO(content), path)
 
 

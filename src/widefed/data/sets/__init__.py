@@ -1,0 +1,1 @@
+"""The built-in data sets: where each is published, and how its files are read."""
