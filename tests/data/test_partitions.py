@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import widefed
 from widefed import InputError
 from widefed.data.federation import Examples, Federation, Source
-from widefed.data.partitions import IID, Dirichlet, Features, Labels, Shards, Unbalanced
+from widefed.data.partitions import IID, Dirichlet, Features, Labels, PowerLaw, Shards, Unbalanced
 
 SORTED_LABELS = np.repeat(np.arange(10), 600)
 
@@ -31,6 +31,7 @@ def skew(labels, assigned):
         st.just(Features()),
         st.builds(Shards, st.integers(1, 4)),
         st.builds(Dirichlet, st.sampled_from([1e-300, 1e-3, 0.5, 1e12]), st.integers(1, 5)),
+        st.builds(Dirichlet, st.sampled_from([5e-324, 0.5, 1e12]), st.integers(1, 5), st.just(True)),
         st.builds(Unbalanced, st.sampled_from([1, 3, 100, 1e12])),
     ),
     rows=st.integers(1, 300),
@@ -44,6 +45,36 @@ def test_every_row_is_used_once_and_no_client_goes_short(partition, rows, client
     assert len(assigned) == clients
     assert sorted(np.concatenate(assigned)) == list(range(rows))
     assert min(map(len, assigned)) >= partition.min_rows
+
+
+@pytest.mark.parametrize("alpha", [0.1, 1, 10])
+def test_a_balanced_dirichlet_has_equal_sizes_and_dirichlet_mixes(alpha):
+    labels = np.repeat(np.arange(10), 10_000)
+    assigned = assign(Dirichlet(alpha, balanced=True), labels, 1000)
+    mixes = np.array([np.bincount(labels[rows], minlength=10) for rows in assigned]) / 100
+    assert set(map(len, assigned)) == {100}
+    # The chance that two of a client's rows share a class. Classes that run out lower it a little.
+    same = (mixes * (100 * mixes - 1) / 99).sum(1).mean()
+    assert same == pytest.approx((alpha + 1) / (10 * alpha + 1), rel=0.1)
+
+
+def test_power_law_gives_neighbouring_labels_in_lognormal_amounts():
+    labels = np.repeat(np.arange(10), 50_000)
+    assigned = assign(PowerLaw(sigma=1.0), labels, 1000)
+    counts = np.array([np.bincount(labels[rows], minlength=10) for rows in assigned])
+    assert np.array_equal(np.sort(np.concatenate(assigned)), np.arange(len(labels)))
+    assert all(set(np.flatnonzero(own)) == {k % 10, (k + 1) % 10} for k, own in enumerate(counts))
+    assert np.log(counts[counts > 0] - 5).std() == pytest.approx(1, rel=0.05)
+    assert min(map(len, assign(PowerLaw(), SORTED_LABELS, 503))) == 10
+
+
+@pytest.mark.parametrize(
+    ("clients", "message"),
+    [(8, "per_client must be from 3 to 10"), (601, "605 rows of a label that has 600")],
+)
+def test_an_impossible_power_law_is_refused(clients, message):
+    with pytest.raises(InputError, match=message):
+        assign(PowerLaw(), SORTED_LABELS, clients)
 
 
 def test_iid_is_iid_even_on_sorted_rows():

@@ -55,9 +55,19 @@ def hold_out_by_hash(
     train: Examples, groups: Groups, share: float, rng: np.random.Generator
 ) -> tuple[Examples, Examples]:
     """Hold out each group with probability `share`. Only a hash of its name decides, never other rows."""
-    hashes = pd.util.hash_array(groups.names, hash_key=rng.bytes(8).hex(), categorize=False)
-    held_out = (hashes / 2.0**64 < share)[groups.of_rows[train.rows]]
+    held_out = (uniform_by_name(groups.names, rng) < share)[groups.of_rows[train.rows]]
     return _select(train, ~held_out), _select(train, held_out)
+
+
+def uniform_by_name(names: NDArray[np.object_], rng: np.random.Generator) -> NDArray[np.float64]:
+    """A number from 0 to 1 for each name, which depends neither on the other names nor on their order."""
+    hashes = pd.util.hash_array(names, hash_key=rng.bytes(8).hex(), categorize=False)
+    return np.asarray(hashes / 2.0**64)
+
+
+def without_groups_of(train: Examples, held: Examples, groups: Groups) -> Examples:
+    """The rows of `held` whose group has no row in `train`."""
+    return _select(held, ~np.isin(groups.of_rows[held.rows], groups.of_rows[train.rows]))
 
 
 def _select(train: Examples, mask: NDArray[np.bool_]) -> Examples:

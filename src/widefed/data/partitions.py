@@ -5,15 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
 from widefed.data.compact import row_bytes
 from widefed.data.federation import Examples, Indices, offsets_of
+from widefed.data.trees import tree_leaves
 from widefed.errors import InputError
 from widefed.parts import Count, NonNegative, Part, Positive, by_name
 
-PCA_ROWS, PCA_ITERATIONS = 5_000, 50
+PCA_ROWS, PCA_BYTES, PCA_ITERATIONS = 5_000, 1 << 30, 50
 BLOCK_BYTES = 64 << 20
 
 
@@ -94,11 +96,7 @@ class Labels(Shards):
 
     def assign(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
         counts = np.unique(labels, return_counts=True)[1]
-        if self.per_client > len(counts) or clients * self.per_client < len(counts):
-            raise InputError(
-                f"The data have {len(counts):,} labels, so for {clients:,} clients per_client must be from "
-                f"{math.ceil(len(counts) / clients):,} to {len(counts):,}."
-            )
+        _require_per_client(self.per_client, math.ceil(len(counts) / clients), len(counts), clients)
         max_holders = np.minimum(counts, clients)
         if max_holders.sum() < clients * self.per_client:
             raise InputError(
@@ -134,8 +132,9 @@ class Features(Partition):
         labels = np.unique(labels_or_zeros(pool), return_inverse=True)[1]
 
         def flat(rows: Indices) -> NDArray[np.float32]:
-            inputs = pool.take(pool.rows[rows])[0]
-            return inputs.reshape(len(rows), -1).float().nan_to_num(0, 0, 0).cpu().numpy()
+            tensors = tree_leaves(pool.take(pool.rows[rows])[0])
+            inputs = torch.cat([each.reshape(len(rows), -1).float() for each in tensors], 1)
+            return inputs.nan_to_num(0, 0, 0).cpu().numpy()
 
         def in_blocks(rows: Indices) -> list[Indices]:
             blocks = 1 + len(rows) * row_bytes(pool.inputs) // BLOCK_BYTES
@@ -147,7 +146,8 @@ class Features(Partition):
         def centred(rows: Indices) -> NDArray[np.float32]:
             return np.asarray(flat(rows) - means[labels[rows]])
 
-        sample = centred(rng.permutation(len(pool))[:PCA_ROWS]).astype(np.float64)
+        sampled = min(PCA_ROWS, max(2, PCA_BYTES // row_bytes(pool.inputs)))
+        sample = centred(rng.permutation(len(pool))[:sampled]).astype(np.float64)
         direction: np.ndarray = rng.standard_normal((sample.shape[1],))
         for _ in range(PCA_ITERATIONS):
             direction = sample.T @ (sample @ direction)
@@ -167,12 +167,16 @@ class Features(Partition):
 
 @dataclass(frozen=True)
 class Dirichlet(Partition):
-    """Each class is shared among the clients in proportions drawn from Dirichlet(α, …, α)."""
+    """Each class is shared among the clients in proportions drawn from Dirichlet(α, …, α).
+
+    If `balanced`, the clients are of equal size, and each draws its own mix of classes from that instead.
+    """
 
     name = "dirichlet"
     needs_labels = True
     alpha: Annotated[Positive, Field(le=1e12)] = 0.5
     minimum: Count = 1
+    balanced: bool | None = None  # None is not spelled out, so stored runs keep their settings.
 
     @property
     def min_rows(self) -> int:
@@ -181,11 +185,29 @@ class Dirichlet(Partition):
     def assign(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
         rows = _shuffled_within(labels, rng)
         counts = np.unique(labels, return_counts=True)[1]
-        shares = (rng.multinomial(count, rng.dirichlet(np.full(clients, self.alpha))) for count in counts)
+        if self.balanced:
+            shares = list(self._balanced_counts(counts, clients, rng).T)
+        else:
+            shares = [rng.multinomial(count, rng.dirichlet(np.full(clients, self.alpha))) for count in counts]
         owners = np.concatenate([np.repeat(np.arange(clients), share) for share in shares])
         self._top_up(owners, clients, rng)
-        ends = np.cumsum(np.bincount(owners, minlength=clients))
-        return np.split(rows[np.argsort(owners, kind="stable")], ends[:-1])
+        return _by_owner(rows, owners, clients)
+
+    def _balanced_counts(self, counts: Indices, clients: int, rng: np.random.Generator) -> Indices:
+        """[clients, classes]. When a class runs out, the clients draw again from their mix of the others."""
+        shape = clients, len(counts)
+        # log Gamma(α) is distributed as log Gamma(α + 1) − Exp(1)/α, which does not underflow.
+        log_mix = np.log(rng.gamma(self.alpha + 1, size=shape)) - rng.exponential(size=shape) / max(
+            self.alpha, 1e-300
+        )
+        sizes = counts.sum() // clients + (np.arange(clients) < counts.sum() % clients)
+        held = np.zeros(shape, np.int64)
+        while (left := counts - held.sum(0)).any():
+            remaining = np.flatnonzero(left)
+            mix = torch.from_numpy(log_mix[:, remaining]).softmax(1).numpy()
+            for label, wanted in zip(remaining, rng.multinomial(sizes - held.sum(1), mix).T, strict=True):
+                held[:, label] += rng.multivariate_hypergeometric(wanted, min(wanted.sum(), left[label]))
+        return held
 
     def _top_up(self, owners: Indices, clients: int, rng: np.random.Generator) -> None:
         """Move spare rows to the clients below the minimum. Redrawing until none is might never end."""
@@ -214,10 +236,68 @@ class Unbalanced(Partition):
         return np.split(rng.permutation(len(labels)), np.cumsum(rng.permutation(sizes))[:-1])
 
 
+@dataclass(frozen=True)
+class PowerLaw(Partition):
+    """FedProx's split (Li et al. 2020). Client k holds the labels k, k + 1, …, counted modulo their number.
+
+    It gets `minimum` rows, rounded up to an equal number of each label. The rest of a label is shared among
+    its holders in proportion to draws from LogNormal(0, σ²).
+    """
+
+    name = "power-law"
+    needs_labels = True
+    per_client: Count = 2
+    sigma: Annotated[NonNegative, Field(le=30)] = 2.0
+    minimum: Count = 10
+
+    @property
+    def min_rows(self) -> int:
+        return self.per_client * math.ceil(self.minimum / self.per_client)
+
+    def assign(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
+        counts = np.unique(labels, return_counts=True)[1]
+        _require_per_client(self.per_client, len(counts) - clients + 1, len(counts), clients)
+        held = (np.arange(clients)[:, None] + np.arange(self.per_client)) % len(counts)
+        least, owners = self.min_rows // self.per_client, []
+        by_label = np.argsort(held, axis=None, kind="stable") // self.per_client
+        for count, holders in zip(
+            counts, np.split(by_label, np.cumsum(np.bincount(held.ravel()))[:-1]), strict=True
+        ):
+            if count < least * len(holders):
+                raise InputError(
+                    f"Partition {self} needs {least * len(holders):,} rows of a label that has {count:,}. "
+                    "Use fewer clients or a lower minimum."
+                )
+            shares = rng.lognormal(0, self.sigma, len(holders))
+            extra = rng.multinomial(count - least * len(holders), shares / shares.sum())
+            owners.append(np.repeat(holders, least + extra))
+        return _by_owner(_shuffled_within(labels, rng), np.concatenate(owners), clients)
+
+
+@dataclass(frozen=True)
+class Natural(Partition):
+    """The data's own clients. They come with the rows, so there is nothing to assign."""
+
+    name = "natural"
+
+
+def _require_per_client(per_client: int, fewest: int, labels: int, clients: int) -> None:
+    if not fewest <= per_client <= labels:
+        raise InputError(
+            f"The data have {labels:,} labels, so for {clients:,} clients per_client must be from "
+            f"{max(1, fewest):,} to {labels:,}."
+        )
+
+
+def _by_owner(rows: Indices, owners: Indices, clients: int) -> list[Indices]:
+    ends = np.cumsum(np.bincount(owners, minlength=clients))
+    return np.split(rows[np.argsort(owners, kind="stable")], ends[:-1])
+
+
 def _shuffled_within(groups: Indices, rng: np.random.Generator) -> Indices:
     """Positions ordered by group, and at random inside each group."""
     order = rng.permutation(len(groups))
     return order[np.argsort(groups[order], kind="stable")]
 
 
-PARTITIONS = by_name(IID, Shards, Labels, Dirichlet, Unbalanced, Features)
+PARTITIONS = by_name(IID, Shards, Labels, Dirichlet, Unbalanced, PowerLaw, Features)

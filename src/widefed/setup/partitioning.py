@@ -12,10 +12,12 @@ from widefed.config.settings import DEFAULT_PARTITION, Settings
 from widefed.data.assignment import is_partition_file, read_assignment
 from widefed.data.federation import Federation, Source
 from widefed.data.groups import hold_out_by_hash, hold_out_groups, partition_groups
-from widefed.data.partitions import PARTITIONS, Partition
+from widefed.data.named import NAMED_SETS, no_natural_clients
+from widefed.data.partitions import PARTITIONS, Natural, Partition
 from widefed.errors import InputError
-from widefed.parts import parse_part
+from widefed.parts import by_name, parse_part
 from widefed.randomness import Purpose, stream
+from widefed.setup.whole_clients import hold_out_clients, partition_stream, sample_clients
 
 DEFAULT_CLIENTS = 10
 DEFAULT_TEST_SHARE = 0.2
@@ -25,12 +27,14 @@ def read_partition(settings: Settings) -> Partition | None:
     """None if a file says who holds which row."""
     if is_partition_file(settings.partition):
         return None
-    return parse_part("partition", settings.partition or DEFAULT_PARTITION, PARTITIONS)
+    named = NAMED_SETS.get(settings.data)
+    default = Natural.name if named and named.natural_by_default else DEFAULT_PARTITION
+    return parse_part("partition", settings.partition or default, PARTITIONS | by_name(Natural))
 
 
 def wants_natural(settings: Settings) -> bool:
-    """Whether the clients are a built-in data set's own writers or roles."""
-    return bool(settings.partition == "natural")
+    """Whether the clients are the data's own, such as their writers or roles."""
+    return isinstance(read_partition(settings), Natural)
 
 
 def federate(
@@ -42,7 +46,9 @@ def federate(
     for one site of a deployment, which may be too small to hold any out.
     """
     federation, settings = _partition(source, settings)
-    if settings.test_share is None and wants_test:
+    if settings.test_clients:
+        federation = hold_out_clients(federation, settings)
+    if settings.test_share is None and wants_test and not source.own_test:
         settings = settings.changed(test_share=DEFAULT_TEST_SHARE)
     if settings.test_share:
         if source.own_test:
@@ -58,7 +64,7 @@ def _hold_out(federation: Federation, settings: Settings, setting: str, is_whole
     share, groups = getattr(settings, setting), federation.source.groups
     is_test = setting == "test_share"
     split, purpose = ("own_test", Purpose.TEST) if is_test else ("validation", Purpose.VALIDATION)
-    streams = _streams(federation.source, settings, purpose)
+    streams = _streams(federation, settings, purpose)
     if groups is None:
         federation = (federation.hold_out_test if is_test else federation.hold_out)(share, streams)
     else:
@@ -78,30 +84,42 @@ def _hold_out(federation: Federation, settings: Settings, setting: str, is_whole
     return federation
 
 
-def _streams(source: Source, settings: Settings, purpose: Purpose) -> Iterator[np.random.Generator]:
+def _streams(federation: Federation, settings: Settings, purpose: Purpose) -> Iterator[np.random.Generator]:
     """A generator for each client. With a shared one, a client's size affects the next client's split.
 
     That must not happen to secret rows, and a real site could not then repeat a simulation's split.
     """
-    if not settings.rows_are_secret and source.names is None:
+    if not settings.rows_are_secret and federation.partitioned is not None:
         return itertools.repeat(stream(settings.seed, purpose))
     return (stream(settings.seed, purpose, client) for client in itertools.count())
 
 
+def _own_clients(source: Source, names: list[str], settings: Settings) -> tuple[Federation, Settings]:
+    federation = Federation(source, names, source.train, own_test=source.own_test)
+    if wants_natural(settings):
+        federation, settings = sample_clients(federation, settings), settings.changed(partition=Natural.name)
+        named = NAMED_SETS.get(settings.data)
+        # A partition file can repeat the run if it has every row, and the clients have no test rows.
+        if named and not named.natural_by_default and len(federation.names) == len(names):
+            federation = replace(federation, partitioned=source.train)
+    elif settings.partition is not None or settings.clients not in (None, len(names)):
+        raise InputError(
+            f"data already holds {len(names):,} clients, so partition and clients do not "
+            "apply. To partition the rows, pass one table without client_column, or one "
+            "(inputs, targets) pair, or name a Hive folder's key in categorical or drop. To take a sample "
+            "of the clients, set partition to natural."
+        )
+    return federation, settings.changed(clients=len(federation.names))
+
+
 def _partition(source: Source, settings: Settings) -> tuple[Federation, Settings]:
     if source.names is not None:
-        if settings.partition is not None or settings.clients not in (None, len(source.names)):
-            raise InputError(
-                f"data already holds {len(source.names):,} clients, so partition and clients do not "
-                "apply. To partition the rows, pass one table without client_column, or one "
-                "(inputs, targets) pair, or name a Hive folder's key in categorical or drop."
-            )
-        federation = Federation(source, source.names, source.train, own_test=source.own_test)
-        return federation, settings.changed(clients=len(source.names))
+        return _own_clients(source, source.names, settings)
+    if wants_natural(settings):
+        raise no_natural_clients("data")
     if partition := read_partition(settings):
         clients = settings.clients or DEFAULT_CLIENTS
-        seed = settings.seed if settings.partition_seed is None else settings.partition_seed
-        rng = stream(seed, Purpose.PARTITION)
+        rng = partition_stream(settings, Purpose.PARTITION)
         if source.groups:
             partitioned = partition_groups(partition, source.train, source.groups, clients, rng)
         else:
