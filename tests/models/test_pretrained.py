@@ -125,7 +125,7 @@ def test_a_sweep_reads_the_weights_once_and_draws_each_seeds_head(bert, monkeypa
     names, load = [], factory.load_pretrained
     monkeypatch.setattr(factory, "load_pretrained", lambda name: names.append(name) or load(name))
     settings = {"model": f"hf:{bert}", "data": [(TEXTS, LABELS)], "lora": "rank=2", "rounds": 1, **ONE_STEP}
-    first, second = widefed.sweep(**settings, seed=[0, 1], device="cpu", progress=False).results
+    first, second = widefed.sweep(**settings, vary={"seed": [0, 1]}, device="cpu", progress=False).results
     assert len(names) == 1
     assert_same_model(second.model, run(**settings, seed=1).model)
     assert not first.model.classifier.weight.equal(second.model.classifier.weight)

@@ -48,6 +48,7 @@ from widefed.setup.losses import (
 from widefed.setup.model_defaults import with_model_defaults
 from widefed.setup.model_inputs import fitted_to_model, for_reading
 from widefed.setup.model_validation import materialise, protecting_original, validate_model
+from widefed.setup.monitoring import check_monitoring, monitored
 from widefed.setup.partitioning import read_partition
 from widefed.setup.resolve import calibrated, resolve_config, resolved_settings
 from widefed.setup.validation import validate_config, validate_experiment
@@ -61,6 +62,7 @@ def prepare(
 ) -> Experiment:
     """`objects` holds the settings that were given as Python objects. Call this inside `repeatable`."""
     _require_objects(settings, objects)
+    check_monitoring(settings, objects)
     device, factory = find_device(settings), sources.factory
     # Wrong names are refused before any download.
     settings = with_data_defaults(settings, resolve_config(settings, factory))
@@ -103,7 +105,7 @@ def prepare(
     )
     lora = None if settings.lora is None else read_lora(settings.lora).parameters
     settings = settings.changed(model=spelled_out(settings.model), lora=lora, loss=loss)
-    experiment = Experiment(settings, config, federation, learner, start, cohort, ranks)
+    experiment = monitored(Experiment(settings, config, federation, learner, start, cohort, ranks), objects)
     before = outside_state(learner)
     validate_experiment(experiment)  # It makes the algorithm's dry run.
     learner.changed_by_algorithm = [each.path for each in before.changed()]
