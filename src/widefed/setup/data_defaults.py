@@ -70,8 +70,8 @@ def with_data_defaults(settings: Settings, config: ResolvedConfig) -> Settings:
 
 
 def _with_named_defaults(settings: Settings, config: ResolvedConfig) -> Settings:
-    model = DEFAULT_MODELS.get(settings.data)
-    if model and "model" not in settings.model_fields_set:
+    model, given = DEFAULT_MODELS.get(settings.data), settings.model_fields_set
+    if model and "model" not in given:
         settings = settings.changed(model=model)
     if settings.data != "shakespeare":
         return settings
@@ -87,7 +87,7 @@ def _with_named_defaults(settings: Settings, config: ResolvedConfig) -> Settings
     if not (config.algorithm.single_gradient or settings.local_epochs):
         defaults["local_steps"] = TEXT_LOCAL_STEPS
     # patience counts evaluations, so it must not grow tenfold unasked.
-    if "eval_every" not in settings.model_fields_set and not settings.patience:
+    if "eval_every" not in given and not settings.patience:
         settings = settings.changed(eval_every=TEXT_EVAL_EVERY)
     return _with_defaults(settings, defaults)
 
