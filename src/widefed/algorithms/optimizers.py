@@ -6,7 +6,7 @@ A stack has clients on its first axis. Learning rates are tensors, so that a cap
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -70,11 +70,53 @@ def multiplied_out(gradient: Gradient, weights: Tensor) -> Tensor:
     return torch.bmm(*gradient) if isinstance(gradient, Product) else gradient
 
 
+def clipped(gradients: Sequence[Tensor | Product], longest: float) -> list[Tensor | Product]:
+    """Each client's g · min(1, longest / (‖g‖ + 10⁻⁶)), as in `clip_grad_norm_`."""
+    parts = [_cheaper_form(each) for each in gradients]
+    squares = torch.stack([_squared_norms(each) for each in parts]).sum(0)
+    scales = (longest / (squares.clamp(min=0).sqrt() + 1e-6)).clamp(max=1)
+    return [
+        Product(each.left * _broadcast(scales, each.left), each.right)
+        if isinstance(each, Product)
+        else each * _broadcast(scales, each)
+        for each in parts
+    ]
+
+
+def _cheaper_form(gradient: Tensor | Product) -> Tensor | Product:
+    """A product stays in its factors if they are smaller than it."""
+    if not isinstance(gradient, Product):
+        return gradient
+    left, right = gradient
+    is_thin = left[0].numel() + right[0].numel() < left.shape[1] * right.shape[2]
+    return gradient if is_thin else torch.bmm(left, right)
+
+
+def _squared_norms(gradient: Tensor | Product) -> Tensor:
+    """‖LR‖² = Σ (LᵀL ∘ RRᵀ)."""
+    if isinstance(gradient, Product):
+        left, right = gradient
+        return (torch.bmm(left.mT, left) * torch.bmm(right, right.mT)).sum((1, 2))
+    return gradient[..., None].square().sum(tuple(range(1, gradient.ndim + 1)))
+
+
 @dataclass(frozen=True)
 class Optimizer(Part):
+    # Whether weight decay shrinks the weights directly, rather than adding λw to the gradient.
+    decouples_decay: ClassVar[bool] = False
+
     @property
     def default_lr(self) -> float:
         raise NotImplementedError
+
+    @property
+    def default_weight_decay(self) -> float:
+        return 0.0
+
+    @property
+    def needs_closure(self) -> bool:
+        """Whether it evaluates the loss itself, as L-BFGS does."""
+        return False
 
     def build(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
         """PyTorch's own optimiser, for one client."""
@@ -177,9 +219,24 @@ class Adam(Optimizer):
         weights.addcmul_(torch.div(mean, direction, out=direction), scale)
 
 
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """w ← (1 − ηλ)w, and then Adam's step with d = g."""
+
+    name = "adamw"
+    decouples_decay = True
+
+    @property
+    def default_weight_decay(self) -> float:
+        return 0.01
+
+    def build(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(parameters, lr, (self.beta1, self.beta2), self.eps, weight_decay)
+
+
 def _one_minus_power(base: float, exponent: Tensor) -> Tensor:
     """1 − base^exponent, without the cancellation that a base near 1 causes."""
     return exponent.mul(math.log(base) if base else -math.inf).expm1_().neg_()
 
 
-OPTIMIZERS = by_name(SGD, Adam)
+OPTIMIZERS = by_name(SGD, Adam, AdamW)

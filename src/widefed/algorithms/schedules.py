@@ -1,15 +1,23 @@
 """Schedules for the clients' learning rate. In the formulas, t counts rounds from 1."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from widefed.parts import BelowOne, Count, Part, UpToOne, by_name
+from widefed.parts import BelowOne, Count, Part, UpToOne, Whole, by_name
 
 
 @dataclass(frozen=True)
 class Schedule(Part):
+    """With a warm-up of W rounds, the factor is t/W up to round W. Then the schedule starts, at t − W."""
+
+    warmup: Whole | None = field(default=None, kw_only=True)
+
     def factor(self, round_number: int) -> float:
         """What `lr` is multiplied by in this round."""
+        warmup = self.warmup or 0
+        return round_number / warmup if round_number <= warmup else self.after_warmup(round_number - warmup)
+
+    def after_warmup(self, round_number: int) -> float:
         raise NotImplementedError
 
 
@@ -17,7 +25,7 @@ class Schedule(Part):
 class Constant(Schedule):
     name = "constant"
 
-    def factor(self, round_number: int) -> float:
+    def after_warmup(self, round_number: int) -> float:
         return 1.0
 
 
@@ -28,7 +36,7 @@ class Exponential(Schedule):
     name = "exponential"
     decay: UpToOne = 0.99
 
-    def factor(self, round_number: int) -> float:
+    def after_warmup(self, round_number: int) -> float:
         return self.decay ** (round_number - 1)
 
 
@@ -40,7 +48,7 @@ class Step(Schedule):
     every: Count = 30
     decay: UpToOne = 0.1
 
-    def factor(self, round_number: int) -> float:
+    def after_warmup(self, round_number: int) -> float:
         return self.decay ** ((round_number - 1) // self.every)
 
 
@@ -50,24 +58,25 @@ class InverseSqrt(Schedule):
 
     name = "inverse-sqrt"
 
-    def factor(self, round_number: int) -> float:
+    def after_warmup(self, round_number: int) -> float:
         return 1 / math.sqrt(round_number)
 
 
 @dataclass(frozen=True)
 class Cosine(Schedule):
-    """final + (1 − final)·(1 + cos(π·min(1, (t−1)/rounds)))/2.
+    """final + (1 − final)·(1 + cos(π·min(1, (t−1)/(rounds − W))))/2.
 
-    `rounds` is fixed when a run starts, so that extending the run does not rewrite its past.
+    `rounds` includes the warm-up. It is fixed when a run starts, so that extending the run does not
+    rewrite its past.
     """
 
     name = "cosine"
     rounds: Count | None = None
     final: BelowOne = 0.0
 
-    def factor(self, round_number: int) -> float:
+    def after_warmup(self, round_number: int) -> float:
         assert self.rounds is not None
-        angle = math.pi * min(1.0, (round_number - 1) / self.rounds)
+        angle = math.pi * min(1.0, (round_number - 1) / max(1, self.rounds - (self.warmup or 0)))
         return self.final + (1 - self.final) * (1 + math.cos(angle)) / 2
 
 

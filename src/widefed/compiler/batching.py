@@ -7,19 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from widefed.compiler.frozen_rules import FROZEN_RULES
 from widefed.compiler.graphs import Values, evaluate, run_graph
 from widefed.compiler.ops import lazy_matmul
 from widefed.compiler.rules import RULES, Rules
-from widefed.compiler.torch_internals import aten, is_random, quiet_vmap
-
-# If the weight at this position is frozen, `vmap` is fastest, because it makes one large batch of the stack.
-WEIGHT_POSITION = {
-    aten.embedding.default: 0,
-    aten.mm.default: 1,
-    aten.addmm.default: 2,
-    aten.convolution.default: 1,
-    aten.convolution_backward.default: 2,
-}
+from widefed.compiler.torch_internals import is_random, quiet_vmap
 
 
 class StackedGraph:
@@ -52,9 +44,18 @@ class StackedGraph:
         op = node.target
         if node not in self._stacked or op is operator.getitem:
             return evaluate(node, values)
-        frozen = op in WEIGHT_POSITION and node.args[WEIGHT_POSITION[op]] not in self._stacked
+        frozen = FROZEN_RULES.get(op)
+        if frozen and node.args[frozen.weight] is not None and node.args[frozen.weight] not in self._stacked:
+            stacked = tuple(
+                at for at, arg in enumerate(node.args) if isinstance(arg, fx.Node) and arg in self._stacked
+            )
+            if stacked == frozen.activations and not node.kwargs:
+                result = frozen.run(*fx.map_arg(node.args, values.__getitem__))
+                if result is not NotImplemented:
+                    return result
+            return self._vmap(node, values, clients)
         for rules in self._rule_tables:
-            if op in rules and not frozen:
+            if op in rules:
                 args = fx.map_arg(node.args, lambda source: self._stack(source, values[source], clients))
                 result = rules[op](*args, **node.kwargs)
                 if result is not NotImplemented:

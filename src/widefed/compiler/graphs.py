@@ -4,8 +4,9 @@
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -13,9 +14,21 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from widefed.compiler.torch_internals import Intercept, aten, is_random, mutates, storage_of, tensors_in
+from widefed.compiler.torch_internals import (
+    Intercept,
+    aten,
+    is_random,
+    mutates,
+    storage_of,
+    storages_in,
+    tensors_in,
+    unobserved,
+    written_by,
+)
 
 Values = dict[fx.Node, Any]
+# Each branch may double the number of graphs that a model needs.
+MAX_BRANCHES = 8
 
 
 class Unsupported(Exception):
@@ -27,25 +40,73 @@ def constant(tensor: Tensor) -> Tensor:
     return tensor
 
 
-class _RefuseExports(TorchFunctionMode):
-    """These methods read a tensor's values without any operation that `Intercept` would see."""
+class Branch(NamedTuple):
+    """An `if` that a recording passed. The graph is valid only for inputs that take it the same way."""
+
+    condition: fx.Graph
+    inputs: list[int]  # The positions, among the recorded function's inputs, of those of `condition`.
+    taken: bool
+
+
+@dataclass
+class Branches:
+    allowed: Collection[int] = ()  # The positions of the inputs that a condition may depend on.
+    passed: list[Branch] = field(default_factory=list)
+
+
+class _Exports(TorchFunctionMode):
+    """Sees the methods that take a tensor's values out of PyTorch. `Intercept` does not see them all."""
+
+    def __init__(self, builder: "_GraphBuilder") -> None:
+        super().__init__()
+        self._builder = builder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"}:
-            raise Unsupported(f"the model takes values out of PyTorch ({func.__name__})")
+        name = getattr(func, "__name__", "")
+        if name in {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"}:
+            raise Unsupported(f"the model takes values out of PyTorch ({name})")
+        is_condition = name == "__bool__" or (name == "item" and args[0].dtype == torch.bool)
+        if is_condition and self._builder.may_branch_on(args[0]):
+            return self._builder.branch(args[0])
         return func(*args, **(kwargs or {}))
 
 
 class _GraphBuilder:
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], branches: Branches) -> None:
         self.graph = fx.Graph()
         self._nodes = WeakIdKeyDictionary()
         self._varying: set[StorageWeakRef] = set()
         self._constant: set[StorageWeakRef] = set()
         self._device = inputs[0].device
         self._generators = self._generator_states()
+        self._branches = branches
+        # The values that follow from the allowed inputs alone, and so can be computed before a step.
+        self._known = storages_in([inputs[position] for position in branches.allowed])
         for position, tensor in enumerate(inputs):
             self._bind(tensor, self.graph.placeholder(f"input_{position}"))
+
+    def may_branch_on(self, tensor: Tensor) -> bool:
+        has_room = len(self._branches.passed) < MAX_BRANCHES
+        return has_room and tensor.numel() == 1 and storage_of(tensor) in self._known
+
+    def branch(self, tensor: Tensor) -> bool:
+        needed = {last := self.node_for(tensor)}
+        for node in reversed(list(self.graph.nodes)):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        condition = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
+        for node in filter(needed.__contains__, self.graph.nodes):
+            copies[node] = condition.node_copy(node, copies.__getitem__)
+        condition.output([copies[last]])
+        inputs = [
+            place for place, node in enumerate(self.graph.find_nodes(op="placeholder")) if node in needed
+        ]
+        with unobserved():
+            taken = bool(tensor)
+        if inputs:
+            self._branches.passed.append(Branch(condition, inputs, taken))
+        return taken
 
     def node_for(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -74,7 +135,16 @@ class _GraphBuilder:
         if is_random(op):
             self._generators = self._generator_states()
         self._bind(result, self.graph.call_function(op, tuple(node_args), dict(node_kwargs)))
+        if self._branches.allowed:
+            self._track_known(op, args, kwargs, result)
         return result
+
+    def _track_known(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        read = storages_in((args, kwargs))
+        if mutates(op):
+            self._known -= storages_in(written_by(op, args, kwargs))
+        elif not is_random(op) and all(each in self._known or each in self._constant for each in read):
+            self._known |= storages_in(result)
 
     def check_generators(self, *arguments: Any) -> None:
         """A graph draws new numbers at each step, so the model must not seed or rewind a generator."""
@@ -101,10 +171,14 @@ class _GraphBuilder:
                 self._bind(item, self.graph.call_function(operator.getitem, (node, position)))
 
 
-def record_graph(function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Tensor]) -> fx.Graph:
+def record_graph(
+    function: Callable[..., Sequence[Tensor | None]],
+    inputs: Sequence[Tensor],
+    branches: Branches | None = None,
+) -> fx.Graph:
     """Run `function(*inputs)` once, and return its operations as a graph from `inputs` to its results."""
-    builder = _GraphBuilder(inputs)
-    with _RefuseExports(), Intercept(builder.handle):
+    builder = _GraphBuilder(inputs, branches or Branches())
+    with _Exports(builder), Intercept(builder.handle):
         results = function(*inputs)
     builder.check_generators()
     builder.graph.output([builder.node_for(result) for result in results])

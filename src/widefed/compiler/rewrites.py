@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from widefed.compiler.graphs import Unsupported
+from widefed.compiler.graphs import Unsupported, constant
 from widefed.compiler.ops import MEAN, cross_entropy_and_gradient, lazy_matmul, restride, to_conv_layout
 from widefed.compiler.torch_internals import aten, mutates
 
@@ -100,7 +100,8 @@ def _bias_gradient_before_unpooling(graph: fx.Graph, backward: Any) -> None:
 def _lay_out_images_once(graph: fx.Graph, convolution: Any) -> None:
     """Convert a convolution's input to its layout once, for both the forward and the backward pass."""
     images = convolution.args[0]
-    if images.target is to_conv_layout or any(mutates(user.target) for user in images.users):
+    is_frozen = convolution.args[1].target is constant  # It then takes the stack as one batch.
+    if is_frozen or images.target is to_conv_layout or any(mutates(user.target) for user in images.users):
         return
     with graph.inserting_before(convolution):
         converted = graph.call_function(to_conv_layout, (images,))

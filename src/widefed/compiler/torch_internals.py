@@ -51,12 +51,15 @@ def mutates(op: Any) -> bool:
     return hasattr(op, "_schema") and bool(op._schema.is_mutable)
 
 
+def arguments_by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+
+
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that `op` changes."""
     if op is aten.native_batch_norm.default:  # It does not declare its running statistics.
         return list(args[3:5])
-    declared = op._schema.arguments
-    values = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    declared, values = op._schema.arguments, arguments_by_name(op, args, kwargs)
     return [values.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
 
 
@@ -104,6 +107,17 @@ def quiet_vmap() -> Iterator[None]:
         yield
     finally:
         switch(True)
+
+
+@contextmanager
+def general_attention() -> Iterator[None]:
+    """Turn off the fused form that transformer layers take in evaluation mode."""
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 
 from widefed.errors import InputError, unknown
-from widefed.parts import BelowOne, Count, NonNegative, Positive, Whole, invalid_value
+from widefed.parts import BelowOne, Count, NonNegative, Positive, UpToOne, Whole, invalid_value
 
 # Stands in a run's settings for an object that a file cannot hold.
 FROM_PYTHON = "<python>"
@@ -157,8 +157,8 @@ class Settings(BaseModel):
         "Data",
         None,
         "How rows are partitioned among clients: iid (default), shards:per_client=2, labels:per_client=2, "
-        "dirichlet:alpha=0.5, unbalanced:ratio=100, features:strength=1, natural (the data's own writers "
-        "or roles), or a run's partition.csv.",
+        "dirichlet:alpha=0.5, unbalanced:ratio=100, power-law:per_client=2, features:strength=1, natural "
+        "(the data's own writers or roles), or a run's partition.csv.",
     )
     clients: Count | None = _setting("Data", None, "The number of clients (default 10).")
     partition_seed: Whole | None = _setting(
@@ -220,7 +220,10 @@ class Settings(BaseModel):
         "as they are.",
     )
     image_size: Annotated[Count, Field(le=4096)] | None = _setting(
-        "Files", None, "The side that images are resized to (default: their own up to 64, else 64)."
+        "Files",
+        None,
+        "The side that a folder's images are resized to (default: their own up to 64, else 64), and the "
+        "side that a pretrained model gets any images at.",
     )
 
     model: Annotated[str, AfterValidator(lambda name: MOVED_MODELS.get(name, name))] = _setting(
@@ -320,7 +323,10 @@ class Settings(BaseModel):
         "independently.",
     )
     optimizer: Any = _setting(
-        "Clients", "sgd", "The clients' optimiser: sgd, sgd:momentum=0.9, adam or adamw."
+        "Clients",
+        "sgd",
+        "The clients' optimiser: sgd, sgd:momentum=0.9, adam, adamw, or another class of torch.optim in "
+        "lower case, as in rmsprop:alpha=0.9.",
     )
     lr: NonNegative | None = _setting(
         "Clients",
@@ -334,14 +340,19 @@ class Settings(BaseModel):
         "How the learning rate changes by round: constant, exponential:decay=0.99, step:every=30,decay=0.1, "
         "inverse-sqrt or cosine. Each takes warmup=ROUNDS.",
     )
-    weight_decay: NonNegative = _setting(
-        "Clients", 0.0, "The weight decay, applied as the optimiser's class in torch.optim applies it."
+    weight_decay: NonNegative | None = _setting(
+        "Clients",
+        None,
+        "The weight decay, as torch.optim applies it (default: the optimiser's own, which is 0.01 for "
+        "adamw, and 0 for sgd and adam).",
     )
     clip_grad: Positive | None = _setting(
         "Clients", None, "The largest norm of a step's gradient, as in clip_grad_norm_."
     )
     compress: Any = _setting(
-        "Clients", NONE, "The compression of updates: none, topk:fraction=0.01 or quantize:bits=8."
+        "Clients",
+        NONE,
+        "The compression of updates: none, topk:fraction=0.01, randk:fraction=0.01 or quantize:bits=8.",
     )
     finetune: Whole = _setting("Clients", 0, "The epochs for which each client fine-tunes the final model.")
 
@@ -380,11 +391,17 @@ class Settings(BaseModel):
     deadline: Positive | None = _setting(
         "Unreliable clients", None, "The simulated seconds that the server waits for a client."
     )
+    straggler_share: UpToOne | None = _setting(
+        "Unreliable clients",
+        None,
+        "The share of each cohort, drawn anew in each round, that has time for only a random part of its "
+        "local work.",
+    )
     stragglers: Literal["drop", "partial"] | None = _setting(
         "Unreliable clients",
         None,
-        "With drop (default), a client too slow for the deadline is ignored. With partial, it takes fewer "
-        "steps.",
+        "With drop (default), a client that misses the deadline or is among straggler_share is ignored. With "
+        "partial, it takes fewer steps.",
     )
 
     seed: Whole = _setting(
@@ -416,7 +433,8 @@ class Settings(BaseModel):
         return [name for name in STAGE_SETTINGS if getattr(self, name) != NONE]
 
     def changed(self, **changes: Any) -> "Settings":
-        return read_settings(dict(self) | changes)
+        """A setting that was not given stays so, because the data or the model may choose its default."""
+        return read_settings({key: getattr(self, key) for key in self.model_fields_set} | changes)
 
 
 def _require_spelled(key: str, value: object) -> None:

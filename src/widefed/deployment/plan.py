@@ -31,13 +31,30 @@ from widefed.version import __version__
 PLAN_FILE = "plan.json"
 CODE_SETTINGS = ("model", "loss", "algorithm")
 
-_SIMULATED = ("faults", "client_dropout", "speed", "bandwidth", "work_factor", "deadline", "stragglers")
+_SIMULATED = (
+    "faults",
+    "client_dropout",
+    "speed",
+    "bandwidth",
+    "work_factor",
+    "deadline",
+    "straggler_share",
+    "stragglers",
+)
 _PERSONAL = "personal models would have to be saved and scored at the sites"
 # The settings that must keep their defaults, each with the reason.
 REFUSED = {
     **dict.fromkeys(_SIMULATED, "real sites have their own speeds and failures. To limit a round, set wait"),
     **dict.fromkeys(("partition", "partition_seed"), "each site already has its own rows"),
     "test": "the server holds no rows. Each site holds out test_share of its own",
+    "test_clients": "every site of a deployment trains",
+    "metrics": "sites send only the sums of their losses and right answers",
+    **dict.fromkeys(
+        ("keep", "patience"), "different sites may answer in each round, so scores do not compare"
+    ),
+    "log": "the server's app is not set up for a logger. Read the run's metrics.csv",
+    **dict.fromkeys(("augment", "text", "max_length"), "sites read only tables of numbers and categories"),
+    **dict.fromkeys(("lora", "freeze"), "sites build the model as it is written. Freeze it in your own file"),
     "finetune": _PERSONAL,
     "watch": "it needs every client's weights at every step",
     "compress": "updates are sent in full, so it would cost accuracy and save nothing",
@@ -109,6 +126,8 @@ def require_deployable(settings: Settings, config: ResolvedConfig) -> None:
         raise InputError(f"{refusal}: it is asynchronous, and a Flower round waits for its sites.")
     if config.algorithm.has_own("bid"):
         raise InputError(f"{refusal}: asking the best client for its model would take a second exchange.")
+    if config.algorithm.has_own("select"):
+        raise InputError(f"{refusal}: sites do not tell the server their labels or losses before a round.")
     if not from_files(settings, {}) or format_of(Path(settings.data)) != "table":
         raise InputError(
             "Only tables deploy. Set data to a table with the sites' columns and every class. Its rows may "
@@ -128,7 +147,8 @@ def make_plan(settings: Settings, sites: Sequence[str], wait: float, reporter: R
         raise InputError(f"clients is {settings.clients:,}, and there are {len(names):,} sites.")
     rows = np.flatnonzero(~records.is_test)
     inputs = public.inputs if public else records.features.fit(rows, settings.scale != "none")
-    assert isinstance(inputs, TableInputs)
+    if not isinstance(inputs, TableInputs):
+        raise InputError("Texts do not deploy: sites read only tables of numbers and categories.")
     _require_no_identifier_inputs(inputs, settings)
     share = DEFAULT_TEST_SHARE if settings.test_share is None else settings.test_share
     settings = settings.changed(

@@ -14,11 +14,12 @@ from widefed.engine.evaluation import Evaluator
 from widefed.engine.footprint import Footprint, measure_footprint
 from widefed.engine.ladder import VARIABLE_CHANGES, FallbackExecutor, Ladder, Level
 from widefed.engine.learner import Learner
+from widefed.engine.padding_check import ignores_padding
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.equivalence_check import check_against_reference
 from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.pools import Pools
-from widefed.engine.stacked.side_effects import outside_state
+from widefed.engine.stacked.side_effects import outside_state, state_of_loss
 from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, takes_few_full_batches
 from widefed.engine.work import Executor, StepKind, Workload
 from widefed.errors import one_line
@@ -71,6 +72,7 @@ def choose_engine(
     """`requested` is the setting `executor`. `warn` gets one line whenever training steps down."""
     work, device, data = workload.work, learner.device, workload.sets[0]
     batch = work.largest_batch(max(int(each.sizes.max()) for each in workload.sets))
+    learner.ignores_padding = ignores_padding(learner, data)
     footprint = measure_footprint(learner, data, work.optimizer)
     server_bytes = SERVER_COPIES * workload.runs * footprint.weights
     client_bytes, check_bytes = footprint.client(batch), CHECK_COPIES * footprint.weights
@@ -94,12 +96,14 @@ def choose_engine(
         ladder = Ladder(Level.PYTORCH_KERNELS, "widefed has no kernels for this machine", warn, chunk)
     if workload.changing_variables:
         return fall_back(VARIABLE_CHANGES.format(workload.changing_variables[0]))
+    if work.optimizer.needs_closure:
+        return fall_back("the optimiser evaluates the loss by itself")
     if check_bytes > memory.total(device) // 2:
         return fall_back("the model is too large to stack")
     if chunk == 1 < workload.clients and not chunk_size and takes_few_full_batches(work):
         return reference(Ladder(start_reason="one client's full batch is as much as a stack should hold"))
     # Each client of a chunk also has a gradient, its flat weights and its update, and perhaps a correction.
-    copies = 3 if workload.step_kinds == {StepKind.PLAIN} else 7
+    copies = 3 if workload.step_kinds == {StepKind.PLAIN} and not workload.own_losses else 7
     needed = server_bytes + max(check_bytes, chunk * (client_bytes + copies * footprint.weights))
     remedy = "Use a smaller chunk_size, or the reference executor."
     memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
@@ -127,7 +131,8 @@ def choose_engine(
     ladder.announce()
     evaluator = Evaluator(learner, footprint, data)
     evaluator.trace(data, ladder)
-    return Engine(FallbackExecutor(ladder, build, stacked, outside_state(learner)), evaluator, ladder=ladder)
+    traced_with = [outside_state(learner), *(state_of_loss(loss) for loss, _ in workload.own_losses)]
+    return Engine(FallbackExecutor(ladder, build, stacked, traced_with), evaluator, ladder=ladder)
 
 
 def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: torch.device) -> int:

@@ -87,7 +87,7 @@ class FallbackExecutor:
     ladder: Ladder
     build: Callable[[Level], Executor]
     executor: Executor | None  # After a step down it is None, so its memory is free for the next one.
-    traced_with: Snapshot  # The Python variables whose values are fixed in the stack's graphs.
+    traced_with: Sequence[Snapshot]  # The Python variables whose values are fixed in the stack's graphs.
 
     def train(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
         ladder = self.ladder
@@ -129,8 +129,8 @@ class FallbackExecutor:
         return replace(task, set_up=set_up, step_hook=task.step_hook and _without_repeats(task.step_hook))
 
     def _changed_variable(self) -> str | None:
-        is_traced = self.ladder.level is not Level.REFERENCE and self.traced_with.variables
-        return next((each.path for each in self.traced_with.changed()), None) if is_traced else None
+        snapshots = () if self.ladder.level is Level.REFERENCE else self.traced_with
+        return next((each.path for fixed in snapshots if fixed.variables for each in fixed.changed()), None)
 
     def _require_unchanged(self) -> None:
         if path := self._changed_variable():

@@ -12,9 +12,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from widefed.compiler.torch_internals import gradient_hooks
 from widefed.data.trees import Tree
 from widefed.engine.losses.labels import Labels
-from widefed.engine.modes import parts_kept_in_eval
+from widefed.engine.modes import frozen_norms, parts_kept_in_eval
+from widefed.engine.padding import cut_to, longest
+from widefed.errors import InputError
 
-Loss = Callable[[Any, Tensor], Tensor]
+Loss = Callable[[Any, Tensor], Tensor]  # Of outputs and targets.
+BatchLoss = Callable[[Tree, Tensor], Tensor]  # Of inputs and targets.
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,23 @@ class Learner:
         self.harmless: set[str] = set()  # The Python variables whose changes are known to have no effect.
         self.changed_by_algorithm: list[str] = []  # Python variables that the algorithm's dry run set.
         self.before_use: Callable[[], None] | None = None  # Called before the module's mode is set.
+        self.ignores_padding = False  # Whether the columns that pad all of a batch's texts may be cut off.
+        self.spare_copies: list[tuple[nn.Module, Any]] = []  # For an algorithm's own loss.
         self.module = copy_module(template, share_frozen=True)
         self._modes = {each: each.training for each in self.module.modules()}
         self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         self.set_unused(())
         self.layers = tuple(parameter.numel() for parameter in self.parameters)
-        self.buffer_names = [name for name, _ in self.module.named_buffers()]
+        fixed = {id(buffer) for layer in frozen_norms(self.train()) for buffer in layer.buffers()}
+        self.set_unused(())  # This restores the modes that the module was given in.
+        self.buffer_names = [name for name, each in self.module.named_buffers() if id(each) not in fixed]
         # Buffers outside the state_dict are caches, which a real client would not send.
         self.sent_buffers = self.module.state_dict().keys() & self.buffer_names
         for layer in self.module.modules():
             if isinstance(layer, _BatchNorm):
                 _tolerate_single_values(layer)
+            if any(id(buffer) in fixed for buffer in layer.buffers(recurse=False)):
+                layer.register_forward_pre_hook(_require_evaluation_mode)
 
     @property
     def device(self) -> torch.device:
@@ -68,6 +77,7 @@ class Learner:
         """A learner for copies of this one's module and loss, which keeps what validation found out."""
         learner = type(self)(template, loss, self.reads_logits)
         learner.labels, learner.harmless = self.labels, self.harmless
+        learner.ignores_padding = self.ignores_padding
         learner.set_unused(self._unused)
         return learner
 
@@ -144,7 +154,10 @@ class Learner:
             buffer.copy_(state.buffers[name].reshape(buffer.shape))
 
     def forward(self, inputs: Tree) -> Any:
-        return self.outputs_of(self.module, inputs)
+        return self.outputs_of(self.module, self.without_padding(inputs))
+
+    def without_padding(self, inputs: Tree) -> Tree:
+        return cut_to(inputs, longest(inputs)) if self.ignores_padding else inputs
 
     def outputs_of(self, module: Callable[..., Any], inputs: Tree) -> Any:
         """What the loss gets from this module, or from a copy of it."""
@@ -152,17 +165,19 @@ class Learner:
         return logits_of(outputs) if self.reads_logits else outputs
 
     def batch_loss(self, inputs: Tree, targets: Tensor) -> Tensor:
-        """What a local step differentiates, on either executor."""
-        return self.mean_loss(self.forward(inputs), targets)
+        """What a local step differentiates, on either executor, unless the algorithm has its own loss."""
+        return self.mean_loss(self.outputs_of(self.module, inputs), targets)
 
     def mean_loss(self, outputs: Any, targets: Tensor) -> Tensor:
         loss = self.labels.training_loss(self.loss, outputs, targets)
         return loss.reshape(()) if loss.ndim else loss
 
-    def gradients(self, inputs: Tree, targets: Tensor) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+    def gradients(
+        self, inputs: Tree, targets: Tensor, own: BatchLoss | None = None
+    ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
         """The loss on a batch, and its gradient for each parameter that took part."""
         with torch.enable_grad():
-            loss = self.batch_loss(inputs, targets)
+            loss = (own or self.batch_loss)(inputs, targets)
             gradients = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         return loss.detach(), gradients
 
@@ -223,6 +238,14 @@ def _frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Every parameter and buffer. A tied one appears once."""
     return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _require_evaluation_mode(layer: nn.Module, _inputs: object) -> None:
+    if layer.training:
+        raise InputError(
+            f"A frozen {type(layer).__name__} was given in evaluation mode, so all clients share its running "
+            "statistics, but it was then switched to training mode. Give it in training mode to update them."
+        )
 
 
 def _tolerate_single_values(layer: _BatchNorm) -> None:

@@ -32,5 +32,13 @@ def parts_kept_in_eval(module: nn.Module, unused: Collection[int]) -> Iterator[n
             yield from parts_kept_in_eval(child, unused)
 
 
+def frozen_norms(module: nn.Module) -> Iterator[nn.Module]:
+    """Of a module in its training modes, the normalisation layers of which nothing changes."""
+    for layer in module.modules():
+        is_frozen = isinstance(layer, _NormBase) and layer.affine and not _is_trained(layer, ())
+        if is_frozen and not layer.training and type(layer).__module__.startswith("torch."):
+            yield layer
+
+
 def _is_trained(module: nn.Module, unused: Collection[int]) -> bool:
     return any(parameter.requires_grad and id(parameter) not in unused for parameter in module.parameters())

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from widefed.algorithms.optimizers import SGD
-from widefed.compiler.torch_internals import overridden, quiet_vmap
+from widefed.compiler.torch_internals import general_attention, overridden, quiet_vmap
 from widefed.data.federation import Examples, Indices
 from widefed.data.trees import Tree, tree_map
 from widefed.engine.footprint import measure_footprint
@@ -215,14 +215,10 @@ class Objective:
 @contextmanager
 def _general_kernels() -> Iterator[None]:
     """Fused attention and cuDNN's recurrent layers have no second derivative."""
-    fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            sdpa_kernel(SDPBackend.MATH),
-            overridden(torch.backends.cudnn, enabled=False),
-        ):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
+    with (
+        general_attention(),
+        warnings.catch_warnings(action="ignore"),
+        sdpa_kernel(SDPBackend.MATH),
+        overridden(torch.backends.cudnn, enabled=False),
+    ):
+        yield

@@ -1,15 +1,17 @@
 """One client at a time in plain PyTorch. This defines what is right; other executors must agree with it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from widefed.data.federation import Pair
-from widefed.engine.learner import Learner, ModelState
+from widefed.data.trees import tree_map
+from widefed.engine.learner import BatchLoss, Learner, ModelState
 from widefed.engine.work import ClientTask, LocalWork, TaskSetup, Trained
 from widefed.randomness import Purpose, seed_global_rngs
 
@@ -28,52 +30,78 @@ class ReferenceExecutor:
                 yield Trained(position, np.array([client]), end.weights[None], buffers, loss_sum)
 
     def _train_client(self, task: ClientTask, client: int, steps: int) -> Tensor:
-        learner, data = self.learner, task.data
-        setup = task.set_up(np.array([client]))
+        learner, data, clients = self.learner, task.data, np.array([client])
+        setup = task.set_up(clients)
         seed_global_rngs(learner.device, task.seed, Purpose.LAYERS, task.round_number, client)
         learner.load(setup.start)
         learner.train()
         optimizer = self.work.optimizer.build(learner.parameters, task.lr, task.weight_decay)
+        batch_loss: BatchLoss = learner.batch_loss
+        if task.own_loss:
+            values = tree_map(lambda rows: rows[0], task.client_values(learner, self.work, setup, clients))
+            batch_loss = task.own_loss.of_client(learner, values)
         loss_sum = setup.start.weights.new_zeros(1)
         blocks = self.work.batches(data.held_by(client), steps, task.seed, task.round_number, client)
         keys = task.batch_keys(self.work, client)
         hook_steps = task.step_hook.steps_at_points(steps) if task.step_hook else []
         for taken, rows in enumerate(itertools.chain.from_iterable(blocks), 1):
-            loss, gradients = self._gradients(setup, data.training_batches(rows[None], keys))
-            for parameter, gradient in zip(learner.parameters, gradients, strict=True):
-                parameter.grad = gradient
-            optimizer.step()
-            loss_sum += loss * len(rows)
+            inputs, targets = data.training_batches(rows[None], keys)
+            loss = partial(batch_loss, learner.without_padding(inputs), targets)
+            loss_sum += self._step(optimizer, setup, loss) * len(rows)
+            if task.own_loss:
+                values["step"] = values["step"] + 1
             for point, stop in enumerate(hook_steps):
                 if task.step_hook and stop == taken:
-                    task.step_hook.callback(point, np.array([client]), learner.state().weights[None])
+                    task.step_hook.callback(point, clients, learner.state().weights[None])
         return loss_sum
 
+    def _step(self, optimizer: torch.optim.Optimizer, setup: TaskSetup, loss: Callable[[], Tensor]) -> Tensor:
+        """Returns the loss from before the step."""
+        parameters, losses = self.learner.parameters, []
+
+        def set_gradients() -> Any:
+            value, gradients = self._gradients(setup, loss)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+            if self.work.clip_grad:
+                nn.utils.clip_grad_norm_(parameters, self.work.clip_grad)
+            losses.append(value)
+            return value
+
+        if self.work.optimizer.needs_closure:
+            optimizer.step(set_gradients)
+        else:
+            set_gradients()
+            optimizer.step()
+        return losses[0]
+
     @torch.no_grad()
-    def _gradients(self, setup: TaskSetup, batch: Pair) -> tuple[Tensor, Sequence[Tensor | None]]:
+    def _gradients(
+        self, setup: TaskSetup, loss: Callable[[], Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor | None]]:
         learner = self.learner
         if not (setup.gradient or setup.correction):
-            return self._backward(batch)
+            return self._backward(loss)
 
         def differentiate(point: Tensor, is_first: bool) -> tuple[Tensor, Tensor]:
             if setup.gradient:
                 before = learner.state()
                 learner.load(ModelState(point, before.buffers))
-                loss, gradients = self._backward(batch)
+                value, gradients = self._backward(loss)
                 learner.load(ModelState(before.weights, learner.buffers()) if is_first else before)
             else:  # A correction needs the gradient only at the weights that the module holds.
-                loss, gradients = self._backward(batch)
-            return loss, learner.flatten(gradients)[None]
+                value, gradients = self._backward(loss)
+            return value, learner.flatten(gradients)[None]
 
-        loss, gradient = setup.loss_and_gradient(slice(0, 1), learner.state().weights[None], differentiate)
+        value, gradient = setup.loss_and_gradient(slice(0, 1), learner.state().weights[None], differentiate)
         # A transform may return a tensor that it keeps, and an optimiser may write to its gradient.
-        return loss, learner.unflatten(gradient[0].clone() if setup.gradient else gradient[0])
+        return value, learner.unflatten(gradient[0].clone() if setup.gradient else gradient[0])
 
     @torch.enable_grad()
-    def _backward(self, batch: Pair) -> tuple[Tensor, list[Tensor | None]]:
+    def _backward(self, loss: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor | None]]:
         learner = self.learner
         for parameter in learner.parameters:
             parameter.grad = None
-        loss = learner.batch_loss(*batch)
-        loss.backward(inputs=learner.parameters)
-        return loss.detach(), [parameter.grad for parameter in learner.parameters]
+        value = loss()
+        value.backward(inputs=learner.parameters)
+        return value.detach(), [parameter.grad for parameter in learner.parameters]

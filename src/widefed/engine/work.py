@@ -2,16 +2,19 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from widefed.algorithms.optimizers import Optimizer
+from widefed.algorithms.views import Named
 from widefed.data.federation import BatchKey, Examples, Indices
-from widefed.engine.learner import ModelState
+from widefed.engine.learner import Learner, ModelState
+from widefed.engine.own_loss import ClientValues, OwnLoss
 from widefed.randomness import Purpose, stream
 
 # Row numbers are drawn a block at a time, so that memory does not grow with the number of steps.
@@ -27,6 +30,7 @@ class LocalWork:
     epochs: int | None  # Exactly one of these two is set.
     steps: int | None
     replacement: bool = False  # Whether rows are drawn with replacement rather than shuffled.
+    clip_grad: float | None = None  # The largest norm of a step's gradient.
 
     def largest_batch(self, examples: int) -> int:
         return min(self.batch_size or examples, examples)
@@ -123,13 +127,16 @@ def chain(first: GradientTransform, second: GradientTransform) -> GradientTransf
 class TaskSetup:
     """Where some clients start, and how their gradients are transformed.
 
-    On either executor, a local step differentiates `Learner.batch_loss`, applies `gradient` and then
-    `correction`, and gives the result to `LocalWork.optimizer`, which adds weight decay.
+    On either executor, a local step differentiates `Learner.batch_loss` or the task's own loss, applies
+    `gradient` and then `correction`, clips the result, and gives it to `LocalWork.optimizer`, which applies
+    weight decay.
     """
 
     start: ModelState  # Each tensor has a row for each client, or broadcasts to that.
     correction: tuple[Tensor, Tensor] | None = None  # λ as a column, and c, with a row for each client.
     gradient: GradientTransform | None = None  # It needs a task of `StepKind.GENERAL`.
+    state: Named = field(default_factory=dict)  # For an own loss, with a row for each client.
+    received: Named = field(default_factory=dict)  # For an own loss, with no axis for the clients.
 
     def loss_and_gradient(
         self, rows: slice, weights: Tensor, differentiate: Callable[[Tensor, bool], tuple[Tensor, Tensor]]
@@ -178,12 +185,38 @@ class ClientTask:
     weight_decay: float
     step_kind: StepKind = StepKind.PLAIN
     step_hook: StepHook | None = None
+    own_loss: OwnLoss | None = None
 
     def batch_keys(self, work: LocalWork, client: int) -> Iterator[BatchKey]:
         """The key of each of a client's steps in turn."""
         per_epoch = int(work.steps_per_epoch(self.data.sizes_of(np.array([client])))[0])
         for step in itertools.count():
             yield BatchKey(self.seed, self.round_number, client, step // per_epoch, step)
+
+    def client_values(
+        self, learner: Learner, work: LocalWork, setup: TaskSetup, clients: Indices
+    ) -> ClientValues:
+        """What the own loss sees of these members of the cohort, before their first step."""
+        assert self.own_loss is not None
+        count, weights, sizes = len(clients), setup.start.weights, self.data.sizes_of(clients)
+        order = np.argsort(self.cohort)
+        steps = self.steps[order[np.searchsorted(self.cohort, clients, sorter=order)]]
+        per_epoch = work.steps_per_epoch(sizes)
+        counts = {"id": clients, "examples": sizes, "steps": steps, "epochs": -(-steps // per_epoch)}
+        counts |= {"round": np.full(count, self.round_number), "step": 0 * steps, "per_epoch": per_epoch}
+        values: ClientValues = {
+            name: torch.tensor(each, device=weights.device) for name, each in counts.items()
+        }
+        return values | {
+            "label_counts": self.own_loss.label_counts(self.data, clients).to(weights),
+            "start": weights.expand(count, -1),
+            "buffers": {
+                name: setup.start.buffers[name].expand(count, *like.shape)
+                for name, like in learner.buffers().items()
+            },
+            "state": dict(setup.state),
+            "received": {key: each.expand(count, *each.shape) for key, each in setup.received.items()},
+        }
 
 
 @dataclass(frozen=True)
@@ -209,6 +242,7 @@ class Workload:
     has_weight_decay: bool
     step_kinds: frozenset[StepKind]
     changing_variables: Sequence[str] = ()  # Python variables that the model reads and an algorithm sets.
+    own_losses: Sequence[tuple[OwnLoss, TaskSetup]] = ()  # Each with one client's setup in a first round.
 
 
 class Executor(Protocol):

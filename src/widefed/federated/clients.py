@@ -13,6 +13,7 @@ from widefed.algorithms.views import UPDATE, Client
 from widefed.data.federation import Examples, Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.learner import Learner, ModelState, copy_module
+from widefed.engine.own_loss import OwnLoss
 from widefed.engine.work import ClientTask, GradientAt, StepHook, StepKind, TaskSetup, Trained
 from widefed.federated.client_states import ClientStates
 from widefed.federated.local_parameters import one_of, personal_models
@@ -20,7 +21,7 @@ from widefed.federated.messages import MessageSpec
 from widefed.federated.replies import Replies
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.federated.state import ServerMessage
-from widefed.randomness import Purpose, seed_global_rngs
+from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 
 # The algorithm's client state is stored under this prefix and its key.
 ALGORITHM_STATE = "algorithm/"
@@ -37,6 +38,21 @@ class ClientSpec:
     messages: MessageSpec
     steps: Indices  # For each client, in a round.
     seed: int
+    classes: int = 0  # 0 if the targets are not labels.
+
+    @property
+    def own_loss(self) -> OwnLoss | None:
+        algorithm, spelling = self.config.algorithm, self.config.algorithm_spelling
+        return OwnLoss(spelling, algorithm.loss, self.classes) if algorithm.has_own("loss") else None
+
+    def first_setup(self, start: ModelState) -> TaskSetup:
+        """What the own loss sees of one client in the first round."""
+        algorithm = self.config.algorithm
+        with fork_global_rngs(self.learner.device):
+            seed_global_rngs(self.learner.device, self.seed, Purpose.ALGORITHM)
+            received = algorithm.broadcast(algorithm.server_state(start.weights))
+            state = {key: value[None] for key, value in algorithm.client_state(start.weights).items()}
+        return TaskSetup(start, state=state, received=received)
 
     def independent_weights(self, client: int) -> Tensor:
         """Initial weights that a client draws for itself, by each layer's `reset_parameters`."""
@@ -76,6 +92,7 @@ class ClientRound:
             config.weight_decay,
             StepKind.CORRECTED if self.personal else config.step_kind,
             self.step_hook,
+            None if self.personal else self.spec.own_loss,
         )
 
     def _set_up(self, clients: Indices) -> TaskSetup:
@@ -100,13 +117,13 @@ class ClientRound:
             else None
         )
         if spec.config.step_kind is not StepKind.GENERAL:
-            return TaskSetup(start, added)
+            return TaskSetup(start, added, state=client.state, received=client.received)
 
         def gradient(rows: slice, weights: Tensor, gradient_at: GradientAt) -> Tensor:
             direction = algorithm.gradient(client.during_step(rows), weights, gradient_at)
             return direction if added is None else direction + added[0][rows] * weights + added[1][rows]
 
-        return TaskSetup(start, gradient=gradient)
+        return TaskSetup(start, gradient=gradient, state=client.state, received=client.received)
 
     def reply(self, trained: Trained) -> Replies:
         """The algorithm's message, after every update stage, from the clients that were set up last."""

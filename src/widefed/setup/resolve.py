@@ -6,12 +6,13 @@ from widefed.algorithms.compression import COMPRESSORS
 from widefed.algorithms.distributions import read_distribution
 from widefed.algorithms.faults import FAULTS
 from widefed.algorithms.fedavg import FedAvg
-from widefed.algorithms.optimizers import OPTIMIZERS, SGD, Optimizer
+from widefed.algorithms.optimizers import SGD, Optimizer
 from widefed.algorithms.privacy import MECHANISMS, Gaussian
 from widefed.algorithms.registry import AGGREGATORS
 from widefed.algorithms.requirements import Property
 from widefed.algorithms.schedules import SCHEDULES, Cosine, Schedule
-from widefed.config.settings import NONE, PER_CLIENT_SETTINGS, Settings
+from widefed.algorithms.torch_optimizers import read_optimizer
+from widefed.config.settings import FROM_PYTHON, NONE, PER_CLIENT_SETTINGS, Settings
 from widefed.engine.work import LocalWork
 from widefed.errors import InputError
 from widefed.federated.resolved_config import ResolvedConfig
@@ -26,14 +27,16 @@ DEFAULT_SPEED = 1000
 
 def resolve_config(settings: Settings, factory: Factory) -> ResolvedConfig:
     algorithm, spelling = factory.algorithm(settings.algorithm)
-    optimizer = parse_part("optimizer", settings.optimizer, OPTIMIZERS)
+    optimizer, lr, weight_decay = read_optimizer(settings.optimizer, factory.objects.get("optimizer"))
+    if settings.weight_decay and weight_decay is None:
+        raise InputError("This optimizer has no weight decay, so leave weight_decay out.")
     return ResolvedConfig(
         algorithm=algorithm,
         algorithm_spelling=spelling,
         work=_read_work(settings, algorithm, optimizer),
-        lr=optimizer.default_lr if settings.lr is None else settings.lr,
+        lr=lr if settings.lr is None else settings.lr,
         schedule=_read_schedule(settings),
-        weight_decay=settings.weight_decay,
+        weight_decay=(weight_decay or 0.0) if settings.weight_decay is None else settings.weight_decay,
         independent_start=settings.start == "independent",
         finetune=settings.finetune,
         aggregator=parse_part("aggregate", settings.aggregate, AGGREGATORS),
@@ -60,9 +63,10 @@ def resolved_settings(settings: Settings, config: ResolvedConfig) -> Settings:
     return settings.changed(
         algorithm=config.algorithm_spelling,
         server_lr=config.algorithm.default_server_lr if settings.server_lr is None else settings.server_lr,
-        weighting=settings.weighting or ("uniform" if uniform else "examples"),
+        weighting=settings.weighting or ("uniform" if uniform else config.algorithm.default_weighting),
         aggregate=str(config.aggregator),
-        optimizer=str(config.work.optimizer),
+        optimizer=FROM_PYTHON if settings.optimizer == FROM_PYTHON else str(config.work.optimizer),
+        weight_decay=config.weight_decay,
         local_epochs=config.work.epochs,
         local_steps=config.work.steps,
         batch_size=config.work.batch_size or "full",
@@ -110,6 +114,7 @@ def _read_work(settings: Settings, algorithm: FedAvg, optimizer: Optimizer) -> L
         epochs=None if steps else epochs or 1,
         steps=steps,
         replacement=settings.sampling == "replacement",
+        clip_grad=settings.clip_grad,
     )
 
 

@@ -9,13 +9,24 @@ from widefed.engine.choice import Engine, choose_engine
 from widefed.engine.stacked.side_effects import constants_digest
 from widefed.engine.work import Workload
 from widefed.federated.experiment import Experiment
+from widefed.models.builtin import is_built_in
 from widefed.models.imported import is_reference
 from widefed.reporter import Reporter
 
 # Runs that agree on these take steps of the same shape, so they can share a stack.
 SHAPE_SETTINGS = (
-    *("data", "model", "loss", "optimizer", "batch_size", "local_epochs", "local_steps", "sampling"),
-    *("device", "dtype", "executor", "chunk_size"),
+    *(
+        "data",
+        "model",
+        "loss",
+        "optimizer",
+        "batch_size",
+        "local_epochs",
+        "local_steps",
+        "sampling",
+        "clip_grad",
+    ),
+    *("lora", "freeze", "image_size", "device", "dtype", "executor", "chunk_size"),
 )
 
 
@@ -28,7 +39,10 @@ def stack_key(experiment: Experiment) -> tuple[Any, ...]:
         federation.source.outputs,
     )
     # An engine takes frozen weights and attributes from its first run, and a seed can change those.
-    constants = constants_digest(experiment.learner) if is_reference(settings.model) else None
+    is_drawn = is_reference(settings.model) or (
+        is_built_in(settings.model) and (settings.lora or settings.freeze)
+    )
+    constants = constants_digest(experiment.learner) if is_drawn else None
     return *(getattr(settings, key) for key in SHAPE_SETTINGS), *shapes, constants
 
 
@@ -38,15 +52,17 @@ def engine_for(experiments: Sequence[Experiment], reporter: Reporter) -> Engine:
     for each in others:
         each.learner.share_frozen_with(first.learner)
     sets = (data for each in experiments for data in (each.federation.train, each.faulty.flipped_rows))
+    own_losses = {loss: each for each in experiments if (loss := each.client_spec.own_loss)}
     workload = Workload(
         work=first.config.work,
         sets=[data for data in sets if data],
         runs=len(experiments),
         clients=sum(math.ceil(each.updates_per_round / each.ranks.size) for each in experiments),
         smallest_lr=min(each.config.lr for each in experiments),
-        has_weight_decay=any(each.settings.weight_decay for each in experiments),
+        has_weight_decay=any(each.config.weight_decay for each in experiments),
         step_kinds=frozenset().union(*(each.config.step_kinds for each in experiments)),
         changing_variables=[path for each in experiments for path in each.learner.changed_by_algorithm],
+        own_losses=[(loss, each.client_spec.first_setup(each.start)) for loss, each in own_losses.items()],
     )
     settings = first.settings
     return choose_engine(first.learner, workload, settings.executor, settings.chunk_size, reporter.warning)

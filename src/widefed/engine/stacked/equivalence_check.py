@@ -3,7 +3,6 @@
 import itertools
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,31 +10,25 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widefed.algorithms.optimizers import SGD, Adam
+from widefed.algorithms.torch_optimizers import TorchOptimizer
+from widefed.compiler.draws import constant_draws
 from widefed.compiler.graphs import Unsupported
 from widefed.compiler.precision import full_precision
-from widefed.compiler.torch_internals import Intercept
 from widefed.data.federation import Examples, Indices
-from widefed.data.trees import tree_leaves
+from widefed.data.trees import tree_leaves, tree_map
 from widefed.engine.ladder import Level
 from widefed.engine.learner import Learner
+from widefed.engine.own_loss import OwnLoss
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.stack import Stack
 from widefed.engine.work import ClientTask, LocalWork, StepKind, TaskSetup, Trained, Workload
 
-aten = torch.ops.aten
-
 # The clients are unequal, so that the whole stack, a part of it and an odd last batch all take steps.
 SIZES, BATCH_SIZE = (6, 5, 3), 3
 # Relative to the change that training makes. In float32, one ReLU that rounds the other way is visible.
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-2}
-
-RANDOM_OPERATIONS = {
-    *(aten.bernoulli, aten.bernoulli_, aten.normal, aten.normal_, aten.normal_functional),
-    *(aten.uniform, aten.uniform_, aten.rand, aten.rand_like, aten.randn, aten.randn_like),
-    *(aten.exponential, aten.exponential_),
-}
 
 
 def check_against_reference(learner: Learner, workload: Workload) -> None:
@@ -46,10 +39,12 @@ def check_against_reference(learner: Learner, workload: Workload) -> None:
     own type and batch size are checked as it first uses them, by `kernel_check` and `replay_check`.
     """
     work = replace(workload.work, batch_size=BATCH_SIZE, epochs=2, steps=None)
+    if isinstance(work.optimizer, TorchOptimizer):  # Both executors would run the same code.
+        work = replace(work, optimizer=SGD())
     if isinstance(work.optimizer, Adam):
         # Where a gradient should be zero, a small ε lets weight decay magnify its rounding at every step.
         work = replace(work, optimizer=replace(work.optimizer, eps=max(work.optimizer.eps, 1e-3)))
-    with Intercept(_with_constant_draws), sdpa_kernel(SDPBackend.MATH), full_precision(learner.device):
+    with constant_draws(), sdpa_kernel(SDPBackend.MATH), full_precision(learner.device):
         try:
             _compare(learner, workload, work, torch.float64)
         except _NotInThisPrecision:
@@ -70,29 +65,45 @@ def _compare(learner: Learner, workload: Workload, work: LocalWork, dtype: torch
     start = reference.learner.state()
     shift = torch.linspace(-0.1, 0.1, len(start.weights)).to(start.weights)
 
-    def set_up(step_kind: StepKind, clients: Indices) -> TaskSetup:
+    def set_up(step_kind: StepKind, given: TaskSetup, clients: Indices) -> TaskSetup:
+        state, received = tree_map(
+            lambda each: each.to(dtype) if each.is_floating_point() else each,
+            (dict(given.state), dict(given.received)),
+        )
+        state = {key: row.expand(len(clients), *row.shape[1:]) for key, row in state.items()}
+        plain = TaskSetup(start, state=state, received=received)
         if step_kind is StepKind.CORRECTED:
-            return TaskSetup(start, (shift.new_full((len(clients), 1), 0.1), shift.expand(len(clients), -1)))
+            return replace(
+                plain, correction=(shift.new_full((len(clients), 1), 0.1), shift.expand(len(clients), -1))
+            )
         if step_kind is StepKind.GENERAL:
-            return TaskSetup(start, gradient=lambda _rows, w, at: at(w) + at(w + lr * shift))
-        return TaskSetup(start)
+            return replace(plain, gradient=lambda _rows, w, at: at(w) + at(w + lr * shift))
+        return plain
 
-    def tasks(clients: int, round_number: int, step_kind: StepKind) -> list[ClientTask]:
+    def tasks(
+        clients: int, round_number: int, step_kind: StepKind, loss: tuple[OwnLoss | None, TaskSetup]
+    ) -> list[ClientTask]:
         steps = work.usual_steps(sample.sizes[:clients])
         plan = sample, np.arange(clients), steps, 0, round_number, lr / round_number, decay, step_kind
-        return [ClientTask(partial(set_up, step_kind), *plan)]
+        return [ClientTask(partial(set_up, step_kind, loss[1]), *plan, own_loss=loss[0])]
 
+    losses = [(None, TaskSetup(start)), *workload.own_losses]
     try:
-        next(reference.train(tasks(1, 1, StepKind.PLAIN)))
+        for loss in losses:
+            next(reference.train(tasks(1, 1, StepKind.PLAIN, loss)))
     except (RuntimeError, ValueError) as error:
         raise _NotInThisPrecision(f"the model cannot run a test batch of {BATCH_SIZE}") from error
     stack = Stack(stack_learner, sample, work, len(SIZES), BATCH_SIZE, Level.WITHOUT_REPLAY, checked=False)
     stack.trace(BATCH_SIZE)
     stacked = StackedExecutor(stack, Pools([sample], len(SIZES) * BATCH_SIZE))
     origins = [start.weights, start.weights.new_zeros(()), *start.buffers.values()]
-    for step_kind, round_number in itertools.product(sorted(workload.step_kinds), (1, 2)):
-        everyone = tasks(len(SIZES), round_number, step_kind)
+    for loss, step_kind, round_number in itertools.product(losses, sorted(workload.step_kinds), (1, 2)):
+        everyone = tasks(len(SIZES), round_number, step_kind, loss)
         (together,) = stacked.train(everyone)
+        try:
+            stack.require_traced(BATCH_SIZE)
+        except Unsupported as error:
+            raise Unsupported(f"with the algorithm's loss, {error}" if loss[0] else str(error)) from error
         for slot, alone in enumerate(reference.train(everyone)):
             for ours, theirs, origin in zip(_outcome(together), _outcome(alone), origins, strict=True):
                 if not _agree(ours[slot], theirs[0], origin, dtype):
@@ -123,11 +134,3 @@ def _agree(ours: Tensor, theirs: Tensor, origin: Tensor, dtype: torch.dtype) -> 
 
     rounding = 8 * torch.finfo(dtype).eps * size(theirs)
     return size(ours - theirs) <= TOLERANCE[dtype] * size(theirs - origin) + rounding
-
-
-def _with_constant_draws(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Executors draw dropout masks and noise differently, so the check makes every draw one constant."""
-    if op is aten.native_dropout.default:
-        return op(args[0], 0.0, args[2])
-    result = op(*args, **kwargs)
-    return result.fill_(0.75) if op.overloadpacket in RANDOM_OPERATIONS else result

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -28,10 +28,11 @@ class StackedExecutor:
         self._stack, self._pools = stack, pools
 
     def train(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
-        # A chunk's clients all take one kind of step, and a gradient transform belongs to one task.
-        groups: dict[tuple[StepKind, int | None], list[int]] = defaultdict(list)
+        # A chunk's clients share a kind of step and a loss, and a gradient transform belongs to one task.
+        groups: dict[Hashable, list[int]] = defaultdict(list)
         for position, task in enumerate(tasks):
-            groups[task.step_kind, position if task.step_kind is StepKind.GENERAL else None].append(position)
+            alone = position if task.step_kind is StepKind.GENERAL else None
+            groups[task.step_kind, task.own_loss, alone].append(position)
         for positions in groups.values():
             yield from self._train_alike(tasks, positions)
 
@@ -48,7 +49,7 @@ class StackedExecutor:
             in_slots = owners[chunk]
             owned = {owner: np.flatnonzero(in_slots == owner) for owner in np.unique(in_slots).tolist()}
             for owner, own in owned.items():
-                self._stack.start(self._slots(own), tasks[owner], tasks[owner].set_up(clients[chunk[own]]))
+                self._stack.start(self._slots(own), tasks[owner], clients[chunk[own]])
             self._train_chunk([tasks[owner] for owner in in_slots], clients[chunk], steps[chunk])
             weights, buffers, loss_sums = self._stack.results(len(chunk))
             for owner, own in owned.items():

@@ -14,6 +14,7 @@ from widefed.compiler.torch_internals import is_random, mutates
 from widefed.data.federation import Examples
 from widefed.data.trees import Tree, tree_leaves
 from widefed.engine.learner import Learner, perturbed
+from widefed.engine.padding import mask_of
 from widefed.engine.python_state.snapshot import Snapshot
 from widefed.engine.python_state.variables import Scope
 from widefed.engine.stacked.side_effects import outside_state
@@ -29,6 +30,8 @@ class StackedForward:
     """Takes batches of exactly `batch_size` rows. Creating one raises if it does not match the module."""
 
     def __init__(self, learner: Learner, data: Examples, batch_size: int) -> None:
+        if mask_of(data.first_rows(1)[0]) is not None:
+            raise Unsupported("each batch of texts has its own length and mask")
         narrowest = min((len(p) for p in learner.parameters if p.ndim == 4), default=CHANNELS_WANTED)
         self._copies = min(-(-CHANNELS_WANTED // narrowest), MAX_COPIES, max(1, batch_size // 2))
         self.batch_size = batch_size - batch_size % self._copies

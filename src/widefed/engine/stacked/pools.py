@@ -23,10 +23,10 @@ class Pools:
         """`sets` has each run's training rows. No step takes more than `rows_per_step` over all clients."""
         self._sets = sets  # Kept alive, because the ids of their tensors are keys below.
         self._pools: list[Examples] = []
-        self._positions: dict[tuple[int, int], int] = {}
+        self._positions: dict[tuple[int, ...], int] = {}
         for each in sets:
             same = (position for position, pool in enumerate(self._pools) if _is_same_pool(each, pool))
-            position = self._positions[id(each.inputs), id(each.targets)] = next(same, len(self._pools))
+            position = self._positions[_identity(each)] = next(same, len(self._pools))
             if position == len(self._pools):
                 self._pools.append(each)
         self._starts = offsets_of([len(pool.inputs) for pool in self._pools])
@@ -47,7 +47,7 @@ class Pools:
 
     def held_by(self, data: Examples, client: int) -> Indices:
         """The client's rows, numbered through all the pools."""
-        start: int = self._starts[self._positions[id(data.inputs), id(data.targets)]]
+        start: int = self._starts[self._positions[_identity(data)]]
         return data.held_by(client) + start
 
     def staged(self, rows: Indices, keys: Sequence[Iterator[BatchKey]]) -> Iterator[Indices]:
@@ -79,9 +79,13 @@ class Pools:
         return staged
 
 
+def _identity(data: Examples) -> tuple[int, ...]:
+    return id(data.inputs), id(data.targets), id(data.batch_source)
+
+
 def _is_same_pool(ours: Examples, theirs: Examples) -> bool:
     return (
         ours.inputs is theirs.inputs
-        and ours.batch_source is theirs.batch_source
+        and ours.batch_source == theirs.batch_source
         and (ours.targets is theirs.targets or ours.targets.equal(theirs.targets))
     )

@@ -4,11 +4,12 @@ import random
 from typing import Any
 
 import numpy as np
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from widefed.compiler.graphs import Unsupported, constant
 from widefed.compiler.torch_internals import storages_in
 from widefed.engine.learner import Learner, named_tensors
+from widefed.engine.own_loss import OwnLoss
 from widefed.engine.python_state.snapshot import Snapshot, digest_of, leaves_of
 from widefed.engine.python_state.variables import Scope, Variable
 
@@ -20,6 +21,11 @@ def outside_state(learner: Learner) -> Snapshot:
         return variable.scope is not Scope.OWN and variable.path not in learner.harmless
 
     return Snapshot(learner.module, learner.loss, matters, restorable=False)
+
+
+def state_of_loss(own_loss: OwnLoss) -> Snapshot:
+    """The same for an algorithm's loss, with the algorithm's attributes."""
+    return Snapshot(nn.Module(), own_loss.function, restorable=False)
 
 
 class PythonState:

@@ -8,38 +8,68 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from widefed.compiler.graphs import Unsupported, record_graph, run_graph
-from widefed.compiler.torch_internals import mutates, overridden
-from widefed.data.trees import Tree, tree_leaves
+from widefed.compiler.graphs import Branches, Unsupported, record_graph, run_graph
+from widefed.compiler.torch_internals import general_attention, mutates, overridden
+from widefed.data.federation import Pair
+from widefed.data.trees import Tree, tree_leaves, tree_map
 from widefed.engine.learner import Learner
-from widefed.engine.stacked.side_effects import PythonState
+from widefed.engine.own_loss import ClientValues, OwnLoss
+from widefed.engine.stacked.side_effects import PythonState, state_of_loss
 
 
-def trace_gradients(learner: Learner, inputs: Tree, targets: Tensor) -> fx.Graph:
-    """The graph from (*parameters, *buffers, *inputs, targets) to (loss, *gradients), at this batch's shape.
+def trace_gradients(
+    learner: Learner,
+    batch: Pair,
+    branches: Branches | None = None,
+    own_loss: OwnLoss | None = None,
+    values: ClientValues | None = None,
+) -> fx.Graph:
+    """The graph from (*parameters, *buffers, *values, *inputs, targets) to (loss, *gradients).
 
-    Its only writes are to buffers.
+    It holds for this batch's shape, and its only writes are to buffers. `branches` gets each `if` on the
+    client's values or on the batch's integers, such as a mask.
     """
     learner.train()
+    loss = own_loss.of_client(learner, values or {}) if own_loss else None
+    if loss:  # This makes the copies of the module that it asks for.
+        learner.gradients(tree_map(torch.clone, batch[0]), batch[1].clone(), loss)
     buffers = learner.buffers()
+    state, known = [*learner.parameters, *buffers.values()], tree_leaves(values or {})
+    arguments = [*state, *known, *tree_leaves(batch)]
+    if branches:
+        branches.allowed = [
+            position
+            for position in range(len(state), len(arguments))
+            if position < len(state) + len(known) or not arguments[position].is_floating_point()
+        ]
 
     def step(*_arguments: Tensor) -> Sequence[Tensor | None]:
-        loss, gradients = learner.gradients(inputs, targets)
+        value, gradients = learner.gradients(*batch, loss)
         _write_back_replaced_buffers(learner, buffers)
-        return loss, *gradients
+        return value, *gradients
 
-    return _trace(learner, step, [*learner.parameters, *buffers.values(), *tree_leaves(inputs), targets])
+    if own_loss is None:
+        return _trace(learner, step, arguments, branches)
+    before = state_of_loss(own_loss)
+    with general_attention():  # The copies are in evaluation mode, where attention has a fused form.
+        graph = _trace(learner, step, arguments, branches)
+    if changed := before.changed() + before.generators_used():
+        raise Unsupported(f"the algorithm's loss changes {changed[0].path} in Python, outside PyTorch")
+    return graph
 
 
 def trace_outputs(learner: Learner, inputs: Tree) -> fx.Graph:
     """The graph from (*parameters, *buffers, *inputs) to (outputs,) in evaluation mode."""
     learner.eval()
     arguments = [*learner.parameters, *learner.buffers().values(), *tree_leaves(inputs)]
-    return _trace(learner, lambda *_arguments: [learner.forward(inputs)], arguments)
+    return _trace(learner, lambda *_arguments: [learner.outputs_of(learner.module, inputs)], arguments)
 
 
 def _trace(
-    learner: Learner, step: Callable[..., Sequence[Tensor | None]], arguments: list[Tensor]
+    learner: Learner,
+    step: Callable[..., Sequence[Tensor | None]],
+    arguments: list[Tensor],
+    branches: Branches | None = None,
 ) -> fx.Graph:
     before = PythonState(learner)
     recurrent = any(isinstance(module, nn.RNNBase) for module in learner.module.modules())
@@ -50,7 +80,7 @@ def _trace(
         sdpa_kernel(SDPBackend.MATH),
         overridden(torch.backends.cudnn, enabled=False),
     ):
-        graph = record_graph(step, arguments)
+        graph = record_graph(step, arguments, branches)
         before.require_unchanged(graph)
         if any(mutates(node.target) for node in graph.nodes):
             graph = _without_mutation(graph, [argument.detach().clone() for argument in arguments])
