@@ -39,6 +39,9 @@ both_executors = pytest.mark.parametrize(
 
 def own_objects(seed=0):
     net = seeded(lambda: nn.Sequential(zoo.frozen(), nn.BatchNorm1d(3), nn.Dropout(0.2)), seed)
+    for ours, first in zip(net[0].parameters(), seeded(zoo.frozen).parameters(), strict=True):
+        if not ours.requires_grad:
+            ours.copy_(first)
     return {"model": net, "data": random_clients([31, 45, 12, 45])}
 
 
@@ -51,7 +54,7 @@ def test_four_rounds_and_six_more_equal_ten(tmp_path, executor, used, several_th
 
 
 @both_executors
-def test_own_objects_resume_from_a_model_with_other_weights(tmp_path, executor, used):
+def test_own_objects_resume_from_a_model_with_other_trained_weights(tmp_path, executor, used):
     run(**own_objects(), per_round=3, rounds=2, executor=executor, out=tmp_path)
     with pytest.raises(widefed.InputError, match=r"widefed.resume\(folder, model=…, data=…\)"):
         widefed.resume(tmp_path)

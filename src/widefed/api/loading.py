@@ -13,14 +13,14 @@ from widefed.config.settings import FROM_PYTHON, read_settings
 from widefed.data.reading import ReadOptions
 from widefed.errors import InputError
 from widefed.io import folder as files
-from widefed.io.model_file import holds_only_a_model, read_published, with_model
+from widefed.io.model_file import holds_only_a_model, needs_no_code, read_published, with_model
 from widefed.io.paths import anchor, require_code_outside
 from widefed.io.result import Result, read_result
-from widefed.models.builtin import is_built_in
 from widefed.reporter import Reporter
 from widefed.research.flow.result import FlowResult, read_flow
 from widefed.research.reproduce.folder import open_reproduction
 from widefed.research.reproduce.result import Reproduction, judge_reproduction
+from widefed.setup.factory import Factory
 from widefed.studies.advise.result import AdviceResult, read_advice
 from widefed.studies.compare.result import CompareResult, read_comparison
 from widefed.studies.folder import run_folder
@@ -36,11 +36,13 @@ def load(
 ) -> Result | SweepResult | CompareResult | AdviceResult | FlowResult | Reproduction:
     """Read the folder that any command wrote. No code that it names is run.
 
-    A built-in model comes back trained, on the CPU. For a model of your own, pass one, or its
+    A built-in or pretrained model comes back trained, on the CPU. For a model of your own, pass one, or its
     `file.py:name`, to get a trained copy; without it `result.model` is None, as it is for an unfinished run.
+    If a pretrained model's folder has moved, give its new name as `model`.
     """
     folder = Path(folder).expanduser()
     model = anchor("model", model)
+    factory = Factory({"model": model})
     if files.holds_a_reproduction(folder):
         return judge_reproduction(open_reproduction(folder))[0]
     if files.holds_a_flow(folder):
@@ -49,10 +51,14 @@ def load(
         return read_advice(folder)
     if files.holds_a_comparison(folder):
         comparison = read_comparison(folder)
-        return replace(comparison, results=[with_model(result, model) for result in comparison.results])
+        return replace(
+            comparison, results=[with_model(result, model, factory) for result in comparison.results]
+        )
     if files.holds_a_sweep(folder):
         sweep = read_sweep(folder)
-        return replace(sweep, results=[result and with_model(result, model) for result in sweep.results])
+        return replace(
+            sweep, results=[result and with_model(result, model, factory) for result in sweep.results]
+        )
     return with_model(read_result(folder), model)
 
 
@@ -135,7 +141,7 @@ def _result_with_model(trained: object, model: nn.Module | str | None, reporter:
         raise InputError(
             "This run's model was a Python object. Give its code as model, such as file.py:name."
         )
-    if model is None and not is_built_in(name):
+    if model is None and not needs_no_code(name):
         assert trained.folder is not None
         require_code_outside(trained.folder, {"model": name})
         reporter.info(f"Importing the model from {name}.")

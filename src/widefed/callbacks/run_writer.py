@@ -4,19 +4,18 @@ The checkpoint is the record. Every other file can be written again from it, and
 """
 
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-
-import safetensors.torch
-import torch
 
 from widefed.config.toml import as_toml
 from widefed.data.assignment import assignment_table
 from widefed.federated.callback import Callback
 from widefed.federated.run import Run
 from widefed.io import folder as files
-from widefed.io.model_file import metadata_of
+from widefed.io.adapter import write_adapter
+from widefed.io.checkpoint import recorded_frozen_digest
+from widefed.io.frozen import frozen_digest
+from widefed.io.model_file import write_frozen, write_model, write_tensors
 from widefed.io.result import Result
 from widefed.io.resume import take_checkpoint
 from widefed.io.summary import summarise
@@ -28,9 +27,12 @@ class RunWriter(Callback):
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._seconds = folder, 0.0
+        self._frozen_digest: str | None = None
 
     def on_train_begin(self, run: Run) -> None:
         """This also drops any rows of metrics.csv that came after the checkpoint."""
+        if run.ranks.is_main:
+            self._identify_frozen(run)
         # A new run starts with its checkpoint, so that a folder with anything in it can resume.
         self.on_checkpoint(run)
         if not run.ranks.is_main:
@@ -40,16 +42,28 @@ class RunWriter(Callback):
             run.experiment.federation,
             metrics_frame(run.history, run.columns),
         )
+        if self._frozen_digest:
+            write_frozen(run.experiment.learner.template, folder, run.settings)
         files.write_whole(folder / files.CONFIG, as_toml(run.experiment.settings))
         files.write_json(folder / files.SUMMARY, summarise(run, metrics, "unfinished"))
         if fitted := federation.source.preprocessing:
             files.write_json(folder / files.PREPROCESSING, {"format": files.FORMAT, **fitted.model_dump()})
         if federation.partitioned:
-            assignment = assignment_table(federation.source, federation.names, federation.partitioned)
+            names = [*federation.names, *federation.unseen_names]
+            assignment = assignment_table(federation.source, names, federation.partitioned)
             files.write_whole(folder / files.PARTITION, to_csv(assignment))
         files.write_whole(folder / files.METRICS, to_csv(metrics))
         if run.label_counts is not None:
             files.write_whole(folder / files.LABELS, to_csv(run.label_counts))
+
+    def _identify_frozen(self, run: Run) -> None:
+        """A resumed run keeps its digest. If it has none, its frozen weights stay in the checkpoint."""
+        path = self._folder / files.CHECKPOINT
+        digest = (
+            recorded_frozen_digest(path) if path.exists() else frozen_digest(run.experiment.learner.module)
+        )
+        if digest:
+            self._frozen_digest = run.summary_entries["frozen_digest"] = digest
 
     def on_round_end(self, run: Run) -> None:
         if run.ranks.is_main:
@@ -62,7 +76,7 @@ class RunWriter(Callback):
             state = replace(state, clients=state.clients.collected(run.ranks, keep=run.ranks.is_main))
         if run.ranks.is_main:
             began = time.monotonic()
-            checkpoint = take_checkpoint(run.experiment, state, run.history)
+            checkpoint = take_checkpoint(run.experiment, state, run.history, self._frozen_digest)
             checkpoint.save(self._folder / files.CHECKPOINT, owner_only=bool(state.secret))
             self._seconds += time.monotonic() - began
             run.summary_entries["checkpoint_seconds"] = self._seconds
@@ -71,23 +85,14 @@ class RunWriter(Callback):
 def write_result(result: Result, folder: Path) -> None:
     assert result.model is not None
     assert result.clients is not None
-    _write_tensors(folder / files.MODEL, result.model.state_dict(), metadata_of(result))
+    write_model(result, folder)
+    write_adapter(result.model, folder)
     for position, name in enumerate(result.clients["client"]):
         if own := result.personal.get(name):
             path = folder / files.personal_file(position)
             path.parent.mkdir(exist_ok=True)
-            _write_tensors(path, own)
+            write_tensors(path, own)
     files.write_whole(folder / files.METRICS, to_csv(result.metrics))
     files.write_whole(folder / files.CLIENTS, to_csv(result.clients))
     # Last, because it declares the others complete.
     files.write_json(folder / files.SUMMARY, result.summary)
-
-
-def _write_tensors(path: Path, state: Mapping[str, object], metadata: dict[str, str] | None = None) -> None:
-    # Tied weights are copied, since the format has no aliases and `load_state_dict` wants every key.
-    tensors = {
-        name: value.cpu().clone(memory_format=torch.contiguous_format)
-        for name, value in state.items()
-        if isinstance(value, torch.Tensor)
-    }
-    files.write_whole(path, safetensors.torch.save(tensors, metadata))

@@ -1,6 +1,5 @@
 """The models that clients end up with, where a run personalises."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -16,7 +15,6 @@ from widefed.engine.work import ClientTask, TaskSetup
 from widefed.federated.client_states import ClientStates
 from widefed.federated.experiment import Experiment
 from widefed.federated.local_parameters import LOCAL, PERSONAL, one_of, personal_models, personal_rows
-from widefed.federated.metrics import PERSONAL_SCORES
 from widefed.randomness import Purpose, seed_global_rngs
 
 # Batches are keyed by round, and no round of training has this number.
@@ -84,17 +82,6 @@ class PersonalModels:
                 scores = engine.evaluator.score(self.of(clients[0]), rows, experiment.federation.target_units)
                 sums[:, clients] = scores.examples, scores.loss_sums, scores.answers, scores.right_answers
         return Scores(*np.sum(experiment.ranks.gather(sums), 0))
-
-    def held_out(self, engine: Engine) -> dict[str, float]:
-        """Each client's own model on its own held-out rows, pooled over the rows."""
-        scores, federation = dict.fromkeys(PERSONAL_SCORES, math.nan), self.experiment.federation
-        for name, data in (
-            ("personal_test", federation.own_test),
-            ("personal_validation", federation.validation),
-        ):
-            if data is not None:
-                scores[f"{name}_loss"], scores[f"{name}_accuracy"] = self.score(engine, data).pooled()
-        return scores
 
     def own_tensors(self) -> dict[int, dict[str, Tensor]]:
         """For each holder, the entries of the `state_dict` that are its own. They are views of the tables."""

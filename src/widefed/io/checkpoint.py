@@ -4,7 +4,6 @@ Random numbers are keyed by round, so no generator is stored: only the secret th
 """
 
 import errno
-import hashlib
 import json
 from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +17,8 @@ from torch import Tensor
 
 from widefed.errors import InputError, one_line
 from widefed.federated.metrics import COUNTS, Row
-from widefed.io.folder import FORMAT, replacing, require_format
+from widefed.io.folder import FORMAT, FORMAT_WITHOUT_FROZEN, replacing, require_format
+from widefed.io.frozen import digest_of
 from widefed.io.tables import metrics_frame
 
 
@@ -30,10 +30,12 @@ class Checkpoint:
     probe_loss: float  # On a few rows. It changes if the model's code or the loss does.
     probe_of_algorithm: float
     threads: int  # 0 from several ranks, whose bits one process would not repeat anyway.
-    tensors: dict[str, Tensor]  # Every parameter and buffer, frozen ones too.
+    tensors: dict[str, Tensor]  # Every parameter and buffer that `frozen_digest` does not stand for.
     state: Mapping[str, Tensor]  # What the server and the clients remember.
     columns: list[str]
     history: list[Row]
+    frozen_digest: str | None = None
+    folder: Path | None = None  # Where it was read from.
 
     def save(self, path: Path, owner_only: bool) -> None:
         tensors = {
@@ -45,10 +47,12 @@ class Checkpoint:
             metrics_frame(self.history, self.columns).to_numpy("float64")
         ).contiguous()
         fields = {
-            key: value for key, value in vars(self).items() if key not in ("tensors", "state", "history")
+            key: value
+            for key, value in vars(self).items()
+            if key not in ("tensors", "state", "history", "folder") and value is not None
         }
-        header = json.dumps({"format": FORMAT, **fields})
-        metadata = {"widefed": header, "sha256": _digest(header, tensors)}
+        header = json.dumps({"format": FORMAT_WITHOUT_FROZEN if self.frozen_digest else FORMAT, **fields})
+        metadata = {"widefed": header, "sha256": digest_of(header, tensors)}
         # Straight from the tensors' memory, because the clients' state may not fit there twice.
         with replacing(path, owner_only) as partial:
             try:
@@ -92,8 +96,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise InputError(
             f"{path} is missing or damaged ({one_line(error)}), so the run cannot resume."
         ) from None
-    require_format(version, path)
-    if metadata.get("sha256") != _digest(metadata["widefed"], tensors):
+    require_format(version, path, FORMAT_WITHOUT_FROZEN)
+    if metadata.get("sha256") != digest_of(metadata["widefed"], tensors):
         raise InputError(f"{path} is damaged: its checksum does not match, so the run cannot resume.")
     columns = header["columns"]
     history: list[Row] = [
@@ -108,12 +112,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
         for name in list(tensors)
         if name.startswith("model/")
     }
-    return Checkpoint(**header, tensors=model, state=_TensorsInFile(path, tensors), history=history)
+    state = _TensorsInFile(path, tensors)
+    return Checkpoint(**header, tensors=model, state=state, history=history, folder=path.parent)
 
 
-def _digest(header: str, tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(header.encode())
-    for name in sorted(tensors):
-        digest.update(name.encode())
-        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def recorded_frozen_digest(path: Path) -> str | None:
+    """From the header of a checkpoint that `read_checkpoint` has accepted."""
+    with safetensors.safe_open(path, "pt") as file:
+        digest: str | None = json.loads(file.metadata()["widefed"]).get("frozen_digest")
+    return digest

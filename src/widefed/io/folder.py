@@ -14,6 +14,8 @@ from pydantic import BaseModel, ValidationError
 from widefed.errors import FROM_CALLBACK, InputError, RunError, one_line
 
 FORMAT = 1
+# Of a checkpoint that leaves frozen weights out. A reader of format 1 would look for them in it.
+FORMAT_WITHOUT_FROZEN = 2
 
 CONFIG = "config.toml"
 METRICS = "metrics.csv"
@@ -22,6 +24,8 @@ LABELS = "labels.csv"
 SUMMARY = "summary.json"
 MODEL = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
+FROZEN = "frozen.safetensors"
+ADAPTER = "adapter"
 REPORT = "report.html"
 SWEEP = "sweep.json"
 COMPARISON = "compare.json"
@@ -90,10 +94,10 @@ def require_run(folder: Path) -> None:
         )
 
 
-def require_format(version: object, path: Path) -> None:
-    if version != FORMAT:
+def require_format(version: object, path: Path, newest: int = FORMAT) -> None:
+    if version not in range(1, newest + 1):
         raise InputError(
-            f"{path} has format {version!r}, and this widefed reads format {FORMAT}. Upgrade it."
+            f"{path} has format {version!r}, and this widefed reads format {newest}. Upgrade it."
         )
 
 

@@ -1,23 +1,30 @@
-"""Rebuilding a model from model.safetensors, which with preprocessing.json is all that a prediction needs."""
+"""Writing model.safetensors, and rebuilding the model from it.
+
+With preprocessing.json, and the backbone if it leaves that out, it is all that a prediction needs.
+"""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import pandas as pd
 import safetensors.torch
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from torch import nn
 
 from widefed.config.settings import FROM_PYTHON
 from widefed.data.preprocessing import Preprocessing
 from widefed.errors import InputError, one_line
 from widefed.io import folder as files
-from widefed.io.result import Result, read_preprocessing
+from widefed.io.adapter import is_peft_model
+from widefed.io.frozen import copy_on_write, frozen_digest, split_state
+from widefed.io.result import Result, load_tensors, read_preprocessing
 from widefed.models.builtin import is_built_in
 from widefed.models.objectives import OBJECTIVES
+from widefed.models.pretrained import is_pretrained
 from widefed.parts import Count, Whole
 from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 from widefed.setup.factory import Factory
@@ -32,17 +39,70 @@ class _Description(BaseModel):
     dtype: Literal["float32", "float64"]
     seed: Whole = 0
     outputs: Count
+    image_size: Annotated[Count, Field(le=4096)] | None = None
+    lora: str | None = None
+    freeze: str | None = None
+    frozen_digest: str | None = None  # Of the frozen weights, if the file leaves them out.
 
 
-def metadata_of(result: Result) -> dict[str, str]:
+def needs_no_code(name: str) -> bool:
+    """Whether widefed builds this model from its name, without importing a user's code."""
+    return is_built_in(name) or is_pretrained(name)
+
+
+def _named(name: str) -> str:
+    return name if needs_no_code(name) else FROM_PYTHON
+
+
+def _leaves_backbone_out(settings: Mapping[str, Any]) -> bool:
+    """A built-in model's frozen weights are drawn at random, so only its folder can be relied on for them."""
+    name = settings["model"]
+    return is_pretrained(name) or (settings.get("lora") is not None and not is_built_in(name))
+
+
+def write_model(result: Result, folder: Path) -> None:
+    assert result.model is not None
     settings = result.settings
+    digest = result.summary.get("frozen_digest") if _leaves_backbone_out(settings) else None
     described = _Description(
-        model=settings["model"] if is_built_in(settings["model"]) else FROM_PYTHON,
-        dtype=settings["dtype"],
-        seed=settings["seed"],
+        model=_named(settings["model"]),
         outputs=result.summary["outputs"],
+        frozen_digest=digest,
+        **{key: settings[key] for key in settings.keys() & {"dtype", "seed", "image_size", "lora", "freeze"}},
     )
-    return {KEY: described.model_dump_json()}
+    state = split_state(result.model)[1] if digest else result.model.state_dict()
+    write_tensors(folder / files.MODEL, state, {KEY: described.model_dump_json(exclude_none=True)})
+    (folder / files.FROZEN).unlink(missing_ok=True)
+
+
+def write_frozen(model: nn.Module, folder: Path, settings: Mapping[str, Any]) -> None:
+    """Keep frozen weights until the model file has them, since they may exist nowhere else after a crash."""
+    if not (_leaves_backbone_out(settings) or file_with_frozen(folder, settings)):
+        write_tensors(folder / files.FROZEN, split_state(model)[0])
+
+
+def file_with_frozen(folder: Path, settings: Mapping[str, Any]) -> Path | None:
+    names = () if _leaves_backbone_out(settings) else (files.FROZEN, files.MODEL)
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def other_backbone(name: str) -> str:
+    """The likely reason why model `name` has other frozen weights than it had in a run."""
+    if is_pretrained(name):
+        return f"{name} is now another backbone. Restore the version that the run used."
+    if is_built_in(name):
+        return f"The seed draws other weights here, and the run's {files.MODEL} or {files.FROZEN} is lost."
+    return "It has another backbone, or draws its frozen weights at random without a seed."
+
+
+def write_tensors(path: Path, state: Mapping[str, object], metadata: dict[str, str] | None = None) -> None:
+    # Tied weights are copied, since the format has no aliases and `load_state_dict` wants every key.
+    tensors = {
+        name: value.detach().cpu().to_dense().clone(memory_format=torch.contiguous_format)
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor)
+    }
+    files.write_whole(path, safetensors.torch.save(tensors, metadata))
 
 
 def holds_only_a_model(folder: Path) -> bool:
@@ -64,9 +124,12 @@ def read_published(folder: Path) -> Result:
         raise
     except (OSError, safetensors.SafetensorError, ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged or unreadable ({one_line(error)}).") from None
-    model = described.model if is_built_in(described.model) else FROM_PYTHON
-    settings = {"data": FROM_PYTHON, "model": model, "dtype": described.dtype, "seed": described.seed}
-    summary = {"status": "finished", "input_shape": list(fitted.inputs.shape), "outputs": described.outputs}
+    settings = described.model_dump(exclude_none=True) | {
+        "data": FROM_PYTHON,
+        "model": _named(described.model),
+    }
+    summary = {key: settings.pop(key, None) for key in ("outputs", "frozen_digest")}
+    summary |= {"status": "finished", "input_shape": list(fitted.inputs.shape)}
     return Result(settings, summary, pd.DataFrame(), None, None, None, folder, fitted)
 
 
@@ -75,26 +138,49 @@ def _outputs(fitted: Preprocessing) -> int:
     return len(target.classes or "01") if target.labels else len(target.mean)
 
 
-def with_model(result: Result, model: nn.Module | str | None) -> Result:
-    """A built-in model is rebuilt from its name. For any other, `model` supplies the code."""
+def with_model(result: Result, model: nn.Module | str | None, factory: Factory | None = None) -> Result:
+    """A built-in or pretrained model is rebuilt from its name. For any other, `model` supplies the code.
+
+    A study's runs share one `factory`, of `model`, so that a backbone is read once.
+    """
     assert result.folder is not None
-    summary, path = result.summary, result.folder / files.MODEL
-    built_in = is_built_in(result.settings["model"]) or result.settings["model"] in OBJECTIVES
-    if summary["status"] == "unfinished" or (model is None and not built_in):
+    settings, summary, path = result.settings, result.summary, result.folder / files.MODEL
+    is_named = needs_no_code(settings["model"]) or settings["model"] in OBJECTIVES
+    if summary["status"] == "unfinished" or (model is None and not is_named):
         return result
-    name = result.settings["model"] if model is None else model if isinstance(model, str) else FROM_PYTHON
-    factory = Factory({"model": model})
-    cpu = torch.device("cpu")
+    name = settings["model"] if model is None else model if isinstance(model, str) else FROM_PYTHON
+    trained = _untrained(name, result, factory or Factory({"model": model}))
+    frozen, required = split_state(trained)
+    digest = summary.get("frozen_digest")
+    if digest and _leaves_backbone_out(settings):
+        if frozen_digest(trained) != digest:
+            raise InputError(
+                f"The model's frozen weights differ from those that {path} was trained with. "
+                + other_backbone(name)
+            )
+    else:
+        required |= frozen
+    try:
+        load_tensors(trained, safetensors.torch.load_file(path), required)
+    except (OSError, safetensors.SafetensorError, RuntimeError) as error:
+        raise InputError(f"Cannot load {path} into the model ({one_line(error)}).") from error
+    return replace(result, model=copy_on_write(trained))
+
+
+def _untrained(name: str, result: Result, factory: Factory) -> nn.Module:
+    settings, summary, cpu = result.settings, result.summary, torch.device("cpu")
+    has_adapters = is_peft_model(factory.objects["model"])  # As a run's own `result.model` has.
     with fork_global_rngs(cpu):
         factory.check("model", name)
         # Random values that a model keeps outside its state_dict must be drawn as they were in the run.
-        seed_global_rngs(cpu, result.settings["seed"], Purpose.INITIAL_WEIGHTS)
-        trained = factory.model(name, summary["input_shape"], summary["outputs"])
-    trained.to(getattr(torch, result.settings["dtype"]))
-    try:
-        # A module's extra state need not be a tensor, and then the file cannot hold it.
-        extras = {key: value for key, value in trained.state_dict().items() if not torch.is_tensor(value)}
-        trained.load_state_dict(extras | safetensors.torch.load_file(path))
-    except (OSError, safetensors.SafetensorError, RuntimeError) as error:
-        raise InputError(f"Cannot load {path} into the model ({one_line(error)}).") from error
-    return replace(result, model=trained)
+        seed_global_rngs(cpu, settings["seed"], Purpose.INITIAL_WEIGHTS)
+        module = factory.model(
+            name,
+            summary["input_shape"],
+            summary["outputs"],
+            fitted=result.preprocessing,
+            image_size=settings.get("image_size"),
+            lora=None if has_adapters else settings.get("lora"),
+            freeze=settings.get("freeze"),
+        )
+    return module.to(getattr(torch, settings["dtype"]))

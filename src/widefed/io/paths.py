@@ -12,7 +12,11 @@ from widefed.data.problems import is_problem_name
 from widefed.errors import InputError
 from widefed.io import folder as files
 from widefed.models.imported import file_of, import_paths
+from widefed.models.pretrained import is_pretrained
 from widefed.parts import OWN_PART
+
+# The settings that can name a user's code.
+CODE_KEYS = ("model", "loss", "augment", "algorithm")
 
 
 def anchored(values: Mapping[str, Any], home: Path | None = None) -> dict[str, Any]:
@@ -29,7 +33,11 @@ def anchor(key: str, value: Any, home: Path | None = None) -> Any:
         return value
     if key == "algorithm" and (file := _file_of_algorithm(value)):
         return _absolute(file, home) + value[value.rindex(".py:") + len(".py") :]
-    if key in ("model", "loss") and (file := file_of(value)):
+    if key == "model" and is_pretrained(value):
+        source, _, place = value.partition(":")
+        config = Path(_absolute(Path(place) / "config.json", home))  # Any other name is the Hub's.
+        return f"{source}:{config.parent}" if config.is_absolute() else value
+    if key in CODE_KEYS and (file := file_of(value)):
         return f"{_absolute(file, home)}:{value.rpartition(':')[2]}"
     is_path = (
         key in ("test", "public")
@@ -45,7 +53,7 @@ def _file_of_algorithm(spelling: str) -> Path | None:
 
 
 def code_file(key: str, value: object) -> Path | None:
-    """The file that a model, a loss or an algorithm is in."""
+    """The file that holds the code which a setting names."""
     return (_file_of_algorithm if key == "algorithm" else file_of)(str(value))
 
 
@@ -65,8 +73,9 @@ def require_code_outside(folder: Path, settings: Mapping[str, Any]) -> None:
     study = folder.parent.parent
     if folder.parent.name == "runs" and (files.holds_a_sweep(study) or files.holds_a_comparison(study)):
         folder = study
-    for key in ("model", "loss", "algorithm"):
-        value = settings.get(key)
+    for key in CODE_KEYS:
+        if is_pretrained(value := settings.get(key)):
+            continue
         name = str(value.get("name") if isinstance(value, Mapping) else value)
         own = OWN_PART.fullmatch(name) if key == "algorithm" else None
         reference = own[1] if own else name

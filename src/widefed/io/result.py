@@ -1,6 +1,6 @@
 """What a run leaves: in memory as a `Result`, and in its folder as the same thing in files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from widefed.engine.learner import copy_module
 from widefed.errors import InputError, one_line
 from widefed.federated.metrics import metrics_columns
 from widefed.io import folder as files
+from widefed.io.frozen import copy_on_write
 from widefed.io.tables import REMEDY, read_csv
 from widefed.text import listed
 
@@ -40,6 +41,7 @@ class _SummaryKeys(BaseModel):
     data_notes: list[str] = []
     privacy_statement: str = ""
     kept_local: list[str]
+    frozen_digest: str | None = None
     theory: dict[str, Any] | None = None
 
 
@@ -71,18 +73,28 @@ class Result:
         client, names = str(client), self.clients["client"].tolist()
         if client not in names:
             raise InputError(f"This run has no client {client!r}. Its clients are {listed(names)}.")
-        model, position = copy_module(self.model), names.index(client)
+        model, position = copy_on_write(copy_module(self.model, share_frozen=True)), names.index(client)
         if client in self.personal:
-            model.load_state_dict(model.state_dict() | dict(self.personal[client]))
+            load_tensors(model, self.personal[client])
         elif self.folder and self.clients["personal_model"][position]:
             path = self.folder / files.personal_file(position)
             try:
-                model.load_state_dict(model.state_dict() | safetensors.torch.load_file(path))
+                load_tensors(model, safetensors.torch.load_file(path))
             except (OSError, safetensors.SafetensorError, RuntimeError) as error:
                 raise InputError(
                     f"Cannot load {path} into the model ({one_line(error)}). {REMEDY}"
                 ) from error
         return model
+
+
+def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], required: Iterable[str] = ()) -> None:
+    """Load part of a `state_dict`. The rest is not written to, so shared frozen weights stay shared."""
+    if missing := [key for key in required if key not in tensors]:
+        raise RuntimeError(f"it lacks {listed(missing)}")
+    # A module's extra state need not be a tensor, and then a file cannot hold it.
+    extras = {key: value for key, value in model.state_dict().items() if not isinstance(value, Tensor)}
+    if unexpected := model.load_state_dict(extras | dict(tensors), strict=False).unexpected_keys:
+        raise RuntimeError(f"the model has no {listed(unexpected)}")
 
 
 def read_result(folder: Path) -> Result:
@@ -99,7 +111,7 @@ def read_result(folder: Path) -> Result:
     settings = as_table(read_config(folder / files.CONFIG))
     if not settings.keys() >= set(RESOLVED_SETTINGS):
         raise InputError(f"{folder / files.CONFIG} is damaged: settings are missing. Delete it. {REMEDY}")
-    metrics = read_csv(folder / files.METRICS, metrics_columns(settings["watch"]), growing=not ended)
+    metrics = read_csv(folder / files.METRICS, metrics_columns(settings), growing=not ended)
     if metrics["round"].tolist() != list(range(1, 1 + (summary["rounds"] if ended else len(metrics)))):
         raise InputError(f"{folder / files.METRICS} is damaged: rounds are missing or out of order. {REMEDY}")
     clients = labels = None

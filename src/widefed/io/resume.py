@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
+from torch import Tensor
 
 from widefed.config.settings import ADJUSTABLE, FROM_PYTHON, Settings, read_settings
 from widefed.config.toml import as_table, read_config
@@ -17,13 +20,19 @@ from widefed.federated.run import Run
 from widefed.federated.state import TrainState
 from widefed.io.checkpoint import Checkpoint
 from widefed.io.folder import CONFIG
+from widefed.io.frozen import frozen_digest, frozen_weights
 from widefed.io.migration import columns_as_started
+from widefed.io.model_file import file_with_frozen, other_backbone
+from widefed.models.builtin import is_built_in
 from widefed.randomness import Purpose, seed_global_rngs
 
 PROBE_ROWS = 8
 
 
-def take_checkpoint(experiment: Experiment, state: TrainState, history: Sequence[Row]) -> Checkpoint:
+def take_checkpoint(
+    experiment: Experiment, state: TrainState, history: Sequence[Row], digest: str | None
+) -> Checkpoint:
+    """With the `digest` of the frozen weights, the checkpoint leaves them out."""
     return Checkpoint(
         settings=as_table(experiment.settings),
         data_fingerprint=experiment.federation.fingerprint,
@@ -31,11 +40,18 @@ def take_checkpoint(experiment: Experiment, state: TrainState, history: Sequence
         probe_loss=_probe(experiment, state.model),
         probe_of_algorithm=experiment.dry_run.checksum,
         threads=torch.get_num_threads() if experiment.ranks.size == 1 else 0,
-        tensors=named_tensors(experiment.learner.module),
+        tensors=_saved_tensors(experiment, digest),
         state=state.tensors(),
-        columns=list(metrics_columns(experiment.settings.watch)),
+        columns=list(metrics_columns(as_table(experiment.settings))),
         history=list(history),
+        frozen_digest=digest,
     )
+
+
+def _saved_tensors(experiment: Experiment, digest: str | None) -> dict[str, Tensor]:
+    module = experiment.learner.module
+    left_out = frozen_weights(module) if digest else {}
+    return {name: tensor for name, tensor in named_tensors(module).items() if name not in left_out}
 
 
 def settings_to_resume(
@@ -63,7 +79,7 @@ def settings_to_resume(
 
 def require_were_objects(saved: Settings, objects: Mapping[str, Any]) -> None:
     for key in objects:
-        if key != "algorithm" and getattr(saved, key) != FROM_PYTHON:
+        if key not in ("algorithm", "metrics") and getattr(saved, key) != FROM_PYTHON:
             raise InputError(f"This run was not given its {key} as a Python object, so resume takes none.")
 
 
@@ -79,10 +95,12 @@ def restore(experiment: Experiment, checkpoint: Checkpoint) -> ModelState:
     """Load the checkpoint's model, unless the experiment's data, model, loss or algorithm have changed."""
     if experiment.federation.fingerprint != checkpoint.data_fingerprint:
         raise InputError("The data differ from those that this run started with, so it cannot resume.")
-    tensors = named_tensors(experiment.learner.module)
+    tensors = _saved_tensors(experiment, checkpoint.frozen_digest)
     ours, theirs = ({name: t.shape for name, t in each.items()} for each in (tensors, checkpoint.tensors))
     if ours != theirs or _trained_names(experiment) != checkpoint.trained_names:
         raise InputError("The model's parameters or buffers differ from this run's, so it cannot resume.")
+    if checkpoint.frozen_digest:
+        _require_same_frozen(experiment, checkpoint)
     with torch.no_grad():
         for name, tensor in tensors.items():
             tensor.copy_(checkpoint.tensors[name])
@@ -104,6 +122,29 @@ def restore(experiment: Experiment, checkpoint: Checkpoint) -> ModelState:
             "started, so the run cannot resume."
         )
     return model
+
+
+def _require_same_frozen(experiment: Experiment, checkpoint: Checkpoint) -> None:
+    module, name = experiment.learner.module, experiment.settings.model
+    if frozen_digest(module) == checkpoint.frozen_digest:
+        return
+    path = checkpoint.folder and file_with_frozen(checkpoint.folder, checkpoint.settings)
+    if path and is_built_in(name):
+        # Another processor or release of PyTorch can draw other weights from the same seed.
+        with suppress(OSError, safetensors.SafetensorError, RuntimeError):
+            module.load_state_dict(safetensors.torch.load_file(path), strict=False)
+        if frozen_digest(module) == checkpoint.frozen_digest:
+            return
+    remedy = other_backbone(name)
+    if path and not is_built_in(name):
+        remedy += (
+            f" To get them back, call model.load_state_dict(safetensors.torch.load_file({str(path)!r}), "
+            "strict=False)."
+        )
+    raise InputError(
+        "The model's frozen weights differ from those that this run started with, so it cannot resume. "
+        f"{remedy}"
+    )
 
 
 def _trained_names(experiment: Experiment) -> list[str]:
