@@ -2,12 +2,13 @@
 
 import csv
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from zipfile import BadZipFile
 
+from widefed.data.tokens import Tokeniser
 from widefed.errors import InputError, one_line
 
 MAX_BYTES = 4_000_000_000
@@ -23,7 +24,7 @@ PARSER_ERRORS = (OSError, ValueError, EOFError, RecursionError, BadZipFile, zlib
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Each field but the last two is the setting of that name. A list of names is one line of CSV."""
+    """Each field but the last three is the setting of that name. A list of names is one line of CSV."""
 
     target: str | None = None
     client_column: str | None = None
@@ -32,6 +33,8 @@ class ReadOptions:
     drop: str | None = None
     categorical: str | None = None
     numeric: str | None = None
+    text: str | None = None
+    max_length: int | None = None
     missing: str | None = None
     decimal: str | None = None
     dates: str | None = None
@@ -41,9 +44,11 @@ class ReadOptions:
     image_size: int | None = None
     built_in_model: bool = False  # Such a model takes integers as quantities, and 2-D examples as images.
     rows_are_secret: bool = False  # Then no client's rows may affect how another's are read.
+    # If the model reads a table as text, this loads its tokeniser.
+    tokeniser: Callable[[], Tokeniser] | None = field(default=None, compare=False)
 
 
-READING_SETTINGS = tuple(field.name for field in fields(ReadOptions) if field.default is None)
+READING_SETTINGS = tuple(each.name for each in fields(ReadOptions) if each.default is None and each.compare)
 
 
 def names_in(*lines: str | None) -> list[str]:

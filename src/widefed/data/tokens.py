@@ -13,6 +13,7 @@ from torch import Tensor
 from widefed.data.compact import LARGEST_DECODED_BYTES, CompactInputs, Inputs, as_inputs, row_bytes
 from widefed.data.federation import Indices, offsets_of
 from widefed.data.preprocessing import TextInputs
+from widefed.errors import InputError
 from widefed.text import count
 
 BYTES = "bytes"
@@ -42,6 +43,10 @@ class Tokeniser(ABC):
     vocabulary: str | None = None
 
     @abstractmethod
+    def added_tokens(self, is_pair: bool) -> int:
+        """The number of tokens that mark an example's start, middle and end."""
+
+    @abstractmethod
     def encode(self, columns: Sequence[list[str]]) -> list[Encoding]:
         """The examples of one column of texts, or of a pair of columns, cut to `max_length`."""
 
@@ -59,6 +64,9 @@ class Tokeniser(ABC):
 @dataclass(frozen=True)
 class ByteTokeniser(Tokeniser):
     """A token is a UTF-8 byte plus 1, and 0 pads. Nothing is fitted, so nothing is revealed."""
+
+    def added_tokens(self, is_pair: bool) -> int:
+        return len(SEPARATOR) * is_pair
 
     def encode(self, columns: Sequence[list[str]]) -> list[Encoding]:
         return [self._encode([text.encode() for text in texts]) for texts in zip(*columns, strict=True)]
@@ -85,6 +93,8 @@ class Tokens:
     @classmethod
     def of(cls, columns: Sequence[Sequence[str]], tokeniser: Tokeniser) -> Self:
         """A text without tokens gets one of padding, unmasked, since a model must have something to read."""
+        if tokeniser.max_length < (least := tokeniser.added_tokens(len(columns) == 2) + len(columns)):
+            raise InputError(f"max_length must be at least {least}, to leave room for a token of each text.")
         most = MAX_CHARACTERS_PER_TOKEN * tokeniser.max_length
         ids, type_ids, was_cut = [], [], []
         lengths: list[int] = []
@@ -107,8 +117,8 @@ class Tokens:
     def longest(self) -> int:
         return int(self.lengths.max())
 
-    def inputs(self, length: int, rows: slice = slice(None)) -> Inputs:
-        """These rows as dicts of tensors, padded to `length`. If many, they are padded a batch at a time."""
+    def inputs(self, length: int) -> Inputs:
+        """Dicts of tensors, padded to `length`. If they are large, they are padded a batch at a time."""
 
         def padded(starts: Tensor, lengths: Tensor) -> dict[str, Tensor]:
             positions = torch.arange(length)
@@ -120,7 +130,7 @@ class Tokens:
                 batch["token_type_ids"] = self.type_ids[index] * mask
             return {name: each.to(starts.device, torch.int64) for name, each in batch.items()}
 
-        stored = [torch.from_numpy(each[rows]) for each in (offsets_of(self.lengths)[:-1], self.lengths)]
+        stored = [torch.from_numpy(each) for each in (offsets_of(self.lengths)[:-1], self.lengths)]
         compact = CompactInputs(stored, padded)  # type: ignore[arg-type]
         return compact if len(compact) * row_bytes(compact) > LARGEST_DECODED_BYTES else as_inputs(compact[:])
 

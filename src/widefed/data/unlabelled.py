@@ -1,5 +1,7 @@
 """Reading new examples for a trained model to predict."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +15,22 @@ from widefed.data.files.features import ArrayFeatures, to_model_layout
 from widefed.data.files.idx import read_idx_images
 from widefed.data.layout import format_of, hive_tables
 from widefed.data.paths import read_arrays
-from widefed.data.preprocessing import ArrayInputs, TableInputs
+from widefed.data.preprocessing import ArrayInputs, ColumnInputs, TextInputs
 from widefed.data.reading import ReadOptions
 from widefed.data.records import Features
 from widefed.data.tables.known_columns import read_new_table
 from widefed.errors import InputError
+from widefed.text import quoted
 
 
 def read_unlabelled(
-    data: Any, fitted: TableInputs | ArrayInputs, reading: ReadOptions
+    data: Any, fitted: ColumnInputs | ArrayInputs, reading: ReadOptions
 ) -> tuple[Features, pd.DataFrame, list[str]]:
     """The features of a path, DataFrame or array, a row of identifiers for each example, and any warnings."""
+    if isinstance(fitted, TextInputs):
+        data = _table_of_texts(data, fitted)
     kind = format_of(data) if isinstance(data, Path | pd.DataFrame) else "npz"
-    if isinstance(fitted, TableInputs):
+    if isinstance(fitted, ColumnInputs):
         if isinstance(data, Path) and data.is_dir():
             splits = hive_tables(data)
             data = splits.get("test") or splits.get("train")
@@ -44,6 +49,9 @@ def read_unlabelled(
         identifiers["file"] = [file.relative_to(root).as_posix() for file in files]
     elif not isinstance(data, Path):
         values = data.detach().cpu().numpy() if isinstance(data, Tensor) else np.asarray(data)
+        if fitted.alphabet is not None and values.ndim == 1 and all(isinstance(each, str) for each in values):
+            length = fitted.shape[0]  # The model continues a text from its last characters.
+            values = np.array([text[-length:].rjust(length) for text in values])
     elif kind == "idx" and data.is_file():
         values = read_idx_images(data).inputs
     else:
@@ -52,6 +60,31 @@ def read_unlabelled(
         values = np.concatenate([each.inputs for each in chosen]) if chosen else np.empty(0)
     values = _in_fitted_shape(values, fitted, data if isinstance(data, Path) else "the array")
     return ArrayFeatures(values), pd.DataFrame(identifiers, index=range(len(values))), []
+
+
+def _table_of_texts(data: Any, fitted: TextInputs) -> Path | pd.DataFrame:
+    """Texts may also be given as a list of strings or of pairs, or as a dict of columns."""
+    if isinstance(data, Path) and not os.path.exists(data):  # noqa: PTH110  (A long text is no valid path.)
+        raise InputError(f"There is no file {quoted(str(data))}. From Python, give a single text in a list.")
+    if isinstance(data, Path | pd.DataFrame):
+        return data
+    columns = fitted.columns
+    expected = (
+        "a list of strings" if len(columns) == 1 else f"a list of pairs of strings, ({', '.join(columns)})"
+    )
+    refusal = InputError(f"The model reads text, so it needs a table or {expected}.")
+    try:
+        table = pd.DataFrame(dict(data) if isinstance(data, Mapping) else list(data), dtype=object)
+    except (TypeError, ValueError):
+        raise refusal from None
+    if not len(table):
+        raise InputError("There are no texts to predict from.")
+    if isinstance(data, Mapping) or isinstance(table.columns[0], str):
+        return table
+    is_text = table.map(lambda cell: isinstance(cell, str)) | table.isna()
+    if table.shape[1] != len(columns) or not is_text.all(axis=None):
+        raise refusal
+    return table.set_axis(list(columns), axis=1)
 
 
 def _in_fitted_shape(values: NDArray[Any], fitted: ArrayInputs, origin: object) -> NDArray[Any]:

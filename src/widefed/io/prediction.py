@@ -1,5 +1,7 @@
 """Applying a trained model to new examples, with the predictions in the data's own labels and units."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from widefed.data.compact import Inputs
-from widefed.data.preprocessing import ArrayInputs, TableInputs, Target
+from widefed.data.preprocessing import FittedInputs, Target, TensorInputs, TextInputs
 from widefed.data.problems import is_problem_name
 from widefed.data.reading import ReadOptions
 from widefed.data.unlabelled import read_unlabelled
-from widefed.engine.learner import copy_module
-from widefed.engine.losses.binary import ends_in_sigmoid
-from widefed.errors import InputError, one_line
+from widefed.errors import InputError
 from widefed.io import folder as files
+from widefed.io.outputs import model_outputs
 from widefed.io.result import Result
 from widefed.io.tables import REMEDY, to_csv
-from widefed.models.builtin import is_built_in
-from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
+from widefed.models.builtin import takes_integers_as_reals
+from widefed.models.pretrained import is_pretrained
 from widefed.reporter import Reporter
+from widefed.setup.tokenising import trained_tokeniser
 
 PREDICTION = "prediction"
 BATCH_SIZE = 512
+PRETRAINED_BATCH_SIZE = 32
 
 
 def predictions(result: Result, data: Any, reading: ReadOptions, reporter: Reporter) -> pd.DataFrame:
@@ -36,41 +39,28 @@ def predictions(result: Result, data: Any, reading: ReadOptions, reporter: Repor
         raise InputError(f"{result.folder} has no {files.PREPROCESSING}. {REMEDY}")
     dtype = getattr(torch, result.settings["dtype"])
     fitted, target = result.preprocessing.inputs, result.preprocessing.target
-    assert isinstance(fitted, TableInputs | ArrayInputs)
-    features, identifiers, notes = read_unlabelled(data, fitted, reading)
-    inputs = features.encode(fitted, dtype)
+    inputs, identifiers, notes = _new_inputs(data, fitted, result.model, dtype, reading)
     for note in notes:
         reporter.warning(note)
-    input_type = dtype if is_built_in(result.settings["model"]) else inputs.dtype
-    predicted = _prediction_columns(_outputs(result.model, inputs, input_type, target), target)
+    name = result.settings["model"]
+    batch_size = PRETRAINED_BATCH_SIZE if is_pretrained(name) else BATCH_SIZE
+    outputs = model_outputs(
+        result.model, inputs, target, batch_size, dtype if takes_integers_as_reals(name) else None
+    )
+    predicted = _prediction_columns(outputs, target)
     table = pd.concat([identifiers.drop(columns=predicted.columns, errors="ignore"), predicted], axis=1)
-    return table.set_axis(data.index) if isinstance(data, pd.DataFrame) else table
+    return table.set_axis(data.index) if isinstance(data, pd.DataFrame | pd.Series) else table
 
 
-@torch.no_grad()
-def _outputs(model: nn.Module, inputs: Inputs, dtype: torch.dtype, target: Target) -> Tensor:
-    """The model's outputs, which for classes are logits."""
-    device = next(model.parameters()).device
-    model = copy_module(model)
-    model.eval()  # An overridden `train` need not return the module.
-    outputs = None
-    with fork_global_rngs(device):
-        seed_global_rngs(device, 0, Purpose.EVALUATION)
-        for first in range(0, len(inputs), BATCH_SIZE):
-            batch = inputs[first : first + BATCH_SIZE].to(device, dtype)
-            rows = torch.cat([batch, batch]) if len(batch) == 1 else batch  # Many models mishandle one row.
-            try:
-                output = model(rows)
-            except Exception as error:
-                raise InputError(f"The model failed on these examples ({one_line(error)}).") from error
-            if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
-                raise InputError("To predict, the model must return one tensor with a row for each example.")
-            if outputs is None:  # Small tensors kept between large batches would fragment the heap.
-                outputs = torch.empty((len(inputs), *output.shape[1:]), dtype=torch.float64)
-            outputs[first : first + len(batch)] = output[: len(batch)]
-        assert outputs is not None
-        is_binary = target.labels and (target.multi_label or outputs[0].numel() == 1)
-        return outputs.logit(1e-12) if is_binary and ends_in_sigmoid(model, rows[:2]) else outputs
+def _new_inputs(
+    data: Any, fitted: FittedInputs, model: nn.Module, dtype: torch.dtype, reading: ReadOptions
+) -> tuple[Inputs, pd.DataFrame, list[str]]:
+    """The inputs as the model takes them, a row of identifiers for each example, and any warnings."""
+    assert not isinstance(fitted, TensorInputs)
+    if isinstance(fitted, TextInputs):
+        reading = replace(reading, tokeniser=partial(trained_tokeniser, fitted, model))
+    features, identifiers, notes = read_unlabelled(data, fitted, reading)
+    return features.encode(fitted, dtype), identifiers, notes
 
 
 def _prediction_columns(outputs: Tensor, target: Target) -> pd.DataFrame:

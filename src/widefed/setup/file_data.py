@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,16 +17,17 @@ from widefed.data.compact import Inputs
 from widefed.data.federation import Federation, Indices, Source
 from widefed.data.files.multi_label import with_multi_label_targets
 from widefed.data.named import NAMED_SETS
-from widefed.data.preprocessing import Preprocessing, TableInputs
+from widefed.data.preprocessing import ColumnInputs, Preprocessing, TextInputs
 from widefed.data.problems import PROBLEMS, is_problem_name
 from widefed.data.reading import READING_SETTINGS, ReadOptions
 from widefed.data.records import Records
 from widefed.errors import InputError, unknown
-from widefed.models.builtin import is_built_in
+from widefed.models.builtin import takes_integers_as_reals
 from widefed.reporter import Reporter
 from widefed.setup.losses import BINARY
 from widefed.setup.partitioning import federate, read_partition
 from widefed.setup.secret_rows import require_no_copies, require_public_rows
+from widefed.setup.tokenising import load_tokeniser, tokeniser_name
 from widefed.text import count, listed
 
 TASKS = {"cross-entropy": "classification", BINARY: "classification", "mse": "regression"}
@@ -58,7 +60,13 @@ class FileData:
         records, outline, public, settings = self.read(settings)
         if (partition := read_partition(settings)) and partition.needs_inputs and outline.names is None:
             # This encoding only orders the rows. The model's is fitted below.
-            inputs = records.features.encode(records.features.fit(outline.train.rows, True), torch.float32)
+            ordering = records.features.fit(outline.train.rows, True)
+            if isinstance(ordering, TextInputs):
+                raise InputError(
+                    f"The partition {partition.name} orders rows by their numbers, and a text has none. Use "
+                    "another, such as dirichlet."
+                )
+            inputs = records.features.encode(ordering, torch.float32)
             outline = replace(outline, train=outline.train.over(inputs, outline.train.targets))
         wants_test = not (outline.own_test if wants_own_test else outline.test)
         federation, settings = federate(outline, settings, wants_test)
@@ -77,10 +85,13 @@ class FileData:
         implied = TASKS.get(settings.loss or "")
         if implied and settings.task not in (None, implied):
             raise InputError(f"The loss {settings.loss} is for {implied}, and task is {settings.task}.")
-        built_in = is_built_in(settings.model)
+        built_in = takes_integers_as_reals(settings.model)
         reading = replace(read_options(settings), task=settings.task or implied, built_in_model=built_in)
+        if tokeniser := tokeniser_name(settings, self._objects.get("model")):
+            # Only a table shows that hf:NAME is to read text, so the tokeniser is loaded by that reader.
+            reading = replace(reading, tokeniser=partial(load_tokeniser, tokeniser, settings))
         public_key = settings.public and (settings.public, settings.rows_are_secret, *scalings(settings))
-        key = settings.data, settings.test, _has_own_loss(settings), public_key
+        key = settings.data, settings.test, _has_own_loss(settings), public_key, tokeniser
         if (key, reading) not in self._read:
             records, public = self._records(settings, reading)
             outline = records.without_inputs()
@@ -89,12 +100,12 @@ class FileData:
                 self._reporter.info(note)
             self._read[key, reading] = records, replace(outline, notes=notes), public
         records, outline, public = self._read[key, reading]
-        task = records.targets.task
-        group = records.groups.column if records.groups else reading.group
-        # A later run that is given the inferred task and group shares this reading.
-        self._read[key, replace(reading, task=task, group=group)] = records, outline, public
+        settings = _with_inferred(settings, records)
+        # A later run that is given what was inferred shares this reading.
+        inferred = {name: getattr(settings, name) for name in READING_SETTINGS}
+        self._read[key, replace(reading, **inferred)] = records, outline, public
         loss = settings.loss or (BINARY if records.targets.is_multi_label else None)
-        return records, outline, public, settings.changed(task=task, group=group, loss=loss)
+        return records, outline, public, settings.changed(loss=loss)
 
     def _records(self, settings: Settings, reading: ReadOptions) -> tuple[Records, Preprocessing | None]:
         from widefed.data.paths import read_records  # Its libraries are slow to import.
@@ -107,14 +118,17 @@ class FileData:
         public = read_public(self._source("public", settings.public), data, reading)
         public = _detect_multi_label(public, settings)
         fitted = _fit(public, np.arange(len(public.is_test)), settings)
-        known = fitted.inputs if isinstance(fitted.inputs, TableInputs) else None
+        known = fitted.inputs if isinstance(fitted.inputs, ColumnInputs) else None
         as_public = replace(reading, task=public.targets.task, rows_are_secret=settings.rows_are_secret)
         records = read_records(data, test, as_public, known)
         if known and records.groups:
             if reading.group is None:
                 # public may have taken the group for an input. Read both again, as a resumed run will.
                 return self._records(settings, replace(reading, group=records.groups.column))
-            fitted = fitted.model_copy(update={"inputs": known.model_copy(update={"group": reading.group})})
+            if reading.group not in known.columns:  # A text is not copied to the predictions.
+                fitted = fitted.model_copy(
+                    update={"inputs": known.model_copy(update={"group": reading.group})}
+                )
         records = with_public_classes(_detect_multi_label(records, settings), public, reading.letter_case)
         if settings.rows_are_secret:
             require_no_copies(records, public, fitted)
@@ -132,6 +146,16 @@ class FileData:
         if not isinstance(self._objects[setting], pd.DataFrame):
             raise InputError(f"data is a path or a DataFrame, so {setting} must be one too.")
         return self._objects[setting]
+
+
+def _with_inferred(settings: Settings, records: Records) -> Settings:
+    from widefed.data.tables.texts import TextFeatures
+
+    group = records.groups.column if records.groups else settings.group
+    settings = settings.changed(task=records.targets.task, group=group)
+    if isinstance(features := records.features, TextFeatures):
+        return settings.changed(text=features.columns, max_length=features.tokens.tokeniser.max_length)
+    return settings
 
 
 def _has_own_loss(settings: Settings) -> bool:

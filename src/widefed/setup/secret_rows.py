@@ -9,6 +9,7 @@ from widefed.data.compact import blocks_of
 from widefed.data.federation import Source
 from widefed.data.preprocessing import Preprocessing
 from widefed.data.records import Records
+from widefed.data.trees import tree_leaves
 from widefed.errors import InputError
 
 
@@ -36,7 +37,8 @@ def require_no_copies(records: Records, public: Records, fitted: Preprocessing) 
 
     def hashes(each: Records) -> NDArray[np.int64]:
         blocks = blocks_of(each.features.encode(fitted.inputs, torch.float32))
-        return np.array([hash(row.tobytes()) for block in blocks for row in block.numpy()])
+        firsts = (tree_leaves(block)[0] for block in blocks)  # Of a text, its tokens.
+        return np.array([hash(row.tobytes()) for block in firsts for row in block.numpy()])
 
     distinct, counts = np.unique(hashes(records)[~records.is_test], return_counts=True)
     copied = np.isin(hashes(public), distinct)

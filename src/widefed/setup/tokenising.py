@@ -1,4 +1,4 @@
-"""Choosing the tokeniser that a run's model reads text with, and applying it."""
+"""Choosing the tokeniser that a run's model reads text with, and loading it."""
 
 import functools
 import hashlib
@@ -13,9 +13,10 @@ from widefed.config.settings import Settings
 from widefed.data.preprocessing import TextInputs
 from widefed.data.reading import TEXT_MODELS
 from widefed.data.tokens import BYTES, USUAL_MAX_LENGTH, ByteTokeniser, Encoding, Tokeniser
-from widefed.errors import InputError, import_optional, one_line
-from widefed.models.builtin import is_built_in
-from widefed.models.pretrained import transformers_name
+from widefed.errors import InputError
+from widefed.models import hub
+from widefed.models.builtin import reads_tokens
+from widefed.models.pretrained import padding_id, transformers_name
 
 # A tokeniser that states no limit has an enormous one.
 LARGEST_REAL_LIMIT = 10**9
@@ -27,6 +28,9 @@ OFFSET_POSITIONS = ("roberta", "camembert", "mpnet", "longformer")
 class PretrainedTokeniser(Tokeniser):
     library: Any = field(default=None, compare=False, repr=False)  # The tokeniser of transformers.
 
+    def added_tokens(self, is_pair: bool) -> int:
+        return int(self.library.num_special_tokens_to_add(is_pair))
+
     def encode(self, columns: Sequence[list[str]]) -> list[Encoding]:
         # Types that are all 0 are a model's default.
         has_types = any(self.library(*["a"] * len(columns)).get("token_type_ids", ()))
@@ -36,12 +40,6 @@ class PretrainedTokeniser(Tokeniser):
             types = batch["token_type_ids"] if has_types else [None] * len(texts[0])
             return [Encoding(*each, was_cut) for each in zip(batch["input_ids"], types, strict=True)]
 
-        if self.max_length < (
-            least := self.library.num_special_tokens_to_add(len(columns) == 2) + len(columns)
-        ):
-            raise InputError(
-                f"max_length must be at least {least}, since {self.name} adds tokens of its own."
-            )
         # With room for one more token, the texts that are too long show themselves.
         examples = encoded(columns, self.max_length + 1, False)
         if long := [row for row, each in enumerate(examples) if len(each.ids) > self.max_length]:
@@ -51,23 +49,36 @@ class PretrainedTokeniser(Tokeniser):
         return examples
 
 
-def tokeniser_for(settings: Settings, module: object = None) -> Tokeniser | None:
-    """None if the model reads no text. `module` is the model, if it was given as an object."""
+def tokeniser_name(settings: Settings, module: object = None) -> str | None:
+    """bytes or hf:NAME, or None if the model reads no text. `module` is a model given as an object."""
     name = _pretrained_name(module) or settings.model
-    pads_fully = settings.rows_are_secret or settings.public is not None
     if transformers_name(name):
-        return _pretrained(name, settings.max_length, pads_fully)
-    if is_built_in(name) and name.partition(":")[0] == "lstm":
-        return ByteTokeniser(BYTES, settings.max_length or USUAL_MAX_LENGTH, pads_fully)
+        return name
+    if reads_tokens(name):
+        return BYTES
     for setting in ("text", "max_length"):
         if getattr(settings, setting) is not None:
             raise InputError(f"{setting} applies to a model that reads text. {TEXT_MODELS}")
     return None
 
 
+def load_tokeniser(name: str, settings: Settings) -> Tokeniser:
+    max_length, pads_fully = settings.max_length, settings.public is not None
+    if name == BYTES:
+        return ByteTokeniser(name, max_length or USUAL_MAX_LENGTH, pads_fully)
+    library, config, vocabulary = _load(name)
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    positions -= 2 * any(kind in config.model_type for kind in OFFSET_POSITIONS)
+    limits = [int(each) for each in (library.model_max_length, positions) if 0 < each < LARGEST_REAL_LIMIT]
+    if max_length and limits and max_length > min(limits):
+        raise InputError(f"max_length is {max_length:,}, and {name} reads at most {min(limits):,} tokens.")
+    max_length = max_length or min(limits, default=USUAL_MAX_LENGTH)
+    return PretrainedTokeniser(name, max_length, pads_fully, padding_id(config), vocabulary, library)
+
+
 def padding_id_of(model: str) -> int:
     """The token that the model hf:NAME takes for padding."""
-    return _padding_id(_config(model))
+    return padding_id(_config(model))
 
 
 def trained_tokeniser(fitted: TextInputs, module: nn.Module) -> Tokeniser:
@@ -92,34 +103,11 @@ def _pretrained_name(module: object) -> str | None:
     return None
 
 
-def _pretrained(name: str, max_length: int | None, pads_fully: bool) -> Tokeniser:
-    library, config, vocabulary = _load(name)
-    positions = getattr(config, "max_position_embeddings", None) or 0
-    positions -= 2 * any(kind in config.model_type for kind in OFFSET_POSITIONS)
-    limits = [int(each) for each in (library.model_max_length, positions) if 0 < each < LARGEST_REAL_LIMIT]
-    if max_length and limits and max_length > min(limits):
-        raise InputError(f"max_length is {max_length:,}, and {name} reads at most {min(limits):,} tokens.")
-    max_length = max_length or min(limits, default=USUAL_MAX_LENGTH)
-    return PretrainedTokeniser(name, max_length, pads_fully, _padding_id(config), vocabulary, library)
-
-
-def _padding_id(config: Any) -> int:
-    """A decoder finds a text's end by the id in its config, so that one counts, and not the tokeniser's."""
-    for name in ("pad_token_id", "eos_token_id"):
-        if (token := getattr(config, name, None)) is not None:
-            return int(token[0] if isinstance(token, list) else token)
-    return 0
-
-
 def _from_pretrained(kind: str, name: str) -> Any:
     """`kind` is a class of transformers."""
-    transformers = import_optional("transformers", f"The model {name}", "widefed[pretrained]")
-    try:
+    transformers = hub.library("transformers", f"The model {name}")
+    with hub.loading(name):
         return getattr(transformers, kind).from_pretrained(transformers_name(name), trust_remote_code=False)
-    except Exception as error:  # Its type depends on the hub, the files and the kind of model.
-        raise InputError(
-            f"Cannot load {name} as a text model with a tokeniser ({one_line(error)})."
-        ) from error
 
 
 def _config(name: str) -> Any:
@@ -129,7 +117,10 @@ def _config(name: str) -> Any:
 @functools.lru_cache(maxsize=4)
 def _load(name: str) -> tuple[Any, Any, str]:
     """The tokeniser of hf:NAME, the model's config, and a digest of the vocabulary."""
-    config, library = _config(name), _from_pretrained("AutoTokenizer", name)
+    config = _config(name)
+    if not hasattr(config, "vocab_size"):
+        raise InputError(f"{name} is not a text model, so it cannot read a table. {TEXT_MODELS}")
+    library = _from_pretrained("AutoTokenizer", name)
     library.truncation_side = "right"
     tokens = library.get_vocab()
     # Without a tokeniser's files, transformers builds one that has only the special tokens.

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,9 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from widefed.data.reading import reading_as, require_size
+from widefed.data.reading import ReadOptions, reading_as, require_size
 from widefed.data.tables.header import MAX_HEADER_ROW, find_header
-from widefed.data.tables.table import Origin, Table, as_mask, require_shape
+from widefed.data.tables.table import Origin, Table, as_mask, is_free_text, require_shape
 from widefed.errors import InputError
 from widefed.text import count, quoted
 
@@ -24,9 +25,10 @@ SEPARATORS = ",;\t|"
 BLOCK_SIZE = 1 << 22
 
 
-def read_delimited(path: Path, wanted: Collection[str], encoding: str | None) -> Table:
-    with reading_as("a table", path, pa.ArrowException, csv.Error), _encoding_errors(path, encoding):
-        with io.TextIOWrapper(pa.input_stream(path), encoding or "utf-8-sig", newline="") as file:
+def read_delimited(path: Path, wanted: Collection[str], reading: ReadOptions) -> Table:
+    encoding = reading.encoding
+    with reading_as("a table", path, pa.ArrowException, csv.Error), _usual_errors(path, encoding):
+        with _opened(path, encoding) as file:
             lines = list(itertools.islice(iter(lambda: file.readline(BLOCK_SIZE), ""), MAX_HEADER_ROW))
         if any("\0" in line for line in lines):
             raise UnicodeError
@@ -39,12 +41,22 @@ def read_delimited(path: Path, wanted: Collection[str], encoding: str | None) ->
         require_shape(1, len(names), path)
         columns, numbers = _read_body(path, encoding or "utf8", separator, names, line)
     table = Table.of(names, columns, Origin(str(path), semicolons=separator == ";"), numbers)
-    _require_closed_quotes(table, separator)
+    for name, row in _cells_that_hold_rows(table, separator):
+        # Lines of prose have separators too, so there it takes a misplaced quote to show a fault.
+        if not (
+            (reading.tokeniser or is_free_text(table.columns[name]))
+            and _is_well_quoted(path, encoding, separator)
+        ):
+            raise InputError(f"In {table.where(row)}, {name!r} opens a quote that takes in later rows.")
     return table.without_layout()
 
 
+def _opened(path: Path, encoding: str | None) -> io.TextIOWrapper:
+    return io.TextIOWrapper(pa.input_stream(path), encoding or "utf-8-sig", newline="")
+
+
 @contextmanager
-def _encoding_errors(path: Path, encoding: str | None) -> Iterator[None]:
+def _usual_errors(path: Path, encoding: str | None) -> Iterator[None]:
     try:
         yield
     except LookupError:
@@ -54,6 +66,11 @@ def _encoding_errors(path: Path, encoding: str | None) -> Iterator[None]:
             raise InputError(
                 f"{path} is not {encoding or 'UTF-8'} text. Save it as UTF-8, or set encoding: "
                 "cp1252 for Excel's CSV in Western languages, utf-16 for its Unicode text."
+            ) from None
+        if "straddling" in str(error):
+            raise InputError(
+                f"{path} has a row of over {BLOCK_SIZE >> 20} MiB, or a quote that is never closed. Correct "
+                "that row, or save the table as Parquet."
             ) from None
         raise
 
@@ -119,8 +136,8 @@ def _repair(row: Any, path: Path, separator: str, names: list[str]) -> list[str]
     return [*cells, *[""] * width][:width]
 
 
-def _require_closed_quotes(table: Table, separator: str) -> None:
-    """A quote that is never closed would turn the rows after it into one cell, without any other sign."""
+def _cells_that_hold_rows(table: Table, separator: str) -> Iterator[tuple[str, int]]:
+    """Each column's first cell with a line like a row. A quote that is never closed leaves no other sign."""
     per_row = len(table.columns) - 1
     for name, cells in table.columns.items():
         multiline = np.flatnonzero(as_mask(pc.match_substring(cells, "\n")))
@@ -129,4 +146,18 @@ def _require_closed_quotes(table: Table, separator: str) -> None:
         separators = np.asarray(pc.count_substring(cells.take(multiline), separator))
         for row in multiline[separators >= max(2, per_row)][:100]:
             if any(line.count(separator) >= per_row for line in cells[int(row)].as_py().splitlines()[1:]):
-                raise InputError(f"In {table.where(row)}, {name!r} opens a quote that takes in later rows.")
+                yield name, row
+                break
+
+
+def _is_well_quoted(path: Path, encoding: str | None, separator: str) -> bool:
+    """Whether every quote that opens a cell is closed at that cell's end."""
+    usual_limit = csv.field_size_limit(2 * BLOCK_SIZE)
+    try:
+        with _opened(path, encoding) as file:
+            deque(csv.reader(file, delimiter=separator, strict=True), maxlen=0)
+    except csv.Error:
+        return False
+    finally:
+        csv.field_size_limit(usual_limit)
+    return True

@@ -23,6 +23,7 @@ from widefed.data.tables.table import (
     require_shape,
 )
 from widefed.data.tensors import require_room
+from widefed.errors import InputError, one_line
 
 # One table in several files, each with the column values that its folders give it, as site=a does.
 TableParts = dict[Path, dict[str, str]]
@@ -42,7 +43,7 @@ def open_table(source: TableSource, wanted: Collection[str], reading: ReadOption
         from widefed.data.tables.workbook import read_workbook
 
         return read_workbook(source, wanted, reading.sheet)
-    return read_delimited(source, wanted, reading.encoding)
+    return read_delimited(source, wanted, reading)
 
 
 def _read_parts(parts: TableParts, wanted: Collection[str], reading: ReadOptions) -> Table:
@@ -86,7 +87,10 @@ def _from_frame(frame: pd.DataFrame, wanted: Collection[str]) -> Table:
         and (name_key(name) in map(name_key, wanted) or name_hint(name) >= NameHint.INDIVIDUAL)
     ]
     frame = frame.reset_index(levels) if levels else frame
-    columns = [_from_series(series) for _, series in frame.items()]
+    try:
+        columns = [_from_series(series) for _, series in frame.items()]
+    except UnicodeEncodeError as error:
+        raise InputError(f"The table holds a text that is not valid Unicode ({one_line(error)}).") from None
     return Table.of(list(frame.columns), columns, Origin("the table"), 1 + np.arange(len(frame)))
 
 

@@ -1,27 +1,44 @@
 """Reading a table's columns as those of a fitted model, without inferring anything."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from widefed.data.preprocessing import MAX_DEVIATIONS, CategoryColumn, NumberColumn, TableInputs
+from widefed.data.preprocessing import (
+    MAX_DEVIATIONS,
+    CategoryColumn,
+    ColumnInputs,
+    NumberColumn,
+    TableInputs,
+    TextInputs,
+)
 from widefed.data.reading import ReadOptions
+from widefed.data.records import Features
 from widefed.data.tables.columns import ColumnReader
 from widefed.data.tables.encoding import UNSEEN, TableFeatures, category_codes
 from widefed.data.tables.formats import TableSource, open_table
 from widefed.data.tables.table import Table, as_text
+from widefed.data.tables.texts import TextFeatures, read_texts
 from widefed.errors import InputError
 from widefed.text import listed
 
 
 def read_new_table(
-    source: TableSource, fitted: TableInputs, reading: ReadOptions
-) -> tuple[TableFeatures, pd.DataFrame, list[str]]:
+    source: TableSource, fitted: ColumnInputs, reading: ReadOptions
+) -> tuple[Features, pd.DataFrame, list[str]]:
     """Its features, its identifiers, and notes on what training never saw. Other columns are ignored."""
-    reading = replace(reading, missing=",".join(filter(None, (fitted.missing, reading.missing))))
-    table = open_table(source, [each.name for each in fitted.columns], reading)
-    features, notes = read_known_columns(table, fitted, reading, "training")
+    features: Features
+    if isinstance(fitted, TextInputs):
+        assert reading.tokeniser is not None
+        table = open_table(source, fitted.columns, reading)
+        tokens, notes = read_texts(table, _require_columns(table, fitted.columns), reading.tokeniser())
+        features = TextFeatures(fitted.columns, tokens)
+    else:
+        reading = replace(reading, missing=",".join(filter(None, (fitted.missing, reading.missing))))
+        table = open_table(source, [each.name for each in fitted.columns], reading)
+        features, notes = read_known_columns(table, fitted, reading, "training")
     if skipped := int((np.diff(table.line_of) - 1)[np.diff(table.origin_of) == 0].sum()):
         notes.append(f"Empty rows and repeated headers, which get no prediction: {skipped:,}.")
     present = filter(None, map(table.find, (*fitted.identifiers, fitted.group or "")))
@@ -29,17 +46,23 @@ def read_new_table(
     return features, pd.DataFrame(identifiers, index=range(len(table))), notes
 
 
+def _require_columns(table: Table, needed: Sequence[str]) -> list[str]:
+    """The names that these columns have in the table."""
+    label = table.origins[0].label
+    if absent := [name for name in needed if table.find(name) is None]:
+        raise InputError(f"{label} lacks columns that the model needs: {listed(absent, 40)}.")
+    if not len(table):
+        raise InputError(f"{label} has no rows.")
+    names = [table.require(name, "The model") for name in needed]
+    table.require_calculated(names)
+    return names
+
+
 def read_known_columns(
     table: Table, fitted: TableInputs, reading: ReadOptions, fitted_on: str
 ) -> tuple[TableFeatures, list[str]]:
     """The features, and notes on unseen categories and clipped numbers."""
-    label = table.origins[0].label
-    if absent := [each.name for each in fitted.columns if table.find(each.name) is None]:
-        raise InputError(f"{label} lacks columns that the model needs: {listed(absent, 40)}.")
-    if not len(table):
-        raise InputError(f"{label} has no rows.")
-    names = [table.require(each.name, "The model") for each in fitted.columns]
-    table.require_calculated(names)
+    names = _require_columns(table, [each.name for each in fitted.columns])
     # Other spellings of a category are matched to the fitted ones later, so none is ambiguous here.
     reader = ColumnReader(table, replace(reading, letter_case="keep"), usual_convention(fitted, "number"))
     columns, notes = [], []

@@ -20,6 +20,8 @@ from widefed.text import listed
 
 MAX_COLUMNS = 5_000
 MAX_CELLS = 500_000_000
+# Three words, or six characters of a script that is written without spaces.
+SEVERAL_WORDS = r"(?s)\pL.*\s\pL.*\s\pL|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}ー]{6}"
 
 Cells = Any  # An Arrow array, of text as it was written or of values to which the file gave a type.
 
@@ -225,6 +227,15 @@ def require_shape(rows: int, columns: int, label: object) -> None:
 
 def is_text(cells: Cells) -> bool:
     return bool(pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type))
+
+
+def is_free_text(cells: Cells) -> bool:
+    """Whether most of a column's cells that are not empty hold several words."""
+    return mostly_match(cells, SEVERAL_WORDS)
+
+
+def mostly_match(cells: Cells, pattern: str) -> bool:
+    return is_text(cells) and 2 * int(matches(cells, pattern).sum()) > int((~_blank(cells)).sum())
 
 
 def as_text(cells: Cells) -> Cells:

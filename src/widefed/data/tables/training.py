@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
-from widefed.data.preprocessing import TableInputs
+from widefed.data.preprocessing import ColumnInputs, TableInputs, TextInputs
 from widefed.data.reading import ReadOptions, names_in
 from widefed.data.records import NO_CLIENT, Records, Targets, natural_codes
-from widefed.data.tables.columns import ColumnReader
+from widefed.data.tables.columns import Column, ColumnReader
 from widefed.data.tables.encoding import TableFeatures
 from widefed.data.tables.formats import TableSource, open_table
 from widefed.data.tables.grouping import LabelledTable, find_groups, require_no_unnamed_group
@@ -20,6 +20,7 @@ from widefed.data.tables.known_columns import read_known_columns, usual_conventi
 from widefed.data.tables.numbers import NumberReader
 from widefed.data.tables.table import Table, is_text, join, matches
 from widefed.data.tables.text_column import TextColumn
+from widefed.data.tables.texts import TextFeatures, find_text_columns, free_text_advice, text_features
 from widefed.data.tasks import are_class_labels, format_label, require_classes
 from widefed.errors import InputError
 from widefed.text import listed
@@ -33,7 +34,7 @@ def read_tables(
     train: Tables,
     test: Tables,
     reading: ReadOptions,
-    known: TableInputs | None = None,
+    known: ColumnInputs | None = None,
     ignored: Sequence[str] = (),
 ) -> Records:
     """With `known`, the inputs are those columns and nothing is inferred. `ignored` columns may be absent."""
@@ -42,9 +43,16 @@ def read_tables(
     opened = [open_table(source, wanted, reading) for source in (*train.values(), *test.values())]
     whole, target, client = _join_tables(opened, file_clients, len(train), reading)
     unused = {name for name in map(whole.find, (*names_in(reading.drop), *ignored)) if name}
-    decimal = usual_convention(known, "number") if known else None
+    others = [name for name in whole.columns if name not in (target, client)]
+    if isinstance(known, TextInputs):
+        texts = [whole.require(name, "The text of public") for name in known.columns]
+    else:
+        available = [name for name in others if name not in unused]
+        texts = find_text_columns(whole, available, reading) if reading.tokeniser else []
+    known_table = known if isinstance(known, TableInputs) else None
+    decimal = usual_convention(known_table, "number") if known_table else None
 
-    totals = _total_rows(whole, known, reading)
+    totals = _total_rows(whole, known_table, texts, reading)
     whole.require_calculated(whole.columns.keys() - unused, except_in=totals)
     no_target = _rows_without_target(whole, target, reading, decimal)
     left_out = np.union1d(np.flatnonzero(no_target), totals)
@@ -68,13 +76,17 @@ def read_tables(
     sections = np.unique(source_of * (len(table) + 2) + client_of, return_inverse=True)[1]
     rows = LabelledTable(table, targets, is_test, client_of, sections)
 
-    others = [name for name in table.columns if name not in (target, client)]
+    # A text is the group only if the user says so, whatever its column's name.
+    others = [name for name in others if name not in texts or name == table.find(reading.group or "")]
     groups, nested_ids = find_groups(rows, others, unused, reading)
     group = groups.column if groups else None
     kept = table.named_in(reading.categorical, reading.numeric)
     names = [name for name in others if name not in unused and (name != group or name in kept)]
-    if known:
-        features, notes = read_known_columns(table, known, reading, "public")
+    features: TableFeatures | TextFeatures
+    if texts:
+        features, notes = text_features(table, texts, names, is_test, reading)
+    elif known_table:
+        features, notes = read_known_columns(table, known_table, reading, "public")
         if unknown := set(names) - {column.name for column in features.columns}:
             notes.append(f"Left out because public has no values for them: {listed(sorted(unknown), 40)}.")
     else:
@@ -82,13 +94,16 @@ def read_tables(
     if groups:
         count = len(np.unique(groups.of_rows))
         notes.append(f"Group: {group!r}, whose {count:,} groups are each held out whole or not at all.")
-    elif not known and reading.group is None:
+    elif isinstance(features, TableFeatures) and not known and reading.group is None:
         require_no_unnamed_group(rows, features.columns, reading)
     if len(totals):
         notes.append(f"Rows left out as totals: {len(totals):,}, first {whole.where(totals[0])}.")
     if no_target.any():
         notes.append(f"Rows left out for having no {target!r}: {no_target.sum():,}.")
-    return Records(replace(features, group=group), targets, is_test, clients, owners, notes, left_out, groups)
+    copied = None if group in texts else group  # To the predictions.
+    return Records(
+        replace(features, group=copied), targets, is_test, clients, owners, notes, left_out, groups
+    )
 
 
 def _join_tables(
@@ -125,12 +140,17 @@ def _join_tables(
     return whole, target, client
 
 
-def _total_rows(table: Table, known: TableInputs | None, reading: ReadOptions) -> Indices:
+def _total_rows(table: Table, known: TableInputs | None, texts: list[str], reading: ReadOptions) -> Indices:
     """Each file's last row, if its first cell calls it a total and no other row's does."""
     name, cells = next(iter(table.columns.items()))
     categories = [table.find(each.name) for each in known.columns if each.kind == "category"] if known else []
     # Whether "Average" is a category must not depend on other clients' secret rows.
-    if not len(table) or not is_text(cells) or (reading.rows_are_secret and name in categories):
+    if (
+        not len(table)
+        or not is_text(cells)
+        or name in texts
+        or (reading.rows_are_secret and name in categories)
+    ):
         return np.empty(0, np.int64)
     totals = np.flatnonzero(matches(cells, TOTAL))
     last_rows = np.flatnonzero(np.diff(table.origin_of, append=-1))
@@ -197,6 +217,13 @@ def _label(text: str, number: float) -> str:
     return format_label(number) if re.fullmatch(rf"{format_label(number)}[.,]0+", text) else text
 
 
+def _infer_column(table: Table, reader: ColumnReader, name: str) -> Column:
+    try:
+        return reader.infer(name)
+    except InputError as error:  # Free text with some copies is taken for a great many categories.
+        raise InputError(f"{error} {free_text_advice(table, [name])}".rstrip()) from None
+
+
 def _infer_features(
     rows: LabelledTable, reader: ColumnReader, names: list[str], nested_ids: list[str], reading: ReadOptions
 ) -> tuple[TableFeatures, list[str]]:
@@ -213,7 +240,7 @@ def _infer_features(
             kept.append(reader.read_as(name, "number"))
         elif name in nested_ids or holds_row_names(name):
             identifiers.append(name)
-        elif (column := reader.infer(name)).kind == "empty":
+        elif (column := _infer_column(table, reader, name)).kind == "empty":
             empty.append(name)
         elif column.kind == "identifier" or (
             column.kind == "number"
@@ -227,9 +254,13 @@ def _infer_features(
         notes.append(f"Left out as row identifiers: {listed(identifiers, 40)}.")
     if empty:
         notes.append(f"Left out as empty: {listed(empty, 40)}.")
+    if advice := free_text_advice(table, identifiers):
+        notes.append(advice)
     if not kept:
         problem = " ".join([f"{table.origins[0].label} has no column to predict from.", *notes])
-        raise InputError(f"{problem} To keep a column, name it in numeric or categorical.")
+        raise InputError(
+            problem if advice else f"{problem} To keep a column, name it in numeric or categorical."
+        )
     kinds = dict.fromkeys(column.kind for column in kept)
     by_kind = [f"{kind} {listed((c.name for c in kept if c.kind == kind), 30)}" for kind in kinds]
     return TableFeatures(kept, identifiers, reading), [f"Columns: {'; '.join(by_kind)}.", *notes]
