@@ -66,7 +66,7 @@ class TopK(Compressor):
         if self.fraction < 1:
             yield Breaks(
                 Property.DENSE_UPDATES,
-                "under topk most clients send 0 for any one entry, so what the others send would be "
+                f"under {self.name} most clients send 0 for any one entry, so what the others send would be "
                 "discarded",
             )
 
@@ -80,6 +80,24 @@ class TopK(Compressor):
     def bytes_sent(self, length: int, itemsize: int) -> int:
         """Values with their positions, unless the whole vector is smaller."""
         return min(self._count(length) * (itemsize + INDEX_BYTES), length * itemsize)
+
+
+@dataclass(frozen=True)
+class RandK(TopK):
+    """Send k = ⌈fraction·d⌉ entries drawn uniformly, times d/k so that the result is unbiased.
+
+    With `feedback` they are not scaled, and the rest is kept, as under topk. Stich et al. 2018.
+    """
+
+    name = "randk"
+    feedback: bool = False
+
+    def apply(self, updates: Tensor, streams: Iterable[np.random.Generator]) -> Tensor:
+        length = updates.shape[-1]
+        count = self._count(length)
+        drawn = np.stack([stream.choice(length, count, replace=False) for stream in streams])
+        kept, scale = torch.from_numpy(drawn).to(updates.device), 1 if self.feedback else length / count
+        return torch.zeros_like(updates).scatter_(-1, kept, scale * updates.gather(-1, kept))
 
 
 @dataclass(frozen=True)
@@ -114,4 +132,4 @@ class Quantize(Compressor):
         return math.ceil(length * self.bits / 8) + 2 * itemsize * math.ceil(length / self.bucket)
 
 
-COMPRESSORS = by_name(Compressor, TopK, Quantize)
+COMPRESSORS = by_name(Compressor, TopK, RandK, Quantize)

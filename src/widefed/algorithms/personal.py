@@ -2,11 +2,17 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from widefed.algorithms.fedavg import Correction, FedAvg
+from widefed.algorithms.layers import submodule, trained_layers
+from widefed.algorithms.local_client import LocalClient
 from widefed.algorithms.views import Client
 from widefed.errors import InputError
 from widefed.parts import Count, NonNegative
@@ -35,20 +41,40 @@ class FedPer(FedAvg):
     head: str | None = None
 
     def kept_local(self, model: nn.Module) -> Collection[str]:
-        modules = dict(model.named_modules())
         if self.head is not None:
-            if self.head not in modules:
-                children = ", ".join(name for name, _ in model.named_children())
-                raise InputError(
-                    f"fedper's head is {self.head!r}, but the model's submodules are: {children}."
-                )
-            return _tensors_of(modules[self.head].named_modules(prefix=self.head))
-        trained = [
-            (name, layer)
-            for name, layer in modules.items()
-            if any(parameter.requires_grad for parameter in layer.parameters(recurse=False))
-        ]
-        return _tensors_of(trained[-self.layers :])
+            return _tensors_of(submodule(model, self.head, f"{self.name}'s head").named_modules(prefix=self.head))
+        return _tensors_of((name, model.get_submodule(name)) for name in trained_layers(model)[-self.layers :])
+
+
+@dataclass(frozen=True)
+class FedRep(FedPer):
+    """A client trains its own head with the body frozen, and then the body alone. Collins et al. 2021.
+
+    The body gets the steps of the last `body_epochs` epochs, or the second half if there are no more epochs
+    than that. A client with a single step trains both.
+    """
+
+    name = "fedrep"
+    body_epochs: Count = 1
+
+    def loss(self, client: LocalClient, model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
+        head_epochs = client.epochs - self.body_epochs
+        head_steps = torch.where(head_epochs > 0, client.steps * head_epochs // client.epochs, client.steps // 2)
+        frozen: dict[str, Tensor] = {}
+        if client.steps > 1:
+            trains_head = bool(client.step < head_steps.clamp(min=1))
+            head = {id(attrgetter(name)(model)) for name in self.kept_local(model)}
+            frozen = {
+                name: parameter.detach()
+                for name, parameter in model.named_parameters()
+                if parameter.requires_grad and (id(parameter) in head) != trains_head
+            }
+
+        def partly_frozen(*args: Any, **kwargs: Any) -> Any:
+            """A parameter without a gradient is left alone by momentum and weight decay too."""
+            return functional_call(model, frozen, args, kwargs)
+
+        return client.criterion(client.outputs(partly_frozen, inputs), targets)
 
 
 @dataclass(frozen=True)

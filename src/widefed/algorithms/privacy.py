@@ -53,6 +53,8 @@ class Gaussian(UpdateStage):
         )
         yield Needs(Property.EQUAL_WEIGHTS, "privacy needs a bound on how far any client moves the model")
         yield Needs(Property.INDEPENDENT_CLIENTS, "privacy needs each client to take part independently")
+        yield Needs(Property.SAMPLED_COHORT, "privacy's ε holds only for a cohort that is sampled in secret")
+        yield Needs(Property.SUM_ONLY, "privacy adds its noise to the sum of the updates")
         yield Needs(Property.UPDATE_ONLY, "privacy covers only a client's update")
         yield from needs_small_steps("privacy")
         remedy = "Use fedavg, fedprox or a server optimiser."

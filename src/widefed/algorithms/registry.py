@@ -5,7 +5,9 @@ import functools
 import importlib
 import itertools
 import pkgutil
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 from widefed import algorithms
 from widefed.algorithms.aggregation import Aggregator, Mean
@@ -30,6 +32,8 @@ AGGREGATORS: dict[str, type[Aggregator]] = by_name(
 )
 DECIDES = {
     "correction": "the clients' objective",
+    "loss": "the clients' loss",
+    "select": "who takes part",
     "server_update": "the server's step",
     "kept_local": "what stays on a client",
 }
@@ -56,10 +60,45 @@ def require_joinable(members: Sequence[type[FedAvg]], settled: Collection[str] =
         raise InputError(
             "fednova and fedprox cannot be joined: fednova's step counts leave out the proximal term."
         )
+    if algorithms.FedRep in members:
+        for other in members:
+            if other().has_own("correction"):
+                raise InputError(
+                    f"fedrep and {other.name} cannot be joined: its correction would move the part that "
+                    f"fedrep freezes. Use {other.name}+fedper."
+                )
+        if algorithms.FedNova in members:
+            raise InputError(
+                "fedrep and fednova cannot be joined: fednova's step counts include the steps of the head."
+            )
+
+
+def shared_parameters(members: Sequence[type[FedAvg]]) -> list[str]:
+    """The names of the parameters that several of them have."""
+    counts = Counter(field.name for member in members for field in dataclasses.fields(member))
+    return [name for name, count in counts.items() if count > 1]
 
 
 def _joined(members: Sequence[type[FedAvg]]) -> type[FedAvg]:
-    """A class that inherits from each."""
+    """A class that inherits from each. A parameter that several have takes a prefix, as in fedprox_mu."""
     require_joinable(members)
-    namespace = {"name": "+".join(member.name for member in members)}
-    return dataclasses.make_dataclass("Joined", [], bases=tuple(members), namespace=namespace, frozen=True)
+    shared = shared_parameters(members)
+    namespace: dict[str, Any] = {"name": "+".join(member.name for member in members)}
+    fields: list[Any] = [(name, ClassVar) for name in shared]
+    for member in members:
+        own = dataclasses.fields(member)
+        names = {each.name: f"{member.name}_{each.name}" if each.name in shared else each.name for each in own}
+        if renamed := [(names[each.name], each.type, each.default) for each in own if each.name in shared]:
+            fields += renamed
+            namespace |= {name: _delegated(member, name, names) for name in filter(member().has_own, FUNCTIONS)}
+    return dataclasses.make_dataclass("Joined", fields, bases=tuple(members), namespace=namespace, frozen=True)
+
+
+def _delegated(member: type[FedAvg], function: str, names: Mapping[str, str]) -> Callable[..., Any]:
+    """A function of the joined class that calls `member`'s, with the parameters under their own names."""
+
+    def call(joined: FedAvg, *arguments: Any) -> Any:
+        alone = member(**{own: getattr(joined, name) for own, name in names.items()})
+        return getattr(alone, function)(*arguments)
+
+    return call

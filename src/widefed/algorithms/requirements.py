@@ -21,6 +21,9 @@ class Property(Enum):
     EQUAL_WEIGHTS = auto()
     DENSE_UPDATES = auto()
     INDEPENDENT_CLIENTS = auto()  # One client has no effect on whether another counts, or on what it sends.
+    SAMPLED_COHORT = auto()  # The cohort is a random sample, which the algorithm does not choose.
+    COHORT_BY_ROUND = auto()  # Each round sends the model to a cohort of its own.
+    SUM_ONLY = auto()  # The server's step sees the aggregate, and no single message.
     UPDATE_ONLY = auto()  # A client sends nothing but its update.
     COMMON_START = auto()  # All clients of a round start from the same weights.
     SHARED_INITIALISATION = auto()  # That holds in the first round too.

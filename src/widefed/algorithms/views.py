@@ -1,15 +1,20 @@
 """What an algorithm's functions see of the clients and of the server."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 # Tensors by name: a message, or what is remembered between rounds.
 Named = Mapping[str, Tensor]
 # The one entry that every client's message has. It is as long as the weights.
 UPDATE = "update"
+
+
+def _outside_a_run(_argument: object) -> Any:
+    raise ValueError("This view was made outside a run, so it has no model and no rows")
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,14 @@ class Client:
     round: int
     layers: tuple[int, ...]  # Each trained parameter's size, for `vector.split(layers, -1)`.
     scorer: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+    id: Tensor = field(default_factory=lambda: torch.zeros(1, 1, dtype=torch.int64))
+    # A copy of the model in evaluation mode, with these [d] weights and the global model's buffers.
+    model_with: Callable[[Tensor], nn.Module] = _outside_a_run
+    reader: Callable[[int], tuple[Any, Tensor]] = _outside_a_run
+
+    def rows(self) -> list[tuple[Any, Tensor]]:
+        """A copy of each client's training inputs and targets, without augmentation."""
+        return [self.reader(client) for client in self.id.flatten().tolist()]
 
     def score(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Each client's loss and accuracy at `weights`, on its training rows. Accuracy may be NaN."""
@@ -36,10 +49,18 @@ class Client:
     def during_step(self, rows: slice) -> Self:
         """Those of the clients that are taking a step."""
         columns = {
-            name: getattr(self, name)[rows] for name in ("start", "examples", "steps", "effective_steps")
+            name: getattr(self, name)[rows] for name in ("start", "examples", "steps", "effective_steps", "id")
         }
         state = {name: values[rows] for name, values in self.state.items()}
         return replace(self, **columns, state=state, scorer=None)
+
+
+class Inbox(NamedTuple):
+    """The accepted messages of a round, one to a row, in client order."""
+
+    messages: Named
+    senders: Tensor
+    examples: Tensor
 
 
 @dataclass(frozen=True)
@@ -49,4 +70,28 @@ class Server:
     lr: float  # `server_lr`
     round: int
     layers: tuple[int, ...]
-    share: float  # The weight of the clients whose updates were accepted, over that of all clients.
+    # The weight of the clients whose updates were accepted, over that of all. In `select`, the sampling rate.
+    share: float
+    clients: int = 1  # How many there are in all.
+    model_with: Callable[[Tensor], nn.Module] = _outside_a_run  # As a client's.
+    inbox: Inbox | None = None
+
+    @property
+    def messages(self) -> Named:
+        """Each entry of the accepted messages, with a row for each of the n senders."""
+        return self._read().messages
+
+    @property
+    def senders(self) -> Tensor:
+        """[n]: their ids, in ascending order."""
+        return self._read().senders
+
+    @property
+    def examples(self) -> Tensor:
+        """[n]: their numbers of training rows."""
+        return self._read().examples
+
+    def _read(self) -> Inbox:
+        if self.inbox is None:
+            raise ValueError("Only server_update sees single messages, and only with reads_messages = True")
+        return self.inbox

@@ -3,18 +3,23 @@
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from widefed.algorithms.views import UPDATE, Client, Named, Server
+from widefed.algorithms.distributions import Reals
+from widefed.algorithms.views import UPDATE, Client, Inbox, Named, Server
+from widefed.data.federation import Indices
 from widefed.engine.learner import Learner
 from widefed.errors import InputError, one_line
+from widefed.federated.model_copies import model_with
 from widefed.federated.resolved_config import ResolvedConfig
-from widefed.federated.roster import Roster
-from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
+from widefed.federated.roster import NEVER, Roster, RoundCandidates
+from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs, stream
 
 # The middle one's results must not change when the other two do.
 CLIENTS, COMPARED = 3, 1
@@ -32,16 +37,16 @@ class DryRun:
     checksum: float  # It changes if the functions do.
 
 
-def run_dry(config: ResolvedConfig, learner: Learner, rounds: int, roster: Roster | None = None) -> DryRun:
+def run_dry(config: ResolvedConfig, learner: Learner, rounds: int, roster: Roster) -> DryRun:
     """A user's algorithm is run for a few of the `rounds`. It must be pure and not mix clients."""
     with fork_global_rngs(learner.device), torch.no_grad():
-        return _DryRunner(config, learner).run(rounds)
+        return _DryRunner(config, learner, roster).run(rounds)
 
 
 class _DryRunner:
-    def __init__(self, config: ResolvedConfig, learner: Learner) -> None:
+    def __init__(self, config: ResolvedConfig, learner: Learner, roster: Roster) -> None:
         self._config, self._learner, self._length = config, learner, sum(learner.layers)
-        self._generator = torch.Generator().manual_seed(0)
+        self._roster, self._generator = roster, torch.Generator().manual_seed(0)
 
     def run(self, rounds: int) -> DryRun:
         is_users, layers = self._config.has_user_algorithm, self._learner.layers
@@ -49,15 +54,25 @@ class _DryRunner:
         kept: Named = self._named("server_state", self._call("server_state", weights))
         first = self._named("client_state", self._call("client_state", weights))
         state, checksum = {key: value.expand(CLIENTS, *value.shape) for key, value in first.items()}, 0.0
+        selects, lr = self._config.algorithm.has_own("select"), self._config.algorithm.default_server_lr
+        train, copy = self._roster.train, partial(model_with, self._learner, dict(self._learner.template.named_buffers()))
+        ids = torch.from_numpy(np.resize(np.flatnonzero(train.sizes), (CLIENTS, 1))).to(weights.device)
         for number in sorted({1, 2, max(1, rounds // 2), rounds}) if is_users else (1,):
+            server = Server(weights, kept, lr, number, layers, 0.5, len(self._roster), copy)
+            if selects:
+                cohort = self._select(server, self._roster)
+                if number <= 2:  # On the scale of the other terms, which sum over the weights.
+                    checksum += self._length * float(np.abs(np.sin(cohort + 1)).sum())
             received = self._named("broadcast", self._call("broadcast", kept))
             steps = weights.new_tensor([[2], [3], [5]])
             start = weights + self._random(CLIENTS, self._length)
             client = Client(start, received, state, 10 * steps, steps, steps, 0.1, number, layers, _score)
+            client = replace(client, id=ids, model_with=copy, reader=lambda k: train.take(train.held_by(k)))
             results = self._clients_side(client if is_users else _rows(client, slice(0, 1)))
             message = results["client_update"]
             if is_users:
-                server = Server(weights, kept, self._config.algorithm.default_server_lr, number, layers, 0.5)
+                if self._config.algorithm.reads_messages:
+                    server = replace(server, inbox=Inbox(message, ids[:, 0], client.examples[:, 0]))
                 weights, kept = stepped = self._servers_side(server, message)
                 self._clients_side(_rows(client, slice(0, 1)))
                 self._require_apart(client, results)
@@ -75,9 +90,30 @@ class _DryRunner:
             {key: value.shape[1:] for key, value in message.items()},
             {key: (value.shape, value.dtype) for key, value in received.items()},
             list(local),
-            sum(value.nbytes for value in first.values()),
+            sum(value.nbytes for value in first.values()) + selects * np.array(NEVER).nbytes,
             checksum,
         )
+
+    def _select(self, server: Server, roster: Roster) -> Indices:
+        """On the run's own clients, because a rule may depend on their number. The losses are made up."""
+
+        def history() -> Tensor:
+            rows = np.stack([np.arange(len(roster)) % server.round, _losses(np.arange(len(roster)))], 1)
+            return torch.from_numpy(np.where(rows[:, :1] > 0, rows, NEVER))
+
+        def cohort() -> Indices:
+            candidates = RoundCandidates(roster, stream(0, Purpose.COHORT, server.round), _losses, history)
+            ids = self._call("select", server, candidates)
+            return roster.cohort(ids, f"{self._config.algorithm_name}.select returned")
+
+        first = cohort()
+        if self._config.has_user_algorithm and not np.array_equal(first, cohort()):
+            raise InputError(
+                f"{self._config.algorithm_name}.select chose other clients when it was called again, so the "
+                "run would not repeat. Draw with clients.sample, or from the global generator of PyTorch, "
+                "NumPy or Python, and keep nothing between calls."
+            )
+        return first
 
     def _clients_side(self, client: Client) -> dict[str, Named]:
         has_own, count = self._config.algorithm.has_own, len(client.start)
@@ -206,6 +242,10 @@ class _DryRunner:
             .sub_(0.5)
             .to(self._learner.device, self._learner.dtype)
         )
+
+
+def _losses(clients: Indices) -> Reals:
+    return 1.5 + np.sin(clients, dtype=np.float64)
 
 
 def _score(weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,8 @@ class MessageSpec:
     vectors: frozenset[str]  # The entries as long as the weights. Only their shared part is sent.
     shapes_sent: Mapping[str, tuple[int, ...]]
     merged_buffers: list[str]  # The buffers that the server aggregates.
-    bytes_down: int
+    bytes_of_model: int
+    bytes_down: int  # The model and the broadcast.
     bytes_up: int  # Where clients bid, this is the bid alone.
     bytes_of_winner: int
 
@@ -40,14 +41,14 @@ class MessageSpec:
         )
         buffers = {name: each for name, each in learner.buffers().items() if name not in local.local_buffers}
         buffer_bytes = sum(each.nbytes for name, each in buffers.items() if name in learner.sent_buffers)
-        down = size * local.shared_length + buffer_bytes
+        down = model = size * local.shared_length + buffer_bytes
         down += sum(sent_shape(shape).numel() * dtype.itemsize for shape, dtype in dry_run.broadcast.values())
         up = config.compressor.bytes_sent(local.shared_length, size) + (buffer_bytes if merges else 0)
         up += sum(size * sent_shape(shape).numel() for key, shape in shapes.items() if key != UPDATE)
         vectors = frozenset(key for key, shape in shapes.items() if shape[-1:] == (local.length,))
         sent = {key: tuple(sent_shape(shape)) for key, shape in shapes.items()}
         uploads = (size, up) if config.algorithm.has_own("bid") else (up, 0)
-        return cls(local, shapes, vectors, sent, list(buffers) if merges else [], down, *uploads)
+        return cls(local, shapes, vectors, sent, list(buffers) if merges else [], model, down, *uploads)
 
     def as_sent(self, message: Named, clients: int) -> dict[str, Tensor]:
         """What `client_update` returned, without the parameters that stay local."""

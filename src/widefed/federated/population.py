@@ -12,6 +12,7 @@ from widefed.config.settings import PER_CLIENT_SETTINGS, Settings
 from widefed.data.federation import Indices
 from widefed.engine.work import LocalWork
 from widefed.errors import InputError
+from widefed.federated.stragglers import Stragglers
 from widefed.randomness import Purpose, stream
 
 MAX_STEPS = 10**12
@@ -32,6 +33,8 @@ class Population:
     examples_seen: Indices  # In one round.
     seconds: Reals  # Until it replies, or the server stops waiting for it. NaN without a clock.
     late: NDArray[np.bool_]
+    stragglers: Stragglers | None
+    bytes_down: int
 
     @classmethod
     def of(
@@ -73,9 +76,9 @@ class Population:
             )
         weights = sizes if settings.weighting == "examples" else np.sign(sizes)
         seen, seconds = work.examples_seen(sizes, steps), np.minimum(seconds, deadline)
-        return cls(
-            cohort_size, settings.seed, settings.client_dropout, weights, drawn, steps, seen, seconds, late
-        )
+        stragglers = Stragglers.of(settings, work, sizes, steps, cohort_size)
+        dropout, seed = settings.client_dropout, settings.seed
+        return cls(cohort_size, seed, dropout, weights, drawn, steps, seen, seconds, late, stragglers, bytes_down)
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -94,3 +97,13 @@ class Population:
 
     def seconds_to_send(self, client: int, size: int) -> float:
         return float(size / self.drawn["bandwidth"][client]) if "bandwidth" in self.drawn else 0.0
+
+    def seconds_to_receive(self, clients: Indices) -> Reals:
+        return self.bytes_down / self._rate("bandwidth", clients)
+
+    def seconds_to_score(self, clients: Indices, rows: Indices) -> Reals:
+        """To receive the model and to pass over this many rows."""
+        return self.seconds_to_receive(clients) + rows / self._rate("speed", clients)
+
+    def _rate(self, name: str, clients: Indices) -> Reals:
+        return self.drawn[name][clients] if name in self.drawn else np.full(len(clients), np.inf)

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from widefed.algorithms.aggregation import AggregationContext, finite_rows
-from widefed.algorithms.views import Server
+from widefed.algorithms.views import Inbox, Server
 from widefed.data.federation import Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.learner import ModelState
@@ -19,7 +20,9 @@ from widefed.federated.clients import AFTER_TRAINING, BEFORE_TRAINING, ClientRou
 from widefed.federated.divergence import divergence_message, likely_cause
 from widefed.federated.experiment import Experiment
 from widefed.federated.local_parameters import personal_rows
+from widefed.federated.model_copies import model_with
 from widefed.federated.replies import Replies
+from widefed.federated.selection import Selection, history_rows
 from widefed.federated.state import ServerMessage, TrainState
 from widefed.randomness import Purpose, seed_global_rngs
 
@@ -37,11 +40,19 @@ class ServerRound:
     def __init__(
         self, experiment: Experiment, state: TrainState, number: int, evaluator: Evaluator | None = None
     ) -> None:
+        """An algorithm that selects its cohort needs the `evaluator`."""
         state.clients.commit()
         config, population, seed = experiment.config, experiment.population, experiment.settings.seed
         self._experiment, self._state, self.number = experiment, state, number
         self._seed = state.seed_of_round(seed, number)
-        self.cohort = config.strategy.next_cohort(population, state, number)
+        self._selects = config.algorithm.has_own("select")
+        if self._selects:
+            assert evaluator is not None
+            selected = Selection(experiment, state, number, evaluator).run(self._view(population.sampling_rate))
+            self.cohort = config.strategy.cohort_of(selected, population, state, number)
+        else:
+            self.cohort = config.strategy.next_cohort(population, state, number)
+        self._steps = population.steps if self.cohort.steps is None else self.cohort.steps
         self.step_hook: StepHook | None = None  # Set it to see the clients' weights during local training.
         self._seed_algorithm(BEFORE_TRAINING)
         self._sent = {
@@ -61,6 +72,7 @@ class ServerRound:
             experiment.ranks,
         )
         self._changes: list[Change] = []
+        self._accepted: list[Replies] = []  # They are kept only if the algorithm reads them.
         self._best_bid: tuple[tuple[float, int], Replies] | None = None
         self._loss_sum, self._seen = 0.0, 0
         self._rejected: list[int] = []
@@ -69,6 +81,8 @@ class ServerRound:
         """The local training that this rank has to do."""
         experiment, cohort, rounds = self._experiment, self.cohort, []
         spec, states = experiment.client_spec, self._state.clients
+        if cohort.steps is not None:
+            spec = replace(spec, steps=cohort.steps)
         here = experiment.placement.trained_here(cohort.members)
         faulty = experiment.faulty.among(cohort.members, self.number)
         for number in sorted(set(cohort.sent_in.tolist())):
@@ -85,7 +99,8 @@ class ServerRound:
 
     def examples_seen(self, clients: Indices) -> Indices:
         """By each of these clients, in this round's local training."""
-        return self._experiment.population.examples_seen[clients]
+        sizes = self._experiment.federation.train.sizes_of(clients)
+        return self._experiment.config.work.examples_seen(sizes, self._steps[clients])
 
     def collect(self, clients: ClientRound, trained: Trained) -> None:
         if clients.personal:
@@ -102,9 +117,13 @@ class ServerRound:
         replies = replies if valid.all() else replies.only(valid)
         clients, experiment = replies.clients, self._experiment
         self._loss_sum += float(replies.scalars["loss_sums"].sum(dtype=torch.float64))
-        self._seen += int(experiment.population.examples_seen[clients].sum())
+        seen = self.examples_seen(clients)
         if experiment.learner.labels.has_ignored_rows:
-            self._seen -= sum(self._rows_without_loss(k, self.number - staleness) for k in clients.tolist())
+            seen = seen - [self._rows_without_loss(k, self.number - staleness) for k in clients.tolist()]
+        self._seen += int(seen.sum())
+        if self._selects:
+            sums = replies.scalars["loss_sums"].double().cpu()
+            self._changes.append(history_rows(clients, self.number, sums / torch.from_numpy(seen).clamp(min=1)))
         self._changes.append((clients, replies.local_parameters))
         if "bid" not in replies.scalars:
             self._accept(replies, staleness)
@@ -119,7 +138,7 @@ class ServerRound:
         experiment, train = self._experiment, self._experiment.federation.train
         plan = (
             train.held_by(client),
-            int(experiment.population.steps[client]),
+            int(self._steps[client]),
             self._seed,
             round_number,
             client,
@@ -131,6 +150,8 @@ class ServerRound:
     def _accept(self, replies: Replies, staleness: int) -> None:
         self._accumulator.add(replies, self._experiment.config.strategy.discount(staleness))
         self._changes.append((replies.clients, replies.new_state))
+        if self._experiment.config.algorithm.reads_messages:
+            self._accepted.append(replace(replies, buffers={}).as_sent("cpu"))
 
     def step(self) -> RoundResult:
         """Aggregate the replies and update the global model, or raise `Diverged`."""
@@ -138,6 +159,10 @@ class ServerRound:
         if experiment.ranks.size > 1:
             self._all_reduce()
         bytes_up, clock = len(cohort.members) * messages.bytes_up, cohort.clock
+        bytes_up += cohort.asked * experiment.learner.dtype.itemsize
+        bytes_down = cohort.passed_over * messages.bytes_of_model
+        if not experiment.config.starts_independently(self.number):
+            bytes_down += cohort.contacted * messages.bytes_down
         if self._best_bid:
             winner = self._best_bid[1]
             self._accept(winner, 0)
@@ -154,9 +179,7 @@ class ServerRound:
         metrics = {
             "train_loss": units * self._loss_sum / self._seen if self._seen else math.nan,
             "bytes_up": bytes_up,
-            "bytes_down": 0
-            if experiment.config.starts_independently(self.number)
-            else cohort.contacted * messages.bytes_down,
+            "bytes_down": bytes_down,
             "accepted": self._accumulator.accepted,
             "rejected": len(self._rejected),
             "dropped": cohort.dropped,
@@ -169,8 +192,9 @@ class ServerRound:
     def _all_reduce(self) -> None:
         """Afterwards all ranks hold the same round, and take the same step."""
         best = self._best_bid and (self._best_bid[0], self._best_bid[1].as_sent("cpu"))
-        own = self._loss_sum, self._seen, self._rejected, best, self._accumulator.totals()
-        loss_sums, seen, rejected, bests, totals = zip(*self._experiment.ranks.gather(own), strict=True)
+        own = self._loss_sum, self._seen, self._rejected, best, self._accumulator.totals(), self._accepted
+        loss_sums, seen, rejected, bests, totals, accepted = zip(*self._experiment.ranks.gather(own), strict=True)
+        self._accepted = [replies for each in accepted for replies in each]
         self._accumulator.all_reduce(totals)
         self._loss_sum, self._seen = sum(loss_sums), sum(seen)
         self._rejected = [client for clients in rejected for client in clients]
@@ -188,21 +212,34 @@ class ServerRound:
             raise self._diverged("every client's update became NaN or infinite")
         else:
             return state
-        before, server_lr, local = (
-            state.model.weights,
-            experiment.settings.server_lr,
-            experiment.messages.local.local_indices,
-        )
-        assert server_lr is not None
+        before, local = state.model.weights, experiment.messages.local.local_indices
         aggregate = accumulator.aggregate()
         self._seed_algorithm(AFTER_TRAINING)
-        server = Server(before, state.server, server_lr, self.number, experiment.learner.layers, share)
-        weights, server_state = experiment.config.algorithm.server_update(server, aggregate)
+        weights, server_state = experiment.config.algorithm.server_update(self._view(share, self._inbox()), aggregate)
         if local is not None:
             weights = weights.index_copy(0, local, before[local])
         if not finite_rows(weights[None]):
             raise self._diverged("the weights became NaN or infinite in the server's step")
         return replace(state, model=ModelState(weights, accumulator.buffers()), server=server_state)
+
+    def _view(self, share: float, inbox: Inbox | None = None) -> Server:
+        experiment, state, lr = self._experiment, self._state, self._experiment.settings.server_lr
+        assert lr is not None
+        learner, clients = experiment.learner, len(experiment.population)
+        copy = partial(model_with, learner, state.model.buffers)
+        return Server(state.model.weights, state.server, lr, self.number, learner.layers, share, clients, copy, inbox)
+
+    def _inbox(self) -> Inbox | None:
+        if not self._accepted:
+            return None
+        experiment, weights = self._experiment, self._state.model.weights
+        senders, order = torch.from_numpy(np.concatenate([each.clients for each in self._accepted])).sort()
+        stacks = {
+            key: torch.cat([each.message[key] for each in self._accepted])[order].to(weights.device)
+            for key in experiment.messages.shapes
+        }
+        examples = torch.from_numpy(experiment.federation.train.sizes_of(senders.numpy())).to(weights)
+        return Inbox(experiment.messages.as_received(stacks), senders.to(weights.device), examples)
 
     def _seed_algorithm(self, phase: int) -> None:
         if self._experiment.config.algorithm_may_draw:

@@ -2,11 +2,12 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
+from widefed.algorithms.distributions import Reals
 from widefed.algorithms.fedavg import FedAvg
 from widefed.algorithms.participation import FedBuff
 from widefed.algorithms.requirements import Breaks, Needs, Property, Requirement, needs_small_steps
@@ -27,6 +28,18 @@ class Cohort:
     late: int
     clock: float
     pending: tuple[PendingReply, ...] = ()
+    steps: Indices | None = None  # For every client, if they are not the population's in this round.
+    asked: int = 0  # How many clients sent their loss before the cohort was chosen.
+    passed_over: int = 0  # How many of those were not chosen.
+
+
+@dataclass(frozen=True)
+class Selected:
+    """The outcome of an algorithm's `select`."""
+
+    cohort: Indices
+    asked: Indices  # Those who were sent the model, and sent back its loss.
+    rows_scored: Indices  # By each of those.
 
 
 class RoundStrategy:
@@ -34,6 +47,12 @@ class RoundStrategy:
     is_asynchronous: ClassVar[bool] = False
 
     def next_cohort(self, population: Population, state: TrainState, round_number: int) -> Cohort:
+        raise NotImplementedError
+
+    def cohort_of(
+        self, selected: Selected, population: Population, state: TrainState, round_number: int
+    ) -> Cohort:
+        """In place of `next_cohort`, where the algorithm has chosen."""
         raise NotImplementedError
 
     def updates_per_round(self, cohort_size: int) -> int:
@@ -62,17 +81,46 @@ class Synchronous(RoundStrategy):
     def next_cohort(self, population: Population, state: TrainState, round_number: int) -> Cohort:
         seed, size = population.seed, population.cohort_size
         sampled = self.sampler.sample(seed, state.secret, round_number, len(population), size)
+        return self._replies(sampled, population.seconds[sampled], population, state, round_number)
+
+    def cohort_of(
+        self, selected: Selected, population: Population, state: TrainState, round_number: int
+    ) -> Cohort:
+        """The server first waits for the losses. A client that sent one does not download the model again."""
+        chosen, asked = selected.cohort, selected.asked
+        has_model = np.isin(chosen, asked)
+        seconds = population.seconds[chosen]
+        seconds -= population.seconds_to_receive(chosen) * (has_model & ~population.late[chosen])
+        cohort = self._replies(chosen, seconds, population, state, round_number)
+        return replace(
+            cohort,
+            clock=cohort.clock + float(population.seconds_to_score(asked, selected.rows_scored).max(initial=0)),
+            asked=len(asked),
+            passed_over=len(asked) - int(has_model.sum()),
+        )
+
+    def _replies(
+        self, sampled: Indices, seconds: Reals, population: Population, state: TrainState, round_number: int
+    ) -> Cohort:
         working = sampled[population.steps[sampled] > 0]
         dropped = np.zeros(len(working), bool)
         if population.dropout:
-            rng = stream(state.seed_of_round(seed, round_number), Purpose.DROPOUTS, round_number)
+            rng = stream(state.seed_of_round(population.seed, round_number), Purpose.DROPOUTS, round_number)
             dropped = rng.random(len(working)) < population.dropout
-        late = population.late[working] & ~dropped
+        late, steps = population.late[working], None
+        if stragglers := population.stragglers:
+            slow, fewer = stragglers.draw(working, population.steps, population.seed, round_number)
+            if stragglers.partial:
+                steps = population.steps.copy()
+                steps[slow] = fewer
+            else:
+                late = np.isin(working, slow)
+        late &= ~dropped
         members = working[~dropped & ~late]
         # A dropout is noticed when its reply is due.
-        clock = state.clock + float(population.seconds[sampled].max(initial=0 * population.seconds[0]))
+        clock = state.clock + float(seconds.max(initial=0 * population.seconds[0]))
         sent_in = np.full(len(members), round_number)
-        return Cohort(len(sampled), members, sent_in, int(dropped.sum()), int(late.sum()), clock)
+        return Cohort(len(sampled), members, sent_in, int(dropped.sum()), int(late.sum()), clock, steps=steps)
 
 
 @dataclass(frozen=True)
@@ -123,6 +171,7 @@ class Buffered(RoundStrategy):
         yield Breaks(Property.INDEPENDENT_CLIENTS, "under fedbuff the fastest clients fill the buffer")
         yield Breaks(Property.COMMON_START, "under fedbuff they start from the models of different rounds")
         yield Needs(Property.SEVERAL_UPDATES, "fedbuff fills a buffer with several updates")
+        yield Breaks(Property.COHORT_BY_ROUND, "fedbuff samples one client whenever another finishes")
         yield from needs_small_steps("fedbuff")
 
     def check(self, population: Population) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from widefed.algorithms.fedavg import FUNCTIONS, FedAvg
-from widefed.algorithms.registry import ALGORITHMS, require_joinable
+from widefed.algorithms.registry import ALGORITHMS, require_joinable, shared_parameters
 from widefed.config.settings import FROM_PYTHON, short_name
 from widefed.errors import InputError, one_line, unknown
 from widefed.parts import invalid_value, require_parameters, spell_part
@@ -126,7 +126,29 @@ def _require_all_in_use(name: str, kind: type[FedAvg]) -> None:
                 f"{name} sets {field.name}, which has no effect. Give it a type, as in {field.name}: float "
                 "= …, and mark the class with @dataclass(frozen=True)."
             )
-    require_joinable(inherited, settled=functions)
+    for key in FUNCTIONS:
+        _require_signature(name, kind, key)
+    joined = [each for each in inherited if not any(each in other.__mro__[1:] for other in inherited)]
+    require_joinable(joined, settled=functions)
+    if shared := shared_parameters(joined):
+        raise InputError(
+            f"{name} extends two algorithms that both have a parameter {shared[0]}, and one value cannot "
+            "serve both. Extend one, and write the other's functions into the class."
+        )
+
+
+def _require_signature(name: str, kind: type[FedAvg], key: str) -> None:
+    """It must take the arguments that widefed passes, under any names."""
+    expected, function = list(inspect.signature(getattr(FedAvg, key)).parameters), getattr(kind, key)
+    is_method = inspect.isfunction(inspect.getattr_static(kind, key))
+    try:
+        if is_method or not callable(function):
+            inspect.signature(function).bind(*expected)
+    except TypeError:
+        raise InputError(
+            f"{name}.{key} must be a function with the arguments ({', '.join(expected)}), which widefed "
+            "calls. If it is something else of your own, give it another name."
+        ) from None
 
 
 def _names_in(code: CodeType) -> set[str]:

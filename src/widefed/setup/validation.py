@@ -32,8 +32,16 @@ def validate_config(config: ResolvedConfig, settings: Settings) -> None:
         raise InputError(f"{config.algorithm_name} divides by the learning rate, so lr must be above 0.")
     if settings.deadline and settings.speed is None and settings.bandwidth is None:
         raise InputError("deadline is in simulated seconds, so it needs speed or bandwidth.")
-    if settings.stragglers and not settings.deadline:
-        raise InputError("stragglers says what happens at the deadline, so it needs a deadline.")
+    if settings.stragglers and not (settings.deadline or settings.straggler_share):
+        raise InputError(
+            "stragglers says what happens to a client that cannot finish, so it needs a deadline or a "
+            "straggler_share."
+        )
+    if settings.straggler_share and (settings.deadline or settings.speed is not None):
+        raise InputError(
+            "straggler_share draws who is slow in each round, while speed and deadline derive that from a "
+            "clock. Use one or the other."
+        )
 
 
 def validate_experiment(experiment: Experiment) -> None:
@@ -81,7 +89,16 @@ def _of_algorithm(config: ResolvedConfig) -> Iterator[Requirement]:
         yield Breaks(Property.INDEPENDENT_CLIENTS, f"{name} chooses a client by a score from its rows")
     if algorithm.has_own("kept_local"):
         yield Breaks(Property.COMMON_START, f"under {name} each has layers of its own")
-    if any(map(algorithm.has_own, set(FUNCTIONS) - {"gradient", "correction"})):
+    if algorithm.reads_messages:
+        yield Breaks(Property.SUM_ONLY, clause := f"{name} reads each client's message")
+        yield Needs(Property.COHORT_BY_ROUND, f"{clause} as an update to this round's model")
+    if algorithm.has_own("select"):
+        yield Breaks(Property.SAMPLED_COHORT, f"{name} chooses its own clients", "Use only one of the two.")
+        yield Needs(Property.COHORT_BY_ROUND, f"{name} chooses each round's cohort", "Leave fedbuff out.")
+        yield Needs(Property.SHARED_INITIALISATION, f"{name} chooses its clients for the global model")
+    if algorithm.has_own("loss"):
+        yield Needs(Property.SHARED_INITIALISATION, f"{name}'s loss takes the global model as the start")
+    if any(map(algorithm.has_own, set(FUNCTIONS) - {"select", "loss", "gradient", "correction"})):
         yield from needs_small_steps(name)
     elif algorithm.has_own("correction"):
         yield Needs(Property.SHARED_INITIALISATION, f"{name} corrects each step using the global weights")
@@ -92,6 +109,10 @@ def _of_settings(settings: Settings) -> Iterator[Requirement]:
         yield Breaks(Property.EQUAL_WEIGHTS, "weighting is examples", "Set weighting to uniform.")
     if settings.server_lr != 1:
         yield from needs_small_steps("A server_lr other than 1")
+    if settings.straggler_share:
+        clause = "under straggler_share, whether one is slow depends on who else is in the cohort"
+        yield Breaks(Property.INDEPENDENT_CLIENTS, clause, "Use speed with a deadline, or client_dropout.")
+        yield Needs(Property.COHORT_BY_ROUND, "straggler_share is a share of each round's cohort", "Use speed.")
     if settings.watch:
         clause = "watch follows clients that start from one model"
         yield from (Needs(Property.COMMON_START, clause), Needs(Property.SHARED_INITIALISATION, clause))
