@@ -8,7 +8,8 @@ from torch import nn
 
 from widefed.algorithms.registry import ALGORITHMS
 
-FEDSAM = f"{Path(__file__).parents[2] / 'examples' / 'fedsam.py'}:FedSAM"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+FEDSAM = f"{EXAMPLES / 'fedsam.py'}:FedSAM"
 PRIVATE = "gaussian:noise=0.5,clip=0.1,seeded=true"
 UNEQUAL = {"speed": "lognormal:median=10", "bandwidth": 1e4, "client_dropout": 0.2}
 ONE_METHOD = [
@@ -53,6 +54,10 @@ SEVERAL_METHODS = [
         "work_factor": "uniform:low=0.2,high=2",
         "finetune": 2,
     },
+    {"algorithm": "power-of-choice+fedrep", "per_round": 3, "local_epochs": 2, "optimizer": "adam", **UNEQUAL},
+    {"algorithm": "power-of-choice+moon+fedprox:stale=true", "per_round": 3, "compress": "randk:fraction=0.5"},
+    {"algorithm": "fedlc+scaffold", "straggler_share": 0.6, "stragglers": "partial", "local_epochs": 3},
+    {"algorithm": f"{EXAMPLES / 'nearest_half.py'}:NearestHalf", "straggler_share": 0.2},
 ]
 COMBINATIONS = ONE_METHOD + SEVERAL_METHODS
 
