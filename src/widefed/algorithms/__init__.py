@@ -8,7 +8,7 @@ from widefed.algorithms.fedavg import FedAvg, FedSGD
 from widefed.algorithms.participation import BestClient, FedBuff
 from widefed.algorithms.personal import Ditto, FedBN, FedPer, FedRep
 from widefed.algorithms.candidates import Candidates
-from widefed.algorithms.layers import outputs_and_features, trained_layers
+from widefed.algorithms.layers import last_layer, outputs_and_features
 from widefed.algorithms.local_client import LocalClient
 from widefed.algorithms.objectives import MOON, FedLC
 from widefed.algorithms.selection import PowerOfChoice
@@ -39,6 +39,6 @@ __all__ = [
     "PowerOfChoice",
     "Scaffold",
     "Server",
+    "last_layer",
     "outputs_and_features",
-    "trained_layers",
 ]

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from widefed.algorithms.local_client import LocalClient
 from widefed.errors import InputError
+from widefed.models.head import head_names, is_inside
 
 
 def trained_layers(model: nn.Module) -> list[str]:
@@ -15,6 +16,12 @@ def trained_layers(model: nn.Module) -> list[str]:
         for name, layer in model.named_modules()
         if any(parameter.requires_grad for parameter in layer.parameters(recurse=False))
     ]
+
+
+def last_layer(model: nn.Module) -> str:
+    """The name of the last trained layer of the model's head, or of the model if its head is frozen."""
+    layers, head = trained_layers(model), head_names(model)
+    return ([name for name in layers if is_inside(name, head)] or layers)[-1]
 
 
 def submodule(model: nn.Module, name: str, role: str) -> nn.Module:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from widefed.algorithms.fedavg import FedAvg
-from widefed.algorithms.layers import outputs_and_features, trained_layers
+from widefed.algorithms.layers import last_layer, outputs_and_features
 from widefed.algorithms.local_client import LocalClient
 from widefed.algorithms.views import Client, Named
 from widefed.errors import InputError
@@ -34,11 +35,13 @@ class MOON(FedAvg):
         return {"previous": trained}
 
     def loss(self, client: LocalClient, model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
-        layers = trained_layers(model)
-        head, previous = self.head or layers[-1], client.model_with(client.state["previous"])
-        if all(f"{layer}.".startswith(f"{head}.") for layer in layers):
-            raise InputError("moon trains the layers before the head, and this model trains none. Use fedavg.")
+        head, previous = self.head or last_layer(model), client.model_with(client.state["previous"])
         outputs, features = outputs_and_features(client, model, inputs, head)
+        if torch.is_grad_enabled() and not features.requires_grad:
+            raise InputError(
+                f"moon trains the layers before the head, {head!r}, and this model trains none. Use a deeper "
+                "model, or name its last layer as in moon:head=NAME."
+            )
         positive, negative = (
             F.cosine_similarity(features, outputs_and_features(client, other, inputs, head)[1])
             for other in (client.global_model, previous)
