@@ -102,7 +102,10 @@ def test_joined_algorithms_keep_parameters_of_one_name_apart():
 
     joined = run(**JOB, algorithm="moon+fedprox:moon_mu=5,fedprox_mu=0.3", executor="reference")
     assert_same_model(joined.model, run(**JOB, algorithm=ByHand(mu=5), executor="reference").model)
-    assert str(built_in("fedlc+fedadam")()) == "fedlc+fedadam:beta1=0.9,beta2=0.99,fedlc_tau=1.0,fedadam_tau=0.001"
+    assert (
+        str(built_in("fedlc+fedadam")())
+        == "fedlc+fedadam:beta1=0.9,beta2=0.99,fedlc_tau=1.0,fedadam_tau=0.001"
+    )
 
 
 def test_a_subclass_of_fedrep_is_not_taken_for_a_join_with_fedper():

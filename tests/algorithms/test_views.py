@@ -29,7 +29,11 @@ def test_the_server_gets_each_message_in_client_order(executor):
         def client_update(self, client, trained):
             models, rows = map(client.model_with, trained), client.rows()
             first = [model(x[:1])[0] for model, (x, _) in zip(models, rows, strict=True)]
-            return {"update": trained - client.start, "id": client.id.to(trained), "first": torch.stack(first)}
+            return {
+                "update": trained - client.start,
+                "id": client.id.to(trained),
+                "first": torch.stack(first),
+            }
 
         def server_update(self, server, aggregate):
             models = [server.model_with(server.weights + update) for update in server.messages["update"]]
@@ -45,8 +49,12 @@ def test_the_server_gets_each_message_in_client_order(executor):
 
 
 def test_a_rejected_message_is_not_among_them():
+    class FailingAtTwo(MeanByHand):
+        def client_update(self, client, trained):
+            return {"update": trained.where(trained != 2, torch.nan)}
+
     with pytest.warns(widefed.RunWarning, match="rejected"):
-        result = run(**pushing((1,), (1e308,), (3,)), local_steps=2, algorithm=MeanByHand(), executor="reference")
+        result = run(**pushing((1,), (2,), (7,)), algorithm=FailingAtTwo(), executor="reference")
     assert result.model.x.item() == 4
 
 
@@ -54,7 +62,10 @@ def test_a_rejected_message_is_not_among_them():
     ("settings", "reason"),
     [
         ({"algorithm": MeanByHand(), "privacy": "gaussian:noise=1"}, "reads each client's message"),
-        ({"algorithm": type("Unmarked", (MeanByHand,), {"reads_messages": False})()}, "reads_messages = True"),
+        (
+            {"algorithm": type("Unmarked", (MeanByHand,), {"reads_messages": False})()},
+            "reads_messages = True",
+        ),
     ],
 )
 def test_single_messages_need_the_attribute_and_no_privacy(settings, reason):

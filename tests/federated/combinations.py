@@ -54,8 +54,18 @@ SEVERAL_METHODS = [
         "work_factor": "uniform:low=0.2,high=2",
         "finetune": 2,
     },
-    {"algorithm": "power-of-choice+fedrep", "per_round": 3, "local_epochs": 2, "optimizer": "adam", **UNEQUAL},
-    {"algorithm": "power-of-choice+moon+fedprox:stale=true", "per_round": 3, "compress": "randk:fraction=0.5"},
+    {
+        "algorithm": "power-of-choice+fedrep",
+        "per_round": 3,
+        "local_epochs": 2,
+        "optimizer": "adam",
+        **UNEQUAL,
+    },
+    {
+        "algorithm": "power-of-choice+moon+fedprox:stale=true",
+        "per_round": 3,
+        "compress": "randk:fraction=0.5",
+    },
     {"algorithm": "fedlc+scaffold", "straggler_share": 0.6, "stragglers": "partial", "local_epochs": 3},
     {"algorithm": f"{EXAMPLES / 'nearest_half.py'}:NearestHalf", "straggler_share": 0.2},
 ]

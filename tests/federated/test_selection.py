@@ -1,6 +1,7 @@
 """Algorithms that choose their cohort, and stragglers that are drawn in each round."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("without_reports")
 DATA = random_clients([5, 9, 0, 3, 7, 4])
 NET = seeded(lambda: nn.Sequential(nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 3)).double())
 JOB = {"model": NET, "data": DATA, "batch_size": "full", "lr": 0.5, "per_round": 2, "executor": "reference"}
+CALLS = itertools.count()
 MODEL_BYTES = 8 * 43
 PRIVATE = "gaussian:noise=1,clip=1"
 
@@ -143,7 +145,7 @@ def test_asking_for_losses_takes_simulated_time_and_the_model_is_sent_once():
         (lambda server, clients: None, "returned None"),
         (lambda server, clients: clients.loss([6]), "clients.loss was given the id 6"),
         (lambda server, clients: server.weights.zero_()[:0], "changes its arguments"),
-        (lambda server, clients, ids=iter([0, 1] * 9): [next(ids)], "would not repeat"),
+        (lambda server, clients: [next(CALLS) % 2], "would not repeat"),
     ],
 )
 def test_a_wrong_answer_is_refused_before_training(rule, reason):
@@ -164,7 +166,12 @@ def test_a_changed_rule_does_not_resume(tmp_path):
 
 @pytest.mark.parametrize("executor", ["reference", "auto"])
 def test_stragglers_do_fewer_whole_epochs_or_are_dropped(executor):
-    job = units(20, rows=4) | {"batch_size": 2, "local_epochs": 4, "straggler_share": 0.9, "executor": executor}
+    job = units(20, rows=4) | {
+        "batch_size": 2,
+        "local_epochs": 4,
+        "straggler_share": 0.9,
+        "executor": executor,
+    }
     partial = run(**job, stragglers="partial", server_lr=20)
     steps, dropped = partial.model.x.detach().round(), run(**job, algorithm="fedprox:mu=0")
     assert (steps == 8).sum() == 2
@@ -172,7 +179,9 @@ def test_stragglers_do_fewer_whole_epochs_or_are_dropped(executor):
     assert dropped.model.x.tolist() == exactly((4.0 * (steps == 8)).tolist())
     assert [each.metrics.loc[0, "late"] for each in (partial, dropped)] == [0, 18]
     # The loss at step s is −s, so the mean shows which steps were counted.
-    assert partial.metrics.loc[0, "train_loss"] == pytest.approx(-(steps * (steps - 1) / 2).sum() / steps.sum())
+    assert partial.metrics.loc[0, "train_loss"] == pytest.approx(
+        -(steps * (steps - 1) / 2).sum() / steps.sum()
+    )
 
 
 def test_stragglers_change_by_round_and_fednova_knows_their_steps():
@@ -185,7 +194,10 @@ def test_stragglers_change_by_round_and_fednova_knows_their_steps():
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"algorithm": "power-of-choice", "privacy": PRIVATE}, "sampled in secret, but power-of-choice chooses"),
+        (
+            {"algorithm": "power-of-choice", "privacy": PRIVATE},
+            "sampled in secret, but power-of-choice chooses",
+        ),
         ({"algorithm": "power-of-choice+fedbuff"}, "fedbuff samples one client"),
         ({"algorithm": "power-of-choice:candidates=1"}, "Raise candidates"),
         ({"straggler_share": 0.5, "privacy": PRIVATE}, "who else is in the cohort"),

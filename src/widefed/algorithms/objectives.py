@@ -59,7 +59,8 @@ class FedLC(FedAvg):
 
     def loss(self, client: LocalClient, model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
         scores, counts = client.outputs(model, inputs), client.label_counts
-        if not (isinstance(scores, Tensor) and scores.ndim == 2 and 0 < len(counts) <= scores.shape[1]):
+        has_scores = isinstance(scores, Tensor) and scores.ndim == 2 and scores.shape[1] > 1
+        if not (has_scores and len(counts) and targets.ndim == 1):
             raise InputError(
                 "fedlc needs one class label for each row, and a model that gives a score for each class. "
                 "Use fedavg or fedprox."

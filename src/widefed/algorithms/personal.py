@@ -42,8 +42,12 @@ class FedPer(FedAvg):
 
     def kept_local(self, model: nn.Module) -> Collection[str]:
         if self.head is not None:
-            return _tensors_of(submodule(model, self.head, f"{self.name}'s head").named_modules(prefix=self.head))
-        return _tensors_of((name, model.get_submodule(name)) for name in trained_layers(model)[-self.layers :])
+            return _tensors_of(
+                submodule(model, self.head, f"{self.name}'s head").named_modules(prefix=self.head)
+            )
+        return _tensors_of(
+            (name, model.get_submodule(name)) for name in trained_layers(model)[-self.layers :]
+        )
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,9 @@ class FedRep(FedPer):
 
     def loss(self, client: LocalClient, model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
         head_epochs = client.epochs - self.body_epochs
-        head_steps = torch.where(head_epochs > 0, client.steps * head_epochs // client.epochs, client.steps // 2)
+        head_steps = torch.where(
+            head_epochs > 0, client.steps * head_epochs // client.epochs, client.steps // 2
+        )
         frozen: dict[str, Tensor] = {}
         if client.steps > 1:
             trains_head = bool(client.step < head_steps.clamp(min=1))
@@ -70,11 +76,9 @@ class FedRep(FedPer):
                 if parameter.requires_grad and (id(parameter) in head) != trains_head
             }
 
-        def partly_frozen(*args: Any, **kwargs: Any) -> Any:
-            """A parameter without a gradient is left alone by momentum and weight decay too."""
-            return functional_call(model, frozen, args, kwargs)
-
-        return client.criterion(client.outputs(partly_frozen, inputs), targets)
+        # A parameter without a gradient is left alone by momentum and weight decay too.
+        outputs = client.outputs(lambda *args, **kwargs: functional_call(model, frozen, args, kwargs), inputs)
+        return client.criterion(outputs, targets)
 
 
 @dataclass(frozen=True)

@@ -87,11 +87,17 @@ def _joined(members: Sequence[type[FedAvg]]) -> type[FedAvg]:
     fields: list[Any] = [(name, ClassVar) for name in shared]
     for member in members:
         own = dataclasses.fields(member)
-        names = {each.name: f"{member.name}_{each.name}" if each.name in shared else each.name for each in own}
+        names = {
+            each.name: f"{member.name}_{each.name}" if each.name in shared else each.name for each in own
+        }
         if renamed := [(names[each.name], each.type, each.default) for each in own if each.name in shared]:
             fields += renamed
-            namespace |= {name: _delegated(member, name, names) for name in filter(member().has_own, FUNCTIONS)}
-    return dataclasses.make_dataclass("Joined", fields, bases=tuple(members), namespace=namespace, frozen=True)
+            namespace |= {
+                name: _delegated(member, name, names) for name in filter(member().has_own, FUNCTIONS)
+            }
+    return dataclasses.make_dataclass(
+        "Joined", fields, bases=tuple(members), namespace=namespace, frozen=True
+    )
 
 
 def _delegated(member: type[FedAvg], function: str, names: Mapping[str, str]) -> Callable[..., Any]:

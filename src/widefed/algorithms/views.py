@@ -49,7 +49,8 @@ class Client:
     def during_step(self, rows: slice) -> Self:
         """Those of the clients that are taking a step."""
         columns = {
-            name: getattr(self, name)[rows] for name in ("start", "examples", "steps", "effective_steps", "id")
+            name: getattr(self, name)[rows]
+            for name in ("start", "examples", "steps", "effective_steps", "id")
         }
         state = {name: values[rows] for name, values in self.state.items()}
         return replace(self, **columns, state=state, scorer=None)

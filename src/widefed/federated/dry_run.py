@@ -55,7 +55,10 @@ class _DryRunner:
         first = self._named("client_state", self._call("client_state", weights))
         state, checksum = {key: value.expand(CLIENTS, *value.shape) for key, value in first.items()}, 0.0
         selects, lr = self._config.algorithm.has_own("select"), self._config.algorithm.default_server_lr
-        train, copy = self._roster.train, partial(model_with, self._learner, dict(self._learner.template.named_buffers()))
+        train, copy = (
+            self._roster.train,
+            partial(model_with, self._learner, dict(self._learner.template.named_buffers())),
+        )
         ids = torch.from_numpy(np.resize(np.flatnonzero(train.sizes), (CLIENTS, 1))).to(weights.device)
         for number in sorted({1, 2, max(1, rounds // 2), rounds}) if is_users else (1,):
             server = Server(weights, kept, lr, number, layers, 0.5, len(self._roster), copy)

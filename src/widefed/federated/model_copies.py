@@ -11,7 +11,9 @@ from widefed.engine.learner import Learner, copy_module
 def model_with(learner: Learner, buffers: Named, weights: Tensor) -> nn.Module:
     """A copy in evaluation mode. It leaves the learner's module alone, which may be within a local step."""
     if weights.shape != ((length := sum(learner.layers)),):
-        raise ValueError(f"model_with takes one model's weights, of shape [{length}], not {list(weights.shape)}")
+        raise ValueError(
+            f"model_with takes one model's weights, of shape [{length}], not {list(weights.shape)}"
+        )
     module = copy_module(learner.template, share_frozen=True)
     trained = (parameter for parameter in module.parameters() if parameter.requires_grad)
     for parameter, values in zip(trained, learner.unflatten(weights), strict=True):

@@ -78,7 +78,9 @@ class Population:
         seen, seconds = work.examples_seen(sizes, steps), np.minimum(seconds, deadline)
         stragglers = Stragglers.of(settings, work, sizes, steps, cohort_size)
         dropout, seed = settings.client_dropout, settings.seed
-        return cls(cohort_size, seed, dropout, weights, drawn, steps, seen, seconds, late, stragglers, bytes_down)
+        return cls(
+            cohort_size, seed, dropout, weights, drawn, steps, seen, seconds, late, stragglers, bytes_down
+        )
 
     def __len__(self) -> int:
         return len(self.steps)

@@ -33,7 +33,7 @@ class Roster:
         return label_counts(self.train, self.classes)
 
     def checked(self, ids: object, subject: str) -> Indices:
-        """`ids` as an array. `subject` begins the message if they are not ids, as in "Mine.select returned"."""
+        """`ids` as an array. `subject` begins any refusal, as in "Mine.select returned"."""
         try:
             if isinstance(ids, Tensor):
                 array = ids.numpy(force=True)

@@ -76,6 +76,8 @@ class Selection:
     def _history(self) -> Tensor:
         history = torch.tensor(NEVER, dtype=torch.float64).repeat(len(self._experiment.roster), 1)
         table = self._state.clients.tables().get(HISTORY)
-        for clients, rows in filter(None, self._experiment.ranks.gather(table and (table[0], table[1].cpu()))):
+        for clients, rows in filter(
+            None, self._experiment.ranks.gather(table and (table[0], table[1].cpu()))
+        ):
             history[clients] = rows
         return history

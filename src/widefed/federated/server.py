@@ -48,7 +48,9 @@ class ServerRound:
         self._selects = config.algorithm.has_own("select")
         if self._selects:
             assert evaluator is not None
-            selected = Selection(experiment, state, number, evaluator).run(self._view(population.sampling_rate))
+            selected = Selection(experiment, state, number, evaluator).run(
+                self._view(population.sampling_rate)
+            )
             self.cohort = config.strategy.cohort_of(selected, population, state, number)
         else:
             self.cohort = config.strategy.next_cohort(population, state, number)
@@ -119,11 +121,13 @@ class ServerRound:
         self._loss_sum += float(replies.scalars["loss_sums"].sum(dtype=torch.float64))
         seen = self.examples_seen(clients)
         if experiment.learner.labels.has_ignored_rows:
-            seen = seen - [self._rows_without_loss(k, self.number - staleness) for k in clients.tolist()]
+            seen -= np.array([self._rows_without_loss(k, self.number - staleness) for k in clients.tolist()])
         self._seen += int(seen.sum())
         if self._selects:
             sums = replies.scalars["loss_sums"].double().cpu()
-            self._changes.append(history_rows(clients, self.number, sums / torch.from_numpy(seen).clamp(min=1)))
+            self._changes.append(
+                history_rows(clients, self.number, sums / torch.from_numpy(seen).clamp(min=1))
+            )
         self._changes.append((clients, replies.local_parameters))
         if "bid" not in replies.scalars:
             self._accept(replies, staleness)
@@ -193,7 +197,9 @@ class ServerRound:
         """Afterwards all ranks hold the same round, and take the same step."""
         best = self._best_bid and (self._best_bid[0], self._best_bid[1].as_sent("cpu"))
         own = self._loss_sum, self._seen, self._rejected, best, self._accumulator.totals(), self._accepted
-        loss_sums, seen, rejected, bests, totals, accepted = zip(*self._experiment.ranks.gather(own), strict=True)
+        loss_sums, seen, rejected, bests, totals, accepted = zip(
+            *self._experiment.ranks.gather(own), strict=True
+        )
         self._accepted = [replies for each in accepted for replies in each]
         self._accumulator.all_reduce(totals)
         self._loss_sum, self._seen = sum(loss_sums), sum(seen)
@@ -215,7 +221,9 @@ class ServerRound:
         before, local = state.model.weights, experiment.messages.local.local_indices
         aggregate = accumulator.aggregate()
         self._seed_algorithm(AFTER_TRAINING)
-        weights, server_state = experiment.config.algorithm.server_update(self._view(share, self._inbox()), aggregate)
+        weights, server_state = experiment.config.algorithm.server_update(
+            self._view(share, self._inbox()), aggregate
+        )
         if local is not None:
             weights = weights.index_copy(0, local, before[local])
         if not finite_rows(weights[None]):
@@ -227,7 +235,9 @@ class ServerRound:
         assert lr is not None
         learner, clients = experiment.learner, len(experiment.population)
         copy = partial(model_with, learner, state.model.buffers)
-        return Server(state.model.weights, state.server, lr, self.number, learner.layers, share, clients, copy, inbox)
+        return Server(
+            state.model.weights, state.server, lr, self.number, learner.layers, share, clients, copy, inbox
+        )
 
     def _inbox(self) -> Inbox | None:
         if not self._accepted:

@@ -1,4 +1,4 @@
-"""The `straggler_share` setting: clients drawn in each round that cannot finish their work. Li et al. 2020."""
+"""The `straggler_share` setting: clients drawn in each round that cannot finish. Li et al. 2020."""
 
 import math
 from dataclasses import dataclass
@@ -34,7 +34,8 @@ class Stragglers:
             )
         if share == 1 and not partial:
             raise InputError(
-                "With straggler_share 1 every client would be dropped. Lower it, or set stragglers to partial."
+                "With straggler_share 1 every client would be dropped. Lower it, or set stragglers to "
+                "partial."
             )
         if partial and steps.max() == 1:
             raise InputError(

@@ -94,7 +94,8 @@ class Synchronous(RoundStrategy):
         cohort = self._replies(chosen, seconds, population, state, round_number)
         return replace(
             cohort,
-            clock=cohort.clock + float(population.seconds_to_score(asked, selected.rows_scored).max(initial=0)),
+            clock=cohort.clock
+            + float(population.seconds_to_score(asked, selected.rows_scored).max(initial=0)),
             asked=len(asked),
             passed_over=len(asked) - int(has_model.sum()),
         )

@@ -21,6 +21,7 @@ from widefed.config.settings import Settings
 from widefed.errors import InputError
 from widefed.federated.experiment import Experiment
 from widefed.federated.resolved_config import ResolvedConfig
+from widefed.setup.local_step import dry_run_local_step
 from widefed.setup.two_layers import require_two_layers
 from widefed.text import listed
 
@@ -60,6 +61,7 @@ def validate_experiment(experiment: Experiment) -> None:
             experiment.learner, experiment.start, experiment.federation.train, config.aggregator
         )
     require_compatible([*requirements_of(config), *_of_messages(experiment)])
+    dry_run_local_step(experiment)
 
 
 def requirements_of(config: ResolvedConfig) -> Iterator[Requirement]:
@@ -112,7 +114,9 @@ def _of_settings(settings: Settings) -> Iterator[Requirement]:
     if settings.straggler_share:
         clause = "under straggler_share, whether one is slow depends on who else is in the cohort"
         yield Breaks(Property.INDEPENDENT_CLIENTS, clause, "Use speed with a deadline, or client_dropout.")
-        yield Needs(Property.COHORT_BY_ROUND, "straggler_share is a share of each round's cohort", "Use speed.")
+        yield Needs(
+            Property.COHORT_BY_ROUND, "straggler_share is a share of each round's cohort", "Use speed."
+        )
     if settings.watch:
         clause = "watch follows clients that start from one model"
         yield from (Needs(Property.COMMON_START, clause), Needs(Property.SHARED_INITIALISATION, clause))
