@@ -108,9 +108,9 @@ def test_runs_that_ended_before_an_interrupt_are_finished_on_disk(tmp_path):
     assert widefed.load(tmp_path).runs["status"].tolist() == ["finished", "finished", "unfinished"]
 
 
-def test_a_command_that_takes_no_callbacks_says_so():
-    with pytest.raises(widefed.InputError, match="only to run, sweep and resume"):
-        widefed.compare(callbacks=[print])
+def test_a_misspelled_keyword_says_where_callbacks_go():
+    with pytest.raises(widefed.InputError, match="only to run, sweep, compare and resume"):
+        widefed.compare(callback=print)
 
 
 def test_a_callbacks_own_oserror_is_not_blamed_on_the_folder_and_the_rounds_are_kept(tmp_path):

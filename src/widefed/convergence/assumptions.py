@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from widefed.algorithms.optimizers import SGD
 from widefed.algorithms.schedules import Constant
 from widefed.compiler.torch_internals import Intercept
-from widefed.config.settings import Settings
+from widefed.config.settings import NONE, Settings
 from widefed.data.federation import Examples, Indices
 from widefed.data.problems import is_problem_name
 from widefed.engine.learner import Learner, ModelState
@@ -99,6 +99,8 @@ def _on_training(settings: Settings, config: ResolvedConfig, population: Populat
         "algorithm": settings.algorithm not in ("fedavg", "fedsgd"),
         "server_lr": settings.server_lr != 1,
         "optimizer": config.work.optimizer != SGD(),
+        "clip_grad": config.work.clip_grad is not None,
+        "augment": settings.augment not in (None, NONE),
         "lr_schedule": config.schedule != Constant(),
         "start": settings.start != "shared",
         "aggregate": not config.aggregator.is_weighted_sum,
@@ -107,9 +109,11 @@ def _on_training(settings: Settings, config: ResolvedConfig, population: Populat
     why = f"It departs from that in: {', '.join(changed)}." if changed else "It is."
     yield Assumption(name=PLAIN_FEDAVG, holds=not changed, why=why)
 
-    absences = settings.client_dropout or config.algorithm.has_own("select") or population.late.any()
-    everyone = population.cohort_size == len(population) and not absences
+    absences = settings.client_dropout or settings.straggler_share or population.late.any()
+    selects = config.algorithm.has_own("select")
+    everyone = population.cohort_size == len(population) and not (absences or selects)
     why = f"{population.cohort_size:,} of {len(population):,} are sampled"
+    why = "The algorithm selects the clients" if selects else why
     why += ", and some do not reply." if absences else "."
     if not everyone:
         why += " That adds noise which the bounds leave out."

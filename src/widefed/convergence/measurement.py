@@ -76,7 +76,7 @@ class ConstantEstimator:
         self._train, self._work, self._seed, self._beta = train, experiment.config.work, settings.seed, beta
         self._client_weights = experiment.population.weights
         seed_global_rngs(learner.device, settings.seed, Purpose.MEASURING)
-        self.objective = Objective(learner, experiment.start, train, settings.weight_decay)
+        self.objective = Objective(learner, experiment.start, train, experiment.config.weight_decay)
         footprint, length = self.objective.footprint, len(experiment.start.weights)
         rows = max(CURVATURE_ROWS, CURVATURE_WORK // length)
         self._clients = np.flatnonzero(train.sizes)

@@ -14,7 +14,6 @@ from torch import Tensor
 from widefed.compiler.failures import StepFailed, as_step_failure
 from widefed.compiler.graphs import Unsupported
 from widefed.compiler.torch_internals import Intercept, tensors_in
-from widefed.data.compact import TreeInputs
 from widefed.data.federation import Examples, Indices
 from widefed.data.trees import Tree, tree_leaves
 from widefed.engine.footprint import Footprint
@@ -154,7 +153,7 @@ class Evaluator:
         """
         joined: list[Tensor] = []
         rows = data.rows[block]
-        order = _by_length(data, rows)
+        order = _by_length(data, rows) if self._learner.ignores_padding else None
         for piece in _cut(0, len(rows), self._batch_size):
             places = piece if order is None else order[piece]
             inputs, targets = data.take(rows[places])
@@ -182,14 +181,10 @@ class Evaluator:
                 yield holder, self._learner.forward(inputs), targets
 
 
-def _by_length(data: Examples, rows: Indices) -> Indices | None:
-    """If the inputs are padded texts, an order of `rows` in which a batch needs little padding."""
-    first = data.inputs[:1] if isinstance(data.inputs, TreeInputs) else None
-    if not isinstance(first, dict) or "attention_mask" not in first:
-        return None
+def _by_length(data: Examples, rows: Indices) -> Indices:
+    """For padded texts, an order of `rows` in which a batch needs little padding."""
     inputs: Iterator[Any] = (data.take(rows[piece])[0] for piece in _cut(0, len(rows), MASKS_AT_ONCE))
-    masks = (each["attention_mask"] for each in inputs)
-    lengths = torch.cat([mask.reshape(len(mask), -1).count_nonzero(1) for mask in masks])
+    lengths = torch.cat([each["attention_mask"].count_nonzero(1) for each in inputs])
     return np.argsort(lengths.cpu().numpy(), kind="stable")
 
 

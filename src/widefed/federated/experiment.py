@@ -72,7 +72,9 @@ class Experiment:
 
     @cached_property
     def client_spec(self) -> ClientSpec:
-        return ClientSpec(self.config, self.learner, self.messages, self.population.steps, self.settings.seed)
+        classes = 0 if self.federation.train.targets.is_floating_point() else self.federation.source.outputs
+        steps, seed = self.population.steps, self.settings.seed
+        return ClientSpec(self.config, self.learner, self.messages, steps, seed, classes)
 
     def scorer(self, engine: Engine) -> Scorer:
         return Scorer(

@@ -38,9 +38,8 @@ def score_columns(settings: Mapping[str, Any]) -> tuple[str, ...]:
     return *HELD_OUT_SCORES, *PERSONAL_SCORES, *further
 
 
-def metrics_columns(settings: Mapping[str, Any] | bool) -> tuple[str, ...]:
+def metrics_columns(settings: Mapping[str, Any]) -> tuple[str, ...]:
     """The columns of metrics.csv, from a run's table of settings."""
-    settings = {"watch": settings} if isinstance(settings, bool) else settings
     watched = WATCHED if settings.get("watch") else ()
     return tuple(dict.fromkeys((*METRICS_COLUMNS, *score_columns(settings), *watched)))
 

@@ -20,7 +20,7 @@ from widefed.setup.resolve import resolve_config
 # A baseline sends no updates and has no unreliable clients, so it takes the defaults of these settings.
 FEDERATED_SETTINGS = (
     *("algorithm", "aggregate", *STAGE_SETTINGS, "finetune", "watch", "start"),
-    *("client_dropout", "speed", "bandwidth", "work_factor", "deadline", "stragglers"),
+    *("client_dropout", "speed", "bandwidth", "work_factor", "deadline", "stragglers", "straggler_share"),
 )
 
 

@@ -20,6 +20,8 @@ from widefed.parts import Part, name_and_parameters, spell_part
 MAX_RUNS = 10_000
 # Their values can be written as a range, such as 0-4.
 INTEGER_SETTINGS = ("seed", "partition_seed", "clients", "per_round", "local_epochs", "local_steps")
+# How to write what a single run takes as an object.
+TEXT_FORMS = {"optimizer": "'rmsprop:alpha=0.9'", "augment": "'crop+flip' or 'file.py:name'"}
 
 
 def read_vary_flags(flags: Iterable[str]) -> dict[str, list[str]]:
@@ -126,7 +128,10 @@ def _toml_value(key: str, value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if not isinstance(value, str | int | float):
-        raise InputError(f"{key} can be varied over names and numbers, not over a {type(value).__name__}.")
+        remedy = f" Write each as text, such as {TEXT_FORMS[key]}." if key in TEXT_FORMS else ""
+        raise InputError(
+            f"{key} can be varied over names and numbers, not over a {type(value).__name__}.{remedy}"
+        )
     return value
 
 
