@@ -3,14 +3,13 @@
 import gzip
 import hashlib
 import struct
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 import torch
 
+from file_server import serving
 from widefed import InputError
 from widefed.data.named import NAMED_SETS
 from widefed.data.sets.base import data_folder
@@ -24,39 +23,18 @@ CONTENTS = [
 ARCHIVES = {f"{stem}.gz": gzip.compress(content) for stem, content in zip(IDX_FILES, CONTENTS, strict=True)}
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        fault = self.server.fault
-        self.server.requests += 1
-        body = b"<html>Sign in</html>" if fault == "html" else ARCHIVES[self.path.lstrip("/")]
-        self.send_response(403 if fault == "forbidden" else 200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body[:9] if fault in ("cut", "stall") else body)
-        if fault == "stall":
-            self.server.released.wait(10)
-
-    def log_message(self, *args):
-        pass
-
-
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     monkeypatch.setenv("WIDEFED_DATA", str(tmp_path))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.fault, server.requests, server.released = None, 0, threading.Event()
+    with serving(ARCHIVES, monkeypatch) as server:
         server.folder = tmp_path / "mnist"
         server.named = replace(
             NAMED_SETS["mnist"],
-            url=f"http://127.0.0.1:{server.server_port}/",
+            url=server.url,
             archive_md5=[hashlib.md5(archive).hexdigest() for archive in ARCHIVES.values()],
             content_md5=[hashlib.md5(content).hexdigest() for content in CONTENTS],
         )
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
-        server.released.set()
-        server.shutdown()
 
 
 def load(named, report=lambda *progress: None):

@@ -5,15 +5,14 @@ import hashlib
 import io
 import struct
 import tarfile
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import h5py
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from file_server import serving
 from helpers import assert_same_model, run
 from PIL import Image
 from tables import federation_of
@@ -94,46 +93,25 @@ ARCHIVES = {
 }
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        fault = self.server.fault
-        self.server.requests += 1
-        body = b"<html>Sign in</html>" if fault == "html" else self.server.files[self.path.lstrip("/")]
-        self.send_response(403 if fault == "forbidden" else 200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body[:9] if fault in ("cut", "stall") else body)
-        if fault == "stall":
-            self.server.released.wait(10)
-
-    def log_message(self, *args):
-        pass
-
-
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     """It publishes ARCHIVES, and the built-in sets point to it."""
     monkeypatch.setenv("WIDEFED_DATA", str(tmp_path / "data"))
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.fault, server.requests, server.released, server.files = None, 0, threading.Event(), {}
+    with serving({}, monkeypatch) as server:
 
         def publish(real, content):
             server.files[real.name] = content
             algorithm = real.checksum.partition(":")[0]
             checksum = f"{algorithm}:{hashlib.new(algorithm, content).hexdigest()}"
-            return Published(f"http://127.0.0.1:{server.server_port}/{real.name}", checksum)
+            return Published(server.url + real.name, checksum)
 
         server.publish = publish
         for name, content in ARCHIVES.items():
             smaller = {"classes": 10, "per_class": (2, 1)} if "cifar" in name else {}
             archive = publish(NAMED_SETS[name].archive, content)
             monkeypatch.setitem(NAMED_SETS, name, replace(NAMED_SETS[name], archive=archive, **smaller))
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
-        server.released.set()
-        server.shutdown()
 
 
 @pytest.fixture
