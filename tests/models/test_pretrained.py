@@ -115,7 +115,9 @@ def test_a_users_own_peft_model_trains_as_it_is(bert):
 
 
 def test_a_decoder_without_a_padding_token_reads_the_last_real_one(tmp_path_factory):
-    config = transformers.GPT2Config(vocab_size=12, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=12, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
     folder = saved(tmp_path_factory, lambda: transformers.GPT2Model(config))
     model = run(model=f"hf:{folder}", data=[(TEXTS, LABELS)], lora="rank=2", **ONE_STEP).model
     torch.testing.assert_close(model(**TEXTS).logits[1], model(TEXTS["input_ids"][1:2, :2]).logits[0])
@@ -210,6 +212,8 @@ def test_other_refusals(bert, vit, resnet, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     for model, data, message in [
         (f"hf:{tmp_path}", "absent.csv", "do not fit its config.json"),
+        (f"hf:{resnet}", "absent.csv", "Write timm: in place"),
+        (f"timm:{bert}", "absent.csv", "write hf: in place"),
         ("hf:", "absent.csv", "Name the model"),
         ("hf:./no/such/folder", "absent.csv", "neither a folder nor"),
         ("hf:nobody/nothing", "absent.csv", "Check the name and the network"),

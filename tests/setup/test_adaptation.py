@@ -53,7 +53,9 @@ def test_lora_trains_low_rank_terms_and_the_head():
     given[1].p = 0
     settings = {"model": given, "lora": "rank=2,alpha=6,targets=2", **STEPS}
     first = run(**settings | {"lr": 0}).model.get_base_model()[2]
-    down, up = (each["default"].weight.detach().clone().requires_grad_() for each in (first.lora_A, first.lora_B))
+    down, up = (
+        each["default"].weight.detach().clone().requires_grad_() for each in (first.lora_A, first.lora_B)
+    )
     expected = copy.deepcopy(given).eval()
 
     def outputs_of(inputs):
@@ -82,7 +84,20 @@ def test_a_head_whose_name_ends_another_layers_is_the_only_one_that_trains():
     pytest.importorskip("peft")
     model = nn.Sequential(nn.Sequential(nn.ReLU(), nn.Linear(6, 5)), nn.Linear(5, 3))
     names = [name for name, each in adapted(model, "rank=1", None).named_parameters() if each.requires_grad]
-    assert [name for name in names if "lora_" not in name] == ["base_model.model.1.weight", "base_model.model.1.bias"]
+    assert [name for name in names if "lora_" not in name] == [
+        "base_model.model.1.weight",
+        "base_model.model.1.bias",
+    ]
+
+
+def test_a_head_that_is_tied_to_the_embedding_stays_frozen():
+    pytest.importorskip("peft")
+    model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 4), nn.Linear(4, 7, bias=False))
+    model[2].weight = model[0].weight
+    trained = run(
+        model=model, data=[(torch.arange(7), torch.arange(7))], lora="rank=1", executor="reference"
+    ).model
+    assert all(each.requires_grad == ("lora_" in name) for name, each in trained.named_parameters())
 
 
 def test_the_head_is_the_named_child_or_the_last_layer():

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,10 @@ def model_file(model: str, place: str, name: str) -> Path | None:
             "spelling, or for a private model run hf auth login."
         ) from None
     except errors.LocalEntryNotFoundError as error:
+        # A mirror may answer with a plain 404, and offline the cache remembers which files do not exist.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status == HTTPStatus.NOT_FOUND or hub.try_to_load_from_cache(place, name) is hub._CACHED_NO_EXIST:
+            return None
         raise InputError(
             f"{model} names no folder and is not in the cache, and the Hugging Face Hub did not supply it "
             f"({one_line(error.__cause__ or error)}). Check the name and the network, or name a folder that "

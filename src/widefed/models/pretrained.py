@@ -5,6 +5,7 @@ Their weights are read only from safetensors files, and no code that comes with 
 
 import copy
 import inspect
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from widefed.models.hub import CONFIG, WEIGHTS, library, loading, model_file, re
 from widefed.models.image_format import ImageConversion, ImageFormat, PixelScale
 
 EXAMPLES = {"hf": "hf:distilbert/distilbert-base-uncased", "timm": "timm:resnet18.a1_in1k"}
+TIMM_KEY = "architecture"  # Only timm writes it into a model's configuration.
 
 
 def is_pretrained(model: object) -> bool:
@@ -144,12 +146,13 @@ class _Transformers(Pretrained):
 
 
 def _read_config(transformers: Any, name: str, folder: Path) -> Any:
-    kind = transformers.PretrainedConfig.get_config_dict(folder)[0].get("model_type")
-    if kind not in transformers.CONFIG_MAPPING:
+    described = transformers.PretrainedConfig.get_config_dict(folder)[0]
+    if TIMM_KEY in described:
+        raise InputError(f"{name} is a model of timm. Write timm: in place of hf:.")
+    if (kind := described.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise InputError(
             f"transformers does not know the type of {name} ({kind}), and code that comes with a model is "
-            "never run. Upgrade transformers, use timm: for a model of timm, or pass your own as "
-            "file.py:name."
+            "never run. Upgrade transformers, or build the model yourself and pass it as file.py:name."
         )
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.num_labels, config.return_dict = 2, True
@@ -190,9 +193,12 @@ class _Timm(Pretrained):
         timm = library("timm", f"The model {name}")
         if not Path(place).is_dir() and "/" not in place:
             place = _repository_of(timm, place)
-        self.model = timm.create_model(
-            f"local-dir:{require_model_files(name, place, WEIGHTS)}", pretrained=True
-        )
+        folder = require_model_files(name, place, WEIGHTS)
+        if TIMM_KEY not in json.loads((folder / CONFIG).read_bytes()):
+            raise InputError(
+                f"{name} is not a model of timm. For one of transformers, write hf: in place of timm:."
+            )
+        self.model = timm.create_model(f"local-dir:{folder}", pretrained=True)
         trained = self.model.pretrained_cfg
         is_fixed = bool(trained.get("fixed_input_size"))
         self.images = ImageFormat(

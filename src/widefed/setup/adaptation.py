@@ -83,9 +83,12 @@ def require_trained_output(template: nn.Module, inputs: Tree) -> None:
             layer.register_forward_hook(lambda *_, name=name: called.append(name))
     model.eval()
     call_module(model, inputs)
-    if called and not any(each.requires_grad for each in model.get_submodule(called[-1]).parameters()):
+    head = head_names(model)
+    if not called or is_inside(called[-1], head):
+        return
+    if not any(each.requires_grad for each in model.get_submodule(called[-1]).parameters()):
         raise InputError(
-            f"The model's head seems to be {', '.join(head_names(model))}, but its last layer to run is "
+            f"The model's head seems to be {', '.join(head)}, but its last layer to run is "
             f"{called[-1]}, which would be frozen. Call that layer head, or name the submodules to freeze."
         )
 
@@ -142,7 +145,10 @@ def _with_adapters(module: nn.Module, lora: Lora) -> nn.Module:
         raise InputError("The model has adapters of its own, which train as they are. Leave lora out.")
     head, training = head_names(module), module.training
     targets = _targets(peft, module, head, lora)
-    trained = [parameter for name in head for parameter in module.get_submodule(name).parameters()]
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    backbone = {id(each) for name, each in parameters.items() if not is_inside(name, head)}
+    # A language model's head is often its embedding, which stays frozen.
+    head = [name for name in head if backbone.isdisjoint(map(id, module.get_submodule(name).parameters()))]
     # peft finds the modules to save by the ends of their names, and cannot save a container of them.
     is_savable = not any(
         other.endswith(f".{name}") or (other == name and isinstance(layer, nn.ModuleList | nn.ModuleDict))
@@ -154,7 +160,7 @@ def _with_adapters(module: nn.Module, lora: Lora) -> nn.Module:
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules="|".join(map(re.escape, targets)),
-        modules_to_save=head if is_savable else None,
+        modules_to_save=head if head and is_savable else None,
         task_type="SEQ_CLS" if type(module).__name__.endswith("ForSequenceClassification") else None,
     )
     for name, layer in module.named_modules():
@@ -169,9 +175,10 @@ def _with_adapters(module: nn.Module, lora: Lora) -> nn.Module:
     for wrapper in list(model.modules()):
         if isinstance(wrapper, peft.utils.ModulesToSaveWrapper):
             # peft would keep a frozen copy of the head, which differs by seed, and which nothing uses.
+            del wrapper.original_module  # So that the head's first name is the one that peft saves.
             wrapper.original_module = wrapper.modules_to_save["default"]
-    for parameter in trained:
-        parameter.requires_grad = True
+    for name in head:
+        module.get_submodule(name).requires_grad_()
     return model if training else model.eval()
 
 

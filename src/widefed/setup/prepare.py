@@ -12,7 +12,7 @@ from widefed.config.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, coho
 from widefed.config.toml import as_table
 from widefed.data.compact import example_shapes
 from widefed.data.federation import Federation
-from widefed.data.preprocessing import ArrayInputs, TableInputs
+from widefed.data.preprocessing import ArrayInputs, TableInputs, TextInputs
 from widefed.data.trees import tree_map
 from widefed.engine.learner import Learner, ModelState, logits_of, named_tensors
 from widefed.engine.python_state.guard import StateGuard
@@ -66,7 +66,6 @@ def prepare(
     device, factory = find_device(settings), sources.factory
     # Wrong names are refused before any download.
     settings = with_data_defaults(settings, resolve_config(settings, factory))
-    settings = with_model_defaults(settings, resolve_config(settings, factory))
     config = resolve_config(settings, factory)
     validate_config(config, resolved_settings(settings, config))
     read_partition(settings)
@@ -91,6 +90,8 @@ def prepare(
     fitted = federation.source.preprocessing
     if fitted and isinstance(fitted.inputs, TableInputs | ArrayInputs):
         settings = with_table_defaults(settings, config, federation)
+    reads_text = fitted is not None and isinstance(fitted.inputs, TextInputs)
+    settings = with_model_defaults(settings, config, reads_text)
     config = resolve_config(settings, factory)
     clients = len(federation.names)
     per_round = settings.per_round or min(clients, DEFAULT_COHORT)
