@@ -162,16 +162,25 @@ class Texts(nn.Module):
 
 def test_texts_are_scored_in_order_of_length_and_returned_in_their_own(monkeypatch):
     monkeypatch.setattr(evaluation, "BLOCK_BYTES", 1 << 20)
-    monkeypatch.setattr(evaluation, "BATCH_BYTES", {"cpu": 2000})
+    monkeypatch.setattr(evaluation, "BATCH_BYTES", {"cpu": 500})
     ids, lengths, labels = seeded(
         lambda: [torch.randint(*each) for each in ((9, (60, 6)), (6, (60, 1)), (3, (60,)))]
     )
     inputs, seen = {"input_ids": ids, "attention_mask": (torch.arange(6) <= lengths).long()}, []
+    widths, outputs_of = [], evaluation.Evaluator._outputs
+
+    def recording(self, batch, rows):
+        if len(seen) == 1:  # After the function's trial, and until the test set is scored.
+            widths.append(int(batch["attention_mask"].sum(1).max()))
+        return outputs_of(self, batch, rows)
+
+    monkeypatch.setattr(evaluation.Evaluator, "_outputs", recording)
     metrics = {"kept": lambda outputs, targets: seen.append((outputs, targets)) or 0}
     result = run(model=seeded(Texts), data=[(inputs, labels)], test=(inputs, labels), metrics=metrics)
     torch.testing.assert_close(seen[-1], (result.model(**inputs)["logits"], labels))
-    rows = evaluation.Examples.in_order(inputs, labels)
-    assert (np.diff(lengths.flatten()[evaluation._by_length(rows, rows.rows)]) >= 0).all()
+    # Unordered, nearly every batch would hold a text of the full length.
+    assert widths == sorted(widths)
+    assert widths[0] < 3
 
 
 @pytest.mark.parametrize(

@@ -73,13 +73,24 @@ def test_without_an_accuracy_the_loss_decides_and_the_last_round_counts():
 def test_patience_counts_evaluations(changes, every):
     job, prefix = JOB | changes | {"rounds": 16}, "personal_" if "algorithm" in changes else ""
     whole = run(**job).metrics
-    ends = (
-        end for end in itertools.count(every, every) if end - best_of(whole.head(end), prefix) == 2 * every
-    )
+
+    def last_gain(rows):
+        return max(best_of(rows, prefix), rows[f"{prefix}validation_loss"].idxmin() + 1)
+
+    ends = (end for end in itertools.count(every, every) if end - last_gain(whole.head(end)) == 2 * every)
     result = run(**job, patience=2)
     assert len(result.metrics) == next(ends) < 16
     assert result.summary["test_loss"] == result.metrics["test_loss"].iloc[-1]
     assert "2 evaluations brought no gain" in run_text.cautions(result)[0]
+
+
+def test_a_falling_loss_is_a_gain_although_the_accuracy_falls():
+    class Falling(widefed.Callback):
+        def on_evaluate(self, run, state, metrics):
+            metrics["validation_loss"] = metrics["validation_accuracy"] = 1 / min(metrics["round"], 4)
+
+    result = run(**JOB, keep="best", patience=2, callbacks=[Falling()])
+    assert (result.summary["best_round"], len(result.metrics)) == (1, 6)
 
 
 @pytest.mark.parametrize("changes", [{"eval_every": 2}, {"patience": 3}])

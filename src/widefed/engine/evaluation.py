@@ -19,6 +19,7 @@ from widefed.data.trees import Tree, tree_leaves
 from widefed.engine.footprint import Footprint
 from widefed.engine.ladder import VARIABLE_CHANGES, Ladder
 from widefed.engine.learner import Learner, ModelState
+from widefed.engine.padding import MASK
 from widefed.engine.stacked.forward import StackedForward
 from widefed.errors import one_line
 
@@ -83,7 +84,9 @@ class Evaluator:
     def trace(self, data: Examples, ladder: Ladder) -> None:
         """From now on, run full batches on the CPU through a traced forward pass with the stack's kernels."""
         self._step_down = ladder.step_down_evaluation
-        if self._by_row and self._learner.device.type == "cpu" and len(data.inputs) >= 2 * self._batch_size:
+        # Batches of texts are cut to different lengths, so one trace would not serve them.
+        suits = self._by_row and self._learner.device.type == "cpu" and not self._learner.ignores_padding
+        if suits and len(data.inputs) >= 2 * self._batch_size:
             try:
                 self._traced = StackedForward(self._learner, data, self._batch_size)
                 self._batch_size = self._traced.batch_size
@@ -184,7 +187,7 @@ class Evaluator:
 def _by_length(data: Examples, rows: Indices) -> Indices:
     """For padded texts, an order of `rows` in which a batch needs little padding."""
     inputs: Iterator[Any] = (data.take(rows[piece])[0] for piece in _cut(0, len(rows), MASKS_AT_ONCE))
-    lengths = torch.cat([each["attention_mask"].count_nonzero(1) for each in inputs])
+    lengths = torch.cat([each[MASK].count_nonzero(1) for each in inputs])
     return np.argsort(lengths.cpu().numpy(), kind="stable")
 
 

@@ -44,11 +44,13 @@ def metrics_columns(settings: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*METRICS_COLUMNS, *score_columns(settings), *watched)))
 
 
-def is_better(row: Row, best: Row, prefix: str = "") -> bool:
+def is_better(row: Row, other: Row, prefix: str, by_accuracy: bool) -> bool:
     """On the validation rows: a higher accuracy, or else a lower loss. Any finite loss beats an empty row."""
 
     def rank(scores: Row) -> tuple[float, float]:
         accuracy, loss = (scores.get(f"{prefix}validation_{name}", math.nan) for name in ("accuracy", "loss"))
-        return (0.0 if math.isnan(accuracy) else accuracy, -loss) if math.isfinite(loss) else (-1.0, 0.0)
+        if not math.isfinite(loss):
+            return -1.0, 0.0
+        return accuracy if by_accuracy and not math.isnan(accuracy) else 0.0, -loss
 
-    return rank(row) > rank(best)
+    return rank(row) > rank(other)

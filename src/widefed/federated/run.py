@@ -90,8 +90,9 @@ class Run:
 
     @property
     def is_out_of_patience(self) -> bool:
-        settings = self.experiment.settings
-        without_gain = (self.round - self.state.best_round) // settings.eval_every
+        """Accuracy on few rows can stall while the loss still falls, so a gain in either counts."""
+        settings, state = self.experiment.settings, self.state
+        without_gain = (self.round - max(state.best_round, state.lowest_loss_round)) // settings.eval_every
         return settings.patience is not None and without_gain >= settings.patience
 
     @cached_property
@@ -162,20 +163,24 @@ class Run:
             self._rollback_candidates["trained from"] = before
 
     def _with_best(self, state: TrainState, row: Row) -> TrainState:
-        """The next round's state, with the best round so far."""
-        settings = self.experiment.settings
+        """The next round's state, with the best rounds so far."""
+        settings, before, number = self.experiment.settings, self.state, self.round + 1
         if settings.keep == "last" and not settings.patience:
             return state
-        if not self._beats_best(row):
-            return replace(state, best_round=self.state.best_round, best_model=self.state.best_model)
-        model = state.model if settings.keep == "best" else None
-        return replace(state, best_round=self.round + 1, best_model=model)
+        is_best = self._beats(row, before.best_round)
+        is_lowest = self._beats(row, before.lowest_loss_round, by_accuracy=False)
+        return replace(
+            state,
+            best_round=number if is_best else before.best_round,
+            lowest_loss_round=number if is_lowest else before.lowest_loss_round,
+            best_model=state.model if is_best and settings.keep == "best" else before.best_model,
+        )
 
-    def _beats_best(self, scores: Row) -> bool:
+    def _beats(self, scores: Row, round_number: int, by_accuracy: bool = True) -> bool:
         """Rank 0 decides, since ranks on different hardware round differently."""
-        best = self._history[self.state.best_round - 1] if self.state.best_round else {}
+        other = self._history[round_number - 1] if round_number else {}
         prefix = "personal_" if self.experiment.config.clients_keep_models else ""
-        return self.ranks.gather(is_better(scores, best, prefix))[0]
+        return self.ranks.gather(is_better(scores, other, prefix, by_accuracy))[0]
 
     def finish(self) -> bool:
         """Choose the model to keep, and evaluate it.
@@ -248,7 +253,7 @@ class Run:
         config, state = self.experiment.config, self.state
         last = self.final_scores = self._last_round_scores = self._last_scores()
         self.kept = RoundModel(self.round, state.model)
-        if state.best_model and state.best_round < self.round and not self._beats_best(last):
+        if state.best_model and state.best_round < self.round and not self._beats(last, state.best_round):
             self.kept = RoundModel(state.best_round, state.best_model)
             self.final_scores = self._recorded_scores(state.best_round)
         if config.personalises:

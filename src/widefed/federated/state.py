@@ -50,7 +50,9 @@ class TrainState:
     sent: Mapping[int, ServerMessage] = field(default_factory=dict)  # By round, for the pending replies.
     # Why the run went back to an earlier model. The other state could not go back, so it cannot resume.
     failure: str | None = None
-    best_round: int = 0  # On the validation rows, if keep or patience needs it.
+    # On the validation rows, if keep or patience needs them.
+    best_round: int = 0
+    lowest_loss_round: int = 0
     best_model: ModelState | None = None  # Only with keep=best.
 
     def seed_of_round(self, seed: int, round_number: int) -> int:
@@ -66,6 +68,7 @@ class TrainState:
             tensors |= {f"sent/{number}/broadcast/{name}": value for name, value in broadcast.items()}
         if self.best_round:
             tensors["run/best_round"] = torch.tensor(self.best_round)
+            tensors["run/lowest_loss_round"] = torch.tensor(self.lowest_loss_round)
         if self.best_model:
             tensors["best/weights/"] = self.best_model.weights
             tensors |= {f"best/buffers/{name}": value for name, value in self.best_model.buffers.items()}
@@ -99,6 +102,7 @@ class TrainState:
             secret=bytes(run["secret"].tolist()),
             failure=bytes(run["failure"].tolist()).decode() if "failure" in run else None,
             best_round=int(run.get("best_round", 0)),
+            lowest_loss_round=int(run.get("lowest_loss_round", 0)),
             best_model=best_model_in(tensors, device),
             clock=float(run["clock"]),
             pending=tuple(

@@ -8,7 +8,7 @@ import pandas as pd
 from rich.filesize import decimal
 
 from widefed.config.settings import NONE, STAGE_SETTINGS
-from widefed.federated.metrics import metric_names
+from widefed.federated.metrics import entries_of, metric_names
 from widefed.report import run_text
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.table import Table
@@ -70,6 +70,8 @@ def paper_table(sweep: SweepResult) -> Table:
     caption = (
         f"Scores are the last round's mean over the seeds that finished, ± its {CONFIDENCE:.0%} interval."
     )
+    if "f1" in entries_of(sweep.settings.get("metrics")):
+        caption += " F1 is the macro average over the classes."
     if "best_round" in sweep.runs:
         caption += " With keep=best, they are from each run's best round on its validation rows."
     if measured(table, ["unseen_loss"]):
@@ -129,6 +131,8 @@ def cautions(sweep: SweepResult) -> list[str]:
             notes.append(f"{number:,} of {len(runs):,} runs {phrase}, and are left out of the means.")
     if number := ((runs["status"] == "finished") & (runs["rejected_updates"] > 0)).sum():
         notes.append(f"{number:,} of the finished runs rejected updates that were NaN or infinite.")
+    if number := sum(summary.get("stopped_by") == "patience" for summary in summaries):
+        notes.append(f"{number:,} of {len(runs):,} runs ran out of patience, and stopped early.")
     notes += run_text.score_notes(sweep.results)
     private = [summary["private"] for summary in summaries if "private" in summary]
     if not all(private):
