@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-
 from file_server import serving
+
 from widefed import InputError
 from widefed.data.named import NAMED_SETS
 from widefed.data.sets.base import data_folder

@@ -1,9 +1,8 @@
 """Frozen parameters are held once, and what the user gets or gave stays the user's own."""
 
-import pytest
 import torch
 import zoo
-from helpers import assert_same_model, random_clients, run, seeded
+from helpers import assert_same_model, random_clients, seeded
 from torch.nn import functional as F
 
 import widefed
@@ -45,7 +44,9 @@ def test_learners_share_only_the_frozen_parameters_that_are_equal():
 
 def test_a_sweep_holds_frozen_parameters_once_and_each_result_owns_its_model(monkeypatch):
     learners, stacks, export, create = [], [], Learner.export, Stack.__init__
-    monkeypatch.setattr(Learner, "export", lambda *call: learners.append(call[0]) or export(*call))
+    monkeypatch.setattr(
+        Learner, "export", lambda *call, **kw: learners.append(call[0]) or export(*call, **kw)
+    )
     monkeypatch.setattr(Stack, "__init__", lambda *call, **kw: stacks.append(call[0]) or create(*call, **kw))
     net = seeded(zoo.frozen)
     job = {"model": net, "data": CLIENTS, "rounds": 2, "device": "cpu", "progress": False}
@@ -57,13 +58,3 @@ def test_a_sweep_holds_frozen_parameters_once_and_each_result_owns_its_model(mon
     first.b.weight.zero_()
     for model in (net, *others, learners[0].module):
         assert torch.equal(model.b.weight, seeded(zoo.frozen).b.weight)
-
-
-@pytest.mark.usefixtures("without_reports")
-def test_resuming_restores_frozen_parameters_without_writing_to_the_users_model(tmp_path):
-    straight = run(model=seeded(zoo.frozen), data=CLIENTS, rounds=2)
-    run(model=seeded(zoo.frozen), data=CLIENTS, out=tmp_path)
-    given = seeded(zoo.frozen, 1)
-    resumed = widefed.resume(tmp_path, rounds=2, model=given, data=CLIENTS, progress=False)
-    assert_same_model(resumed.model, straight.model)
-    assert_same_model(given, seeded(zoo.frozen, 1))

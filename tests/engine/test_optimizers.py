@@ -15,7 +15,9 @@ import widefed
 from widefed.algorithms.optimizers import Product, clipped
 
 CLIENTS = random_clients([7, 7, 4])
-MODEL = seeded(lambda: nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 32), nn.Linear(32, 3)).double())
+MODEL = seeded(
+    lambda: nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 32), nn.Linear(32, 3)).double()
+)
 JOB = {"model": MODEL, "data": CLIENTS, "batch_size": "full", "local_steps": 6, "rounds": 2}
 on_both = pytest.mark.parametrize("executor", ["auto", "reference"])
 
@@ -77,7 +79,12 @@ def test_an_optimiser_that_evaluates_the_loss_itself_trains_one_client_at_a_time
 @pytest.mark.parametrize("mu", [0, 2])
 @pytest.mark.parametrize(
     ("name", "plain"),
-    [("sgd", optim.SGD), ("sgd:momentum=0.9", partial(optim.SGD, momentum=0.9)), ("adamw", optim.AdamW), ("adagrad", optim.Adagrad)],
+    [
+        ("sgd", optim.SGD),
+        ("sgd:momentum=0.9", partial(optim.SGD, momentum=0.9)),
+        ("adamw", optim.AdamW),
+        ("adagrad", optim.Adagrad),
+    ],
 )
 def test_clipping_comes_after_a_proximal_term_and_before_weight_decay(name, plain, mu, executor):
     def proximal(model, x, y, start, **_):
@@ -190,5 +197,7 @@ def test_a_model_that_draws_integers_stacks(draw, visible):
     if not visible:
         assert_agrees_with_reference(model=model, data=CLIENTS, batch_size=2, local_epochs=2)
         return
-    result = run(model=model, data=[CLIENTS[0]] * 2, loss=lambda out, y: (out[:, 0] - y).square().mean(), lr=1e-3)
+    result = run(
+        model=model, data=[CLIENTS[0]] * 2, loss=lambda out, y: (out[:, 0] - y).square().mean(), lr=1e-3
+    )
     assert result.summary["executor"] == "batched"

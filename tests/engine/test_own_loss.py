@@ -68,7 +68,9 @@ def head_first_by_hand(model, x, y, client, step, round, **_):
 )
 def test_a_loss_trains_as_in_a_plain_loop(own, by_hand, executor, monkeypatch):
     monkeypatch.setattr(Stack, "_through_module", _only_for_lone_clients(Stack._through_module))
-    result = run(**JOB, algorithm=with_loss(own), optimizer="sgd:momentum=0.5", weight_decay=0.1, executor=executor)
+    result = run(
+        **JOB, algorithm=with_loss(own), optimizer="sgd:momentum=0.5", weight_decay=0.1, executor=executor
+    )
     assert result.summary["executor"] == {"auto": "batched"}.get(executor, executor)
     assert_same_model(result.model, federated_average(MODEL, CLIENTS, plain_sgd, 8, loss=by_hand), 1e-9)
 

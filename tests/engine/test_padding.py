@@ -64,7 +64,9 @@ def test_padding_is_cut_off_only_where_that_changes_nothing(name):
         loss=lambda local, x, y, **_: F.cross_entropy(local(**x), y),
     )
     assert found == [is_cut]
-    torch.testing.assert_close(list(result.model.parameters()), list(expected.parameters()), rtol=0, atol=1e-9)
+    torch.testing.assert_close(
+        list(result.model.parameters()), list(expected.parameters()), rtol=0, atol=1e-9
+    )
     assert_agrees_with_reference(**job, batch_size=2, local_epochs=5)
 
 

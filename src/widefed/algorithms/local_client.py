@@ -26,5 +26,5 @@ class LocalClient:
     received: Named
     global_model: nn.Module  # The model at `start`, in evaluation mode. It takes no gradient.
     model_with: Callable[[Tensor], nn.Module]  # Another like `global_model`, with these flat weights.
-    outputs: Callable[[nn.Module, Any], Any]  # Calls a model on any inputs, and gives what the loss takes.
+    outputs: Callable[[Callable[..., Any], Any], Any]  # Calls a model on any inputs, for `criterion`.
     criterion: Callable[[Any, Tensor], Tensor]  # The run's loss, of outputs and targets.

@@ -18,6 +18,7 @@ from widefed.engine.work import ClientTask, GradientAt, StepHook, StepKind, Task
 from widefed.federated.client_states import ClientStates
 from widefed.federated.local_parameters import one_of, personal_models
 from widefed.federated.messages import MessageSpec
+from widefed.federated.model_copies import model_with
 from widefed.federated.replies import Replies
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.federated.state import ServerMessage
@@ -38,7 +39,7 @@ class ClientSpec:
     messages: MessageSpec
     steps: Indices  # For each client, in a round.
     seed: int
-    classes: int = 0  # 0 if the targets are not labels.
+    classes: int  # 0 if the targets are not labels.
 
     @property
     def own_loss(self) -> OwnLoss | None:
@@ -171,6 +172,9 @@ class ClientRound:
             round=self.round_number,
             layers=self.spec.learner.layers,
             scorer=partial(self._score, clients, start.buffers),
+            id=torch.from_numpy(clients).to(start.weights.device)[:, None],
+            model_with=partial(model_with, self.spec.learner, self.received.model.buffers),
+            reader=lambda client: self.data.take(self.data.held_by(client)),
         )
 
     def _score(self, clients: Indices, buffers: dict[str, Tensor], weights: Tensor) -> tuple[Tensor, Tensor]:
