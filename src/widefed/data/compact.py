@@ -114,7 +114,7 @@ def moved_to(inputs: Inputs, device: torch.device, convert: Callable[[Tensor], T
     converts = any(old.dtype != new.dtype for old, new in zip(first, converted, strict=True))
     if inputs.device != device or (converts and is_plain):
         needed = len(inputs) * sum(each.nbytes for each in converted) if is_plain else inputs.nbytes
-        if needed > resident_limit(device):
+        if needed > max(BLOCK_BYTES, resident_limit(device)):
             source = inputs
             rows = streamed(len(source), lambda rows: source.index_select(0, torch.from_numpy(rows)))
             return rows.to(device).mapped(convert)

@@ -4,6 +4,7 @@ import functools
 import gc
 import pickle
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
@@ -26,6 +27,7 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torc
 # A longer list in a Dataset holds its examples, not its transforms.
 MAX_SEARCH_LENGTH = 100
 MAX_SEARCH_DEPTH = 16
+STATES_PER_ANCHOR = 64
 READING_METHODS = ("__getitem__", "__iter__", "__call__", "forward")
 
 
@@ -57,6 +59,35 @@ class Generators:
         """A value that changes whenever any of the generators draws."""
         own = map(generator_state, (torch.default_generator, *self._own))
         return pickle.dumps([random.getstate(), np.random.get_state(), *own])
+
+    def restore(self, snapshot: bytes) -> None:
+        python, numpy, *states = pickle.loads(snapshot)  # This process made it.
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in zip((torch.default_generator, *self._own), states, strict=True):
+            set_generator_state(generator, state)
+
+
+class Snapshots:
+    """A list of snapshots. They differ little, so each is compressed against a recent one, its anchor."""
+
+    def __init__(self) -> None:
+        self._anchors: list[bytes] = []
+        self._compressed: list[bytes] = []
+
+    def append(self, snapshot: bytes) -> None:
+        if len(self._compressed) % STATES_PER_ANCHOR == 0:
+            is_new = not self._anchors or snapshot != self._anchors[-1]
+            self._anchors.append(snapshot if is_new else self._anchors[-1])
+        if snapshot == self._anchors[-1]:
+            self._compressed.append(b"")
+        else:
+            compressor = zlib.compressobj(1, zdict=self._anchors[-1])
+            self._compressed.append(compressor.compress(snapshot) + compressor.flush())
+
+    def __getitem__(self, index: int) -> bytes:
+        anchor, compressed = self._anchors[index // STATES_PER_ANCHOR], self._compressed[index]
+        return zlib.decompressobj(zdict=anchor).decompress(compressed) if compressed else anchor
 
 
 def _generators_in(dataset: object) -> list[Any]:

@@ -14,7 +14,7 @@ from widefed.data.files.idx import read_idx_pair
 from widefed.data.files.leaf import read_leaf
 from widefed.data.files.npz import read_npz
 from widefed.data.layout import Format, client_files, files_at, format_of, hive_tables, train_and_test
-from widefed.data.preprocessing import TableInputs
+from widefed.data.preprocessing import ColumnInputs
 from widefed.data.reading import MAX_BYTES, READING_SETTINGS, ReadOptions, names_in
 from widefed.data.records import Records
 from widefed.data.tables.formats import TableSource
@@ -30,7 +30,7 @@ def read_records(
     data: TableSource,
     test: TableSource | None,
     reading: ReadOptions,
-    known: TableInputs | None = None,
+    known: ColumnInputs | None = None,
     ignored: Sequence[str] = (),
 ) -> Records:
     """`test` replaces a test set that came with the data. For `known` and `ignored`, see `read_tables`."""

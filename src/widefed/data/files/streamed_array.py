@@ -72,6 +72,6 @@ def concatenated(arrays: Sequence[Array]) -> Array:
         return StreamedArray(count, read)
     if len(held) == 1:
         return np.ascontiguousarray(held[0])
-    if count * math.prod(shape) * dtype.itemsize > resident_limit():
+    if dtype.kind != "U" and count * math.prod(shape) * dtype.itemsize > resident_limit():
         return StreamedArray(count, read)
     return np.concatenate(held, out=np.empty((count, *shape), dtype))
