@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from helpers import assert_same_model, run, seeded
+from helpers import assert_agrees_with_reference, assert_same_model, run, seeded
 from PIL import Image
 from torch.nn import functional as F
 
@@ -173,11 +173,19 @@ def test_grey_standardised_digits_reach_timm_as_it_was_trained(resnet, tmp_path)
     grey = torch.tensor(load_digits().images[:4, None] / 16, dtype=torch.float32)
     mean, deviation = (torch.tensor(each)[:, None, None] for each in (MEAN, DEVIATION))
     expected = (F.interpolate(grey, 16, mode="bilinear") - mean) / deviation
-    for model in (result.model, widefed.load(tmp_path / "run", model=f"timm:{resnet}").model):
+    for model in (result.model, widefed.load(tmp_path / "run").model):
         torch.testing.assert_close(images_seen(model, "conv1", (grey - 0.3052) / 0.3763), expected)
         assert trained_names(model) == {"fc.weight", "fc.bias"}
         for name, weight in safetensors.torch.load_file(resnet / "model.safetensors").items():
             assert name.startswith("fc.") or model.state_dict()[name].equal(weight)
+
+
+def test_lora_on_images_stacks_and_resumes(resnet, tmp_path):
+    data = [(PIXELS[:4] / 255, LABELS[:4]), (PIXELS[2:] / 255, LABELS[2:])]
+    settings = {"model": f"timm:{resnet}", "data": data, "lora": "rank=1,targets=conv1", "image_size": 12}
+    straight = assert_agrees_with_reference(**settings, rounds=2)
+    run(**settings, dtype="float64", out=tmp_path / "run")
+    assert_same_model(widefed.resume(tmp_path / "run", data=data, rounds=2, progress=False).model, straight.model)
 
 
 def test_large_images_in_a_folder_are_read_at_the_models_side(resnet, tmp_path):

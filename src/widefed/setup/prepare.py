@@ -12,7 +12,7 @@ from widefed.config.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, coho
 from widefed.config.toml import as_table
 from widefed.data.compact import example_shapes
 from widefed.data.federation import Federation
-from widefed.data.preprocessing import ArrayInputs, TableInputs, TextInputs
+from widefed.data.preprocessing import TextInputs
 from widefed.data.trees import tree_map
 from widefed.engine.learner import Learner, ModelState, logits_of, named_tensors
 from widefed.engine.python_state.guard import StateGuard
@@ -87,9 +87,8 @@ def prepare(
         federation, settings.changed(image_size=settings.image_size or side), objects
     )
     federation, settings = fitted_to_model(federation, settings, pretrained)
+    settings = with_table_defaults(settings, config, federation)
     fitted = federation.source.preprocessing
-    if fitted and isinstance(fitted.inputs, TableInputs | ArrayInputs):
-        settings = with_table_defaults(settings, config, federation)
     reads_text = fitted is not None and isinstance(fitted.inputs, TextInputs)
     settings = with_model_defaults(settings, config, reads_text)
     config = resolve_config(settings, factory)
