@@ -53,14 +53,13 @@ def test_predictions_are_the_models_own_on_each_text_alone(models, kind):
     result = run(data=reviews(), model=models[kind], executor="reference", **JOB)
     # A model that does not ignore padding must get as much as it trained with.
     length, tokeniser = result.preprocessing.inputs.length, tokeniser_of(models[kind])
-    texts = [text for text in NEW if kind != "fnet" or len(text) < 20]
     padding = {"padding": "max_length", "max_length": length} if kind == "fnet" else {}
     with torch.no_grad():
         alone = [
             result.model.eval()(tokeniser(text, return_tensors="pt", **padding)["input_ids"])
-            for text in texts
+            for text in NEW
         ]
-    answers = widefed.predict(result, texts, progress=False)
+    answers = widefed.predict(result, NEW, progress=False)
     torch.testing.assert_close(probabilities(answers), torch.cat([each.logits for each in alone]).softmax(1))
     with pytest.warns(widefed.RunWarning, match="empty text"):
         assert probabilities(widefed.predict(result, ["", None, "a"], progress=False)).isfinite().all()

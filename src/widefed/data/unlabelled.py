@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from torch import Tensor
 
 from widefed.data.files import images
 from widefed.data.files.features import ArrayFeatures, to_model_layout
 from widefed.data.files.idx import read_idx_images
+from widefed.data.files.streamed_array import Array, concatenated
 from widefed.data.layout import format_of, hive_tables
 from widefed.data.paths import read_arrays
 from widefed.data.preprocessing import ArrayInputs, ColumnInputs, TextInputs
@@ -48,18 +48,23 @@ def read_unlabelled(
         values = images.read_images(files, images.PixelFormat(channels, height, width, not fitted.pixels))
         identifiers["file"] = [file.relative_to(root).as_posix() for file in files]
     elif not isinstance(data, Path):
-        values = data.detach().cpu().numpy() if isinstance(data, Tensor) else np.asarray(data)
-        if fitted.alphabet is not None and values.ndim == 1 and all(isinstance(each, str) for each in values):
-            length = fitted.shape[0]  # The model continues a text from its last characters.
-            values = np.array([text[-length:].rjust(length) for text in values])
+        values = _as_array(data, fitted)
     elif kind == "idx" and data.is_file():
         values = read_idx_images(data).inputs
     else:
         sets = read_arrays(data, kind, reading)
         chosen = [each for each in sets if each.is_test] or sets
-        values = np.concatenate([each.inputs for each in chosen]) if chosen else np.empty(0)
+        values = concatenated([each.inputs for each in chosen]) if chosen else np.empty(0)
     values = _in_fitted_shape(values, fitted, data if isinstance(data, Path) else "the array")
     return ArrayFeatures(values), pd.DataFrame(identifiers, index=range(len(values))), []
+
+
+def _as_array(data: Any, fitted: ArrayInputs) -> Array:
+    values = data.detach().cpu().numpy() if isinstance(data, Tensor) else np.asarray(data)
+    if fitted.alphabet is not None and values.ndim == 1 and all(isinstance(each, str) for each in values):
+        length = fitted.shape[0]  # The model continues a text from its last characters.
+        return np.array([text[-length:].rjust(length) for text in values])
+    return values
 
 
 def _table_of_texts(data: Any, fitted: TextInputs) -> Path | pd.DataFrame:
@@ -87,7 +92,7 @@ def _table_of_texts(data: Any, fitted: TextInputs) -> Path | pd.DataFrame:
     return table.set_axis(list(columns), axis=1)
 
 
-def _in_fitted_shape(values: NDArray[Any], fitted: ArrayInputs, origin: object) -> NDArray[Any]:
+def _in_fitted_shape(values: Array, fitted: ArrayInputs, origin: object) -> Array:
     if not values.ndim or not len(values):
         raise InputError(f"There are no examples in {origin}.")
     if values.shape[1:] != fitted.shape or values.dtype.kind not in "uif":

@@ -1,29 +1,30 @@
 """Running a trained model over new inputs, a batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from widefed.data.compact import Inputs, blocks_of, first_row
-from widefed.data.preprocessing import Target
+from widefed.data.preprocessing import Preprocessing, TextInputs
 from widefed.data.trees import Tree, tree_leaves, tree_map
 from widefed.engine.learner import call_module, copy_module, logits_of
 from widefed.engine.losses.binary import ends_in_sigmoid
+from widefed.engine.padding import MASK, cut_to, longest, mask_of
+from widefed.engine.padding_check import TOLERANCE
 from widefed.errors import InputError, one_line
 from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 
-MASK = "attention_mask"
 TOKENS_IN_A_BATCH = 8192
 
 
 @torch.no_grad()
 def model_outputs(
-    model: nn.Module, inputs: Inputs, target: Target, batch_size: int, dtype: torch.dtype | None
+    model: nn.Module, inputs: Inputs, fitted: Preprocessing, batch_size: int, dtype: torch.dtype | None
 ) -> Tensor:
     """A row for each example. For classes they are logits. With `dtype`, the inputs are converted to it."""
-    device = next(model.parameters()).device
+    device, target = next(model.parameters()).device, fitted.target
     model = copy_module(model, share_frozen=True)
     model.eval()  # An overridden `train` need not return the module.
 
@@ -34,13 +35,15 @@ def model_outputs(
     outputs = None
     with fork_global_rngs(device):
         seed_global_rngs(device, 0, Purpose.EVALUATION)
-        lengths = _text_lengths(inputs)
-        if lengths is not None and not _ignores_padding(
-            model, taken(lengths.argmin()[None]), int(lengths.min())
-        ):
-            lengths = torch.full_like(lengths, first_row(inputs)[MASK].shape[1])
-        for rows, length in _batches(len(inputs), lengths, batch_size):
-            batch = _cut(taken(rows), length) if length else taken(rows)
+        batches: Iterable[tuple[Tensor, int | None]]
+        batches = ((rows, None) for rows in torch.arange(len(inputs)).split(batch_size))
+        if (lengths := _text_lengths(inputs)) is not None:
+            if _ignores_padding(model, taken(lengths.argmin()[None])):
+                batches = _by_length(lengths, batch_size, mixed=True)
+            elif isinstance(fitted.inputs, TextInputs):  # Each text gets the padding that it had in training.
+                batches = _by_length(lengths.clamp(min=fitted.inputs.length), batch_size, mixed=False)
+        for rows, length in batches:
+            batch = tree_map(Tensor.contiguous, cut_to(taken(rows), length)) if length else taken(rows)
             output = _forward(model, batch)
             if outputs is None:  # Small tensors kept between large batches would fragment the heap.
                 outputs = torch.empty((len(inputs), *output.shape[1:]), dtype=torch.float64)
@@ -63,38 +66,30 @@ def _forward(model: nn.Module, batch: Tree) -> Tensor:
     return output
 
 
-def _batches(count: int, lengths: Tensor | None, size: int) -> Iterator[tuple[Tensor, int | None]]:
-    """The rows of each batch. Texts come longest first, with the length that their batch is cut to."""
-    if lengths is None:
-        yield from ((rows, None) for rows in torch.arange(count).split(size))
-        return
+def _by_length(lengths: Tensor, size: int, mixed: bool) -> Iterator[tuple[Tensor, int]]:
+    """Each batch's rows and its longest text's length. Unless `mixed`, a batch's texts have one length."""
     remaining = lengths.argsort(descending=True, stable=True)
     while len(remaining):
-        longest = int(lengths[remaining[0]])
-        fitting = max(1, min(size, TOKENS_IN_A_BATCH // longest))
-        yield remaining[:fitting], longest
-        remaining = remaining[fitting:]
+        length = int(lengths[remaining[0]])
+        rows = remaining[: max(1, min(size, TOKENS_IN_A_BATCH // length))]
+        rows = rows if mixed else rows[lengths[rows] == length]
+        yield rows, length
+        remaining = remaining[len(rows) :]
 
 
 def _text_lengths(inputs: Inputs) -> Tensor | None:
     """If the inputs are padded texts, the position after each one's last token."""
-    first: Any = first_row(inputs)
-    if not isinstance(first, dict) or MASK not in first or first[MASK].ndim != 2:
+    if (mask := mask_of(first_row(inputs))) is None:
         return None
-    ends = torch.arange(1, first[MASK].shape[1] + 1)
+    ends = torch.arange(1, mask.shape[1] + 1)
     blocks: Iterator[Any] = blocks_of(inputs)
     return torch.cat([(block[MASK].bool() * ends).amax(1) for block in blocks]).clamp(min=1)
 
 
-def _cut(batch: Any, length: int) -> Tree:
-    padded = batch[MASK].shape
-    return tree_map(lambda each: each[:, :length].contiguous() if each.shape[:2] == padded else each, batch)
-
-
-def _ignores_padding(model: nn.Module, batch: Tree, length: int) -> bool:
+def _ignores_padding(model: nn.Module, batch: Tree) -> bool:
     padded = _forward(model, batch)
     try:
-        cut = _forward(model, _cut(batch, length))
+        cut = _forward(model, tree_map(Tensor.contiguous, cut_to(batch, longest(batch))))
     except InputError:
         return False
-    return cut.shape == padded.shape and torch.allclose(cut, padded, rtol=1e-4, atol=1e-5)
+    return cut.shape == padded.shape and bool((cut - padded).norm() <= TOLERANCE * padded.norm())

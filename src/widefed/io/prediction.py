@@ -45,7 +45,7 @@ def predictions(result: Result, data: Any, reading: ReadOptions, reporter: Repor
     name = result.settings["model"]
     batch_size = PRETRAINED_BATCH_SIZE if is_pretrained(name) else BATCH_SIZE
     outputs = model_outputs(
-        result.model, inputs, target, batch_size, dtype if takes_integers_as_reals(name) else None
+        result.model, inputs, result.preprocessing, batch_size, dtype if takes_integers_as_reals(name) else None
     )
     predicted = _prediction_columns(outputs, target)
     table = pd.concat([identifiers.drop(columns=predicted.columns, errors="ignore"), predicted], axis=1)

@@ -143,6 +143,7 @@ def test_under_privacy_no_text_affects_the_record_or_another_rows_inputs():
     [
         ({"title": "one two three"}, {}, "'review', 'title' each hold text. Set text"),
         ({"review": 1.5}, {}, "no column of the table clearly holds any"),
+        ({"review": "north"}, {}, "no column of the table clearly holds any"),
         ({"review": ""}, {"text": "review"}, "empty in every training row"),
         ({}, {"text": "reveiw"}, "Did you mean 'review'"),
         ({}, {"text": "mood"}, "cannot also be the target"),

@@ -62,7 +62,7 @@ def _infer_text_column(table: Table, available: Collection[str], reading: ReadOp
     others = [name for name in available if name_hint(name) not in IDENTIFIER_HINTS]
     if len(others) > 1 and reading.group:
         others = [name for name in others if name != table.find(reading.group)]
-    if not found and len(others) == 1 and mostly_match(table.columns[others[0]], r"\pL"):
+    if not found and len(others) == 1 and _holds_varied_words(table.columns[others[0]]):
         found = others
     if len(found) > 1:
         raise InputError(
@@ -75,6 +75,11 @@ def _infer_text_column(table: Table, available: Collection[str], reading: ReadOp
             f"one of {listed(available or table.columns, 40)}, or choose a model for tables, such as mlp1."
         )
     return found[0]
+
+
+def _holds_varied_words(cells: Cells) -> bool:
+    """Such as names or search terms. A few words that recur are categories."""
+    return mostly_match(cells, r"\pL") and 2 * len(cells.unique()) > len(cells)
 
 
 def read_texts(table: Table, names: Sequence[str], tokeniser: Tokeniser) -> tuple[Tokens, list[str]]:

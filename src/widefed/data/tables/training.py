@@ -257,10 +257,8 @@ def _infer_features(
     if advice := free_text_advice(table, identifiers):
         notes.append(advice)
     if not kept:
-        problem = " ".join([f"{table.origins[0].label} has no column to predict from.", *notes])
-        raise InputError(
-            problem if advice else f"{problem} To keep a column, name it in numeric or categorical."
-        )
+        remedy = advice or " ".join([*notes, "To keep a column, name it in numeric or categorical."])
+        raise InputError(f"{table.origins[0].label} has no column to predict from. {remedy}")
     kinds = dict.fromkeys(column.kind for column in kept)
     by_kind = [f"{kind} {listed((c.name for c in kept if c.kind == kind), 30)}" for kind in kinds]
     return TableFeatures(kept, identifiers, reading), [f"Columns: {'; '.join(by_kind)}.", *notes]
