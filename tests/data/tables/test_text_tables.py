@@ -162,6 +162,11 @@ def test_refusals(columns, settings, message):
         read(reviews().assign(**columns), **settings)
 
 
+def test_a_table_without_rows_is_refused_for_that():
+    with pytest.raises(InputError, match="has no rows"):
+        read(reviews()[:0])
+
+
 def test_free_text_with_copies_gets_the_same_remedies():
     frame = pd.concat([reviews(1200)] * 2)
     with pytest.raises(InputError, match=r"cannot read the free text in 'review'.* hf:.* lstm"):

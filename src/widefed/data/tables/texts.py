@@ -42,6 +42,8 @@ class TextFeatures:
 
 def find_text_columns(table: Table, available: Collection[str], reading: ReadOptions) -> list[str]:
     """The column, or the pair, that `text` names, or else the one of those `available` that holds text."""
+    if not len(table):
+        raise InputError(f"{table.origins[0].label} has no rows.")
     if reading.text is None:
         return [_infer_text_column(table, available, reading)]
     names = [table.require(name, "text") for name in names_in(reading.text)]
