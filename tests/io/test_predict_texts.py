@@ -1,11 +1,14 @@
 """Predicting from texts, and from inputs that are dicts or tuples."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import run
+from helpers import run, seeded
 from texts import LSTM, reviews
+from torch import nn
 
 import widefed
 from widefed import InputError
@@ -67,4 +70,24 @@ def test_a_model_of_characters_reads_the_end_of_each_string(tmp_path):
     result = run(data=path, model=LSTM, clients=1, test_share=0, executor="reference")
     answers = widefed.predict(result, ["bbbab a", "ab"], progress=False)
     expected = result.model(torch.tensor([[2, 3, 1, 2], [1, 1, 2, 3]])).softmax(1)[:, 1]
+    assert answers["probability_1"].tolist() == pytest.approx(expected.tolist(), abs=1e-6)
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(5, 2), nn.Linear(3, 2)
+
+    def forward(self, code, size):
+        return SimpleNamespace(logits=self.embedding(code) + self.head(size))
+
+
+@pytest.mark.parametrize("pack", [lambda code, size: {"code": code, "size": size}, lambda *both: both])
+def test_inputs_that_are_dicts_or_tuples_and_outputs_with_logits(pack, tmp_path):
+    code, size = seeded(lambda: (torch.randint(5, (8,)), torch.randn(8, 3)))
+    data = [(pack(code, size), code % 2)]
+    result = run(data=data, model=seeded(TwoInputs), executor="reference", out=tmp_path)
+    new = pack(code.numpy(), size.double().numpy())
+    answers = widefed.predict(tmp_path, new, model=TwoInputs(), progress=False)
+    expected = result.model(code, size).logits.softmax(1)[:, 1]
     assert answers["probability_1"].tolist() == pytest.approx(expected.tolist(), abs=1e-6)

@@ -56,8 +56,7 @@ def test_predictions_are_the_models_own_on_each_text_alone(models, kind):
     padding = {"padding": "max_length", "max_length": length} if kind == "fnet" else {}
     with torch.no_grad():
         alone = [
-            result.model.eval()(tokeniser(text, return_tensors="pt", **padding)["input_ids"])
-            for text in NEW
+            result.model.eval()(tokeniser(text, return_tensors="pt", **padding)["input_ids"]) for text in NEW
         ]
     answers = widefed.predict(result, NEW, progress=False)
     torch.testing.assert_close(probabilities(answers), torch.cat([each.logits for each in alone]).softmax(1))

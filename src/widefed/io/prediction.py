@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from widefed.data.compact import Inputs
+from widefed.data.objects.new_inputs import as_new_examples, read_new_inputs
 from widefed.data.preprocessing import FittedInputs, Target, TensorInputs, TextInputs
 from widefed.data.problems import is_problem_name
 from widefed.data.reading import ReadOptions
@@ -45,7 +46,11 @@ def predictions(result: Result, data: Any, reading: ReadOptions, reporter: Repor
     name = result.settings["model"]
     batch_size = PRETRAINED_BATCH_SIZE if is_pretrained(name) else BATCH_SIZE
     outputs = model_outputs(
-        result.model, inputs, result.preprocessing, batch_size, dtype if takes_integers_as_reals(name) else None
+        result.model,
+        inputs,
+        result.preprocessing,
+        batch_size,
+        dtype if takes_integers_as_reals(name) else None,
     )
     predicted = _prediction_columns(outputs, target)
     table = pd.concat([identifiers.drop(columns=predicted.columns, errors="ignore"), predicted], axis=1)
@@ -56,7 +61,10 @@ def _new_inputs(
     data: Any, fitted: FittedInputs, model: nn.Module, dtype: torch.dtype, reading: ReadOptions
 ) -> tuple[Inputs, pd.DataFrame, list[str]]:
     """The inputs as the model takes them, a row of identifiers for each example, and any warnings."""
-    assert not isinstance(fitted, TensorInputs)
+    data = as_new_examples(data, fitted)
+    if isinstance(fitted, TensorInputs):
+        inputs = read_new_inputs(data, fitted, dtype)
+        return inputs, pd.DataFrame(index=range(len(inputs))), []
     if isinstance(fitted, TextInputs):
         reading = replace(reading, tokeniser=partial(trained_tokeniser, fitted, model))
     features, identifiers, notes = read_unlabelled(data, fitted, reading)
