@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 
 def federated_average(model, clients, optimizer, steps, rounds=2, loss=None, before_step=None):
-    """`optimizer(parameters, round)` makes a client's. `loss(model, x, y, **context)` may replace its loss."""
+    """`optimizer(parameters, round)` makes a client's. `loss(model, x, y, **context)` may be its loss."""
     model, total = copy.deepcopy(model), sum(len(y) for _, y in clients)
     for number in range(1, rounds + 1):
         average = {name: torch.zeros_like(each) for name, each in model.named_parameters()}
