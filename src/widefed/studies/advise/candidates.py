@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from widefed.algorithms.optimizers import SGD, Optimizer
+from widefed.algorithms.optimizers import SGD, Adam, Optimizer
+from widefed.algorithms.torch_optimizers import TorchOptimizer
 
 # These are multiples of 1/L. Gradient descent on a quadratic is stable only below 2/L, but a cross-entropy
 # loss flattens as it falls.
@@ -27,7 +28,8 @@ def grid_index(value: float) -> int:
 def lr_indices(optimizer: Optimizer, curvature: float) -> list[int]:
     """The grid indices of the first learning rates to try."""
     if not isinstance(optimizer, SGD) or not curvature:  # Adam's steps do not scale with the loss.
-        middle = grid_index(optimizer.default_lr)
+        default = optimizer.lr if isinstance(optimizer, TorchOptimizer) else optimizer.default_lr
+        middle = grid_index(default or Adam().default_lr)
         return list(range(middle - 2, middle + 4))
     unit = (1 - optimizer.momentum) / curvature
     near = range(grid_index(MIN_LR * unit) - 1, grid_index(MAX_LR * unit) + 2)

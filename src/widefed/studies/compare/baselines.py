@@ -24,7 +24,7 @@ FEDERATED_SETTINGS = (
 )
 
 
-def pooled(experiment: Experiment) -> Experiment:
+def pooled(experiment: Experiment, factory: Factory) -> Experiment:
     """All rows in one place. A round has as many steps as a client's, on as many examples as the cohort's."""
     work, train = experiment.config.work, experiment.federation.train
     steps, batch_size = work.steps or work.epochs or 1, "full"
@@ -37,16 +37,16 @@ def pooled(experiment: Experiment) -> Experiment:
         examples = experiment.updates_per_round * work.examples_seen(sizes, client_steps).mean()
         batch_size = str(math.ceil(examples / steps))
     changes = {"local_epochs": None, "local_steps": steps, "batch_size": batch_size}
-    return _one_client(experiment, train.pooled(), "all", **changes)
+    return _one_client(experiment, train.pooled(), "all", factory, **changes)
 
 
-def alone(experiment: Experiment, client: int) -> Experiment:
+def alone(experiment: Experiment, client: int, factory: Factory) -> Experiment:
     """One client, doing in every round the local work that it would do as a member of the cohort."""
     train, name = experiment.federation.train, experiment.federation.names[client]
-    return _one_client(experiment, train.regroup([train.held_by(client)]), name)
+    return _one_client(experiment, train.regroup([train.held_by(client)]), name, factory)
 
 
-def _one_client(experiment: Experiment, rows: Examples, name: str, **changes: object) -> Experiment:
+def _one_client(experiment: Experiment, rows: Examples, name: str, factory: Factory, **changes: object) -> Experiment:
     changes |= {key: Settings.model_fields[key].default for key in FEDERATED_SETTINGS}
     # With one gradient a round and FedAvg's server step, server_lr only scales lr, so the baseline keeps it.
     algorithm = experiment.config.algorithm
@@ -54,7 +54,7 @@ def _one_client(experiment: Experiment, rows: Examples, name: str, **changes: ob
         changes["server_lr"] = 1.0
     settings = experiment.settings.changed(**changes)
     federation = replace(experiment.federation, names=[name], train=rows, validation=None, own_test=None)
-    config = resolve_config(settings, Factory({}))
+    config = resolve_config(settings, factory)
     return replace(experiment, settings=settings, config=config, federation=federation, cohort_size=1)
 
 

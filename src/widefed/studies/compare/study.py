@@ -88,7 +88,8 @@ class Comparison:
         for stack in self._stacks():
             outcomes |= zip(stack, self._train_stack(stack, folder), strict=True)
         results, scores = zip(*(outcomes[position] for position in sorted(outcomes)), strict=True)
-        federation, work = self._first.federation, baselines.pooled(self._first).config.work
+        federation = self._first.federation
+        work = baselines.pooled(self._first, self._sources.factory).config.work
         assert federation.own_test is not None
         names, sizes, test_sizes = federation.names, federation.train.sizes, federation.own_test.sizes
         clients = {
@@ -141,8 +142,8 @@ class Comparison:
     def _train_stack(
         self, stack: dict[int, Experiment], folder: Path | None
     ) -> Iterator[tuple[Result, SeedScores]]:
-        experiments, progress = list(stack.values()), self._progress
-        local = [baselines.alone(experiment, client) for experiment in experiments for client in self._local]
+        experiments, progress, factory = list(stack.values()), self._progress, self._sources.factory
+        local = [baselines.alone(experiment, client, factory) for experiment in experiments for client in self._local]
         # A client's plain steps have the same shape alone as in a cohort, so one engine often serves both.
         engine = engine_for(local, progress)
         first = experiments[0]
@@ -158,7 +159,7 @@ class Comparison:
                 error = Diverged(f"Federated, seed {run.experiment.settings.seed}: {run.failure}")
                 error.result = result
                 raise error
-        pooled = [baselines.pooled(experiment) for experiment in experiments]
+        pooled = [baselines.pooled(experiment, factory) for experiment in experiments]
         on_round_end = partial(progress.advance, len(stack))
         pooled_models = baselines.train_baselines(pooled, engine_for(pooled, progress), on_round_end)
         local_models = iter(baselines.train_baselines(local, engine, on_round_end))
