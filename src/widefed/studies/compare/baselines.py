@@ -24,7 +24,7 @@ FEDERATED_SETTINGS = (
 )
 
 
-def pooled(experiment: Experiment, factory: Factory) -> Experiment:
+def pooled(experiment: Experiment, factory: Factory | None = None) -> Experiment:
     """All rows in one place. A round has as many steps as a client's, on as many examples as the cohort's."""
     work, train = experiment.config.work, experiment.federation.train
     steps, batch_size = work.steps or work.epochs or 1, "full"
@@ -37,7 +37,7 @@ def pooled(experiment: Experiment, factory: Factory) -> Experiment:
         examples = experiment.updates_per_round * work.examples_seen(sizes, client_steps).mean()
         batch_size = str(math.ceil(examples / steps))
     changes = {"local_epochs": None, "local_steps": steps, "batch_size": batch_size}
-    return _one_client(experiment, train.pooled(), "all", factory, **changes)
+    return _one_client(experiment, train.pooled(), "all", factory or Factory({}), **changes)
 
 
 def alone(experiment: Experiment, client: int, factory: Factory) -> Experiment:
@@ -46,7 +46,9 @@ def alone(experiment: Experiment, client: int, factory: Factory) -> Experiment:
     return _one_client(experiment, train.regroup([train.held_by(client)]), name, factory)
 
 
-def _one_client(experiment: Experiment, rows: Examples, name: str, factory: Factory, **changes: object) -> Experiment:
+def _one_client(
+    experiment: Experiment, rows: Examples, name: str, factory: Factory, **changes: object
+) -> Experiment:
     changes |= {key: Settings.model_fields[key].default for key in FEDERATED_SETTINGS}
     # With one gradient a round and FedAvg's server step, server_lr only scales lr, so the baseline keeps it.
     algorithm = experiment.config.algorithm

@@ -143,7 +143,11 @@ class Comparison:
         self, stack: dict[int, Experiment], folder: Path | None
     ) -> Iterator[tuple[Result, SeedScores]]:
         experiments, progress, factory = list(stack.values()), self._progress, self._sources.factory
-        local = [baselines.alone(experiment, client, factory) for experiment in experiments for client in self._local]
+        local = [
+            baselines.alone(experiment, client, factory)
+            for experiment in experiments
+            for client in self._local
+        ]
         # A client's plain steps have the same shape alone as in a cohort, so one engine often serves both.
         engine = engine_for(local, progress)
         first = experiments[0]
