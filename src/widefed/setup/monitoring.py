@@ -59,9 +59,9 @@ def check_monitoring(settings: Settings, objects: Mapping[str, Any]) -> None:
 def import_tracker(name: str) -> Any:
     for variable, value in TRACKERS[name].items():
         os.environ.setdefault(variable, value)
-    library = import_optional(name, f"log={name}", f"widefed[{name}]")
+    library = import_optional(name, f"log={name}", name)
     if name == "mlflow" and not library.is_tracking_uri_set():
-        import_optional("alembic", "MLflow's local database", "widefed[mlflow]")
+        import_optional("alembic", "MLflow's local database", "alembic")
     return library
 
 
