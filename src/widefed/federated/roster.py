@@ -68,7 +68,7 @@ class Roster:
 
 
 def label_counts(data: Examples, classes: int) -> Indices:
-    """[holders, classes], without ignored labels. It has no columns if the targets are not labels."""
+    """[holders, classes]. It has no columns if the targets are not labels."""
     holders = len(data.offsets) - 1
     if not data.has_labels:
         return np.zeros((holders, 0), np.int64)
