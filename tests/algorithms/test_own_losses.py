@@ -139,6 +139,10 @@ class TwoMus(MOON, FedProx):
         ({"algorithm": "fedrep+scaffold"}, "would move the part that fedrep freezes"),
         ({"algorithm": "fedrep+fednova"}, "steps of the head"),
         ({"algorithm": "moon", "start": "independent"}, "draws its own initial weights"),
+        (
+            {"algorithm": "fedbn", "freeze": "0", "model": nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3))},
+            "all frozen",
+        ),
         ({"algorithm": TooFewArguments()}, r"\(self, client, model, inputs, targets\)"),
         ({"algorithm": Misspelled()}, "never called.*select"),
         ({"algorithm": TwoMus()}, "both have a parameter mu"),

@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same_model, exactly, pushing, random_clients, run, seeded
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
 import widefed
 from widefed.algorithms import FedAvg, FedPer, PowerOfChoice
 from widefed.algorithms.views import Server
+from widefed.federated.stragglers import Stragglers
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 DATA = random_clients([5, 9, 0, 3, 7, 4])
@@ -182,6 +185,15 @@ def test_stragglers_do_fewer_whole_epochs_or_are_dropped(executor):
     assert partial.metrics.loc[0, "train_loss"] == pytest.approx(
         -(steps * (steps - 1) / 2).sum() / steps.sum()
     )
+
+
+@given(st.integers(1, 100), st.integers(0, 30), st.integers(1, 12), st.integers(1, 4), st.integers(0, 99))
+def test_the_share_is_exact_and_a_straggler_does_some_but_not_all_epochs(percent, size, epochs, unit, seed):
+    stragglers = Stragglers(percent / 100, partial=True, units=np.full(60, unit))
+    slow, steps = stragglers.draw(2 * np.arange(size), np.full(60, epochs * unit), seed, 1)
+    assert len(set(slow)) == len(slow) == percent * size // 100
+    assert not (slow % 2).any()
+    assert set(steps / unit) <= set(range(1, max(epochs, 2)))
 
 
 def test_stragglers_change_by_round_and_fednova_knows_their_steps():

@@ -29,6 +29,12 @@ def _tensors_of(layers: Iterable[tuple[str, nn.Module]]) -> list[str]:
     ]
 
 
+def _is_frozen(layer: nn.Module) -> bool:
+    """Whether training changes neither its parameters nor its statistics."""
+    trains = [parameter.requires_grad for parameter in layer.parameters()]
+    return bool(trains) and not any(trains) and not layer.training
+
+
 @dataclass(frozen=True)
 class FedPer(FedAvg):
     """The last `layers` layers with trained parameters stay on each client. Arivazhagan et al. 2019.
@@ -88,10 +94,16 @@ class FedBN(FedAvg):
     name = "fedbn"
 
     def kept_local(self, model: nn.Module) -> Collection[str]:
-        names = _tensors_of(each for each in model.named_modules() if isinstance(each[1], _BatchNorm))
+        layers = [each for each in model.named_modules() if isinstance(each[1], _BatchNorm)]
+        names = _tensors_of(layers)
         if not names:
             raise InputError(
                 "fedbn keeps BatchNorm layers on the clients, and this model has none. Use fedavg."
+            )
+        if all(_is_frozen(layer) for _, layer in layers):
+            raise InputError(
+                "fedbn keeps BatchNorm layers on the clients, and this model's are all frozen. Let them train, "
+                "or use fedavg or fedper."
             )
         return names
 
