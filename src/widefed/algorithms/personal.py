@@ -102,8 +102,8 @@ class FedBN(FedAvg):
             )
         if all(_is_frozen(layer) for _, layer in layers):
             raise InputError(
-                "fedbn keeps BatchNorm layers on the clients, and this model's are all frozen. Let them train, "
-                "or use fedavg or fedper."
+                "fedbn keeps BatchNorm layers on the clients, and this model's are all frozen. Let them "
+                "train, or use fedavg or fedper."
             )
         return names
 
