@@ -103,7 +103,7 @@ def test_it_trains_on_both_executors_resumes_and_predicts(speeches, tmp_path):
 
 
 def test_defaults(speeches):
-    settings = run(data="shakespeare", clients=2, batch_size=1, local_steps=1).settings
+    settings = run(data="shakespeare", clients=2, local_steps=1, executor="reference").settings
     assert settings["model"].startswith("lstm")
     assert (settings["partition"], settings["lr"], settings["eval_every"]) == ("natural", 0.8, 10)
 
