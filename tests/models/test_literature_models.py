@@ -89,6 +89,7 @@ def test_the_lstm_is_sized_from_the_data_and_is_rebuilt_from_its_name(data, spel
         ({"model": "resnet18", "data": random_clients([4])}, "needs images"),
         ({"model": "lenet", "data": random_clients([4])}, "needs images"),
         ({"model": "lstm", "data": random_clients([4])}, "lstm needs texts"),
+        ({"model": "mlp1", "data": [({"x": x}, y) for x, y in token_clients()]}, "takes one tensor"),
         ({"model": "lstm:embedding=3", "data": random_clients([4], (3, 2))}, "apply to tokens"),
         ({"model": "lstm:vocabulary=6", "data": token_clients()}, "the data need 7"),
         ({"model": "lstm", "data": [(x - 1, y) for x, y in token_clients()]}, "count from 0"),

@@ -185,7 +185,9 @@ def test_lora_on_images_stacks_and_resumes(resnet, tmp_path):
     settings = {"model": f"timm:{resnet}", "data": data, "lora": "rank=1,targets=conv1", "image_size": 12}
     straight = assert_agrees_with_reference(**settings, rounds=2)
     run(**settings, dtype="float64", out=tmp_path / "run")
-    assert_same_model(widefed.resume(tmp_path / "run", data=data, rounds=2, progress=False).model, straight.model)
+    assert_same_model(
+        widefed.resume(tmp_path / "run", data=data, rounds=2, progress=False).model, straight.model
+    )
 
 
 def test_large_images_in_a_folder_are_read_at_the_models_side(resnet, tmp_path):

@@ -196,7 +196,7 @@ class _Timm(Pretrained):
         folder = require_model_files(name, place, WEIGHTS)
         if TIMM_KEY not in json.loads((folder / CONFIG).read_bytes()):
             raise InputError(
-                f"{name} is not a model of timm. For one of transformers, write hf: in place of timm:."
+                f"{name} is not a model of timm. If it is transformers', write hf: in place of timm:."
             )
         self.model = timm.create_model(f"local-dir:{folder}", pretrained=True)
         trained = self.model.pretrained_cfg
@@ -220,13 +220,11 @@ class _Timm(Pretrained):
 
 
 def _repository_of(timm: Any, name: str) -> str:
-    """Where the Hub has the weights that timm knows by this name. Without a tag, they are its default ones."""
+    """Where the Hub has the weights that timm knows by this name. Without a tag, its default ones."""
     known = timm.list_pretrained()
     if not any(name in (each, each.partition(".")[0]) for each in known):
         raise unknown("pretrained model of timm", name, known)
     repository: str | None = timm.get_pretrained_cfg(name).hf_hub_id
     if not repository:
-        raise InputError(
-            f"The weights of timm:{name} exist only as a pickle, which can run code. Use another model."
-        )
+        raise InputError(f"The weights of timm:{name} are only a pickle, which can run code. Use another.")
     return repository

@@ -14,7 +14,7 @@ from widefed.data.named import NAMED_SETS
 from widefed.data.preprocessing import ArrayInputs, Preprocessing, TextInputs
 from widefed.data.trees import Tree
 from widefed.errors import InputError
-from widefed.models.builtin import architecture, is_built_in, reads_tokens
+from widefed.models.builtin import architecture, reads_tokens
 from widefed.models.families import LEAF_EMBEDDING, LSTM
 from widefed.models.image_format import PixelScale
 from widefed.models.pretrained import Pretrained
@@ -49,10 +49,6 @@ def fitted_to_model(
     inputs = federation.train.first_rows(1)[0]
     if reads_tokens(settings.model):
         return federation, settings.changed(model=str(_sized_lstm(settings, federation.source)))
-    if is_built_in(settings.model) and not isinstance(inputs, Tensor):
-        raise InputError(
-            f"{settings.model} takes one tensor, and the inputs are several. Use your own model."
-        )
     if pretrained and pretrained.images:
         return _with_white(federation, settings), settings
     if pretrained and isinstance(inputs, Tensor) and (inputs.is_floating_point() or inputs.ndim != 2):
