@@ -234,5 +234,5 @@ def test_other_refusals(bert, vit, resnet, tmp_path, monkeypatch):
         with pytest.raises(InputError, match=message):
             run(model=model, data=data)
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(InputError, match=r"Install widefed\[pretrained\]"):
+    with pytest.raises(InputError, match="needs timm, which is not installed"):
         run(model=f"timm:{resnet}")
