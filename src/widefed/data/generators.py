@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from widefed.data.byte_list import ByteList
 from widefed.randomness import (
     Purpose,
     fork_global_rngs,
@@ -72,21 +73,23 @@ class Snapshots:
     """A list of snapshots. They differ little, so each is compressed against a recent one, its anchor."""
 
     def __init__(self) -> None:
-        self._anchors: list[bytes] = []
-        self._compressed: list[bytes] = []
+        self._anchors, self._compressed = ByteList(), ByteList()
+        self._anchor = b""
+        self._anchor_of: list[int] = []
 
     def append(self, snapshot: bytes) -> None:
-        if len(self._compressed) % STATES_PER_ANCHOR == 0:
-            is_new = not self._anchors or snapshot != self._anchors[-1]
-            self._anchors.append(snapshot if is_new else self._anchors[-1])
-        if snapshot == self._anchors[-1]:
+        if snapshot != self._anchor and len(self._compressed) % STATES_PER_ANCHOR == 0:
+            self._anchor = snapshot
+            self._anchors.append(snapshot)
+        self._anchor_of.append(len(self._anchors) - 1)
+        if snapshot == self._anchor:
             self._compressed.append(b"")
         else:
-            compressor = zlib.compressobj(1, zdict=self._anchors[-1])
+            compressor = zlib.compressobj(1, zdict=self._anchor)
             self._compressed.append(compressor.compress(snapshot) + compressor.flush())
 
     def __getitem__(self, index: int) -> bytes:
-        anchor, compressed = self._anchors[index // STATES_PER_ANCHOR], self._compressed[index]
+        anchor, compressed = self._anchors[self._anchor_of[index]], self._compressed[index]
         return zlib.decompressobj(zdict=anchor).decompress(compressed) if compressed else anchor
 
 

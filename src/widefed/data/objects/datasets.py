@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from widefed.data.byte_list import ByteList
 from widefed.data.compact import resident_limit
 from widefed.data.federation import BatchKey, Indices
 from widefed.data.generators import Generators, Snapshots
@@ -45,10 +46,17 @@ class Item(NamedTuple):
         return sum(each.nbytes for each in self.inputs.values())
 
     def digest(self) -> bytes:
-        tensors = (
-            each.flatten().contiguous().view(torch.uint8) for each in (*self.inputs.values(), self.target)
-        )
-        return hashlib.sha256(b"".join(each.numpy().tobytes() for each in tensors)).digest()
+        return hashlib.sha256(b"".join(map(_as_bytes, (*self.inputs.values(), self.target)))).digest()
+
+
+def _as_bytes(tensor: Tensor) -> bytes:
+    return tensor.flatten().contiguous().view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+
+
+def _from_bytes(content: bytes, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    if not content:
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(bytearray(content), dtype=dtype).view(shape)
 
 
 @dataclass
@@ -64,7 +72,7 @@ class DatasetReader:
     def __init__(
         self, dataset: Any, owner: str, as_record: Callable[[Any], Mapping[str, Any]] | None = None
     ) -> None:
-        self._dataset, self._owner, self._as_record = dataset, owner, as_record
+        self._dataset, self.owner, self._as_record = dataset, owner, as_record
         self._is_iterable = isinstance(dataset, IterableDataset)
         self._generators = Generators(dataset)
         self._keys: list[Key] | None = None
@@ -85,7 +93,7 @@ class DatasetReader:
                 targets, lengths = self._survey()
                 read: Callable[[Indices], Columns] = self._repeat_first_reading
             elif not items:
-                return Entry(self._owner, torch.empty(0), lambda rows: {}, {})
+                return Entry(self.owner, torch.empty(0), lambda rows: {}, {})
             else:
                 columns, targets = self._stacked(items)
                 lengths = {key: length_range(column) for key, column in columns.items()}
@@ -103,7 +111,7 @@ class DatasetReader:
                 is_random = self._passes_differ(items, list(self._all_items()), drew)
             else:
                 is_random = drew or any(self._at(row).digest() != was for row, was in self._compared.items())
-        return Entry(self._owner, targets, read, lengths, self._is_record, self if is_random else None)
+        return Entry(self.owner, targets, read, lengths, self._is_record, self if is_random else None)
 
     def _read_if_small(self, allowance: Allowance) -> list[Item] | None:
         """None as soon as it is clear that the items must be streamed."""
@@ -126,17 +134,19 @@ class DatasetReader:
         """The targets and the inputs' lengths, from a pass that keeps no inputs."""
         self._snapshots = Snapshots()
         self._snapshots.append(self._generators.snapshot())
-        targets: list[Tensor] = []
+        contents, target_shapes = ByteList(), []
         shapes: dict[Key, set[torch.Size]] = {}
         for item in self._first_pass():
             self._snapshots.append(self._generators.snapshot())
-            if not targets:
+            if not contents:
                 require_room(3 * len(self._dataset) * item.target.nbytes, "holding the targets")
-            targets.append(item.target.clone())  # A view would keep the whole item alive.
+            contents.append(_as_bytes(item.target))
+            target_shapes.append((item.target.dtype, item.target.shape))
             for key, tensor in item.inputs.items():
                 shapes.setdefault(key, set()).add(tensor.shape)
-        lengths = {key: lengths_among(own, self._owner) for key, own in shapes.items()}
-        return stacked(targets, self._owner), lengths
+        lengths = {key: lengths_among(own, self.owner) for key, own in shapes.items()}
+        targets = [_from_bytes(contents[row], *form) for row, form in enumerate(target_shapes)]
+        return stacked(targets, self.owner), lengths
 
     def _first_pass(self) -> Iterator[Item]:
         last = -1 if self._is_iterable else len(self._dataset) - 1
@@ -164,7 +174,7 @@ class DatasetReader:
             return False
         if len(ours) != len(theirs):
             raise InputError(
-                f"{self._owner}: the IterableDataset gave {len(ours):,} items and then {len(theirs):,}. "
+                f"{self.owner}: the IterableDataset gave {len(ours):,} items and then {len(theirs):,}. "
                 "Every pass must give the same number."
             )
         self.reorders = not all(a.target.equal(b.target) for a, b in zip(first, second, strict=True))
@@ -179,7 +189,7 @@ class DatasetReader:
                     items = list(self._all_items())
                 if len(items) != self._count:
                     raise RunError(
-                        f"{self._owner}: the Dataset now gives {len(items):,} items, and not {self._count:,}."
+                        f"{self.owner}: the Dataset now gives {len(items):,} items, and not {self._count:,}."
                     )
                 self._last_pass = epoch, *self._stacked(items)
             _, columns, targets = self._last_pass
@@ -201,19 +211,19 @@ class DatasetReader:
         if self._as_record:
             item = self._as_record(item)
         if isinstance(item, Mapping):
-            self._is_record, item = True, without_labels(item, self._owner)
+            self._is_record, item = True, without_labels(item, self.owner)
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise InputError(
-                f"{self._owner}: each item of a Dataset must be an (input, target) pair, or a dict with "
+                f"{self.owner}: each item of a Dataset must be an (input, target) pair, or a dict with "
                 "labels."
             )
-        inputs = by_key(item[0], self._owner)
+        inputs = by_key(item[0], self.owner)
         self._keys = self._keys or list(inputs)
         if list(inputs) != self._keys:
-            raise InputError(f"{self._owner}: the Dataset's items do not all have the same inputs.")
-        tensors = {key: as_tensor(values, named(self._owner, key)) for key, values in inputs.items()}
-        return Item(tensors, as_tensor(item[1], self._owner))
+            raise InputError(f"{self.owner}: the Dataset's items do not all have the same inputs.")
+        tensors = {key: as_tensor(values, named(self.owner, key)) for key, values in inputs.items()}
+        return Item(tensors, as_tensor(item[1], self.owner))
 
     def _stacked(self, items: Sequence[Item]) -> tuple[Columns, Column]:
-        columns = {key: stacked([item.inputs[key] for item in items], self._owner) for key in items[0].inputs}
-        return columns, stacked([item.target for item in items], self._owner)
+        columns = {key: stacked([item.inputs[key] for item in items], self.owner) for key in items[0].inputs}
+        return columns, stacked([item.target for item in items], self.owner)

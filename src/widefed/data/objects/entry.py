@@ -14,6 +14,7 @@ from widefed.data.objects.columns import Column, Columns, Key, LengthRange
 class Redraws(Protocol):
     """Reads the items of a random Dataset anew."""
 
+    owner: str
     reorders: bool  # Whether the order of the items changes from pass to pass.
 
     def read_again(self, indices: Indices, key: BatchKey, part: int) -> tuple[Columns, Column]: ...

@@ -13,7 +13,7 @@ from widefed.data.compact import BLOCK_BYTES, first_row, resident_limit, streame
 from widefed.data.federation import BatchKey, Examples, Indices, Pair, by_part, offsets_of
 from widefed.data.objects.collation import Collation, describe, mismatch
 from widefed.data.objects.columns import Column, Sequences, values_of
-from widefed.data.objects.entry import Entry
+from widefed.data.objects.entry import Entry, Redraws
 from widefed.data.tensors import require_room
 from widefed.data.trees import Tree, tree_leaves, tree_map
 from widefed.errors import InputError, RunError
@@ -54,7 +54,7 @@ def pool_of(entries: Sequence[Entry], collation: Collation) -> Examples:
                 last = min(size, first + block)
                 fill(inputs, slice(offsets[part] + first, offsets[part] + last), part, np.arange(first, last))
     pool = Examples.in_order(inputs, targets, sizes)
-    random = [entry if entry.redraws else None for entry in entries]
+    random = [entry.redraws for entry in entries]
     return replace(pool, batch_source=RandomDatasets(random, offsets, collation)) if any(random) else pool
 
 
@@ -82,33 +82,33 @@ def _empty(like: Tree, rows: int) -> Tree:
 class RandomDatasets:
     """The batch source for a pool of Datasets' first readings."""
 
-    entries: Sequence[Entry | None]  # None for a constant one.
+    readers: Sequence[Redraws | None]  # None for a constant entry.
     offsets: Indices
     collation: Collation
 
     def require_stable_order(self) -> None:
         """Rows can be partitioned or held out only if every reading has them in the same order."""
-        for entry in self.entries:
-            if entry and entry.redraws and entry.redraws.reorders:
+        for reader in self.readers:
+            if reader and reader.reorders:
                 raise InputError(
-                    f"{entry.owner} is an IterableDataset whose items and their order change from pass to "
+                    f"{reader.owner} is an IterableDataset whose items and their order change from pass to "
                     "pass, so its rows cannot be partitioned or held out. Give a Dataset with __getitem__."
                 )
 
     def __call__(self, pool: Examples, rows: Indices, keys: Sequence[BatchKey]) -> Pair:
         batches: Any
-        if all(self.entries[part] for part, _, _ in by_part(self.offsets, rows.ravel())):
+        if all(self.readers[part] for part, _, _ in by_part(self.offsets, rows.ravel())):
             batches = _empty((first_row(pool.inputs), pool.targets), rows.size)
         else:
             batches = pool.take(rows.ravel())
         tensors = tree_leaves(batches)
         for number, (batch, key) in enumerate(zip(rows, keys, strict=True)):
             for part, positions, own in by_part(self.offsets, batch):
-                if (entry := self.entries[part]) and entry.redraws:
-                    columns, targets = entry.redraws.read_again(own, key, part)
+                if reader := self.readers[part]:
+                    columns, targets = reader.read_again(own, key, part)
                     drawn = [*tree_leaves(self.collation.inputs(columns)), self._targets(targets, pool)]
                     for tensor, values in zip(tensors, drawn, strict=True):
-                        tensor[number * len(batch) + positions] = _like(tensor, values, entry.owner)
+                        tensor[number * len(batch) + positions] = _like(tensor, values, reader.owner)
         return batches
 
     def _targets(self, drawn: Column, pool: Examples) -> Column:
