@@ -78,7 +78,9 @@ def watch_private_memory(samples, stop):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["dataset", "random-dataset", "memmap", "npz", "images", "hugging-face"])
+    parser.add_argument(
+        "kind", choices=["dataset", "random-dataset", "memmap", "npz", "images", "hugging-face"]
+    )
     parser.add_argument("--data-gb", type=float, default=4.2, help="the inputs' size as float32")
     parser.add_argument("--limit-gb", type=float, default=1)
     parser.add_argument("--executor", default="auto")

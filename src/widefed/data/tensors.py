@@ -9,6 +9,9 @@ from torch import Tensor
 from widefed import memory
 from widefed.errors import InputError, one_line
 
+# Asking how much memory is free reads several files, which is too slow for each of many small clients.
+UNCHECKED_BYTES = 1 << 20
+
 
 def as_tensor(values: Any, owner: str) -> Tensor:
     try:
@@ -23,4 +26,5 @@ def as_tensor(values: Any, owner: str) -> Tensor:
 def require_room(
     needed: int, purpose: str = "holding the data", remedy: str = "Use fewer or smaller examples."
 ) -> None:
-    memory.require(needed, torch.device("cpu"), purpose, remedy)
+    if needed > UNCHECKED_BYTES:
+        memory.require(needed, torch.device("cpu"), purpose, remedy)

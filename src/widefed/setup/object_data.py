@@ -172,12 +172,9 @@ class ObjectData:
         parts = [part for part in selection.parts if is_hugging_face(part.examples)]
         is_plain = len(parts) == len(selection.parts) and not any(has_transform(p.examples) for p in parts)
         keeps_bytes = is_plain and len(inputs) == 1 and model.takes_bare(*inputs)
-        reader = HuggingFaceEntries(parts, inputs, selection.target, settings.image_size, keeps_bytes)
-        if reader.has_text_labels and settings.rows_are_secret:
-            raise InputError(
-                "With privacy, the classes cannot be taken from the clients' rows. Name them with "
-                f"dataset.cast_column({selection.target!r}, ClassLabel(names=[…]))."
-            )
+        reader = HuggingFaceEntries(
+            parts, inputs, selection.target, settings.image_size, keeps_bytes, settings.rows_are_secret
+        )
         others = [name for name in selection.candidates if name not in inputs]
         left_out = f" Left out: {listed(others, 40)}." if others else ""
         notes.append(f"Inputs: {listed(inputs)}. Target: {selection.target!r}.{left_out}")

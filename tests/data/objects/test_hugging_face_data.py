@@ -1,4 +1,4 @@
-"""Hugging Face's Datasets and Flower's partitions, against the same rows given as tensors, tables or files."""
+"""Hugging Face's Datasets and Flower's partitions, against the same rows as tensors, tables or files."""
 
 import os
 
@@ -22,6 +22,7 @@ PIXELS = RNG.integers(0, 256, (30, 6, 6, 3), np.uint8)
 X = (torch.tensor(PIXELS).permute(0, 3, 1, 2).float() - 127.5) / 127.5
 Y = torch.arange(30) % 3
 TOKENS = [RNG.integers(1, 9, RNG.integers(1, 7)).tolist() for _ in range(30)]
+PRIVACY = "gaussian:noise=1,clip=1"
 JOB = {"model": "linear", "executor": "reference"}
 
 
@@ -66,6 +67,19 @@ def test_images_are_resized_and_predicted_by_their_class_names():
     small = np.stack([Image.fromarray(each).resize((4, 4), Image.Resampling.BILINEAR) for each in PIXELS])
     scores = result.model((torch.tensor(small).permute(0, 3, 1, 2) - 127.5) / 127.5)
     assert list(widefed.predict(result, pictures())["prediction"]) == [CLASSES[k] for k in scores.argmax(1)]
+
+
+def test_under_privacy_a_clients_image_does_not_decide_the_size():
+    odd = labelled(img=[Image.new("RGB", (9, 7))] * 30)
+    result = run(**JOB, data=[pictures(), odd], test=pictures(), privacy=PRIVACY)
+    assert result.preprocessing.inputs.shape == (3, 6, 6)
+
+
+def test_labels_that_are_texts_are_numbered_alike_in_every_split():
+    kinds = [["a", "b", "c"][label] for label in Y]
+    data, test = pictures(kind=kinds), pictures([2, 5, 1], kind=kinds)
+    result = run(**JOB, data=data, test=test, target="kind")
+    assert result.metrics["test_loss"].iloc[-1] == loss_on(result, [2, 5, 1])
 
 
 def test_three_splits_train_validate_and_test_and_resume(tmp_path):
@@ -181,6 +195,11 @@ def test_flowers_partitions_are_the_clients(monkeypatch):
     ("make", "message"),
     [
         (lambda: {"data": pictures().rename_column("label", "a").remove_columns("a")}, "Set target to"),
+        (lambda: {"data": pictures(), "privacy": PRIVACY}, "size and channels cannot be taken"),
+        (
+            lambda: {"data": pictures(kind=["a", "b"] * 15), "target": "kind", "privacy": PRIVACY},
+            "classes cannot be taken",
+        ),
         (lambda: {"data": pictures(), "drop": "imag"}, "drop names 'imag'"),
         (lambda: {"data": pictures(), "numeric": "img"}, "numeric applies to a table"),
         (lambda: {"data": [pictures(site=Y)], "client_column": "site"}, "client_column does not apply"),

@@ -101,7 +101,7 @@ def scaled_pixels(pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 class HuggingFaceEntries:
-    """Reads all the parts alike. The training parts decide the images' size."""
+    """Reads all the parts alike. The training parts decide the images' size, unless they are secret."""
 
     def __init__(
         self,
@@ -110,12 +110,18 @@ class HuggingFaceEntries:
         target: str,
         image_size: int | None,
         keeps_bytes: bool,
+        rows_are_secret: bool,
     ) -> None:
         """With `keeps_bytes`, images are left for the caller to scale, which saves memory."""
         self._inputs, self._target, self._keeps_bytes = inputs, target, keeps_bytes
         parts = [part for part in parts if len(part.examples)]
         self.class_names = shared_class_names(parts, target)
         self.has_text_labels = kinds_of(parts[0].examples).get(target) == "text"
+        if self.has_text_labels and rows_are_secret:
+            raise InputError(
+                "With privacy, the classes cannot be taken from the clients' rows. Name them with "
+                f"dataset.cast_column({target!r}, ClassLabel(names=[…]))."
+            )
         if self.has_text_labels:
             texts = (pc.unique(whole_column(part, target).cast("string")).to_pylist() for part in parts)
             self.class_names = natural_order(set(itertools.chain(*texts)))
@@ -123,9 +129,21 @@ class HuggingFaceEntries:
         self._numbers = {name: number for number, name in enumerate(self.class_names or ())}
         self.pixel_format: PixelFormat | None = None
         if images := [name for name, kind in inputs.items() if kind == "image"]:
-            training = [part for part in parts if part.split == "train"] or parts
-            sources = itertools.chain.from_iterable(self._images(part, images) for part in training)
-            self.pixel_format = common_format(sources, image_size)
+            if rows_are_secret:
+                parts = [part for part in parts if part.split != "train" and part.client is None]
+            else:
+                parts = [part for part in parts if part.split == "train"] or parts
+            if parts:
+                sources = itertools.chain.from_iterable(self._images(part, images) for part in parts)
+                self.pixel_format = common_format(sources, image_size)
+            elif image_size:
+                self.pixel_format = PixelFormat(3, image_size, image_size, high_depth=False)
+            else:
+                raise InputError(
+                    "With privacy, the images' size and channels cannot be taken from the clients' rows. "
+                    "Give a test set to take them from, or set image_size, which reads the images in "
+                    "colour."
+                )
         elif image_size:
             raise InputError("image_size applies to images, and the Dataset gives none that are not tensors.")
 

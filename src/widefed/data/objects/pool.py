@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from widefed.data.federation import BatchKey, Examples, Indices, Pair, by_part, 
 from widefed.data.objects.collation import Collation, describe, mismatch
 from widefed.data.objects.columns import Column, Sequences, values_of
 from widefed.data.objects.entry import Entry, Redraws
+from widefed.data.reading import BYTES_PER_ROW
 from widefed.data.tensors import require_room
 from widefed.data.trees import Tree, tree_leaves, tree_map
 from widefed.errors import InputError, RunError
@@ -24,6 +24,7 @@ def pool_of(entries: Sequence[Entry], collation: Collation) -> Examples:
     sizes = [len(entry) for entry in entries]
     offsets, filled = offsets_of(sizes), [entry for entry in entries if len(entry)]
     count = int(offsets[-1])
+    require_room(count * BYTES_PER_ROW)
     targets = _targets(filled, collation)
     like = tree_map(_promoted, *(collation.inputs(entry.first_row) for entry in filled))
     row_bytes = max(1, sum(each.nbytes for each in tree_leaves(like)))
@@ -96,9 +97,8 @@ class RandomDatasets:
                 )
 
     def __call__(self, pool: Examples, rows: Indices, keys: Sequence[BatchKey]) -> Pair:
-        batches: Any
         if all(self.readers[part] for part, _, _ in by_part(self.offsets, rows.ravel())):
-            batches = _empty((first_row(pool.inputs), pool.targets), rows.size)
+            batches = _empty(first_row(pool.inputs), rows.size), _empty(pool.targets, rows.size)
         else:
             batches = pool.take(rows.ravel())
         tensors = tree_leaves(batches)
