@@ -8,6 +8,7 @@ from torch import Tensor
 
 from widefed.algorithms.torch_optimizers import TorchOptimizer
 from widefed.data.trees import tree_leaves, tree_map
+from widefed.engine.learner import ModelState
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.work import ClientTask, TaskSetup
 from widefed.errors import InputError, one_line
@@ -17,13 +18,13 @@ from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 ROWS = 4
 
 
-def dry_run_local_step(experiment: Experiment) -> float:
+def dry_run_local_step(experiment: Experiment, start: ModelState | None = None) -> float:
     """Refuse a loss or an optimiser that fails. Returns a number that changes if either of them does."""
     config, learner, spec = experiment.config, experiment.learner, experiment.client_spec
     work = replace(config.work, batch_size=ROWS, epochs=None, steps=2)
     if not (spec.own_loss or isinstance(work.optimizer, TorchOptimizer) or work.clip_grad):
         return 0.0
-    train, setup = experiment.federation.train, spec.first_setup(experiment.start)
+    train, setup = experiment.federation.train, spec.first_setup(start or experiment.start)
     data = replace(train, batch_source=None).regroup([train.rows[np.arange(ROWS) % len(train)]])
     plan = np.array([0]), np.array([2]), experiment.settings.seed, 1, config.lr, config.weight_decay
     task, before = ClientTask(lambda _: setup, data, *plan, own_loss=spec.own_loss), learner.state()
