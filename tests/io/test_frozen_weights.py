@@ -80,6 +80,25 @@ def test_a_checkpoint_of_format_1_goes_on_supplying_its_frozen_weights(tmp_path,
     assert_same_run(tmp_path, run(**JOB, model=net(), rounds=3))
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_frozen_layers_statistics_are_part_of_the_backbone(version, tmp_path, monkeypatch):
+    def normalised(mean):
+        norm = nn.BatchNorm1d(160).requires_grad_(False).eval()
+        norm.running_mean += mean
+        return {"model": nn.Sequential(norm, net()[2]), "data": DATA}
+
+    if version == 1:
+        monkeypatch.setattr("widefed.callbacks.run_writer.frozen_digest", lambda _: None)
+    run(**normalised(1), out=tmp_path)
+    given = normalised(2)
+    if version == 2:
+        with pytest.raises(InputError, match="frozen weights differ"):
+            widefed.resume(tmp_path, **given)
+        given["model"].load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert widefed.resume(tmp_path, rounds=3, **given, progress=False).summary["executor"] == "batched"
+    assert_same_run(tmp_path, run(**normalised(1), rounds=3))
+
+
 def test_a_built_in_model_resumes_where_the_seed_draws_other_weights(tmp_path, monkeypatch):
     job = {**JOB, "model": "mlp1", "freeze": "backbone"}
     straight = run(**job, rounds=2)

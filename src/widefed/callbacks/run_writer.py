@@ -17,7 +17,7 @@ from widefed.io.checkpoint import recorded_frozen_digest
 from widefed.io.frozen import frozen_digest
 from widefed.io.model_file import write_frozen, write_model, write_tensors
 from widefed.io.result import Result
-from widefed.io.resume import take_checkpoint
+from widefed.io.resume import probe_step, take_checkpoint
 from widefed.io.summary import summarise
 from widefed.io.tables import metrics_frame, metrics_line, to_csv
 
@@ -28,11 +28,13 @@ class RunWriter(Callback):
     def __init__(self, folder: Path) -> None:
         self._folder, self._seconds = folder, 0.0
         self._frozen_digest: str | None = None
+        self._step: tuple[str, float] | None = None
 
     def on_train_begin(self, run: Run) -> None:
         """This also drops any rows of metrics.csv that came after the checkpoint."""
         if run.ranks.is_main:
             self._identify_frozen(run)
+            self._step = probe_step(run.experiment)
         # A new run starts with its checkpoint, so that a folder with anything in it can resume.
         self.on_checkpoint(run)
         if not run.ranks.is_main:
@@ -43,7 +45,7 @@ class RunWriter(Callback):
             metrics_frame(run.history, run.columns),
         )
         if self._frozen_digest:
-            write_frozen(run.experiment.learner.template, folder, run.settings)
+            write_frozen(run.experiment.learner, folder, run.settings)
         files.write_whole(folder / files.CONFIG, as_toml(run.experiment.settings))
         files.write_json(folder / files.SUMMARY, summarise(run, metrics, "unfinished"))
         if fitted := federation.source.preprocessing:
@@ -76,7 +78,7 @@ class RunWriter(Callback):
             state = replace(state, clients=state.clients.collected(run.ranks, keep=run.ranks.is_main))
         if run.ranks.is_main:
             began = time.monotonic()
-            checkpoint = take_checkpoint(run.experiment, state, run.history, self._frozen_digest)
+            checkpoint = take_checkpoint(run.experiment, state, run.history, self._frozen_digest, self._step)
             checkpoint.save(self._folder / files.CHECKPOINT, owner_only=bool(state.secret))
             self._seconds += time.monotonic() - began
             run.summary_entries["checkpoint_seconds"] = self._seconds

@@ -56,7 +56,7 @@ class PersonalModels:
                 experiment.settings.seed,
                 FINE_TUNING_ROUND,
                 experiment.config.lr,
-                experiment.settings.weight_decay,
+                experiment.config.weight_decay,
             )
             for data, clients in experiment.faulty.by_data(holding, experiment.faulty.throughout)
         ]

@@ -35,6 +35,8 @@ class Checkpoint:
     columns: list[str]
     history: list[Row]
     frozen_digest: str | None = None
+    # The digest of the buffers that a trial of the local step started from, and its loss.
+    probe_of_step: tuple[str, float] | None = None
     folder: Path | None = None  # Where it was read from.
 
     def save(self, path: Path, owner_only: bool) -> None:

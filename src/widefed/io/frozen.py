@@ -8,6 +8,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from widefed.engine.learner import Learner
+
 # peft keeps the untrained head under this name. It is drawn at random, so no backbone can supply it.
 _UNTRAINED_HEAD = "original_module"
 _SMALLEST_SHARED_BYTES = 2**16
@@ -22,6 +24,12 @@ def frozen_weights(module: nn.Module) -> dict[str, Tensor]:
         for name, parameter in module.named_parameters()
         if not parameter.requires_grad and _UNTRAINED_HEAD not in name.split(".")
     }
+
+
+def fixed_buffers(learner: Learner) -> dict[str, Tensor]:
+    """The template's buffers that no round changes, such as a frozen BatchNorm's statistics."""
+    changing = set(learner.buffer_names)
+    return {name: each for name, each in learner.template.named_buffers() if name not in changing}
 
 
 def split_state(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

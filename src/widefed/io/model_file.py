@@ -17,10 +17,11 @@ from torch import nn
 
 from widefed.config.settings import FROM_PYTHON
 from widefed.data.preprocessing import Preprocessing
+from widefed.engine.learner import Learner
 from widefed.errors import InputError, one_line
 from widefed.io import folder as files
 from widefed.io.adapter import is_peft_model
-from widefed.io.frozen import copy_on_write, frozen_digest, split_state
+from widefed.io.frozen import copy_on_write, fixed_buffers, frozen_digest, split_state
 from widefed.io.result import Result, load_tensors, read_preprocessing
 from widefed.models.builtin import is_built_in
 from widefed.models.objectives import OBJECTIVES
@@ -75,10 +76,10 @@ def write_model(result: Result, folder: Path) -> None:
     (folder / files.FROZEN).unlink(missing_ok=True)
 
 
-def write_frozen(model: nn.Module, folder: Path, settings: Mapping[str, Any]) -> None:
+def write_frozen(learner: Learner, folder: Path, settings: Mapping[str, Any]) -> None:
     """Keep frozen weights until the model file has them, since they may exist nowhere else after a crash."""
     if not (_leaves_backbone_out(settings) or file_with_frozen(folder, settings)):
-        write_tensors(folder / files.FROZEN, split_state(model)[0])
+        write_tensors(folder / files.FROZEN, split_state(learner.template)[0] | fixed_buffers(learner))
 
 
 def file_with_frozen(folder: Path, settings: Mapping[str, Any]) -> Path | None:

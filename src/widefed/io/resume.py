@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from widefed.config.settings import ADJUSTABLE, FROM_PYTHON, Settings, read_settings
 from widefed.config.toml import as_table, read_config
-from widefed.engine.learner import ModelState, named_tensors
+from widefed.engine.learner import ModelState, named_tensors, perturbed
 from widefed.errors import InputError
 from widefed.federated.experiment import Experiment
 from widefed.federated.metrics import Row, metrics_columns
@@ -20,19 +21,20 @@ from widefed.federated.run import Run
 from widefed.federated.state import TrainState
 from widefed.io.checkpoint import Checkpoint
 from widefed.io.folder import CONFIG
-from widefed.io.frozen import frozen_digest, frozen_weights
+from widefed.io.frozen import digest_of, fixed_buffers, frozen_digest, frozen_weights
 from widefed.io.migration import columns_as_started
 from widefed.io.model_file import file_with_frozen, other_backbone
 from widefed.models.builtin import is_built_in
 from widefed.randomness import Purpose, seed_global_rngs
+from widefed.setup.local_step import dry_run_local_step
 
 PROBE_ROWS = 8
 
 
 def take_checkpoint(
-    experiment: Experiment, state: TrainState, history: Sequence[Row], digest: str | None
+    experiment: Experiment, state: TrainState, history: Sequence[Row], digest: str | None, step: tuple[str, float] | None
 ) -> Checkpoint:
-    """With the `digest` of the frozen weights, the checkpoint leaves them out."""
+    """With the `digest` of the frozen weights, the checkpoint leaves them out. `step` is `probe_step`'s."""
     return Checkpoint(
         settings=as_table(experiment.settings),
         data_fingerprint=experiment.federation.fingerprint,
@@ -45,6 +47,7 @@ def take_checkpoint(
         columns=list(metrics_columns(as_table(experiment.settings))),
         history=list(history),
         frozen_digest=digest,
+        probe_of_step=step,
     )
 
 
@@ -102,7 +105,7 @@ def restore(experiment: Experiment, checkpoint: Checkpoint) -> ModelState:
     if checkpoint.frozen_digest:
         _require_same_frozen(experiment, checkpoint)
     with torch.no_grad():
-        for name, tensor in tensors.items():
+        for name, tensor in (*tensors.items(), *fixed_buffers(experiment.learner).items()):
             tensor.copy_(checkpoint.tensors[name])
     model = experiment.learner.state()
     probe = _probe(experiment, model)
@@ -121,12 +124,30 @@ def restore(experiment: Experiment, checkpoint: Checkpoint) -> ModelState:
             f"The algorithm {experiment.config.algorithm_name} computes other values than when this run "
             "started, so the run cannot resume."
         )
+    then = checkpoint.probe_of_step
+    now = probe_step(experiment) if comparable and then else None
+    if then and now and then[0] == now[0] and not math.isclose(then[1], now[1], rel_tol=1e-4):
+        raise InputError(
+            f"The optimizer, or the loss of {experiment.config.algorithm_name}, takes other steps than when "
+            "this run started, so the run cannot resume. Pass the ones that it had."
+        )
     return model
+
+
+def probe_step(experiment: Experiment) -> tuple[str, float] | None:
+    """None without an own loss or optimiser. The weights are made up, since `resume` accepts any."""
+    start = replace(experiment.start, weights=perturbed(torch.zeros_like(experiment.start.weights)))
+    with suppress(InputError):  # A model need not work with such weights.
+        if loss := dry_run_local_step(experiment, start):
+            return digest_of("", start.buffers), loss
+    return None
 
 
 def _require_same_frozen(experiment: Experiment, checkpoint: Checkpoint) -> None:
     module, name = experiment.learner.module, experiment.settings.model
-    if frozen_digest(module) == checkpoint.frozen_digest:
+    fixed = fixed_buffers(experiment.learner).items()
+    same_buffers = all(buffer.cpu().equal(checkpoint.tensors[key]) for key, buffer in fixed)
+    if same_buffers and frozen_digest(module) == checkpoint.frozen_digest:
         return
     path = checkpoint.folder and file_with_frozen(checkpoint.folder, checkpoint.settings)
     if path and is_built_in(name):
