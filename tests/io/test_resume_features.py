@@ -19,7 +19,7 @@ OBJECTS = ("model", "data", "algorithm", "augment", "optimizer", "metrics")
 CLIENTS = [(inputs.float(), labels) for inputs, labels in random_clients([12, 16, 12, 8], shape=(3, 8, 8))]
 POOL = tuple(torch.cat(each) for each in zip(*CLIENTS, strict=True))
 IMAGES = {"data": CLIENTS, "model": "mlp1", "batch_size": 4, "per_round": 2, "validation": 0.25}
-WORDS = ["red", "green", "blue"]
+WORDS = ["a", "b", "c"]
 TEXTS = pd.DataFrame(
     [(" ".join([WORDS[row % 3], *WORDS[: row % 4]]) + f" {row}", WORDS[row % 3]) for row in range(24)],
     columns=["text", "label"],
@@ -98,7 +98,7 @@ FEATURES = {
     "own loss": {"algorithm": Distilled()},
     **{name: {"algorithm": name} for name in ("moon", "fedrep", "fedlc", "power-of-choice")},
     "resnet20": {"model": "resnet20:norm=group", "local_steps": 1, "executor": "reference"},
-    "lstm": {**TABLE, "model": "lstm:hidden=8", "max_length": 6},
+    "lstm": {**TABLE, "model": "lstm:hidden=8"},
     "built-in lora": {"lora": "rank=2,dropout=0.1"},
     "hf": bert,
     "hf, lora": lambda: bert() | {"lora": "rank=2"},
