@@ -212,6 +212,14 @@ def test_an_own_peft_model_resumes_with_a_new_head(tmp_path):
     assert peft.PeftModel.from_pretrained(net(), tmp_path / "adapter")(inputs).equal(resumed.model(inputs))
 
 
+def test_no_adapter_is_written_that_would_lack_the_trained_head(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(net(), peft.LoraConfig(r=2, target_modules=["0"]))
+    model.base_model.model[2].requires_grad_()
+    run(**JOB, model=model, out=tmp_path)
+    assert not (tmp_path / "adapter").exists()
+
+
 def test_an_augmentation_is_found_from_anywhere_but_never_in_the_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "noise.py").write_text("import torch\ndef add(x): return x + torch.randn_like(x)\n")

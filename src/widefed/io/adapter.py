@@ -16,7 +16,14 @@ def is_peft_model(model: nn.Module) -> bool:
 
 
 def write_adapter(model: Any, folder: Path) -> None:
+    """Write nothing if peft's format would lose trained weights, since it would then load another model."""
     if not is_peft_model(model):
+        return
+    saved = sys.modules["peft"].get_peft_model_state_dict(
+        model, adapter_name=next(iter(model.peft_config)), save_embedding_layers=False
+    )
+    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    if len(model.peft_config) == 1 and sum(each.numel() for each in saved.values()) < trained:
         return
     with TemporaryDirectory() as scratch:
         # By default, peft would ask the Hub whether the embeddings were resized.

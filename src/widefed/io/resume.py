@@ -32,7 +32,11 @@ PROBE_ROWS = 8
 
 
 def take_checkpoint(
-    experiment: Experiment, state: TrainState, history: Sequence[Row], digest: str | None, step: tuple[str, float] | None
+    experiment: Experiment,
+    state: TrainState,
+    history: Sequence[Row],
+    digest: str | None,
+    step: tuple[str, float] | None,
 ) -> Checkpoint:
     """With the `digest` of the frozen weights, the checkpoint leaves them out. `step` is `probe_step`'s."""
     return Checkpoint(
