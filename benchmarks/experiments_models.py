@@ -1,0 +1,105 @@
+"""The plain loop's models, for `experiments.py`. Each is made from the loop's `Data`."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+class Block(nn.Module):
+    def __init__(self, before, after):
+        super().__init__()
+        stride = after // before
+        self.body = nn.Sequential(
+            *convolution(before, after, 3, stride), nn.ReLU(inplace=True), *convolution(after, after, 3, 1)
+        )
+        self.skip = nn.Sequential(*convolution(before, after, 1, stride) if stride > 1 else ())
+
+    def forward(self, images):
+        return self.body(images).add_(self.skip(images)).relu_()
+
+
+def convolution(before, after, kernel, stride):
+    layer = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+    return layer, nn.BatchNorm2d(after)
+
+
+def resnet20(data):
+    widths = [16] * 4 + [32] * 3 + [64] * 3
+    return nn.Sequential(
+        *convolution(3, 16, 3, 1),
+        nn.ReLU(inplace=True),
+        *map(Block, widths, widths[1:]),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(64, data.classes),
+    )
+
+
+class MoonNet(nn.Module):
+    """LeNet with a projection head. Pooling before ReLU gives the same values sooner."""
+
+    def __init__(self, data):
+        super().__init__()
+        self.body = nn.Sequential(
+            *(nn.Conv2d(3, 6, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU()),
+            *(nn.Linear(84, 84), nn.ReLU(), nn.Linear(84, 256)),
+        )
+        self.head = nn.Linear(256, data.classes)
+
+    def forward(self, images):
+        return self.head(self.body(images))
+
+
+def logistic_regression(data):
+    return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, data.classes))
+
+
+class CharacterLSTM(nn.Module):
+    def __init__(self, data):
+        super().__init__()
+        self.embedding = nn.Embedding(data.classes + 1, 8)  # 0 stands for an unknown character.
+        self.lstm = nn.LSTM(8, 256, 2, batch_first=True)
+        self.head = nn.Linear(256, data.classes)
+
+    def forward(self, characters):
+        return self.head(self.lstm(self.embedding(characters))[0][:, -1])
+
+
+class AdaptedMiniLM(nn.Module):
+    def __init__(self, data):
+        import peft
+        import transformers
+
+        super().__init__()
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            "sentence-transformers/all-MiniLM-L6-v2", num_labels=data.classes, use_safetensors=True
+        )
+        self.model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16))
+
+    def forward(self, texts):
+        return self.model(**texts).logits
+
+
+class HeadOnResNet(nn.Module):
+    SIDE = 64
+
+    def __init__(self, data):
+        import timm
+
+        super().__init__()
+        self.backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0)
+        self.backbone.requires_grad_(False)
+        self.head = nn.Linear(self.backbone.num_features, data.classes)
+        mean, deviation = (torch.tensor(self.backbone.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+        self.scale = 1 / ((data.white - data.black) * deviation)
+        self.shift = -data.black * self.scale - mean / deviation
+
+    def train(self, mode=True):
+        self.backbone.eval()
+        return self
+
+    def forward(self, images):
+        images = F.interpolate(images * self.scale + self.shift, (self.SIDE, self.SIDE), mode="bilinear")
+        return self.head(self.backbone(images))
