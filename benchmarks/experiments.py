@@ -175,7 +175,10 @@ def in_the_loop(job, settings, vary, cores, file):
 def show(side, figures):
     runs, groups = figures["runs"], {}
     whole = f"{figures['whole_seconds']:.1f} s in all" if "whole_seconds" in figures else "unfinished"
-    print(f"{side}: {runs[0]['rounds']} rounds, {sum(run['train_seconds'] for run in runs):.1f} s of training, {whole}")
+    print(
+        f"{side}: {runs[0]['rounds']} rounds, {sum(run['train_seconds'] for run in runs):.1f} s of "
+        f"training, {whole}"
+    )
     if "executor" in figures:
         print(f"  {figures['executor']} executor, checkpoint of {figures['checkpoint_bytes'] / 1e6:.2f} MB")
     for run in runs:
@@ -184,7 +187,8 @@ def show(side, figures):
     for name, last in groups.items():
         scores = {score: [each[score] for each in last if score in each] for score in SCORES}
         described = [
-            f"{score} {statistics.mean(values):.2%}" + (f" (sd {statistics.stdev(values):.2%})" if values[1:] else "")
+            f"{score} {statistics.mean(values):.2%}"
+            + (f" (sd {statistics.stdev(values):.2%})" if values[1:] else "")
             for score, values in scores.items()
             if values
         ]
@@ -193,7 +197,9 @@ def show(side, figures):
 
 def main():
     sides = {"widefed": in_widefed, "loop": in_the_loop}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("--rounds", help="in place of the job's own number")
     parser.add_argument("--only", choices=sides)

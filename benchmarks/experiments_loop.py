@@ -168,7 +168,9 @@ class Worker:
         torch._foreach_copy_(self.tensors, self.server)
         self.model.eval()
         inputs = self.data.scored[name][0]
-        batches = (self._laid_out(batch_of(inputs, each)) for each in torch.tensor(rows).split(SCORED_AT_ONCE))
+        batches = (
+            self._laid_out(batch_of(inputs, each)) for each in torch.tensor(rows).split(SCORED_AT_ONCE)
+        )
         return torch.cat([self.model(batch).argmax(1) for batch in batches]).numpy()
 
 
@@ -191,7 +193,11 @@ def _cohort(recipe, sizes, rng):
     work = np.full(len(clients), recipe.epochs or recipe.steps)
     if slow := math.floor(round(recipe.straggler_share * len(clients), 9)):
         work[:slow] = 0 if recipe.drops_stragglers else rng.integers(1, work[:slow])
-    return {k: steps for k, steps in zip(clients.tolist(), (work * unit).tolist(), strict=True) if steps and sizes[k]}
+    return {
+        k: steps
+        for k, steps in zip(clients.tolist(), (work * unit).tolist(), strict=True)
+        if steps and sizes[k]
+    }
 
 
 def _scores(pool, cores, data):

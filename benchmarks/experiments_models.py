@@ -42,7 +42,14 @@ class MoonNet(nn.Module):
     def __init__(self, data):
         super().__init__()
         self.body = nn.Sequential(
-            *(nn.Conv2d(3, 6, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU()),
+            *(
+                nn.Conv2d(3, 6, 5),
+                nn.MaxPool2d(2),
+                nn.ReLU(),
+                nn.Conv2d(6, 16, 5),
+                nn.MaxPool2d(2),
+                nn.ReLU(),
+            ),
             *(nn.Flatten(), nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU()),
             *(nn.Linear(84, 84), nn.ReLU(), nn.Linear(84, 256)),
         )
@@ -92,7 +99,9 @@ class HeadOnResNet(nn.Module):
         self.backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0)
         self.backbone.requires_grad_(False)
         self.head = nn.Linear(self.backbone.num_features, data.classes)
-        mean, deviation = (torch.tensor(self.backbone.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+        mean, deviation = (
+            torch.tensor(self.backbone.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std")
+        )
         self.scale = 1 / ((data.white - data.black) * deviation)
         self.shift = -data.black * self.scale - mean / deviation
 

@@ -18,7 +18,9 @@ def active_neurons(model, inputs, threshold):
     outputs = []
     for layer in model.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
-            layer.register_forward_hook(lambda _layer, _given, output: outputs.append(output.flatten(1) > threshold))
+            layer.register_forward_hook(
+                lambda _layer, _given, output: outputs.append(output.flatten(1) > threshold)
+            )
     model(inputs)
     return torch.cat(outputs, 1)
 

@@ -26,7 +26,9 @@ class FedMLB(FedAvg):
 
     def loss(self, client, model, inputs, targets):
         local, hybrids = inputs, []
-        for level, (own, shared) in enumerate(zip(blocks_of(model), blocks_of(client.global_model), strict=True)):
+        for level, (own, shared) in enumerate(
+            zip(blocks_of(model), blocks_of(client.global_model), strict=True)
+        ):
             hybrids = [shared(each) for each in (*hybrids, local)] if level else []
             local = own(local)
         penalties = [

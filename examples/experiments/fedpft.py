@@ -42,7 +42,8 @@ class FedPFT(FedAvg):
 
     def client_update(self, client, trained):
         fitted = [
-            gaussians(client.model_with(start), *rows) for start, rows in zip(client.start, client.rows(), strict=True)
+            gaussians(client.model_with(start), *rows)
+            for start, rows in zip(client.start, client.rows(), strict=True)
         ]
         return {"update": torch.zeros_like(trained), "gaussians": torch.stack(fitted)}
 

@@ -46,6 +46,8 @@ class FLANDERS(FedAvg):
         history, updates = server.state["history"], server.messages["update"]
         seen = self._sample(server.weights + updates)
         kept = (seen - forecast(history)[server.senders]).norm(dim=1).argsort()[: self.keep]
-        weights = server.weights + server.lr * server.examples[kept] @ updates[kept] / server.examples[kept].sum()
+        weights = (
+            server.weights + server.lr * server.examples[kept] @ updates[kept] / server.examples[kept].sum()
+        )
         latest = self._sample(weights).repeat(self.clients, 1).index_copy(0, server.senders[kept], seen[kept])
         return weights, {"history": torch.cat([history[1:], latest[None]])}

@@ -1,6 +1,6 @@
 """Floco (Grinwald, Wiesner and Nakajima 2024): learn a simplex of last layers, with a region for each client.
 
-Each step trains the layer Σ α_m θ_m at a random α in the simplex. After round τ, the server places the clients
+Each step trains the layer Σ α_m θ_m at a random α in the simplex. After round τ, the server places clients
 in the simplex by the principal components of their last updates, and each then draws α within ρ of its place.
 The global model is the simplex's centre, and a client's own model is its place.
 """

@@ -79,7 +79,9 @@ def test_each_part_of_a_key_gives_unrelated_draws():
     assert np.abs(correlations).max() < 0.1
 
 
-@pytest.mark.parametrize("augment", [ALL, v2.RandomRotation(30), lambda x: x + np.random.rand() + random.random()])
+@pytest.mark.parametrize(
+    "augment", [ALL, v2.RandomRotation(30), lambda x: x + np.random.rand() + random.random()]
+)
 def test_a_batch_depends_on_its_key_and_not_on_its_neighbours(augment, monkeypatch):
     monkeypatch.setattr("widefed.data.augmentation.CPU_BLOCK_BYTES", 3 * PIXELS[0].nbytes)
     train, rows, state = training_rows(augment), np.arange(40).reshape(5, 8), torch.get_rng_state()
@@ -130,7 +132,10 @@ def test_it_follows_a_datasets_own_random_transform():
         def __getitem__(self, index):
             return self.sign * (PIXELS[index] + torch.rand(3, 5, 7)), index % 2
 
-    ours, theirs = run(data=[Noisy(1)], model="linear", augment=torch.neg), run(data=[Noisy(-1)], model="linear")
+    ours, theirs = (
+        run(data=[Noisy(1)], model="linear", augment=torch.neg),
+        run(data=[Noisy(-1)], model="linear"),
+    )
     assert_same_model(ours.model, theirs.model)
 
 
@@ -150,7 +155,9 @@ def test_each_run_of_a_sweep_equals_the_run_alone():
 
 @pytest.mark.parametrize("augment", ["crop+flip", "changes.py:noisy"])
 def test_a_resumed_run_has_the_same_bits(augment, tmp_path, monkeypatch):
-    (tmp_path / "changes.py").write_text("import torch\n\ndef noisy(x):\n    return x + torch.randn_like(x)\n")
+    (tmp_path / "changes.py").write_text(
+        "import torch\n\ndef noisy(x):\n    return x + torch.randn_like(x)\n"
+    )
     monkeypatch.chdir(tmp_path)
     straight = run(model="linear", augment=augment, rounds=2, local_steps=3)
     run(model="linear", augment=augment, local_steps=3, out="run")

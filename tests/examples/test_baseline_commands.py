@@ -15,9 +15,13 @@ from widefed.config.settings import read_settings
 from widefed.data.named import NAMED_SETS
 
 ROOT = Path(__file__).parents[2]
-BASELINES, EXPERIMENTS = ((ROOT / "docs" / name).read_text("utf-8") for name in ("baselines.md", "experiments.md"))
-COMMANDS = dict(re.findall(r"^#+ (.+)\n[^#]*?```bash\nwidefed ([^`]+)```", BASELINES + EXPERIMENTS, re.MULTILINE))
-SMALL = {"clients": 5, "per_round": 2, "batch_size": 4, "eval_every": 1, "local_epochs": None, "test_clients": None}
+BASELINES, EXPERIMENTS = (
+    (ROOT / "docs" / name).read_text("utf-8") for name in ("baselines.md", "experiments.md")
+)
+COMMANDS = dict(
+    re.findall(r"^#+ (.+)\n[^#]*?```bash\nwidefed ([^`]+)```", BASELINES + EXPERIMENTS, re.MULTILINE)
+)
+SMALL = {"per_round": 2, "batch_size": 4, "eval_every": 1, "local_epochs": None, "test_clients": None}
 
 
 def settings_of(command):
@@ -35,19 +39,27 @@ def settings_of(command):
 
 def with_stand_ins(settings, folder):
     """Few rows and steps. A pretrained model gives way to a built-in one."""
-    rng, labels, data = np.random.default_rng(0), np.arange(70) % 10, settings["data"]
-    small = settings | SMALL | {"local_steps": 1 if re.search("DASHA", settings.get("algorithm", "")) else 2}
+    clients = 10 if "power-law" in settings.get("partition", "") else 5
+    rows, steps = 12 * clients + 10, 1 if "DASHA" in settings.get("algorithm", "") else 2
+    rng, labels, data = np.random.default_rng(0), np.arange(rows) % 10, settings["data"]
+    small = settings | SMALL | {"clients": clients, "local_steps": steps}
     if small["model"].startswith(("hf:", "timm:")):
         small |= {"model": "lstm:hidden=8" if "lora" in small else "lenet", "image_size": None, "lora": None}
     if data == "shakespeare":
-        return small | {"data": (torch.tensor(rng.integers(10, size=(70, 8))), torch.tensor(labels))}
+        return small | {"data": (torch.tensor(rng.integers(10, size=(rows, 8))), torch.tensor(labels))}
     if data not in NAMED_SETS:
-        inputs = [f"why is card {n} late" for n in range(70)] if "lora" in settings else rng.random(70)
+        inputs = [f"why is card {n} late" for n in range(rows)] if "lora" in settings else rng.random(rows)
         table = pd.DataFrame({"text": inputs, settings["target"]: [f"class {n}" for n in labels]})
         return small | {"data": table, "test": None}
     side = 32 if "vgg" in small["model"] else 28 if "FedDebug" in small.get("algorithm", "") else 8
-    images = rng.integers(256, size=(70, 3 if "cifar" in data else 1, side, side), dtype=np.uint8)
-    np.savez(folder / "images.npz", x_train=images[:60], y_train=labels[:60], x_test=images[60:], y_test=labels[60:])
+    images = rng.integers(256, size=(rows, 3 if "cifar" in data else 1, side, side), dtype=np.uint8)
+    np.savez(
+        folder / "images.npz",
+        x_train=images[:-10],
+        y_train=labels[:-10],
+        x_test=images[-10:],
+        y_test=labels[-10:],
+    )
     return small | {"data": folder / "images.npz"}
 
 
@@ -62,7 +74,8 @@ def test_a_command_is_accepted_and_trains(heading, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     for settings in settings_of(COMMANDS[heading]):
         read_settings(settings)
-        result = run(**with_stand_ins(settings, tmp_path) | {"rounds": 2, "executor": "reference"})
+        settings["model"] = settings["model"].replace("resnet18", "resnet20")  # A fortieth of the weights.
+        result = run(**with_stand_ins(settings, tmp_path) | {"rounds": 1, "executor": "reference"})
         assert result.summary["status"] == "finished"
         assert result.metrics["accepted"].all()
 

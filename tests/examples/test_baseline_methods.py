@@ -63,19 +63,23 @@ def test_unlike_clients_reach_the_exact_optimum_despite_compression(algorithm, s
 def test_fedmeta_differentiates_through_the_adapting_step():
     # On (x − y)²/2, a step of α on the support row gives x' = x − α(x − 1), and dx'/dx = 1 − α.
     model, client = Point(3.0).double(), SimpleNamespace(criterion=half_square)
-    inputs, targets = (torch.cat(each).double() for each in zip(*holding([1.0], [5.0]), strict=True))
+    inputs, targets = holding(1.0, 5.0)
     loss = example("fedmeta", "FedMeta")(alpha=0.25).loss(client, model, inputs, targets)
     assert gradient_of(loss, model).item() == pytest.approx(0.75 * (2.5 - 5))
 
 
 def test_fedmlb_averages_over_every_path_from_the_local_to_the_global_model():
-    own, shared = (seeded(lambda: architecture("resnet20")((1, 4, 4), 3), seed).double().eval() for seed in (0, 1))
+    own, shared = (
+        seeded(lambda: architecture("resnet20")((1, 4, 4), 3), seed).double().eval() for seed in (0, 1)
+    )
     scores, hybrid, penalties = own(IMAGES), copy.deepcopy(shared), []
     for names in (("conv1", "bn1"), ("layer1",), ("layer2",), ("layer3",)):
         for name in names:
             setattr(hybrid, name, getattr(own, name))
         p = hybrid(IMAGES).softmax(1)
-        penalties.append(2 * F.nll_loss(p.log(), LABELS) + 3 * (p * (p / scores.softmax(1)).log()).sum(1).mean())
+        penalties.append(
+            2 * F.nll_loss(p.log(), LABELS) + 3 * (p * (p / scores.softmax(1)).log()).sum(1).mean()
+        )
     loss = example("fedmlb", "FedMLB")(2, 3).loss(client_with(global_model=shared), own, IMAGES, LABELS)
     torch.testing.assert_close(loss, F.cross_entropy(scores, LABELS) + sum(penalties) / 4)
 
@@ -124,7 +128,9 @@ def test_depthfl_has_each_exit_teach_the_others():
 
 def test_fjord_trains_every_width_up_to_the_clients_own():
     model, algorithm = submodel("AnyWidth", (5, 5)), example("submodels", "FjORD")(distil=False)
-    losses = seeded(lambda: {algorithm.loss(client_with(id=7), model, IMAGES, LABELS).item() for _ in range(30)})
+    losses = seeded(
+        lambda: {algorithm.loss(client_with(id=7), model, IMAGES, LABELS).item() for _ in range(30)}
+    )
     expected = [F.cross_entropy(model(IMAGES, width), LABELS).item() for width in (0.2, 0.4, 0.6)]
     assert sorted(losses) == pytest.approx(sorted(expected))
 
@@ -143,17 +149,23 @@ def test_flanders_forecasts_a_matrix_autoregression():
 def test_a_filter_leaves_out_the_faulty_client_and_no_other(file, name, fields):
     data = random_clients([4, 5, 6, 7, 8], (1, 4, 4))
     given = {"model": "mlp1", "rounds": 3, "executor": "reference", **EXACT}
-    result = run(**given, data=data, faults="noise:deviation=1,share=0.2", algorithm=example(file, name)(**fields))
+    result = run(
+        **given, data=data, faults="noise:deviation=1,share=0.2", algorithm=example(file, name)(**fields)
+    )
     honest = [rows for rows, faulty in zip(data, result.clients["faulty"], strict=True) if not faulty]
     assert_same_model(result.model, run(**given, data=honest).model, 1e-12)
 
 
 def test_fedpft_fits_scikit_learns_gaussians_and_learns_all_classes_in_one_round():
-    model = seeded(lambda: nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 3)))
+    model = seeded(lambda: nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 3))).double()
     data = [(x / 5 + torch.eye(3)[k], y * 0 + k) for k, (x, y) in enumerate(random_clients([20] * 3, (3,)))]
     count, variance, *mean = example("fedpft", "gaussians")(model, *data[1])[1].tolist()
-    fitted = GaussianMixture(covariance_type="spherical", reg_covar=0).fit(model[0](data[1][0]).detach().numpy())
-    np.testing.assert_allclose([count, variance, *mean], [20, *fitted.covariances_, *fitted.means_[0]], atol=1e-6)
+    fitted = GaussianMixture(covariance_type="spherical", reg_covar=0).fit(
+        model[0](data[1][0]).detach().numpy()
+    )
+    np.testing.assert_allclose(
+        [count, variance, *mean], [20, *fitted.covariances_, *fitted.means_[0]], atol=1e-6
+    )
     test = tuple(torch.cat(each) for each in zip(*data, strict=True))
     algorithm = example("fedpft", "FedPFT")(epochs=30)
     result = run(data=data, test=test, model=model, freeze="backbone", algorithm=algorithm, server_lr=0.1)

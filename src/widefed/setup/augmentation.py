@@ -121,7 +121,9 @@ def _images(federation: Federation, settings: Settings) -> Images:
     if not isinstance(fitted, ArrayInputs) or fitted.mean is None or fitted.deviation is None:
         return Images(position, (0.0,), (1.0,))
     mean, deviation = np.array(fitted.mean), np.array(fitted.deviation)
-    brightest = fitted.white or (getattr(NAMED_SETS.get(settings.data), "max_value", 255) if fitted.pixels else 1)
+    brightest = fitted.white or (
+        getattr(NAMED_SETS.get(settings.data), "max_value", 255) if fitted.pixels else 1
+    )
     black, white = -mean / deviation, (brightest - mean) / deviation
     if not fitted.pixels:
         black = black.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)
