@@ -1,4 +1,4 @@
-"""Folders as release 0.1.0 wrote them. They are never regenerated: every later release must open them."""
+"""Folders as earlier releases wrote them. They are never regenerated: every later release must open them."""
 
 import shutil
 from pathlib import Path
@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_same_outcome, run
+import torch
+from helpers import assert_same_model, assert_same_outcome, run
 from sklearn.datasets import load_digits
+from torch import nn
 
 import widefed
 from widefed.cli.app import execute
@@ -65,3 +67,23 @@ def test_a_run_on_a_table_resumes_with_the_columns_that_it_started_with(inner, t
     as_started = {"group": "none", "numeric": "rownames,patient_id,zip", "drop": "stay"}
     job = {"data": visits(), "target": "y", "model": "linear", "clients": 2, "dtype": "float64", "seed": 1}
     assert_same_outcome(widefed.load(folder / "runs/002"), run(**job, **as_started, rounds=4), 1e-9)
+
+
+def partly_frozen():
+    """Its weights do not depend on how a version of PyTorch draws random numbers."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 10))
+    for parameter in model.double().parameters():
+        parameter.data = torch.arange(parameter.numel()).double().square().sin().view_as(parameter) / 4
+    model[:3].requires_grad_(False).eval()
+    return model
+
+
+FROZEN_JOB = {"clients": 3, "algorithm": "ditto", "local_steps": 5, "validation": 0.1}
+
+
+@pytest.mark.parametrize("name", ["format-1-frozen", "format-2"])
+def test_a_run_with_frozen_weights_opens_and_resumes(name, tmp_path, without_reports):
+    folder = shutil.copytree(Path(__file__).parents[1] / name, tmp_path / "old")
+    first, later = (run(**FROZEN_JOB, model=partly_frozen(), rounds=rounds).model for rounds in (2, 4))
+    assert_same_model(widefed.load(folder, model=partly_frozen()).model, first, 1e-9)
+    assert_same_model(widefed.resume(folder, model=partly_frozen(), rounds=4, progress=False).model, later, 1e-9)
