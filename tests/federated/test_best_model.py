@@ -19,7 +19,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import widefed
-from widefed.federated import run as run_module
 from widefed.report import run_text
 
 pytestmark = pytest.mark.usefixtures("without_reports")
@@ -157,11 +156,8 @@ def test_unseen_clients_are_scored_apart(has_test_set):
     assert ("Unseen F1" in run_text.headline(result)) == has_test_set
 
 
-def test_a_callbacks_model_shares_only_a_large_backbone(monkeypatch):
+def test_changing_the_frozen_weights_of_a_callbacks_model_leaves_the_run_alone():
     model = seeded(lambda: nn.Sequential(nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 3)).double())
-    for limit, copies in ((1000, 2), (100, 1)):
-        monkeypatch.setattr(run_module, "LARGEST_FROZEN_COPY_BYTES", limit)
-        seen = []
-        run(**JOB | {"model": model, "rounds": 2}, callbacks=[lambda r, seen=seen: seen.append(r.model)])
-        assert len({each[0].weight.data_ptr() for each in seen}) == copies
-        assert not seen[0][1].weight.equal(seen[1][1].weight)
+    job = JOB | {"model": model, "rounds": 2}
+    changed = run(**job, callbacks=[lambda r: r.model[0].weight.zero_()])
+    torch.testing.assert_close(changed.model.state_dict(), run(**job).model.state_dict(), rtol=0, atol=0)

@@ -86,4 +86,6 @@ def test_a_run_with_frozen_weights_opens_and_resumes(name, tmp_path, without_rep
     folder = shutil.copytree(Path(__file__).parents[1] / name, tmp_path / "old")
     first, later = (run(**FROZEN_JOB, model=partly_frozen(), rounds=rounds).model for rounds in (2, 4))
     assert_same_model(widefed.load(folder, model=partly_frozen()).model, first, 1e-9)
-    assert_same_model(widefed.resume(folder, model=partly_frozen(), rounds=4, progress=False).model, later, 1e-9)
+    assert_same_model(
+        widefed.resume(folder, model=partly_frozen(), rounds=4, progress=False).model, later, 1e-9
+    )

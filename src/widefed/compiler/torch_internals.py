@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 aten = torch.ops.aten
 
 leaves_in: Callable[[Any], list[Any]] = tree_leaves
+# A copy that shares its memory until either tensor is written to.
+lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 # A context in which no `Intercept` sees the operations.
 unobserved: Callable[[], AbstractContextManager[None]] = _disable_current_modes
 

@@ -5,14 +5,33 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 
 from widefed.data.federation import Examples, Federation
 from widefed.engine.evaluation import Evaluator, Scores
 from widefed.engine.learner import ModelState
 from widefed.engine.metrics import Metric, Tally
-from widefed.randomness import Purpose, seed_global_rngs
+from widefed.randomness import Purpose, seed_global_rngs, stream
 from widefed.ranks import ALONE, Ranks
+
+# Rows times weights. Up to this, scoring every training row takes seconds.
+LARGEST_WHOLE_SCORING = 2 * 10**11
+SMALLEST_SAMPLE = 1000
+
+
+def affordable_rows(train: Examples, weights: int, trained: int, seed: int) -> Examples:
+    """All the training rows, unless scoring them would outweigh a short run that saw only `trained` rows.
+
+    It is then a random sample of about that many, with the same share of each client's rows.
+    """
+    share = max(trained, SMALLEST_SAMPLE) / len(train)
+    if share >= 1 or len(train) * weights <= LARGEST_WHOLE_SCORING:
+        return train
+    rng, holdings = stream(seed, Purpose.EVALUATION), map(train.held_by, range(len(train.sizes)))
+    return train.regroup(
+        [np.sort(rng.permutation(rows)[: math.ceil(share * len(rows))]) for rows in holdings]
+    )
 
 
 def held_out_sets(federation: Federation) -> dict[str, Examples]:

@@ -11,6 +11,7 @@ import pandas as pd
 from torch import nn
 
 from widefed.config.toml import as_table
+from widefed.data.federation import Examples
 from widefed.data.windows import scored_rows
 from widefed.engine.choice import Engine
 from widefed.federated.divergence import (
@@ -20,14 +21,12 @@ from widefed.federated.divergence import (
     keeping_instead,
     likely_cause,
 )
+from widefed.federated.evaluation import affordable_rows
 from widefed.federated.experiment import Experiment
 from widefed.federated.metrics import Row, is_better, metrics_columns, score_columns
 from widefed.federated.personal import PersonalModels
 from widefed.federated.server import RoundResult, ServerRound
 from widefed.federated.state import RoundModel, TrainState
-
-# A callback's copy of the model shares frozen weights that are larger than this.
-LARGEST_FROZEN_COPY_BYTES = 8 << 20
 
 
 class Run:
@@ -84,9 +83,7 @@ class Run:
     @property
     def model(self) -> nn.Module:
         """A copy of the global model. After the final evaluation, it is the one that the run keeps."""
-        learner = self.experiment.learner
-        frozen = sum(each.nbytes for each in learner.template.parameters() if not each.requires_grad)
-        return learner.export((self.kept or self.state).model, frozen > LARGEST_FROZEN_COPY_BYTES)
+        return self.experiment.learner.export((self.kept or self.state).model)
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -220,12 +217,21 @@ class Run:
         for prefix, data in sets.items():
             if data is not None:
                 table[f"{prefix}examples"] = data.sizes
-                data = data if prefix else scored_rows(data)
+                if not prefix and len(data := self._scored_training_rows()) < len(federation.train):
+                    table["scored_examples"] = data.sizes
                 table[f"{prefix}loss"], table[f"{prefix}accuracy"] = scorer.score(model, data).by_holder()
                 if self.personal:
                     own = self.personal.score(self.engine, data).by_holder()
                     table[f"personal_{prefix}loss"], table[f"personal_{prefix}accuracy"] = own
         return table
+
+    def _scored_training_rows(self) -> Examples:
+        experiment = self.experiment
+        trained = self.round * experiment.updates_per_round * experiment.population.examples_seen.mean()
+        rows = scored_rows(experiment.federation.train)
+        return affordable_rows(
+            rows, experiment.learner.parameter_count, int(trained), experiment.settings.seed
+        )
 
     def _scores(self, state: TrainState) -> dict[str, float]:
         scores = self.experiment.scorer(self.engine).held_out(state.model)

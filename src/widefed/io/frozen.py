@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from widefed.compiler.torch_internals import lazy_clone
 from widefed.engine.learner import Learner
 
 # peft keeps the untrained head under this name. It is drawn at random, so no backbone can supply it.
@@ -85,7 +86,7 @@ def _copy(weight: Tensor, earlier: Tensor | None) -> Tensor:
         and _as_bytes(earlier).equal(_as_bytes(weight))
     ):
         with suppress(RuntimeError):  # Its holder may have moved it to shared memory.
-            return torch._lazy_clone(earlier.detach())
+            return lazy_clone(earlier.detach())
     return weight.detach().clone()
 
 
