@@ -28,6 +28,11 @@ def in_groups(parameters, lr=0.01, decay=0.2):
     return optim.AdamW(groups, lr, weight_decay=decay)
 
 
+def biases_first(parameters, decay=0.5):
+    groups = [{"params": parameters[1::2]}, {"params": parameters[::2], "weight_decay": decay}]
+    return optim.AdamW(groups, weight_decay=0)
+
+
 class SignDescent(optim.Optimizer):
     def __init__(self, params, lr):
         super().__init__(params, {"lr": lr})
@@ -59,6 +64,8 @@ class SignDescent(optim.Optimizer):
         ({"optimizer": partial(optim.Adam, amsgrad=True)}, partial(optim.Adam, amsgrad=True)),
         ({"optimizer": in_groups}, in_groups),
         ({"optimizer": in_groups, "lr": 0.02, "weight_decay": 1}, partial(in_groups, lr=0.02, decay=1)),
+        ({"optimizer": biases_first, "weight_decay": 0}, optim.Adam),
+        ({"optimizer": biases_first, "weight_decay": 2}, partial(biases_first, decay=2)),
         ({"optimizer": SignDescent, "lr": 0.01}, partial(SignDescent, lr=0.01)),
     ],
 )
@@ -139,6 +146,17 @@ def test_warm_up_rises_linearly_and_the_schedule_then_starts(schedule, factors):
     assert_same_model(result.model, expected, 1e-9)
 
 
+def test_the_defaults_of_the_data_leave_an_optimisers_own_learning_rate_alone():
+    assert run(data="quadratic", optimizer=partial(optim.SGD, lr=0.003)).settings["lr"] == 0.003
+    assert run(data="quadratic", optimizer=optim.SGD).settings["lr"] == 0.25
+
+
+def test_a_sweep_can_turn_clipping_off():
+    off, on = widefed.sweep(**JOB, vary={"clip_grad": [None, 0.1]}, progress=False).results
+    assert_same_model(off.model, run(**JOB).model, 1e-12)
+    assert_same_model(on.model, run(**JOB, clip_grad=0.1).model, 1e-12)
+
+
 def test_runs_of_a_sweep_keep_their_own_learning_rates_and_decay():
     vary = {"optimizer": ["adamw", "rmsprop"], "lr": [0.001, 0.01], "weight_decay": [0, 0.5]}
     results = widefed.sweep(**JOB, vary=vary, progress=False).results
@@ -153,6 +171,8 @@ def test_runs_of_a_sweep_keep_their_own_learning_rates_and_decay():
         ({"optimizer": optim.SGD(MODEL.parameters())}, "an optimiser of its own"),
         ({"optimizer": lambda parameters: parameters}, "must return a torch.optim.Optimizer, not a list"),
         ({"optimizer": lambda: None}, "Making the optimizer failed"),
+        ({"optimizer": lambda _: optim.SGD(MODEL.parameters())}, "parameters that it was not given"),
+        ({"optimizer": "adamw:weight_decay=1"}, "setting of its own"),
         ({"optimizer": "rmsprop:alfa=1"}, "Did you mean 'alpha'"),
         ({"optimizer": "rmsprop:alpha=-1"}, "Invalid alpha"),
         ({"optimizer": "rmsprop:lr=1"}, "setting of its own"),

@@ -17,6 +17,7 @@ CLIENTS = random_clients([7, 7, 4])
 MODEL = seeded(lambda: nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)).double())
 JOB = {"model": MODEL, "data": CLIENTS, "batch_size": "full", "local_steps": 8, "rounds": 2, "lr": 0.1}
 UNEQUAL = {"data": random_clients([21, 12, 12, 5]), "batch_size": 4, "lr": 0.1}
+COUNTER = torch.zeros(())
 on_both = pytest.mark.parametrize("executor", ["auto", "reference"])
 
 
@@ -148,6 +149,39 @@ def test_state_and_messages_reach_the_loss_beside_a_correction(build):
     assert_agrees_with_reference(model=seeded(build), algorithm=Remembering(), local_epochs=2, **UNEQUAL)
 
 
+def test_one_hot_labels_stack_and_their_range_is_checked():
+    def squared(classes):
+        return with_loss(
+            lambda _, model, x, y: (model(x)[:, :classes] - F.one_hot(y, classes)).square().mean()
+        )
+
+    assert_agrees_with_reference(model=MODEL, algorithm=squared(3), **UNEQUAL)
+    data = [(x, (torch.arange(len(y)) == 17) * 2) for x, y in random_clients([300, 300])]
+    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+        run(model=MODEL, algorithm=squared(2), data=data)
+
+
+def test_fedrep_trains_a_head_that_has_two_names():
+    class Aliased(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](self[0](x)))
+
+    job = {"algorithm": "fedrep:head=2", "local_epochs": 2, "test_share": 0.2, "rounds": 2, **UNEQUAL}
+    aliased, plain = run(model=Aliased(*MODEL, MODEL[2]), **job), run(model=MODEL, **job)
+    assert aliased.summary["executor"] == "batched"
+    assert_same_model(aliased.personal_model(0)[2], plain.personal_model(0)[2], 1e-12)
+    assert not plain.personal_model(0)[2].weight.equal(MODEL[2].weight)
+
+
+def test_a_comparison_watches_the_variables_of_a_loss():
+    weight = {"now": 1.0}
+    algorithm = with_loss(lambda client, model, x, y: weight["now"] * F.cross_entropy(model(x), y))
+    job = {"model": MODEL, "algorithm": algorithm, "rounds": 2, "seeds": 1, "progress": False, **UNEQUAL}
+    with pytest.warns(widefed.RunWarning, match="changes during the run"):
+        compared = widefed.compare(**job, callbacks=[lambda _: weight.update(now=0.0)])
+    assert list(compared.results[0].metrics["train_loss"] > 0) == [True, False]
+
+
 def test_a_sweep_keeps_its_algorithms_apart():
     algorithms = ["fedavg", with_loss(distilled), Remembering(mu=0.5), Remembering(mu=1)]
     results = widefed.sweep(**JOB, vary={"algorithm": algorithms, "seed": [0, 1]}, progress=False).results
@@ -187,6 +221,9 @@ def test_a_variable_that_a_callback_changes_reaches_the_loss():
         (lambda client, model, x, y: model.features(x), "Own.loss failed on a batch.*features"),
         (lambda client, model, x, y: client.model_with(x)(x), "flat weights like client.start"),
         (lambda client, model, x, y: client.start.zero_().sum() + model(x).sum(), "use remember"),
+        (lambda client, model, x, y: MODEL(x).sum() + model(x).sum(), "in place of your original module"),
+        (lambda client, model, x, y: COUNTER.add_(1) * model(x).sum(), "changes COUNTER"),
+        (lambda client, model, x, y: model[0].requires_grad_(False)(x).sum() + model(x).sum(), "freezes some"),
         (lambda client, model, x, y: model.eval()(x).sum(), "Put each layer's mode back"),
     ],
 )

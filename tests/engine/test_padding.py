@@ -70,6 +70,22 @@ def test_padding_is_cut_off_only_where_that_changes_nothing(name):
     assert_agrees_with_reference(**job, batch_size=2, local_epochs=5)
 
 
+class PairReader(Reader):
+    def forward(self, input_ids, attention_mask, other_ids):
+        other = self.embedding(other_ids) * (other_ids > 0)[..., None]
+        return super().forward(input_ids, attention_mask) + self.head(other.sum(1))
+
+
+def test_a_second_sequence_is_not_cut_to_the_first():
+    (first, labels), (second, _) = texts(1, 1, 1, 5, 6, 40), texts(1, 1, 1, 30, 30, 2)
+    inputs = first | {"other_ids": second["input_ids"]}
+    test = {name: each[:5] for name, each in inputs.items()}, labels[:5]
+    result = run(model=seeded(lambda: PairReader(masked_mean).double()), data=[(inputs, labels)], test=test)
+    assert result.summary["test_loss"] == pytest.approx(
+        F.cross_entropy(result.model(**test[0]), test[1]).item()
+    )
+
+
 @given(st.integers(1, 5000))
 def test_a_width_is_rounded_up_a_little(width):
     assert width <= rounded_up(width) <= max(width + 7, 1.25 * width)

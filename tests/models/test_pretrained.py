@@ -236,3 +236,34 @@ def test_other_refusals(bert, vit, resnet, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(InputError, match="needs timm, which is not installed"):
         run(model=f"timm:{resnet}")
+
+
+@pytest.mark.parametrize("form", ["as the inputs", "shifted", "own loss"])
+def test_a_causal_language_model_learns_and_is_scored_on_the_next_token(form):
+    dropouts = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(vocab_size=12, n_embd=8, n_layer=1, n_head=2, n_positions=5, **dropouts)
+    model, labels = (
+        seeded(lambda: transformers.GPT2LMHeadModel(config)),
+        TEXTS["input_ids"].where(MASK > 0, -100),
+    )
+    given = (TEXTS, F.pad(labels[:, 1:], (0, 1), value=-100) if form == "shifted" else labels)
+    own = {"loss": lambda out, y: F.cross_entropy(out.logits[:, :-1].flatten(0, 1), y[:, 1:].flatten())}
+    result = run(
+        model=model,
+        data=[given],
+        test=given,
+        metrics="perplexity",
+        **ONE_STEP,
+        **(own if form == "own loss" else {}),
+    )
+    before, after = (each.eval()(**TEXTS, labels=labels).loss for each in (model, result.model))
+    assert result.metrics["train_loss"][0] == pytest.approx(before.item(), rel=1e-5)
+    assert result.summary["test_perplexity"] == pytest.approx(after.exp().item(), rel=1e-5)
+
+
+def test_runs_of_a_sweep_keep_their_own_frozen_new_layers_and_adapters(bert):
+    job = {"model": f"hf:{bert}", "data": [(TEXTS, LABELS)], "test": (TEXTS, LABELS), "rounds": 1, **ONE_STEP}
+    swept = widefed.sweep(**job, freeze="bert", vary={"seed": [0, 1]}, progress=False).results[1]
+    assert swept.summary["test_loss"] == run(**job, freeze="bert", seed=1).summary["test_loss"]
+    ranks = widefed.sweep(**job, lora="alpha=3", vary={"lora.rank": [1, 2]}, progress=False).results
+    assert [each.settings["lora"][:16] for each in ranks] == ["rank=1,alpha=3.0", "rank=2,alpha=3.0"]

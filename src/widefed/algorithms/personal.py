@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from widefed.algorithms.fedavg import Correction, FedAvg
@@ -72,19 +71,19 @@ class FedRep(FedPer):
         head_steps = torch.where(
             head_epochs > 0, client.steps * head_epochs // client.epochs, client.steps // 2
         )
-        frozen: dict[str, Tensor] = {}
+        frozen: list[nn.Parameter] = []
         if client.steps > 1:
             trains_head = bool(client.step < head_steps.clamp(min=1))
             head = {id(attrgetter(name)(model)) for name in self.kept_local(model)}
-            frozen = {
-                name: parameter.detach()
-                for name, parameter in model.named_parameters()
-                if parameter.requires_grad and (id(parameter) in head) != trains_head
-            }
-
+            frozen = [p for p in model.parameters() if p.requires_grad and (id(p) in head) != trains_head]
         # A parameter without a gradient is left alone by momentum and weight decay too.
-        outputs = client.outputs(lambda *args, **kwargs: functional_call(model, frozen, args, kwargs), inputs)
-        return client.criterion(outputs, targets)
+        try:
+            for parameter in frozen:
+                parameter.requires_grad = False
+            return client.criterion(client.outputs(model, inputs), targets)
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad = True
 
 
 @dataclass(frozen=True)

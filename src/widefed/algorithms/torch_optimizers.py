@@ -27,7 +27,7 @@ STAND_IN_PARAMETERS = 64
 
 @dataclass(frozen=True)
 class TorchOptimizer(Optimizer):
-    """`lr` and `weight_decay` are the first group's own. Other values scale or replace every group's."""
+    """`lr` is the first group's own, and `weight_decay` the largest. Other values scale every group's."""
 
     name = "one of torch.optim's others"
     spelling: str
@@ -40,14 +40,14 @@ class TorchOptimizer(Optimizer):
         return self.spelling
 
     def build(self, parameters: Sequence[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
-        optimizer = self.make(list(parameters))
+        optimizer = _made(self.make, list(parameters))
         for group in optimizer.param_groups:
-            if lr != self.lr:
-                group["lr"] = lr if group["lr"] == self.lr else lr * group["lr"] / self.lr
-            if weight_decay != (self.weight_decay or 0):
-                # A group that was left without decay, such as the biases, stays so.
-                is_exempt = self.weight_decay and not group["weight_decay"]
-                group["weight_decay"] = 0.0 if is_exempt else weight_decay
+            for key, own, wanted in (
+                ("lr", self.lr, lr),
+                ("weight_decay", self.weight_decay or 0, weight_decay),
+            ):
+                if wanted != own:
+                    group[key] = wanted if group[key] == own else wanted * group[key] / own
         return optimizer
 
     def new_state(self, weights: Tensor) -> list[Tensor]:
@@ -60,6 +60,8 @@ def read_optimizer(setting: object, given: object) -> tuple[Optimizer, float, fl
         own = _from_function(FROM_PYTHON, given)
         return _as_built_in(given) or own, own.lr, own.weight_decay
     name, parameters = name_and_parameters("optimizer", setting)
+    if misplaced := sorted(parameters.keys() & {"lr", "weight_decay"}):
+        raise InputError(f"{misplaced[0]} is a setting of its own, so leave it out of optimizer.")
     if name in OPTIMIZERS:
         built_in = parse_part("optimizer", setting, OPTIMIZERS)
         return built_in, built_in.default_lr, built_in.default_weight_decay
@@ -76,8 +78,6 @@ def _options(name: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
     known = [key for key in signature if key not in ("params", "lr", "weight_decay", "betas")]
     known += ["beta1", "beta2"] if "betas" in signature else []
     for key in parameters:
-        if key in ("lr", "weight_decay"):
-            raise InputError(f"{key} is a setting of its own, so leave it out of optimizer.")
         if key not in known:
             raise unknown(f"{name} parameter", key, known)
     options = {key: _literal(str(value)) for key, value in parameters.items()}
@@ -104,18 +104,31 @@ def _from_function(spelling: str, function: Any) -> TorchOptimizer:
     with suppress(ValueError, KeyError):  # There may be no signature, or no such parameter.
         if inspect.signature(function).parameters["lr"].default is inspect.Parameter.empty:
             make = partial(function, lr=Adam().default_lr)
-    try:
-        made = make([nn.Parameter(torch.zeros(2, 2)) for _ in range(STAND_IN_PARAMETERS)])
-    except Exception as error:
-        raise InputError(f"Making the optimizer failed ({one_line(error)}).") from error
-    if not isinstance(made, torch.optim.Optimizer):
-        raise InputError(f"optimizer must return a torch.optim.Optimizer, not a {type(made).__name__}.")
+    made = _made(make, [nn.Parameter(torch.zeros(2, 2)) for _ in range(STAND_IN_PARAMETERS)])
     first = made.param_groups[0]
     if not first.get("lr"):
         raise InputError("The optimizer's first parameter group needs a learning rate above 0, as its lr.")
     closure = inspect.signature(made.step).parameters.get("closure")
     needs_closure = closure is not None and closure.default is inspect.Parameter.empty
-    return TorchOptimizer(spelling, make, float(first["lr"]), first.get("weight_decay"), needs_closure)
+    decay = max(group["weight_decay"] for group in made.param_groups) if "weight_decay" in first else None
+    return TorchOptimizer(spelling, make, float(first["lr"]), decay, needs_closure)
+
+
+def _made(make: Callable[..., Any], parameters: list[Any]) -> torch.optim.Optimizer:
+    given = set(map(id, parameters))
+    try:
+        made = make(parameters)
+    except Exception as error:
+        raise InputError(f"Making the optimizer failed ({one_line(error)}).") from error
+    if not isinstance(made, torch.optim.Optimizer):
+        raise InputError(f"optimizer must return a torch.optim.Optimizer, not a {type(made).__name__}.")
+    if any(id(each) not in given for group in made.param_groups for each in group["params"]):
+        raise InputError(
+            "The optimizer holds parameters that it was not given, but widefed trains copies of the model. "
+            "Make its groups from the function's argument, which lists the trainable parameters in the order "
+            "of model.parameters(), as in parameters[:-2] and parameters[-2:]."
+        )
+    return made
 
 
 def _as_built_in(function: Any) -> Optimizer | None:

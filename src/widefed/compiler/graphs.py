@@ -65,6 +65,12 @@ class _Exports(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"}:
             raise Unsupported(f"the model takes values out of PyTorch ({name})")
+        if (
+            name == "one_hot"
+            and (classes := args[1] if len(args) > 1 else (kwargs or {}).get("num_classes", -1)) > 0
+        ):
+            # PyTorch's own reads the labels in Python to check their range, which `scatter` checks too.
+            return args[0].new_zeros(*args[0].shape, classes).scatter(-1, args[0][..., None], 1)
         is_condition = name == "__bool__" or (name == "item" and args[0].dtype == torch.bool)
         if is_condition and self._builder.may_branch_on(args[0]):
             return self._builder.branch(args[0])

@@ -451,8 +451,14 @@ def _require_spelled(key: str, value: object) -> None:
         )
 
 
+def is_off(key: str, value: object) -> bool:
+    """A sweep or a flag needs a way to write that a setting is not in use."""
+    return key in ("lora", "freeze", "clip_grad", "patience") and isinstance(value, str) and value == NONE
+
+
 def read_settings(values: Mapping[str, Any]) -> Settings:
     """Validate settings from any source. A value of None counts as not given."""
+    values = {key: None if is_off(key, value) else value for key, value in values.items()}
     for key in values:
         if key not in Settings.model_fields:
             descriptions = {name: str(field.description) for name, field in Settings.model_fields.items()}

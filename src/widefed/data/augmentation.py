@@ -1,5 +1,6 @@
 """Random changes to training batches. Their draws depend only on the seed, round, client and step."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -85,7 +86,8 @@ def keyed_uniforms(keys: Sequence[BatchKey], count: int) -> NDArray[np.float64]:
     A generator for each batch would take as long to make as a small model's step takes.
     """
     gamma = np.uint64(0x9E3779B97F4A7C15)
-    seeds, rounds, clients, _, steps = np.array(keys, np.uint64).T[..., None]
+    numbers = [(_as_64_bits(key.seed), key.round_number, key.client, key.step) for key in keys]
+    seeds, rounds, clients, steps = np.array(numbers, np.uint64).T[..., None]
     state = np.full_like(seeds, Purpose.AUGMENTATION)
     for part in (seeds, rounds, clients, steps, np.arange(count, dtype=np.uint64)):
         state = state + gamma * (part + np.uint64(1))
@@ -94,6 +96,11 @@ def keyed_uniforms(keys: Sequence[BatchKey], count: int) -> NDArray[np.float64]:
         state ^= state >> np.uint64(31)
     uniforms: NDArray[np.float64] = (state >> np.uint64(11)) / 2.0**53
     return uniforms
+
+
+def _as_64_bits(seed: int) -> int:
+    """A secret seed is longer. SplitMix64 can be inverted, so it gets only a hash of that."""
+    return seed if seed < 2**64 else int.from_bytes(hashlib.sha256(b"augment %d" % seed).digest()[:8])
 
 
 def _unchanged(source: BatchSource | None, pool: Examples, rows: Indices, keys: Sequence[BatchKey]) -> Pair:

@@ -125,6 +125,15 @@ class Examples:
     def labels(self) -> Indices:
         return self.targets.cpu().numpy()[self.rows]
 
+    def label_counts(self, classes: int) -> Indices:
+        """[holders, classes], without ignored labels. It has no columns if the targets are real numbers."""
+        holders = len(self.offsets) - 1
+        if self.targets.is_floating_point():
+            return np.zeros((holders, 0), np.int64)
+        labels = self.targets[self.rows].long().cpu().numpy().reshape(len(self), -1)
+        cells = (self.holders[:, None] * classes + labels)[(labels >= 0) & (labels < classes)]
+        return np.bincount(cells, minlength=holders * classes).reshape(holders, classes)
+
     def held_by(self, holder: int) -> Indices:
         return self.rows[self.offsets[holder] : self.offsets[holder + 1]]
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from widefed.data.compact import CompactInputs
-from widefed.data.federation import Examples, Indices, offsets_of
+from widefed.data.federation import Examples, Indices
 
 WINDOW = 80
 # The characters that a row covers, with its target. Rows this far apart have none in common.
@@ -47,10 +47,6 @@ class Windows(Examples):
         numbers = torch.from_numpy(text)
         return cls.in_order(WindowInputs.of(numbers[:-1]), numbers[WINDOW:].long() - 1)
 
-    def only(self, mask: NDArray[np.bool_]) -> Self:
-        sizes = np.bincount(self.holders[mask], minlength=len(self.sizes))
-        return replace(self, rows=self.rows[mask], offsets=offsets_of(sizes))
-
     def split(
         self,
         share: float,
@@ -75,7 +71,7 @@ class Windows(Examples):
                 cut = characters
             is_kept[passage[: cut - WINDOW]] = True
             is_held[passage[cut::SPAN]] = True
-        return self.only(is_kept[self.rows]), self.only(is_held[self.rows])
+        return self.only(is_kept), self.only(is_held)
 
 
 def scored_rows(examples: Examples) -> Examples:
@@ -84,4 +80,6 @@ def scored_rows(examples: Examples) -> Examples:
         return examples
     place = np.arange(len(examples)) - np.repeat(examples.offsets[:-1], examples.sizes)
     is_dense = np.isin(examples.rows + 1, examples.rows).any()
-    return examples.only(place % SPAN == 0) if is_dense else examples
+    is_scored = np.zeros(len(examples.targets), bool)
+    is_scored[examples.rows[place % SPAN == 0]] = True
+    return examples.only(is_scored) if is_dense else examples

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from widefed.algorithms.local_client import LocalClient
 from widefed.compiler.torch_internals import registered_tensors
-from widefed.data.federation import Examples, Indices
 from widefed.data.trees import Tree
 from widefed.engine.learner import BatchLoss, Learner, copy_module
 
@@ -22,14 +20,6 @@ class OwnLoss:
     spelling: str  # Runs whose algorithms are spelled alike share their traced steps.
     function: Callable[[LocalClient, nn.Module, Tree, Tensor], Tensor] = field(compare=False)
     classes: int  # 0 if the targets are not labels.
-
-    def label_counts(self, data: Examples, clients: Indices) -> Tensor:
-        """[clients, classes]. Ignored labels are not counted."""
-        counts = torch.zeros(len(clients), self.classes, dtype=torch.int64)
-        for row, client in enumerate(clients.tolist() if self.classes else ()):
-            labels = data.targets[data.held_by(client)].flatten().long().cpu()
-            counts[row] = labels[(labels >= 0) & (labels < self.classes)].bincount(minlength=self.classes)
-        return counts
 
     def of_client(self, learner: Learner, values: ClientValues) -> BatchLoss:
         """The loss of the learner's module, for the client with these values, which have no client axis."""

@@ -7,6 +7,8 @@ from torch import Tensor
 from widefed.data.trees import Tree
 
 MASK = "attention_mask"
+# The entries that go with the mask. Any other may hold a second sequence, of another length.
+PER_TOKEN = (MASK, "input_ids", "token_type_ids", "position_ids", "inputs_embeds", "special_tokens_mask")
 # A stack rounds widths up, so that it traces few of them: to a multiple of 8, and by under a quarter.
 SMALLEST_STEP = 8
 
@@ -32,9 +34,9 @@ def rounded_up(width: int) -> int:
 
 
 def cut_to(inputs: Any, width: int) -> Tree:
-    """Views of the first `width` columns of the mask, and of every entry that has as many columns as it."""
+    """Views of the first `width` columns of the mask, and of the entries that go with it."""
     columns = inputs[MASK].shape[1:]
     return {
-        key: each[:, :width] if isinstance(each, Tensor) and each.shape[1:2] == columns else each
+        key: each[:, :width] if key in PER_TOKEN and each.shape[1:2] == columns else each
         for key, each in inputs.items()
     }

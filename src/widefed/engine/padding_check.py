@@ -17,6 +17,11 @@ ROWS_SEARCHED, ROWS_COMPARED = 256, 3
 TOLERANCE = 1e-4
 
 
+def agree(padded: Tensor, cut: Tensor) -> bool:
+    """Whether a batch's outputs with its padding and without it are the same."""
+    return padded.shape == cut.shape and bool((padded - cut).norm() <= TOLERANCE * padded.norm())
+
+
 @torch.no_grad()
 def ignores_padding(learner: Learner, data: Examples) -> bool:
     """Whether the outputs for the shortest texts stay the same without their padding, in both modes."""
@@ -45,7 +50,7 @@ def ignores_padding(learner: Learner, data: Examples) -> bool:
             full_precision(learner.device),
         ):
             pairs = zip(outputs(padded), outputs(cut_to(padded, longest(padded))), strict=True)
-        return all(a.shape == b.shape and (a - b).norm() <= TOLERANCE * a.norm() for a, b in pairs)
+        return all(agree(*pair) for pair in pairs)
     except Exception:  # The model needs every column, or its outputs are not one tensor.
         return False
     finally:

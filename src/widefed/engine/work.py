@@ -199,6 +199,7 @@ class ClientTask:
         """What the own loss sees of these members of the cohort, before their first step."""
         assert self.own_loss is not None
         count, weights, sizes = len(clients), setup.start.weights, self.data.sizes_of(clients)
+        own_rows = self.data.regroup([self.data.held_by(client) for client in clients.tolist()])
         order = np.argsort(self.cohort)
         steps = self.steps[order[np.searchsorted(self.cohort, clients, sorter=order)]]
         per_epoch = work.steps_per_epoch(sizes)
@@ -208,7 +209,7 @@ class ClientTask:
             name: torch.tensor(each, device=weights.device) for name, each in counts.items()
         }
         return values | {
-            "label_counts": self.own_loss.label_counts(self.data, clients).to(weights),
+            "label_counts": torch.from_numpy(own_rows.label_counts(self.own_loss.classes)).to(weights),
             "start": weights.expand(count, -1),
             "buffers": {
                 name: setup.start.buffers[name].expand(count, *like.shape)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ class Roster:
 
     @cached_property
     def label_counts(self) -> Indices:
-        return label_counts(self.train, self.classes)
+        return self.train.label_counts(self.classes)
 
     def checked(self, ids: object, subject: str) -> Indices:
         """`ids` as an array. `subject` begins any refusal, as in "Mine.select returned"."""
@@ -67,16 +68,6 @@ class Roster:
         return cohort
 
 
-def label_counts(data: Examples, classes: int) -> Indices:
-    """[holders, classes]. It has no columns if the targets are not labels."""
-    holders = len(data.offsets) - 1
-    if not data.has_labels:
-        return np.zeros((holders, 0), np.int64)
-    labels = data.labels()
-    cells = (data.holders * classes + labels)[(labels >= 0) & (labels < classes)]
-    return np.bincount(cells, minlength=holders * classes).reshape(holders, classes)
-
-
 class RoundCandidates:
     """The `Candidates` of one round."""
 
@@ -90,6 +81,9 @@ class RoundCandidates:
         """`losses` gets distinct clients in order. `history` gives each client's last round and loss."""
         self._roster, self._rng, self._losses, self._read_history = roster, rng, losses, history
         self.cohort_size = roster.cohort_size
+
+    def __getitem__(self, _position: object) -> NoReturn:
+        raise TypeError("clients is not a list, so use clients.ids")
 
     def __len__(self) -> int:
         return len(self._roster)

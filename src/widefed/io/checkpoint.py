@@ -18,7 +18,7 @@ from torch import Tensor
 from widefed.errors import InputError, one_line
 from widefed.federated.metrics import COUNTS, Row
 from widefed.io.folder import FORMAT, FORMAT_WITHOUT_FROZEN, replacing, require_format
-from widefed.io.frozen import digest_of
+from widefed.io.frozen import sha256_of
 from widefed.io.tables import metrics_frame
 
 
@@ -37,6 +37,7 @@ class Checkpoint:
     frozen_digest: str | None = None
     # The digest of the buffers that a trial of the local step started from, and its loss.
     probe_of_step: tuple[str, float] | None = None
+    probe_of_augment: float | None = None
     folder: Path | None = None  # Where it was read from.
 
     def save(self, path: Path, owner_only: bool) -> None:
@@ -54,7 +55,7 @@ class Checkpoint:
             if key not in ("tensors", "state", "history", "folder") and value is not None
         }
         header = json.dumps({"format": FORMAT_WITHOUT_FROZEN if self.frozen_digest else FORMAT, **fields})
-        metadata = {"widefed": header, "sha256": digest_of(header, tensors)}
+        metadata = {"widefed": header, "sha256": sha256_of(header, tensors)}
         # Straight from the tensors' memory, because the clients' state may not fit there twice.
         with replacing(path, owner_only) as partial:
             try:
@@ -99,7 +100,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{path} is missing or damaged ({one_line(error)}), so the run cannot resume."
         ) from None
     require_format(version, path, FORMAT_WITHOUT_FROZEN)
-    if metadata.get("sha256") != digest_of(metadata["widefed"], tensors):
+    if metadata.get("sha256") != sha256_of(metadata["widefed"], tensors):
         raise InputError(f"{path} is damaged: its checksum does not match, so the run cannot resume.")
     columns = header["columns"]
     history: list[Row] = [

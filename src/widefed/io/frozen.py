@@ -47,10 +47,10 @@ def frozen_digest(module: nn.Module) -> str | None:
     """SHA-256 of the frozen weights' names, shapes and bytes, which is the same on every device."""
     frozen = frozen_weights(module)
     shapes = {name: list(frozen[name].shape) for name in sorted(frozen)}
-    return digest_of(str(shapes), frozen) if frozen else None
+    return sha256_of(str(shapes), frozen) if frozen else None
 
 
-def digest_of(header: str, tensors: Mapping[str, Tensor]) -> str:
+def sha256_of(header: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(header.encode())
     for name in sorted(tensors):
         digest.update(name.encode())

@@ -12,7 +12,7 @@ from widefed.data.trees import Tree, tree_leaves, tree_map
 from widefed.engine.learner import call_module, copy_module, logits_of
 from widefed.engine.losses.binary import ends_in_sigmoid
 from widefed.engine.padding import MASK, cut_to, longest, mask_of
-from widefed.engine.padding_check import TOLERANCE
+from widefed.engine.padding_check import agree
 from widefed.errors import InputError, one_line
 from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 
@@ -92,4 +92,4 @@ def _ignores_padding(model: nn.Module, batch: Tree) -> bool:
         cut = _forward(model, tree_map(Tensor.contiguous, cut_to(batch, longest(batch))))
     except InputError:
         return False
-    return cut.shape == padded.shape and bool((cut - padded).norm() <= TOLERANCE * padded.norm())
+    return agree(padded, cut)

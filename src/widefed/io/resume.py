@@ -21,11 +21,12 @@ from widefed.federated.run import Run
 from widefed.federated.state import TrainState
 from widefed.io.checkpoint import Checkpoint
 from widefed.io.folder import CONFIG
-from widefed.io.frozen import digest_of, fixed_buffers, frozen_digest, frozen_weights
+from widefed.io.frozen import fixed_buffers, frozen_digest, frozen_weights, sha256_of
 from widefed.io.migration import columns_as_started
 from widefed.io.model_file import file_with_frozen, other_backbone
 from widefed.models.builtin import is_built_in
 from widefed.randomness import Purpose, seed_global_rngs
+from widefed.setup.augmentation import probe_augmentation
 from widefed.setup.local_step import dry_run_local_step
 
 PROBE_ROWS = 8
@@ -52,6 +53,7 @@ def take_checkpoint(
         history=list(history),
         frozen_digest=digest,
         probe_of_step=step,
+        probe_of_augment=probe_augmentation(experiment.federation.train),
     )
 
 
@@ -128,6 +130,10 @@ def restore(experiment: Experiment, checkpoint: Checkpoint) -> ModelState:
             f"The algorithm {experiment.config.algorithm_name} computes other values than when this run "
             "started, so the run cannot resume."
         )
+    if comparable and checkpoint.probe_of_augment is not None:
+        augmented = probe_augmentation(experiment.federation.train) or 0.0
+        if not math.isclose(augmented, checkpoint.probe_of_augment, rel_tol=1e-5, abs_tol=1e-3):
+            raise InputError("augment gives other batches than when this run started, so it cannot resume.")
     then = checkpoint.probe_of_step
     now = probe_step(experiment) if comparable and then else None
     if then and now and then[0] == now[0] and not math.isclose(then[1], now[1], rel_tol=1e-4):
@@ -143,7 +149,7 @@ def probe_step(experiment: Experiment) -> tuple[str, float] | None:
     start = replace(experiment.start, weights=perturbed(torch.zeros_like(experiment.start.weights)))
     with suppress(InputError):  # A model need not work with such weights.
         if loss := dry_run_local_step(experiment, start):
-            return digest_of("", start.buffers), loss
+            return sha256_of("", start.buffers), loss
     return None
 
 

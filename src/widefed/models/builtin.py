@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from torch import Tensor, nn
 
@@ -93,6 +94,11 @@ def architecture(name: str) -> Callable[[Sequence[int], int], nn.Module]:
         return parse_part("model", name, FAMILIES)
     if family in plain and name != family:
         raise InputError(f"The model {family} has no parameters. Write {family} in place of {name}.")
+    if name not in plain and ("/" in name or Path(name).is_dir()):
+        raise InputError(
+            f"Unknown model {name!r}. Write hf:{name} or timm:{name} for a pretrained one, and file.py:name "
+            "for your own."
+        )
     if name not in plain:
         raise unknown("model", family, [*plain, *FAMILIES])
     return plain[name]

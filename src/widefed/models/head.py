@@ -15,13 +15,9 @@ def head_names(model: nn.Module) -> list[str]:
     A transformers model's head is everything outside its base model, and a timm model's is its classifier.
     Otherwise it is a child named head or classifier, or else the last layer that has parameters.
     """
-    inner = _without_peft(model)
+    inner = without_peft(model)
     head = _declared_head(inner) or _last_layer(inner)
     return [name for name, layer in model.named_modules() if any(layer is each for each in head)]
-
-
-def head_of(model: nn.Module) -> list[nn.Module]:
-    return [model.get_submodule(name) for name in head_names(model)]
 
 
 def has_parameters(module: nn.Module) -> bool:
@@ -33,7 +29,7 @@ def is_inside(name: str, parts: list[str]) -> bool:
     return any(not part or name == part or name.startswith(f"{part}.") for part in parts)
 
 
-def _without_peft(model: Any) -> Any:
+def without_peft(model: Any) -> Any:
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 

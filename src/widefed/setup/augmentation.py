@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from widefed.config.settings import FROM_PYTHON, NONE, Settings
 from widefed.data.augmentation import (
@@ -76,6 +76,8 @@ def _is_own(setting: Any) -> bool:
 
 
 def _read_built_in(setting: object) -> tuple[Augmentation, ...]:
+    if isinstance(setting, str) and "," in setting.partition(":")[0]:
+        raise InputError(f"augment {setting!r}: join the names with +, as in crop+flip.")
     if re.search(r":.*\+\s*[a-z]|^\w+\+.*\.py:", str(setting)) and isinstance(setting, str):
         raise InputError(
             f"augment {setting!r}: join built-in names first and give their parameters last, as in "
@@ -197,12 +199,23 @@ def _on_each_image(transform: Any, classes: set[str], federation: Federation, im
     return EachImage(transform, Images(images.position, (0.0,), (1.0,)))
 
 
+def probe_augmentation(train: Examples) -> float | None:
+    """A number that changes with the user's own function. None if there is none."""
+    if not isinstance(train.batch_source, TransformedBatches):
+        return None
+    values = torch.cat([each.flatten().double().cpu() for each in _trial_batches(train.batch_source, train)])
+    return float(values.nan_to_num(0, 0, 0) @ torch.arange(len(values)).double().sin())
+
+
+def _trial_batches(source: BatchSource, train: Examples) -> list[Tensor]:
+    rows = np.resize(train.rows[: TRIAL_BATCHES * TRIAL_ROWS], (TRIAL_BATCHES, TRIAL_ROWS))
+    return tree_leaves(source(train, rows, [BatchKey(0, 0, 0, 0, step) for step in range(TRIAL_BATCHES)]))
+
+
 def _try(source: BatchSource, train: Examples) -> None:
     """Make the same few batches twice."""
-    rows = np.resize(train.rows[: TRIAL_BATCHES * TRIAL_ROWS], (TRIAL_BATCHES, TRIAL_ROWS))
-    keys = [BatchKey(0, 0, 0, 0, step) for step in range(TRIAL_BATCHES)]
     try:
-        first, second = (tree_leaves(source(train, rows, keys)) for _ in range(2))
+        first, second = (_trial_batches(source, train) for _ in range(2))
     except RunError as error:
         raise InputError(str(error)) from None
     except Exception as error:
@@ -210,7 +223,7 @@ def _try(source: BatchSource, train: Examples) -> None:
             f"augment failed on a batch of {TRIAL_ROWS} training rows ({one_line(error)})."
         ) from error
     if not all(tensor.isfinite().all() for tensor in first):
-        if not train.holds_non_finite(rows.ravel()):
+        if not train.holds_non_finite(train.rows[: TRIAL_BATCHES * TRIAL_ROWS]):
             raise InputError("augment returned NaN or infinite values for finite training rows.")
     elif not all(map(torch.equal, first, second)):
         raise InputError(

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from widefed.engine.learner import Loss
 from widefed.engine.losses.binary import BinaryLossOnClasses, binary_cross_entropy, is_pytorchs_binary_loss
 from widefed.engine.losses.class_axis import class_axes, class_axis_of
 from widefed.errors import InputError, unknown
+from widefed.models.head import without_peft
+
+ROWS_COMPARED = 256
 
 
 def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -26,6 +30,11 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
 def sequence_cross_entropy(scores: Tensor, labels: Tensor) -> Tensor:
     """The cross-entropy of scores whose classes lie on the last axis, such as [batch, time, vocabulary]."""
     return F.cross_entropy(scores.flatten(0, -2), labels.flatten())
+
+
+def next_token_cross_entropy(scores: Tensor, labels: Tensor) -> Tensor:
+    """The scores at each position are for the label at the next, as in transformers' causal models."""
+    return sequence_cross_entropy(scores[:, :-1], labels[:, 1:])
 
 
 def gap(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -68,12 +77,37 @@ def fitted_loss(name: str, source: Source, model: nn.Module, inputs: Tree, outpu
                 raise InputError(f"{BINARY} needs targets from 0 to 1, but the data hold {strays[0]:g}.")
     if name not in ("cross-entropy", BINARY) or not isinstance(outputs, Tensor):
         return loss
+    if outputs.ndim == 3 and outputs.shape[:2] == targets.shape and _needs_shifted_labels(model, source):
+        return next_token_cross_entropy
     axes = class_axes(outputs, targets) if outputs.ndim > targets.ndim else []
     if not axes:
         return loss
     # With a score for each of two classes, the binary cross-entropy is the ordinary one.
     is_first = axes == [1] or (len(axes) > 1 and class_axis_of(model, inputs) == 1)
     return F.cross_entropy if is_first else sequence_cross_entropy
+
+
+def _needs_shifted_labels(model: nn.Module, source: Source) -> bool:
+    """transformers' causal language models take labels that equal the inputs, and shift them themselves.
+
+    Labels that were shifted already are left so. In a user's module, only labels equal to the inputs count.
+    """
+    if not any(map(_is_causal_language_model, model.modules())):
+        return False
+    inputs, labels = source.train.first_rows(min(len(source.train), ROWS_COMPARED))
+    tokens = inputs.get("input_ids") if isinstance(inputs, dict) else tree_leaves(inputs)[0]
+    if tokens is None or tokens.shape != labels.shape:
+        return _is_causal_language_model(without_peft(model))
+    if ((labels == tokens) | (labels < 0)).all():
+        return True
+    is_followed = (labels[:, :-1] >= 0) & (labels[:, 1:] >= 0)
+    is_shifted = (labels[:, :-1] == tokens[:, 1:])[is_followed].all()
+    return not is_shifted and _is_causal_language_model(without_peft(model))
+
+
+def _is_causal_language_model(module: Any) -> bool:
+    generates = hasattr(type(module), "can_generate") and module.can_generate()
+    return bool(generates and not module.config.is_encoder_decoder)
 
 
 def for_labels(loss: Loss, source: Source) -> Loss:

@@ -49,7 +49,7 @@ def materialise(template: nn.Module, inputs: Tree, data: Examples) -> tuple[obje
     Returns the outputs, and the paths of the variables that other rows of `data` would have set differently.
     """
     modes = {module: module.training for module in template.modules()}
-    frozen = _frozen_parameters(template)
+    frozen = _initialised_frozen(template)
     tensors = named_tensors(template).items()
     values = {name: t.clone() for name, t in tensors if name not in frozen and not nn.parameter.is_lazy(t)}
     twin = copy_module(template, share_frozen=True)
@@ -204,12 +204,17 @@ def _dry_run_step(learner: Learner, data: Examples, rows: int) -> tuple[Tensor |
                 "targets. Give them the same shape."
             ) from None
     if not isinstance(loss, Tensor) or loss.numel() != 1:
-        raise InputError("The loss must return one number as a tensor: the mean over the batch.")
+        hint = (
+            " The model is not given the labels, so compute it from the logits."
+            if hasattr(outputs, "loss")
+            else ""
+        )
+        raise InputError(f"The loss must return one number as a tensor: the mean over the batch.{hint}")
     with _as_input_error(f"The backward pass failed for {pairing}"):
         return torch.autograd.grad(loss, learner.parameters, allow_unused=True)
 
 
-def _frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+def _initialised_frozen(module: nn.Module) -> dict[str, nn.Parameter]:
     parameters = module.named_parameters()
     return {name: each for name, each in parameters if not (each.requires_grad or nn.parameter.is_lazy(each))}
 
@@ -219,7 +224,7 @@ def _refusing_frozen_writes(module: nn.Module) -> Iterator[None]:
     """Frozen parameters are shared by all copies of the model, and are never reset."""
 
     def frozen() -> set[Any]:
-        return storages_in([each for name, each in _frozen_parameters(module).items() if name not in lazy])
+        return storages_in([each for name, each in _initialised_frozen(module).items() if name not in lazy])
 
     def record_writes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if mutates(op):

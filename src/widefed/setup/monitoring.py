@@ -35,7 +35,7 @@ SAMPLE_ROWS = 2
 # A metric of one of these names would overwrite a column, or an entry of summary.json.
 TAKEN_NAMES = ("loss", "accuracy", "examples", "clients")
 # The libraries that `log` can name, with the variables that stop them reporting their use to their makers.
-TRACKERS = {
+TRACKER_VARIABLES = {
     "tensorboard": {},
     "mlflow": {"MLFLOW_DISABLE_TELEMETRY": "true"},
     "wandb": {"WANDB_ERROR_REPORTING": "false"},
@@ -46,8 +46,8 @@ def check_monitoring(settings: Settings, objects: Mapping[str, Any]) -> None:
     """Refuse what is wrong whatever the data are."""
     _check_metric_names(settings, objects.get("metrics", {}))
     for name in entries_of(settings.log):
-        if name not in TRACKERS:
-            raise unknown("log", name, TRACKERS)
+        if name not in TRACKER_VARIABLES:
+            raise unknown("log", name, TRACKER_VARIABLES)
         import_tracker(name)
     if (setting := _judging_setting(settings)) and settings.rows_are_secret:
         raise InputError(
@@ -57,7 +57,7 @@ def check_monitoring(settings: Settings, objects: Mapping[str, Any]) -> None:
 
 
 def import_tracker(name: str) -> Any:
-    for variable, value in TRACKERS[name].items():
+    for variable, value in TRACKER_VARIABLES[name].items():
         os.environ.setdefault(variable, value)
     library = import_optional(name, f"log={name}", name)
     if name == "mlflow" and not library.is_tracking_uri_set():

@@ -15,6 +15,7 @@ from widefed.data.federation import Federation
 from widefed.data.preprocessing import TextInputs
 from widefed.data.trees import tree_map
 from widefed.engine.learner import Learner, ModelState, logits_of, named_tensors
+from widefed.engine.losses.logits import on_logits, uses_only_logits
 from widefed.engine.python_state.guard import StateGuard
 from widefed.engine.stacked.side_effects import outside_state
 from widefed.errors import InputError
@@ -50,7 +51,7 @@ from widefed.setup.model_inputs import fitted_to_model, for_reading
 from widefed.setup.model_validation import materialise, protecting_original, validate_model
 from widefed.setup.monitoring import check_monitoring, monitored
 from widefed.setup.partitioning import read_partition
-from widefed.setup.resolve import calibrated, resolve_config, resolved_settings
+from widefed.setup.resolve import calibrated, resolve_config, resolved_settings, with_own_lr
 from widefed.setup.validation import validate_config, validate_experiment
 from widefed.version import __version__
 
@@ -65,6 +66,7 @@ def prepare(
     check_monitoring(settings, objects)
     device, factory = find_device(settings), sources.factory
     # Wrong names are refused before any download.
+    settings = with_own_lr(settings, objects.get("optimizer"))
     settings = with_data_defaults(settings, resolve_config(settings, factory))
     config = resolve_config(settings, factory)
     validate_config(config, resolved_settings(settings, config))
@@ -159,6 +161,8 @@ def _build_learner(
             require_trained_output(template, sample)
         # Validation finds out whether a user's loss needs the logits too.
         reads_logits, logits = loss is None, logits_of(outputs)
+        if loss is not None and uses_only_logits(loss, outputs, federation.train.first_rows(2)[1]):
+            reads_logits, loss = True, on_logits(loss)
         loss_name = loss_name or usual_loss(federation.source, logits)
         if loss is None:
             loss = fitted_loss(loss_name, federation.source, template, sample, logits)

@@ -1,6 +1,7 @@
 """From settings to a `ResolvedConfig`, and back to settings with every default spelled out."""
 
 from dataclasses import replace
+from functools import partial
 
 from widefed.algorithms.compression import COMPRESSORS
 from widefed.algorithms.distributions import read_distribution
@@ -44,6 +45,14 @@ def resolve_config(settings: Settings, factory: Factory) -> ResolvedConfig:
         privacy=_read_privacy(settings),
         faults=None if settings.faults == NONE else parse_part("faults", settings.faults, FAULTS),
     )
+
+
+def with_own_lr(settings: Settings, given: object) -> Settings:
+    """If the optimiser is a function that sets a learning rate, no default of the data replaces that."""
+    is_bare = isinstance(given, type) or (isinstance(given, partial) and "lr" not in given.keywords)
+    if settings.optimizer != FROM_PYTHON or settings.lr is not None or is_bare:
+        return settings
+    return settings.changed(lr=read_optimizer(FROM_PYTHON, given)[1])
 
 
 def calibrated(config: ResolvedConfig, sampling_rate: float, rounds: int) -> ResolvedConfig:

@@ -4,13 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from widefed.compiler.torch_internals import module_hooks
 from widefed.data.compact import example_shapes
 from widefed.engine.choice import Engine, choose_engine
+from widefed.engine.python_state.snapshot import digest_of
 from widefed.engine.stacked.side_effects import constants_digest
 from widefed.engine.work import Workload
 from widefed.federated.experiment import Experiment
 from widefed.models.builtin import is_built_in
+from widefed.models.head import head_names, is_inside
+from widefed.models.image_format import ImageConversion
 from widefed.models.imported import is_reference
+from widefed.models.pretrained import is_pretrained
 from widefed.reporter import Reporter
 
 # Runs that agree on these take steps of the same shape, so they can share a stack.
@@ -38,12 +43,21 @@ def stack_key(experiment: Experiment) -> tuple[Any, ...]:
         federation.train.targets.shape[1:],
         federation.source.outputs,
     )
-    # An engine takes frozen weights and attributes from its first run, and a seed can change those.
-    is_drawn = is_reference(settings.model) or (
-        is_built_in(settings.model) and (settings.lora or settings.freeze)
-    )
-    constants = constants_digest(experiment.learner) if is_drawn else None
-    return *(getattr(settings, key) for key in SHAPE_SETTINGS), *shapes, constants
+    return *(getattr(settings, key) for key in SHAPE_SETTINGS), *shapes, _constants(experiment)
+
+
+def _constants(experiment: Experiment) -> object:
+    """An engine takes frozen weights and attributes from its first run, and a seed can change those."""
+    settings, model = experiment.settings, experiment.learner.template
+    if is_pretrained(settings.model):  # Only its new layers and its conversion of images belong to a run.
+        head = head_names(model)
+        frozen = [p for name, p in model.named_parameters() if is_inside(name, head) and not p.requires_grad]
+        return digest_of(frozen), *(
+            repr(hook) for hook in module_hooks(model) if isinstance(hook, ImageConversion)
+        )
+    if is_reference(settings.model) or (is_built_in(settings.model) and (settings.lora or settings.freeze)):
+        return constants_digest(experiment.learner)
+    return None
 
 
 def engine_for(experiments: Sequence[Experiment], reporter: Reporter) -> Engine:

@@ -46,14 +46,18 @@ def _may_be_entry(value: Any) -> bool:
 
 def read_entry(entry: Any, owner: str, allowance: Allowance) -> Entry:
     if type(entry) is TensorDataset:
-        entry = entry.tensors
+        *tensors, last = entry.tensors
+        entry = (tuple(tensors), last) if len(tensors) > 1 else entry.tensors
     elif isinstance(entry, Dataset):
         return DatasetReader(entry, owner).entry(allowance)
     is_record = isinstance(entry, Mapping)
     if is_record:
         entry = without_labels(entry, owner)
     if not isinstance(entry, tuple | list) or len(entry) != 2:
-        raise InputError(f"{owner} must be an (inputs, targets) pair, a dict with labels, or a Dataset.")
+        raise InputError(
+            f"{owner} must be an (inputs, targets) pair, a dict with labels, or a Dataset. Write several "
+            "inputs as ((a, b), targets)."
+        )
     inputs, targets = entry[0], as_column(entry[1], owner)
     _require_rows(targets, owner)
     # Like zip(*pairs), a tuple may list the examples rather than the model's arguments.

@@ -12,6 +12,7 @@ def with_validation_split(federation: Federation, rows: Indices, rng: np.random.
     """Take these rows of the pool out of the test sets. They validate, unless other rows were held out."""
     is_given = np.zeros(len(federation.train.targets), bool)
     is_given[rows] = True
+    rows = rows[~np.isin(rows, federation.unseen.rows)] if federation.unseen else rows
     own = federation.own_test and federation.own_test.only(is_given)
     federation = federation.mapped(lambda examples: examples.only(~is_given))
     source = replace(federation.source, own_test=federation.source.own_test or None)

@@ -73,7 +73,7 @@ class Comparison:
         self.seeds = [settings.seed + offset for offset in range(seeds or default)]
         self.settings = first.settings
         # Every seed uses the same partition, or a client's scores over the seeds would mean nothing.
-        draws_clients = settings.test_clients or str(settings.partition).startswith("natural")
+        draws_clients = settings.test_clients or str(first.settings.partition).startswith("natural")
         if (federation.partitioned is not None or draws_clients) and settings.partition_seed is None:
             self.settings = self.settings.changed(partition_seed=settings.seed)
         self._local = np.sort(
@@ -152,7 +152,10 @@ class Comparison:
         engine = engine_for(local, progress)
         first = experiments[0]
         plain = first.config.step_kinds == {StepKind.PLAIN} and not first.faulty.flipped_rows
-        serves_both = plain and len(self._local) == np.count_nonzero(first.federation.train.sizes)
+        has_own_loss = first.client_spec.own_loss is not None
+        serves_both = (
+            plain and not has_own_loss and len(self._local) == np.count_nonzero(first.federation.train.sizes)
+        )
         with ExitStack() as locks:
             folders = lock_run_folders(folder, stack, locks)
             federated_engine = engine if serves_both else engine_for(experiments, progress)

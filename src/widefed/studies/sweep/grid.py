@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from widefed.config.settings import DEFAULT_PARTITION, PART_SETTINGS, Settings, read_settings
+from widefed.config.settings import DEFAULT_PARTITION, NONE, PART_SETTINGS, Settings, is_off, read_settings
 from widefed.config.toml import overlay
 from widefed.data.problems import is_problem_name
 from widefed.errors import InputError, unknown
@@ -36,7 +36,7 @@ def read_vary_flags(flags: Iterable[str]) -> dict[str, list[str]]:
             raise InputError(f"{key} is varied twice. List all its values in one --vary.")
         values = vary[key] = []
         for piece in filter(None, map(str.strip, rest.split(","))):
-            if values and ":" in values[-1] and "=" in piece and ":" not in piece:
+            if values and _continues(key, values[-1], piece):
                 values[-1] += f",{piece}"
             elif key in INTEGER_SETTINGS and (span := re.fullmatch(r"([0-9]{1,9})-([0-9]{1,9})", piece)):
                 if int(span[1]) > int(span[2]):
@@ -45,6 +45,13 @@ def read_vary_flags(flags: Iterable[str]) -> dict[str, list[str]]:
             else:
                 values.append(piece)
     return vary
+
+
+def _continues(key: str, value: str, piece: str) -> bool:
+    """Whether `piece` is a further parameter of `value`. For lora, a repeated key starts a new value."""
+    if "=" not in piece or ":" in piece:
+        return False
+    return "=" in value and f"{piece.partition('=')[0]}=" not in value if key == "lora" else ":" in value
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,10 @@ class Grid:
             setting, _, parameter = key.partition(".")
             if parameter and setting == "data" and not is_problem_name(values.get("data")):
                 raise InputError(f"{key} needs generated data, such as quadratic. Others have no parameters.")
-            if parameter:
+            if parameter and setting == "lora":
+                parameters = name_and_parameters(setting, f"lora:{values.get(setting) or ''}")[1]
+                values[setting] = {**parameters, parameter: value}
+            elif parameter:
                 part = values.get(setting) or Settings.model_fields[setting].default or DEFAULT_PARTITION
                 name, parameters = name_and_parameters(setting, part)
                 values[setting] = spell_part(name, {**parameters, parameter: value})
@@ -104,7 +114,7 @@ def _read_values(key: str, values: object) -> list[Any]:
         raise InputError(
             f"{setting} does not affect training, so it cannot be varied. Give it one list for all runs."
         )
-    if parameter and setting not in PART_SETTINGS:
+    if parameter and setting not in (*PART_SETTINGS, "lora"):
         raise InputError(f"{setting} has no parameters, so {key} cannot be varied.")
     if hasattr(values, "tolist"):
         values = values.tolist()
@@ -114,6 +124,7 @@ def _read_values(key: str, values: object) -> list[Any]:
         raise InputError(f"{key} has over {MAX_RUNS:,} values, which is the most runs that a sweep takes.")
     raw = [_toml_value(key, value) for value in values]
     typed = [_parse_number(each) if parameter else getattr(read_settings({key: each}), key) for each in raw]
+    typed = [NONE if each is None else each for each in typed]
     for value, count in Counter(map(str, typed)).items():
         if count > 1:
             raise InputError(f"{key} is given the value {value} twice.")
@@ -123,6 +134,8 @@ def _read_values(key: str, values: object) -> list[Any]:
 def _toml_value(key: str, value: Any) -> Any:
     if isinstance(value, Mapping) and key in PART_SETTINGS:
         return spell_part(*name_and_parameters(key, value))
+    if value is None and (key == "augment" or is_off(key, NONE)):
+        return NONE
     if isinstance(value, Part):
         return str(value)
     if isinstance(value, np.generic):

@@ -23,7 +23,7 @@ PROBLEM_SETTINGS = (
     # These are constraints on training, and a run without them would always be best.
     *("privacy", "faults", "client_dropout", "straggler_share", "speed", "bandwidth", "work_factor"),
 )
-DEPENDENT_DEFAULTS = ("lr", "batch_size", "server_lr", "weighting")
+DEPENDENT_DEFAULTS = ("optimizer", "lr", "weight_decay", "batch_size", "server_lr", "weighting")
 DEFAULT_TARGET_SHARE = 0.97
 SCORES = (*HELD_OUT_SCORES, "train_loss", *PERSONAL_SCORES)
 # What a run has spent by its last round.
@@ -70,7 +70,7 @@ def summarise_sweep(
     resolved = _dependent_defaults(points, results)
     # A default can follow a varied setting. It is shown, so that its effect is not blamed on that setting.
     differing = [key for key in DEPENDENT_DEFAULTS if len({each[key] for each in resolved if each}) > 1]
-    implied = [key for key in differing if key not in grid.vary]
+    implied = [key for key in differing if key not in {each.partition(".")[0] for each in grid.vary}]
     planned = [grid.settings_at(point) for point in points]
     scores = list(dict.fromkeys([*SCORES, *(name for each in planned for name in score_columns(dict(each)))]))
     runs = pd.DataFrame(
