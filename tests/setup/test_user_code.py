@@ -145,7 +145,7 @@ def test_a_saved_partition_repeats_the_run(data):
         ("client\n" + "a\n" * 119, "no client to 1 row,"),
         ("row,client\n0,a\n0,b", "row 3 .* listed twice"),
         ("row,client\n120,a", "not one of 0 to 119"),
-        ("row,owner\n0,a", "lacks"),
+        ("row,owner,site\n0,a,b", "lacks"),
     ],
     ids=range(4),
 )

@@ -232,7 +232,7 @@ def _channelwise(op: Any, *args: Any) -> Any:
     if args[0].ndim != 5:
         return NotImplemented
     clients = len(args[0])
-    if args[0].permute(0, 1, 3, 4, 2).is_contiguous():  # As a frozen convolution leaves it.
+    if clients > 1 and args[0].permute(0, 1, 3, 4, 2).is_contiguous():  # As a frozen convolution leaves it.
         merged = op(*map_tensors(lambda stack: stack.flatten(0, 1), args))
         return map_tensors(partial(_split_clients, clients=clients), merged)
     return map_tensors(partial(_split_channels, clients=clients), op(*map_tensors(_merge_channels, args)))
