@@ -223,7 +223,10 @@ def test_a_variable_that_a_callback_changes_reaches_the_loss():
         (lambda client, model, x, y: client.start.zero_().sum() + model(x).sum(), "use remember"),
         (lambda client, model, x, y: MODEL(x).sum() + model(x).sum(), "in place of your original module"),
         (lambda client, model, x, y: COUNTER.add_(1) * model(x).sum(), "changes COUNTER"),
-        (lambda client, model, x, y: model[0].requires_grad_(False)(x).sum() + model(x).sum(), "freezes some"),
+        (
+            lambda client, model, x, y: model[0].requires_grad_(False)(x).sum() + model(x).sum(),
+            "freezes some",
+        ),
         (lambda client, model, x, y: model.eval()(x).sum(), "Put each layer's mode back"),
     ],
 )

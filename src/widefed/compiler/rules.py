@@ -15,6 +15,7 @@ from torch import Tensor
 from widefed.algorithms.optimizers import Product
 from widefed.compiler import ops
 from widefed.compiler.products import matrix_product
+from widefed.compiler.recurrent import RECURRENT_RULES
 from widefed.compiler.torch_internals import aten, map_tensors
 
 # It runs an operation on stacks, or returns NotImplemented to leave the case to the next rule.
@@ -33,7 +34,7 @@ class RuleTable(dict[Any, Rule]):
         return add
 
 
-RULES = RuleTable()
+RULES = RuleTable(RECURRENT_RULES)
 RULES[ops.lazy_matmul] = Product
 RULES[ops.cross_entropy_and_gradient] = ops.cross_entropy_and_gradient
 RULES[aten.mm.default] = matrix_product

@@ -146,8 +146,10 @@ def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: tor
     by_activations = threads * ACTIVATION_BYTES_PER_THREAD // (batch_size * footprint.per_example)
     # Optimiser state brings temporaries of its size, which are slow to allocate for many clients at once.
     several = 5 if footprint.state < 2 * footprint.weights else 2
+    # The allocator maps very large activations anew at every step, so a thread then takes one client.
+    least = 2 * threads if by_activations >= threads else threads
     fitting = min(
-        max(by_state, min(several * threads, past_cache)), max(by_activations, min(2 * threads, past_cache))
+        max(by_state, min(several * threads, past_cache)), max(by_activations, min(least, past_cache))
     )
     chunk = _equal_share(clients, fitting)
     # Each thread takes whole clients, so a multiple of the number of threads leaves none idle.

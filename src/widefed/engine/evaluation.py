@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from widefed.compiler.failures import StepFailed, as_step_failure
 from widefed.compiler.graphs import Unsupported
@@ -84,9 +84,11 @@ class Evaluator:
     def trace(self, data: Examples, ladder: Ladder) -> None:
         """From now on, run full batches on the CPU through a traced forward pass with the stack's kernels."""
         self._step_down = ladder.step_down_evaluation
+        # A graph would unroll a recurrent layer, which PyTorch runs many times faster as one operation.
+        is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in self._learner.module.modules())
         # Batches of texts are cut to different lengths, so one trace would not serve them.
         suits = self._by_row and self._learner.device.type == "cpu" and not self._learner.ignores_padding
-        if suits and len(data.inputs) >= 2 * self._batch_size:
+        if suits and not is_recurrent and len(data.inputs) >= 2 * self._batch_size:
             try:
                 self._traced = StackedForward(self._learner, data, self._batch_size)
                 self._batch_size = self._traced.batch_size

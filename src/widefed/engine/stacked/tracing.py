@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widefed.compiler.graphs import Branches, Unsupported, record_graph, run_graph
+from widefed.compiler.recurrent import has_fused_lstm
 from widefed.compiler.torch_internals import general_attention, mutates, overridden
 from widefed.data.federation import Pair
 from widefed.data.trees import Tree, tree_leaves, tree_map
@@ -73,10 +74,11 @@ def _trace(
 ) -> fx.Graph:
     before = PythonState(learner)
     recurrent = any(isinstance(module, nn.RNNBase) for module in learner.module.modules())
+    unrolled = recurrent and not has_fused_lstm(learner.module)
     # Fused attention and the vendors' own fused layers cannot be stacked; their general forms can.
     with (
         warnings.catch_warnings(action="ignore"),
-        overridden(torch.backends.mkldnn, enabled=False) if recurrent else nullcontext(),
+        overridden(torch.backends.mkldnn, enabled=False) if unrolled else nullcontext(),
         sdpa_kernel(SDPBackend.MATH),
         overridden(torch.backends.cudnn, enabled=False),
     ):
