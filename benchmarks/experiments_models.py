@@ -85,6 +85,14 @@ class AdaptedMiniLM(nn.Module):
         )
         self.model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16))
 
+    def train(self, mode=True):
+        """As in widefed, the parts that are wholly frozen have no dropout."""
+        super().train(mode)
+        for part in self.modules():
+            if list(part.parameters()) and not any(each.requires_grad for each in part.parameters()):
+                part.eval()
+        return self
+
     def forward(self, texts):
         return self.model(**texts).logits
 

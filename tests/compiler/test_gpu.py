@@ -58,6 +58,29 @@ def test_captured_graphs_match_the_reference_and_the_cpu_under_a_schedule(model,
     assert_same_model(on_gpu.model, run(**job).model, 1e-9)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {
+            "model": "resnet20",
+            "augment": "crop+flip+cutout:pad=1,size=2",
+            "optimizer": "adamw",
+            "clip_grad": 1,
+        },
+        {
+            "model": "resnet20",
+            "freeze": "backbone",
+            "optimizer": "rmsprop",
+            "metrics": "f1",
+            "validation": 0.2,
+        },
+    ],
+)
+def test_augmentation_clipping_and_frozen_layers(settings):
+    data = random_clients([81, 28, 81], (1, 8, 8))
+    assert_agrees_with_reference(**settings, data=data, batch_size=4, lr=1e-4, rounds=2, device="cuda")
+
+
 @pytest.mark.parametrize("name", ["functional cnn", "normalised residual", "attention", "tied", "frozen"])
 def test_users_modules(name):
     build, shape = zoo.STACKABLE[name]

@@ -16,8 +16,22 @@ from torch import nn
 import widefed
 from widefed.ranks import launched
 
+
+def with_noise(inputs):
+    return inputs + torch.randn_like(inputs)
+
+
 CASES = [
     *COMBINATIONS,
+    {"augment": with_noise, "optimizer": "rmsprop", "clip_grad": 0.5, "lr_schedule": "cosine:warmup=1"},
+    {
+        "metrics": "f1,auroc",
+        "keep": "best",
+        "patience": 1,
+        "test_clients": 0.3,
+        "per_round": 3,
+        "freeze": "0",
+    },
     {"watch": True},
     {"per_round": 2, "algorithm": "scaffold", "executor": "auto"},
     {"per_round": 1, "executor": "auto"},
