@@ -40,6 +40,8 @@ def pytest_configure():
             raise pytest.UsageError(f"tests/conftest.py names tests/{name}, which does not exist.")
     # By default OpenMP's idle threads spin, which takes the cores from the other processes.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Some libraries that the tests use would report to their makers.
+    os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline"}
     os.environ["PYTHONPATH"] = os.pathsep.join(
         filter(None, [os.getenv("PYTHONPATH"), str(TESTS / "startup")])
     )

@@ -61,7 +61,7 @@ def test_the_digest_is_computed_once_however_many_checkpoints_there_are(tmp_path
     monkeypatch.setattr("widefed.federated.run.Run.checkpoints_every_round", True)
     digests = []
     monkeypatch.setattr(
-        frozen, "digest_of", lambda *given, real=frozen.digest_of: digests.append(1) or real(*given)
+        frozen, "sha256_of", lambda *given, real=frozen.sha256_of: digests.append(1) or real(*given)
     )
     run(**JOB, model=net(), rounds=4, out=tmp_path)
     assert len(digests) == 1
