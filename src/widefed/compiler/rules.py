@@ -15,7 +15,7 @@ from torch import Tensor
 from widefed.algorithms.optimizers import Product
 from widefed.compiler import ops
 from widefed.compiler.products import matrix_product
-from widefed.compiler.recurrent import RECURRENT_RULES
+from widefed.compiler.recurrent.ops import RECURRENT_RULES
 from widefed.compiler.torch_internals import aten, map_tensors
 
 # It runs an operation on stacks, or returns NotImplemented to leave the case to the next rule.

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widefed.compiler import recurrent
 from widefed.compiler.graphs import Unsupported
 from widefed.compiler.torch_internals import Intercept, aten, mutates, storage_of, tensors_in
 
@@ -28,7 +27,6 @@ METHODS = {
         *(aten.scatter_.value_reduce, aten.relu.default, aten.exp_.default, aten.copy_.default),
     )
 }
-METHODS[recurrent.FORWARD] = recurrent.forward_for_training
 
 # A kernel's result up to this size is allocated once, and then counts as a tensor from outside.
 LARGEST_KEPT_BYTES = 2 << 20

@@ -15,7 +15,6 @@ from widefed.algorithms.torch_optimizers import TorchOptimizer
 from widefed.compiler.draws import constant_draws
 from widefed.compiler.graphs import Unsupported
 from widefed.compiler.precision import full_precision
-from widefed.compiler.recurrent import has_fused_lstm
 from widefed.data.federation import Examples, Indices
 from widefed.data.trees import tree_leaves, tree_map
 from widefed.engine.ladder import Level
@@ -37,9 +36,8 @@ def check_against_reference(learner: Learner, workload: Workload) -> None:
     """Train three tiny clients both ways for two rounds, and raise `Unsupported` if they differ.
 
     This checks the model's traced and stacked form, on PyTorch's kernels. It is done in float64, where it
-    is precise, unless the model runs only in float32, as a fused LSTM does. The kernels and captured steps
-    that depend on the run's own type and batch size are checked as it first uses them, by `kernel_check` and
-    `replay_check`.
+    is precise, unless the model runs only in float32. The kernels and captured steps that depend on the
+    run's own type and batch size are checked as it first uses them, by `kernel_check` and `replay_check`.
     """
     work = replace(workload.work, batch_size=BATCH_SIZE, epochs=2, steps=None)
     if isinstance(work.optimizer, TorchOptimizer):  # Both executors would run the same code.
@@ -48,9 +46,8 @@ def check_against_reference(learner: Learner, workload: Workload) -> None:
         # Where a gradient should be zero, a small ε lets weight decay magnify its rounding at every step.
         work = replace(work, optimizer=replace(work.optimizer, eps=max(work.optimizer.eps, 1e-3)))
     with constant_draws(), sdpa_kernel(SDPBackend.MATH), full_precision(learner.device):
-        if not has_fused_lstm(learner.module):
-            with suppress(_NotInThisPrecision):
-                return _compare(learner, workload, work, torch.float64)
+        with suppress(_NotInThisPrecision):
+            return _compare(learner, workload, work, torch.float64)
         # Adam would magnify float32's rounding wherever a gradient should be zero.
         return _compare(learner, workload, replace(work, optimizer=SGD()), torch.float32)
 

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widefed.compiler.graphs import Branches, Unsupported, record_graph, run_graph
-from widefed.compiler.recurrent import has_fused_lstm
+from widefed.compiler.recurrent.layers import WholeRecurrences
 from widefed.compiler.torch_internals import general_attention, mutates, overridden
 from widefed.data.federation import Pair
 from widefed.data.trees import Tree, tree_leaves, tree_map
@@ -73,16 +73,16 @@ def _trace(
     branches: Branches | None = None,
 ) -> fx.Graph:
     before = PythonState(learner)
-    recurrent = any(isinstance(module, nn.RNNBase) for module in learner.module.modules())
-    unrolled = recurrent and not has_fused_lstm(learner.module)
+    has_lstm = any(map(_is_lstm, learner.module.modules()))
     # Fused attention and the vendors' own fused layers cannot be stacked; their general forms can.
     with (
         warnings.catch_warnings(action="ignore"),
-        overridden(torch.backends.mkldnn, enabled=False) if unrolled else nullcontext(),
+        overridden(torch.backends.mkldnn, enabled=False) if has_lstm else nullcontext(),
         sdpa_kernel(SDPBackend.MATH),
         overridden(torch.backends.cudnn, enabled=False),
     ):
-        graph = record_graph(step, arguments, branches)
+        with WholeRecurrences():
+            graph = record_graph(step, arguments, branches)
         before.require_unchanged(graph)
         if any(mutates(node.target) for node in graph.nodes):
             graph = _without_mutation(graph, [argument.detach().clone() for argument in arguments])
@@ -90,6 +90,11 @@ def _trace(
     if any(mutates(node.target) and node.args[0] in trained for node in graph.nodes):
         raise Unsupported("the model changes its own parameters in the forward pass")
     return graph
+
+
+def _is_lstm(module: nn.Module) -> bool:
+    """A scripted layer has lost its class, and keeps only the name."""
+    return isinstance(module, nn.LSTM) or getattr(module, "original_name", "") == "LSTM"
 
 
 @torch.no_grad()
