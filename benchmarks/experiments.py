@@ -105,7 +105,7 @@ def in_widefed(job, settings, vary, cores, file):
 def loop_data(federation):
     """The rows as widefed read, partitioned and held them out."""
     import torch
-    from experiments_loop import Data
+    from loop_client import Data
 
     sets = {"test": federation.test, "unseen": federation.unseen}
     fitted, black, white = federation.source.preprocessing.inputs, None, None
@@ -117,15 +117,13 @@ def loop_data(federation):
     return Data(train.take(train.rows), train.offsets, scored, federation.source.outputs, black, white)
 
 
-def loop_recipe(experiment):
-    from experiments_loop import Recipe
+def loop_config(experiment):
+    from loop_client import Config
 
     settings, config = experiment.settings, experiment.config
-    return Recipe(
+    return Config(
         seed=settings.seed,
-        rounds=settings.rounds,
         per_round=experiment.cohort_size,
-        eval_every=settings.eval_every,
         batch_size=settings.batch_size,
         epochs=settings.local_epochs,
         steps=settings.local_steps,
@@ -133,7 +131,7 @@ def loop_recipe(experiment):
         lr=settings.lr,
         momentum=getattr(config.work.optimizer, "momentum", 0.0),
         weight_decay=settings.weight_decay,
-        cosine={"constant": False, "cosine": True}[config.schedule.name],
+        cosine_rounds={"constant": None, "cosine": settings.rounds}[config.schedule.name],
         augment={None: False, "crop+flip:pad=4": True}[settings.augment],
         algorithm=config.algorithm.name,
         mu=getattr(config.algorithm, "mu", 0.0),
@@ -142,12 +140,23 @@ def loop_recipe(experiment):
     )
 
 
+def loop_scores(loop):
+    from sklearn.metrics import f1_score
+
+    scores = {}
+    for name, (_, labels) in loop.data.scored.items():
+        predicted = loop.predict(name)
+        scores[f"{name}_accuracy"] = (predicted == labels).double().mean().item()
+        scores[f"{name}_f1"] = float(f1_score(labels, predicted, average="macro", zero_division=0))
+    return scores
+
+
 def in_the_loop(job, settings, vary, cores, file):
     """widefed supplies the rows and resolves the settings, and the clock does not run while it does."""
     os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-    import experiments_loop
     import experiments_models
     import torch
+    from loop import Loop
 
     from widefed.config.settings import read_settings
     from widefed.reporter import SilentReporter
@@ -157,16 +166,18 @@ def in_the_loop(job, settings, vary, cores, file):
     provider, runs, seconds = DataProvider({}, SilentReporter()), [], 0.0
     for varied in runs_of(vary):
         experiment = prepare(read_settings(settings | varied), {}, provider)
-        data, recipe, rows = loop_data(experiment.federation), loop_recipe(experiment), []
+        data, config, rows = loop_data(experiment.federation), loop_config(experiment), []
         began = time.perf_counter()
-        torch.manual_seed(recipe.seed)
+        torch.manual_seed(config.seed)
         model = getattr(experiments_models, JOBS[job])(data)
         trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
         assert trained == sum(experiment.learner.layers), "The two sides' models differ."
-        for row in experiments_loop.train(model, data, recipe, cores):
-            rows.append(row)
-            if "test_accuracy" in row:
-                record(file, "loop", {"runs": [*runs, outcome(varied, rows)]})
+        with Loop(model, data, config, cores, cores) as loop:
+            for number in range(1, experiment.settings.rounds + 1):
+                rows.append({"round": number, "train_seconds": loop.round()})
+                if number % experiment.settings.eval_every == 0 or number == experiment.settings.rounds:
+                    rows[-1] |= loop_scores(loop)
+                    record(file, "loop", {"runs": [*runs, outcome(varied, rows)]})
         seconds += time.perf_counter() - began
         runs.append(outcome(varied, rows))
     record(file, "loop", {"whole_seconds": seconds, "runs": runs})
