@@ -14,7 +14,7 @@ ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 # Only a process that hangs takes this long.
 TIMEOUT_SECONDS = 900
 # What a run imports. It takes several seconds, so one server imports it and forks the processes.
-SLOW_IMPORTS = ["widefed.api", "widefed.cli.app", "widefed.cli.summary", "torch._dynamo", "sklearn.datasets"]
+SLOW_IMPORTS = ["widefed.api.resuming", "widefed.cli.app", "widefed.cli.study_summary", "torch._dynamo"]
 
 
 def torchrun():

@@ -4,29 +4,26 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from widefed.errors import Diverged, InputError, RunError, RunWarning
+from widefed.imports import importing
 from widefed.version import __version__
 
 if TYPE_CHECKING:
     from widefed import algorithms, theory, wide
-    from widefed.api import (
-        AdviceResult,
-        Callback,
-        CompareResult,
-        FlowResult,
-        Reproduction,
-        Result,
-        SweepResult,
-        advise,
-        compare,
-        deploy,
-        flow,
-        load,
-        predict,
-        reproduce,
-        resume,
-        run,
-        sweep,
-    )
+    from widefed.api.advising import advise
+    from widefed.api.comparing import compare
+    from widefed.api.deploying import deploy
+    from widefed.api.flow_experiments import flow
+    from widefed.api.loading import load, predict
+    from widefed.api.reproducing import reproduce
+    from widefed.api.resuming import resume
+    from widefed.api.training import run, sweep
+    from widefed.federated.callback import Callback
+    from widefed.io.result import Result
+    from widefed.research.flow.result import FlowResult
+    from widefed.research.reproduce.result import Reproduction
+    from widefed.studies.advise.result import AdviceResult
+    from widefed.studies.compare.result import CompareResult
+    from widefed.studies.sweep.result import SweepResult
 
 __all__ = [
     "AdviceResult",
@@ -56,15 +53,35 @@ __all__ = [
     "wide",
 ]
 
+# Each name is imported on first use, so that `--help` does not wait for PyTorch, nor a run for the studies.
+_SUBPACKAGES = ("algorithms", "theory", "wide")
+_DEFINED_IN = {
+    "AdviceResult": "studies.advise.result",
+    "Callback": "federated.callback",
+    "CompareResult": "studies.compare.result",
+    "FlowResult": "research.flow.result",
+    "Reproduction": "research.reproduce.result",
+    "Result": "io.result",
+    "SweepResult": "studies.sweep.result",
+    "advise": "api.advising",
+    "compare": "api.comparing",
+    "deploy": "api.deploying",
+    "flow": "api.flow_experiments",
+    "load": "api.loading",
+    "predict": "api.loading",
+    "reproduce": "api.reproducing",
+    "resume": "api.resuming",
+    "run": "api.training",
+    "sweep": "api.training",
+}
+
 
 def __getattr__(name: str) -> Any:
-    # PyTorch takes a second to import, which `widefed --help` should not wait for.
-    if name in ("algorithms", "theory", "wide"):
-        return importlib.import_module(f"widefed.{name}")
-    if name in __all__:
-        from widefed import api
-
-        return getattr(api, name)
+    with importing():
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"widefed.{name}")
+        if name in _DEFINED_IN:
+            return getattr(importlib.import_module(f"widefed.{_DEFINED_IN[name]}"), name)
     raise AttributeError(f"module 'widefed' has no attribute {name!r}")
 
 

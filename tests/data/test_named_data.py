@@ -104,6 +104,15 @@ def test_digits():
     assert_standardised("digits", (1437, 1, 8, 8), 360)
 
 
+def test_digits_are_those_that_scikit_learn_loads():
+    from sklearn.datasets import load_digits
+
+    digits, (images, labels, test_images, test_labels) = load_digits(), NAMED_SETS["digits"].read(print)
+    for train, test, whole in ((images, test_images, digits.images), (labels, test_labels, digits.target)):
+        assert np.array_equal(test, whole[::5])
+        assert np.array_equal(train, np.delete(whole, np.s_[::5], axis=0))
+
+
 def test_real_mnist(mnist_folder):
     assert_standardised("mnist", (60_000, 1, 28, 28), 10_000)
 

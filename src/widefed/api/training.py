@@ -1,11 +1,9 @@
-"""Training: one run, a sweep or a comparison, and going on with one."""
+"""Training: one run or a sweep, and going on with either."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
-
-import tomli_w
 
 from widefed.api.arguments import (
     PathLike,
@@ -20,7 +18,7 @@ from widefed.api.arguments import (
 )
 from widefed.callbacks.user import Callbacks, read_callbacks
 from widefed.config.settings import read_settings
-from widefed.config.toml import as_table, one_run_settings, overlay
+from widefed.config.toml import one_run_settings, overlay
 from widefed.errors import Diverged, InputError
 from widefed.federated.callback import Callback
 from widefed.federated.run import Run
@@ -29,15 +27,13 @@ from widefed.io.checkpoint import read_checkpoint
 from widefed.io.paths import require_code_outside
 from widefed.io.result import Result
 from widefed.io.resume import require_were_objects, resumed, settings_to_resume
-from widefed.ranks import require_alone, shared_job
+from widefed.ranks import shared_job
 from widefed.reporter import Reporter
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.device import find_device, repeatable
 from widefed.setup.prepare import prepare, require_same_on
 from widefed.setup.stacking import engine_for
 from widefed.setup.user_algorithms import require_given_again
-from widefed.studies.compare.result import CompareResult
-from widefed.studies.compare.study import Comparison
 from widefed.studies.sweep.folder import plan_to_resume, split_plan, with_columns_as_started, write_plan
 from widefed.studies.sweep.grid import Grid
 from widefed.studies.sweep.result import SweepResult, read_target, summarise_sweep
@@ -90,50 +86,6 @@ def run(
             engine = engine_for([experiment], reporter)
             with claiming(folder, ranks):
                 return _train(Run(experiment, engine, folder), reporter, hooks)
-
-
-def compare(
-    config: PathLike | None = None,
-    *,
-    seeds: int | None = None,
-    out: PathLike | None = None,
-    progress: Progress = True,
-    callbacks: Callbacks = (),
-    **settings: Any,
-) -> CompareResult:
-    """Train federated, pooled, and each client alone, and say who gains from joining.
-
-    Args:
-        config: A TOML file of settings, perhaps with `seeds`. Keywords override it.
-        seeds: How many seeds to repeat it all for, counting up from `seed` (default 10, or 5 for large data).
-        out: A new folder for the results. Without it, nothing is written.
-        progress: As for `run`, but a function gets the count over all runs: `round` of `rounds`.
-        callbacks: As for `run`. They are called for each seed's federated run.
-        **settings: As for `run`. Clients without test rows of their own hold `test_share` of theirs out.
-
-    Raises as `run` does.
-    """
-    require_alone("compare")
-    hooks = read_callbacks(callbacks)
-    given, objects = split_objects(settings)
-    in_file = settings_file(config, settings)
-    seeds_in_file = in_file.pop("seeds", None)
-    seeds = seeds_in_file if seeds is None else seeds
-    checked = one_run_settings(in_file, given, config)
-    folder = unused_folder(out)
-    with reporting(progress) as reporter, repeatable(find_device(checked)):
-        study = Comparison(checked, seeds, objects, reporter, hooks)
-        if folder is None:
-            return study.train(None)
-        from widefed.studies.compare.report import write_comparison_files  # Plotting is slow to import.
-
-        with claiming(folder), files.explaining_write_errors(folder):
-            plan = as_table(study.settings) | {"seeds": len(study.seeds)}
-            files.write_whole(folder / files.CONFIG, tomli_w.dumps(plan))
-            result = study.train(folder)
-            files.write_json(folder / files.COMPARISON, result.summary)
-            write_comparison_files(result, folder)
-        return result
 
 
 def sweep(

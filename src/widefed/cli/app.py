@@ -10,6 +10,7 @@ from widefed.cli.commands import app
 from widefed.cli.console import spell_out_missing_characters
 from widefed.cli.job import BAD_INPUT, DONE, FAILED, INTERRUPTED, print_error
 from widefed.errors import InputError, RankLost, RunError, one_line, unknown
+from widefed.imports import freeze_imported_objects
 from widefed.interrupts import interruptible
 
 
@@ -48,4 +49,5 @@ def _with_nearest_options(error: UnknownOptionError) -> Exception:
 def main() -> None:
     # Schedulers send SIGTERM before they kill, which leaves time for a checkpoint.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    freeze_imported_objects()
     sys.exit(execute(sys.argv[1:]))

@@ -11,6 +11,7 @@ from widefed.callbacks.progress_bar import ProgressBar
 from widefed.cli.flags import with_setting_flags
 from widefed.cli.job import DONE, is_first_rank, run_job, start_job, timestamped_folder
 from widefed.errors import printable
+from widefed.imports import importing
 from widefed.research.flow.settings import EXPERIMENTS
 from widefed.research.reproduce import catalogue
 from widefed.text import count
@@ -73,7 +74,8 @@ def sweep(
         target_accuracy: The test accuracy to count rounds to, such as 0.95 (default: near the best).
         out: A new folder for the results (default: one under runs/).
     """
-    from widefed.studies.sweep.grid import read_vary_flags
+    with importing():
+        from widefed.studies.sweep.grid import read_vary_flags
 
     grid = read_vary_flags(vary or ())
     return start_job(widefed.sweep, file, vary=grid, target_accuracy=target_accuracy, out=out, **settings)
@@ -169,7 +171,8 @@ def report(
         out: An .html file, or a folder for report.html (default: the run's own, or a new one under runs/).
         target_accuracy: For a sweep, the test accuracy to count rounds to.
     """
-    from widefed.cli.reporting import write_report_on
+    with importing():
+        from widefed.cli.reporting import write_report_on
 
     if not is_first_rank():
         return DONE
@@ -204,7 +207,8 @@ def reproduce(
         print("\nRun one with: widefed reproduce NAME [--quick] [--estimate]")
         return DONE
     catalogue.require_experiment(name)
-    from widefed.api import reproducing
+    with importing():
+        from widefed.api import reproducing
 
     folder = out or timestamped_folder()
     entries = reproducing.parse_only(only)

@@ -13,11 +13,13 @@ from rich.text import Text
 
 from widefed.callbacks.progress_bar import ProgressBar
 from widefed.errors import Diverged, InputError, RankLost, RunError, one_line, printable
+from widefed.imports import importing
 from widefed.io import folder as files
 from widefed.launch import find_launch
 
 if TYPE_CHECKING:
-    from widefed.cli.summary import AnyResult
+    from widefed.cli.study_summary import StudyResult
+    from widefed.io.result import Result
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -40,18 +42,21 @@ def is_first_rank() -> bool:
     return launch is None or launch.rank == 0
 
 
-def start_job(function: "Callable[..., AnyResult]", /, *args: Any, out: Path | None, **keywords: Any) -> int:
+def start_job(
+    function: "Callable[..., Result | StudyResult]", /, *args: Any, out: Path | None, **keywords: Any
+) -> int:
     """Call a function of the API as a job. Its results go to `out`, or to a new folder under runs/."""
     folder = out or _from_first_rank(timestamped_folder())
     return run_job(folder, lambda progress: function(*args, out=folder, progress=progress, **keywords))
 
 
-def run_job(folder: Path, job: "Callable[[ProgressBar], AnyResult]") -> int:
+def run_job(folder: Path, job: "Callable[[ProgressBar], Result | StudyResult]") -> int:
     """Run `job` under a progress bar, print its summary or why it stopped, and return the exit status."""
-    from torch import OutOfMemoryError
+    with importing():
+        from torch import OutOfMemoryError
 
-    from widefed.cli.summary import print_summary
-    from widefed.models.imported import user_code_location
+        from widefed.cli.summary import print_summary
+        from widefed.models.imported import user_code_location
 
     try:
         with ProgressBar(log=True) as progress:

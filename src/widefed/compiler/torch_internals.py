@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._C._dynamo import eval_frame
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -26,8 +27,19 @@ class Intercept(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._handler = handler
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """PyTorch's way to hide a mode from `torch.compile` imports that compiler, which takes a second."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._handler(func, args, kwargs or {})
+
+    # A model may call `torch.compile`, which must compile neither that method nor anything that it calls.
+    eval_frame.set_code_exec_strategy(
+        __torch_dispatch__.__code__,
+        eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
+    )
 
 
 def map_tensors(function: Callable[[Tensor], Any], values: Any) -> Any:

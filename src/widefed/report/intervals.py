@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
 
@@ -12,6 +11,8 @@ def mean_and_margin(samples: pd.DataFrame) -> tuple["pd.Series[float]", "pd.Seri
 
     The margin is NaN for a single value. A NaN among the values is not skipped, which would flatter the mean.
     """
+    from scipy.special import stdtrit  # It is slow to import, and a single run needs no interval.
+
     count = samples.shape[1]
     with np.errstate(all="ignore"):
         factor = stdtrit(count - 1, (1 + CONFIDENCE) / 2) / np.sqrt(count)

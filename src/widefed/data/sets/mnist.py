@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -60,11 +61,12 @@ class Digits(GreySet):
     """scikit-learn's 8×8 digits, with every fifth image as the test set."""
 
     def read(self, report: OnDownload) -> list[NDArray[Any]]:
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
-        is_test = np.arange(len(digits.target)) % 5 == 0
-        return [array[rows] for rows in (~is_test, is_test) for array in (digits.images, digits.target)]
+        # Importing scikit-learn takes longer than training does. A row of its file is 64 pixels and a label.
+        file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+        table = np.loadtxt(str(file), np.uint8, delimiter=",")
+        images, labels = table[:, :-1].reshape(-1, 8, 8), table[:, -1]
+        is_test = np.arange(len(table)) % 5 == 0
+        return [array[rows] for rows in (~is_test, is_test) for array in (images, labels)]
 
 
 @dataclass(frozen=True, kw_only=True)

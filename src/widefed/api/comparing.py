@@ -1,0 +1,66 @@
+"""Comparing federated training with pooled training, and with each client alone."""
+
+from typing import Any
+
+import tomli_w
+
+from widefed.api.arguments import (
+    PathLike,
+    Progress,
+    claiming,
+    reporting,
+    settings_file,
+    split_objects,
+    unused_folder,
+)
+from widefed.callbacks.user import Callbacks, read_callbacks
+from widefed.config.toml import as_table, one_run_settings
+from widefed.io import folder as files
+from widefed.ranks import require_alone
+from widefed.setup.device import find_device, repeatable
+from widefed.studies.compare.result import CompareResult
+from widefed.studies.compare.study import Comparison
+
+
+def compare(
+    config: PathLike | None = None,
+    *,
+    seeds: int | None = None,
+    out: PathLike | None = None,
+    progress: Progress = True,
+    callbacks: Callbacks = (),
+    **settings: Any,
+) -> CompareResult:
+    """Train federated, pooled, and each client alone, and say who gains from joining.
+
+    Args:
+        config: A TOML file of settings, perhaps with `seeds`. Keywords override it.
+        seeds: How many seeds to repeat it all for, counting up from `seed` (default 10, or 5 for large data).
+        out: A new folder for the results. Without it, nothing is written.
+        progress: As for `run`, but a function gets the count over all runs: `round` of `rounds`.
+        callbacks: As for `run`. They are called for each seed's federated run.
+        **settings: As for `run`. Clients without test rows of their own hold `test_share` of theirs out.
+
+    Raises as `run` does.
+    """
+    require_alone("compare")
+    hooks = read_callbacks(callbacks)
+    given, objects = split_objects(settings)
+    in_file = settings_file(config, settings)
+    seeds_in_file = in_file.pop("seeds", None)
+    seeds = seeds_in_file if seeds is None else seeds
+    checked = one_run_settings(in_file, given, config)
+    folder = unused_folder(out)
+    with reporting(progress) as reporter, repeatable(find_device(checked)):
+        study = Comparison(checked, seeds, objects, reporter, hooks)
+        if folder is None:
+            return study.train(None)
+        from widefed.studies.compare.report import write_comparison_files  # Plotting is slow to import.
+
+        with claiming(folder), files.explaining_write_errors(folder):
+            plan = as_table(study.settings) | {"seeds": len(study.seeds)}
+            files.write_whole(folder / files.CONFIG, tomli_w.dumps(plan))
+            result = study.train(folder)
+            files.write_json(folder / files.COMPARISON, result.summary)
+            write_comparison_files(result, folder)
+        return result
