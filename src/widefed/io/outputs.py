@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from widefed.data.compact import Inputs, blocks_of, first_row
+from widefed.data.lengths import longest_first
 from widefed.data.preprocessing import Preprocessing, TextInputs
 from widefed.data.trees import Tree, tree_leaves, tree_map
 from widefed.engine.learner import call_module, copy_module, logits_of
@@ -37,11 +38,13 @@ def model_outputs(
         seed_global_rngs(device, 0, Purpose.EVALUATION)
         batches: Iterable[tuple[Tensor, int | None]]
         batches = ((rows, None) for rows in torch.arange(len(inputs)).split(batch_size))
-        if (lengths := _text_lengths(inputs)) is not None:
+        if mask_of(first_row(inputs)) is not None:
+            order, lengths = longest_first(_masks(inputs))
             if _ignores_padding(model, taken(lengths.argmin()[None])):
-                batches = _by_length(lengths, batch_size, mixed=True)
+                batches = _text_batches(order, lengths, batch_size, mixed=True)
             elif isinstance(fitted.inputs, TextInputs):  # Each text gets the padding that it had in training.
-                batches = _by_length(lengths.clamp(min=fitted.inputs.length), batch_size, mixed=False)
+                order, lengths = longest_first(_masks(inputs), at_least=fitted.inputs.length)
+                batches = _text_batches(order, lengths, batch_size, mixed=False)
         for rows, length in batches:
             batch = tree_map(Tensor.contiguous, cut_to(taken(rows), length)) if length else taken(rows)
             output = _forward(model, batch)
@@ -66,9 +69,9 @@ def _forward(model: nn.Module, batch: Tree) -> Tensor:
     return output
 
 
-def _by_length(lengths: Tensor, size: int, mixed: bool) -> Iterator[tuple[Tensor, int]]:
+def _text_batches(order: Tensor, lengths: Tensor, size: int, mixed: bool) -> Iterator[tuple[Tensor, int]]:
     """Each batch's rows and its longest text's length. Unless `mixed`, a batch's texts have one length."""
-    remaining = lengths.argsort(descending=True, stable=True)
+    remaining = order
     while len(remaining):
         length = int(lengths[remaining[0]])
         rows = remaining[: max(1, min(size, TOKENS_IN_A_BATCH // length))]
@@ -77,13 +80,9 @@ def _by_length(lengths: Tensor, size: int, mixed: bool) -> Iterator[tuple[Tensor
         remaining = remaining[len(rows) :]
 
 
-def _text_lengths(inputs: Inputs) -> Tensor | None:
-    """If the inputs are padded texts, the position after each one's last token."""
-    if (mask := mask_of(first_row(inputs))) is None:
-        return None
-    ends = torch.arange(1, mask.shape[1] + 1)
+def _masks(inputs: Inputs) -> Iterator[Tensor]:
     blocks: Iterator[Any] = blocks_of(inputs)
-    return torch.cat([(block[MASK].bool() * ends).amax(1) for block in blocks]).clamp(min=1)
+    return (block[MASK] for block in blocks)
 
 
 def _ignores_padding(model: nn.Module, batch: Tree) -> bool:
