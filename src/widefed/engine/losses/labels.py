@@ -56,22 +56,26 @@ class Labels:
         return value
 
     def count_correct(self, outputs: Any, targets: Tensor) -> tuple[int, int]:
-        """How many labels count towards accuracy, and how many of those are predicted correctly."""
+        counted, correct = self.correct_by_row(outputs, targets).sum(1).tolist()
+        return counted, correct
+
+    def correct_by_row(self, outputs: Any, targets: Tensor) -> Tensor:
+        """[2, rows]: how many labels count towards accuracy, and how many of those are predicted."""
+        counted = self.counted(targets)
         if self.threshold is not None:
             outputs = outputs.reshape(targets.shape)
             correct = ((outputs > self.threshold) == (targets > 0.5)) & ~outputs.isnan()
         elif self.class_axis is not None:
             best, predicted = (each.reshape(targets.shape) for each in outputs.max(self.class_axis))
             if self.derive_labels:
-                labels = self.derive_labels(targets)
-                return int((labels != NO_CLASS).sum()), int(((predicted == labels) & ~best.isnan()).sum())
-            if self.predicts_next:
+                targets = self.derive_labels(targets)
+                counted = targets != NO_CLASS
+            elif self.predicts_next:
                 best, predicted = best.roll(1, 1), predicted.roll(1, 1)
             correct = (predicted == targets) & ~best.isnan()
         else:
-            return 0, 0
-        counted = self.counted(targets)
-        return int(counted.sum()), int((correct & counted).sum())
+            return torch.zeros(2, len(targets), dtype=torch.int64)
+        return torch.stack([counted, correct & counted]).reshape(2, len(targets), -1).sum(2)
 
 
 class _WithoutNaN(torch.autograd.Function):
