@@ -18,6 +18,7 @@ from widefed.report.fonts import DEFAULT_FAMILY, families_for
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", ":", "-.")
 GREY = "#5b6572"
+DOTS_PER_INCH = 160
 
 STYLE = {
     "font.family": DEFAULT_FAMILY,
@@ -81,8 +82,13 @@ def render(figure: Figure) -> dict[str, bytes]:
     for text in figure.findobj(Text):
         if not text.get_text().isascii():
             text.set_fontfamily(families_for(text.get_text()) or DEFAULT_FAMILY)
+    # `savefig` makes a further pass over any figure that has a layout engine, so the layout is settled here.
+    figure.set_dpi(DOTS_PER_INCH)
+    if layout := figure.get_layout_engine():
+        layout.execute(figure)
+        figure.set_layout_engine(None)
     png, svg = io.BytesIO(), io.BytesIO()
-    figure.savefig(png, format="png", dpi=160)
-    figure.set_layout_engine("none")  # The first pass has settled it.
-    figure.savefig(svg, format="svg", dpi=160, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    figure.savefig(png, format="png", dpi=DOTS_PER_INCH)
+    undated = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    figure.savefig(svg, format="svg", dpi=DOTS_PER_INCH, metadata=undated)
     return {"png": png.getvalue(), "svg": svg.getvalue()}
