@@ -14,6 +14,7 @@ from widefed.compiler.torch_internals import Intercept, mutates, storages_in
 from widefed.data.federation import Examples, Federation
 from widefed.data.trees import Tree, tree_leaves, tree_map
 from widefed.engine.learner import Learner, Loss, call_module, copy_module, logits_of, named_tensors
+from widefed.engine.losses.logits import on_logits, uses_only_logits
 from widefed.engine.losses.probe import find_labels
 from widefed.engine.python_state.snapshot import Snapshot
 from widefed.engine.work import LocalWork
@@ -83,7 +84,10 @@ def validate_model(learner: Learner, federation: Federation, work: LocalWork) ->
     train = federation.train
     inputs, targets = train.first_rows(2)
     with torch.no_grad():
-        outputs = _for_loss(learner, _forward(learner.eval(), inputs), targets)
+        outputs = _forward(learner.eval(), inputs)
+        if not learner.reads_logits and uses_only_logits(learner.loss, outputs, targets):
+            learner.loss, learner.reads_logits = on_logits(learner.loss), True
+        outputs = _for_loss(learner, outputs, targets)
     _require_classes(learner, targets, outputs)
     all_targets = [split.targets for split in federation.source.splits]
     learner.labels = find_labels(learner.loss, outputs, targets, all_targets)
@@ -142,10 +146,10 @@ def _for_loss(learner: Learner, outputs: object, targets: Tensor) -> object:
         and not learner.reads_logits
         and (failure := _failure(learner.loss, outputs, targets))
     ):
-        if on_logits := _failure(learner.loss, logits, targets):
+        if second_failure := _failure(learner.loss, logits, targets):
             raise InputError(
                 f"The loss failed on outputs of type {type(outputs).__name__} ({failure}), and on their "
-                f"logits ({on_logits})."
+                f"logits ({second_failure})."
             )
         learner.reads_logits = True
     return logits if learner.reads_logits else outputs
