@@ -68,7 +68,8 @@ class _DryRunner:
                     checksum += self._length * float(np.abs(np.sin(cohort + 1)).sum())
             received = self._named("broadcast", self._call("broadcast", kept))
             steps = weights.new_tensor([[2], [3], [5]])
-            start = weights + self._random(CLIENTS, self._length)
+            # A built-in algorithm is run only for its shapes, so its clients need no weights of their own.
+            start = weights + self._random(CLIENTS, self._length) if is_users else weights.expand(CLIENTS, -1)
             client = Client(start, received, state, 10 * steps, steps, steps, 0.1, number, layers, _score)
             client = replace(client, id=ids, model_with=copy, reader=lambda k: train.take(train.held_by(k)))
             results = self._clients_side(client if is_users else _rows(client, slice(0, 1)))
@@ -120,7 +121,7 @@ class _DryRunner:
 
     def _clients_side(self, client: Client) -> dict[str, Named]:
         has_own, count = self._config.algorithm.has_own, len(client.start)
-        vector, trained = (count, self._length), client.start + 0.1 * client.start.flip(-1)
+        vector, trained = (count, self._length), client.start.flip(-1).mul_(0.1).add_(client.start)
         results: dict[str, Named] = {}
         for function in filter(has_own, ("correction", "personal_correction")):
             pair = self._call(function, client)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from widefed.data.federation import Examples
-from widefed.engine.learner import Learner
+from widefed.engine.learner import Learner, ModelState
 from widefed.engine.python_state.snapshot import Snapshot, leaves_of
 from widefed.engine.python_state.taint import TaintTracker, is_tainted
 from widefed.engine.python_state.variables import Scope, Variable
@@ -71,7 +71,7 @@ class StateGuard:
             variables |= {each.path: each for each in (*changed, *suspects, *self._start.iterators)}
             learned |= {each.path for each in suspects}
             unstable |= learned | {each.path for each in self._start.iterators}
-            unstable -= probe.refilled_among(variables.values())
+            unstable -= probe.refilled_among([variables[path] for path in unstable])
             read = probe.read_among([variables[path] for path in sorted(unstable)])
             if not read and probe.history_matters():
                 read = probe.read_among(list(variables.values())) or list(variables.values())
@@ -97,7 +97,14 @@ class _StateProbe:
     def __init__(self, learner: Learner, data: Examples, batch_size: int, start: Snapshot) -> None:
         self._learner, self._data, self._batch_size, self._start = learner, data, batch_size, start
         self._model = learner.state()
+        self._variants = [self._perturbed(seed) for seed in (0, 1)]
         self._entry = self._snapshot()
+
+    def _perturbed(self, seed: int) -> ModelState:
+        """A layer that starts at zero would hide every difference before it."""
+        weights = self._model.weights
+        noise = torch.randn(weights.shape, generator=torch.Generator().manual_seed(seed)).to(weights)
+        return replace(self._model, weights=noise.mul_(0.01).add_(weights))
 
     def _snapshot(self) -> Snapshot:
         return Snapshot(self._learner.module, self._learner.loss)
@@ -119,10 +126,8 @@ class _StateProbe:
             learner.before_use = before_use
 
     def _run_pass(self, training: bool, variant: int, rows: int = PROBE_ROWS) -> list[Tensor]:
-        learner, data, weights = self._learner, self._data, self._model.weights
-        # A layer that starts at zero would hide every difference before it.
-        noise = torch.randn(weights.shape, generator=torch.Generator().manual_seed(variant)).to(weights)
-        learner.load(replace(self._model, weights=weights + 0.01 * noise))
+        learner, data = self._learner, self._data
+        learner.load(self._variants[variant])
         seed_global_rngs(learner.device, variant, Purpose.SETUP)
         inputs, targets = data.take(data.rows[(np.arange(rows) + variant * len(data) // 2) % len(data)])
         learner.train()
@@ -135,7 +140,7 @@ class _StateProbe:
                 results = [learner.loss(outputs, targets)]
             if isinstance(outputs, Tensor) or is_tainted(outputs):
                 results.append(outputs)
-        return [*results, *learner.state().buffers.values()]
+        return [*results, *(buffer.detach().clone() for buffer in learner.buffers().values())]
 
     def _restore_start(self) -> None:
         """Restore both, because `start` may cover only some of the variables."""
@@ -186,7 +191,8 @@ class _StateProbe:
                 and all(isinstance(leaf, Tensor) for leaf in leaves_of(held, set()))
             }
 
-        first, second, first_again, second_again = after(0), after(1), after(1, 0), after(0, 1)
+        first = after(0) if variables else {}
+        second, first_again, second_again = (after(1), after(1, 0), after(0, 1)) if first else ({}, {}, {})
         start.restore()
         return {
             path
