@@ -59,6 +59,13 @@ def test_a_failed_import_leaves_the_collector_as_it_was(enabled):
         gc.enable()
 
 
+def test_what_the_caller_froze_stays_frozen(monkeypatch):
+    gc.freeze()
+    with importing():
+        monkeypatch.setitem(sys.modules, "newly_imported", sys)
+    assert gc.get_freeze_count() > 0
+
+
 def test_torch_compile_leaves_an_intercepting_handler_alone():
     graphs, seen = [], []
 

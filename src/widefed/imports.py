@@ -25,7 +25,16 @@ def importing() -> Iterator[None]:
     try:
         yield
     finally:
-        if _freezes and len(sys.modules) > modules:
-            gc.freeze()
+        if len(sys.modules) > modules:
+            _mark_objects_as_old()
         if was_enabled:
             gc.enable()
+
+
+def _mark_objects_as_old() -> None:
+    if _freezes:
+        gc.freeze()
+    elif not gc.get_freeze_count():  # The caller's own frozen objects must stay so.
+        # This moves them to the oldest generation, which they would otherwise reach by two searches.
+        gc.freeze()
+        gc.unfreeze()

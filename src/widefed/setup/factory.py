@@ -16,6 +16,7 @@ from widefed.config.settings import FROM_PYTHON, short_name
 from widefed.data.preprocessing import Preprocessing
 from widefed.engine.learner import Loss, copy_module
 from widefed.errors import InputError, one_line
+from widefed.imports import importing
 from widefed.models.builtin import architecture
 from widefed.models.imported import build_imported, build_imported_loss, import_object, is_reference
 from widefed.models.pretrained import Pretrained, is_pretrained, load_pretrained
@@ -56,7 +57,8 @@ class Factory:
             cpu = torch.device("cpu")
             with fork_global_rngs(cpu):  # What loading draws must not depend on the run that came first.
                 seed_global_rngs(cpu, 0, Purpose.SETUP)
-                self._pretrained[name] = load_pretrained(name)
+                with importing():  # transformers and timm import much of their code as a model is read.
+                    self._pretrained[name] = load_pretrained(name)
         return self._pretrained.get(name)
 
     def algorithm(self, setting: object) -> tuple[FedAvg, str]:
