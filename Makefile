@@ -36,6 +36,8 @@ wheel: $(READY)
 	cd "$$place"; env/bin/widefed run --rounds 3 --out run; grep -q '<img' run/report.html
 
 benchmark: $(READY)
+	$(BIN)/python benchmarks/rounds.py
+	$(BIN)/python benchmarks/targets.py
 	$(BIN)/python benchmarks/speed.py
 
 gpu: $(READY)

@@ -7,12 +7,11 @@ It exits 1 if one is over its limit.
 
 import argparse
 import sys
-from pathlib import Path
 
-from executors import seconds_per_round
+from interleaving import print_header, print_row
+from sides import compare_on_mnist
 
 BENCHMARK = {"model": "mlp2", "local_epochs": 5, "lr": 0.01}
-EXAMPLE = Path(__file__).parents[1] / "examples" / "fedsam.py"
 # Settings, and the most that they may cost.
 CASES = [
     ({"algorithm": "fedprox"}, 1.5),
@@ -26,7 +25,6 @@ CASES = [
     ({"algorithm": "best-client"}, None),
     ({"algorithm": "fedper"}, None),
     ({"algorithm": "ditto"}, None),
-    ({"algorithm": f"{EXAMPLE}:FedSAM"}, None),
     ({"aggregate": "median"}, None),
     ({"aggregate": "krum"}, None),
     ({"aggregate": "geometric-median"}, None),
@@ -38,20 +36,17 @@ CASES = [
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--limited", action="store_true", help="only the cases that have a limit")
     options = parser.parse_args()
     cases = [(settings, limit) for settings, limit in CASES if limit or not options.limited]
-    base = BENCHMARK | {"device": options.device}
-    fedavg, *others = seconds_per_round(base, *(base | each for each, _ in cases), repeats=options.repeats)
-    print("| Settings | Round (s) | Against FedAvg | Limit |\n| --- | --- | --- | --- |")
-    print(f"| `fedavg` | {fedavg:.3f} | 1.00× | |")
-    for (settings, limit), seconds in zip(cases, others, strict=True):
-        name = Path(*settings.values()).name
-        print(f"| `{name}` | {seconds:.3f} | {seconds / fedavg:.2f}× | {f'{limit:g}×' if limit else ''} |")
-    return int(
-        any(limit and seconds > limit * fedavg for (_, limit), seconds in zip(cases, others, strict=True))
-    )
+    print_header("Settings", "Round (s)", "Against FedAvg", "Limit")
+    passed = True
+    for changes, limit in cases:
+        fedavg, seconds = compare_on_mnist(BENCHMARK | {"device": options.device}, changes)
+        passed &= not limit or seconds <= limit * fedavg
+        (name,) = changes.values()
+        print_row([f"`{name}`", f"{seconds:.3f}", f"{seconds / fedavg:.2f}×", f"{limit:g}×" if limit else ""])
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

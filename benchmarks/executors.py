@@ -7,16 +7,13 @@ built-in model with the same layers.
 """
 
 import argparse
-import math
 import sys
 
+from interleaving import print_header, print_row
+from sides import compare_on_mnist
 from torch import nn
 from torch.nn import functional as F
 
-import widefed
-from widefed.reporter import Reporter
-
-ROUNDS = 4
 SKEWED = "dirichlet:alpha=0.05"
 HARD_CASES = [
     {"model": "resnet1"},
@@ -57,51 +54,19 @@ class OwnCNN(nn.Module):
         return self.fc2(F.relu(self.fc1(x.view(-1, 490))))
 
 
-class RoundTimer(Reporter):
-    """Collects the rounds' times, and stops the run before its closing evaluation."""
-
-    def __init__(self):
-        self.seconds = []
-
-    def progress(self, metrics):
-        self.seconds.append(metrics["train_seconds"])
-        if len(self.seconds) == ROUNDS:
-            raise KeyboardInterrupt
-
-
-def seconds_per_round(*variants, repeats=3):
-    """For each variant, the mean of rounds 2 onwards, each at its best over interleaved repeats."""
-    best = [[math.inf] * ROUNDS for _ in variants]
-    for _ in range(repeats):
-        for position, settings in enumerate(variants):
-            timer = RoundTimer()
-            try:
-                widefed.run(
-                    **{"data": "mnist", "clients": 100, "lr": 0.001, "eval_every": 99} | settings,
-                    progress=timer,
-                )
-            except KeyboardInterrupt:
-                if len(timer.seconds) < ROUNDS:
-                    raise
-            best[position] = list(map(min, best[position], timer.seconds))
-    return [sum(seconds[1:]) / (ROUNDS - 1) for seconds in best]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     device = vars(parser.parse_args())
     passed = True
-    print("| Settings | `auto` (s) | `reference` (s) | Speed-up |\n| --- | --- | --- | --- |")
+    print_header("Settings", "`auto` (s)", "`reference` (s)", "Speed-up")
     for case in HARD_CASES:
-        auto, reference = seconds_per_round(case | device, case | device | {"executor": "reference"})
+        auto, reference = compare_on_mnist(case | device, {"executor": "reference"})
         passed &= auto <= 1.1 * reference
         described = ", ".join(f"{key}={value}" for key, value in case.items()).removeprefix("model=")
-        print(f"| {described} | {auto:.3g} | {reference:.3g} | {reference / auto:.2f}× |", flush=True)
+        print_row([described, f"{auto:.3g}", f"{reference:.3g}", f"{reference / auto:.2f}×"])
     for name, module in (("mlp2", OwnMLP()), ("cnn1", OwnCNN())):
-        built_in, own = seconds_per_round(
-            *({"model": model, "local_epochs": 5} | device for model in (name, module)), repeats=5
-        )
+        built_in, own = compare_on_mnist({"model": name, "local_epochs": 5} | device, {"model": module})
         passed &= own <= 1.2 * built_in
         print(
             f"A user's module with the layers of {name} takes {own / built_in:.2f} times as long a round.",

@@ -25,7 +25,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "experiments.md"
 # Each job's model in experiments_models.py. Its command on the page ends with --out runs/JOB.
 JOBS = {
     "cifar10": "resnet20",
-    "shakespeare": "CharacterLSTM",
+    "shakespeare": "character_lstm",
     "banking77": "AdaptedMiniLM",
     "head": "HeadOnResNet",
     "moon": "MoonNet",

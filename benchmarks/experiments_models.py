@@ -1,6 +1,7 @@
-"""The plain loop's models, for `experiments.py`. Each is made from the loop's `Data`."""
+"""The plain loop's models, for `experiments.py` and `targets.py`. Each is made from the loop's `Data`."""
 
 import torch
+from job_models import char_lstm, pooled_head
 from torch import nn
 from torch.nn import functional as F
 
@@ -30,9 +31,7 @@ def resnet20(data):
         *convolution(3, 16, 3, 1),
         nn.ReLU(inplace=True),
         *map(Block, widths, widths[1:]),
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-        nn.Linear(64, data.classes),
+        *pooled_head(64),
     )
 
 
@@ -63,25 +62,22 @@ def logistic_regression(data):
     return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, data.classes))
 
 
-class CharacterLSTM(nn.Module):
-    def __init__(self, data):
-        super().__init__()
-        self.embedding = nn.Embedding(data.classes + 1, 8)  # 0 stands for an unknown character.
-        self.lstm = nn.LSTM(8, 256, 2, batch_first=True)
-        self.head = nn.Linear(256, data.classes)
-
-    def forward(self, characters):
-        return self.head(self.lstm(self.embedding(characters))[0][:, -1])
+def character_lstm(data):
+    return char_lstm(data.classes + 1, data.classes)  # 0 stands for an unknown character.
 
 
 class AdaptedMiniLM(nn.Module):
+    NAME = "sentence-transformers/all-MiniLM-L6-v2"
+
     def __init__(self, data):
         import peft
         import transformers
 
         super().__init__()
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         model = transformers.AutoModelForSequenceClassification.from_pretrained(
-            "sentence-transformers/all-MiniLM-L6-v2", num_labels=data.classes, use_safetensors=True
+            self.NAME, num_labels=data.classes, use_safetensors=True
         )
         self.model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16))
 
@@ -98,13 +94,13 @@ class AdaptedMiniLM(nn.Module):
 
 
 class HeadOnResNet(nn.Module):
-    SIDE = 64
+    NAME, SIDE = "resnet18.a1_in1k", 64
 
     def __init__(self, data):
         import timm
 
         super().__init__()
-        self.backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0)
+        self.backbone = timm.create_model(self.NAME, pretrained=True, num_classes=0)
         self.backbone.requires_grad_(False)
         self.head = nn.Linear(self.backbone.num_features, data.classes)
         mean, deviation = (
@@ -114,6 +110,7 @@ class HeadOnResNet(nn.Module):
         self.shift = -data.black * self.scale - mean / deviation
 
     def train(self, mode=True):
+        super().train(mode)
         self.backbone.eval()
         return self
 

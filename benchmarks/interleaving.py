@@ -26,6 +26,7 @@ REST_SECONDS = 0.03
 @dataclass
 class Measured:
     rounds: list[float] = field(default_factory=list)  # The seconds of each round but the first.
+    start_up: float = 0.0  # From having imported PyTorch to the end of the first round, less one round.
     facts: dict[str, Any] = field(default_factory=dict)
     peak_bytes: int = 0  # The peak resident memory of the side's first process.
 
@@ -51,8 +52,12 @@ def interleave(*sides: Side, seconds: float = 4.0, turns: int = 3) -> list[Measu
     try:
         for pipe in pipes:
             pipe.recv()  # The process has imported PyTorch.
-        slowest = max(ask(pipe) for pipe in pipes)
-        results, began = [Measured() for _ in sides], time.perf_counter()
+        results, slowest = [], 0.0
+        for pipe in pipes:
+            began = time.perf_counter()
+            slowest = max(slowest, ask(pipe))
+            results.append(Measured(start_up=time.perf_counter() - began))
+        began = time.perf_counter()
         while turns > 0 or time.perf_counter() - began < seconds:
             count = max(1, round(TURN_SECONDS / slowest))
             for pipe, result in zip(pipes, results, strict=True):
@@ -61,6 +66,7 @@ def interleave(*sides: Side, seconds: float = 4.0, turns: int = 3) -> list[Measu
             slowest, turns = max(result.seconds for result in results), turns - 1
         for pipe, result in zip(pipes, results, strict=True):
             result.facts, result.peak_bytes = ask(pipe, go_on=False)
+            result.start_up -= result.seconds
         return results
     finally:
         for process in processes:

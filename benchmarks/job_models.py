@@ -1,4 +1,4 @@
-"""The models of `jobs.py`, written as users write them. Images are 3×32×32, and there are ten classes."""
+"""The models of `jobs.py`, written as users write them. Colour images are 3×32×32."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,13 +9,17 @@ from torch.nn import functional as F
 Norm = Callable[[int], nn.Module]
 
 
-def mlp(width: int = 200, pixels: int = 784) -> nn.Module:
+def mlp(width: int = 200) -> nn.Module:
     return nn.Sequential(
         nn.Flatten(),
-        *(nn.Linear(pixels, width), nn.ReLU()),
+        *(nn.Linear(28 * 28, width), nn.ReLU()),
         *(nn.Linear(width, width), nn.ReLU()),
         nn.Linear(width, 10),
     )
+
+
+def digits_mlp() -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(8 * 8, 200), nn.ReLU(), nn.Linear(200, 10))
 
 
 def tabular() -> nn.Module:
@@ -33,6 +37,15 @@ def lenet() -> nn.Module:
         *(nn.Linear(16 * 5 * 5, 120), nn.ReLU()),
         *(nn.Linear(120, 84), nn.ReLU()),
         nn.Linear(84, 10),
+    )
+
+
+def mnist_cnn(first: int, second: int, units: int) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, first, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(first, second, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Linear(second * 7 * 7, units), nn.ReLU()),
+        nn.Linear(units, 10),
     )
 
 

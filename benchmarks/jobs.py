@@ -6,13 +6,15 @@ widefed.run(model=job.model(), data=job.client_data(), **job.settings(), rounds=
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import job_models as models
 import numpy as np
 import torch
-from loop_client import Config, Data
+from loop_client import Config, Data, Examples
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Job:
     sigma: float = 0.0  # The standard deviation of the logarithms of the clients' sizes.
     test_rows: int = 0
 
-    def model(self) -> nn.Module:
-        torch.manual_seed(0)
+    def model(self, seed: int = 0) -> nn.Module:
+        torch.manual_seed(seed)
         return self.make_model()
 
     def data(self) -> Data:
@@ -48,28 +50,33 @@ class Job:
             examples(offsets[-1]), offsets, {"test": examples(self.test_rows)} if self.test_rows else {}
         )
 
-    def client_data(self) -> list[tuple[Tensor, Tensor]]:
+    def client_data(self) -> list[Examples]:
         return split_by_client(self.data())
 
     def settings(self) -> dict[str, Any]:
-        return widefed_settings(self.config) | {"test_share": 0, "device": "cpu"}
+        """The keywords of `widefed.run`, but for the model and the data."""
+        config = self.config
+        return {
+            "per_round": config.per_round or "all",
+            "local_epochs": config.epochs,
+            "batch_size": config.batch_size,
+            "optimizer": config.optimizer + (f":momentum={config.momentum}" if config.momentum else ""),
+            "lr": config.lr,
+            "weight_decay": config.weight_decay,
+            "loss": config.loss,
+            "test_share": 0,
+            "device": "cpu",
+        }
+
+    def inputs_of_widefed(self) -> dict[str, Any]:
+        """The other keywords of `widefed.run`."""
+        data = self.data()
+        return {"model": self.model(), "data": split_by_client(data)} | data.scored
 
 
-def split_by_client(data: Data) -> list[tuple[Tensor, Tensor]]:
-    return list(zip(*(each.tensor_split(data.offsets[1:-1].tolist()) for each in data.train), strict=True))
-
-
-def widefed_settings(config: Config) -> dict[str, Any]:
-    """The keywords of `widefed.run` for the parts of a `Config` that jobs set."""
-    return {
-        "per_round": config.per_round or "all",
-        "local_epochs": config.epochs,
-        "batch_size": config.batch_size,
-        "optimizer": config.optimizer + (f":momentum={config.momentum}" if config.momentum else ""),
-        "lr": config.lr,
-        "weight_decay": config.weight_decay,
-        "loss": config.loss,
-    }
+def split_by_client(data: Data) -> list[Examples]:
+    spans = map(slice, data.offsets, data.offsets[1:])
+    return [tree_map(itemgetter(span), data.train) for span in spans]
 
 
 def sgd(batch_size: int, **options: Any) -> Config:

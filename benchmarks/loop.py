@@ -25,14 +25,22 @@ class Loop:
     """It forks, which is unsafe once PyTorch has started threads, so set one thread before anything else."""
 
     def __init__(
-        self, model: nn.Module, data: Data, config: Config, processes: int = CORES, cores: int = CORES
+        self,
+        model: nn.Module,
+        data: Data,
+        config: Config,
+        processes: int = CORES,
+        cores: int = CORES,
+        channels_last: bool | None = None,
     ) -> None:
         self.data, self.config, self.sizes = data, config, np.diff(data.offsets)
         self.per_round = config.per_round or len(self.sizes)
         self.rounds_done, self._rng = 0, np.random.default_rng(config.seed)
         processes = min(processes, self.per_round)
-        channels_last = prefers_channels_last(model.train(), data.train[0], config.batch_size)
+        if channels_last is None:
+            channels_last = prefers_channels_last(model.train(), data.train[0], config.batch_size)
         self.trainer = LocalTrainer(model, data, config, channels_last)
+        self.trainer.optimizer(config.lr)  # The first optimiser imports much, which is no part of training.
         self.server = self.trainer.weights.clone().share_memory_()
         self._sums = [self.server.clone().share_memory_() for _ in range(processes)]
         if config.algorithm == "moon":

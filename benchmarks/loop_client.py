@@ -113,10 +113,9 @@ class LocalTrainer:
             self.previous_weights = flatten_weights(self._previous)
         self.weights = flatten_weights(model)
         self._parameters = [each for each in model.parameters() if each.requires_grad]
-        self._optimizer(config.lr)  # The first optimiser imports much, which is no part of training.
 
     def train(self, client: int, steps: int, lr: float) -> None:
-        config, optimizer = self.config, self._optimizer(lr)
+        config, optimizer = self.config, self.optimizer(lr)
         if config.algorithm != "fedavg":
             self._server_weights.copy_(self.weights)
             anchors = [each.data for each in self._server.parameters() if each.requires_grad]
@@ -124,7 +123,7 @@ class LocalTrainer:
             self.model.train()
         for inputs, targets in itertools.islice(self._batches(client, steps), steps):
             if config.augment:
-                inputs = self._laid_out(cropped_and_flipped(inputs, self.data.black))
+                inputs = self.laid_out(cropped_and_flipped(inputs, self.data.black))
             for parameter in self._parameters:  # As zero_grad does, without its profiling hooks.
                 parameter.grad = None
             self._loss(inputs, targets).backward()
@@ -154,16 +153,16 @@ class LocalTrainer:
     def _split(self, inputs: Inputs, rows: Tensor, size: int) -> Iterator[Inputs]:
         if isinstance(inputs, Tensor):
             for block in rows.split(max(1, 512 // size) * size):  # One look-up serves many small batches.
-                yield from self._laid_out(inputs.index_select(0, block)).split(size)
+                yield from self.laid_out(inputs.index_select(0, block)).split(size)
             return
         for batch in rows.split(size):
             longest = int(inputs["attention_mask"][batch].sum(1).max())
             yield {name: values[batch, :longest] for name, values in inputs.items()}
 
-    def _laid_out(self, inputs: Tensor) -> Tensor:
+    def laid_out(self, inputs: Tensor) -> Tensor:
         return inputs.to(memory_format=torch.channels_last) if self.channels_last else inputs
 
-    def _optimizer(self, lr: float) -> torch.optim.Optimizer:
+    def optimizer(self, lr: float) -> torch.optim.Optimizer:
         config = self.config
         momentum = {"momentum": config.momentum} if config.optimizer == "sgd" else {}
         return OPTIMIZERS[config.optimizer](

@@ -3,8 +3,8 @@
     python benchmarks/rounds.py [JOB... | ten | other] [--only widefed|loop] [--no-kernels]
 
 A round's time is the median without evaluation and without the first round. The ratio is the loop's time over
-widefed's. Start-up runs from importing widefed to the end of its first round, less one round. Its limit is
-two of the loop's rounds plus 2 s. Run it on an idle Linux machine. `taskset` gives it fewer cores.
+widefed's. Start-up runs from having imported PyTorch to the end of widefed's first round, less one round. Its
+limit is two of the loop's rounds plus 2 s. Run it on an idle Linux machine. `taskset` gives it fewer cores.
 """
 
 import argparse
@@ -29,7 +29,7 @@ def cells(loop: Measured | None = None, widefed: Measured | None = None) -> list
         f"{1000 * loop.seconds:,.1f}" if loop else "",
         f"{1000 * widefed.seconds:,.1f}" if widefed else "",
         f"{loop.seconds / widefed.seconds:.2f}×" if loop and widefed else "",
-        f"{widefed.facts['first_round_end'] - widefed.seconds:.1f}" if widefed else "",
+        f"{widefed.start_up:.1f}" if widefed else "",
         f"{2 * loop.seconds + 2:.1f}" if loop else "",
         level(widefed.facts) if widefed else "",
     ]

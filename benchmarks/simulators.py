@@ -2,9 +2,12 @@
 
 import json
 import os
+import pickle
+import site
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 import venv
@@ -13,10 +16,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
-import torch
+from jobs import Job
 
 RUNNERS = Path(__file__).parent / "runners"
-ENVIRONMENTS = Path(__file__).parents[1] / ".venv-peers"
 PEERS = {"pfl": "pfl==0.6.0", "flower": "flwr[simulation]==1.42.0"}
 # Flower and Ray call outside hosts unless told not to.
 QUIET = {
@@ -36,13 +38,9 @@ class Simulator:
     name: str
     workers: int = 1
     threads: int = 1
-    channels_last: bool = False
 
     def __str__(self):
-        if self.name == "widefed":
-            return self.name
-        layout = ", channels-last" if self.channels_last else ""
-        return f"{self.name.replace('_', ' ')} ({self.workers}×{self.threads}{layout})"
+        return self.name if self.name == "widefed" else f"{self.name} ({self.workers}×{self.threads})"
 
 
 @dataclass
@@ -59,24 +57,26 @@ class Timings:
         return statistics.median(getattr(self, name))
 
 
-def python_for(name):
-    """A peer gets an environment of its own, with the same release of PyTorch."""
+def python_for(name: str, environments: Path) -> Path:
+    """A peer gets an environment of its own, which takes what it can from this one, and so its PyTorch."""
     if name not in PEERS:
         return Path(sys.executable)
-    home = ENVIRONMENTS / name
-    wanted = [PEERS[name], f"torch=={torch.__version__.partition('+')[0]}"]
-    stamp = home / "installed.txt"
-    if not stamp.exists() or stamp.read_text().split() != wanted:
-        print(f"Installing {' '.join(wanted)} into {home}", file=sys.stderr)
-        venv.create(home, with_pip=True)
-        subprocess.run([home / "bin/pip", "install", "--quiet", *wanted], check=True)
+    home, shared = environments.absolute() / name, site.getsitepackages()
+    stamp, wanted = home / "installed.txt", [PEERS[name], *shared]
+    if not stamp.exists() or stamp.read_text().splitlines() != wanted:
+        print(f"Installing {PEERS[name]} into {home}", file=sys.stderr)
+        venv.create(home, clear=True, with_pip=True)
+        Path(sysconfig.get_path("purelib", vars={"base": home}), "shared.pth").write_text("\n".join(shared))
+        subprocess.run(
+            [home / "bin/pip", "install", "--quiet", "--no-warn-conflicts", PEERS[name]], check=True
+        )
         stamp.write_text("\n".join(wanted))
     return home / "bin/python"
 
 
-def measure(simulator, job, timings):
-    """Run `job` once and add its figures to `timings`."""
-    command = [python_for(simulator.name)]
+def measure(simulator: Simulator, python: Path, job: Job, plan: dict, timings: Timings) -> None:
+    """Run `job` once and add its figures to `timings`. `plan` is what runners/workload.py describes."""
+    command = [python]
     if simulator.name == "pfl" and simulator.workers > 1:
         command += [
             "-m",
@@ -89,8 +89,19 @@ def measure(simulator, job, timings):
         command = [*LOOPBACK_ONLY, *command]
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         figures = Path(scratch) / "figures.json"
-        described = json.dumps(job | vars(simulator) | {"figures": str(figures)})
-        environment = os.environ | QUIET | {"BENCHMARK_JOB": described, "GLOO_SOCKET_IFNAME": "lo"}
+        described = Path(scratch) / "job.pickle"
+        described.write_bytes(pickle.dumps((job, plan | vars(simulator) | {"figures": figures})))
+        path = [RUNNERS, RUNNERS.parent, *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = (
+            os.environ
+            | QUIET
+            | {
+                "BENCHMARK_JOB": str(described),
+                "GLOO_SOCKET_IFNAME": "lo",
+                "OMP_NUM_THREADS": str(simulator.threads),
+                "PYTHONPATH": os.pathsep.join(map(str, path)),
+            }
+        )
         began = time.time()
         process = psutil.Popen(command, env=environment, stdout=log, stderr=log, cwd=scratch)
         timings.peak_bytes = max(timings.peak_bytes, _peak_memory_until_exit(process))

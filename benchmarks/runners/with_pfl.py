@@ -14,11 +14,11 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch.nn import functional as F
-from workload import DEVICE, JOB, Stopwatch, accuracy, build_model, client_data
+from workload import DEVICE, JOB, PER_ROUND, PLAN, Stopwatch, accuracy, data, local_trainer
 
-torch.set_num_threads(JOB.threads)
 np.random.seed(0)
-net = build_model()
+trainer = local_trainer()
+net = trainer.model
 net.loss = lambda x, y: F.cross_entropy(net(x), y)
 # pfl scores clients in its first round whatever the settings. The test set is scored below instead.
 net.metrics = lambda x, y: {"examples": Weighted(len(y), 1)}
@@ -26,33 +26,36 @@ stopwatch = Stopwatch()
 
 
 def make_dataset(client):
-    inputs, targets = client_data(client)
-    order = torch.randperm(len(inputs), device=DEVICE)
-    return Dataset((inputs[order], targets[order]), user_id=str(client))
+    first, end = data().offsets[client : client + 2].tolist()
+    rows = first + torch.randperm(end - first, device=DEVICE)
+    inputs, targets = (each.index_select(0, rows) for each in data().train)
+    return Dataset((trainer.laid_out(inputs), targets), user_id=str(client))
 
 
 class Score(TrainingProcessCallback):
     def after_central_iteration(self, aggregate_metrics, model, *, central_iteration):
         stopwatch.end_round()
-        if dist.is_initialized():
-            share = torch.tensor(accuracy(net, dist.get_rank(), dist.get_world_size()), device=DEVICE)
+        if JOB.test_rows and dist.is_initialized():
+            share = torch.tensor(accuracy(dist.get_rank(), dist.get_world_size()), device=DEVICE)
             dist.all_reduce(share)
             stopwatch.accuracies = [share.item()]
-        else:
-            stopwatch.accuracies = [accuracy(net)]
+        elif JOB.test_rows:
+            stopwatch.accuracies = [accuracy()]
         stopwatch.start_round()
         return False, Metrics()
 
 
-model = PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), 1.0))
+model = PyTorchModel(net, lambda _, lr: trainer.optimizer(lr), torch.optim.SGD(net.parameters(), 1.0))
 clients = FederatedDataset(make_dataset, get_user_sampler("minimize_reuse", list(range(JOB.clients))))
 stopwatch.start_round()
 FederatedAveraging().run(
-    algorithm_params=NNAlgorithmParams(JOB.rounds, JOB.rounds + 1, JOB.per_round, None),
+    algorithm_params=NNAlgorithmParams(PLAN.rounds, PLAN.rounds + 1, PER_ROUND, None),
     backend=SimulatedBackend(clients, None, postprocessors=[WeightByDatapoints()]),
     model=model,
     model_train_params=NNTrainHyperParams(
-        local_num_epochs=JOB.local_epochs, local_learning_rate=JOB.lrs[0], local_batch_size=JOB.batch_size
+        local_num_epochs=JOB.config.epochs,
+        local_learning_rate=JOB.config.lr,
+        local_batch_size=JOB.config.batch_size,
     ),
     model_eval_params=NNEvalHyperParams(local_batch_size=None),
     callbacks=[Score()],

@@ -1,39 +1,31 @@
-"""The same job in widefed, from its own data files to a written folder and report."""
+"""The same job in widefed, to a written folder and report. It reads a named data set from its own files."""
 
-import json
-import os
 import tempfile
 import time
-from pathlib import Path
+
+from workload import JOB, PLAN, Stopwatch
 
 import widefed
-from widefed.reporter import Reporter
 
-job = json.loads(os.environ["BENCHMARK_JOB"])
-names = ("data", "model", "clients", "per_round", "rounds", "local_epochs", "batch_size", "device")
-settings = {name: job[name] for name in names}
+settings = JOB.inputs_of_widefed() | JOB.settings() | {"rounds": PLAN.rounds, "device": PLAN.device}
+stopwatch = Stopwatch()
 
 
-class FirstRound(Reporter):
+def after_round(run):
     """It is called after the round's evaluation, which only lengthens widefed's start-up."""
-
-    ended = None
-
-    def progress(self, metrics):
-        self.ended = self.ended or time.time()
+    stopwatch.first_round_end = stopwatch.first_round_end or time.time()
 
 
-first_round = FirstRound()
 with tempfile.TemporaryDirectory() as folder:
-    if len(job["lrs"]) * len(job["seeds"]) == 1:
-        results = [widefed.run(**settings, lr=job["lrs"][0], out=folder, progress=first_round)]
+    settings |= {"out": folder, "progress": False, "callbacks": [after_round]}
+    if len(PLAN.lrs) * len(PLAN.seeds) == 1:
+        results = [widefed.run(**settings)]
     else:
-        vary = {"lr": job["lrs"], "seed": job["seeds"]}
-        results = widefed.sweep(**settings, vary=vary, out=folder, progress=first_round).results
-seconds = [value for result in results for value in result.metrics["train_seconds"]]
-figures = {
-    "seconds": seconds,
-    "accuracies": [result.summary["test_accuracy"] for result in results if result.settings["lr"] == 0.01],
-    "first_round_end": first_round.ended,
-}
-Path(job["figures"]).write_text(json.dumps(figures))
+        del settings["lr"]
+        results = widefed.sweep(**settings, vary={"lr": PLAN.lrs, "seed": PLAN.seeds}).results
+stopwatch.seconds = [value for result in results for value in result.metrics["train_seconds"]]
+if JOB.test_rows:
+    stopwatch.accuracies = [
+        result.summary["test_accuracy"] for result in results if result.settings["lr"] == JOB.config.lr
+    ]
+stopwatch.save()

@@ -1,84 +1,52 @@
-"""What the peers share: the job, the models, the data, and one client's training in plain PyTorch.
+"""What the runners share: the job, its data, a client's training, and the clock.
 
-Nothing here imports widefed, because each peer runs in an environment of its own.
+`PLAN` has the job's `rounds`, `device` and `channels_last`, the `lrs` and `seeds` of a sweep, the simulator's
+`workers` and `threads`, and the file for its `figures`. Nothing here imports widefed.
 """
 
 import functools
 import json
 import os
+import pickle
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import torch
-from torch import nn
-from torch.nn import functional as F
+from loop_client import Data, LocalTrainer
+from torch.utils._pytree import tree_map
 
-JOB = SimpleNamespace(**json.loads(os.environ["BENCHMARK_JOB"]))
-DEVICE = torch.device(JOB.device)
-# widefed computes in full float32, so the peers must too.
-torch.backends.cudnn.allow_tf32 = False
-torch.backends.cudnn.benchmark = True
-
-
-def build_model(seed=0):
-    torch.manual_seed(seed)
-    pixels = client_data(0)[0][0].numel()
-    if JOB.model.startswith("mlp"):
-        layers = [nn.Flatten(), nn.Linear(pixels, 200), nn.ReLU()]
-        layers += [nn.Linear(200, 200), nn.ReLU()] if JOB.model == "mlp2" else []
-        return nn.Sequential(*layers, nn.Linear(200, 10)).to(DEVICE)
-    first, second, units = {"cnn1": (5, 10, 50), "cnn2": (32, 64, 512)}[JOB.model]
-    net = nn.Sequential(
-        *(nn.Conv2d(1, first, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(first, second, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(second * pixels // 16, units), nn.ReLU(), nn.Linear(units, 10)),
-    )
-    layout = torch.channels_last if JOB.channels_last else torch.contiguous_format
-    return net.to(DEVICE, memory_format=layout)
+JOB, _plan = pickle.loads(Path(os.environ["BENCHMARK_JOB"]).read_bytes())
+PLAN = SimpleNamespace(**_plan)
+DEVICE = torch.device(PLAN.device)
+PER_ROUND = JOB.config.per_round or JOB.clients
+SCORED_AT_ONCE = 10_000 if DEVICE.type == "cuda" else 128
 
 
 @functools.cache
-def _arrays(split):
-    """Standardised already, and mapped so that workers share one copy."""
-    paths = (Path(JOB.arrays) / f"{split}-{part}.npy" for part in ("inputs", "targets"))
-    return [torch.from_numpy(np.load(path, mmap_mode="c")).to(DEVICE) for path in paths]
+def data() -> Data:
+    rows = JOB.data()
+    train, scored = tree_map(lambda each: each.to(DEVICE), (rows.train, rows.scored))
+    return replace(rows, train=train, scored=scored)
+
+
+def peers_model(seed: int = 0) -> torch.nn.Module:
+    torch.backends.cudnn.allow_tf32 = False  # widefed computes in full float32, so the peers must too.
+    torch.backends.cudnn.benchmark = True
+    return JOB.model(seed).to(DEVICE)
 
 
 @functools.cache
-def shards():
-    """The inputs and the targets, each cut into one piece for each client. The rows come shuffled."""
-    return [tensor.tensor_split(JOB.clients) for tensor in _arrays("train")]
+def local_trainer() -> LocalTrainer:
+    return LocalTrainer(peers_model(), data(), JOB.config, PLAN.channels_last)
 
 
-def client_data(client):
-    return [pieces[client] for pieces in shards()]
-
-
-def train_client(net, client, lr):
-    inputs, targets = client_data(client)
-    optimizer = torch.optim.SGD(net.parameters(), lr)
-    for _ in range(JOB.local_epochs):
-        order = torch.randperm(len(inputs), device=DEVICE)
-        for x, y in zip(
-            inputs[order].split(JOB.batch_size), targets[order].split(JOB.batch_size), strict=True
-        ):
-            optimizer.zero_grad()
-            F.cross_entropy(net(x), y).backward()
-            optimizer.step()
-    return len(inputs)
-
-
-@torch.no_grad()
-def accuracy(net, part=0, parts=1):
-    """The share of the whole test set that lies in this part of it and is classified correctly."""
-    inputs, targets = (tensor.tensor_split(parts)[part] for tensor in _arrays("test"))
-    size = 10_000 if DEVICE.type == "cuda" else 200
-    right = sum(
-        (net(x).argmax(1) == y).sum() for x, y in zip(inputs.split(size), targets.split(size), strict=True)
-    )
-    return right.item() / len(_arrays("test")[1])
+def accuracy(part: int = 0, parts: int = 1) -> float:
+    """The share of the test set that lies in this part of it, and that `local_trainer` gets right."""
+    labels = data().scored["test"][1]
+    rows = torch.arange(len(labels), device=DEVICE).tensor_split(parts)[part]
+    return (local_trainer().predict("test", rows, SCORED_AT_ONCE) == labels[rows]).sum().item() / len(labels)
 
 
 class Stopwatch:
@@ -98,9 +66,5 @@ class Stopwatch:
         self.first_round_end = self.first_round_end or time.time()
 
     def save(self):
-        figures = {
-            "seconds": self.seconds,
-            "accuracies": self.accuracies,
-            "first_round_end": self.first_round_end,
-        }
-        Path(JOB.figures).write_text(json.dumps(figures))
+        figures = {key: getattr(self, key) for key in ("seconds", "accuracies", "first_round_end")}
+        PLAN.figures.write_text(json.dumps(figures))
