@@ -1,203 +1,23 @@
-"""Checking the settings that watch a run, and building its metrics."""
+"""The order in which a run's metrics, trackers and early stopping are checked."""
 
-import os
-import re
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from widefed import memory
-from widefed.config.settings import FROM_PYTHON, Settings
-from widefed.data.federation import Examples
-from widefed.data.trees import tree_leaves, tree_map
-from widefed.engine.metrics import (
-    CLASS_METRICS,
-    METRICS,
-    R2,
-    TOP_K,
-    Classifier,
-    Metric,
-    MetricFunction,
-    UserMetric,
-)
-from widefed.errors import InputError, import_optional, one_line, unknown
-from widefed.federated.evaluation import held_out_sets
+from widefed.config.settings import Settings
 from widefed.federated.experiment import Experiment
-from widefed.federated.metrics import entries_of, metric_names
-from widefed.randomness import Purpose, seed_global_rngs
+from widefed.setup.early_stopping import check_early_stopping, validate_early_stopping
+from widefed.setup.metrics import check_metric_names, with_metrics
+from widefed.setup.trackers import check_trackers, import_tracker
 
-CPU = torch.device("cpu")
-SAMPLE_ROWS = 2
-# A metric of one of these names would overwrite a column, or an entry of summary.json.
-TAKEN_NAMES = ("loss", "accuracy", "examples", "clients")
-# The libraries that `log` can name, with the variables that stop them reporting their use to their makers.
-TRACKER_VARIABLES = {
-    "tensorboard": {},
-    "mlflow": {"MLFLOW_DISABLE_TELEMETRY": "true"},
-    "wandb": {"WANDB_ERROR_REPORTING": "false"},
-}
+__all__ = ["check_monitoring", "import_tracker", "monitored"]
 
 
 def check_monitoring(settings: Settings, objects: Mapping[str, Any]) -> None:
-    """Refuse what is wrong whatever the data are."""
-    _check_metric_names(settings, objects.get("metrics", {}))
-    for name in entries_of(settings.log):
-        if name not in TRACKER_VARIABLES:
-            raise unknown("log", name, TRACKER_VARIABLES)
-        import_tracker(name)
-    if (setting := _judging_setting(settings)) and settings.rows_are_secret:
-        raise InputError(
-            f"{setting} lets the clients' validation rows choose the published model, and ε does not cover "
-            "that choice. Leave it out, or train without privacy."
-        )
-
-
-def import_tracker(name: str) -> Any:
-    for variable, value in TRACKER_VARIABLES[name].items():
-        os.environ.setdefault(variable, value)
-    library = import_optional(name, f"log={name}", name)
-    if name == "mlflow" and not library.is_tracking_uri_set():
-        import_optional("alembic", "MLflow's local database", "alembic")
-    return library
-
-
-def _judging_setting(settings: Settings) -> str | None:
-    return "keep=best" if settings.keep == "best" else "patience" if settings.patience else None
-
-
-def _check_metric_names(settings: Settings, functions: Mapping[str, MetricFunction]) -> None:
-    entries = entries_of(settings.metrics)
-    for name, times in Counter(metric_names(dict(settings))).items():
-        if times > 1:
-            raise InputError(f"metrics has the name {name!r} twice.")
-    for entry in entries:
-        name = entry.removeprefix(FROM_PYTHON)
-        if entry in ("loss", "accuracy"):
-            raise InputError(f"Every run records its {entry}, so leave it out of metrics.")
-        if entry == name and name not in METRICS:
-            raise unknown("metric", name, METRICS)
-        if entry != name and (name in TAKEN_NAMES or not re.fullmatch(r"[\w.-]+", name)):
-            raise InputError(
-                f"A metric cannot be named {name!r}. Use letters, digits and underscores, and none of "
-                f"{', '.join(TAKEN_NAMES)}."
-            )
-        if entry != name and name not in functions:
-            raise InputError(
-                f"The metric {name!r} was a Python function, which a file cannot hold. Pass it again from "
-                f"Python, as in widefed.resume(folder, metrics={{{name!r}: …}})."
-            )
-    for name in functions:
-        if FROM_PYTHON + name not in entries:
-            raise InputError(f"This run has no metric function named {name!r}, and cannot gain one.")
+    check_metric_names(settings, objects)
+    check_trackers(settings)
+    check_early_stopping(settings)
 
 
 def monitored(experiment: Experiment, objects: Mapping[str, Any]) -> Experiment:
-    """The experiment with its metrics, once they, `keep` and `patience` are known to suit its data."""
-    settings = experiment.settings
-    if (setting := _judging_setting(settings)) and not experiment.federation.validation:
-        remedy = "Raise validation" if settings.validation else "Set validation, such as 0.1"
-        raise InputError(
-            f"{setting} judges the model on validation rows, never on test rows, and this run has none. "
-            f"{remedy}."
-        )
-    if settings.keep == "best" and experiment.config.clients_keep_models:
-        raise InputError(
-            f"keep=best cannot go with {experiment.config.algorithm_name}, because the clients' personal "
-            "models would be from other rounds than the global one. Use patience alone to stop early."
-        )
-    if not (entries := entries_of(settings.metrics)):
-        return experiment
-    sets = list(held_out_sets(experiment.federation).values())
-    if not sets:
-        raise InputError(
-            "metrics are scored on held-out rows, and this run has none. Set test, test_share or validation."
-        )
-    metrics: dict[str, Metric] = {}
-    outputs, targets = _sample(experiment, experiment.federation.train)
-    for entry in entries:
-        name = entry.removeprefix(FROM_PYTHON)
-        if entry == name:
-            metric = _built_in(name, experiment, outputs, targets)
-        else:
-            metric = _user_metric(objects["metrics"][name], experiment)
-        if metric.keeps_rows:
-            _require_memory(name, outputs, targets, max(map(len, sets)))
-        if entry != name:
-            for data in sets:
-                _try(name, metric, experiment, data)
-        metrics[name] = metric
-    return replace(experiment, metrics=metrics)
-
-
-@torch.no_grad()
-def _sample(experiment: Experiment, data: Examples) -> tuple[Any, Tensor]:
-    """The first model's outputs for a few rows, and their targets."""
-    learner, (inputs, targets) = experiment.learner, data.first_rows(SAMPLE_ROWS)
-    seed_global_rngs(learner.device, experiment.settings.seed, Purpose.EVALUATION)
-    learner.load(experiment.start)
-    learner.eval()
-    return learner.forward(inputs), targets
-
-
-def _built_in(name: str, experiment: Experiment, outputs: Any, targets: Tensor) -> Metric:
-    labels = experiment.learner.labels
-    has_classes = labels.class_axis is not None or labels.threshold is not None
-    is_regression = not has_classes and isinstance(outputs, Tensor) and outputs.numel() == targets.numel()
-    is_multi_label = has_classes and labels.class_axis is None and targets.ndim == 2 and targets.shape[1] > 1
-    if has_classes:
-        classes = 2 if labels.class_axis is None else outputs.shape[labels.class_axis]
-        task = "several labels of 0 and 1 for each row" if is_multi_label else f"one of {classes:,} classes"
-        suitable = ["f1", "auroc"] + ([] if is_multi_label else ["balanced_accuracy", "perplexity"])
-        suitable += ["top5"] if classes > TOP_K else []
-    elif is_regression:
-        task, suitable = "numbers", ["r2"]
-    else:
-        task, suitable = "neither classes nor a number for each target", []
-    if name not in suitable:
-        choices = f"{', '.join(suitable)}, or " if suitable else ""
-        raise InputError(
-            f"The metric {name} does not suit this model, which predicts {task}. Use {choices}a function of "
-            "your own from Python."
-        )
-    if is_regression:
-        first = experiment.federation.train.first_rows(1)[1]
-        columns = targets.shape[-1] if targets.ndim > 1 else 1
-        return R2(labels, first.where(labels.counted(first), 0).double().nan_to_num().reshape(-1, columns)[0])
-    if labels.class_axis is None:
-        gives_probabilities = bool(labels.threshold)
-    else:
-        sums = outputs.sum(labels.class_axis)
-        gives_probabilities = bool((outputs >= 0).all() and ((sums - 1).abs() < 1e-4).all())
-    return CLASS_METRICS[name](Classifier(labels, gives_probabilities, is_multi_label))
-
-
-def _user_metric(function: MetricFunction, experiment: Experiment) -> Metric:
-    fitted = experiment.federation.source.preprocessing
-    return (
-        UserMetric(function, fitted.target.mean, fitted.target.deviation) if fitted else UserMetric(function)
-    )
-
-
-def _require_memory(name: str, outputs: Any, targets: Tensor, rows: int) -> None:
-    """The blocks, their concatenation and the metric's own work each take a copy, perhaps in float64."""
-    values = sum(each.numel() for each in tree_leaves((outputs, targets)) if isinstance(each, Tensor))
-    purpose = f"keeping the outputs of {rows:,} rows for the metric {name}"
-    memory.require(3 * 8 * values * rows // SAMPLE_ROWS, CPU, purpose, "Use another metric, or fewer rows.")
-
-
-def _try(name: str, metric: Metric, experiment: Experiment, data: Examples) -> None:
-    """On a set's real targets, since a function may need every class. A few rows' outputs repeat."""
-    outputs, _ = _sample(experiment, data)
-    rows = torch.arange(len(data)) % SAMPLE_ROWS
-    try:
-        repeated = tree_map(lambda each: each.cpu()[rows], outputs)
-        metric.of([metric.statistics(repeated, data.targets.cpu()[torch.from_numpy(data.rows)])])
-    except Exception as error:
-        raise InputError(
-            f"The metric {name!r} failed on the {len(data):,} rows of a held-out set ({one_line(error)}). It "
-            "should take their outputs and their targets, and return one number."
-        ) from error
+    validate_early_stopping(experiment)
+    return with_metrics(experiment, objects)
