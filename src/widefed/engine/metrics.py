@@ -2,15 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from widefed.data.federation import Indices
 from widefed.data.trees import Tree, tree_leaves, tree_map
+from widefed.engine import auroc
 from widefed.engine.losses.labels import NO_CLASS, Labels
 
 MetricFunction = Callable[[Any, Tensor], Any]
@@ -32,10 +35,26 @@ class Metric(ABC):
     def merge(self, parts: Sequence[Tree]) -> Tree:
         if self.keeps_rows:
             return tree_map(lambda *pieces: torch.cat(pieces), *parts)
-        return torch.stack(list(parts)).sum(0)
+        return torch.stack(list(parts)).sum(0) if len(parts) > 1 else parts[0]
 
     def of(self, parts: Sequence[Tree]) -> float:
         return self.value(self.merge(parts)) if parts else math.nan
+
+    def without_each(self, groups: Sequence[Sequence[Tree]]) -> list[float]:
+        """For a jackknife, the value on all groups but one. Each group is the parts of at least one row."""
+        if self.keeps_rows or len(groups) < 2:
+            others = ([*groups[:left_out], *groups[left_out + 1 :]] for left_out in range(len(groups)))
+            return [self.or_nan([part for group in each for part in group]) for each in others]
+        sums = torch.stack([self.merge(group) for group in groups])
+        # Subtracting a group from the total could cancel, so the others are added.
+        return [self.value(each) for each in torch.tensordot(1 - torch.eye(len(sums)).to(sums), sums, 1)]
+
+    def or_nan(self, parts: Sequence[Tree]) -> float:
+        """`of`, for a few rows. A user's function may refuse those, because they can lack a class."""
+        try:
+            return self.of(parts)
+        except ValueError:
+            return math.nan
 
 
 class Tally:
@@ -75,8 +94,10 @@ class Classifier:
                 counted = classes != NO_CLASS
             elif labels.predicts_next:
                 classes, counted = classes.roll(-1, 1), counted.roll(-1, 1)
-        logits = scores[counted].log() if self.gives_probabilities else scores[counted]
-        return logits, classes[counted].long(), counted.nonzero()[:, -1]
+        index = counted.nonzero(as_tuple=True)
+        # Indexing would copy the scores, of which a language model has many.
+        logits = scores.flatten(0, -2) if len(index[0]) == counted.numel() else scores[index]
+        return logits.log() if self.gives_probabilities else logits, classes[index].long(), index[-1]
 
 
 @dataclass(frozen=True)
@@ -165,22 +186,32 @@ class AUROC(ClassMetric):
         )
 
     def value(self, statistics: tuple[Tensor, Tensor, Tensor]) -> float:
-        scores, classes, places = statistics
-        if scores.isnan().any():
+        if statistics[0].isnan().any():
             return math.nan
+        areas = [auroc.area(scores, is_positive) for scores, is_positive, _ in self._problems(statistics)]
+        return float(torch.tensor(areas, dtype=torch.float64).nanmean())
+
+    def without_each(self, groups: Sequence[Sequence[Tree]]) -> list[float]:
+        parts: list[Any] = [part for group in groups for part in group]
+        owners = [position for position, group in enumerate(groups) for _ in group]
+        of_rows = np.repeat(owners, [len(classes) for _, classes, _ in parts])
+        areas = [
+            auroc.areas_without_each(scores, is_positive, of_rows[rows], len(groups))
+            for scores, is_positive, rows in self._problems(self.merge(parts))
+        ]
+        return torch.from_numpy(np.reshape(areas, (-1, len(groups)))).nanmean(0).tolist()
+
+    def _problems(self, statistics: Any) -> Iterator[tuple[auroc.Reals, auroc.Mask, Indices | slice]]:
+        """For each class or label: the scores, which are positive, and where they lie in the statistics."""
+        scores, classes, places = (each.numpy() for each in statistics)
         if self.classifier.is_multi_label:
-            problems = ((scores[places == each, 0], classes[places == each] == 1) for each in places.unique())
+            for rows in np.split(np.argsort(places), np.bincount(places).cumsum()[:-1]):
+                yield scores[rows, 0], classes[rows] == 1, rows
         elif scores.shape[1] == 1:
-            return _area(scores[:, 0], classes == 1)
+            yield scores[:, 0], classes == 1, slice(None)
         else:
-            problems = ((scores[:, each], classes == each) for each in classes.unique())
-        return float(torch.tensor([_area(*each) for each in problems], dtype=torch.float64).nanmean())
-
-
-def _area(scores: Tensor, is_positive: Tensor) -> float:
-    positive, negative = scores[is_positive], scores[~is_positive].sort().values
-    beaten = torch.searchsorted(negative, positive) + torch.searchsorted(negative, positive, right=True)
-    return float(beaten.double().mean() / (2 * len(negative)))
+            for each in np.unique(classes):
+                yield scores[:, each], classes == each, slice(None)
 
 
 @dataclass(frozen=True)

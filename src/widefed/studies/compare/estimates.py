@@ -6,19 +6,19 @@ Influences are linear, so they pass through means and paired differences.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from widefed.data.federation import Indices
+from widefed.data.trees import Tree
+from widefed.engine.auroc import Mask, Reals, wins
+from widefed.engine.metrics import Metric
 from widefed.report.intervals import CONFIDENCE
 
 GROUPS = 40
-
-Reals = NDArray[np.float64]
 
 
 def groups_of(rows: int) -> Indices:
@@ -47,30 +47,30 @@ def ratio(sums: Reals, counts: Reals) -> Estimate:
     return Estimate(float(value), (sums - value * counts) / counts.sum(), counts / counts.sum())
 
 
-def auroc(scores: Reals, positive: NDArray[np.bool_], groups: Indices) -> Estimate:
+def auroc(scores: Reals, positive: Mask, groups: Indices) -> Estimate:
     """P(a positive row outscores a negative one), with ties as half. DeLong's placements are its terms."""
     if positive.all() or not positive.any() or np.isnan(scores).any():
         return UNKNOWN
     sides = []
     for side, sign in ((positive, 1), (~positive, -1)):
-        own, others = sign * scores[side], np.sort(sign * scores[~side])
-        ranks = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
-        beaten = ranks / (2 * len(others))
+        own, others = sign * scores[side], sign * scores[~side]
+        beaten = wins(own, others) / len(others)
         sums, counts = (np.bincount(groups[side], weights, GROUPS) for weights in (beaten, np.ones(len(own))))
         sides.append(ratio(sums.astype(float), counts.astype(float)))
     first, second = sides
     return Estimate(first.value, first.influence + second.influence, (first.shares + second.shares) / 2)
 
 
-def jackknife(score: Callable[[Indices], float], sizes: Indices) -> Estimate:
-    """For any `score` of the rows of some groups. Of g groups, j has the influence (g − 1)/g·(θ̄ − θ₋ⱼ),
+def jackknife(metric: Metric, parts: Sequence[Sequence[Tree]], sizes: Indices) -> Estimate:
+    """For any metric, from each group's `parts`. Of g groups, j has the influence (g − 1)/g·(θ̄ − θ₋ⱼ),
 
     where θ₋ⱼ is the score without that group, and θ̄ is the mean of those.
     """
     present = np.flatnonzero(sizes)
-    if not math.isfinite(value := score(present)):
+    groups = [parts[group] for group in present.tolist()]
+    if not math.isfinite(value := metric.or_nan([part for group in groups for part in group])):
         return UNKNOWN
-    without = np.array([score(present[present != group]) for group in present])
+    without = np.array(metric.without_each(groups))
     without[~np.isfinite(without)] = value
     influence = np.zeros(GROUPS)
     influence[present] = (len(present) - 1) / len(present) * (without.mean() - without)

@@ -1,16 +1,16 @@
 """Scoring one seed's models on each client's own test rows and on everyone's."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from widefed.data.federation import Examples, Indices, offsets_of
-from widefed.data.trees import Tree
+from widefed.engine.auroc import Mask, Reals
 from widefed.engine.choice import Engine
 from widefed.engine.learner import ModelState
 from widefed.engine.metrics import AUROC, Metric, Tally
@@ -73,16 +73,17 @@ class SeedScorer:
         data, groups = pool.regroup(sets), self._groups_of(len(pool.inputs))
         cells = np.repeat(np.arange(len(sets)), data.sizes) * GROUPS + groups[data.rows]
         offsets = offsets_of(np.bincount(cells, minlength=len(sets) * GROUPS))
-        tallies: dict[int, Tally] = defaultdict(lambda: Tally(self._further))
-        with self._evaluator.observed_by(lambda cell, outputs, targets: tallies[cell].add(outputs, targets)):
+        seen = _Observed(self._further, may_be_binary=self._has_binary_labels(data))
+        with self._evaluator.observed_by(seen.add):
             sums = self._scorer.score(
                 model, replace(data, rows=data.rows[np.argsort(cells)], offsets=offsets)
             )
         # A user's loss may weight the classes. It is then not a mean over rows, so each set is scored whole.
         losses = None if self._loss in LOSSES else self._scorer.score(model, data).by_holder()[0]
-        binary = self._binary_logits(model, data)
+        binary = seen.binary()
+        of_rows = np.repeat(np.arange(len(offsets) - 1) % GROUPS, np.diff(offsets))
         results = []
-        for position, rows in enumerate(sets):
+        for position in range(len(sets)):
             own = slice(position * GROUPS, (position + 1) * GROUPS)
             metrics = dict.fromkeys(METRICS, UNKNOWN)
             metrics["loss"] = estimates.ratio(sums.loss_sums[own], sums.examples[own])
@@ -92,31 +93,40 @@ class SeedScorer:
             if self._loss == "mse":
                 metrics["rmse"] = estimates.square_root(metrics["loss"])
             if binary is not None:
-                logits, positive = (each[slice(*data.offsets[position : position + 2])] for each in binary)
-                metrics["auroc"] = estimates.auroc(logits, positive, groups[rows])
+                rows = slice(*data.offsets[position : position + 2])
+                metrics["auroc"] = estimates.auroc(binary[0][rows], binary[1][rows], of_rows[rows])
             for name, metric in self._further.items():
                 if binary is None or not isinstance(metric, AUROC):
-                    parts = [tallies[cell].parts[name] for cell in range(own.start, own.stop)]
-                    metrics[name] = estimates.jackknife(
-                        partial(_score_of, metric, parts), np.diff(offsets)[own]
-                    )
+                    parts = [seen.tallies[cell].parts[name] for cell in range(own.start, own.stop)]
+                    metrics[name] = estimates.jackknife(metric, parts, np.diff(offsets)[own])
             results.append(metrics)
         return results
 
-    def _binary_logits(self, model: ModelState, data: Examples) -> tuple[np.ndarray, np.ndarray] | None:
-        """With two classes, each row's logit for the second class, and whether the row is of that class."""
+    def _has_binary_labels(self, data: Examples) -> bool:
         if self._loss == "mse" or not len(data) or data.targets[0].numel() != 1:
-            return None
-        is_binary = ((data.targets == 0) | (data.targets == 1)).all()
-        outputs = self._evaluator.outputs(model, data) if is_binary else None
-        if outputs is None or outputs[0].numel() > 2:
-            return None
-        logits = outputs.reshape(len(data), -1).double().cpu().numpy()
-        return logits[:, -1] - logits[:, :-1].sum(1), data.labels().ravel() == 1
+            return False
+        return bool(((data.targets == 0) | (data.targets == 1)).all())
 
 
-def _score_of(metric: Metric, parts: Sequence[Sequence[Tree]], groups: Indices) -> float:
-    try:
-        return metric.of([part for group in groups for part in parts[group]])
-    except ValueError:  # A user's function may refuse a client's few rows, which can lack a class.
-        return math.nan
+class _Observed:
+    """What the metrics need from one pass over the rows, which come in the order of their cells."""
+
+    def __init__(self, metrics: Mapping[str, Metric], may_be_binary: bool) -> None:
+        self.tallies: dict[int, Tally] = defaultdict(lambda: Tally(metrics))
+        self._is_binary = may_be_binary
+        self._blocks: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, cell: int, outputs: Any, targets: Tensor) -> None:
+        self.tallies[cell].add(outputs, targets)
+        by_row = isinstance(outputs, Tensor) and outputs.shape[:1] == targets.shape[:1]
+        self._is_binary = self._is_binary and by_row and outputs.numel() <= 2 * len(targets)
+        if self._is_binary:
+            self._blocks.append((outputs.clone(), targets.clone()))
+
+    def binary(self) -> tuple[Reals, Mask] | None:
+        """With two classes, each row's logit for the second class, and whether the row is of that class."""
+        if not self._is_binary:
+            return None
+        outputs, targets = (torch.cat(each).cpu() for each in zip(*self._blocks, strict=True))
+        logits = outputs.reshape(len(targets), -1).double().numpy()
+        return logits[:, -1] - logits[:, :-1].sum(1), (targets.flatten() == 1).numpy()
