@@ -117,7 +117,9 @@ class ConstantEstimator:
         variances = scatter / used * (1 - used / sizes)
         mean = torch.from_numpy(shares).to(gradients) @ gradients
         mean_noise = shares**2 @ variances
-        zeta_sq = (gradients - mean).square().sum(1).cpu().numpy() - (1 - 2 * shares) * variances - mean_noise
+        zeta_sq = (
+            _square_norms(gradients.sub_(mean)).cpu().numpy() - (1 - 2 * shares) * variances - mean_noise
+        )
         # Sampled clients lie nearer to their own mean than to everyone's.
         unseen = 1 - len(clients) / len(self._clients)
         concentration = float(shares @ shares)
@@ -155,10 +157,10 @@ class ConstantEstimator:
         for positions, losses, gradients in self.objective.gradients(weights, batches):
             exact = gradients.double()
             sums.index_add_(0, owners[positions], exact)
-            totals.index_add_(0, owners[positions], torch.stack([losses.double(), exact.square().sum(1)], 1))
+            totals.index_add_(0, owners[positions], torch.stack([losses.double(), _square_norms(exact)], 1))
         means = sums.div_(torch.from_numpy(counts).to(sums)[:, None])
         loss_sums, squares = totals.cpu().numpy().T
-        deviations = squares - counts * means.square().sum(1).cpu().numpy()
+        deviations = squares - counts * _square_norms(means).cpu().numpy()
         deviations[deviations <= 1e-12 * squares] = 0  # Anything this small is rounding error.
         return loss_sums / counts, means, blocks * deviations / np.maximum(counts - 1, 1), blocks * counts
 
@@ -197,6 +199,12 @@ class ConstantEstimator:
             return float(abs(linalg.eigsh(operator, 1, v0=start, return_eigenvectors=False, **options)[0]))
         except (FloatingPointError, linalg.ArpackError):
             return math.nan
+
+
+def _square_norms(rows: Tensor) -> Tensor:
+    """Without a copy of `rows`, which may hold every client's gradient."""
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
+    return norms.square()
 
 
 def _client_range(squares: Reals, shares: Reals) -> ClientRange:

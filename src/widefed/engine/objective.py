@@ -4,10 +4,12 @@ This is the objective that training minimises, without its randomness: dropout i
 each batch's own statistics unless it is kept in evaluation mode.
 """
 
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +24,9 @@ from widefed.data.trees import Tree, tree_map
 from widefed.engine.footprint import measure_footprint
 from widefed.engine.learner import Learner, ModelState, perturbed
 
-# The budget for the weights, gradients and activations of the pairs that are computed together.
-BYTES_AT_ONCE = 128 << 20
+# The budget for the weights, gradients and activations of the pairs that are computed together. On the CPU,
+# larger tensors leave the cache, and the allocator maps them anew each time, which costs more than the work.
+BYTES_AT_ONCE = {"cpu": 16 << 20, "cuda": 128 << 20}
 PROBE_ROWS = 12
 
 
@@ -41,12 +44,8 @@ class Objective:
         self._model, self._data, self._decay = model, data, weight_decay
         self.footprint = measure_footprint(self._plain, data, SGD())
         self._names = [name for name, each in self._plain.module.named_parameters() if each.requires_grad]
-        for copy in (self._plain, self._functional):
-            training = [layer for layer in copy.train().modules() if layer.training]
-            copy.eval()
-            for layer in training:
-                if isinstance(layer, _BatchNorm):
-                    layer.train()
+        _without_randomness(self._plain)
+        _without_randomness(self._functional)
         self._perturbed = perturbed(model.weights)
         self._probe = data.rows[np.linspace(0, len(data) - 1, PROBE_ROWS).astype(np.int64)]
         self._stacks_at: dict[int, bool] = {}
@@ -106,9 +105,10 @@ class Objective:
     ) -> Iterator[tuple[Indices, Tensor, Indices]]:
         """Batches of one size, as many as fit: their positions, their weights, and their rows as a matrix."""
         sizes = np.array([len(rows) for rows in batches])
+        budget = BYTES_AT_ONCE[points.device.type]
         for size in np.unique(sizes).tolist():
             alike = np.flatnonzero(sizes == size)
-            most = max(1, BYTES_AT_ONCE // (3 * self.footprint.weights + size * self.footprint.per_example))
+            most = max(1, budget // (3 * self.footprint.weights + size * self.footprint.per_example))
             for first in range(0, len(alike), most):
                 positions = alike[first : first + most]
                 weights = points[positions] if points.ndim == 2 else points.expand(len(positions), -1)
@@ -133,16 +133,16 @@ class Objective:
             weights = weights.detach().requires_grad_()
             losses = self._stacked(weights, rows)
             return losses.detach(), torch.autograd.grad(losses.sum(), weights)[0]
-        pairs = [(loss.detach(), self._gradient(loss)) for loss in map(self._loss, weights, rows)]
+        pairs = [(loss.detach(), _gradient(self._plain, loss)) for loss in map(self._loss, weights, rows)]
         return torch.stack([loss for loss, _ in pairs]), torch.stack([gradient for _, gradient in pairs])
 
     def _multiplier(self, weights: Tensor, rows: Indices) -> Callable[[Tensor], Tensor]:
         if not self._differentiates_twice:
             return partial(self._by_differences, weights, rows)
-        # A lone batch is stacked too where that works, because its first derivative can then be kept.
-        if not self._stacks(np.tile(rows[:1], (2, 1))):
-            return lambda vectors: torch.stack(list(map(self._product, weights, rows, vectors)))
         self.examples_differentiated += rows.size
+        if not self._stacks(rows):
+            products = [self._unstacked_multiplier(*pair) for pair in zip(weights, rows, strict=True)]
+            return lambda vectors: torch.stack(list(map(operator.call, products, vectors)))
         weights = weights.detach().requires_grad_()
         (gradients,) = torch.autograd.grad(self._stacked(weights, rows).sum(), weights, create_graph=True)
         if not gradients.requires_grad:  # The loss is linear.
@@ -150,6 +150,12 @@ class Objective:
         return lambda vectors: torch.autograd.grad(
             gradients, weights, vectors, retain_graph=True, materialize_grads=True
         )[0]
+
+    def _unstacked_multiplier(self, weights: Tensor, rows: Indices) -> Callable[[Tensor], Tensor]:
+        """The first derivative is kept, on a copy of the module that nothing else loads weights into."""
+        copy = _without_randomness(self._plain.with_template(self._plain.template, self._plain.loss))
+        gradient = _gradient(copy, self._loss(weights, rows, copy), create_graph=True)
+        return lambda vector: _gradient(copy, gradient @ vector, retain_graph=True)
 
     def _by_differences(self, weights: Tensor, rows: Indices, vectors: Tensor) -> Tensor:
         size = vectors.norm(dim=1, keepdim=True).clamp(min=1e-30)
@@ -164,7 +170,7 @@ class Objective:
     @cached_property
     def _differentiates_twice(self) -> bool:
         """Tested with `backward`, since `grad` can silently skip an operation without a second derivative."""
-        gradient = self._gradient(self._loss(self._perturbed, self._probe), create_graph=True)
+        gradient = _gradient(self._plain, self._loss(self._perturbed, self._probe), create_graph=True)
         try:
             if gradient.requires_grad:
                 gradient.sum().backward()
@@ -172,26 +178,14 @@ class Objective:
             return False
         return True
 
-    def _loss(self, weights: Tensor, rows: Indices) -> Tensor:
+    def _loss(self, weights: Tensor, rows: Indices, copy: Learner | None = None) -> Tensor:
         """One batch's loss, computed by the module itself."""
-        plain = self._plain
+        plain = copy or self._plain
         plain.load(ModelState(weights, self._model.buffers))
         loss = plain.batch_loss(*self._data.take(rows))
         if self._decay:
             return loss + self._decay / 2 * plain.flatten(plain.parameters).square().sum()
         return loss
-
-    def _gradient(self, value: Tensor, create_graph: bool = False) -> Tensor:
-        if not value.requires_grad:
-            return torch.zeros_like(self._perturbed)
-        parts = torch.autograd.grad(
-            value, self._plain.parameters, create_graph=create_graph, allow_unused=True
-        )
-        return self._plain.flatten(parts)
-
-    def _product(self, weights: Tensor, rows: Indices, vector: Tensor) -> Tensor:
-        self.examples_differentiated += len(rows)
-        return self._gradient(self._gradient(self._loss(weights, rows), create_graph=True) @ vector)
 
     def _stacked(self, weights: Tensor, rows: Indices) -> Tensor:
         learner, buffers = self._functional, self._model.buffers
@@ -210,6 +204,22 @@ class Objective:
         with quiet_vmap():
             losses: Tensor = torch.vmap(one, randomness="same")(weights, *batch, *copies)
         return losses
+
+
+def _gradient(learner: Learner, value: Tensor, **options: Any) -> Tensor:
+    if not value.requires_grad:
+        return learner.flatten([None] * len(learner.parameters))
+    return learner.flatten(torch.autograd.grad(value, learner.parameters, allow_unused=True, **options))
+
+
+def _without_randomness(learner: Learner) -> Learner:
+    """Evaluation mode, except for the BatchNorm layers that train."""
+    training = [layer for layer in learner.train().modules() if layer.training]
+    learner.eval()
+    for layer in training:
+        if isinstance(layer, _BatchNorm):
+            layer.train()
+    return learner
 
 
 @contextmanager
