@@ -22,13 +22,13 @@ from widefed.models.families import Wide
 from widefed.parts import NonNegative, Positive, name_and_parameters
 from widefed.reporter import Reporter
 from widefed.setup.data_provider import DataProvider
-from widefed.setup.prepare import prepare
 from widefed.studies.advise import explanation
 from widefed.studies.advise.bounds import evaluate_bounds
 from widefed.studies.advise.result import Advice, PilotRow
 from widefed.studies.advise.search import Search
 from widefed.studies.advise.selection import Selection
 from widefed.studies.advise.trial import Changes, Trial
+from widefed.studies.preparation import Preparer
 from widefed.studies.progress import StudyProgress
 from widefed.trainer import describe
 
@@ -57,8 +57,9 @@ class Advisor:
         reporter: Reporter,
     ) -> None:
         """The settings named in `given` stay as they are."""
-        self._settings, self._given, self._options, self._objects = settings, given, options, objects
-        self._progress, self._sources = StudyProgress(reporter), DataProvider(objects, reporter)
+        self._settings, self._given, self._options = settings, given, options
+        self._progress = StudyProgress(reporter)
+        self._preparer = Preparer(objects, DataProvider(objects, reporter))
         base = self._prepare({})
         self._narrow = _narrow_model(base.settings, base.config)
         self._base = base = self._prepare(self._narrow) if self._narrow else base
@@ -80,7 +81,7 @@ class Advisor:
         self._estimator = ConstantEstimator(base, options.beta)
 
     def _prepare(self, changes: Changes) -> Experiment:
-        return prepare(self._settings.changed(**changes), self._objects, self._sources)
+        return self._preparer.prepare(self._settings.changed(**changes))
 
     def advise(self) -> Advice:
         base, search, options = self._base, self._search, self._options

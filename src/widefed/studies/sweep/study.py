@@ -29,10 +29,11 @@ from widefed.reporter import Reporter
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.device import find_device, repeatable
 from widefed.setup.file_data import from_files
-from widefed.setup.prepare import bytes_held_in_a_round, prepare, require_same_on
+from widefed.setup.prepare import bytes_held_in_a_round, require_same_on
 from widefed.setup.resolve import resolve_config
 from widefed.setup.stacking import engine_for, stack_key
 from widefed.studies.folder import lock_run_folders, run_folder
+from widefed.studies.preparation import Preparer
 from widefed.studies.progress import StudyProgress
 from widefed.studies.sweep.grid import Grid
 from widefed.studies.sweep.saved_run import SavedRun, read_saved_run
@@ -42,6 +43,9 @@ from widefed.trainer import fit
 # Each run of a stack keeps a lock file open, and a few copies of its model.
 MAX_RUNS_PER_STACK = 128
 MEMORY_SHARE = 0.25
+# What the checks built for later stacks is kept up to this size, and otherwise built again.
+CACHE_BYTES = 512 << 20
+ENGINE_BYTES = 32 << 20  # An allowance for an engine's graphs and batches, beside its clients' weights.
 
 
 class Sweep:
@@ -65,16 +69,17 @@ class Sweep:
         self._points = grid.points()
         self._settings = [grid.settings_at(point) for point in self._points]
         self._progress = StudyProgress(reporter)
-        self._sources = DataProvider(objects, reporter)
+        sources = DataProvider(objects, reporter)
+        self._preparer = Preparer(objects, sources)
         with fork_global_rngs(torch.device("cpu")):
             for position, settings in enumerate(self._settings):
                 with self._naming_errors(position):
-                    config = resolve_config(settings, self._sources.factory)
-                self._sources.some_run_personalises |= config.personalises
+                    config = resolve_config(settings, sources.factory)
+                sources.some_run_personalises |= config.personalises
         self._saved: dict[int, SavedRun] = {}
-        # The first stack's experiments and engine are cached from the checks. The others are built again.
         self._cached: dict[int, Experiment] = {}
-        self._cached_engine: Engine | None = None
+        self._cached_engines: dict[int, Engine] = {}  # By the position of the stack's first run.
+        self._cached_bytes = 0
         stacks = self._plan_stacks(resuming)
         own = set([position for stack in stacks for position in stack][ranks.rank :: ranks.size])
         self._stacks = [share for stack in stacks if (share := [each for each in stack if each in own])]
@@ -85,8 +90,10 @@ class Sweep:
                 continue
             with repeatable(find_device(self._settings[stack[0]])):
                 engine = engine_for([self._prepare(position) for position in stack], self._progress)
-            if self._cached and stack is self._stacks[0]:
-                self._cached_engine = engine
+            if self._cached.keys() >= set(stack):
+                weights = engine.chunk_size * self._cached[stack[0]].start.weights.nbytes
+                if stack is self._stacks[0] or self._reserve(ENGINE_BYTES + SERVER_COPIES * weights):
+                    self._cached_engines[stack[0]] = engine
 
     def train(self, folder: Path | None) -> list[Result]:
         """Return every run's result, in the grid's order."""
@@ -119,11 +126,15 @@ class Sweep:
                 tensor.copy_(tensors[name])
         return replace(result, model=copy_on_write(model))
 
+    def _reserve(self, size: int) -> bool:
+        """Whether the cache had room for this many more bytes."""
+        if fits := self._cached_bytes + size <= CACHE_BYTES:
+            self._cached_bytes += size
+        return fits
+
     def _prepare(self, position: int) -> Experiment:
         with self._naming_errors(position):
-            return self._cached.get(position) or prepare(
-                self._settings[position], self._objects, self._sources
-            )
+            return self._cached.get(position) or self._preparer.prepare(self._settings[position])
 
     @contextmanager
     def _naming_errors(self, position: int) -> Iterator[None]:
@@ -156,9 +167,8 @@ class Sweep:
             template, key = experiment.learner.template, stack_key(experiment)
             size = sum(tensor.nbytes for tensor in _changing_tensors(template).values())
             # Runs of one shape share their frozen weights.
-            total_bytes += (
-                size if key in by_shape else sum(each.nbytes for each in named_tensors(template).values())
-            )
+            with_frozen = sum(each.nbytes for each in named_tensors(template).values())
+            total_bytes += size if key in by_shape else with_frozen
             memory.require(total_bytes, device, f"keeping {position + 1:,} runs' models", "Split the sweep.")
             run_bytes = SERVER_COPIES * size + bytes_held_in_a_round(experiment)
             if from_files(settings, self._objects):  # They are encoded for each run, and held twice.
@@ -168,7 +178,7 @@ class Sweep:
             if len(stacks[-1]) >= max(1, min(MAX_RUNS_PER_STACK, runs_that_fit)):
                 stacks.append([])
             stacks[-1].append(position)
-            if stacks[-1][0] == 0 and not resuming:
+            if not resuming and (stacks[-1][0] == 0 or self._reserve(run_bytes + with_frozen - size)):
                 self._cached[position] = experiment
         if past_horizon and len(self._saved) < len(self._points):
             raise InputError("Finish this sweep before extending it, or its cosine schedules would differ.")
@@ -185,8 +195,9 @@ class Sweep:
             threads = next((checkpoint.threads for checkpoint in checkpoints.values()), None)
             contexts.enter_context(repeatable(find_device(self._settings[stack[0]]), threads))
             experiments = {position: self._prepare(position) for position in stack}
-            engine = self._cached_engine or engine_for(list(experiments.values()), self._progress)
-            self._cached, self._cached_engine = {}, None
+            cached = self._cached_engines.pop(stack[0], None)
+            engine = cached or engine_for(list(experiments.values()), self._progress)
+            self._cached = {key: each for key, each in self._cached.items() if key not in experiments}
             runs = [
                 resumed(Run(experiments[position], engine, folders.get(position)), checkpoints.get(position))
                 for position in remaining
