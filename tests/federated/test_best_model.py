@@ -20,6 +20,7 @@ from torch.nn import functional as F
 
 import widefed
 from widefed.report import run_text
+from widefed.studies.sweep.conclusions import paper_table
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 
@@ -125,6 +126,8 @@ def test_a_sweep_reports_each_runs_best_round_and_resumes(tmp_path):
         assert each.runs["best_round"].tolist() == [result.summary["best_round"] for result in alone]
         assert each.table["test_f1"][0] == pytest.approx(sum(one.summary["test_f1"] for one in alone) / 2)
     assert "Test F1" in (tmp_path / "table.md").read_text(encoding="utf-8")
+    assert "best round on its validation rows" in paper_table(sweep).caption
+    assert "last round" not in paper_table(sweep).caption
 
 
 @pytest.mark.parametrize(

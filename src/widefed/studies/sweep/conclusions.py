@@ -58,6 +58,13 @@ def _costs(sweep: SweepResult) -> dict[str, tuple[str, Callable[[float], str]]]:
     return costs
 
 
+def _scored_round(sweep: SweepResult) -> str:
+    if "best_round" not in sweep.runs:
+        return "last round"
+    best = "best round on its validation rows"
+    return f"last round, or with keep=best from its {best}" if "last" in sweep.vary.get("keep", ()) else best
+
+
 def paper_table(sweep: SweepResult) -> Table:
     table, costs = sweep.table, _costs(sweep)
     scores = measured(table, ("test_accuracy", "test_loss")) or ["train_loss"]
@@ -67,13 +74,10 @@ def paper_table(sweep: SweepResult) -> Table:
         scores += measured(table, ("unseen_accuracy", "unseen_loss"))[:1] + further_scores(sweep, ["unseen"])
     personal = measured(table, run_text.SHOWN_PERSONAL_SCORES)[:1]
     personal += further_scores(sweep, ["personal_test", "personal_validation"])
-    caption = (
-        f"Scores are the last round's mean over the seeds that finished, ± its {CONFIDENCE:.0%} interval."
-    )
+    caption = f"Scores are the mean over the seeds that finished, ± its {CONFIDENCE:.0%} interval."
+    caption += f" They are from each run's {_scored_round(sweep)}."
     if "f1" in entries_of(sweep.settings.get("metrics")):
         caption += " F1 is the macro average over the classes."
-    if "best_round" in sweep.runs:
-        caption += " With keep=best, they are from each run's best round on its validation rows."
     if measured(table, ["unseen_loss"]):
         rows_used = "Unseen" if any(name.startswith("unseen_") for name in scores) else "Test"
         caption += f" {rows_used} scores are on the clients that never trained."
