@@ -7,15 +7,13 @@ from typing import Any
 from widefed.compiler.torch_internals import module_hooks
 from widefed.data.compact import example_shapes
 from widefed.engine.choice import Engine, choose_engine
-from widefed.engine.python_state.snapshot import digest_of
+from widefed.engine.frozen.reuse import engine_on_features
+from widefed.engine.learner import Learner
 from widefed.engine.stacked.side_effects import constants_digest
 from widefed.engine.work import Workload
+from widefed.federated.evaluation import held_out_sets
 from widefed.federated.experiment import Experiment
-from widefed.models.builtin import is_built_in
-from widefed.models.head import head_names, is_inside
 from widefed.models.image_format import ImageConversion
-from widefed.models.imported import is_reference
-from widefed.models.pretrained import is_pretrained
 from widefed.reporter import Reporter
 
 # Runs that agree on these take steps of the same shape, so they can share a stack.
@@ -48,16 +46,8 @@ def stack_key(experiment: Experiment) -> tuple[Any, ...]:
 
 def _constants(experiment: Experiment) -> object:
     """An engine takes frozen weights and attributes from its first run, and a seed can change those."""
-    settings, model = experiment.settings, experiment.learner.template
-    if is_pretrained(settings.model):  # Only its new layers and its conversion of images belong to a run.
-        head = head_names(model)
-        frozen = [p for name, p in model.named_parameters() if is_inside(name, head) and not p.requires_grad]
-        return digest_of(frozen), *(
-            repr(hook) for hook in module_hooks(model) if isinstance(hook, ImageConversion)
-        )
-    if is_reference(settings.model) or (is_built_in(settings.model) and (settings.lora or settings.freeze)):
-        return constants_digest(experiment.learner)
-    return None
+    hooks = module_hooks(experiment.learner.template)
+    return constants_digest(experiment.learner), *(repr(x) for x in hooks if isinstance(x, ImageConversion))
 
 
 def engine_for(experiments: Sequence[Experiment], reporter: Reporter) -> Engine:
@@ -79,4 +69,11 @@ def engine_for(experiments: Sequence[Experiment], reporter: Reporter) -> Engine:
         own_losses=[(loss, each.client_spec.first_setup(each.start)) for loss, each in own_losses.items()],
     )
     settings = first.settings
-    return choose_engine(first.learner, workload, settings.executor, settings.chunk_size, reporter.warning)
+
+    def choose(learner: Learner, workload: Workload) -> Engine:
+        return choose_engine(learner, workload, settings.executor, settings.chunk_size, reporter.warning)
+
+    if settings.executor == "reference":
+        return choose(first.learner, workload)
+    scored = [data for each in experiments for data in held_out_sets(each.federation).values()]
+    return engine_on_features(first.learner, workload, scored, choose) or choose(first.learner, workload)
