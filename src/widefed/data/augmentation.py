@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,13 +20,71 @@ from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 # On a CPU, images are changed in blocks that stay in a core's cache.
 CPU_BLOCK_BYTES = 1 << 19
 
-Draws = NDArray[np.float64]  # [images, 2], uniform on [0, 1).
+Draws = NDArray[np.float64]  # [2, images], uniform on [0, 1).
+
+
+@dataclass
+class Changes:
+    """What happens to each of some images, whatever the order of their augmentations.
+
+    Pixel (y, x) first takes the value at (y, x) + shift, which is black outside the image. The image may then
+    be mirrored, and last the pixels of its hole become 0.
+    """
+
+    sides: Indices  # The height and the width.
+    shift: Indices  # [2, images]
+    mirrored: NDArray[np.bool_]
+    hole_start: Indices  # [2, images]
+    hole_stop: Indices
+
+    @classmethod
+    def none(cls, count: int, shape: Sequence[int]) -> Self:
+        shift, start, stop = np.zeros((3, 2, count), np.int64)
+        return cls(np.array(shape[-2:])[:, None], shift, np.zeros(count, bool), start, stop)
+
+    def apply(self, images: Tensor, black: Tensor) -> None:
+        """Change contiguous `images` [n, channels, height, width] in place. `black` is [channels, 1, 1]."""
+        size = max(1, CPU_BLOCK_BYTES // images[0].nbytes) if images.is_cpu else len(images)
+        for first in range(0, len(images), size):
+            block = slice(first, first + size)
+            _shift(images[block], self.shift[:, block], black)
+            _mirror(images[block], self.mirrored[block])
+            _erase(images[block], self.hole_start[:, block], self.hole_stop[:, block])
+
+
+def _shift(images: Tensor, shift: Indices, black: Tensor) -> None:
+    if pad := int(np.abs(shift).max()):
+        count, channels, height, width = images.shape
+        padded = images.new_empty(count, channels, height + 2 * pad, width + 2 * pad).copy_(black)
+        padded[..., pad:-pad, pad:-pad] = images
+        top, left = shift + pad
+        starts = np.arange(count) * padded.stride(0) + top * padded.stride(2) + left
+        # With a window at every element, one selection copies whole lines of pixels.
+        windows = padded.as_strided((int(starts[-1]) + 1, *images.shape[1:]), (1, *padded.stride()[1:]))
+        torch.index_select(windows, 0, _beside(images, starts), out=images)
+
+
+def _mirror(images: Tensor, mirrored: NDArray[np.bool_]) -> None:
+    chosen = _beside(images, np.flatnonzero(mirrored))
+    images.index_copy_(0, chosen, images.index_select(0, chosen).flip(-1))
+
+
+def _erase(images: Tensor, start: Indices, stop: Indices) -> None:
+    if (start < stop).any():
+        lines, columns = (
+            _beside(images, (first[:, None] <= np.arange(side)) & (np.arange(side) < last[:, None]))
+            for first, last, side in zip(start, stop, images.shape[2:], strict=True)
+        )
+        images.masked_fill_(lines[:, None, :, None] & columns[:, None, None], 0)
+
+
+def _beside(images: Tensor, values: NDArray[Any]) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(values)).to(images.device)
 
 
 @dataclass(frozen=True)
 class Augmentation(Part):
-    def apply(self, images: Tensor, draws: Draws, black: Tensor) -> None:
-        """Change contiguous `images` [n, channels, height, width] in place. `black` is [channels, 1, 1]."""
+    def add_to(self, changes: Changes, draws: Draws) -> None:
         raise NotImplementedError
 
 
@@ -35,9 +94,11 @@ class Flip(Augmentation):
 
     name = "flip"
 
-    def apply(self, images: Tensor, draws: Draws, black: Tensor) -> None:
-        chosen = _index(np.flatnonzero(draws[:, 0] < 0.5), images)
-        images.index_copy_(0, chosen, images.index_select(0, chosen).flip(-1))
+    def add_to(self, changes: Changes, draws: Draws) -> None:
+        changes.mirrored = draws[0] < 0.5
+        columns = np.array([changes.hole_start[1], changes.hole_stop[1]])
+        mirrored = np.where(changes.mirrored, changes.sides[1] - columns[::-1], columns)
+        changes.hole_start[1], changes.hole_stop[1] = mirrored
 
 
 @dataclass(frozen=True)
@@ -47,15 +108,11 @@ class Crop(Augmentation):
     name = "crop"
     pad: Count = 4
 
-    def apply(self, images: Tensor, draws: Draws, black: Tensor) -> None:
-        (count, channels, height, width), pad = images.shape, self.pad
-        padded = images.new_empty(count, channels, height + 2 * pad, width + 2 * pad).copy_(black)
-        padded[..., pad:-pad, pad:-pad] = images
-        top, left = (draws * (2 * pad + 1)).astype(np.int64).T
-        starts = np.arange(count) * padded.stride(0) + top * padded.stride(2) + left
-        # With a window at every element, one selection copies whole lines of pixels.
-        windows = padded.as_strided((int(starts[-1]) + 1, *images.shape[1:]), (1, *padded.stride()[1:]))
-        torch.index_select(windows, 0, _index(starts, images), out=images)
+    def add_to(self, changes: Changes, draws: Draws) -> None:
+        changes.shift = (draws * (2 * self.pad + 1)).astype(np.int64) - self.pad
+        changes.hole_start -= changes.shift
+        changes.hole_stop -= changes.shift
+        changes.shift[1] *= 1 - 2 * changes.mirrored
 
 
 @dataclass(frozen=True)
@@ -65,19 +122,13 @@ class Cutout(Augmentation):
     name = "cutout"
     size: Count = 8
 
-    def apply(self, images: Tensor, draws: Draws, black: Tensor) -> None:
-        sides = np.array(images.shape[2:])[:, None]
-        corners = (draws[..., None] * sides).astype(np.int64) - self.size // 2
-        lines, columns = (corners + np.arange(self.size)).clip(0, sides - 1).swapaxes(0, 1)
-        pixels = _index(lines[:, :, None] * sides[1] + columns[:, None], images).view(len(images), 1, -1)
-        images.flatten(2).scatter_(2, pixels.expand(-1, images.shape[1], -1), 0)
+    def add_to(self, changes: Changes, draws: Draws) -> None:
+        corners = (draws * changes.sides).astype(np.int64) - self.size // 2
+        changes.hole_start = np.maximum(corners, 0)
+        changes.hole_stop = np.minimum(corners + self.size, changes.sides)
 
 
 AUGMENTATIONS: dict[str, type[Augmentation]] = by_name(Flip, Crop, Cutout)
-
-
-def _index(positions: Indices, images: Tensor) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(positions)).to(images.device)
 
 
 def keyed_uniforms(keys: Sequence[BatchKey], count: int) -> NDArray[np.float64]:
@@ -124,7 +175,7 @@ class Images:
 class AugmentedBatches:
     """The batch source for built-in augmentations. It changes all clients' batches together."""
 
-    augmentations: tuple[Augmentation, ...]
+    augmentations: tuple[Augmentation, ...]  # At most one of each kind.
     images: Images
     source: BatchSource | None
 
@@ -132,13 +183,17 @@ class AugmentedBatches:
         inputs, targets = tree_map(Tensor.contiguous, _unchanged(self.source, pool, rows, keys))
         images = self.images.among(inputs)
         black = images.new_tensor(self.images.black).view(-1, 1, 1)
-        draws = keyed_uniforms(keys, rows.shape[1] * len(self.augmentations) * 2).reshape(rows.size, -1, 2)
-        size = max(1, CPU_BLOCK_BYTES // images[0].nbytes) if images.is_cpu else len(images)
-        for first in range(0, len(images), size):
-            block = slice(first, first + size)
-            for position, augmentation in enumerate(self.augmentations):
-                augmentation.apply(images[block], draws[block, position], black)
+        self.changes(keys, rows.shape[1], images.shape).apply(images, black)
         return inputs, targets
+
+    def changes(self, keys: Sequence[BatchKey], batch_size: int, shape: Sequence[int]) -> Changes:
+        """For the images of these batches, laid end to end. `shape` ends with their height and width."""
+        count = len(keys) * batch_size
+        draws = keyed_uniforms(keys, batch_size * len(self.augmentations) * 2).reshape(count, -1, 2)
+        changes = Changes.none(count, shape)
+        for augmentation, own in zip(self.augmentations, draws.transpose(1, 2, 0).copy(), strict=True):
+            augmentation.add_to(changes, own)
+        return changes
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Scaling arrays of inputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,20 @@ def kind_of(values: Array) -> str:
 
 
 @dataclass(frozen=True)
+class ScaledPixels:
+    """Decodes images that are stored as bytes: (x − mean)/deviation, by channel or for all channels."""
+
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    dtype: torch.dtype
+
+    def __call__(self, images: Tensor) -> Tensor:
+        inputs = images.to(self.dtype)
+        mean, deviation = (inputs.new_tensor(each).view(-1, 1, 1) for each in (self.mean, self.deviation))
+        return inputs.sub_(mean).div_(deviation)
+
+
+@dataclass(frozen=True)
 class ArrayFeatures:
     values: Array
     built_in_model: bool = False  # Such a model takes integers as quantities, not as tokens.
@@ -90,7 +105,7 @@ class ArrayFeatures:
         working = dtype if is_narrow else torch.float64
         unscaled = dtype if self.are_quantities else torch.int64
 
-        def decode(rows: Tensor) -> Tensor:
+        def scaled(rows: Tensor) -> Tensor:
             if fitted.mean is None or fitted.deviation is None:
                 return rows.to(unscaled, copy=True)
             inputs = rows.to(working, copy=True)
@@ -102,6 +117,10 @@ class ArrayFeatures:
             if rows.is_floating_point():
                 inputs.nan_to_num_(0)
             return inputs.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS).to(dtype)
+
+        decode: Callable[[Tensor], Tensor] = scaled
+        if are_pixels(values) and fitted.pixels and fitted.mean and fitted.deviation:
+            decode = ScaledPixels(fitted.mean, fitted.deviation, dtype)
 
         def stored(rows: NDArray[Any]) -> Tensor:
             return torch.from_numpy(np.require(rows, native, ["C", "W"]))

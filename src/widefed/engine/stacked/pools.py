@@ -5,6 +5,7 @@ concatenated, and batches that are not resident, such as decoded or redrawn ones
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -13,9 +14,11 @@ from widefed import memory
 from widefed.data.compact import row_bytes
 from widefed.data.federation import BatchKey, Examples, Indices, offsets_of
 from widefed.data.trees import tree_map
+from widefed.engine.stacked.staging import writer_for
 
 STAGING_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 MAX_STAGED_ROWS = 1 << 16
+SAMPLE_ROWS = 256
 
 
 class Pools:
@@ -38,7 +41,11 @@ class Pools:
             rows = max(rows_per_step, fitting)
             remedy = "Use a smaller batch_size or chunk_size."
             memory.require(2 * rows * row_bytes(first.inputs), device, "holding a step's batches", remedy)
-            self.joined = Examples.in_order(*first.first_rows(rows))
+            # A few real rows, repeated, since a model is traced and checked on these.
+            index = torch.arange(rows, device=device) % SAMPLE_ROWS
+            sample = first.first_rows(min(rows, SAMPLE_ROWS))
+            self.joined = Examples.in_order(*tree_map(lambda each: each.index_select(0, index), sample))
+            self._writers = [writer_for(pool) for pool in self._pools]
         elif len(self._pools) > 1:
             needed = sum(pool.inputs.nbytes for pool in self._pools)
             memory.require(needed, device, "holding each run's data", "Use fewer runs or rows.")
@@ -70,10 +77,10 @@ class Pools:
         for pool in np.unique(pools).tolist():
             clients = np.flatnonzero(pools == pool)
             own = rows[:, clients].swapaxes(0, 1) - self._starts[pool]
-            own_keys = (next(keys[client]) for client in clients.tolist() for _ in range(steps))
-            batches = self._pools[pool].training_batches(own.reshape(-1, batch_size), own_keys)
+            own_keys = chain.from_iterable(islice(keys[client], steps) for client in clients.tolist())
             free = slice(filled, filled + own.size)
-            tree_map(torch.Tensor.copy_, (self.joined.inputs[free], self.joined.targets[free]), batches)
+            buffer = self.joined.inputs[free], self.joined.targets[free]
+            self._writers[pool](own.reshape(-1, batch_size), own_keys, buffer)
             staged[:, clients] = (filled + np.arange(own.size)).reshape(own.shape).swapaxes(0, 1)
             filled += own.size
         return staged
