@@ -18,6 +18,9 @@ from widefed.data.federation import Indices
 TYPES = {torch.uint8: "i8", torch.float32: "float", torch.float64: "double"}
 MAX_WIDTH = 512  # The code grows with the width.
 VALUES_PER_THREAD = 1 << 16
+CACHE_LINE_BYTES = 64
+# An image's entry in the table: where it is, its shift, and its hole.
+COLUMNS = ("address", "down", "right", "mirrored", "top", "left", "bottom", "end")
 
 # Part of PyTorch's stable C interface, so the kernel runs on PyTorch's own threads.
 _parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
@@ -32,15 +35,16 @@ class ImageLookup:
         self._pool, self._by_channel = pool, by_channel.contiguous()
         self._code = _compiled(pool.shape[1:], pool.dtype, by_channel.dtype)
         self._entry = self._code.get_function_address("look_up")
-        # A shifted line reaches into its neighbours, so the pool's first and last images are read from copies.
+        # A shifted line reaches into its neighbours, so the first and last images are read from copies.
         self._ends = pool[[0, 0, -1, -1]]
 
     def __call__(self, rows: Indices, changes: Changes, out: Tensor) -> None:
         pool, size = self._pool, self._pool[0].nbytes
-        assert out.is_contiguous() and out.shape == (len(rows), *pool.shape[1:])
+        assert out.is_contiguous()
+        assert (out.shape, out.dtype) == ((len(rows), *pool.shape[1:]), self._by_channel.dtype)
         if rows.min() < 0 or rows.max() >= len(pool):
             raise IndexError(f"A row number is out of bounds for {len(pool)} rows.")
-        table = np.zeros((len(rows) + 1, 8), np.int64)  # The last image looks ahead to one more entry.
+        table = np.zeros((len(rows) + 1, len(COLUMNS)), np.int64)  # Each image prefetches the next.
         addresses = table[:-1, 0]
         addresses[:] = pool.data_ptr() + rows * size
         addresses[rows == 0] = self._ends[1].data_ptr()
@@ -86,6 +90,11 @@ def source(shape: torch.Size, stored: torch.dtype, real: torch.dtype) -> str:
             for name in names
         )
 
+    prefetching = "\n".join(
+        f"%soon.{offset} = getelementptr i8, ptr %soon, i64 {offset}\n"
+        f"call void @llvm.prefetch.p0(ptr %soon.{offset}, i32 0, i32 3, i32 1)"
+        for offset in range(0, width * stored.itemsize, CACHE_LINE_BYTES)
+    )
     scaling = f"""
         %raw = load {pixels}, ptr %from, align 1
         %whole = zext {pixels} %raw to {indices}
@@ -102,8 +111,8 @@ def source(shape: torch.Size, stored: torch.dtype, real: torch.dtype) -> str:
         br label %image
     image:
         %i = phi i64 [%first, %start], [%next_i, %image_done]
-        %entry = getelementptr [8 x i64], ptr %table, i64 %i
-        {loaded("entry", "i64", "address", "down", "right", "mirrored", "top", "left", "bottom", "end", "ahead")}
+        %entry = getelementptr [{len(COLUMNS)} x i64], ptr %table, i64 %i
+        {loaded("entry", "i64", *COLUMNS, "ahead")}
         %image_at = inttoptr i64 %address to ptr
         %shifted_at = getelementptr {pixel}, ptr %image_at, i64 %right
         %ahead_at = inttoptr i64 %ahead to ptr
@@ -127,7 +136,7 @@ def source(shape: torch.Size, stored: torch.dtype, real: torch.dtype) -> str:
     line:
         %y = phi i64 [0, %channel], [%next_y, %write]
         %soon = getelementptr [{height} x [{width} x {pixel}]], ptr %ahead_at, i64 %c, i64 %y
-        call void @llvm.prefetch.p0(ptr %soon, i32 0, i32 3, i32 1)
+        {prefetching}
         %source_y = add i64 %y, %down
         %y_inside = icmp ult i64 %source_y, {height}
         br i1 %y_inside, label %read, label %placed

@@ -25,6 +25,7 @@ from widefed.data.compact import (
     moved_to,
     row_bytes,
 )
+from widefed.data.pixels import ScaledPixels
 from widefed.data.preprocessing import Preprocessing
 from widefed.data.trees import Tree, tree_leaves
 
@@ -223,7 +224,9 @@ class Examples:
         inputs = moved_to(self.inputs, device, cast)
         if real_inputs and not inputs.dtype.is_floating_point:
             if isinstance(inputs, Tensor):
-                inputs = compact_if_large([inputs], lambda rows: rows.to(dtype), "Use fewer examples.")
+                are_pixels = inputs.dtype == torch.uint8 and inputs.ndim == 4
+                decode = ScaledPixels(dtype) if are_pixels else lambda rows: rows.to(dtype)
+                inputs = compact_if_large([inputs], decode, "Use fewer examples.")
             else:
                 inputs = inputs.mapped(lambda rows: rows.to(dtype))
         return replace(self, inputs=inputs, targets=cast(self.targets.to(device)).contiguous())

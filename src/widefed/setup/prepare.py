@@ -15,7 +15,6 @@ from widefed.data.federation import Federation
 from widefed.data.preprocessing import TextInputs
 from widefed.data.trees import tree_map
 from widefed.engine.learner import Learner, ModelState, logits_of, named_tensors
-from widefed.engine.losses.logits import on_logits, uses_only_logits
 from widefed.engine.python_state.guard import StateGuard
 from widefed.engine.stacked.side_effects import outside_state
 from widefed.errors import InputError
@@ -161,8 +160,6 @@ def _build_learner(
             require_trained_output(template, sample)
         # Validation finds out whether a user's loss needs the logits too.
         reads_logits, logits = loss is None, logits_of(outputs)
-        if loss is not None and uses_only_logits(loss, outputs, federation.train.first_rows(2)[1]):
-            reads_logits, loss = True, on_logits(loss)
         loss_name = loss_name or usual_loss(federation.source, logits)
         if loss is None:
             loss = fitted_loss(loss_name, federation.source, template, sample, logits)

@@ -12,6 +12,7 @@ from torch import Tensor
 from widefed.data.compact import Inputs, compact_if_large, streamed
 from widefed.data.federation import Indices
 from widefed.data.files.streamed_array import Array, StreamedArray, blocks_of_rows
+from widefed.data.pixels import ScaledPixels
 from widefed.data.preprocessing import MAX_DEVIATIONS, ArrayInputs
 from widefed.data.reading import MAX_BYTES
 from widefed.data.records import array_moments, usable_deviation
@@ -47,20 +48,6 @@ def are_pixels(inputs: Array) -> bool:
 
 def kind_of(values: Array) -> str:
     return "text" if values.dtype.kind == "U" else "bytes" if are_pixels(values) else "numbers"
-
-
-@dataclass(frozen=True)
-class ScaledPixels:
-    """Decodes images that are stored as bytes: (x − mean)/deviation, by channel or for all channels."""
-
-    mean: tuple[float, ...]
-    deviation: tuple[float, ...]
-    dtype: torch.dtype
-
-    def __call__(self, images: Tensor) -> Tensor:
-        inputs = images.to(self.dtype)
-        mean, deviation = (inputs.new_tensor(each).view(-1, 1, 1) for each in (self.mean, self.deviation))
-        return inputs.sub_(mean).div_(deviation)
 
 
 @dataclass(frozen=True)
@@ -120,7 +107,7 @@ class ArrayFeatures:
 
         decode: Callable[[Tensor], Tensor] = scaled
         if are_pixels(values) and fitted.pixels and fitted.mean and fitted.deviation:
-            decode = ScaledPixels(fitted.mean, fitted.deviation, dtype)
+            decode = ScaledPixels(dtype, fitted.mean, fitted.deviation)
 
         def stored(rows: NDArray[Any]) -> Tensor:
             return torch.from_numpy(np.require(rows, native, ["C", "W"]))

@@ -113,6 +113,9 @@ class FeatureStore:
         assert mask is not None
         used, full = (mask != 0).cpu().numpy(), mask.shape[1]
         cuts = self._part.recorder.learner.ignores_padding
-        by_length = np.array([min(full, rounded_up(length + 1)) if cuts else full for length in range(full + 1)])
+        by_length = np.array(
+            [min(full, rounded_up(length + 1)) if cuts else full for length in range(full + 1)]
+        )
         widths = by_length[(used * np.arange(1, full + 1)).max(1)]
-        return np.where(used.all(1), -widths, widths)
+        kinds: Indices = np.where(used.all(1), -widths, widths)
+        return kinds

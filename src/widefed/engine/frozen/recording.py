@@ -187,7 +187,9 @@ class Recorder(TorchFunctionMode):
 
     def _finish(self, step: _Step, result: Any) -> None:
         tensors, step.tensors = step.tensors, {}
-        step.written = [place for place, (tensor, version) in tensors.items() if version_of(tensor) != version]
+        step.written = [
+            place for place, (tensor, version) in tensors.items() if version_of(tensor) != version
+        ]
         if not all(isinstance(step.arguments[position], _Value) for position in step.written):
             raise NotSeparable("the model changes a tensor that is neither a buffer nor trained")
         returned = (each for each in tree_leaves(result) if isinstance(each, Tensor))

@@ -90,7 +90,9 @@ class _EngineOnFeatures(Engine):
         return super().reason if OUTDATED in self.ladder.fallbacks else f"{super().reason}; {REUSED}"
 
 
-def _engine(learner: Learner, workload: Workload, split: Split, features: _Features, choose: Choose) -> Engine:
+def _engine(
+    learner: Learner, workload: Workload, split: Split, features: _Features, choose: Choose
+) -> Engine:
     for store in features.stores:
         store.gives_samples = True
     inner = choose(split.remainder, replace(workload, sets=[features.of(each) for each in workload.sets]))
@@ -120,7 +122,7 @@ def _engine(learner: Learner, workload: Workload, split: Split, features: _Featu
     executor = FallbackExecutor(watching, after_change, _Executor(features, inner, whole), [variables])
     evaluator = _Evaluator(features, inner, whole, is_valid)
     parts = {each.name: getattr(inner, each.name) for each in fields(inner)}
-    return _EngineOnFeatures(**parts | {"executor": executor, "evaluator": evaluator})
+    return replace(_EngineOnFeatures(**parts), executor=executor, evaluator=evaluator)
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,8 @@ class _Evaluator(Evaluator):
 
     @contextmanager
     def _chosen(self, model: ModelState, data: Examples) -> Iterator[tuple[Evaluator, Examples]]:
-        engine, rows = (self._inner, self._features.of(data)) if self._is_valid(model) else (self._whole(), data)
+        engine, rows = (
+            (self._inner, self._features.of(data)) if self._is_valid(model) else (self._whole(), data)
+        )
         with engine.evaluator.observed_by(self._observer) if self._observer else nullcontext():
             yield engine.evaluator, rows

@@ -9,7 +9,7 @@ from torch import Tensor
 from widefed.data.augmentation import AugmentedBatches, Changes
 from widefed.data.compact import CompactInputs
 from widefed.data.federation import BatchKey, Examples, Indices, Pair
-from widefed.data.files.features import ScaledPixels
+from widefed.data.pixels import ScaledPixels
 from widefed.data.trees import tree_map
 
 # It fills the pair with `pool.training_batches(rows, keys)`. `keys` ends with the last batch.
@@ -32,7 +32,7 @@ def _image_writer(pool: Examples) -> Writer | None:
     if isinstance(stored, CompactInputs) and isinstance(stored.decode, ScaledPixels):
         scale, stored = stored.decode, stored.stored[0]
     elif isinstance(stored, Tensor) and stored.is_floating_point():
-        scale = ScaledPixels((0.0,), (1.0,), stored.dtype)
+        scale = ScaledPixels(stored.dtype)
     else:
         return None
     if not (stored.is_cpu and stored.ndim == 4 and stored.is_contiguous()):
@@ -49,7 +49,9 @@ def _image_writer(pool: Examples) -> Writer | None:
 
     def write(rows: Indices, keys: Iterator[BatchKey], out: Pair) -> None:
         shape = out[0].shape
-        changes = source.changes(list(keys), rows.shape[1], shape) if source else Changes.none(rows.size, shape)
+        changes = (
+            source.changes(list(keys), rows.shape[1], shape) if source else Changes.none(rows.size, shape)
+        )
         look_up(rows.ravel(), changes, out[0])
         torch.index_select(pool.targets, 0, torch.from_numpy(rows.ravel()), out=out[1])
 
