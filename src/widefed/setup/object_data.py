@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from widefed.config.settings import Settings
 from widefed.data.compact import Inputs, compact_if_large, example_shapes, first_row
 from widefed.data.federation import Examples, Indices, Source
+from widefed.data.files.features import MID_GREY
 from widefed.data.objects.arrays import read_entry
 from widefed.data.objects.arrow import Kind, kinds_of
 from widefed.data.objects.collation import Collation, ModelSignature, fit_collation
@@ -29,12 +30,12 @@ from widefed.data.objects.hugging_face_entries import (
     HuggingFaceEntries,
     choose_inputs,
     pixel_scaling,
-    scaled_pixels,
     visible_kinds,
 )
 from widefed.data.objects.parts import Part, is_hugging_face, parts_of
 from widefed.data.objects.pool import pool_of
 from widefed.data.partitions import by_client
+from widefed.data.pixels import ScaledPixels
 from widefed.data.preprocessing import ArrayInputs, Preprocessing, Target, TensorInputs
 from widefed.data.reading import READING_SETTINGS, names_in
 from widefed.data.records import NO_CLIENT, natural_order
@@ -265,7 +266,7 @@ def _with_scaled_pixels(source: Source, dtype: torch.dtype) -> Source:
     inputs = source.train.inputs
     if inputs.dtype != torch.uint8:
         return source
-    scaled, remedy = partial(scaled_pixels, dtype=dtype), "Lower image_size."
+    scaled, remedy = ScaledPixels(dtype, (MID_GREY,), (MID_GREY,)), "Lower image_size."
     inputs = (
         compact_if_large([inputs], scaled, remedy)
         if isinstance(inputs, torch.Tensor)
