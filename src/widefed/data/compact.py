@@ -20,6 +20,7 @@ LARGEST_DECODED_BYTES = 64 << 20
 BLOCK_BYTES = 16 << 20
 # Data that take more of a device's total memory are streamed. Reading and converting them takes copies.
 RESIDENT_SHARE = {"cpu": 0.25, "cuda": 0.5}
+ALIGNMENT = 64  # Of every tensor that PyTorch allocates.
 CPU = torch.device("cpu")
 
 
@@ -30,6 +31,7 @@ class CompactInputs:
     stored: Sequence[Tensor]  # Each has a row for each example.
     decode: Callable[..., Tensor]  # Maps some rows of each stored tensor to those rows' inputs.
     identity: bytes | None = None  # If it determines every value, it is digested in their place.
+    takes_out: bool = False  # Whether `decode` can write into a tensor that is given as `out`.
 
     @cached_property
     def first_row(self) -> Tensor:
@@ -43,6 +45,12 @@ class CompactInputs:
 
     def index_select(self, dim: int, index: Tensor) -> Tensor:
         return self.decode(*(part.index_select(dim, index) for part in self.stored))
+
+    def decode_into(self, out: Tree, *parts: Tensor) -> None:
+        if self.takes_out:
+            self.decode(*parts, out=out)
+        else:
+            tree_map(Tensor.copy_, out, self.decode(*parts))
 
     @property
     def shape(self) -> torch.Size:
@@ -92,6 +100,14 @@ def first_row(inputs: Inputs) -> Tree:
     return inputs[:1] if isinstance(inputs, Tensor) else inputs.first_row
 
 
+def select_into(inputs: Inputs, index: Tensor, out: Tree) -> None:
+    """Write these rows into `out`. Making a tensor of them first would cost more than decoding them does."""
+    if isinstance(inputs, Tensor):
+        torch.index_select(inputs, 0, index, out=out)
+    else:
+        inputs.decode_into(out, *(part.index_select(0, index) for part in inputs.stored))
+
+
 def resident_limit(device: torch.device = CPU) -> int:
     """The bytes of data above which they are streamed. Free memory plays no part, so that a run repeats."""
     return int(RESIDENT_SHARE[device.type] * memory.total(device))
@@ -135,9 +151,13 @@ def row_bytes(inputs: Inputs) -> int:
     return max(1, sum(math.prod(x.shape[1:]) * x.itemsize for x in tree_leaves(first_row(inputs))))
 
 
+def _rows_in_a_block(inputs: Inputs) -> int:
+    return max(1, BLOCK_BYTES // row_bytes(inputs))
+
+
 def blocks_of(inputs: Inputs) -> Iterator[Tensor]:
     """All rows in order, few enough at a time to take little memory."""
-    size = max(1, BLOCK_BYTES // row_bytes(inputs))
+    size = _rows_in_a_block(inputs)
     return (inputs[first : first + size] for first in range(0, len(inputs), size))
 
 
@@ -162,17 +182,35 @@ def add_to_digest(digest: "hashlib._Hash", values: Inputs) -> "hashlib._Hash":
     return digest
 
 
-def compact_if_large(stored: Sequence[Tensor], decode: Callable[..., Tensor], remedy: str) -> Inputs:
-    """Decode the inputs now, unless they would then be large and take twice the memory, or not fit.
+def stays_compact(stored_bytes: int, decoded_bytes: int, device: torch.device = CPU) -> bool:
+    """Whether the inputs, once decoded, would be large and take twice the memory, or not fit.
 
     The choice follows from shapes and total memory alone, and the values are the same either way.
     """
-    compact = CompactInputs(stored, decode)
+    return decoded_bytes > min(max(LARGEST_DECODED_BYTES, 2 * stored_bytes - 1), resident_limit(device))
+
+
+def empty_pool(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
+    """As `torch.empty`. NumPy asks Linux for huge pages, which are faster to fill and to pick rows from."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < BLOCK_BYTES:
+        return torch.empty(tuple(shape), dtype=dtype, device=device)
+    space = np.empty(size + ALIGNMENT, np.uint8)
+    start = -space.ctypes.data % ALIGNMENT
+    return torch.from_numpy(space[start : start + size]).view(dtype).view(tuple(shape))
+
+
+def compact_if_large(
+    stored: Sequence[Tensor], decode: Callable[..., Tensor], remedy: str, takes_out: bool = False
+) -> Inputs:
+    """Decode the inputs now, unless they are to stay compact."""
+    compact = CompactInputs(stored, decode, takes_out=takes_out)
     needed = len(compact) * row_bytes(compact)
-    if needed > min(max(LARGEST_DECODED_BYTES, 2 * compact.nbytes - 1), resident_limit(compact.device)):
+    if stays_compact(compact.nbytes, needed, compact.device):
         return compact
     memory.require(needed, compact.device, "holding the data", remedy)
-    inputs = torch.empty(compact.shape, dtype=compact.dtype, device=compact.device)
-    for destination, block in zip(blocks_of(inputs), blocks_of(compact), strict=True):
-        destination.copy_(block)
+    inputs = empty_pool(compact.shape, compact.dtype, compact.device)
+    size = _rows_in_a_block(compact)
+    for out, *parts in zip(*(each.split(size) for each in (inputs, *stored)), strict=True):
+        compact.decode_into(out, *parts)
     return inputs

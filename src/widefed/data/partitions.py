@@ -26,7 +26,12 @@ def labels_or_zeros(pool: Examples) -> Indices:
 def by_client(pool: Examples, rows: Indices, owners: Indices, clients: int) -> Examples:
     """These `rows` of the pool, each held by the client that `owners` gives for it."""
     sizes = np.bincount(owners, minlength=clients)
-    return replace(pool, rows=rows[np.argsort(owners, kind="stable")], offsets=offsets_of(sizes))
+    return replace(pool, rows=rows[stable_order(owners)], offsets=offsets_of(sizes))
+
+
+def stable_order(codes: Indices) -> Indices:
+    """A stable argsort of codes from 0. In a type of up to 16 bits, NumPy uses a radix sort."""
+    return np.argsort(codes.astype(np.min_scalar_type(codes.max(initial=0))), kind="stable")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -85,7 +86,7 @@ class Records:
         own_test = names = None
         if self.clients is not None and self.owners is not None:
             # A client that only the test set names does not train. Its rows still count in the total score.
-            training = np.unique(self.owners[train.rows])
+            training = np.flatnonzero(np.bincount(self.owners[train.rows]))
             names = [self.clients[client] for client in training]
             train, own_test = (_rows_of(training, split, self.owners) for split in (train, test))
         source = Source(train, test or None, names, self.targets.classes, own_test or None)
@@ -93,8 +94,9 @@ class Records:
 
 
 def _rows_of(clients: Indices, split: Examples, owners: Indices) -> Examples:
-    rows = split.rows[np.isin(owners[split.rows], clients)]
-    return by_client(split, rows, np.searchsorted(clients, owners[rows]), len(clients))
+    positions = pd.Index(clients).get_indexer(pd.Index(owners[split.rows]))
+    held = positions >= 0
+    return by_client(split, split.rows[held], positions[held], len(clients))
 
 
 def array_moments(values: NDArray[Any], name: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -110,11 +112,13 @@ def moments(values: NDArray[Any], name: str) -> tuple[float, float]:
 
     NaNs are skipped. Values that are all equal get the deviation 1.
     """
-    known = values[~np.isnan(values)]
+    absent = np.isnan(values)
+    known = values[~absent] if absent.any() else np.ascontiguousarray(values).ravel()
     if not len(known):
         return 0.0, 1.0
     with np.errstate(over="ignore", invalid="ignore"):
-        mean, deviation = float(known.mean(dtype=np.float64)), float(known.std(dtype=np.float64))
+        centre = known.mean(dtype=np.float64, keepdims=True)
+        mean, deviation = float(centre[0]), float(known.std(dtype=np.float64, mean=centre))
     if not np.isfinite(deviation):
         raise InputError(f"The values of {name!r} are infinite, or too large to be scaled.")
     return mean, usable_deviation(mean, deviation)

@@ -38,18 +38,22 @@ class Column:
 class ColumnReader:
     def __init__(self, table: Table, reading: ReadOptions, usual_decimal: str | None = None) -> None:
         self._table, self._reading = table, reading
-        self._numbers = NumberReader(table, reading, usual_decimal)
+        self.numbers = NumberReader(table, reading, usual_decimal)
 
     def infer(self, name: str) -> Column:
         """A column that holds mostly numbers or dates must hold nothing else."""
         cells = self._table.columns[name]
         if pa.types.is_duration(cells.type):
             return _column(name, "duration", self._parse(name, "duration", TextColumn.of(cells)))
-        codes = self._padded_codes(name)
-        holds_codes = codes is not None or name in self._table.categorical
-        if not holds_codes and (numbers := self._numbers.cast(name)):
+        numbers = None if name in self._table.categorical else self.numbers.cast(name)
+        if numbers and not self._may_hold_padded_codes(name):
             return _column(name, "number", numbers)
-        text = codes or TextColumn.of(cells)
+        text = TextColumn.of(cells)
+        codes = self._padded_codes(name, text)
+        holds_codes = codes is not None or name in self._table.categorical
+        if numbers and not holds_codes:
+            return _column(name, "number", numbers)
+        text = codes or text
         absent = text.missing(self._reading)
         if (absent | text.among(TRUE + FALSE)).all() and text.among(TRUE[:2] + FALSE[:2]).any():
             return self.read_as(name, "boolean")
@@ -63,7 +67,7 @@ class ColumnReader:
             if not parsed.invalid.any():
                 return _column(name, kind, parsed)
             failed[kind] = parsed
-        present = int((~absent[text.codes]).sum())
+        present = np.count_nonzero((~absent).take(text.codes))
         unique = present >= MIN_IDENTIFIER_ROWS and (~absent).sum() >= 0.9 * present
         if unique and name_hint(name):
             return Column(name, "identifier", text.codes)
@@ -72,16 +76,19 @@ class ColumnReader:
                 raise self._invalid(name, kind, text, parsed, " Or name the column in categorical or drop.")
         return Column(name, "identifier", text.codes) if unique else self.categories(name, text)
 
-    def _padded_codes(self, name: str) -> TextColumn | None:
-        """The column, if it holds codes such as 02139. A code that has lost its zeros gets them back."""
+    def _may_hold_padded_codes(self, name: str) -> bool:
         cells = self._table.columns[name]
         if not is_text(cells) or matches(cells[:SAMPLE_ROWS], r"\d[^\d\s\"]").any():
-            return None
-        if not matches(cells, r"^[^\d.,+-]*0\d").any():
-            return None
-        text = TextColumn.of(cells)
+            return False
+        # Most cells start with 1 to 9, or have one character. Comparisons show that faster than a pattern.
+        starts_otherwise = pc.or_(pc.less(cells, "1"), pc.greater_equal(cells, ":"))
+        others = cells.filter(pc.and_(starts_otherwise, pc.greater(pc.binary_length(cells), 1)))
+        return bool(matches(others, r"^[^\d.,+-]*0\d").any())
+
+    def _padded_codes(self, name: str, text: TextColumn) -> TextColumn | None:
+        """The column, if it holds codes such as 02139. A code that has lost its zeros gets them back."""
         absent = text.missing(self._reading, quantity=True)
-        if not (absent | matches(text.distinct, DIGITS)).all():
+        if not (absent | matches(text.distinct, DIGITS)).all() or not self._may_hold_padded_codes(name):
             return None
         digits = pc.replace_substring_regex(text.distinct, DIGITS, r"\1")
         lengths = np.asarray(pc.utf8_length(digits))
@@ -95,7 +102,7 @@ class ColumnReader:
 
     def numeric_target(self, name: str) -> Column | None:
         """None if the column holds labels that are not numbers."""
-        if numbers := self._numbers.cast(name):
+        if numbers := self.numbers.cast(name):
             return Column(name, "number", numbers.values, convention=numbers.convention)
         cells, task = self._table.columns[name], self._reading.task
         text = TextColumn.of(cells)
@@ -105,7 +112,7 @@ class ColumnReader:
                 return Column(name, "duration", seconds)
         if task == "regression":
             return self.read_as(name, "number")
-        parsed = self._numbers.parse(name, text)
+        parsed = self.numbers.parse(name, text)
         if not np.isnan(parsed.values).any():
             return Column(name, "number", parsed.values)
         parsed = Parsed(parsed.values, np.isnan(parsed.values))
@@ -115,11 +122,14 @@ class ColumnReader:
 
     def holds_codes(self, name: str) -> bool:
         """Whether the file shows that the column's values are not quantities, even if they are numbers."""
-        return name in self._table.categorical or self._padded_codes(name) is not None
+        if name in self._table.categorical:
+            return True
+        cells = self._table.columns[name]
+        return self._may_hold_padded_codes(name) and bool(self._padded_codes(name, TextColumn.of(cells)))
 
     def read_as(self, name: str, kind: Kind, convention: str | None = None) -> Column:
         """A column that is known to hold numbers, booleans, dates or durations."""
-        parsed = self._numbers.cast(name) if kind == "number" else None
+        parsed = self.numbers.cast(name) if kind == "number" else None
         if parsed is None:
             text = TextColumn.of(self._table.columns[name])
             parsed = self._parse(name, kind, text, convention)
@@ -139,7 +149,7 @@ class ColumnReader:
 
     def _parse(self, name: str, kind: Kind, text: TextColumn, convention: str | None = None) -> Parsed:
         if kind == "number":
-            return self._numbers.parse(name, text, convention)
+            return self.numbers.parse(name, text, convention)
         if kind == "duration":
             return read_durations(self._table.columns[name], text, self._reading, convention)
         if kind == "date":
@@ -162,7 +172,9 @@ class ColumnReader:
 def _is_mostly_valid(text: TextColumn, parsed: Parsed) -> bool:
     """By rows or by distinct values, because one marker of a missing value can fill most of a column."""
     valid = ~np.isnan(parsed.values)
-    spellings = [len(np.unique(text.codes[rows])) for rows in (valid, parsed.invalid)]
+    if not valid.any():
+        return not parsed.invalid.any()
+    spellings = [np.count_nonzero(np.bincount(text.codes[rows])) for rows in (valid, parsed.invalid)]
     return bool(valid.sum() >= parsed.invalid.sum() or spellings[0] > spellings[1])
 
 

@@ -1,5 +1,6 @@
 """Dates and times, as days since 1970 in UTC. Only a cell such as 01/02/2024 can be read in two ways."""
 
+import threading
 import warnings
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from widefed.data.reading import ReadOptions
-from widefed.data.tables.table import Table
+from widefed.data.tables.table import Table, matches
 from widefed.data.tables.text_column import Parsed, TextColumn, first_clue
 from widefed.errors import InputError
 from widefed.text import quoted
@@ -18,10 +19,14 @@ YEAR_LAST = r"^(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)($|,? .*)"
 MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 SPELLED = rf"(?i)^(?:[a-z]+,? )?(?:\d\d?[a-z]*\.?[- ]{MONTH}|{MONTH}\.? \d\d?[a-z]*)\.?,?[- ]\d\d"
 TWO_DIGIT_YEARS = ((r"69|[7-9]\d", 19), (r"\d\d", 20))  # From 1969 to 2068, as in POSIX.
+# Two threads that each change and restore the filters of warnings could leave them changed.
+_WARNING_FILTERS = threading.Lock()
 
 
 def read_dates(table: Table, name: str, text: TextColumn, reading: ReadOptions, fitted: str | None) -> Parsed:
     """`fitted` is the order of day and month seen in training, for a file that does not show its own."""
+    if not matches(text.distinct, f"{YEAR_FIRST}|{YEAR_LAST}|{SPELLED}").any():
+        return Parsed.without_values(text, reading)
     texts: pd.Series[str] = pd.Series(text.distinct, dtype="str")
 
     def days_by_row(dates: "pd.Series[str]") -> NDArray[np.float64]:
@@ -60,7 +65,9 @@ def _days(texts: "pd.Series[str]") -> "pd.Series[float]":
     """NaN for a text that is not a date. The strict parser is tried first, because it is fast."""
     epoch, day = pd.Timestamp(0, tz="UTC").as_unit("s"), pd.Timedelta(days=1).as_unit("s")
     days = (pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce") - epoch) / day
+    if not len(rest := texts[days.isna()]):
+        return days
     # The lenient parser would swap a month above 12 with the day.
-    rest = texts[days.isna() & ~texts.str.contains(r"^\d{4}\D(?:1[3-9]|[2-9]\d)")]
-    with warnings.catch_warnings(action="ignore"):
+    rest = rest[~rest.str.contains(r"^\d{4}\D(?:1[3-9]|[2-9]\d)")]
+    with _WARNING_FILTERS, warnings.catch_warnings(action="ignore"):
         return days.fillna((pd.to_datetime(rest, format="mixed", utc=True, errors="coerce") - epoch) / day)

@@ -16,7 +16,7 @@ import pyarrow.csv
 
 from widefed.data.reading import ReadOptions, reading_as, require_size
 from widefed.data.tables.header import MAX_HEADER_ROW, find_header
-from widefed.data.tables.table import Origin, Table, as_mask, is_free_text, require_shape
+from widefed.data.tables.table import Origin, Table, as_mask, as_text, cells_at, is_free_text, require_shape
 from widefed.errors import InputError
 from widefed.text import count, quoted
 
@@ -102,11 +102,12 @@ def _read_body(path: Path, encoding: str, separator: str, names: list[str], skip
     parse = pyarrow.csv.ParseOptions(
         delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
     )
-    convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string()))
+    # A block is small enough for offsets of 4 bytes, which for most cells are a large part of their memory.
+    convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()))
     with pyarrow.csv.open_csv(path, read, parse, convert) as reader:
         for batch in itertools.chain(reader, [pa.RecordBatch.from_pylist([], reader.schema)]):
             batches.append(batch)
-            size += batch.nbytes - 8 * width * len(batch)
+            size += batch.nbytes - 4 * width * len(batch)
             require_size(size, path)
             require_shape(sum(map(len, batches)), width, path)
             while ragged:
@@ -117,7 +118,7 @@ def _read_body(path: Path, encoding: str, separator: str, names: list[str], skip
     if repaired:
         extra = pa.Table.from_arrays(list(zip(*repaired.values(), strict=True)), schema=body.schema)
         order = np.argsort(np.concatenate([np.setdiff1d(numbers, list(repaired)), list(repaired)]))
-        body = pa.concat_tables([body, extra]).take(order)
+        return [as_text(cells).take(order) for cells in pa.concat_tables([body, extra]).columns], numbers
     return body.columns, numbers
 
 
@@ -140,10 +141,11 @@ def _cells_that_hold_rows(table: Table, separator: str) -> Iterator[tuple[str, i
     """Each column's first cell with a line like a row. A quote that is never closed leaves no other sign."""
     per_row = len(table.columns) - 1
     for name, cells in table.columns.items():
-        multiline = np.flatnonzero(as_mask(pc.match_substring(cells, "\n")))
-        if not len(multiline):
+        # Searching a chunk's bytes is ten times as fast as searching its cells.
+        if not any(b"\n" in chunk.buffers()[2].to_pybytes() for chunk in cells.chunks if len(chunk)):
             continue
-        separators = np.asarray(pc.count_substring(cells.take(multiline), separator))
+        multiline = np.flatnonzero(as_mask(pc.match_substring(cells, "\n")))
+        separators = np.asarray(pc.count_substring(cells_at(cells, multiline), separator))
         for row in multiline[separators >= max(2, per_row)][:100]:
             if any(line.count(separator) >= per_row for line in cells[int(row)].as_py().splitlines()[1:]):
                 yield name, row

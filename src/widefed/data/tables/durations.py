@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 
 from widefed.data.reading import ReadOptions
-from widefed.data.tables.table import Cells
+from widefed.data.tables.table import Cells, matches
 from widefed.data.tables.text_column import Parsed, TextColumn
 
 _NUMBER = r"\d+(?:\.\d+)?"
@@ -35,6 +35,8 @@ def read_durations(cells: Cells, text: TextColumn, reading: ReadOptions, convent
     """`text` holds the `cells` as text. `convention` is the one seen in training, if any."""
     if pa.types.is_duration(cells.type):
         return Parsed(np.asarray(cells.to_pandas() / SECOND, np.float64), np.zeros(len(cells), bool), UNITS)
+    if not matches(text.distinct, f"^(?:{DURATION}|{ONE_LETTER}|{TWO_PARTS})$").any():
+        return Parsed.without_values(text, reading, convention or CLOCK_WITHOUT_SECONDS)
     texts: pd.Series[str] = pd.Series(text.distinct, dtype="str")
     with_units = texts.str.fullmatch(DURATION) & texts.str.contains(r"\d")
     convention = convention or (UNITS if with_units.any() else CLOCK_WITHOUT_SECONDS)

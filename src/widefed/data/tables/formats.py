@@ -22,7 +22,9 @@ from widefed.data.tables.table import (
     python_cells,
     require_shape,
 )
+from widefed.data.tables.text_column import dictionary_encoded
 from widefed.data.tensors import require_room
+from widefed.data.threads import map_in_threads
 from widefed.errors import InputError, one_line
 
 # One table in several files, each with the column values that its folders give it, as site=a does.
@@ -72,7 +74,9 @@ def _read_parquet(path: Path) -> Table:
     # pandas stores an unnamed index as such a column.
     table = table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
     names = table.column_names
-    columns = [_normalised(table[index], name in categories) for index, name in enumerate(names)]
+    columns = map_in_threads(
+        lambda index: _normalised(table[index], names[index] in categories), range(len(names)), len(table)
+    )
     return Table.of(names, columns, Origin(str(path)), 1 + np.arange(len(table)))
 
 
@@ -88,7 +92,7 @@ def _from_frame(frame: pd.DataFrame, wanted: Collection[str]) -> Table:
     ]
     frame = frame.reset_index(levels) if levels else frame
     try:
-        columns = [_from_series(series) for _, series in frame.items()]
+        columns = map_in_threads(_from_series, [series for _, series in frame.items()], len(frame))
     except UnicodeEncodeError as error:
         raise InputError(f"The table holds a text that is not valid Unicode ({one_line(error)}).") from None
     return Table.of(list(frame.columns), columns, Origin("the table"), 1 + np.arange(len(frame)))
@@ -112,7 +116,13 @@ def _normalised(cells: Cells, is_category: bool = False) -> Cells:
     if pa.types.is_duration(cells.type) or (is_number and not is_category):
         return cells
     try:
-        texts = as_text(cells)
+        texts = _dates_as_text(cells) if pa.types.is_temporal(cells.type) else as_text(cells)
     except pa.ArrowException:  # Lists, records and bytes.
         texts = pa.array(["" if cell is None else str(cell) for cell in cells.to_pylist()], pa.large_string())
     return texts.dictionary_encode() if is_category else texts
+
+
+def _dates_as_text(cells: Cells) -> Cells:
+    """Formatting is slow and dates repeat, so each is formatted once."""
+    encoded = dictionary_encoded(cells)
+    return as_text(encoded.dictionary).take(encoded.indices)

@@ -47,18 +47,14 @@ class _Candidate:
     def __init__(self, rows: LabelledTable, column: str, reading: ReadOptions) -> None:
         self.column, self._rows = column, rows
         text = TextColumn.of(rows.table.columns[column])
-        canonical = pc.replace_substring_regex(pc.utf8_lower(text.distinct), r"^0*(\d+)(?:\.0+)?$", r"\1")
+        canonical = pc.replace_substring_regex(text.lower_case, r"^0*(\d+)(?:\.0+)?$", r"\1")
         merged = canonical.dictionary_encode()
         absent = text.missing(reading)
         self._names = merged.dictionary
         self.present = ~absent[text.codes]
         self.codes = np.asarray(merged.indices, np.int64)[text.codes]
-        self.count = self._distinct(self.codes)
-
-        values = canonical.filter(~absent)
-        self.has_fractions = matches(values, r"^-?\d*[.,]\d+$").sum() > len(values) / 2
-        self.has_no_digits = not matches(values, r"\d").any()
-        self.has_only_digits = matches(values, r"^\d+$").all()
+        self.count = int(np.count_nonzero(np.bincount(self.codes[self.present])))
+        self._values = canonical.filter(~absent)
 
         self.hint = name_hint(column)
         is_short = len(column) <= 3 and column.lower() not in ("mrn", "ssn")  # pid has other meanings too.
@@ -66,6 +62,18 @@ class _Candidate:
         strongest = NameHint.INDIVIDUAL_ID if self.is_clearly_named else NameHint.INDIVIDUAL
         self.min_count, clear_count = MIN_GROUPS[min(max(self.hint, NameHint.THING), strongest)]
         self.has_many = self.count >= clear_count
+
+    @cached_property
+    def has_fractions(self) -> bool:
+        return bool(matches(self._values, r"^-?\d*[.,]\d+$").sum() > len(self._values) / 2)
+
+    @cached_property
+    def has_no_digits(self) -> bool:
+        return not matches(self._values, r"\d").any()
+
+    @cached_property
+    def has_only_digits(self) -> bool:
+        return bool(matches(self._values, r"^\d+$").all())
 
     def _distinct(self, keys: Indices) -> int:
         return len(pd.unique(keys[self.present]))

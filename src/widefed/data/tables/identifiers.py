@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
+from widefed.data.partitions import stable_order
 from widefed.data.records import Targets
 from widefed.errors import InputError
 
@@ -80,7 +81,7 @@ def holds_row_names(name: str) -> bool:
 def is_row_number(name: str, values: Reals, sections: Indices, targets: Targets, is_first: bool) -> bool:
     """Whether a column of numbers is a row number, perhaps with gaps and in any order.
 
-    The count may start again in each of the `sections`, which are the files and clients.
+    The count may start again in each of the `sections`, which number the files and clients from 0.
     """
     hint = name_hint(name)
     # R names the copies of a row 12.1, 12.2 and so on.
@@ -89,9 +90,8 @@ def is_row_number(name: str, values: Reals, sections: Indices, targets: Targets,
     min_rows = MIN_IDENTIFIER_ROWS // 2 if hint else MIN_IDENTIFIER_ROWS
     if hint is NameHint.ROW and len(values) >= min_rows and (np.diff(values) == 1).mean() >= 0.8:
         return True  # Tables that were joined end to end, each with its own count.
-    for within in (np.zeros_like(sections), sections):
-        order = np.lexsort((values, within))
-        gaps = np.diff(values[order])[np.diff(within[order]) == 0]
+    for within in (np.zeros_like(sections), sections)[: 2 if sections.any() else 1]:
+        gaps = _gaps(values, within)
         if len(values) < min_rows * (len(values) - len(gaps)) or (values[:1000] % 1 > 0).mean() > 0.5:
             continue
         is_count = gaps.all() and (gaps == 1).mean() >= 0.9
@@ -100,6 +100,15 @@ def is_row_number(name: str, values: Reals, sections: Indices, targets: Targets,
         if not hint and _is_a_count_with_gaps(name, values, gaps, within, targets, is_first):
             return True
     return False
+
+
+def _gaps(values: Reals, sections: Indices) -> Reals:
+    """The differences between each section's sorted values. Sorting is far faster than `np.lexsort`."""
+    grouped = values[stable_order(sections)] if sections.any() else values.copy()
+    ends = np.cumsum(np.bincount(sections))[:-1]
+    for section in np.split(grouped, ends):
+        section.sort()
+    return np.delete(np.diff(grouped), ends - 1)
 
 
 def _is_a_count_with_gaps(
@@ -112,8 +121,10 @@ def _is_a_count_with_gaps(
     # n measurements that are spread over a range R have about n²/2R ties.
     expected = len(gaps) * min(1.0, len(gaps) / (2 * gaps.sum()))
     lacks_ties = expected >= MIN_EXPECTED_TIES and (gaps == 0).sum() <= 0.02 * expected
+    if not lacks_ties and not gaps.all():
+        return False
     is_r_name = is_first and gaps.all() and R_FIRST_COLUMN.fullmatch(name)
-    order = np.argsort(within, kind="stable")
+    order = stable_order(within)
     neighbours = np.diff(within[order]) == 0
     steps, changes = (np.diff(each[order])[neighbours] for each in (values, targets.values))
     is_monotonic = (steps > 0).all() or (steps < 0).all()

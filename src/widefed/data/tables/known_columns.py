@@ -16,11 +16,12 @@ from widefed.data.preprocessing import (
 )
 from widefed.data.reading import ReadOptions
 from widefed.data.records import Features
-from widefed.data.tables.columns import ColumnReader
+from widefed.data.tables.columns import Column, ColumnReader
 from widefed.data.tables.encoding import UNSEEN, TableFeatures, category_codes
 from widefed.data.tables.formats import TableSource, open_table
 from widefed.data.tables.table import Table, as_text
 from widefed.data.tables.texts import TextFeatures, read_texts
+from widefed.data.threads import map_in_threads
 from widefed.errors import InputError
 from widefed.text import listed
 
@@ -65,22 +66,28 @@ def read_known_columns(
     names = _require_columns(table, [each.name for each in fitted.columns])
     # Other spellings of a category are matched to the fitted ones later, so none is ambiguous here.
     reader = ColumnReader(table, replace(reading, letter_case="keep"), usual_convention(fitted, "number"))
-    columns, notes = [], []
-    for name, each in zip(names, fitted.columns, strict=True):
+
+    def read(pair: tuple[str, NumberColumn | CategoryColumn]) -> tuple[Column, str | None]:
+        name, each = pair
         if isinstance(each, CategoryColumn):
             column = reader.categories(name, limited=False)
             unseen = column.values[category_codes(column, each, fitted.letter_case) == UNSEEN]
             if len(unseen) and column.levels:
                 found = f"{len(unseen):,} ({listed(column.levels[level] for level in np.unique(unseen))})"
-                notes.append(f"Rows whose {name!r} {fitted_on} never saw, taken as average: {found}.")
+                return column, f"Rows whose {name!r} {fitted_on} never saw, taken as average: {found}."
         else:
-            column = reader.read_as(name, each.kind, each.convention or usual_convention(fitted, each.kind))
-            far = (np.abs(column.values - each.mean) > MAX_DEVIATIONS * each.deviation).sum()
+            column = reader.read_as(name, each.kind, each.convention or usual[each.kind])
+            far = np.count_nonzero(np.abs(column.values - each.mean) > MAX_DEVIATIONS * each.deviation)
             if far and fitted.standardised:
                 limit = f"{MAX_DEVIATIONS:g} deviations from its mean"
-                notes.append(f"Rows whose {name!r} is capped at {limit}: {far:,}.")
-        columns.append(column)
-    return TableFeatures(columns, [], reading), notes
+                return column, f"Rows whose {name!r} is capped at {limit}: {far:,}."
+        return column, None
+
+    usual = {kind: usual_convention(fitted, kind) for kind in {each.kind for each in fitted.columns}}
+    results = map_in_threads(read, zip(names, fitted.columns, strict=True), len(table))
+    return TableFeatures([column for column, _ in results], [], reading), [
+        note for _, note in results if note
+    ]
 
 
 def usual_convention(fitted: TableInputs, kind: str) -> str | None:

@@ -1,5 +1,6 @@
 """Numbers as people write them. Only a cell such as 1,234 or 1.234 can be read in two ways."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
 from widefed.data.reading import ReadOptions, names_in
-from widefed.data.tables.table import Cells, Table, as_mask, is_text, matches
+from widefed.data.tables.table import Cells, Table, as_mask, as_text, cells_at, chunks_of, is_text, matches
 from widefed.data.tables.text_column import Parsed, TextColumn, first_clue
 from widefed.errors import InputError
 from widefed.text import quoted
@@ -22,6 +23,11 @@ POINT, COMMA = 1, -1
 SIGNS = {"point": POINT, "comma": COMMA, None: 0}
 CURRENCY = r"(?:\p{Sc}|USD|EUR|GBP|CHF)"
 SAMPLE_ROWS = 500
+CELLS_AT_ONCE = 200_000
+# Most words, codes, dates and times. No removal of symbols makes a number of such a text.
+NOT_A_NUMBER = r"[a-df-z]|^[A-Z]\d|\d[-:/]\d"
+# A point must then fail to cast, because it separates thousands.
+COMMA_TO_POINT = bytes.maketrans(b",.", b".!")
 
 
 def _pattern(convention: str) -> str:
@@ -45,8 +51,9 @@ class NumberReader:
         if convention is None or (convention == "comma" and name in self._table.typed):
             return None
         with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            for part in (cells[:SAMPLE_ROWS], cells):  # A failing cast is slow, so a few rows go first.
-                values = self._cast(part, convention)
+            if is_text(cells) and len(cells) > 10 * SAMPLE_ROWS:
+                self._cast(cells[:SAMPLE_ROWS], convention)  # A failing cast is slow, so a few rows go first.
+            values = self._cast(cells, convention)
             if not np.isinf(values).any():
                 return Parsed(self._without_markers(values), np.zeros(len(values), bool), convention)
         return None
@@ -54,23 +61,29 @@ class NumberReader:
     def _cast(self, cells: Cells, convention: str) -> NDArray[np.float64]:
         if is_text(cells):
             if convention == "comma":
-                cells = pc.replace_substring(pc.replace_substring(cells, ".", "!"), ",", ".")
+                cells = pa.chunked_array(map(_with_points, chunks_of(cells)), cells.type)
             absent = pc.is_in(cells, pa.array(["", "?", "NA"], cells.type))
             cells = pc.if_else(absent, None, cells) if pc.any(absent).as_py() else cells
-        return np.asarray(cells.cast(pa.float64(), safe=False).fill_null(np.nan))
+        return np.asarray(cells.cast(pa.float64(), safe=False))  # A null becomes NaN.
+
+    @cached_property
+    def _markers(self) -> NDArray[np.float64]:
+        return _values(pa.array(names_in(self._reading.missing), pa.large_string()), "point")
 
     def _without_markers(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """A number such as -999 can stand for a missing one, however it is spelled."""
-        markers = _values(pa.array(names_in(self._reading.missing), pa.large_string()), "point")
-        return np.where(np.isin(values, markers), np.nan, values) if len(markers) else values
+        return np.where(np.isin(values, self._markers), np.nan, values) if self._reading.missing else values
 
     def parse(self, name: str, text: TextColumn, fitted: str | None = None) -> Parsed:
         """The slow path. `fitted` is the convention seen in training, for a file that does not show one."""
-        texts, factors = _strip_symbols(text.distinct)
         absent = text.missing(self._reading, quantity=True)
-        by_point, by_comma = (
-            np.where(absent, np.nan, factors * _values(texts, convention))[text.codes] for convention in MARKS
-        )
+        if (absent | matches(text.distinct, NOT_A_NUMBER)).all():
+            return Parsed.without_values(text, self._reading, self._reading.decimal)
+        texts, factors = _strip_symbols(text.distinct)
+        distinct = [np.where(absent, np.nan, factors * _values(texts, convention)) for convention in MARKS]
+        if np.isnan(distinct).all():
+            return Parsed.without_values(text, self._reading, self._reading.decimal)
+        by_point, by_comma = (values[text.codes] for values in distinct)
         typed = self._table.typed.get(name, np.zeros(len(by_point), bool))
         ambiguous = (by_point != by_comma) & ~np.isnan(by_point + by_comma) & ~typed
         # A cell that is a number under only one convention shows that convention.
@@ -103,22 +116,33 @@ class NumberReader:
     def _scope_signs(self) -> NDArray[np.int8]:
         """For each scope, the convention that its first rows show in all their columns, or 0."""
         table, reading = self._table, self._reading
-        rows = np.flatnonzero(pd.Series(table.scope_of).groupby(table.scope_of).cumcount() < SAMPLE_ROWS)
+        rows = _first_of_each(table.scope_of)
         scopes = table.scope_of[rows]
         shown = [np.zeros(len(rows), np.int8)]
         not_numbers = {table.find(name or "") for name in (reading.client_column, reading.group)}
         not_numbers |= table.named_in(reading.drop, reading.categorical)
-        for name, cells in table.columns.items():
-            if is_text(cells) and name not in not_numbers:
-                sample = pc.utf8_trim_whitespace(cells.take(rows))
-                point, comma = (matches(sample, _pattern(convention)) for convention in MARKS)
-                untyped = ~table.typed[name][rows] if name in table.typed else True
-                # A stray number in a column that is mostly text shows nothing.
-                votes = 2 * (point | comma) - as_mask(pc.not_equal(sample, ""))
-                balance = np.bincount(scopes, votes)[scopes] if reading.rows_are_secret else votes.sum()
-                shown.append((point.astype(np.int8) - comma) * (untyped & (balance >= 0)))
+        names = [name for name, cells in table.columns.items() if is_text(cells) and name not in not_numbers]
+        for name, (point, comma, filled) in zip(names, self._classified(names, rows), strict=True):
+            untyped = ~table.typed[name][rows] if name in table.typed else True
+            # A stray number in a column that is mostly text shows nothing.
+            votes = 2 * (point | comma) - filled
+            balance = np.bincount(scopes, votes)[scopes] if reading.rows_are_secret else votes.sum()
+            shown.append((point.astype(np.int8) - comma) * (untyped & (balance >= 0)))
         count = max(len(table.origins), scopes.max(initial=0) + 1)
         return _by_scope(np.concatenate(shown), np.tile(scopes, len(shown)), count)
+
+    def _classified(self, names: list[str], rows: Indices) -> Iterator[NDArray[np.bool_]]:
+        """For each column, which of these rows are numbers with a point, numbers with a comma, and not empty.
+
+        Many columns are matched at once, because compiling a pattern takes longer than matching a sample.
+        """
+        step = max(1, CELLS_AT_ONCE // max(1, len(rows)))
+        for first in range(0, len(names), step):
+            samples = [cells_at(self._table.columns[name], rows) for name in names[first : first + step]]
+            chunks = [chunk for sample in samples for chunk in chunks_of(as_text(sample))]
+            cells = pc.utf8_trim_whitespace(pa.chunked_array(chunks, pa.large_string()).combine_chunks())
+            masks = [*(matches(cells, _pattern(each)) for each in MARKS), as_mask(pc.not_equal(cells, ""))]
+            yield from np.reshape(masks, (len(masks), len(samples), len(rows))).swapaxes(0, 1)
 
     @cached_property
     def _table_convention(self) -> str | None:
@@ -128,6 +152,22 @@ class NumberReader:
         if ((signs == POINT) | ((signs == 0) & ~self._semicolons)).all():
             return "point"
         return "comma" if (signs == COMMA).all() else None
+
+
+def _with_points(chunk: Cells) -> Cells:
+    """Translating a chunk's bytes is several times as fast as replacing within its cells."""
+    if not len(chunk):
+        return chunk
+    valid, offsets, characters = chunk.buffers()
+    translated = pa.py_buffer(characters.to_pybytes().translate(COMMA_TO_POINT))
+    return pa.Array.from_buffers(chunk.type, len(chunk), [valid, offsets, translated], offset=chunk.offset)
+
+
+def _first_of_each(scopes: Indices) -> Indices:
+    """The first `SAMPLE_ROWS` rows of each scope."""
+    if not scopes.any():
+        return np.arange(min(len(scopes), SAMPLE_ROWS))
+    return np.flatnonzero(pd.Series(scopes).groupby(scopes).cumcount() < SAMPLE_ROWS)
 
 
 def _by_scope(shown: NDArray[np.int8], scopes: Indices, count: int) -> NDArray[np.int8]:

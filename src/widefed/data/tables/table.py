@@ -39,6 +39,8 @@ def column_name(header: object, position: int) -> str:
 
 def name_key(name: object) -> str:
     """The name in a form that ignores letter case, spacing and Unicode variants."""
+    if isinstance(name, str) and name.isascii():  # The search for a header asks this of many cells.
+        return " ".join(name.split()).lower()
     return unicodedata.normalize("NFKC", tidy(name)).casefold()
 
 
@@ -107,9 +109,9 @@ class Table:
         """Without the empty rows and repeated headers of a table that was laid out for reading."""
         empty = headers = np.arange(len(self))
         for name, cells in self.columns.items():
-            empty = empty[_blank(cells.take(empty))] if len(empty) else empty
+            empty = empty[_blank(cells_at(cells, empty))] if len(empty) else empty
             if len(headers) and not re.fullmatch(r"column \d+", name):
-                headers = headers[_equal(cells.take(headers), name)]
+                headers = headers[_equal(cells_at(cells, headers), name)]
         repeats_header = len(self.columns) > 1 and len(headers) < len(self)
         return self.without(np.union1d(empty, headers) if repeats_header else empty)
 
@@ -202,7 +204,7 @@ def join(tables: Sequence[Table], optional: Iterable[str] = ()) -> Table:
             typed[name] = np.concatenate(numbers)
         if len({piece.type for piece in pieces}) > 1:
             pieces = [as_text(_with_units(piece)) for piece in pieces]
-        chunks = [chunk for piece in pieces for chunk in getattr(piece, "chunks", [piece])]
+        chunks = [chunk for piece in pieces for chunk in chunks_of(piece)]
         columns[name] = pa.chunked_array(chunks, pieces[0].type)
     starts = np.cumsum([0, *(len(table.origins) for table in tables)])
     origin_of = np.concatenate([each.origin_of + start for each, start in zip(tables, starts, strict=False)])
@@ -239,7 +241,24 @@ def mostly_match(cells: Cells, pattern: str) -> bool:
 
 
 def as_text(cells: Cells) -> Cells:
-    return cells.cast(pa.large_string()).fill_null("")
+    texts = cells.cast(pa.large_string())
+    return texts.fill_null("") if texts.null_count else texts
+
+
+def cells_at(cells: Cells, rows: Indices) -> Cells:
+    """`rows` must be increasing. Arrow's own `take` would first copy the whole column into one chunk."""
+    if not len(rows):
+        return cells[:0]
+    span = cells[rows[0] : rows[-1] + 1]
+    if len(span) == len(rows):
+        return span
+    chosen = np.zeros(len(span), bool)
+    chosen[rows - rows[0]] = True
+    return span.filter(chosen)
+
+
+def chunks_of(cells: Cells) -> list[Cells]:
+    return list(getattr(cells, "chunks", [cells]))
 
 
 def matches(cells: Cells, pattern: str) -> NDArray[np.bool_]:
@@ -247,7 +266,7 @@ def matches(cells: Cells, pattern: str) -> NDArray[np.bool_]:
 
 
 def as_mask(condition: Cells) -> NDArray[np.bool_]:
-    return np.asarray(condition.fill_null(False))
+    return np.asarray(condition.fill_null(False) if condition.null_count else condition)
 
 
 def _with_units(cells: Cells) -> Cells:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from widefed.data.federation import Indices
 from widefed.data.reading import ReadOptions, names_in
 from widefed.data.records import natural_codes
-from widefed.data.tables.table import Cells, as_mask, as_text, name_key
+from widefed.data.tables.table import Cells, as_mask, as_text, matches, name_key
 from widefed.errors import InputError
 from widefed.text import quoted
 
@@ -21,6 +21,8 @@ from widefed.text import quoted
 MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
 # These do so only among numbers or dates. Elsewhere they could be categories.
 MISSING_QUANTITY = ("-", "--", "–", "—", ".", "none", "nat", "n.a.")
+# Anything but printable ASCII, a space at either end or beside another, or an opening quote.
+MAY_NEED_CLEANING = r'[^ -~]|^[ "]| $|  '
 
 
 @dataclass(frozen=True)
@@ -30,18 +32,25 @@ class TextColumn:
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
-        raw = _dictionary_encoded(as_text(cells))
-        texts = pc.utf8_normalize(raw.dictionary, "NFC")
+        raw = dictionary_encoded(cells if pa.types.is_integer(cells.type) else as_text(cells))
+        texts = as_text(raw.dictionary)
+        if not matches(texts, MAY_NEED_CLEANING).any():
+            return cls(texts, np.asarray(raw.indices, np.int64))
+        texts = pc.utf8_normalize(texts, "NFC")
         texts = pc.replace_substring_regex(texts, r"[\x{feff}\x{200b}]", "")
         texts = pc.utf8_trim(pc.replace_substring_regex(texts, r"[\s\p{Z}]+", " "), " ")
         # The CSV parser leaves the quotes on a cell that had a space before them.
-        clean = _dictionary_encoded(pc.replace_substring_regex(texts, r'^"([^"]*)"$', r"\1"))
+        clean = dictionary_encoded(pc.replace_substring_regex(texts, r'^"([^"]*)"$', r"\1"))
         return cls(clean.dictionary, np.asarray(clean.indices, np.int64)[np.asarray(raw.indices)])
+
+    @cached_property
+    def lower_case(self) -> Cells:
+        return pc.utf8_lower(self.distinct)
 
     def among(self, spellings: tuple[str, ...] | list[str]) -> NDArray[np.bool_]:
         """For each distinct value, whether it is one of these in any letter case."""
         known = pa.array([spelling.lower() for spelling in spellings], self.distinct.type)
-        return as_mask(pc.is_in(pc.utf8_lower(self.distinct), known))
+        return as_mask(pc.is_in(self.lower_case, known))
 
     def missing(self, reading: ReadOptions, quantity: bool = False) -> NDArray[np.bool_]:
         return self.among([*MISSING, *names_in(reading.missing), *(MISSING_QUANTITY if quantity else ())])
@@ -73,8 +82,10 @@ class TextColumn:
         return levels, codes[self.codes]
 
 
-def _dictionary_encoded(cells: Cells) -> Cells:
-    return (cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells).dictionary_encode()
+def dictionary_encoded(cells: Cells) -> Cells:
+    """One array, in whose dictionary null is a value like any other."""
+    whole = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+    return whole.dictionary_encode(null_encoding="encode")
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,13 @@ class Parsed:
     values: NDArray[np.float64]  # For each row. It is NaN where the cell is missing or invalid.
     invalid: NDArray[np.bool_]  # For each row, whether the cell is neither missing nor of this kind.
     convention: str | None = None  # Such as the decimal mark or the order of day and month.
+
+    @classmethod
+    def without_values(cls, text: TextColumn, reading: ReadOptions, convention: str | None = None) -> Self:
+        """For a column in which no cell is of this kind."""
+        absent = text.missing(reading, quantity=True)
+        invalid = (~absent).take(text.codes) if absent.any() else np.ones(len(text.codes), bool)
+        return cls(np.broadcast_to(np.nan, len(invalid)), invalid, convention)
 
 
 def first_clue(*clues: Any) -> Indices:

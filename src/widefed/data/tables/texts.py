@@ -81,7 +81,7 @@ def _infer_text_column(table: Table, available: Collection[str], reading: ReadOp
 
 def _holds_varied_words(cells: Cells) -> bool:
     """Such as names or search terms. A few words that recur are categories."""
-    return mostly_match(cells, r"\pL") and 2 * len(cells.unique()) > len(cells)
+    return mostly_match(cells, r"\pL") and 2 * len(as_text(cells).unique()) > len(cells)
 
 
 def read_texts(table: Table, names: Sequence[str], tokeniser: Tokeniser) -> tuple[Tokens, list[str]]:

@@ -3,11 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from widefed.data.federation import Indices
+from widefed.data.federation import Indices, offsets_of
+from widefed.data.partitions import stable_order
 from widefed.data.preprocessing import ColumnInputs, TableInputs, TextInputs
 from widefed.data.reading import ReadOptions, names_in
 from widefed.data.records import NO_CLIENT, Records, Targets, natural_codes
@@ -18,10 +21,11 @@ from widefed.data.tables.grouping import LabelledTable, find_groups, require_no_
 from widefed.data.tables.identifiers import holds_row_names, is_row_number
 from widefed.data.tables.known_columns import read_known_columns, usual_convention
 from widefed.data.tables.numbers import NumberReader
-from widefed.data.tables.table import Table, is_text, join, matches
+from widefed.data.tables.table import Table, cells_at, is_text, join, matches
 from widefed.data.tables.text_column import TextColumn
 from widefed.data.tables.texts import TextFeatures, find_text_columns, free_text_advice, text_features
 from widefed.data.tasks import are_class_labels, format_label, require_classes
+from widefed.data.threads import map_in_threads
 from widefed.errors import InputError
 from widefed.text import listed
 
@@ -54,7 +58,8 @@ def read_tables(
 
     totals = _total_rows(whole, known_table, texts, reading)
     whole.require_calculated(whole.columns.keys() - unused, except_in=totals)
-    no_target = _rows_without_target(whole, target, reading, decimal)
+    reader = ColumnReader(whole, reading, decimal)
+    no_target = _rows_without_target(whole, reader.numbers, target, reading)
     left_out = np.union1d(np.flatnonzero(no_target), totals)
     table = whole.without(left_out)
     source_of = np.repeat(np.arange(len(opened)), [len(each.origins) for each in opened])[table.origin_of]
@@ -69,11 +74,11 @@ def read_tables(
     elif file_clients[0] is not None:
         clients, codes = natural_codes(file_clients)
         owners = codes[source_of]
-    reader = ColumnReader(table, reading, decimal)
+    reader = reader if table is whole else ColumnReader(table, reading, decimal)
     # If the classes are known from elsewhere, these rows may all have the same one.
     targets = _read_targets(table, reader, target, reading, min_classes=1 if known else 2)
     client_of = np.zeros(len(table), np.int64) if owners is None else owners
-    sections = np.unique(source_of * (len(table) + 2) + client_of, return_inverse=True)[1]
+    sections = pd.factorize(source_of * (len(table) + 2) + client_of, sort=True)[0]
     rows = LabelledTable(table, targets, is_test, client_of, sections)
 
     # A text is the group only if the user says so, whatever its column's name.
@@ -152,15 +157,14 @@ def _total_rows(table: Table, known: TableInputs | None, texts: list[str], readi
         or (reading.rows_are_secret and name in categories)
     ):
         return np.empty(0, np.int64)
-    totals = np.flatnonzero(matches(cells, TOTAL))
     last_rows = np.flatnonzero(np.diff(table.origin_of, append=-1))
-    return totals if np.isin(totals, last_rows).all() else totals[:0]
+    totals = last_rows[matches(cells_at(cells, last_rows), TOTAL)]
+    return totals if len(totals) and matches(cells, TOTAL).sum() == len(totals) else totals[:0]
 
 
 def _rows_without_target(
-    table: Table, name: str, reading: ReadOptions, decimal: str | None
+    table: Table, numbers: NumberReader, name: str, reading: ReadOptions
 ) -> NDArray[np.bool_]:
-    numbers = NumberReader(table, reading, decimal)
     is_categorical = name in table.named_in(reading.categorical)
     if not is_categorical and (parsed := numbers.cast(name)):
         return np.isnan(parsed.values)
@@ -199,11 +203,12 @@ def _read_targets(
         return Targets(name, column.values, None)
     text = TextColumn.of(table.columns[name])
     if column:
-        distinct, first_rows, codes = np.unique(column.values, return_index=True, return_inverse=True)
+        codes, distinct = pd.factorize(column.values, sort=True)
         # 1.0 is 1, but 01 and 1, or 250.1 and 250.10, are different codes.
         spellings = text.distinct.to_pylist()
         if len({re.sub(r"\.0+$", "", each.replace(",", ".")) for each in spellings}) == len(distinct):
             require_classes(len(distinct), name, min_classes)
+            first_rows = stable_order(codes)[offsets_of(np.bincount(codes))[:-1]]
             labels = map(_label, (spellings[code] for code in text.codes[first_rows]), distinct)
             return Targets(name, codes, list(labels))
     require_classes(len(text.distinct), name, min_classes)
@@ -232,23 +237,28 @@ def _infer_features(
     numeric = {table.require(name, "numeric") for name in names_in(reading.numeric)}
     if both := categorical & numeric:
         raise InputError(f"{listed(both)} cannot be both categorical and numeric.")
-    kept, identifiers, empty = [], [], []
-    for name in names:
+
+    def read(name: str) -> Column | Literal["identifier", "empty"]:
         if name in categorical:
-            kept.append(reader.categories(name))
-        elif name in numeric:
-            kept.append(reader.read_as(name, "number"))
-        elif name in nested_ids or holds_row_names(name):
-            identifiers.append(name)
-        elif (column := _infer_column(table, reader, name)).kind == "empty":
-            empty.append(name)
-        elif column.kind == "identifier" or (
+            return reader.categories(name)
+        if name in numeric:
+            return reader.read_as(name, "number")
+        if name in nested_ids or holds_row_names(name):
+            return "identifier"
+        column = _infer_column(table, reader, name)
+        if column.kind == "empty":
+            return "empty"
+        if column.kind == "identifier" or (
             column.kind == "number"
             and is_row_number(name, column.values, rows.sections, rows.targets, name == first)
         ):
-            identifiers.append(name)
-        else:
-            kept.append(column)
+            return "identifier"
+        return column
+
+    found = dict(zip(names, map_in_threads(read, names, len(table)), strict=True))
+    kept = [each for each in found.values() if isinstance(each, Column)]
+    identifiers = [name for name in names if found[name] == "identifier"]
+    empty = [name for name in names if found[name] == "empty"]
     notes = []
     if identifiers:
         notes.append(f"Left out as row identifiers: {listed(identifiers, 40)}.")
