@@ -1,6 +1,7 @@
 """Schedules for the clients' learning rate. In the formulas, t counts rounds from 1."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from widefed.parts import BelowOne, Count, Part, UpToOne, Whole, by_name
@@ -19,6 +20,15 @@ class Schedule(Part):
 
     def after_warmup(self, round_number: int) -> float:
         raise NotImplementedError
+
+    def warnings(self, rounds: int) -> Iterator[str]:
+        """For a run of this many rounds. It is not refused, because it may be extended later."""
+        if self.warmup and self.warmup > rounds:
+            yield (
+                f"The warm-up of lr_schedule takes {self.warmup:,} rounds and the run has {rounds:,}, so the "
+                f"learning rate reaches only {self.factor(rounds):.2g} times lr. Shorten the warm-up, "
+                "which counts rounds and not local steps."
+            )
 
 
 @dataclass(frozen=True)

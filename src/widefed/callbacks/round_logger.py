@@ -13,6 +13,10 @@ class RoundLogger(Callback):
         self._reporter = reporter
         self._reported: set[str] = set()
 
+    def on_train_begin(self, run: Run) -> None:
+        for warning in run.experiment.config.schedule.warnings(run.experiment.settings.rounds):
+            self._reporter.warning(warning)
+
     def on_round_end(self, run: Run) -> None:
         metrics, warn = run.metrics, self._reporter.round_warning
         for note in filter(self._is_new, run.divergence.notes.values()):

@@ -20,9 +20,13 @@ _RUNS_AS_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z) *[=+\-@\t\r\n']")
 
 
 def metrics_frame(rows: Sequence[Row], columns: Sequence[str]) -> pd.DataFrame:
-    values = np.array([[row.get(column, math.nan) for column in columns] for row in rows])
-    frame = pd.DataFrame(values.reshape(len(rows), len(columns)), columns=list(columns))
-    return frame.astype(dict.fromkeys(COUNTS, "int64"))
+    # Each column gets its type at once. `astype` on the frame takes milliseconds, several times in each run.
+    return pd.DataFrame(
+        {
+            column: np.array([row.get(column, math.nan) for row in rows], "i8" if column in COUNTS else "f8")
+            for column in columns
+        }
+    )
 
 
 def metrics_line(row: Row, columns: Sequence[str]) -> str:
