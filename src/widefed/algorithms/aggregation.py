@@ -1,5 +1,6 @@
 """Combining a cohort's results. They arrive a chunk at a time, with clients on the first axis."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
@@ -11,6 +12,11 @@ from widefed.algorithms.requirements import Breaks, Property, Requirement
 from widefed.parts import Part
 
 
+def all_finite(values: Tensor) -> bool:
+    """One pass usually tells, because a sum is finite only if all its terms are."""
+    return math.isfinite(values.sum().item()) or bool(finite_rows(values[None]))
+
+
 def finite_rows(stack: Tensor) -> Tensor:
     """For each client, whether all its values are finite. The extremes tell without a full-size mask."""
     rows = stack.reshape(len(stack), -1)
@@ -20,7 +26,8 @@ def finite_rows(stack: Tensor) -> Tensor:
 class Accumulator(Protocol):
     def add(self, stack: Tensor, shares: Tensor, clients: Sequence[int]) -> None: ...
 
-    def result(self) -> Tensor: ...
+    def result(self) -> Tensor:
+        """It is asked for once, and the caller may overwrite it."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,7 @@ class Aggregator(Part):
             yield Breaks(Property.WEIGHTED_SUM, f"{self.name} does not add the updates up")
 
     def accumulator(self, like: Tensor, context: AggregationContext) -> Accumulator:
-        """For one entry of the clients' messages."""
+        """For one entry of the clients' messages. It may use the memory of `like`."""
         raise NotImplementedError
 
     def buffer_accumulator(self, like: Tensor) -> Accumulator:
@@ -72,22 +79,22 @@ class Mean(Aggregator):
 
 
 class WeightedMean:
-    """Σ q_k v_k / Σ q_k."""
+    """Σ q_k v_k / Σ q_k, in the memory of `like`."""
 
     def __init__(self, like: Tensor) -> None:
-        self.sum = torch.zeros_like(like)
+        self.sum = like.zero_()
         self.total = like.new_zeros(())
 
     def add(self, stack: Tensor, shares: Tensor, clients: Sequence[int]) -> None:
-        self.sum += torch.tensordot(shares, stack, dims=1)
+        self.sum.view(1, -1).addmm_(shares[None], stack.reshape(len(stack), -1))
         self.total += shares.sum()
 
     def result(self) -> Tensor:
-        return self.sum / self.total
+        return self.sum.div_(self.total)
 
 
 class BufferMerge:
-    """A module's buffer after a round: the aggregate of real numbers, the maximum of integers.
+    """Flat buffers of one type after a round: the aggregate of real numbers, the maximum of integers.
 
     An entry that no client changed keeps its bits, so constants survive, infinite masks included.
     """
@@ -95,12 +102,13 @@ class BufferMerge:
     def __init__(self, start: Tensor, aggregator: Aggregator) -> None:
         self._start = start
         self.changed = torch.zeros_like(start, dtype=torch.bool)
-        self.reals = aggregator.buffer_accumulator(start)
+        self.reals = aggregator.buffer_accumulator(torch.empty_like(start))
         self.largest: Tensor | None = None
+        self._was_nan = None if all_finite(start) else start.isnan()
 
     def valid_rows(self, stack: Tensor) -> Tensor:
         """For each client, whether every entry that it changed is finite."""
-        return (stack.isfinite() | self._unchanged(stack)).reshape(len(stack), self._start.numel()).all(1)
+        return (stack.isfinite() | self._unchanged(stack)).all(1)
 
     def add(self, stack: Tensor, shares: Tensor, clients: Sequence[int]) -> None:
         if stack.is_floating_point():
@@ -116,4 +124,5 @@ class BufferMerge:
         return torch.where(self.changed, self.reals.result(), self._start)
 
     def _unchanged(self, stack: Tensor) -> Tensor:
-        return (stack == self._start) | (stack.isnan() & self._start.isnan())
+        same = stack == self._start
+        return same if self._was_nan is None else same | (stack.isnan() & self._was_nan)

@@ -23,8 +23,8 @@ class FedAvgM(FedAvg):
         return {"velocity": torch.zeros_like(weights)}
 
     def server_update(self, server: Server, aggregate: Named) -> tuple[Tensor, Named]:
-        velocity = self.momentum * server.state["velocity"] + aggregate[UPDATE]
-        return server.weights + server.lr * velocity, {"velocity": velocity}
+        velocity = aggregate[UPDATE].add(server.state["velocity"], alpha=self.momentum)
+        return server.weights.add(velocity, alpha=server.lr), {"velocity": velocity}
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,11 @@ class _Adaptive(FedAvg):
     def server_update(self, server: Server, aggregate: Named) -> tuple[Tensor, Named]:
         mean = server.state["mean"].lerp(aggregate[UPDATE], 1 - self.beta1)
         square = self.second_moment(server.state["square"], aggregate[UPDATE].square())
-        step = server.lr * mean / (square.sqrt() + self.tau)
-        return server.weights + step, {"mean": mean, "square": square}
+        scale = square.sqrt().add_(self.tau)
+        return torch.addcdiv(server.weights, mean, scale, value=server.lr, out=scale), {
+            "mean": mean,
+            "square": square,
+        }
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class Client:
 
 
 class Inbox(NamedTuple):
-    """The accepted messages of a round, one to a row, in client order."""
+    """Those of a round, one to a row, in client order."""
 
     messages: Named
     senders: Tensor

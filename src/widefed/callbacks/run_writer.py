@@ -15,11 +15,13 @@ from widefed.io import folder as files
 from widefed.io.adapter import write_adapter
 from widefed.io.checkpoint import recorded_frozen_digest
 from widefed.io.frozen import frozen_digest
-from widefed.io.model_file import write_frozen, write_model, write_tensors
+from widefed.io.model_file import write_frozen, write_model
 from widefed.io.result import Result
 from widefed.io.resume import probe_step, take_checkpoint
 from widefed.io.summary import summarise
 from widefed.io.tables import metrics_frame, metrics_line, to_csv
+from widefed.io.tensor_file import write_tensors
+from widefed.setup.augmentation import probe_augmentation
 
 
 class RunWriter(Callback):
@@ -29,12 +31,14 @@ class RunWriter(Callback):
         self._folder, self._seconds = folder, 0.0
         self._frozen_digest: str | None = None
         self._step: tuple[str, float] | None = None
+        self._augment: float | None = None
 
     def on_train_begin(self, run: Run) -> None:
         """This also drops any rows of metrics.csv that came after the checkpoint."""
         if run.ranks.is_main:
             self._identify_frozen(run)
             self._step = probe_step(run.experiment)
+            self._augment = probe_augmentation(run.experiment.federation.train)
         # A new run starts with its checkpoint, so that a folder with anything in it can resume.
         self.on_checkpoint(run)
         if not run.ranks.is_main:
@@ -78,7 +82,9 @@ class RunWriter(Callback):
             state = replace(state, clients=state.clients.collected(run.ranks, keep=run.ranks.is_main))
         if run.ranks.is_main:
             began = time.monotonic()
-            checkpoint = take_checkpoint(run.experiment, state, run.history, self._frozen_digest, self._step)
+            checkpoint = take_checkpoint(
+                run.experiment, state, run.history, self._frozen_digest, self._step, self._augment
+            )
             checkpoint.save(self._folder / files.CHECKPOINT, owner_only=bool(state.secret))
             self._seconds += time.monotonic() - began
             run.summary_entries["checkpoint_seconds"] = self._seconds

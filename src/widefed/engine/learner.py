@@ -14,6 +14,7 @@ from widefed.data.trees import Tree
 from widefed.engine.losses.labels import Labels
 from widefed.engine.modes import frozen_norms, parts_kept_in_eval
 from widefed.engine.padding import cut_to, longest
+from widefed.engine.weight_memory import VectorPool, is_large, laid_out_in, shared_copy
 from widefed.errors import InputError
 
 Loss = Callable[[Any, Tensor], Tensor]  # Of outputs and targets.
@@ -31,7 +32,9 @@ class ModelState:
 class Learner:
     """Training runs `module`, while `template` stays as it was given, for further copies.
 
-    The two share the memory of their frozen parameters, so a write to one of those reaches both.
+    The two share the memory of their frozen parameters, so a write to one of those reaches both. A large
+    module's trained parameters have memory of their own only from `load` until `unload`, so their addresses
+    change.
     """
 
     def __init__(self, template: nn.Module, loss: Loss, reads_logits: bool = False) -> None:
@@ -46,9 +49,11 @@ class Learner:
         self.spare_copies: list[tuple[nn.Module, Any]] = []  # For an algorithm's own loss.
         self.module = copy_module(template, share_frozen=True)
         self._modes = {each: each.training for each in self.module.modules()}
-        self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        self.parameters = _trained_parameters(self.module)
         self.set_unused(())
         self.layers = tuple(parameter.numel() for parameter in self.parameters)
+        self._pool = VectorPool(sum(self.layers), self.dtype) if is_large(self.parameters) else None
+        self._is_loaded = False
         fixed = {id(buffer) for layer in frozen_norms(self.train()) for buffer in layer.buffers()}
         self.set_unused(())  # This restores the modes that the module was given in.
         self.buffer_names = [name for name, each in self.module.named_buffers() if id(each) not in fixed]
@@ -78,7 +83,7 @@ class Learner:
         learner = type(self)(template, loss, self.reads_logits)
         learner.labels, learner.harmless = self.labels, self.harmless
         learner.ignores_padding = self.ignores_padding
-        learner.set_unused(self._unused)
+        learner.set_unused(self.unused)
         return learner
 
     def share_frozen_with(self, other: Self) -> None:
@@ -93,7 +98,7 @@ class Learner:
         """The `parameters` at these positions get no gradient, so their layers' modes are kept too."""
         for each, training in self._modes.items():
             each.training = training
-        self._unused = positions
+        self.unused = positions
         unused = {id(self.parameters[position]) for position in positions}
         self._kept_in_eval = list(parts_kept_in_eval(self.module, unused))
         self._given_modes = [(each, each.training) for part in self._kept_in_eval for each in part.modules()]
@@ -141,17 +146,51 @@ class Learner:
         """The number of weights, including the frozen ones."""
         return sum(parameter.numel() for parameter in self.template.parameters())
 
+    def new_vector(self) -> Tensor:
+        """A vector like the flat weights, whose values are undefined."""
+        return self._pool.take() if self._pool else self.parameters[0].new_empty(sum(self.layers))
+
     def state(self) -> ModelState:
-        weights = torch.cat([parameter.detach().flatten() for parameter in self.parameters])
-        return ModelState(weights, {name: buffer.detach().clone() for name, buffer in self.buffers().items()})
+        return self.copied_state(self.parameters, self.buffers())
+
+    def initial_state(self) -> ModelState:
+        """A new copy of the template's."""
+        buffers = dict(self.template.named_buffers())
+        return self.copied_state(
+            _trained_parameters(self.template), {name: buffers[name] for name in self.buffer_names}
+        )
+
+    def copied_state(self, parameters: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> ModelState:
+        weights = self.new_vector()
+        torch.cat([each.detach().flatten().to(self.device) for each in parameters], out=weights)
+        return ModelState(weights, {name: buffer.detach().clone() for name, buffer in buffers.items()})
 
     @torch.no_grad()
     def load(self, state: ModelState) -> None:
         """`state` may be a stack of one."""
+        if self._pool and not self._is_loaded:
+            self._set_memory(laid_out_in(self._pool.take(), self.parameters))
+            self._is_loaded = True
         for parameter, values in zip(self.parameters, self.unflatten(state.weights.flatten()), strict=True):
             parameter.copy_(values)
         for name, buffer in self.buffers().items():
             buffer.copy_(state.buffers[name].reshape(buffer.shape))
+
+    def unload(self) -> None:
+        """Say that the loaded weights are no longer needed, so that their memory can serve another vector."""
+        if self._pool:
+            self._is_loaded = False
+            self._set_memory([shared_copy(each) for each in _trained_parameters(self.template)])
+
+    def _set_memory(self, tensors: Sequence[Tensor]) -> None:
+        for parameter, tensor in zip(self.parameters, tensors, strict=True):
+            parameter.data = tensor
+
+    def free_memory(self) -> None:
+        """Unload, and return the vectors that nothing uses to the system."""
+        self.unload()
+        if self._pool:
+            self._pool.clear()
 
     def forward(self, inputs: Tree) -> Any:
         return self.outputs_of(self.module, self.without_padding(inputs))
@@ -181,13 +220,25 @@ class Learner:
             gradients = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         return loss.detach(), gradients
 
+    def tensors_with(self, state: ModelState) -> dict[str, Tensor]:
+        """Every parameter and buffer by name, as `load(state)` would leave them. They are not copies."""
+        names = [name for name, each in self.module.named_parameters() if each.requires_grad]
+        trained = dict(zip(names, self.unflatten(state.weights.flatten()), strict=True))
+        tensors = named_tensors(self.module) | trained
+        return tensors | {
+            name: state.buffers[name].reshape(tensors[name].shape) for name in self.buffer_names
+        }
+
+    @torch.no_grad()
     def export(self, state: ModelState, share_frozen: bool = False) -> nn.Module:
-        """A copy of the user's module that holds `state`, and none of this class's hooks."""
-        self.load(state)
-        exported = copy_module(self.template, share_frozen)
-        values = named_tensors(self.module)
-        with torch.no_grad():
-            for name, tensor in named_tensors(exported).items():
+        """A copy of the user's module that holds `state`, and none of this class's hooks.
+
+        It leaves `module` alone, which may be within a local step.
+        """
+        exported, values = copy_module(self.template, share_frozen), self.tensors_with(state)
+        shared = _frozen_parameters(exported) if share_frozen else {}
+        for name, tensor in named_tensors(exported).items():
+            if name not in shared:
                 tensor.copy_(values[name])
         return exported
 
@@ -208,7 +259,8 @@ def logits_of(outputs: Any) -> Any:
 
 def perturbed(weights: Tensor) -> Tensor:
     """For comparing two ways of running a model, where a layer that starts at zero would hide differences."""
-    return weights + 0.05 * torch.randn(weights.shape, generator=torch.Generator().manual_seed(0)).to(weights)
+    noise = torch.randn(weights.shape, generator=torch.Generator().manual_seed(0)).to(weights)
+    return noise.mul_(0.05).add_(weights)
 
 
 def copy_module(module: nn.Module, share_frozen: bool = False) -> nn.Module:
@@ -219,6 +271,8 @@ def copy_module(module: nn.Module, share_frozen: bool = False) -> nn.Module:
         memo[id(buffer)] = nn.UninitializedBuffer().to(buffer.device, buffer.dtype)
     if share_frozen:
         memo |= {id(each): nn.Parameter(each.data, False) for each in _frozen_parameters(module).values()}
+    if is_large(trained := _trained_parameters(module)):
+        memo |= {id(each): nn.Parameter(shared_copy(each)) for each in trained}
     with torch.no_grad():  # A scripted module is copied by `clone`, which must not be recorded.
         copied = copy.deepcopy(module, memo)
     for original, parameter in zip(module.parameters(), copied.parameters(), strict=True):
@@ -227,6 +281,10 @@ def copy_module(module: nn.Module, share_frozen: bool = False) -> nn.Module:
         for hook in gradient_hooks(original):
             parameter.register_hook(hook)
     return copied
+
+
+def _trained_parameters(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
 def _frozen_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

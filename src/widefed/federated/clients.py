@@ -13,12 +13,12 @@ from widefed.algorithms.views import UPDATE, Client
 from widefed.data.federation import Examples, Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.learner import Learner, ModelState, copy_module
+from widefed.engine.model_copies import model_with
 from widefed.engine.own_loss import OwnLoss
 from widefed.engine.work import ClientTask, GradientAt, StepHook, StepKind, TaskSetup, Trained
 from widefed.federated.client_states import ClientStates
 from widefed.federated.local_parameters import one_of, personal_models
 from widefed.federated.messages import MessageSpec
-from widefed.federated.model_copies import model_with
 from widefed.federated.replies import Replies
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.federated.state import ServerMessage
@@ -28,6 +28,7 @@ from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 ALGORITHM_STATE = "algorithm/"
 # The two points of a round at which an algorithm's random draws are seeded.
 BEFORE_TRAINING, AFTER_TRAINING = 0, 1
+READ_TRAINED_WEIGHTS = ("client_update", "remember", "bid")
 
 
 @dataclass(frozen=True)
@@ -127,13 +128,21 @@ class ClientRound:
         return TaskSetup(start, gradient=gradient, state=client.state, received=client.received)
 
     def reply(self, trained: Trained) -> Replies:
-        """The algorithm's message, after every update stage, from the clients that were set up last."""
+        """The algorithm's message, after every update stage, from the clients that were set up last.
+
+        It may overwrite `trained.weights`.
+        """
         config, messages, clients = self.spec.config, self.spec.messages, trained.clients
         assert self._training is not None
         client = replace(self._training, scorer=partial(self._score, clients, trained.buffers))
         self._training = None
         self._seed_algorithm(clients, AFTER_TRAINING)
-        message = messages.as_sent(config.algorithm.client_update(client, trained.weights), len(clients))
+        local = messages.local.local_rows(trained.weights, trained.buffers)
+        if any(map(config.algorithm.has_own, READ_TRAINED_WEIGHTS)):
+            whole = config.algorithm.client_update(client, trained.weights)
+        else:  # FedAvg's update, in the memory of the weights, which nothing reads again.
+            whole = {UPDATE: trained.weights.sub_(client.start)}
+        message = messages.as_sent(whole, len(clients))
         context = StageContext(
             clients,
             self.faulty,
@@ -150,7 +159,6 @@ class ClientRound:
         scalars = {"loss_sums": trained.loss_sums}
         if config.algorithm.has_own("bid"):
             scalars["bid"] = config.algorithm.bid(client, trained.weights).flatten()
-        local = messages.local.local_rows(trained.weights, trained.buffers)
         return Replies(clients, message, trained.buffers, context.new_state, local, scalars)
 
     def _view(self, clients: Indices, start: ModelState) -> Client:

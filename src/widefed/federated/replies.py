@@ -6,9 +6,8 @@ from typing import Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from widefed.algorithms.aggregation import finite_rows
+from widefed.algorithms.aggregation import all_finite, finite_rows
 from widefed.algorithms.views import Named
 from widefed.data.federation import Indices
 
@@ -24,10 +23,13 @@ class Replies:
     local_parameters: Named  # They keep these even if their bid loses.
     scalars: Named  # "loss_sums", and "bid" if the algorithm has one.
 
-    def finite(self) -> Tensor:
-        stacks = [*self.message.values(), *self.new_state.values(), *self.local_parameters.values()]
-        finite = torch.stack([finite_rows(stack) for stack in stacks]).all(0)
-        return finite & ~self.scalars["bid"].isnan() if "bid" in self.scalars else finite
+    def finite(self) -> NDArray[np.bool_]:
+        """For each client, whether its message and what it keeps are finite, and its bid is a number."""
+        finite = np.ones(len(self.clients), bool)
+        for stack in (*self.message.values(), *self.new_state.values(), *self.local_parameters.values()):
+            if not all_finite(stack):
+                finite &= finite_rows(stack).cpu().numpy()
+        return finite & ~self.scalars["bid"].isnan().cpu().numpy() if "bid" in self.scalars else finite
 
     def only(self, chosen: NDArray[np.bool_] | Indices) -> Self:
         """A copy of the chosen rows."""

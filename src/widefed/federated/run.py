@@ -14,6 +14,7 @@ from widefed.config.toml import as_table
 from widefed.data.federation import Examples
 from widefed.data.windows import scored_rows
 from widefed.engine.choice import Engine
+from widefed.engine.learner import ModelState
 from widefed.federated.divergence import (
     DivergenceCheck,
     Symptom,
@@ -55,7 +56,10 @@ class Run:
         self._round_and_state = len(history), state
         self.failure = state.failure
         # Models to roll back to, with their rounds. The key says why each one's loss should be finite.
-        self._rollback_candidates = {"scored": (len(history), state.model)}
+        # None stands for the starting model, which can be made again.
+        self._rollback_candidates: dict[str, tuple[int, ModelState | None]] = {
+            "scored": (len(history), state.model if history else None)
+        }
 
     @property
     def round(self) -> int:
@@ -187,6 +191,8 @@ class Run:
         rolled_back = self._check_last()
         if self.failure and self.kept and self.kept.round_number != self.round:
             self.failure = keeping_instead(self.failure, self.round, self.kept.round_number)
+        self._rollback_candidates.clear()
+        self.experiment.learner.free_memory()
         return rolled_back
 
     def _check_last(self) -> bool:
@@ -200,7 +206,8 @@ class Run:
         if earlier and self._may_stop_on_losses and not symptom.is_finite:
             for number in sorted(earlier, reverse=True):
                 failure = self._explain(symptom, done, kept=number)
-                self._round_and_state = number, replace(state, model=earlier[number], failure=failure)
+                model = earlier[number] or self.experiment.start
+                self._round_and_state = number, replace(state, model=model, failure=failure)
                 if not (left := self._evaluate_last()) or left.is_finite:
                     self.failure = failure
                     return True

@@ -7,11 +7,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from widefed.algorithms.aggregation import AggregationContext, finite_rows
-from widefed.algorithms.views import Inbox, Server
+from widefed.algorithms.aggregation import AggregationContext, all_finite
+from widefed.algorithms.views import UPDATE, Inbox, Server
 from widefed.data.federation import Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.learner import ModelState
+from widefed.engine.model_copies import model_with
 from widefed.engine.work import StepHook, Trained
 from widefed.errors import Diverged
 from widefed.federated.accumulator import RoundAccumulator
@@ -20,7 +21,6 @@ from widefed.federated.clients import AFTER_TRAINING, BEFORE_TRAINING, ClientRou
 from widefed.federated.divergence import divergence_message, likely_cause
 from widefed.federated.experiment import Experiment
 from widefed.federated.local_parameters import personal_rows
-from widefed.federated.model_copies import model_with
 from widefed.federated.replies import Replies
 from widefed.federated.selection import Selection, history_rows
 from widefed.federated.state import ServerMessage, TrainState
@@ -62,6 +62,7 @@ class ServerRound:
             number: ServerMessage(state.model, config.algorithm.broadcast(state.server)),
         }
         shapes = [parameter.shape for parameter in experiment.learner.parameters]
+        experiment.learner.unload()  # The running sum can then take the module's memory.
         self._accumulator = RoundAccumulator(
             config.server_aggregator,
             AggregationContext(
@@ -72,6 +73,7 @@ class ServerRound:
             population.weights,
             self.cohort.members,
             experiment.ranks,
+            experiment.learner.new_vector,
         )
         self._changes: list[Change] = []
         self._accepted: list[Replies] = []  # They are kept only if the algorithm reads them.
@@ -111,7 +113,7 @@ class ServerRound:
             self.receive(clients.reply(trained), self.number - clients.round_number)
 
     def receive(self, replies: Replies, staleness: int) -> None:
-        valid = self._accumulator.valid(replies).cpu().numpy()
+        valid = self._accumulator.valid(replies)
         self._rejected += replies.clients[~valid].tolist()
         if not valid.any():
             return
@@ -128,7 +130,8 @@ class ServerRound:
             self._changes.append(
                 history_rows(clients, self.number, sums / torch.from_numpy(seen).clamp(min=1))
             )
-        self._changes.append((clients, replies.local_parameters))
+        if replies.local_parameters:
+            self._changes.append((clients, replies.local_parameters))
         if "bid" not in replies.scalars:
             self._accept(replies, staleness)
             return
@@ -153,7 +156,8 @@ class ServerRound:
 
     def _accept(self, replies: Replies, staleness: int) -> None:
         self._accumulator.add(replies, self._experiment.config.strategy.discount(staleness))
-        self._changes.append((replies.clients, replies.new_state))
+        if replies.new_state:
+            self._changes.append((replies.clients, replies.new_state))
         if self._experiment.config.algorithm.reads_messages:
             self._accepted.append(replace(replies, buffers={}).as_sent("cpu"))
 
@@ -221,25 +225,28 @@ class ServerRound:
         before, local = state.model.weights, experiment.messages.local.local_indices
         aggregate = accumulator.aggregate()
         self._seed_algorithm(AFTER_TRAINING)
-        weights, server_state = experiment.config.algorithm.server_update(
-            self._view(share, self._inbox()), aggregate
-        )
+        algorithm, server = experiment.config.algorithm, self._view(share, self._accepted_messages())
+        if algorithm.has_own("server_update"):
+            weights, server_state = algorithm.server_update(server, aggregate)
+        else:  # FedAvg's step, in the memory of the aggregate, which nothing else sees.
+            weights = torch.add(before, aggregate[UPDATE], alpha=server.lr, out=aggregate[UPDATE])
+            server_state = state.server
         if local is not None:
             weights = weights.index_copy(0, local, before[local])
-        if not finite_rows(weights[None]):
+        if not all_finite(weights):
             raise self._diverged("the weights became NaN or infinite in the server's step")
         return replace(state, model=ModelState(weights, accumulator.buffers()), server=server_state)
 
-    def _view(self, share: float, inbox: Inbox | None = None) -> Server:
+    def _view(self, share: float, accepted: Inbox | None = None) -> Server:
         experiment, state, lr = self._experiment, self._state, self._experiment.settings.server_lr
         assert lr is not None
         learner, clients = experiment.learner, len(experiment.population)
         copy = partial(model_with, learner, state.model.buffers)
         return Server(
-            state.model.weights, state.server, lr, self.number, learner.layers, share, clients, copy, inbox
+            state.model.weights, state.server, lr, self.number, learner.layers, share, clients, copy, accepted
         )
 
-    def _inbox(self) -> Inbox | None:
+    def _accepted_messages(self) -> Inbox | None:
         if not self._accepted:
             return None
         experiment, weights = self._experiment, self._state.model.weights
@@ -249,7 +256,8 @@ class ServerRound:
             for key in experiment.messages.shapes
         }
         examples = torch.from_numpy(experiment.federation.train.sizes_of(senders.numpy())).to(weights)
-        return Inbox(experiment.messages.as_received(stacks), senders.to(weights.device), examples)
+        messages = experiment.messages.as_received(stacks)
+        return Inbox(messages, senders.to(weights.device), examples)
 
     def _seed_algorithm(self, phase: int) -> None:
         if self._experiment.config.algorithm_may_draw:

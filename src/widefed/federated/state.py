@@ -60,7 +60,7 @@ class TrainState:
         return secret_seed(self.secret, Purpose.BATCHES, round_number) if self.secret else seed
 
     def tensors(self) -> dict[str, Tensor]:
-        """Everything but the model, for a checkpoint. Only the clients' rows are not copies."""
+        """Everything but the model, for a checkpoint. They are not copies, and may share memory."""
         tensors = {f"server/{name}": value for name, value in self.server.items()}
         for number, (model, broadcast) in self.sent.items():
             tensors[f"sent/{number}/weights/"] = model.weights
@@ -72,16 +72,13 @@ class TrainState:
         if self.best_model:
             tensors["best/weights/"] = self.best_model.weights
             tensors |= {f"best/buffers/{name}": value for name, value in self.best_model.buffers.items()}
-        tensors = {
-            name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
-        }
         tensors["run/secret"] = torch.tensor(list(self.secret), dtype=torch.uint8)
         if self.failure:
             tensors["run/failure"] = torch.tensor(list(self.failure.encode()), dtype=torch.uint8)
         tensors["run/clock"] = torch.tensor(self.clock, dtype=torch.float64)
         tensors["run/flights"] = torch.tensor(self.pending, dtype=torch.float64)
         for name, (clients, rows) in self.clients.tables().items():
-            tensors |= {f"holders/{name}": torch.from_numpy(clients), f"rows/{name}": rows.cpu()}
+            tensors |= {f"holders/{name}": torch.from_numpy(clients), f"rows/{name}": rows}
         return tensors
 
     def restored(self, model: ModelState, tensors: Mapping[str, Tensor], is_owned: NDArray[np.bool_]) -> Self:

@@ -3,7 +3,6 @@
 Random numbers are keyed by round, so no generator is stored: only the secret that keys them, if there is one.
 """
 
-import errno
 import json
 from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,9 +16,12 @@ from torch import Tensor
 
 from widefed.errors import InputError, one_line
 from widefed.federated.metrics import COUNTS, Row
-from widefed.io.folder import FORMAT, FORMAT_WITHOUT_FROZEN, replacing, require_format
+from widefed.io.folder import FORMAT, FORMAT_WITHOUT_FROZEN, require_format
 from widefed.io.frozen import sha256_of
 from widefed.io.tables import metrics_frame
+from widefed.io.tensor_file import write_tensors
+
+MODEL = "model/"
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Checkpoint:
     probe_loss: float  # On a few rows. It changes if the model's code or the loss does.
     probe_of_algorithm: float
     threads: int  # 0 from several ranks, whose bits one process would not repeat anyway.
-    tensors: dict[str, Tensor]  # Every parameter and buffer that `frozen_digest` does not stand for.
+    tensors: Mapping[str, Tensor]  # Every parameter and buffer that `frozen_digest` does not stand for.
     state: Mapping[str, Tensor]  # What the server and the clients remember.
     columns: list[str]
     history: list[Row]
@@ -41,10 +43,7 @@ class Checkpoint:
     folder: Path | None = None  # Where it was read from.
 
     def save(self, path: Path, owner_only: bool) -> None:
-        tensors = {
-            f"model/{name}": tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-            for name, tensor in self.tensors.items()
-        }
+        tensors = {MODEL + name: tensor for name, tensor in self.tensors.items()}
         tensors.update(self.state.items())
         tensors["metrics"] = torch.tensor(
             metrics_frame(self.history, self.columns).to_numpy("float64")
@@ -56,19 +55,14 @@ class Checkpoint:
         }
         header = json.dumps({"format": FORMAT_WITHOUT_FROZEN if self.frozen_digest else FORMAT, **fields})
         metadata = {"widefed": header, "sha256": sha256_of(header, tensors)}
-        # Straight from the tensors' memory, because the clients' state may not fit there twice.
-        with replacing(path, owner_only) as partial:
-            try:
-                safetensors.torch.save_file(tensors, partial, metadata)
-            except safetensors.SafetensorError as error:
-                raise OSError(errno.EIO, str(error).rpartition("I/O error: ")[2]) from error
+        write_tensors(path, tensors, metadata, owner_only)
 
 
 class _TensorsInFile(Mapping[str, Tensor]):
     """Mapped only while the caller holds them. They may not fit in memory, so they are not copied."""
 
-    def __init__(self, path: Path, names: Iterable[str]) -> None:
-        self._path, self._names = path, list(names)
+    def __init__(self, path: Path, names: Iterable[str], prefix: str = "") -> None:
+        self._path, self._names, self._prefix = path, list(names), prefix
 
     def __getitem__(self, name: str) -> Tensor:
         return dict(self.items())[name]
@@ -81,13 +75,13 @@ class _TensorsInFile(Mapping[str, Tensor]):
 
     def items(self) -> ItemsView[str, Tensor]:
         tensors = safetensors.torch.load_file(self._path)
-        return {name: tensors[name] for name in self._names}.items()
+        return {name: tensors[self._prefix + name] for name in self._names}.items()
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """The result holds no mapping of the file, because Windows cannot replace a file that is mapped.
 
-    Use its `state` before the next checkpoint is written.
+    Use its `tensors` and `state` before the next checkpoint is written.
     """
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -110,12 +104,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
         }
         for row in tensors.pop("metrics").tolist()
     ]
-    model = {
-        name.removeprefix("model/"): tensors.pop(name).clone()
-        for name in list(tensors)
-        if name.startswith("model/")
-    }
-    state = _TensorsInFile(path, tensors)
+    model = _TensorsInFile(
+        path, (name.removeprefix(MODEL) for name in tensors if name.startswith(MODEL)), MODEL
+    )
+    state = _TensorsInFile(path, (name for name in tensors if not name.startswith(MODEL)))
     return Checkpoint(**header, tensors=model, state=state, history=history, folder=path.parent)
 
 

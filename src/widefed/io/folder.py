@@ -182,6 +182,8 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 def replacing(path: Path, owner_only: bool) -> Iterator[Path]:
     """`write_whole` for a library that writes a file itself, and perhaps temporary ones beside it."""
     scratch = path.with_name(path.name + PARTIAL)
+    if scratch.is_file():  # `write_whole` was killed here.
+        scratch.unlink()
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     try:

@@ -14,6 +14,7 @@ from widefed.engine.learner import Learner
 # peft keeps the untrained head under this name. It is drawn at random, so no backbone can supply it.
 _UNTRAINED_HEAD = "original_module"
 _SMALLEST_SHARED_BYTES = 2**16
+_HASHED_AT_ONCE = 2**20
 # By name, the latest frozen weight that went to a caller who still holds it.
 _handed_out: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
@@ -54,7 +55,9 @@ def sha256_of(header: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(header.encode())
     for name in sorted(tensors):
         digest.update(name.encode())
-        digest.update(_as_bytes(tensors[name]).cpu().numpy().data)
+        # Pieces are copied, because giving NumPy the tensor itself would end its sharing of memory.
+        for piece in _as_bytes(tensors[name]).split(_HASHED_AT_ONCE):
+            digest.update(piece.to("cpu", copy=True).numpy().data)
     return digest.hexdigest()
 
 

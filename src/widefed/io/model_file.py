@@ -23,6 +23,7 @@ from widefed.io import folder as files
 from widefed.io.adapter import is_peft_model
 from widefed.io.frozen import copy_on_write, fixed_buffers, frozen_digest, split_state
 from widefed.io.result import Result, load_tensors, read_preprocessing
+from widefed.io.tensor_file import write_tensors
 from widefed.models.builtin import is_built_in
 from widefed.models.objectives import OBJECTIVES
 from widefed.models.pretrained import is_pretrained
@@ -71,7 +72,8 @@ def write_model(result: Result, folder: Path) -> None:
         frozen_digest=digest,
         **{key: settings[key] for key in settings.keys() & {"dtype", "seed", "image_size", "lora", "freeze"}},
     )
-    state = split_state(result.model)[1] if digest else result.model.state_dict()
+    frozen, state = split_state(result.model)
+    state |= {} if digest else _copies(frozen)
     write_tensors(folder / files.MODEL, state, {KEY: described.model_dump_json(exclude_none=True)})
     (folder / files.FROZEN).unlink(missing_ok=True)
 
@@ -79,7 +81,14 @@ def write_model(result: Result, folder: Path) -> None:
 def write_frozen(learner: Learner, folder: Path, settings: Mapping[str, Any]) -> None:
     """Keep frozen weights until the model file has them, since they may exist nowhere else after a crash."""
     if not (_leaves_backbone_out(settings) or file_with_frozen(folder, settings)):
-        write_tensors(folder / files.FROZEN, split_state(learner.template)[0] | fixed_buffers(learner))
+        write_tensors(
+            folder / files.FROZEN, _copies(split_state(learner.template)[0]) | fixed_buffers(learner)
+        )
+
+
+def _copies(frozen: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Writing takes a tensor's address, which would end its sharing of memory for good."""
+    return {name: each.clone() for name, each in frozen.items()}
 
 
 def file_with_frozen(folder: Path, settings: Mapping[str, Any]) -> Path | None:
@@ -94,16 +103,6 @@ def other_backbone(name: str) -> str:
     if is_built_in(name):
         return f"The seed draws other weights here, and the run's {files.MODEL} or {files.FROZEN} is lost."
     return "It has another backbone, or draws its frozen weights at random without a seed."
-
-
-def write_tensors(path: Path, state: Mapping[str, object], metadata: dict[str, str] | None = None) -> None:
-    # Tied weights are copied, since the format has no aliases and `load_state_dict` wants every key.
-    tensors = {
-        name: value.detach().cpu().to_dense().clone(memory_format=torch.contiguous_format)
-        for name, value in state.items()
-        if isinstance(value, torch.Tensor)
-    }
-    files.write_whole(path, safetensors.torch.save(tensors, metadata))
 
 
 def holds_only_a_model(folder: Path) -> bool:

@@ -27,7 +27,7 @@ from widefed.io.model_file import file_with_frozen, other_backbone
 from widefed.models.builtin import is_built_in
 from widefed.randomness import Purpose, seed_global_rngs
 from widefed.setup.augmentation import probe_augmentation
-from widefed.setup.local_step import dry_run_local_step
+from widefed.setup.local_step import dry_run_local_step, has_own_step
 
 PROBE_ROWS = 8
 
@@ -38,8 +38,12 @@ def take_checkpoint(
     history: Sequence[Row],
     digest: str | None,
     step: tuple[str, float] | None,
+    augment: float | None,
 ) -> Checkpoint:
-    """With the `digest` of the frozen weights, the checkpoint leaves them out. `step` is `probe_step`'s."""
+    """With the `digest` of the frozen weights, the checkpoint leaves them out.
+
+    `step` and `augment` are the results of `probe_step` and `probe_augmentation`.
+    """
     return Checkpoint(
         settings=as_table(experiment.settings),
         data_fingerprint=experiment.federation.fingerprint,
@@ -47,20 +51,19 @@ def take_checkpoint(
         probe_loss=_probe(experiment, state.model),
         probe_of_algorithm=experiment.dry_run.checksum,
         threads=torch.get_num_threads() if experiment.ranks.size == 1 else 0,
-        tensors=_saved_tensors(experiment, digest),
+        tensors=_saved(experiment, experiment.learner.tensors_with(state.model), digest),
         state=state.tensors(),
         columns=list(metrics_columns(as_table(experiment.settings))),
         history=list(history),
         frozen_digest=digest,
         probe_of_step=step,
-        probe_of_augment=probe_augmentation(experiment.federation.train),
+        probe_of_augment=augment,
     )
 
 
-def _saved_tensors(experiment: Experiment, digest: str | None) -> dict[str, Tensor]:
-    module = experiment.learner.module
-    left_out = frozen_weights(module) if digest else {}
-    return {name: tensor for name, tensor in named_tensors(module).items() if name not in left_out}
+def _saved(experiment: Experiment, tensors: Mapping[str, Tensor], digest: str | None) -> dict[str, Tensor]:
+    left_out = frozen_weights(experiment.learner.module) if digest else {}
+    return {name: tensor for name, tensor in tensors.items() if name not in left_out}
 
 
 def settings_to_resume(
@@ -104,16 +107,19 @@ def restore(experiment: Experiment, checkpoint: Checkpoint) -> ModelState:
     """Load the checkpoint's model, unless the experiment's data, model, loss or algorithm have changed."""
     if experiment.federation.fingerprint != checkpoint.data_fingerprint:
         raise InputError("The data differ from those that this run started with, so it cannot resume.")
-    tensors = _saved_tensors(experiment, checkpoint.frozen_digest)
-    ours, theirs = ({name: t.shape for name, t in each.items()} for each in (tensors, checkpoint.tensors))
+    learner, saved = experiment.learner, dict(checkpoint.tensors.items())
+    tensors = _saved(experiment, named_tensors(learner.module), checkpoint.frozen_digest)
+    ours, theirs = ({name: t.shape for name, t in each.items()} for each in (tensors, saved))
     if ours != theirs or _trained_names(experiment) != checkpoint.trained_names:
         raise InputError("The model's parameters or buffers differ from this run's, so it cannot resume.")
     if checkpoint.frozen_digest:
-        _require_same_frozen(experiment, checkpoint)
+        _require_same_frozen(experiment, checkpoint, saved)
     with torch.no_grad():
-        for name, tensor in (*tensors.items(), *fixed_buffers(experiment.learner).items()):
-            tensor.copy_(checkpoint.tensors[name])
-    model = experiment.learner.state()
+        for name, tensor in (*tensors.items(), *fixed_buffers(learner).items()):
+            if not tensor.requires_grad:
+                tensor.copy_(saved[name])
+    model = learner.copied_state([saved[name] for name in checkpoint.trained_names], learner.buffers())
+    del saved  # This unmaps the file.
     probe = _probe(experiment, model)
     comparable = (
         math.isfinite(checkpoint.probe_loss) and checkpoint.settings["device"] == experiment.settings.device
@@ -146,17 +152,20 @@ def restore(experiment: Experiment, checkpoint: Checkpoint) -> ModelState:
 
 def probe_step(experiment: Experiment) -> tuple[str, float] | None:
     """None without an own loss or optimiser. The weights are made up, since `resume` accepts any."""
-    start = replace(experiment.start, weights=perturbed(torch.zeros_like(experiment.start.weights)))
+    if not has_own_step(experiment):
+        return None
+    start = experiment.start
+    start = replace(start, weights=perturbed(start.weights.new_zeros(()).expand_as(start.weights)))
     with suppress(InputError):  # A model need not work with such weights.
         if loss := dry_run_local_step(experiment, start):
             return sha256_of("", start.buffers), loss
     return None
 
 
-def _require_same_frozen(experiment: Experiment, checkpoint: Checkpoint) -> None:
+def _require_same_frozen(experiment: Experiment, checkpoint: Checkpoint, saved: Mapping[str, Tensor]) -> None:
     module, name = experiment.learner.module, experiment.settings.model
     fixed = fixed_buffers(experiment.learner).items()
-    same_buffers = all(buffer.cpu().equal(checkpoint.tensors[key]) for key, buffer in fixed)
+    same_buffers = all(buffer.cpu().equal(saved[key]) for key, buffer in fixed)
     if same_buffers and frozen_digest(module) == checkpoint.frozen_digest:
         return
     path = checkpoint.folder and file_with_frozen(checkpoint.folder, checkpoint.settings)
@@ -184,11 +193,8 @@ def _trained_names(experiment: Experiment) -> list[str]:
 
 @torch.no_grad()
 def _probe(experiment: Experiment, model: ModelState) -> float:
-    """Leaves `model` loaded in the learner."""
     learner = experiment.learner
     learner.load(model)
     learner.module.eval()
     seed_global_rngs(learner.device, experiment.settings.seed, Purpose.SETUP)
-    loss = float(learner.batch_loss(*experiment.federation.train.first_rows(PROBE_ROWS)))
-    learner.load(model)  # Some modules write their buffers in evaluation too.
-    return loss
+    return float(learner.batch_loss(*experiment.federation.train.first_rows(PROBE_ROWS)))

@@ -19,11 +19,19 @@ from widefed.randomness import fork_global_rngs
 ROWS = 4
 
 
+def has_own_step(experiment: Experiment) -> bool:
+    """Whether the run has an own loss, one of PyTorch's optimisers, or clipping."""
+    work = experiment.config.work
+    return bool(
+        experiment.client_spec.own_loss or isinstance(work.optimizer, TorchOptimizer) or work.clip_grad
+    )
+
+
 def dry_run_local_step(experiment: Experiment, start: ModelState | None = None) -> float:
     """Refuse a loss or an optimiser that fails. Returns a number that changes if either of them does."""
     config, learner, spec = experiment.config, experiment.learner, experiment.client_spec
     work = replace(config.work, batch_size=ROWS, epochs=None, steps=2)
-    if not (spec.own_loss or isinstance(work.optimizer, TorchOptimizer) or work.clip_grad):
+    if not has_own_step(experiment):
         return 0.0
     train, setup = experiment.federation.train, spec.first_setup(start or experiment.start)
     data = replace(train, batch_source=None).regroup([train.rows[np.arange(ROWS) % len(train)]])
