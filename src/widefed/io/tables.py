@@ -14,6 +14,7 @@ from widefed.errors import InputError, one_line
 from widefed.federated.metrics import COUNTS, Row
 
 TEXT_COLUMNS = ("client", "label", "personal_model")
+WHOLE_NUMBERS = (*COUNTS, "examples", "validation_examples", "test_examples")
 REMEDY = "Resuming the run writes it again."
 # A spreadsheet would run a cell that starts with one of these, unless it is a plain number.
 _RUNS_AS_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z) *[=+\-@\t\r\n']")
@@ -61,7 +62,10 @@ def read_csv(path: Path, required: Sequence[str], growing: bool = False) -> pd.D
             na_values=[""],
         )
         frame = frame.dropna(how="all").reset_index(drop=True)
-        for column in frame.columns:  # A column that a reader added is left as it is.
+        for column, kind in zip(frame.columns, frame.dtypes, strict=True):  # Added columns stay as they are.
+            # Converting a column takes longer than parsing it, and a sweep has thousands.
+            if kind == (np.int64 if column in WHOLE_NUMBERS else np.float64):
+                continue
             if column in TEXT_COLUMNS:
                 frame[column] = frame[column].fillna("").str.removeprefix("'")
             elif (
@@ -75,7 +79,7 @@ def read_csv(path: Path, required: Sequence[str], growing: bool = False) -> pd.D
     for column in required:
         if column not in frame:
             raise InputError(f"{path} has no column {column!r}. {REMEDY}")
-    for column in frame.columns.intersection([*COUNTS, "examples", "validation_examples", "test_examples"]):
+    for column in [name for name, kind in frame.dtypes.items() if name in WHOLE_NUMBERS and kind != np.int64]:
         if (frame[column] % 1 != 0).any():
             raise InputError(f"{path} is damaged: column {column!r} should hold whole numbers. {REMEDY}")
         frame[column] = frame[column].astype("int64")
