@@ -12,7 +12,7 @@ from urllib.parse import quote
 import filelock
 import tomli_w
 
-from widefed.setup.monitoring import import_tracker
+from widefed.setup.trackers import import_tracker
 
 PROJECT = "widefed"
 MLFLOW_DATABASE = "mlflow.db"
