@@ -98,7 +98,7 @@ class Learner:
         """The `parameters` at these positions get no gradient, so their layers' modes are kept too."""
         for each, training in self._modes.items():
             each.training = training
-        self.unused = positions
+        self.unused = positions  # Of the parameters that get no gradient.
         unused = {id(self.parameters[position]) for position in positions}
         self._kept_in_eval = list(parts_kept_in_eval(self.module, unused))
         self._given_modes = [(each, each.training) for part in self._kept_in_eval for each in part.modules()]

@@ -44,7 +44,7 @@ def engine_on_features(
     if not is_fixed or workload.own_losses or workload.changing_variables:
         return None
     # A weight without a gradient, as under `no_grad`, stays as it is unless the algorithm adds to gradients.
-    unused = learner._unused if workload.step_kinds == {StepKind.PLAIN} else ()
+    unused = learner.unused if workload.step_kinds == {StepKind.PLAIN} else ()
     if not unused and all(each.requires_grad for each in learner.template.parameters()):
         return None
     data = workload.sets[0]
