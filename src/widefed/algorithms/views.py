@@ -56,7 +56,7 @@ class Client:
         return replace(self, **columns, state=state, scorer=None)
 
 
-class Inbox(NamedTuple):
+class AcceptedMessages(NamedTuple):
     """Those of a round, one to a row, in client order."""
 
     messages: Named
@@ -75,7 +75,7 @@ class Server:
     share: float
     clients: int = 1  # How many there are in all.
     model_with: Callable[[Tensor], nn.Module] = _outside_a_run  # As a client's.
-    inbox: Inbox | None = None
+    accepted: AcceptedMessages | None = None
 
     @property
     def messages(self) -> Named:
@@ -92,7 +92,7 @@ class Server:
         """[n]: their numbers of training rows."""
         return self._read().examples
 
-    def _read(self) -> Inbox:
-        if self.inbox is None:
+    def _read(self) -> AcceptedMessages:
+        if self.accepted is None:
             raise ValueError("Only server_update sees single messages, and only with reads_messages = True")
-        return self.inbox
+        return self.accepted

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from widefed.algorithms.distributions import Reals
-from widefed.algorithms.views import UPDATE, Client, Inbox, Named, Server
+from widefed.algorithms.views import UPDATE, AcceptedMessages, Client, Named, Server
 from widefed.data.federation import Indices
 from widefed.engine.learner import Learner
+from widefed.engine.model_copies import model_with
 from widefed.errors import InputError, one_line
-from widefed.federated.model_copies import model_with
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.federated.roster import NEVER, Roster, RoundCandidates
 from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs, stream
@@ -76,7 +76,8 @@ class _DryRunner:
             message = results["client_update"]
             if is_users:
                 if self._config.algorithm.reads_messages:
-                    server = replace(server, inbox=Inbox(message, ids[:, 0], client.examples[:, 0]))
+                    accepted = AcceptedMessages(message, ids[:, 0], client.examples[:, 0])
+                    server = replace(server, accepted=accepted)
                 weights, kept = stepped = self._servers_side(server, message)
                 self._clients_side(_rows(client, slice(0, 1)))
                 self._require_apart(client, results)

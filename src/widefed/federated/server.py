@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from widefed.algorithms.aggregation import AggregationContext, all_finite
-from widefed.algorithms.views import UPDATE, Inbox, Server
+from widefed.algorithms.views import UPDATE, AcceptedMessages, Server
 from widefed.data.federation import Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.learner import ModelState
@@ -237,7 +237,7 @@ class ServerRound:
             raise self._diverged("the weights became NaN or infinite in the server's step")
         return replace(state, model=ModelState(weights, accumulator.buffers()), server=server_state)
 
-    def _view(self, share: float, accepted: Inbox | None = None) -> Server:
+    def _view(self, share: float, accepted: AcceptedMessages | None = None) -> Server:
         experiment, state, lr = self._experiment, self._state, self._experiment.settings.server_lr
         assert lr is not None
         learner, clients = experiment.learner, len(experiment.population)
@@ -246,7 +246,7 @@ class ServerRound:
             state.model.weights, state.server, lr, self.number, learner.layers, share, clients, copy, accepted
         )
 
-    def _accepted_messages(self) -> Inbox | None:
+    def _accepted_messages(self) -> AcceptedMessages | None:
         if not self._accepted:
             return None
         experiment, weights = self._experiment, self._state.model.weights
@@ -257,7 +257,7 @@ class ServerRound:
         }
         examples = torch.from_numpy(experiment.federation.train.sizes_of(senders.numpy())).to(weights)
         messages = experiment.messages.as_received(stacks)
-        return Inbox(messages, senders.to(weights.device), examples)
+        return AcceptedMessages(messages, senders.to(weights.device), examples)
 
     def _seed_algorithm(self, phase: int) -> None:
         if self._experiment.config.algorithm_may_draw:

@@ -51,8 +51,8 @@ def materialise(template: nn.Module, inputs: Tree, data: Examples) -> tuple[obje
     """
     modes = {module: module.training for module in template.modules()}
     frozen = _initialised_frozen(template)
-    tensors = named_tensors(template).items()
-    values = {name: t.clone() for name, t in tensors if name not in frozen and not nn.parameter.is_lazy(t)}
+    kept = named_tensors(copy_module(template, share_frozen=True)).items()
+    values = {name: t for name, t in kept if name not in frozen and not nn.parameter.is_lazy(t)}
     twin = copy_module(template, share_frozen=True)
     before = Snapshot(template, None)
     first = tree_leaves(inputs)[0]
@@ -62,7 +62,10 @@ def materialise(template: nn.Module, inputs: Tree, data: Examples) -> tuple[obje
     before.restore()  # The twin shares the globals.
     outputs, with_inputs = _variables_set_by(template, tree_map(Tensor.clone, inputs))
     for name, tensor in named_tensors(template).items():
-        if name in values and values[name].shape == tensor.shape:
+        if name not in values or values[name].shape != tensor.shape:
+            continue
+        # A large model's parameters share their memory with the caller's until they are written to.
+        if not (tensor.requires_grad and tensor.layout == torch.strided and tensor.equal(values[name])):
             tensor.copy_(values[name])
     template.train()  # A module may drop what it has cached for evaluation.
     for module, training in modes.items():

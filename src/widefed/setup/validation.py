@@ -132,9 +132,10 @@ def _of_messages(experiment: Experiment) -> Iterator[Requirement]:
         yield Breaks(
             Property.UPDATE_ONLY, f"{experiment.config.algorithm_name} also sends {listed(sorted(extras))}"
         )
+    initial = dict(learner.template.named_buffers())
     for name, buffer in learner.buffers().items():
         is_sent = name in learner.sent_buffers and name not in local
-        if is_sent and not torch.allclose(buffer, experiment.start.buffers[name], 0, 0, equal_nan=True):
+        if is_sent and not torch.allclose(buffer, initial[name], 0, 0, equal_nan=True):
             yield Breaks(
                 Property.UPDATE_ONLY,
                 f"training also changes the model's buffer {name!r}",
