@@ -1,4 +1,4 @@
-"""Spreading the columns or blocks of a large table over the cores. Arrow and NumPy release the GIL."""
+"""Spreading columns, blocks of rows or images over the cores. Arrow, NumPy and Pillow release the GIL."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ import torch
 
 # On fewer values at a time, the threads would mostly wait for the GIL.
 MIN_VALUES = 20_000
-# Each thread holds a column's temporary arrays.
+# Each thread holds an item's temporary arrays.
 MAX_THREADS = 4
 
 Item = TypeVar("Item")

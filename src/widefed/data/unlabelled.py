@@ -46,7 +46,7 @@ def read_unlabelled(
         root, files = (data, list(images.image_files(data))) if data.is_dir() else (data.parent, [data])
         channels, height, width = shape
         values = images.read_images(files, images.PixelFormat(channels, height, width, not fitted.pixels))
-        identifiers["file"] = [file.relative_to(root).as_posix() for file in files]
+        identifiers["file"] = ["/".join(file.parts[len(root.parts) :]) for file in files]
     elif not isinstance(data, Path):
         values = _as_array(data, fitted)
     elif kind == "idx" and data.is_file():

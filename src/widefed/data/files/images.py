@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from widefed.data.compact import resident_limit
 from widefed.data.files.array_set import ArraySet, visible
 from widefed.data.files.streamed_array import Array, StreamedArray
 from widefed.data.reading import reading_as
 from widefed.data.tensors import require_room
+from widefed.data.threads import map_in_threads
 from widefed.errors import InputError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
@@ -96,13 +97,30 @@ def decode_images(files: Sequence[ImageSource], pixel_format: PixelFormat) -> ND
     channels, height, width, high_depth = pixel_format
     mode = "F" if high_depth else "L" if channels == 1 else "RGB"
     pixels = np.empty((len(files), channels, height, width), pixel_format.dtype)
-    for row, file in zip(pixels, files, strict=True):
-        with _opened(file) as image:
-            upright = ImageOps.exif_transpose(image)
-            converted = (upright if high_depth else _eight_bits(upright)).convert(mode)
-            resized = np.asarray(converted.resize((width, height), Image.Resampling.BILINEAR))
-            row[:] = resized.reshape(height, width, channels).transpose(2, 0, 1)
+
+    def decode(row: int) -> None:
+        with _opened(files[row]) as image:
+            # Pillow copies an image even for a step that changes nothing.
+            image.load()
+            if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+                image = ImageOps.exif_transpose(image)
+            image = image if high_depth else _eight_bits(image)
+            if image.mode != mode:
+                image = image.convert(mode)
+            if image.size != (width, height):
+                image = image.resize((width, height), Image.Resampling.BILINEAR)
+            pixels[row] = np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+    map_in_threads(decode, range(len(files)), _pixels_to_decode(files))
     return pixels
+
+
+def _pixels_to_decode(files: Sequence[ImageSource]) -> int:
+    """Those of the first file, or 0 if threads are of no use. Two threads must not load one open image."""
+    if len(files) < 2 or any(isinstance(file, Image.Image) for file in files):
+        return 0
+    with _opened(files[0]) as image:
+        return math.prod(image.size)
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
