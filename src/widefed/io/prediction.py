@@ -89,7 +89,7 @@ def _prediction_columns(outputs: Tensor, target: Target) -> pd.DataFrame:
     classes = target.classes or [str(number) for number in range(scores.shape[1])]
     softmax = scores[:, : len(classes)].softmax(1).numpy()
     table = pd.DataFrame(softmax, columns=[f"probability_{name}" for name in classes[: softmax.shape[1]]])
-    named = pd.Series(np.array(classes, object)[softmax.argmax(1)], dtype="str")
+    named = pd.Series(pd.array(list(classes), dtype="str").take(softmax.argmax(1)))
     table.insert(0, PREDICTION, named.where(~np.isnan(softmax).any(1)))
     return table
 
