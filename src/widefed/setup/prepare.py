@@ -34,6 +34,7 @@ from widefed.setup.augmentation import augmented, check_augmentation
 from widefed.setup.data_defaults import with_data_defaults, with_table_defaults
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.device import find_device
+from widefed.setup.early_stopping import check_early_stopping, validate_early_stopping
 from widefed.setup.factory import Factory
 from widefed.setup.losses import (
     BINARY,
@@ -45,12 +46,13 @@ from widefed.setup.losses import (
     usual_loss,
     with_real_targets,
 )
+from widefed.setup.metrics import check_metric_names, with_metrics
 from widefed.setup.model_defaults import with_model_defaults
 from widefed.setup.model_inputs import fitted_to_model, for_reading
 from widefed.setup.model_validation import materialise, protecting_original, validate_model
-from widefed.setup.monitoring import check_monitoring, monitored
 from widefed.setup.partitioning import read_partition
 from widefed.setup.resolve import calibrated, resolve_config, resolved_settings, with_own_lr
+from widefed.setup.trackers import check_trackers
 from widefed.setup.validation import validate_config, validate_experiment
 from widefed.version import __version__
 
@@ -62,7 +64,9 @@ def prepare(
 ) -> Experiment:
     """`objects` holds the settings that were given as Python objects. Call this inside `repeatable`."""
     _require_objects(settings, objects)
-    check_monitoring(settings, objects)
+    check_metric_names(settings, objects)
+    check_trackers(settings)
+    check_early_stopping(settings)
     device, factory = find_device(settings), sources.factory
     # Wrong names are refused before any download.
     settings = with_own_lr(settings, objects.get("optimizer"))
@@ -106,7 +110,9 @@ def prepare(
     )
     lora = None if settings.lora is None else read_lora(settings.lora).parameters
     settings = settings.changed(model=spelled_out(settings.model), lora=lora, loss=loss)
-    experiment = monitored(Experiment(settings, config, federation, learner, start, cohort, ranks), objects)
+    experiment = Experiment(settings, config, federation, learner, start, cohort, ranks)
+    validate_early_stopping(experiment)
+    experiment = with_metrics(experiment, objects)
     before = outside_state(learner)
     validate_experiment(experiment)  # It makes the algorithm's dry run.
     learner.changed_by_algorithm = [each.path for each in before.changed()]
