@@ -185,6 +185,19 @@ def test_rows_are_computed_about_once_and_only_when_needed(monkeypatch):
     assert 400 < sum(counts) < 3000
 
 
+@pytest.mark.parametrize("flatten", [lambda x: x.flatten(1), lambda x: x.view(len(x), -1)])
+def test_a_comparison_computes_the_features_of_images_once(flatten, monkeypatch):
+    net = model(lambda net, x: net.head(flatten(net.backbone(x))))
+    net.backbone = seeded(lambda: nn.Conv2d(2, 2, 3).double().requires_grad_(False))
+    computed, compute = [], FeatureStore._compute
+    monkeypatch.setattr(FeatureStore, "_compute", lambda x, rows: computed.extend(rows) or compute(x, rows))
+    net.gain.requires_grad = False
+    net.norm.requires_grad_(False)
+    data, test = random_clients([9, 12], (2, 4, 4)), random_clients([20], (2, 4, 4), seed=1)[0]
+    widefed.compare(model=net, data=data, test=test, rounds=1, seeds=1, device="cpu", progress=False)
+    assert 0 < len(computed) <= 9 + 12 + 20
+
+
 def test_a_resumed_run_has_the_same_bits(tmp_path):
     given = {**DATA, "model": model(with_norm).float(), "per_round": 1}
     straight = run(**given, rounds=4)

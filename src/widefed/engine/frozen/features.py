@@ -15,7 +15,7 @@ from torch import Tensor
 from widefed.compiler.precision import full_precision
 from widefed.data.compact import Inputs, blocks_of, first_row, streamed
 from widefed.data.federation import Indices
-from widefed.data.trees import Tree
+from widefed.data.trees import Tree, tree_map
 from widefed.engine.frozen.recording import Recorder
 from widefed.engine.padding import cut_to, mask_of, rounded_up
 from widefed.errors import InputError
@@ -27,6 +27,7 @@ class FrozenPart:
     recorder: Recorder
     like: Sequence[Tensor]  # The features of a few rows.
     batch_size: int
+    layout: torch.memory_format = torch.preserve_format  # For images.
 
     @property
     def row_bytes(self) -> int:
@@ -35,6 +36,7 @@ class FrozenPart:
     @torch.no_grad()
     def features(self, inputs: Tree) -> list[Tensor]:
         """The recorder's module must be in evaluation mode."""
+        inputs = tree_map(lambda x: x.to(memory_format=self.layout) if x.ndim == 4 else x, inputs)
         features = self.recorder.record(inputs).features
         if [each.shape[1:] for each in features] != [each.shape[1:] for each in self.like]:
             raise InputError(

@@ -3,10 +3,11 @@
 It lies above the executors and the evaluator, which see only a small model and its inputs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import cache
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -17,10 +18,11 @@ from widefed.data.federation import Examples
 from widefed.engine.choice import Engine
 from widefed.engine.evaluation import Evaluator, Scores
 from widefed.engine.frozen.features import FeatureStore, FrozenPart
-from widefed.engine.frozen.split import Split, split_model
+from widefed.engine.frozen.split import split_model
 from widefed.engine.ladder import FallbackExecutor, Ladder, Level
 from widefed.engine.learner import Learner, ModelState
 from widefed.engine.padding_check import ignores_padding
+from widefed.engine.python_state.snapshot import Snapshot
 from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.stacked.side_effects import outside_state
 from widefed.engine.work import ClientTask, Executor, StepKind, Trained, Workload
@@ -44,7 +46,7 @@ def engine_on_features(
     if not is_fixed or workload.own_losses or workload.changing_variables:
         return None
     # A weight without a gradient, as under `no_grad`, stays as it is unless the algorithm adds to gradients.
-    unused = learner.unused if workload.step_kinds == {StepKind.PLAIN} else ()
+    unused = tuple(learner.unused) if workload.step_kinds == {StepKind.PLAIN} else ()
     if not unused and all(each.requires_grad for each in learner.template.parameters()):
         return None
     data = workload.sets[0]
@@ -61,16 +63,27 @@ def engine_on_features(
     if needed > MEMORY_SHARE * memory.total(learner.device):
         return None
     memory.require(needed, learner.device, "holding the frozen part's features", "Use fewer examples.")
-    return _engine(learner, workload, split, _Features(split.part, list(pools), unused), choose)
+    features = _SHARED.get(learner)
+    if not features or features.unused != unused or features.variables.changed():
+        features = _SHARED[learner] = _Features(split.part, unused, outside_state(learner))
+    features.keep(pools)
+    return _engine(learner, workload, split.remainder, features, choose)
 
 
 class _Features:
-    """The features of every pool, and the weights at which they are valid."""
+    """The features of every pool, and the weights and Python variables at which they are valid."""
 
-    def __init__(self, part: FrozenPart, pools: Sequence[Inputs], unused: Sequence[int]) -> None:
-        self._part, self.unused = part, unused
-        self.stores = [FeatureStore(part, pool) for pool in pools]
-        self._inputs = {id(store.pool): store.inputs() for store in self.stores}
+    def __init__(self, part: FrozenPart, unused: Sequence[int], variables: Snapshot) -> None:
+        self._part, self.unused, self.variables = part, unused, variables
+        self.stores: list[FeatureStore] = []
+        self._inputs: dict[int, Inputs] = {}
+
+    def keep(self, pools: Iterable[Inputs]) -> None:
+        """The features of any other pool are computed at each use."""
+        for pool in pools:
+            if id(pool) not in self._inputs:
+                self.stores.append(FeatureStore(self._part, pool))
+                self._inputs[id(pool)] = self.stores[-1].inputs()
 
     def of(self, data: Examples) -> Examples:
         inputs = self._inputs.get(id(data.inputs)) or FeatureStore(self._part, data.inputs).inputs()
@@ -83,6 +96,10 @@ class _Features:
         return all(pieces[k].equal(whole.parameters[k].expand_as(pieces[k])) for k in self.unused)
 
 
+# A study builds several engines for one learner, such as for its baselines.
+_SHARED: WeakKeyDictionary[Learner, _Features] = WeakKeyDictionary()
+
+
 @dataclass(frozen=True)
 class _EngineOnFeatures(Engine):
     @property
@@ -91,14 +108,13 @@ class _EngineOnFeatures(Engine):
 
 
 def _engine(
-    learner: Learner, workload: Workload, split: Split, features: _Features, choose: Choose
+    learner: Learner, workload: Workload, remainder: Learner, features: _Features, choose: Choose
 ) -> Engine:
     for store in features.stores:
         store.gives_samples = True
-    inner = choose(split.remainder, replace(workload, sets=[features.of(each) for each in workload.sets]))
+    inner = choose(remainder, replace(workload, sets=[features.of(each) for each in workload.sets]))
     for store in features.stores:
         store.gives_samples = False
-    variables = outside_state(learner)
 
     @cache
     def report_outdated() -> None:
@@ -114,13 +130,12 @@ def _engine(
         inner.ladder.step_down(Level.REFERENCE, watching.reason)
         return ReferenceExecutor(learner, workload.work)
 
-    def is_valid(model: ModelState) -> bool:
-        return not (variables.variables and variables.changed()) and features.hold_at(model.weights)
-
     # The remainder's own executor watches only the variables that the remainder reads.
     watching = Ladder(Level.OWN_KERNELS, warn=inner.ladder.warn)
-    executor = FallbackExecutor(watching, after_change, _Executor(features, inner, whole), [variables])
-    evaluator = _Evaluator(features, inner, whole, is_valid)
+    executor = FallbackExecutor(
+        watching, after_change, _Executor(features, inner, whole), [features.variables]
+    )
+    evaluator = _Evaluator(features, inner, whole)
     parts = {each.name: getattr(inner, each.name) for each in fields(inner)}
     return replace(_EngineOnFeatures(**parts), executor=executor, evaluator=evaluator)
 
@@ -150,28 +165,23 @@ class _Executor:
         return task.step_kind is StepKind.PLAIN and all(map(self.features.hold_at, starts))
 
 
+@dataclass
 class _Evaluator(Evaluator):
-    def __init__(
-        self,
-        features: _Features,
-        inner: Engine,
-        whole: Callable[[], Engine],
-        is_valid: Callable[[ModelState], bool],
-    ) -> None:
-        self._features, self._inner, self._whole, self._is_valid = features, inner, whole, is_valid
+    features: _Features
+    inner: Engine
+    whole: Callable[[], Engine]
 
     def outputs(self, model: ModelState, data: Examples) -> Tensor | None:
-        with self._chosen(model, data) as (evaluator, rows):
-            return evaluator.outputs(model, rows)
+        evaluator, rows = self._chosen(model, data)
+        return evaluator.outputs(model, rows)
 
     def score(self, model: ModelState, data: Examples, units: tuple[float, ...] = (1.0,)) -> Scores:
-        with self._chosen(model, data) as (evaluator, rows):
+        evaluator, rows = self._chosen(model, data)
+        with evaluator.observed_by(self._observer) if self._observer else nullcontext():
             return evaluator.score(model, rows, units)
 
-    @contextmanager
-    def _chosen(self, model: ModelState, data: Examples) -> Iterator[tuple[Evaluator, Examples]]:
-        engine, rows = (
-            (self._inner, self._features.of(data)) if self._is_valid(model) else (self._whole(), data)
-        )
-        with engine.evaluator.observed_by(self._observer) if self._observer else nullcontext():
-            yield engine.evaluator, rows
+    def _chosen(self, model: ModelState, data: Examples) -> tuple[Evaluator, Examples]:
+        variables = self.features.variables
+        if (variables.variables and variables.changed()) or not self.features.hold_at(model.weights):
+            return self.whole().evaluator, data
+        return self.inner.evaluator, self.features.of(data)

@@ -117,7 +117,21 @@ def _split(recorder: Recorder, data: Examples, spread: Indices) -> Split:
         MAX_BATCH_ROWS,
     )
     batch_size = max(MIN_BATCH_ROWS, 1 << fitting.bit_length())
-    return Split(FrozenPart(recorder, large.features, batch_size), remainder_of(whole, programs))
+    part = _in_faster_layout(FrozenPart(recorder, large.features, batch_size), data, spread)
+    return Split(part, remainder_of(whole, programs))
+
+
+def _in_faster_layout(part: FrozenPart, data: Examples, spread: Indices) -> FrozenPart:
+    """A CPU convolves faster with the channels last, but a model that calls `view` may fail on that."""
+    inputs = data.take(spread[:MORE_ROWS])[0]
+    if data.inputs.device.type != "cpu" or all(each.ndim != 4 for each in tree_leaves(inputs)):
+        return part
+    faster = replace(part, layout=torch.channels_last)
+    try:
+        like = faster.features(inputs)
+    except (RuntimeError, NotSeparable):
+        return part
+    return replace(faster, like=like) if all(map(_agree, like, part.like)) else part
 
 
 def _python_draws() -> object:
@@ -154,7 +168,8 @@ def _require_same_results(split: Split, state: ModelState, data: Examples, rows:
 
     whole.load(state)
     whole.eval()
-    features = tuple(split.part.features(inputs()))
+    with torch.no_grad():
+        features = tuple(split.part.recorder.record(inputs()).features)
     for ours, like in zip(features, split.part.features(data.take(np.resize(rows, 3))[0]), strict=True):
         if not _agree(ours[0], like[0]):
             raise NotSeparable("a row's features depend on the size of its batch")
