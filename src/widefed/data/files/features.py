@@ -92,20 +92,23 @@ class ArrayFeatures:
         working = dtype if is_narrow else torch.float64
         unscaled = dtype if self.are_quantities else torch.int64
 
-        def scaled(rows: Tensor) -> Tensor:
+        def converted(rows: Tensor, to: torch.dtype, out: Tensor | None) -> Tensor:
+            return out.copy_(rows) if out is not None and out.dtype == to else rows.to(to, copy=True)
+
+        def scaled(rows: Tensor, out: Tensor | None = None) -> Tensor:
             if fitted.mean is None or fitted.deviation is None:
-                return rows.to(unscaled, copy=True)
-            inputs = rows.to(working, copy=True)
+                return converted(rows, unscaled, out)
+            inputs = converted(rows, working, out)
             axes = (-1, 1, 1) if fitted.pixels and inputs.ndim == 4 else (-1,)  # Pixels go by channel.
             mean, deviation = (inputs.new_tensor(each).view(axes) for each in (fitted.mean, fitted.deviation))
             inputs.sub_(mean).div_(deviation)
-            if fitted.pixels and rows.dtype == torch.uint8:
-                return inputs.to(dtype)
             if rows.is_floating_point():
                 inputs.nan_to_num_(0)
-            return inputs.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS).to(dtype)
+            if not (fitted.pixels and rows.dtype == torch.uint8):
+                inputs.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+            return inputs if working == dtype else converted(inputs, dtype, out)
 
-        decode: Callable[[Tensor], Tensor] = scaled
+        decode: Callable[..., Tensor] = scaled
         if are_pixels(values) and fitted.pixels and fitted.mean and fitted.deviation:
             decode = ScaledPixels(dtype, fitted.mean, fitted.deviation)
 
@@ -114,7 +117,7 @@ class ArrayFeatures:
 
         if isinstance(values, StreamedArray):
             return streamed(len(values), lambda rows: decode(stored(values[rows])))
-        return compact_if_large([stored(values)], decode, "Use fewer or smaller examples.")
+        return compact_if_large([stored(values)], decode, "Use fewer or smaller examples.", takes_out=True)
 
 
 def _moments_by_blocks(values: Array, rows: Indices) -> tuple[tuple[float, ...], tuple[float, ...]]:

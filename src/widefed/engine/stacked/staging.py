@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from widefed.data.augmentation import AugmentedBatches, Changes
-from widefed.data.compact import CompactInputs
+from widefed.data.compact import CompactInputs, select_into
 from widefed.data.federation import BatchKey, Examples, Indices, Pair
 from widefed.data.pixels import ScaledPixels
 from widefed.data.trees import tree_map
@@ -21,7 +21,12 @@ def writer_for(pool: Examples) -> Writer:
 
 
 def _copy(pool: Examples, rows: Indices, keys: Iterator[BatchKey], out: Pair) -> None:
-    tree_map(Tensor.copy_, out, pool.training_batches(rows, keys))
+    if pool.batch_source:
+        tree_map(Tensor.copy_, out, pool.training_batches(rows, keys))
+        return
+    index = torch.from_numpy(rows.ravel()).to(pool.inputs.device)
+    for source, buffer in zip((pool.inputs, pool.targets), out, strict=True):
+        select_into(source, index, buffer)
 
 
 def _image_writer(pool: Examples) -> Writer | None:
