@@ -34,10 +34,14 @@ class Experiment:
     config: ResolvedConfig
     federation: Federation
     learner: Learner
-    start: ModelState
     cohort_size: int
     ranks: Ranks = ALONE  # The processes that share each round.
     metrics: Mapping[str, Metric] = field(default_factory=dict)  # Beyond the loss and the accuracy.
+
+    @property
+    def start(self) -> ModelState:
+        """The initial weights and buffers. Each use makes a copy, so that a run does not hold one."""
+        return self.learner.initial_state()
 
     @property
     def updates_per_round(self) -> int:
@@ -86,5 +90,6 @@ class Experiment:
         secret = self.config.sampler.new_secret(self.settings.seed)
         secret = secret and self.ranks.gather(secret)[0]
         seed_global_rngs(self.learner.device, self.settings.seed, Purpose.ALGORITHM)
-        server = self.config.algorithm.server_state(self.start.weights)
-        return TrainState(self.start, server, ClientStates(len(self.federation.names), spill), secret)
+        start = self.start
+        server = self.config.algorithm.server_state(start.weights)
+        return TrainState(start, server, ClientStates(len(self.federation.names), spill), secret)

@@ -14,7 +14,7 @@ from widefed.data.compact import example_shapes
 from widefed.data.federation import Federation
 from widefed.data.preprocessing import TextInputs
 from widefed.data.trees import tree_map
-from widefed.engine.learner import Learner, ModelState, logits_of, named_tensors
+from widefed.engine.learner import Learner, logits_of, named_tensors
 from widefed.engine.python_state.guard import StateGuard
 from widefed.engine.stacked.side_effects import outside_state
 from widefed.errors import InputError
@@ -105,12 +105,10 @@ def prepare(
         per_round=per_round, device=device.type, dtype=precision
     )
 
-    learner, start, federation, loss = _build_learner(
-        settings, config, federation, factory, ranks, device, dtype
-    )
+    learner, federation, loss = _build_learner(settings, config, federation, factory, ranks, device, dtype)
     lora = None if settings.lora is None else read_lora(settings.lora).parameters
     settings = settings.changed(model=spelled_out(settings.model), lora=lora, loss=loss)
-    experiment = Experiment(settings, config, federation, learner, start, cohort, ranks)
+    experiment = Experiment(settings, config, federation, learner, cohort, ranks)
     validate_early_stopping(experiment)
     experiment = with_metrics(experiment, objects)
     before = outside_state(learner)
@@ -129,8 +127,8 @@ def _build_learner(
     ranks: Ranks,
     device: torch.device,
     dtype: torch.dtype,
-) -> tuple[Learner, ModelState, Federation, str]:
-    """The validated model and loss, the initial weights, the data as that loss needs them, and its name."""
+) -> tuple[Learner, Federation, str]:
+    """The validated model and loss, the data as that loss needs them, and its name."""
     secret = settings.rows_are_secret
     loss_name, loss = settings.loss, None
     if loss_name is not None and loss_name not in LOSSES:
@@ -174,14 +172,13 @@ def _build_learner(
         learner = Learner(template, loss, reads_logits)
         if not learner.parameters:
             raise InputError("The model has no parameters to train.")
-        start = learner.state()
         batch_size = config.work.largest_batch(int(federation.train.sizes.max()))
         # One process that takes the clients in turn counts its steps as a plain PyTorch loop would.
         in_turn = settings.executor == "reference" and ranks.size == 1 and not secret
         guard = StateGuard(learner, federation.train, batch_size, secret, in_turn)
         validate_model(learner, federation, config.work)
     guard.check(learned)
-    return learner, start, federation, loss_name
+    return learner, federation, loss_name
 
 
 def require_same_on(ranks: Ranks, experiment: Experiment) -> None:
@@ -200,7 +197,7 @@ def require_same_on(ranks: Ranks, experiment: Experiment) -> None:
 
 def bytes_held_in_a_round(experiment: Experiment) -> int:
     """Beyond FedAvg's running sum: gathered updates, new client states, and the models of pending clients."""
-    config, model = experiment.config, experiment.start.weights.nbytes
+    config, model = experiment.config, sum(each.nbytes for each in experiment.learner.parameters)
     copies = 0 if config.aggregator.is_weighted_sum and not config.algorithm.reads_messages else 4
     copies += sum(stage.keeps_client_state for stage in config.stages) + config.personalises
     pending = experiment.cohort_size * model if config.strategy.is_asynchronous else 0
