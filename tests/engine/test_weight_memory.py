@@ -5,11 +5,11 @@ import copy
 import numpy as np
 import pytest
 import torch
+from helpers import random_clients
 from torch import nn
 from torch.nn import functional as F
 
 import widefed
-from helpers import random_clients
 from widefed.engine import weight_memory
 from widefed.engine.weight_memory import VectorPool
 

@@ -23,4 +23,6 @@ class Sampler:
         self, seed: int, secret: bytes, round_number: int, clients: int, size: int
     ) -> NDArray[np.int64]:
         """The cohort, in client order."""
+        if size == clients:
+            return np.arange(clients, dtype=np.int64)
         return np.sort(stream(seed, Purpose.COHORT, round_number).choice(clients, size, replace=False))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from widefed.algorithms.fedavg import Correction
 from widefed.algorithms.stages import StageContext
-from widefed.algorithms.views import UPDATE, Client
+from widefed.algorithms.views import UPDATE, Client, Named
 from widefed.data.federation import Examples, Indices
 from widefed.engine.evaluation import Evaluator
 from widefed.engine.learner import Learner, ModelState, copy_module
@@ -80,6 +80,7 @@ class ClientRound:
     step_hook: StepHook | None = None
     personal: bool = False  # Whether this trains the clients' own models, which they do not send.
     _training: Client | None = field(default=None, init=False)  # The clients that were set up last.
+    _first_state: Named | None = field(default=None, init=False)  # Of a client that has none yet.
 
     def task(self) -> ClientTask:
         config = self.spec.config
@@ -163,7 +164,8 @@ class ClientRound:
 
     def _view(self, clients: Indices, start: ModelState) -> Client:
         config = self.spec.config
-        first_state = config.algorithm.client_state(self.received.model.weights)
+        if self._first_state is None or config.algorithm_may_draw:
+            self._first_state = config.algorithm.client_state(self.received.model.weights)
         counts = np.stack([self.data.sizes_of(clients), self.spec.steps[clients]])
         examples, steps = torch.from_numpy(counts).to(start.weights)[..., None]
         return Client(
@@ -171,7 +173,7 @@ class ClientRound:
             received=self.received.broadcast,
             state={
                 key: self.states.read(ALGORITHM_STATE + key, clients, value[None])
-                for key, value in first_state.items()
+                for key, value in self._first_state.items()
             },
             examples=examples,
             steps=steps,
