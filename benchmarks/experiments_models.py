@@ -1,7 +1,7 @@
 """The plain loop's models, for `experiments.py` and `targets.py`. Each is made from the loop's `Data`."""
 
 import torch
-from job_models import char_lstm, pooled_head
+from job_models import char_lstm, convolution, pooled_head
 from torch import nn
 from torch.nn import functional as F
 
@@ -19,20 +19,18 @@ class Block(nn.Module):
         return self.body(images).add_(self.skip(images)).relu_()
 
 
-def convolution(before, after, kernel, stride):
-    layer = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
-    nn.init.kaiming_normal_(layer.weight, mode="fan_out")
-    return layer, nn.BatchNorm2d(after)
-
-
 def resnet20(data):
     widths = [16] * 4 + [32] * 3 + [64] * 3
-    return nn.Sequential(
+    model = nn.Sequential(
         *convolution(3, 16, 3, 1),
         nn.ReLU(inplace=True),
         *map(Block, widths, widths[1:]),
         *pooled_head(64),
     )
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+    return model
 
 
 class MoonNet(nn.Module):
