@@ -12,6 +12,7 @@ import pandas as pd
 
 from widefed.errors import InputError, one_line
 from widefed.federated.metrics import COUNTS, Row
+from widefed.io.csv_text import csv_text
 
 TEXT_COLUMNS = ("client", "label", "personal_model")
 WHOLE_NUMBERS = (*COUNTS, "examples", "validation_examples", "test_examples")
@@ -41,10 +42,10 @@ def to_csv(frame: pd.DataFrame) -> str:
     guarded = frame.rename(columns=_as_text)
     texts = guarded.select_dtypes(["object", "str"]).columns
     for column in texts:
-        if any(_as_text(cell) is not cell for cell in guarded[column].unique()):
+        if any(_as_text(cell) is not cell for cell in guarded[column].unique().tolist()):
             guarded[column] = guarded[column].map(_as_text)
     # With CRLF as the terminator, the writer quotes a name that holds either character.
-    return guarded.to_csv(index=False, lineterminator="\r\n" if len(texts) else "\n")
+    return csv_text(guarded, "\r\n" if len(texts) else "\n")
 
 
 def _as_text(cell: Any) -> Any:
