@@ -15,12 +15,14 @@ SLOW = {"torch._dynamo", "sympy", "sklearn", "scipy", "h5py", "openpyxl", "trito
 STUDIES = {"widefed.studies.advise", "widefed.studies.compare", "widefed.deployment", "widefed.wide"}
 TWO_RUNS = """
 import gc, pathlib, sys
-import widefed
+import torch, widefed
 from widefed.engine import choice
 
 choice.check_against_reference = lambda *_: None
 settings = gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()
 widefed.run(rounds=1, device="cpu")
+tokens = torch.arange(24).view(6, 4)
+widefed.run(model="lstm:hidden=4", data=[(tokens, tokens[:, 0] % 3)], rounds=1, device="cpu")
 assert (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()) == settings
 pathlib.Path("python").write_text(" ".join(sys.modules))
 

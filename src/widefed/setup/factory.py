@@ -11,7 +11,7 @@ from torch import nn
 from widefed import memory
 from widefed.algorithms.fedavg import FedAvg
 from widefed.algorithms.registry import ALGORITHMS, built_in
-from widefed.compiler.torch_internals import has_accumulation_hooks
+from widefed.compiler.torch_internals import Intercept, has_accumulation_hooks, mutates
 from widefed.config.settings import FROM_PYTHON, short_name
 from widefed.data.preprocessing import Preprocessing
 from widefed.engine.learner import Loss, copy_module
@@ -126,7 +126,7 @@ class Factory:
         if is_reference(name):
             return copy_model(build_imported(name, self._imported[name], shape, outputs))
         build = architecture(name)
-        with torch.device("meta"):
+        with torch.device("meta"), Intercept(_skipping_writes):
             needed = sum(parameter.nbytes for parameter in build(shape, outputs).parameters())
         purpose = f"{name} with inputs of shape {list(shape)} and {outputs:,} outputs"
         memory.require(
@@ -140,6 +140,11 @@ class Factory:
         if is_reference(name):
             return user_loss(build_imported_loss(name, self._imported[name]), device, dtype)
         return named_loss(name)
+
+
+def _skipping_writes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A meta tensor has no values to initialise, and `normal_` on one would import PyTorch's compiler."""
+    return args[0] if mutates(op) else op(*args, **kwargs)
 
 
 def copy_model(model: object) -> nn.Module:
