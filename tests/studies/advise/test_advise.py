@@ -155,3 +155,8 @@ def test_an_epochs_smaller_last_batch_voids_the_guarantee():
         data="quadratic", lr=0.01, local_epochs=1, batch_size=19, algorithm="fedavg", rounds=5
     ).summary["bounds"]
     assert bounds["convex"]["unmet_assumptions"] == ["A client's batches have one size"]
+
+
+def test_a_warm_up_that_outlasts_the_recommended_run_gets_a_caution():
+    summary = advise(data="quadratic", rounds=3, lr=0.02, lr_schedule="constant:warmup=6", **FIXED).summary
+    assert any("takes 6 rounds and the run has 3" in each for each in summary["cautions"])

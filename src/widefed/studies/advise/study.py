@@ -110,6 +110,7 @@ class Advisor:
                 "suits every width of this model."
             )
         reasons += explanation.on_theory(verdict, final.settings.rounds, drift_crossover(points), bounds)
+        cautions += final.config.schedule.warnings(final.settings.rounds)
         if final.settings.rows_are_secret:
             cautions.append(
                 "The measurements and the pilot use the clients' rows, and ε does not cover them."
