@@ -1,6 +1,9 @@
 """Threads, blocks and shortcuts for large inputs change neither a result nor a message."""
 
+import csv
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import ExifTags, Image
@@ -8,6 +11,7 @@ from tables import COLUMNS, federation_of, from_text, patients
 
 from widefed.data import compact, threads
 from widefed.data.files.images import PixelFormat, decode_images
+from widefed.data.reading import ReadOptions
 from widefed.data.tables import delimited, encoding
 from widefed.errors import InputError
 
@@ -58,3 +62,19 @@ def test_images_keep_their_order_and_are_turned_upright(tmp_path):
         exif[ExifTags.Base.Orientation] = 6 if number % 2 else 1
         Image.fromarray(np.rot90(image, number % 2)).save(file, exif=exif)
     assert np.array_equal(decode_images(files, PixelFormat(3, 4, 6, False)), pixels.transpose(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("suffix", ["csv", "csv.gz"])
+def test_a_file_cut_into_blocks_has_the_cells_that_were_written(ending, suffix, tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / f"t.{suffix}"
+    # A cut inside the quotes of a multiline cell leaves lines that look like rows.
+    plain, multiline = ["007", "\ufeffa", 'a "b"', "c,d", "é"], ["x\ny,z", "x\n"]
+    for share in (0, 0, 0.01, 0.02, 0.05, 0.1, 0.5):
+        cells = rng.choice(plain, (500, 2)).astype(object)
+        cells[:, 1] = np.where(rng.random(500) < share, rng.choice(multiline, 500), cells[:, 1])
+        frame = pd.DataFrame(cells, columns=["a", "b"])
+        frame.to_csv(path, index=False, lineterminator=ending, quoting=csv.QUOTE_ALL if share else 0)
+        table = delimited.read_delimited(path, ["a"], ReadOptions(tokeniser=object))
+        assert {name: each.to_pylist() for name, each in table.columns.items()} == frame.to_dict("list")
+        assert table.line_of.tolist() == list(range(2, 502))

@@ -17,6 +17,7 @@ import pyarrow.csv
 from widefed.data.reading import ReadOptions, reading_as, require_size
 from widefed.data.tables.header import MAX_HEADER_ROW, find_header
 from widefed.data.tables.table import Origin, Table, as_mask, as_text, cells_at, is_free_text, require_shape
+from widefed.data.threads import map_in_threads
 from widefed.errors import InputError
 from widefed.text import count, quoted
 
@@ -39,7 +40,8 @@ def read_delimited(path: Path, wanted: Collection[str], reading: ReadOptions) ->
             raise InputError(f"{path} is empty.")
         names, line = rows[separator][headers[separator].position]
         require_shape(1, len(names), path)
-        columns, numbers = _read_body(path, encoding or "utf8", separator, names, line)
+        body = None if encoding else _read_in_threads(path, separator, len(names), line)
+        columns, numbers = body or _read_body(path, encoding or "utf8", separator, names, line)
     table = Table.of(names, columns, Origin(str(path), semicolons=separator == ";"), numbers)
     for name, row in _cells_that_hold_rows(table, separator):
         # Lines of prose have separators too, so there it takes a misplaced quote to show a fault.
@@ -85,6 +87,66 @@ def _first_rows(lines: list[str], separator: str) -> list[tuple[list[str], int]]
     return rows
 
 
+def _options(separator: str, width: int, on_ragged: Any = None, **reading: Any) -> tuple[Any, Any, Any]:
+    """Arrow's options for reading, parsing and converting."""
+    keys = [str(position) for position in range(width)]
+    return (
+        pyarrow.csv.ReadOptions(use_threads=False, column_names=keys, **reading),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=on_ragged,
+        ),
+        # A block is small enough for offsets of 4 bytes. They are a large part of a short cell's memory.
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
+    )
+
+
+def _read_in_threads(path: Path, separator: str, width: int, skipped: int) -> tuple[Any, Any] | None:
+    """As `_read_body`, for a large file that can be cut between lines. None if any row needs attention.
+
+    Arrow's own threads could not stop at the limit on cells.
+    """
+    with pa.input_stream(path) as stream:
+        ends = _block_ends(path) if stream.seekable() else []  # A compressed file is not.
+    if len(ends) < 2:
+        return None
+    counts = []
+
+    def parse(span: tuple[int, int]) -> Any:
+        # A later block starts at the newline before it, or Arrow would drop a byte-order mark from a cell.
+        start, skip = (span[0] - 1, 1) if span[0] else (0, skipped)
+        with pa.input_stream(path) as stream:
+            stream.seek(start)
+            text = stream.read_buffer(span[1] - start)
+        options = _options(separator, width, block_size=len(text) + 1, skip_rows=skip)
+        block = pyarrow.csv.read_csv(pa.BufferReader(text), *options)
+        counts.append(len(block))
+        require_shape(sum(counts), width, path)
+        if len(block) and block.column(width - 1)[-1].as_py().endswith("\n"):
+            raise pa.ArrowInvalid("The block may end inside quotes.")
+        return block
+
+    try:
+        body = pa.concat_tables(map_in_threads(parse, itertools.pairwise([0, *ends]), BLOCK_SIZE))
+    except (pa.ArrowInvalid, InputError):
+        return None
+    return body.columns, skipped + 1 + np.arange(len(body))
+
+
+def _block_ends(path: Path) -> list[int]:
+    """The end of the line at each multiple of the block size, and of the file. Empty for too long a line."""
+    ends, size = [], path.stat().st_size
+    with path.open("rb") as file:
+        for position in range(BLOCK_SIZE, size, BLOCK_SIZE):
+            file.seek(position)
+            if len(file.readline(BLOCK_SIZE)) == BLOCK_SIZE:
+                return []
+            ends.append(file.tell())
+    return sorted({*ends, size})
+
+
 def _read_body(path: Path, encoding: str, separator: str, names: list[str], skipped: int) -> tuple[Any, Any]:
     """The columns below line `skipped`, and each row's number."""
     ragged: list[Any] = []
@@ -94,17 +156,11 @@ def _read_body(path: Path, encoding: str, separator: str, names: list[str], skip
         return "skip"
 
     width = len(names)
-    keys = [str(position) for position in range(width)]
     batches, repaired, size = [], {}, 0
-    read = pyarrow.csv.ReadOptions(
-        use_threads=False, block_size=BLOCK_SIZE, skip_rows=skipped, column_names=keys, encoding=encoding
+    options = _options(
+        separator, width, set_aside, block_size=BLOCK_SIZE, skip_rows=skipped, encoding=encoding
     )
-    parse = pyarrow.csv.ParseOptions(
-        delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
-    )
-    # A block is small enough for offsets of 4 bytes, which for most cells are a large part of their memory.
-    convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()))
-    with pyarrow.csv.open_csv(path, read, parse, convert) as reader:
+    with pyarrow.csv.open_csv(path, *options) as reader:
         for batch in itertools.chain(reader, [pa.RecordBatch.from_pylist([], reader.schema)]):
             batches.append(batch)
             size += batch.nbytes - 4 * width * len(batch)

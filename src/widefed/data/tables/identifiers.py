@@ -91,9 +91,9 @@ def is_row_number(name: str, values: Reals, sections: Indices, targets: Targets,
     if hint is NameHint.ROW and len(values) >= min_rows and (np.diff(values) == 1).mean() >= 0.8:
         return True  # Tables that were joined end to end, each with its own count.
     for within in (np.zeros_like(sections), sections)[: 2 if sections.any() else 1]:
-        gaps = _gaps(values, within)
-        if len(values) < min_rows * (len(values) - len(gaps)) or (values[:1000] % 1 > 0).mean() > 0.5:
+        if len(values) < min_rows * (within.max() + 1) or (values[:1000] % 1 > 0).mean() > 0.5:
             continue
+        gaps = _gaps(values, within)
         is_count = gaps.all() and (gaps == 1).mean() >= 0.9
         if (gaps > 0).mean() >= 0.9 if hint else is_count:
             return True
