@@ -1,11 +1,12 @@
-"""Time the reading of a large table, and score the defaults on ordinary tables beside scikit-learn.
+"""Time the reading of tables, and score the defaults on ordinary tables beside scikit-learn.
 
 python benchmarks/tables.py [reading defaults]
 """
 
 import sys
 import tempfile
-import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,28 +33,53 @@ def large_table():
     return frame.assign(flag=frame["x1"] > 50, day=days, site=rng.integers(0, 20, ROWS), y=frame["x2"] > 55)
 
 
-def timed(work, *arguments, **options):
-    began = time.perf_counter()
-    work(*arguments, **options)
-    return time.perf_counter() - began
+def table_of_categories():
+    """A client, a target, an identifier, 20 categories of 3 to 60 values, and 8 whole numbers."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.integers(0, 1000, (ROWS, 8))).add_prefix("n")
+    for size in range(3, 61, 3):
+        frame[f"kind{size}"] = rng.choice([f"level {level}" for level in range(size)], ROWS)
+    visits = [f"v{row}" for row in range(ROWS)]
+    return frame.assign(visit=visits, site=rng.integers(0, 20, ROWS), y=rng.normal(size=ROWS).round(4))
+
+
+def wide_table():
+    rng, rows = np.random.default_rng(0), ROWS // 100
+    frame = pd.DataFrame(rng.normal(size=(rows, 2000)).round(3)).add_prefix("gene")
+    return frame.assign(site=rng.integers(0, 20, rows), y=rng.integers(0, 2, rows))
+
+
+def tables_to_read():
+    """Each one's name, rows, format and pandas' options for it."""
+    frame = large_table()
+    yield "CSV", frame, "csv", {}
+    yield "CSV with semicolons and decimal commas", frame, "csv", {"sep": ";", "decimal": ","}
+    yield "Parquet", frame, "parquet", {}
+    yield "Small CSV", frame[:1000], "csv", {}
+    yield "CSV of categories", table_of_categories(), "csv", {}
+    yield "Wide CSV", wide_table(), "csv", {}
+
+
+def read_and_encode(path):
+    settings = read_settings({"data": str(path), "target": "y", "client_column": "site"})
+    return DataProvider({}, Reporter()).federate(settings, torch.device("cpu"), torch.float32)
 
 
 def reading():
-    frame = large_table()
-    print("| A million rows, 50 columns | widefed (s) | pandas, reading alone (s) | Ratio |")
-    print("| --- | --- | --- | --- |")
+    """pandas only reads, with its default engine and with Arrow. Each time is the median of three."""
+    print("| File | Rows × columns | widefed (s) | pandas (s) | Ratio | pandas with Arrow (s) | Ratio |")
+    print("| --- " * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
-        for name, suffix, options in (
-            ("CSV", "csv", {}),
-            ("CSV with semicolons and decimal commas", "csv", {"sep": ";", "decimal": ","}),
-            ("Parquet", "parquet", {}),
-        ):
+        for name, frame, suffix, options in tables_to_read():
             path = Path(folder) / f"table.{suffix}"
             getattr(frame, f"to_{suffix}")(path, index=False, **options)
-            settings = read_settings({"data": str(path), "target": "y", "client_column": "site"})
-            ours = timed(DataProvider({}, Reporter()).federate, settings, torch.device("cpu"), torch.float32)
-            theirs = timed(getattr(pd, f"read_{suffix}"), path, **options)
-            print(f"| {name} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.1f}× |", flush=True)
+            by_pandas = partial(getattr(pd, f"read_{suffix}"), path, **options)
+            sides = partial(read_and_encode, path), by_pandas, partial(by_pandas, engine="pyarrow")
+            times = [[timeit.timeit(side, number=1) for side in sides] for _ in range(3)]
+            ours, *theirs = np.median(times, 0)
+            cells = [name, "{:,} × {:,}".format(*frame.shape), f"{ours:.3g}"]
+            cells += [f"{each:.3g} | {ours / each:.1f}×" for each in theirs]
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 def ordinary_tables():
