@@ -12,13 +12,13 @@ from helpers import seeded
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
+from widefed.engine.stacked.forward import StackedForward
 
 from widefed.data.federation import Examples
 from widefed.engine import evaluation
 from widefed.engine.choice import choose_engine
 from widefed.engine.learner import Learner
 from widefed.engine.objective import Objective
-from widefed.engine.stacked.forward import StackedForward
 from widefed.engine.work import StepKind, Workload
 
 # At a batch size of 40, the last batches are stacked (3 and 3), traced alone (5) and run by the module (37).

@@ -6,11 +6,11 @@ import zoo
 from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded
 from torch import nn
 from torch.nn import functional as F
+from widefed.engine.stacked.forward import StackedForward
 
 import widefed
 from widefed.compiler import products
 from widefed.engine import evaluation
-from widefed.engine.stacked.forward import StackedForward
 
 WIDE = (1, 12, 12)
 

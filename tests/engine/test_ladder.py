@@ -12,6 +12,7 @@ import torch
 import zoo
 from helpers import assert_same_model, random_clients, run, seeded
 from torch import nn
+from widefed.engine.stacked.forward import StackedForward
 
 import widefed
 from widefed.algorithms.optimizers import add_scaled
@@ -22,7 +23,6 @@ from widefed.compiler.rewrites import cross_entropy_and_gradient
 from widefed.compiler.rules import RULES, gather_rows
 from widefed.engine import evaluation
 from widefed.engine.choice import Engine
-from widefed.engine.stacked.forward import StackedForward
 from widefed.engine.stacked.stack import Stack
 
 aten = torch.ops.aten

@@ -276,6 +276,7 @@ def only_writes_globals(layer, x):
     ],
 )
 def test_variables_without_effect_may_change(function, stacks, settings):
+    MASKS.clear()
     job = {"data": CLIENTS, "rounds": 2, **settings}
     result, expected = run(model=model_with(function), **job), run(model=model_with(plain), **job)
     assert_same_model(result.model, expected.model, 1e-12)

@@ -6,7 +6,7 @@ A stack has clients on its first axis. Learning rates are tensors, so that a cap
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +52,7 @@ def add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
 
 # `add_scaled`, or an executor's faster form of it.
 Add = Callable[[Tensor, Gradient, Tensor], None]
+Once = Callable[[Any], Any]
 
 
 def add_in_parts(weights: Tensor, term: Corrected, scales: Tensor, add: Add) -> None:
@@ -74,13 +75,17 @@ def clipped(gradients: Sequence[Tensor | Product], longest: float) -> list[Tenso
     """Each client's g · min(1, longest / (‖g‖ + 10⁻⁶)), as in `clip_grad_norm_`."""
     parts = [_cheaper_form(each) for each in gradients]
     squares = torch.stack([_squared_norms(each) for each in parts]).sum(0)
-    scales = (longest / (squares.clamp(min=0).sqrt() + 1e-6)).clamp(max=1)
+    scales = clipping_factor(squares, longest)
     return [
         Product(each.left * _broadcast(scales, each.left), each.right)
         if isinstance(each, Product)
         else each * _broadcast(scales, each)
         for each in parts
     ]
+
+
+def clipping_factor(squared_norm: Any, longest: float) -> Any:
+    return (longest / (squared_norm.clamp(0).sqrt() + 1e-6)).clamp(None, 1)
 
 
 def _cheaper_form(gradient: Tensor | Product) -> Tensor | Product:
@@ -128,6 +133,15 @@ class Optimizer(Part):
 
     def step(self, weights: Tensor, grad: Gradient, state: list[Tensor], neg_lrs: Tensor, add: Add) -> None:
         """Update `weights` and `state` in place. `neg_lrs` is each client's −η."""
+        raise NotImplementedError
+
+    def formula(
+        self, weights: Any, gradient: Any, state: Sequence[Any], neg_lr: Any, once: Once
+    ) -> list[Any]:
+        """The new weights and state of one client, as expressions from which kernels are generated.
+
+        `once` marks a number that all the weights share, so that it is not computed for each.
+        """
         raise NotImplementedError
 
     def effective_steps(self, steps: Tensor) -> Tensor:
@@ -180,10 +194,21 @@ class SGD(Optimizer):
         else:
             add(weights, grad, neg_lrs)
 
+    def formula(
+        self, weights: Any, gradient: Any, state: Sequence[Any], neg_lr: Any, once: Once
+    ) -> list[Any]:
+        if not self.momentum:
+            return [weights + neg_lr * gradient]
+        velocity = self.momentum * state[0] + gradient
+        return [
+            weights + neg_lr * (gradient + self.momentum * velocity if self.nesterov else velocity),
+            velocity,
+        ]
+
     def effective_steps(self, steps: Tensor) -> Tensor:
         """a = Σ_{t=1..τ} (1 − μᵗ)/(1 − μ), or τ + μa in Nesterov's form."""
         mu = self.momentum
-        heavy = (steps - mu * _one_minus_power(mu, steps) / (1 - mu)) / (1 - mu)
+        heavy: Tensor = (steps - mu * _one_minus_power(mu, steps) / (1 - mu)) / (1 - mu)
         return steps + mu * heavy if self.nesterov else heavy
 
 
@@ -218,6 +243,16 @@ class Adam(Optimizer):
         direction = square.sqrt().add_(root, alpha=self.eps)
         weights.addcmul_(torch.div(mean, direction, out=direction), scale)
 
+    def formula(
+        self, weights: Any, gradient: Any, state: Sequence[Any], neg_lr: Any, once: Once
+    ) -> list[Any]:
+        mean = state[0] + (1 - self.beta1) * (gradient - state[0])
+        square = self.beta2 * state[1] + (1 - self.beta2) * gradient * gradient
+        steps = once(state[2] + 1)
+        root = once(_one_minus_power(self.beta2, steps).sqrt())
+        scale = once(neg_lr * root / _one_minus_power(self.beta1, steps))
+        return [weights + scale * (mean / (square.sqrt() + self.eps * root)), mean, square, steps]
+
 
 @dataclass(frozen=True)
 class AdamW(Adam):
@@ -234,9 +269,9 @@ class AdamW(Adam):
         return torch.optim.AdamW(parameters, lr, (self.beta1, self.beta2), self.eps, weight_decay)
 
 
-def _one_minus_power(base: float, exponent: Tensor) -> Tensor:
+def _one_minus_power(base: float, exponent: Any) -> Any:
     """1 − base^exponent, without the cancellation that a base near 1 causes."""
-    return exponent.mul(math.log(base) if base else -math.inf).expm1_().neg_()
+    return -(exponent * (math.log(base) if base else -math.inf)).expm1()
 
 
 OPTIMIZERS = by_name(SGD, Adam, AdamW)

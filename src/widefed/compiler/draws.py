@@ -6,6 +6,7 @@ import torch
 
 from widefed.compiler.torch_internals import Intercept, arguments_by_name, aten
 
+CONSTANT_DRAW = 0.75
 REAL_DRAWS = {
     *(aten.bernoulli, aten.bernoulli_, aten.normal, aten.normal_, aten.normal_functional),
     *(aten.uniform, aten.uniform_, aten.rand, aten.rand_like, aten.randn, aten.randn_like),
@@ -25,7 +26,7 @@ def _with_constant_draws(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         return op(args[0], 0.0, args[2])
     kind, result = op.overloadpacket, op(*args, **kwargs)
     if kind in REAL_DRAWS:
-        return result.fill_(0.75)
+        return result.fill_(CONSTANT_DRAW)
     if kind in COUNT_DRAWS:
         return result.fill_(1)
     if kind in RANGE_DRAWS:

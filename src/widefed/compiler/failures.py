@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from widefed.compiler.graphs import Unsupported
 from widefed.errors import InputError, RunError, one_line
 
 
@@ -19,5 +20,7 @@ def as_step_failure() -> Iterator[None]:
         yield
     except (StepFailed, MemoryError, torch.OutOfMemoryError, InputError, RunError):
         raise
+    except Unsupported as error:
+        raise StepFailed(str(error)) from error
     except Exception as error:
         raise StepFailed(one_line(error)) from error

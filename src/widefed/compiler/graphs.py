@@ -167,6 +167,7 @@ class _GraphBuilder:
             if value.layout != torch.strided:
                 raise Unsupported("the model uses sparse or opaque tensors")
             self._nodes[value] = node
+            node.meta.update(shape=tuple(value.shape), dtype=value.dtype)
             # `as_strided` addresses the whole storage, so the strides of a part of it are of no use.
             fills_storage = value.nbytes == value.untyped_storage().nbytes()
             node.meta["strides"] = value.stride() if fills_storage else None

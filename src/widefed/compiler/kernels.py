@@ -1,34 +1,37 @@
 """Loading widefed's own kernels for a device. Without them, stacks run on PyTorch's kernels alone."""
 
 import functools
+import importlib
 import sys
 
 import torch
 
+from widefed.compiler.cpu.targets import native_target
 from widefed.compiler.rules import Rules
 from widefed.errors import one_line
 
-
-def kernel_rules(device: torch.device) -> Rules:
-    """The rules that call widefed's kernels. They are tried before the general ones."""
-    return _loaded(device)[0]
+MODULES = {"cpu": "widefed.compiler.cpu.executable", "cuda": "widefed.compiler.gpu.rules"}
 
 
-def load_failure(device: torch.device) -> str:
-    """Why the kernels are missing on a machine that should have them. Otherwise it is empty."""
-    return _loaded(device)[1]
+def should_have_kernels(device: torch.device) -> bool:
+    """Triton and llvmlite are installed with widefed only on Linux."""
+    return sys.platform == "linux" and (device.type == "cuda" or native_target() is not None)
 
 
 @functools.cache
-def _loaded(device: torch.device) -> tuple[Rules, str]:
+def load_failure(device: torch.device) -> str:
+    """Why the kernels are missing on a machine that should have them. Otherwise it is empty."""
     try:
-        if device.type == "cuda":
-            from widefed.compiler.gpu.rules import RULES
-        elif torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-            from widefed.compiler.cpu.rules import RULES
-        else:
-            return {}, ""
+        if should_have_kernels(device):
+            importlib.import_module(MODULES[device.type])
     except Exception as error:
-        # Triton and llvmlite are installed with widefed only on Linux.
-        return {}, one_line(error) if sys.platform == "linux" else ""
-    return RULES, ""
+        return one_line(error)
+    return ""
+
+
+def kernel_rules(device: torch.device) -> Rules:
+    """A GPU's batching rules that call widefed's kernels. They are tried before the general ones."""
+    if device.type != "cuda" or not should_have_kernels(device) or load_failure(device):
+        return {}
+    rules: Rules = importlib.import_module(MODULES["cuda"]).RULES
+    return rules

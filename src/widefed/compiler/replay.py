@@ -14,17 +14,15 @@ from widefed.compiler.replay_check import State, require_same_effect
 
 # Capturing costs a few steps' time. A GPU also needs real steps first, to set up its libraries.
 STEPS_BEFORE_CAPTURE = 3
-# These bound the memory that is kept when every cohort brings new shapes.
+# This bounds the memory that is kept when every cohort brings new shapes.
 MAX_SHAPES = 512
-MAX_KEPT_BYTES = 32 << 20
 
 
 @dataclass
 class _CacheEntry:
     steps_taken: int = 0
     replay: Callable[[Tensor, Tensor], None] | None = None  # It takes `current` and `schedule`.
-    is_fused: bool = False
-    steps_checked: int = 0
+    is_checked: bool = False
 
 
 class Replayer:
@@ -33,7 +31,6 @@ class Replayer:
     def __init__(self, device: torch.device, steps_before_capture: float = STEPS_BEFORE_CAPTURE) -> None:
         self._steps_before_capture = steps_before_capture
         self._cache: OrderedDict[Hashable, _CacheEntry] = OrderedDict()
-        self._bytes_left = MAX_KEPT_BYTES
         self._device = device
 
     @cached_property
@@ -52,12 +49,10 @@ class Replayer:
         self._cache.move_to_end(key)
         for position in range(len(schedule)):
             if entry.replay:
-                # Only a second step shows that a fused loop advances through its schedule.
-                steps = min(2 if entry.is_fused else 1, len(schedule) - position)
-                if state and entry.steps_checked < steps:
-                    args = current, schedule[position : position + steps]
+                if state and not entry.is_checked:
+                    args = current, schedule[position : position + 1]
                     require_same_effect(partial(_loop, step, *args), partial(entry.replay, *args), state())
-                    entry.steps_checked = steps
+                    entry.is_checked = True
                 entry.replay(current, schedule[position:])
                 break
             current.copy_(schedule[position])
@@ -67,10 +62,7 @@ class Replayer:
             elif self._gpu:
                 entry.replay = partial(_loop, self._gpu.capture(step))
             else:
-                recorded = RecordedStep(step, self._bytes_left)
-                self._bytes_left = recorded.bytes_left
-                fused = recorded.fused_loop(current.shape[1])
-                entry.replay, entry.is_fused = fused or partial(_loop, recorded), fused is not None
+                entry.replay = partial(_loop, RecordedStep(step))
         if len(self._cache) > MAX_SHAPES:
             self._cache.popitem(last=False)
 

@@ -35,9 +35,13 @@ def simplify_forward(graph: fx.Graph) -> None:
             _pin_layout(graph, node)
     for pool in _calls(graph, aten.max_pool2d_with_indices.default):
         _pool_before_relu(graph, pool)
+    eliminate_dead_code(graph)
+
+
+def lay_out_images_once(graph: fx.Graph) -> None:
+    """For a stack, whose convolutions each want their images in a layout of their own."""
     for convolution in _calls(graph, aten.convolution.default):
         _lay_out_images_once(graph, convolution)
-    eliminate_dead_code(graph)
 
 
 def has_side_effects(node: fx.Node) -> bool:

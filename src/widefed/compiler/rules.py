@@ -7,7 +7,7 @@ convolution, pooling and BatchNorm see one channels-last image with every client
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,13 +21,14 @@ from widefed.compiler.torch_internals import aten, map_tensors
 # It runs an operation on stacks, or returns NotImplemented to leave the case to the next rule.
 Rule = Callable[..., Any]
 Rules = Mapping[Any, Rule]
+Function = TypeVar("Function", bound=Rule)
 
 
 class RuleTable(dict[Any, Rule]):
-    def register(self, *ops: Any) -> Callable[[Rule], Rule]:
+    def register(self, *ops: Any) -> Callable[[Function], Function]:
         """A decorator that makes a function the rule for these operations."""
 
-        def add(rule: Rule) -> Rule:
+        def add(rule: Function) -> Function:
             self.update(dict.fromkeys(ops, rule))
             return rule
 

@@ -1,17 +1,19 @@
 """Choosing the executor and its chunk size from shapes and settings, never from a timing."""
 
-import math
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
 from widefed import memory
+from widefed.compiler.cpu.targets import native_target
 from widefed.compiler.failures import StepFailed
 from widefed.compiler.graphs import Unsupported
-from widefed.compiler.kernels import kernel_rules, load_failure
+from widefed.compiler.kernels import load_failure, should_have_kernels
+from widefed.engine.chunks import compiled_chunk_size, stacked_chunk_size
 from widefed.engine.evaluation import Evaluator
-from widefed.engine.footprint import Footprint, measure_footprint
+from widefed.engine.footprint import measure_footprint
 from widefed.engine.ladder import VARIABLE_CHANGES, FallbackExecutor, Ladder, Level
 from widefed.engine.learner import Learner
 from widefed.engine.padding_check import ignores_padding
@@ -22,18 +24,11 @@ from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.side_effects import outside_state, state_of_loss
 from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, takes_few_full_batches
 from widefed.engine.work import Executor, StepKind, Workload
-from widefed.errors import one_line
+from widefed.errors import InputError, one_line
 
-# Every step reads all the clients' state, so each CPU thread's share of it should stay in cache.
-STATE_BYTES_PER_THREAD = 4 << 20
-ACTIVATION_BYTES_PER_THREAD = 32 << 20
-# Up to this size, a thread gets several clients even if they overflow its cache, which measured faster.
-LARGEST_CHUNK_BYTES = 256 << 20
-GPU_CHUNK_SHARE = 0.2
-
-# Copies of the weights outside the clients: the template, the working copy and its gradient, the global
-# weights before and after a round, the running sum, and a checkpoint being written.
-SERVER_COPIES = 8
+# Copies of the weights outside the clients: the user's, the working copy and its gradient, the global weights
+# and the running sum.
+SERVER_COPIES = 5
 # The equivalence check holds two learners, and three clients with gradients and optimiser state, in float64.
 CHECK_COPIES = 50
 
@@ -89,72 +84,80 @@ def choose_engine(
 
     if requested == "reference":
         return reference(Ladder(start_reason="it was asked for"))
-    chunk = min(workload.clients, chunk_size or _chunk_size(footprint, batch, workload.clients, device))
-    if kernel_rules(device) or load_failure(device):
-        ladder = Ladder(Level.OWN_KERNELS, "", warn, chunk)
+    if not should_have_kernels(device):
+        ladder = Ladder(Level.PYTORCH_KERNELS, "widefed has no kernels for this machine", warn)
     else:
-        ladder = Ladder(Level.PYTORCH_KERNELS, "widefed has no kernels for this machine", warn, chunk)
+        ladder = Ladder(Level.OWN_KERNELS, "", warn)
     if workload.changing_variables:
         return fall_back(VARIABLE_CHANGES.format(workload.changing_variables[0]))
     if work.optimizer.needs_closure:
         return fall_back("the optimiser evaluates the loss by itself")
-    if check_bytes > memory.total(device) // 2:
-        return fall_back("the model is too large to stack")
-    if chunk == 1 < workload.clients and not chunk_size and takes_few_full_batches(work):
+    if failure := load_failure(device):
+        ladder.step_down(Level.PYTORCH_KERNELS, f"widefed's kernels could not be loaded ({failure})")
+    target = native_target() if device.type == "cpu" and ladder.level is Level.OWN_KERNELS else None
+    stacked_chunk = min(
+        workload.clients, chunk_size or stacked_chunk_size(footprint, batch, workload.clients, device)
+    )
+    if stacked_chunk == 1 < workload.clients and not chunk_size and takes_few_full_batches(work):
         return reference(Ladder(start_reason="one client's full batch is as much as a stack should hold"))
-    # Each client of a chunk also has a gradient, its flat weights and its update, and perhaps a correction.
-    copies = 3 if workload.step_kinds == {StepKind.PLAIN} and not workload.own_losses else 7
-    needed = server_bytes + max(check_bytes, chunk * (client_bytes + copies * footprint.weights))
-    remedy = "Use a smaller chunk_size, or the reference executor."
-    memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
-    pools = Pools(workload.sets, chunk * batch)
+
+    def pools_for(chunk: int, working_bytes: int) -> Pools:
+        # Each client of a chunk also has its flat weights, and perhaps a gradient and a correction.
+        copies = 2 if workload.step_kinds == {StepKind.PLAIN} and not workload.own_losses else 6
+        needed = server_bytes + chunk * (footprint.state + copies * footprint.weights) + working_bytes
+        remedy = "Use a smaller chunk_size, or the reference executor."
+        memory.require(needed, device, f"training {chunk:,} clients at once", remedy)
+        ladder.stacked_clients = chunk
+        return Pools(workload.sets, chunk * batch)
+
+    @functools.cache
+    def check_stacking() -> None:
+        if check_bytes > memory.total(device) // 2:
+            raise Unsupported("the model is too large to stack")
+        memory.require(
+            server_bytes + check_bytes, device, "checking the stacked model", "Use the reference executor."
+        )
+        check_against_reference(learner, workload)
 
     def build(level: Level) -> Executor:
         if level is Level.REFERENCE:
             return ReferenceExecutor(learner, work)
-        stack = Stack(learner, pools.joined, work, chunk, batch, level, checked=True)
+        if target and level is Level.OWN_KERNELS:
+            from widefed.engine.compiled.stack import CompiledStack  # It needs llvmlite.
+
+            chunk = min(workload.clients, chunk_size or compiled_chunk_size(footprint, workload.clients))
+            pools = pools_for(chunk, min(chunk, torch.get_num_threads()) * batch * footprint.per_example)
+            compiled = CompiledStack(learner, pools.joined, workload, chunk, batch, target)
+            compiled.prepare(workload)
+            return StackedExecutor(compiled, pools)
+        pools = pools_for(stacked_chunk, stacked_chunk * batch * footprint.per_example)
+        check_stacking()
+        stack = Stack(learner, pools.joined, work, stacked_chunk, batch, level, checked=True)
         stack.trace(min(batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
         return StackedExecutor(stack, pools)
 
+    def first_executor() -> Executor:
+        try:
+            return build(ladder.level)
+        except StepFailed as failure:
+            if not target:
+                raise
+            ladder.step_down_after(failure)
+        return build(ladder.level)
+
     try:
-        check_against_reference(learner, workload)
-        if failure := load_failure(device):
-            ladder.step_down(Level.PYTORCH_KERNELS, f"widefed's kernels could not be loaded ({failure})")
-        stacked = build(ladder.level)
+        stacked = first_executor()
     except Unsupported as error:
         return fall_back(str(error))
-    except (MemoryError, torch.OutOfMemoryError):
+    except (MemoryError, torch.OutOfMemoryError, InputError):
         raise
     except Exception as error:  # The model has run unstacked, so the fault lies in stacking it.
         cause = error if isinstance(error, StepFailed) else one_line(error)
         return fall_back(f"the model could not be stacked ({cause})")
     ladder.announce()
     evaluator = Evaluator(learner, footprint, data)
-    evaluator.trace(data, ladder)
+    if target:
+        evaluator.compile_for(target, ladder)
+    learner.eval()  # This empties the caches that the guard resets, which would later look like changes.
     traced_with = [outside_state(learner), *(state_of_loss(loss) for loss, _ in workload.own_losses)]
     return Engine(FallbackExecutor(ladder, build, stacked, traced_with), evaluator, ladder=ladder)
-
-
-def _chunk_size(footprint: Footprint, batch_size: int, clients: int, device: torch.device) -> int:
-    """The size that splits the clients into the fewest equal chunks that fit the device's budget."""
-    if device.type == "cuda":
-        fitting = int(GPU_CHUNK_SHARE * memory.total(device)) // footprint.client(batch_size)
-        return _equal_share(clients, fitting)
-    threads = torch.get_num_threads()
-    past_cache = LARGEST_CHUNK_BYTES // footprint.client(batch_size)
-    by_state = threads * STATE_BYTES_PER_THREAD // footprint.state
-    by_activations = threads * ACTIVATION_BYTES_PER_THREAD // (batch_size * footprint.per_example)
-    # Optimiser state brings temporaries of its size, which are slow to allocate for many clients at once.
-    several = 5 if footprint.state < 2 * footprint.weights else 2
-    # The allocator maps very large activations anew at every step, so a thread then takes one client.
-    least = 2 * threads if by_activations >= threads else threads
-    fitting = min(
-        max(by_state, min(several * threads, past_cache)), max(by_activations, min(least, past_cache))
-    )
-    chunk = _equal_share(clients, fitting)
-    # Each thread takes whole clients, so a multiple of the number of threads leaves none idle.
-    return chunk if chunk < threads else math.ceil(chunk / threads) * threads
-
-
-def _equal_share(clients: int, most: int) -> int:
-    return math.ceil(clients / math.ceil(clients / max(1, most)))

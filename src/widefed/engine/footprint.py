@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from widefed.algorithms.optimizers import Optimizer
+from widefed.compiler.torch_internals import storage_of
 from widefed.data.federation import Examples
 from widefed.data.trees import tree_leaves
 from widefed.engine.learner import Learner, named_tensors
@@ -41,17 +42,17 @@ def measure_footprint(learner: Learner, data: Examples, optimizer: Optimizer) ->
 
 def _working_bytes(learner: Learner, data: Examples, count: int) -> int:
     inputs, targets = data.first_rows(count)
-    saved: dict[int, int] = {each.untyped_storage().data_ptr(): each.nbytes for each in tree_leaves(inputs)}
+    saved: dict[object, int] = {storage_of(each): each.nbytes for each in tree_leaves(inputs)}
 
     def record(tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided:
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            saved[storage_of(tensor)] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     learner.train()
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         learner.batch_loss(inputs, targets)
     for tensor in named_tensors(learner.module).values():
-        saved.pop(tensor.untyped_storage().data_ptr(), None)
+        saved.pop(storage_of(tensor), None)
     # The gradients on both sides of the widest layer exist at the same time.
     return sum(saved.values()) + 2 * max(saved.values())

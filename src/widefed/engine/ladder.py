@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from widefed.compiler.failures import StepFailed, as_step_failure
+from widefed.compiler.graphs import Unsupported
 from widefed.data.federation import Indices
 from widefed.engine.python_state.snapshot import Snapshot
 from widefed.engine.work import ClientTask, Executor, GradientAt, StepHook, TaskSetup, Trained, chain
@@ -64,6 +65,10 @@ class Ladder:
         causes = ", and ".join(self._causes)
         self._warning = f"Training {DESCRIPTIONS[level]}, which is slower, because {causes}."
 
+    def step_down_after(self, failure: StepFailed) -> None:
+        below = list(Level)[list(Level).index(self.level) + 1]
+        self.step_down(below, f"a step {DESCRIPTIONS[self.level]} failed ({failure})", str(failure))
+
     def step_down_evaluation(self, reason: str) -> None:
         """The module gives the same scores as its traced forward pass, so this needs no warning."""
         self.fallbacks.append({"from": "traced-evaluation", "to": "module-evaluation", "reason": reason})
@@ -109,9 +114,10 @@ class FallbackExecutor:
                 return
             except StepFailed as failure:
                 self.executor = None
-                below = list(Level)[list(Level).index(ladder.level) + 1]
-                reason = f"a step {DESCRIPTIONS[ladder.level]} failed ({failure})"
-                ladder.step_down(below, reason, str(failure))
+                ladder.step_down_after(failure)
+            except Unsupported as error:
+                self.executor = None
+                ladder.step_down(Level.REFERENCE, str(error))
             unfinished = {position: _without(task, done[position]) for position, task in pending.items()}
             pending = {position: task for position, task in unfinished.items() if len(task.cohort)}
 

@@ -165,16 +165,19 @@ class Learner:
         torch.cat([each.detach().flatten().to(self.device) for each in parameters], out=weights)
         return ModelState(weights, {name: buffer.detach().clone() for name, buffer in buffers.items()})
 
-    @torch.no_grad()
     def load(self, state: ModelState) -> None:
         """`state` may be a stack of one."""
+        buffers = [state.buffers[name].reshape(buffer.shape) for name, buffer in self.buffers().items()]
+        self.load_tensors([*self.unflatten(state.weights.flatten()), *buffers])
+
+    @torch.no_grad()
+    def load_tensors(self, tensors: Sequence[Tensor]) -> None:
+        """The parameters' values, and then the buffers'."""
         if self._pool and not self._is_loaded:
             self._set_memory(laid_out_in(self._pool.take(), self.parameters))
             self._is_loaded = True
-        for parameter, values in zip(self.parameters, self.unflatten(state.weights.flatten()), strict=True):
-            parameter.copy_(values)
-        for name, buffer in self.buffers().items():
-            buffer.copy_(state.buffers[name].reshape(buffer.shape))
+        for tensor, values in zip((*self.parameters, *self.buffers().values()), tensors, strict=True):
+            tensor.copy_(values)
 
     def unload(self) -> None:
         """Say that the loaded weights are no longer needed, so that their memory can serve another vector."""

@@ -35,11 +35,11 @@ class LocalWork:
     def largest_batch(self, examples: int) -> int:
         return min(self.batch_size or examples, examples)
 
-    def _largest_batches(self, sizes: Indices) -> Indices:
+    def largest_batches(self, sizes: Indices) -> Indices:
         return sizes if self.batch_size is None else np.minimum(sizes, self.batch_size)
 
     def steps_per_epoch(self, sizes: Indices) -> Indices:
-        return -(-sizes // np.maximum(self._largest_batches(sizes), 1))
+        return -(-sizes // np.maximum(self.largest_batches(sizes), 1))
 
     def usual_steps(self, sizes: Indices) -> Indices:
         if self.epochs:
@@ -47,7 +47,7 @@ class LocalWork:
         return (self.steps or 0) * np.sign(sizes)
 
     def examples_seen(self, sizes: Indices, steps: Indices) -> Indices:
-        batch = self._largest_batches(sizes)
+        batch = self.largest_batches(sizes)
         if not self.epochs:
             return steps * batch
         epoch = np.maximum(self.steps_per_epoch(sizes), 1)
@@ -56,7 +56,7 @@ class LocalWork:
 
     def steps_within(self, sizes: Indices, examples: Indices) -> Indices:
         """The most steps that see no more than this many examples."""
-        batch = np.maximum(self._largest_batches(sizes), 1)
+        batch = np.maximum(self.largest_batches(sizes), 1)
         if not self.epochs:
             return examples // batch
         epoch = np.maximum(sizes, 1)
@@ -65,7 +65,7 @@ class LocalWork:
 
     def batch_sizes(self, sizes: Indices) -> list[int]:
         """Every size of batch that clients of these sizes take."""
-        whole = self._largest_batches(sizes)
+        whole = self.largest_batches(sizes)
         last = sizes % np.maximum(whole, 1) if self.epochs else whole
         return sorted(set(np.union1d(whole, last).tolist()) - {0})
 
@@ -244,6 +244,15 @@ class Workload:
     step_kinds: frozenset[StepKind]
     changing_variables: Sequence[str] = ()  # Python variables that the model reads and an algorithm sets.
     own_losses: Sequence[tuple[OwnLoss, TaskSetup]] = ()  # Each with one client's setup in a first round.
+
+    def steps_by_batch_size(self) -> dict[int, float]:
+        """How many steps of each size a round is expected to have."""
+        sizes = np.concatenate([each.sizes[each.sizes > 0] for each in self.sets])
+        whole, steps = self.work.largest_batches(sizes), self.work.usual_steps(sizes)
+        last = sizes % whole
+        odd = (last > 0) * (self.work.epochs or 0)
+        counts = np.bincount(np.concatenate([whole, last]), np.concatenate([steps - odd, odd]))
+        return {size: counts[size] * self.clients / len(sizes) for size in np.flatnonzero(counts).tolist()}
 
 
 class Executor(Protocol):

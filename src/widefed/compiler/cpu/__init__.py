@@ -1,1 +1,1 @@
-"""The CPU back end: kernels generated with LLVM, and steps replayed as lists of calls."""
+"""Rendering the IR as LLVM kernels, and running them with a client on each of the processor's cores."""

@@ -5,8 +5,7 @@ Any chain of views of a temporary becomes one `as_strided`. A replay gives the s
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -28,9 +27,6 @@ METHODS = {
     )
 }
 
-# A kernel's result up to this size is allocated once, and then counts as a tensor from outside.
-LARGEST_KEPT_BYTES = 2 << 20
-
 View = tuple[tuple[int, ...], tuple[int, ...], int]  # The arguments of `as_strided`.
 
 
@@ -46,30 +42,14 @@ class _Call:
     frees: list[int] = field(default_factory=list)
 
 
-_recording: ContextVar["RecordedStep | None"] = ContextVar("recording", default=None)
-
-
-def launch(kernel: Callable[..., None], *tensors: Tensor) -> None:
-    """Call a kernel, and add it to any step that is being recorded. PyTorch's dispatcher does not see it."""
-    kernel(*tensors)
-    if recording := _recording.get():
-        recording.add_launch(kernel, tensors)
-
-
 class RecordedStep:
-    def __init__(self, step: Callable[[], None], bytes_left: int) -> None:
-        """Run `step` once, and record its calls. Results that are kept count against `bytes_left`."""
-        self.bytes_left = bytes_left
+    def __init__(self, step: Callable[[], None]) -> None:
+        """Run `step` once, and record its calls."""
         self._calls: list[_Call] = []
-        self._launches: list[tuple[Any, Sequence[Tensor]]] = []
         self._owners: dict[object, tuple[_Slot, torch.dtype]] = {}
         self._views: dict[tuple[_Slot, View], _Slot] = {}
-        token = _recording.set(self)
-        try:
-            with Intercept(self._record):
-                step()
-        finally:
-            _recording.reset(token)
+        with Intercept(self._record):
+            step()
         self._owners.clear()
         self._views.clear()
         last_use = dict(enumerate(self._calls))
@@ -87,28 +67,11 @@ class RecordedStep:
             for slot in call.frees:
                 values[slot] = None
 
-    def add_launch(self, kernel: Callable[..., None], tensors: Sequence[Tensor]) -> None:
-        self._emit(kernel, *tensors)
-        if not self._calls[-1].reads:
-            self._launches.append((kernel, tensors))
-
-    def fused_loop(self, clients: int) -> Callable[[Tensor, Tensor], None] | None:
-        """This step as a `FusedLoop`, if none of its calls needs PyTorch and few threads would be idle."""
-        fusable = len(self._launches) == len(self._calls) and 2 * clients > torch.get_num_threads()
-        if not fusable or any(len(tensors[0]) != clients for _, tensors in self._launches):
-            return None
-        from widefed.compiler.cpu.fused_loop import FusedLoop  # It needs llvmlite.
-
-        return FusedLoop(self._launches)
-
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         given = {storage_of(tensor) for tensor in tensors_in((args, kwargs))}
         only_views = all(storage_of(tensor) in given for tensor in tensors_in(result))
         if only_views and (not mutates(op) or torch.Tag.inplace_view in op.tags):
-            return result
-        if op is aten.new_empty.default and result.nbytes <= min(LARGEST_KEPT_BYTES, self.bytes_left):
-            self.bytes_left -= result.nbytes
             return result
         function = METHODS.get(op, op) if args and isinstance(args[0], Tensor) else op
         if tensors_in(kwargs):

@@ -171,10 +171,6 @@ class _Evaluator(Evaluator):
     inner: Engine
     whole: Callable[[], Engine]
 
-    def outputs(self, model: ModelState, data: Examples) -> Tensor | None:
-        evaluator, rows = self._chosen(model, data)
-        return evaluator.outputs(model, rows)
-
     def score(self, model: ModelState, data: Examples, units: tuple[float, ...] = (1.0,)) -> Scores:
         evaluator, rows = self._chosen(model, data)
         with evaluator.observed_by(self._observer) if self._observer else nullcontext():

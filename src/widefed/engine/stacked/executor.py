@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from widefed.data.federation import BatchKey, Indices
+from widefed.engine.stacked.joint_steps import joint_steps
 from widefed.engine.stacked.pools import Pools
-from widefed.engine.stacked.stack import Stack
+from widefed.engine.stacked.slots import Slots
 from widefed.engine.work import ClientTask, StepKind, Trained
 from widefed.randomness import Purpose, seed_global_rngs
 
@@ -24,7 +25,7 @@ class StackedExecutor:
     outside it untouched. Nothing is padded or masked.
     """
 
-    def __init__(self, stack: Stack, pools: Pools) -> None:
+    def __init__(self, stack: Slots, pools: Pools) -> None:
         self._stack, self._pools = stack, pools
 
     def train(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
@@ -67,7 +68,7 @@ class StackedExecutor:
         """Each argument has an entry for each slot."""
         first, work = tasks[0], self._stack.work
         seed_global_rngs(self._stack.device, first.seed, Purpose.LAYERS, first.round_number, int(clients[0]))
-        self._stack.begin(tasks)
+        self._stack.begin(tasks, clients)
         plans = [
             work.batches(self._pools.held_by(task.data, client), count, task.seed, task.round_number, client)
             for task, client, count in zip(tasks, clients.tolist(), steps.tolist(), strict=True)
@@ -89,10 +90,14 @@ class StackedExecutor:
                 hook.callback(point, clients[own], weights[self._slots(own)])
 
     def _take_steps(self, plans: Sequence[Iterable[Indices]], keys: Sequence[Iterator[BatchKey]]) -> None:
-        for blocks in itertools.zip_longest(*plans, fillvalue=NO_STEPS):
-            for first_slot, rows in joint_steps(blocks):
+        for by_slot in itertools.zip_longest(*plans, fillvalue=NO_STEPS):
+            blocks = {slot: block for slot, block in enumerate(by_slot) if len(block)}
+            if blocks and not self._pools.is_staged:
+                self._stack.take_blocks(blocks)
+                continue
+            for first_slot, rows in joint_steps(blocks) if blocks else ():
                 for part in self._pools.staged(rows, keys[first_slot : first_slot + rows.shape[1]]):
-                    self._stack.take_steps(first_slot, part)
+                    self._stack.take_blocks(dict(enumerate(part.swapaxes(0, 1), first_slot)))
 
 
 def _cut_at(blocks: Iterator[Indices], stops: Sequence[int]) -> Iterator[list[Indices]]:
@@ -106,21 +111,3 @@ def _cut_at(blocks: Iterator[Indices], stops: Sequence[int]) -> Iterator[list[In
             block = block[len(segment[-1]) :]
             taken += len(segment[-1])
         yield segment
-
-
-def joint_steps(blocks: Sequence[Indices]) -> Iterator[tuple[int, Indices]]:
-    """Given a block of batches for each slot, group the steps of neighbours whose batches have equal size.
-
-    Yields each group's first slot and its rows, [steps, clients, batch size]. A slot's steps stay in order.
-    """
-    # Ranges of slots, each with the number of steps that all its slots have taken.
-    ranges = [(list(range(len(blocks))), 0)]
-    while ranges:
-        candidates, taken = ranges.pop()
-        batch_sizes = {slot: blocks[slot].shape[1] if len(blocks[slot]) > taken else 0 for slot in candidates}
-        for batch_size, neighbours in itertools.groupby(candidates, key=batch_sizes.get):
-            if batch_size:
-                slots = list(neighbours)
-                shared = min(len(blocks[slot]) for slot in slots)
-                yield slots[0], np.stack([blocks[slot][taken:shared] for slot in slots], axis=1)
-                ranges.append((slots, shared))

@@ -33,10 +33,10 @@ class Pools:
             if position == len(self._pools):
                 self._pools.append(each)
         self._starts = offsets_of([len(pool.inputs) for pool in self._pools])
-        self._is_staged = not all(pool.is_resident for pool in self._pools)
+        self.is_staged = not all(pool.is_resident for pool in self._pools)
         self.joined = first = sets[0]
         device = first.inputs.device
-        if self._is_staged:
+        if self.is_staged:
             fitting = min(MAX_STAGED_ROWS, STAGING_BYTES[device.type] // row_bytes(first.inputs))
             rows = max(rows_per_step, fitting)
             remedy = "Use a smaller batch_size or chunk_size."
@@ -62,7 +62,7 @@ class Pools:
 
         `rows` has shape [steps, clients, batch size], and `keys` has an entry for each of the clients.
         """
-        if not self._is_staged:
+        if not self.is_staged:
             yield rows
             return
         fitting = len(self.joined) // rows[0].size

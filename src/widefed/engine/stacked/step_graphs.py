@@ -3,16 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from widefed.compiler.batching import StackedGraph
-from widefed.compiler.fusions import fuse_relu
 from widefed.compiler.graphs import Branches
 from widefed.compiler.rewrites import simplify
-from widefed.compiler.rules import Rules
 from widefed.data.federation import Pair
 from widefed.data.trees import tree_leaves, tree_map
 from widefed.engine.learner import Learner
@@ -22,6 +20,7 @@ from widefed.randomness import fork_global_rngs
 
 # What a step reads beside the model's state, with a row for each of some clients.
 StepInputs = tuple[ClientValues, Pair]
+Graph = TypeVar("Graph")
 
 
 class StepForm(NamedTuple):
@@ -31,10 +30,10 @@ class StepForm(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Variant:
+class _Variant(Generic[Graph]):
     # Each has its inputs' positions among the leaves of `StepInputs`, and the value that it must have.
     conditions: list[tuple[StackedGraph, list[int], bool]]
-    graph: StackedGraph | None  # None if the step cannot be traced this way.
+    graph: Graph | None  # None if the step cannot be traced this way.
 
     def holds_for(self, leaves: Sequence[Tensor]) -> list[bool]:
         holds = [True] * len(leaves[0])
@@ -45,28 +44,28 @@ class _Variant:
         return holds
 
 
-class StepGraphs:
+class StepGraphs(Generic[Graph]):
     """Which graph a client takes depends only on its inputs, never on what was traced before."""
 
-    def __init__(self, learner: Learner, rules_for: Callable[[int], tuple[Rules, Rules]]) -> None:
-        """`rules_for` gives the kernels and the general rules for a batch size."""
-        self._learner, self._rules_for = learner, rules_for
-        self._variants: dict[StepForm, list[_Variant]] = defaultdict(list)
+    def __init__(
+        self, learner: Learner, prepare: Callable[[fx.Graph, StepForm, list[Tensor]], Graph]
+    ) -> None:
+        """`prepare` makes a traced graph ready to run. It also gets a copy of the graph's inputs."""
+        self._learner, self._prepare = learner, prepare
+        self._variants: dict[StepForm, list[_Variant[Graph]]] = defaultdict(list)
         self.errors: dict[int, Exception] = {}  # By batch size, the first reason that tracing failed.
 
     def has_one_graph(self, form: StepForm) -> bool:
         """Whether a step of this form is known to have no branches."""
         return any(not variant.conditions for variant in self._variants[form])
 
-    def find(
-        self, form: StepForm, clients: int, inputs: Callable[[], StepInputs]
-    ) -> list[StackedGraph | None]:
+    def find(self, form: StepForm, clients: int, inputs: Callable[[], StepInputs]) -> list[Graph | None]:
         """Each client's graph, which is traced if it is new."""
         variants = self._variants[form]
         if self.has_one_graph(form):
             return [variants[-1].graph] * clients
         given = inputs()
-        found: dict[int, StackedGraph | None] = {}
+        found: dict[int, Graph | None] = {}
         for variant in variants:
             if len(found) < clients:
                 holds = variant.holds_for(tree_leaves(given))
@@ -78,20 +77,17 @@ class StepGraphs:
                 found |= {other: variant.graph for other in range(clients) if holds[other] or other == row}
         return [found[row] for row in range(clients)]
 
-    def _trace(self, form: StepForm, inputs: StepInputs, row: int) -> _Variant:
+    def _trace(self, form: StepForm, inputs: StepInputs, row: int) -> _Variant[Graph]:
         learner, branches = self._learner, Branches()
-        stacked = None
+        prepared = None
         try:
             with fork_global_rngs(learner.device):
                 values, batch = _copy_of_row(inputs, row)
                 graph = trace_gradients(learner, batch, branches, form.own_loss, values)
                 simplify(graph)
-                fuse_relu(graph)
                 spare_buffers = [buffer.clone() for buffer in learner.buffers().values()]
                 arguments = [*learner.parameters, *spare_buffers, *tree_leaves(_copy_of_row(inputs, row))]
-                # Run it once without kernels, so that an unstackable operation is not blamed on one of them.
-                StackedGraph(graph, {})([tensor.detach()[None] for tensor in arguments])
-            stacked = StackedGraph(graph, *self._rules_for(form.batch_size))
+                prepared = self._prepare(graph, form, arguments)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -101,7 +97,7 @@ class StepGraphs:
             (StackedGraph(each.condition, {}), [position - first for position in each.inputs], each.taken)
             for each in branches.passed
         ]
-        return _Variant(conditions, stacked)
+        return _Variant(conditions, prepared)
 
 
 def _copy_of_row(inputs: StepInputs, row: int) -> StepInputs:

@@ -1,0 +1,30 @@
+"""The processors for which kernels are generated. Nothing else in the renderer depends on one."""
+
+import platform
+import sys
+from typing import NamedTuple
+
+import torch
+
+
+class Target(NamedTuple):
+    triple: str
+    processor: str  # The oldest that has these registers.
+    vector_bytes: int
+    registers: int
+
+    def lanes(self, dtype: torch.dtype) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+
+AVX512 = Target("x86_64-unknown-linux-gnu", "x86-64-v4", 64, 32)
+AVX2 = Target("x86_64-unknown-linux-gnu", "x86-64-v3", 32, 16)
+NEON = Target("aarch64-unknown-linux-gnu", "generic", 16, 32)
+
+
+def native_target() -> Target | None:
+    if sys.platform != "linux":
+        return None
+    if platform.machine() == "aarch64":
+        return NEON
+    return {"AVX512": AVX512, "AVX2": AVX2}.get(torch.backends.cpu.get_cpu_capability())

@@ -1,0 +1,190 @@
+"""3×3 convolutions by Winograd's minimal filtering (Lavin and Gray 2016).
+
+An m×m tile of outputs is Aᵀ[(G w Gᵀ) ∘ (Bᵀ x B)]A. Summed over the input channels, the product in the middle
+is (m + 2)² matrix products, with 2.25 times fewer multiplications for m = 2 and 4 times fewer for m = 4.
+A loop takes a few images or a few output channels at a time, so that the transforms stay in the cache.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from widefed.compiler.ir.program import Program
+from widefed.compiler.ir.values import Value, full
+from widefed.compiler.lowering.products import PANEL_VECTORS, contract, largest_divisor
+from widefed.compiler.lowering.views import Pads, padded
+
+Matrix = list[list[float]]
+
+TAPS = 3
+# Where the polynomials are evaluated, beside ∞. Points near ±1 and their reciprocals keep the rounding small.
+POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
+CHANNELS_LAST = (0, 2, 3, 1)
+# The elements of the transformed images and products that one iteration of the loop aims at.
+BLOCK_ELEMENTS = 1 << 17
+# In multiplications' time, to transform one element of an image or of a filter.
+IMAGE_COST, FILTER_COST = 14, 24
+
+
+class _Matrices(NamedTuple):
+    outputs: Matrix  # Aᵀ
+    filters: Matrix  # G
+    images: Matrix  # Bᵀ
+
+
+@functools.cache
+def _matrices(tile: int) -> _Matrices:
+    """Toom and Cook's construction. Each row of Bᵀ is scaled to hold a 1, which saves a multiplication."""
+
+    def evaluation(terms: int) -> Any:
+        return np.vstack([np.vander(POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
+
+    images = np.linalg.inv(evaluation(tile + TAPS - 1)).T
+    images[abs(images) < 1e-12] = 0
+    scales = np.array([row[row.nonzero()][-1:] for row in images])
+    return _Matrices(
+        evaluation(tile).T.tolist(), (evaluation(TAPS) * scales).tolist(), (images / scales).tolist()
+    )
+
+
+def tile_size(program: Program, batch: int, size: Sequence[int], filter_shape: Sequence[int]) -> int:
+    """The m that takes least time, or 0 if that is the direct convolution."""
+    outputs, inputs, *taps = filter_shape
+    if taps != [TAPS, TAPS] or min(outputs, inputs) < max(16, program.lanes):
+        return 0
+
+    def cost(tile: int) -> float:
+        if not tile:
+            return 0.9 * TAPS**2 * batch * math.prod(size) * outputs * inputs
+        tiles = batch * math.prod(-(-length // tile) for length in size)
+        each = (tiles + FILTER_COST) * outputs * inputs + IMAGE_COST * tiles * (outputs + inputs)
+        return (tile + TAPS - 1) ** 2 * each
+
+    return min((0, *POINTS), key=cost)
+
+
+def _transform(program: Program, matrix: Matrix, source: Value, target: Value) -> None:
+    """target ← matrix · source · matrixᵀ, on the two axes after the loop's."""
+
+    def combined(row: list[float], values: Sequence[Value]) -> Any:
+        terms = sorted(
+            ((weight, at) for at, weight in enumerate(row) if weight), key=lambda term: term[0] != 1
+        )
+        return sum(values[at] * weight for weight, at in terms)
+
+    size, pairs = len(matrix[0]), []
+    columns = [[source.select(2, x).select(1, y) for y in range(size)] for x in range(size)]
+    for y, down in enumerate(matrix):
+        row = [combined(down, column) for column in columns]
+        pairs += [
+            (target.select(2, x).select(1, y), combined(across, row)) for x, across in enumerate(matrix)
+        ]
+    program.write(*pairs)
+
+
+def _transposed(matrix: Matrix) -> Matrix:
+    return [list(column) for column in zip(*matrix, strict=True)]
+
+
+class _Blocks(NamedTuple):
+    """How the loop divides the work. One of the two counts is 1."""
+
+    image_blocks: int
+    channel_blocks: int
+    images: int  # In a block.
+    channels: int
+    grid: list[int]  # An image's tiles, down and across.
+    tile: int
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.image_blocks * self.channel_blocks
+
+    def tiles_of(self, images: Value, size: int, by_channels: bool) -> Value:
+        """A view with the axes [loop, y, x, image, tile row, tile column, channel]."""
+        loop = (0, self.images) if self.image_blocks > 1 else (1 if by_channels else None, self.channels)
+        within = [(size, 2, 1), (size, 3, 1), (self.images, 0, 1)]
+        grid = [(self.grid[0], 2, self.tile), (self.grid[1], 3, self.tile)]
+        channels = self.channels if by_channels else images.shape[1]
+        return images.view([(self.count, *loop), *within, *grid, (channels, 1, 1)])
+
+    def transformed(self, program: Program, matrix: Matrix, tiles: Value) -> Value:
+        """The transform of `tiles_of`, with the axes [loop, y, x, tile, channel]."""
+        size = len(matrix)
+        result = program.empty((self.count, size, size, *tiles.shape[3:]), tiles.dtype, (0, 3, 4, 5, 1, 2, 6))
+        _transform(program, matrix, tiles, result)
+        return result.reshape((self.count, size, size, math.prod(tiles.shape[3:6]), tiles.shape[6]))
+
+
+def _blocks(
+    program: Program, batch: int, size: Sequence[int], outputs: int, inputs: int, tile: int
+) -> _Blocks:
+    grid = [-(-length // tile) for length in size]
+    if batch * math.prod(grid) < outputs:  # The filters' transform is then larger than the images'.
+        channels = program.lanes * largest_divisor(outputs // program.lanes, PANEL_VECTORS)
+        channels = outputs if outputs % program.lanes else channels
+        return _Blocks(1, outputs // channels, batch, channels, grid, tile)
+    for_each_image = math.prod(grid) * (tile + TAPS - 1) ** 2 * (outputs + inputs)
+    elements = max(BLOCK_ELEMENTS, (tile + TAPS - 1) ** 2 * outputs * inputs)
+    images = largest_divisor(batch, elements / for_each_image)
+    return _Blocks(batch // images, 1, images, outputs, grid, tile)
+
+
+def _padded_to_tiles(program: Program, images: Value, pads: Pads, size: Sequence[int], tile: int) -> Value:
+    whole = [(low, high + -length % tile) for (low, high), length in zip(pads, size, strict=True)]
+    return padded(program, images, whole, CHANNELS_LAST)
+
+
+def correlate(
+    program: Program, images: Value, filters: Value, pads: Pads, size: Sequence[int], tile: int
+) -> Value:
+    batch, (outputs, inputs, *_), matrices = images.shape[0], filters.shape, _matrices(tile)
+    blocks, wide = _blocks(program, batch, size, outputs, inputs, tile), tile + TAPS - 1
+    images = _padded_to_tiles(program, images, pads, size, tile)
+    result = program.empty(
+        (batch, outputs, *(count * tile for count in blocks.grid)), images.dtype, CHANNELS_LAST
+    )
+    loop = blocks.count, 0 if blocks.channel_blocks > 1 else None, blocks.channels
+    taps = filters.view([loop, (TAPS, 2, 1), (TAPS, 3, 1), (inputs, 1, 1), (blocks.channels, 0, 1)])
+    with program.loop(blocks.count):
+        weights = program.empty((blocks.count, wide, wide, inputs, blocks.channels), images.dtype)
+        _transform(program, matrices.filters, program.stored(taps, range(5)), weights)
+        tiles = blocks.transformed(program, matrices.images, blocks.tiles_of(images, wide, by_channels=False))
+        left, right = tiles.permute(0, 1, 2, 3, None, 4), weights.permute(0, 1, 2, None, 4, 3)
+        products = contract(program, left, right, 1, (0, 3, 1, 2, 4))
+        target = blocks.tiles_of(result, tile, by_channels=True)
+        _transform(
+            program, matrices.outputs, products.reshape((blocks.count, wide, wide, *target.shape[3:])), target
+        )
+    return result.narrow(2, 0, size[0]).narrow(3, 0, size[1])
+
+
+def filter_gradient(program: Program, gradient: Value, images: Value, pads: Pads, tile: int) -> Value:
+    """Gᵀ[Σ over tiles of (A ∂y Aᵀ) ∘ (Bᵀ x B)]G."""
+    (batch, outputs, *size), inputs, matrices = gradient.shape, images.shape[1], _matrices(tile)
+    blocks, wide = _blocks(program, batch, size, outputs, inputs, tile), tile + TAPS - 1
+    images = _padded_to_tiles(program, images, pads, size, tile)
+    gradient = _padded_to_tiles(program, gradient, [(0, 0), (0, 0)], size, tile)
+    result = program.empty((outputs, inputs, TAPS, TAPS), images.dtype, CHANNELS_LAST)
+    taps = result.split_axis(0, blocks.channels).permute(0, 3, 4, 1, 2)
+    order = 0, 3, 1, 2, 4
+    accumulates = blocks.image_blocks > 1
+    if accumulates:
+        sums = program.copied(full((1, wide, wide, outputs, inputs), 0, images.dtype), order)
+    with program.loop(blocks.count):
+        tiles = blocks.transformed(program, matrices.images, blocks.tiles_of(images, wide, by_channels=False))
+        errors = blocks.transformed(
+            program, _transposed(matrices.outputs), blocks.tiles_of(gradient, tile, by_channels=True)
+        )
+        left, right = errors.permute(0, 1, 2, 4, None, 3), tiles.permute(0, 1, 2, None, 4, 3)
+        if accumulates:
+            so_far = sums.permute(*range(5), None)
+            program.write((so_far, so_far + (left * right).reduced("sum")), reduced=[5])
+        else:
+            _transform(program, _transposed(matrices.filters), contract(program, left, right, 1, order), taps)
+    if accumulates:
+        _transform(program, _transposed(matrices.filters), sums, taps)
+    return result

@@ -1,0 +1,1 @@
+"""Training and evaluating on the CPU by compiled programs, with each core taking whole clients or batches."""

@@ -1,0 +1,130 @@
+"""One client's step as a program: looking up its batch, the traced graph, and the optimiser's update."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from widefed.algorithms.optimizers import clipping_factor
+from widefed.compiler.cpu.executable import Executable
+from widefed.compiler.cpu.targets import Target
+from widefed.compiler.ir.program import Program
+from widefed.compiler.ir.values import Value, constant_tensor, full
+from widefed.compiler.lowering.graph import lower_graph
+from widefed.compiler.lowering.indexing import rows_of
+from widefed.data.trees import tree_leaves, tree_map
+from widefed.engine.stacked.slots import Slots
+from widefed.engine.stacked.step_graphs import StepForm
+
+
+class StepKey(NamedTuple):
+    """With a traced graph, this determines a program."""
+
+    updates: bool  # Otherwise it only stores the loss and the gradients, for a step that needs Python.
+    is_corrected: bool
+    has_weight_decay: bool
+
+
+class Arguments(NamedTuple):
+    """A program's arguments: stacks with a row for each slot, or their `Value`s."""
+
+    weights: Sequence[Any]
+    buffers: Sequence[Any]
+    client_values: dict[str, Any]
+    key: Any  # For random numbers.
+    loss: Any
+    gradients: Sequence[Any] = ()
+    optimizer_state: Sequence[Sequence[Any]] = ()
+    coefficients: Sequence[Any] = ()  # −η, a correction's λ, and the weight decay.
+    offsets: Sequence[Any] = ()  # A correction's c.
+
+
+def arguments_for_update(slots: Slots, form: StepForm, key: StepKey) -> Arguments:
+    optimizer = slots.optimizer
+    return Arguments(
+        slots.weights,
+        list(slots.buffers.values()),
+        slots.values if form.own_loss else {},
+        slots.keys,
+        slots.loss_sums,
+        optimizer_state=optimizer.by_parameter,
+        coefficients=(optimizer.neg_lrs, optimizer.slopes, optimizer.decays),
+        offsets=slots.spare if key.is_corrected else (),
+    )
+
+
+class CompiledStep(NamedTuple):
+    executable: Executable
+    has_gradient: list[bool]  # For each parameter.
+
+
+def compile_step(
+    graph: fx.Graph, slots: Slots, stacks: Arguments, form: StepForm, key: StepKey, target: Target
+) -> CompiledStep:
+    program = Program(target.lanes(slots.learner.dtype))
+    given: Arguments = tree_map(program.argument, stacks)
+    rows = program.empty([form.batch_size], torch.int64)
+    batch = [
+        looked_up(program, constant_tensor(table), rows) for table in tree_leaves(slots.tables_for(form))
+    ]
+    program.key = given.key
+    loss, *gradients = lower_graph(
+        program, graph, [*given.weights, *given.buffers, *tree_leaves(given.client_values), *batch]
+    )
+    # From here on the arguments change, so nothing that is still to be computed may read them.
+    loss = program.copied(loss)
+    gradients = [
+        each and _settled(program, each, like) for each, like in zip(gradients, given.weights, strict=True)
+    ]
+    if program.draws:
+        program.update(given.key, given.key + 1)
+    if key.updates and form.own_loss:
+        program.update(given.client_values["step"], given.client_values["step"] + 1)
+    program.write_updates()
+    if key.updates:
+        program.write((given.loss, given.loss + loss * form.batch_size))
+        _update(program, given, gradients, slots, key)
+    else:
+        for pair in ((given.loss, loss), *zip(given.gradients, gradients, strict=True)):
+            if pair[1]:
+                program.write(pair)
+    return CompiledStep(Executable(program, rows, target), [each is not None for each in gradients])
+
+
+def looked_up(program: Program, table: Value, rows: Value) -> Value:
+    return program.copied(rows_of(table, rows))
+
+
+def _settled(program: Program, gradient: Value, weights: Value) -> Value:
+    is_temporary = gradient.is_stored and gradient.expr.buffer and gradient.expr.buffer.is_temporary
+    return gradient if is_temporary else program.copied(gradient, weights.order())
+
+
+def _update(program: Program, given: Arguments, gradients: Sequence[Any], slots: Slots, key: StepKey) -> None:
+    """What `StackedOptimizer.step` does."""
+    optimizer, clip_grad = slots.work.optimizer, slots.work.clip_grad
+    neg_lr, slope, decay = given.coefficients
+    terms = {at: each for at, each in enumerate(gradients) if each}
+    for at, (weights, offset) in enumerate(zip(given.weights, given.offsets, strict=False)):
+        terms[at] = terms.get(at, full((), 0, weights.dtype)) + (slope * weights + offset)
+    if clip_grad and terms:
+        squares = [program.sum(term * term).permute() for term in terms.values()]
+        factor = program.stored(clipping_factor(program.total(squares), clip_grad))
+        terms = {at: term * factor for at, term in terms.items()}
+    for at, term in terms.items():
+        weights, state = given.weights[at], given.optimizer_state[at]
+        decayed, direction = weights, term
+        if key.has_weight_decay and optimizer.decouples_decay:
+            decayed = weights + neg_lr * decay * weights
+        elif key.has_weight_decay and not (key.is_corrected and slots.optimizer.merges_decay):
+            direction = term + decay * weights
+        pairs = list(
+            zip(
+                (weights, *state),
+                optimizer.formula(decayed, direction, state, neg_lr, program.stored),
+                strict=True,
+            )
+        )
+        for shape in dict.fromkeys(target.shape for target, _ in pairs):
+            program.write(*(pair for pair in pairs if pair[0].shape == shape))

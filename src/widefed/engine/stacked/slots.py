@@ -1,0 +1,175 @@
+"""The weights, buffers and optimiser state of many clients, with a slot for each."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from widefed.algorithms.optimizers import Add, add_scaled, multiplied_out
+from widefed.compiler.replay_check import State
+from widefed.compiler.rules import empty_stack, gather_rows
+from widefed.data.federation import Examples, Indices
+from widefed.data.trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from widefed.engine.learner import Learner
+from widefed.engine.own_loss import ClientValues, OwnLoss
+from widefed.engine.padding import MASK, columns_in_use, cut_to, rounded_up
+from widefed.engine.stacked.optimizer import StackedOptimizer
+from widefed.engine.stacked.step_graphs import StepForm, StepInputs
+from widefed.engine.work import ClientTask, LocalWork, StepKind, TaskSetup
+
+# From the weights and buffers of some slots and a step's rows, to the loss and the gradients of each slot.
+Differentiate = Callable[[list[Tensor], StepForm, slice, Tensor], Sequence[Any]]
+
+
+class Slots:
+    """Every tensor that a step reads or writes is allocated once, so that kernels can keep its address."""
+
+    def __init__(
+        self, learner: Learner, pool: Examples, work: LocalWork, slots: int, largest_batch: int
+    ) -> None:
+        self.slots, self.device = slots, learner.device
+        self.learner, self.pool, self.work = learner, pool, work
+        self.tables: tuple[Any, Tensor] = pool.tensors
+        self.weights = [empty_stack(parameter.detach(), slots) for parameter in learner.parameters]
+        self.optimizer = StackedOptimizer(work, self.weights)
+        self.buffers = {
+            name: buffer.new_empty((slots, *buffer.shape)) for name, buffer in learner.buffers().items()
+        }
+        like = self.weights[0]
+        self.loss_sums = like.new_empty(slots)
+        self.keys = like.new_empty(slots, dtype=torch.int64)  # For the random numbers of compiled steps.
+        self._counts = torch.arange(largest_batch + 1).to(like)
+        self._largest_batch = largest_batch
+        self.step_kind = StepKind.PLAIN
+        self._general_setup: TaskSetup | None = None
+        self.own_loss: OwnLoss | None = None
+        self.values: ClientValues = {}  # What the own loss sees, with a row for each slot.
+        self._values_by_shapes: dict[Hashable, ClientValues] = {}
+
+    @cached_property
+    def _flat_weights(self) -> Tensor:
+        return self.weights[0].new_empty((self.slots, sum(self.learner.layers)))
+
+    @cached_property
+    def spare(self) -> list[Tensor]:
+        """Stacks like the weights, for a correction's c or the point at which a gradient is taken."""
+        return [empty_stack(parameter.detach(), self.slots) for parameter in self.learner.parameters]
+
+    def start(self, slots: slice | Tensor, task: ClientTask, clients: Indices) -> None:
+        """Put some clients of one task into their slots."""
+        setup = task.set_up(clients)
+        self._fill(self.weights, slots, setup.start.weights)
+        for name, stack in self.buffers.items():
+            stack[slots] = setup.start.buffers[name]
+        self._general_setup = setup if task.step_kind is StepKind.GENERAL else None
+        correction = None if self._general_setup else setup.correction
+        self.optimizer.start(slots, task, correction[0] if correction else None)
+        if correction:
+            self._fill(self.spare, slots, correction[1])
+        self.own_loss, self.values = task.own_loss, {}
+        if task.own_loss:
+            self._fill_values(slots, task.client_values(self.learner, self.work, setup, clients))
+
+    def _fill_values(self, slots: slice | Tensor, values: ClientValues) -> None:
+        leaves, structure = tree_flatten(values)
+        key = str(structure), *((each.shape[1:], each.dtype) for each in leaves)
+        if key not in self._values_by_shapes:
+            stacks = [each.new_empty((self.slots, *each.shape[1:])) for each in leaves]
+            self._values_by_shapes[key] = tree_unflatten(stacks, structure)
+        self.values = self._values_by_shapes[key]
+        for stack, rows in zip(tree_leaves(self.values), leaves, strict=True):
+            stack[slots] = rows
+
+    def _fill(self, stacks: Sequence[Tensor], slots: slice | Tensor, flat: Tensor) -> None:
+        for stack, values in zip(stacks, self.learner.unflatten(flat), strict=True):
+            stack[slots] = values
+
+    def begin(self, tasks: Sequence[ClientTask], clients: Indices) -> None:
+        """Get ready to step the first slots, which were started for these tasks and clients."""
+        self.loss_sums[: len(tasks)].zero_()
+        self.optimizer.begin(tasks)
+        self.step_kind = tasks[0].step_kind
+
+    def results(self, count: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+        """The flat weights, the buffers and the loss sums. The first `count` slots are filled in."""
+        pieces = self.learner.unflatten(self._flat_weights[:count])
+        for piece, stack in zip(pieces, self.weights, strict=True):
+            piece.copy_(stack[:count])
+        return self._flat_weights, self.buffers, self.loss_sums
+
+    def take_blocks(self, blocks: Mapping[int, Indices]) -> None:
+        """Each slot's rows have the shape [steps, batch size]. `StepFailed` leaves the slots unusable."""
+        raise NotImplementedError
+
+    @property
+    def needs_python(self) -> bool:
+        """Whether a step has Python numbers and branches that a replay or a kernel would fix."""
+        return bool(self._general_setup) or not self.optimizer.can_replay
+
+    def state_of(self, slots: slice) -> State:
+        counters = [self.values["step"]] if self.own_loss else []
+        kinds = self.weights, self.optimizer.state, self.buffers.values(), [self.loss_sums, *counters]
+        return [[stack[slots] for stack in kind] for kind in kinds]
+
+    def form(self, rows: Tensor) -> StepForm:
+        """`rows` has one step's, with shape [clients, batch size]."""
+        width = None
+        if self.learner.ignores_padding:
+            mask = self.tables[0][MASK]
+            width = min(rounded_up(columns_in_use(mask.index_select(0, rows.flatten()))), mask.shape[1])
+        return StepForm(rows.shape[1], width, self.own_loss)
+
+    def tables_for(self, form: StepForm) -> tuple[Any, Tensor]:
+        inputs, targets = self.tables
+        return cut_to(inputs, form.width) if form.width else inputs, targets
+
+    def inputs(self, form: StepForm, slots: slice, rows: Tensor) -> StepInputs:
+        values = tree_map(lambda stack: stack[slots], self.values) if form.own_loss else {}
+        return values, tree_map(lambda table: gather_rows(table, rows), self.tables_for(form))
+
+    def through_module(
+        self, state: Sequence[Tensor], form: StepForm, slots: slice, rows: Tensor
+    ) -> Sequence[Any]:
+        """Does what a graph does, for a stack of one client, by running the module itself."""
+        learner = self.learner
+        state, (values, batch) = tree_map(lambda stack: stack[0], (state, self.inputs(form, slots, rows)))
+        learner.load_tensors(state)
+        learner.train()
+        own_loss = self.own_loss.of_client(learner, values) if self.own_loss else None
+        loss, gradients = learner.gradients(learner.without_padding(batch[0]), batch[1], own_loss)
+        for given, buffer in zip(state[len(gradients) :], learner.buffers().values(), strict=True):
+            given.copy_(buffer)
+        return [None if each is None else each[None] for each in (loss, *gradients)]
+
+    def step_in_pytorch(
+        self, differentiate: Differentiate, form: StepForm, slots: slice, rows: Tensor, add: Add = add_scaled
+    ) -> None:
+        """One step, of which only the gradients may come from elsewhere."""
+        weights = [stack[slots] for stack in self.weights]
+        buffers = [stack[slots] for stack in self.buffers.values()]
+
+        def differentiate_at(point: Tensor, is_first: bool) -> tuple[Tensor, Tensor]:
+            self._fill(self.spare, slots, point)
+            moved = [stack[slots] for stack in self.spare]
+            used = buffers if is_first else [buffer.clone() for buffer in buffers]
+            loss, *gradients = differentiate([*moved, *used], form, slots, rows)
+            pairs = zip(gradients, moved, strict=True)
+            return loss, _flat([torch.zeros_like(w) if g is None else multiplied_out(g, w) for g, w in pairs])
+
+        if self._general_setup:
+            loss, gradient = self._general_setup.loss_and_gradient(slots, _flat(weights), differentiate_at)
+            gradients = self.learner.unflatten(gradient)
+        else:
+            loss, *gradients = differentiate([*weights, *buffers], form, slots, rows)
+        add(self.loss_sums[slots], loss, self._counts[rows.shape[1]].expand(len(loss)))
+        self.optimizer.step(
+            slots, gradients, self.spare if self.step_kind is StepKind.CORRECTED else None, add
+        )
+        if form.own_loss:
+            self.values["step"][slots] += 1
+
+
+def _flat(stacks: Sequence[Tensor]) -> Tensor:
+    return torch.cat([stack.reshape(len(stack), -1) for stack in stacks], 1)
