@@ -58,7 +58,7 @@ def require_same_step(
 
     with torch.no_grad(), fork_global_rngs(slots.device):
         for attempt in range(ATTEMPTS):
-            outcomes = [
+            before, expected, actual = [
                 outcome(attempt, take) for take in (None, through_module, lambda: step(scratch, rows))
             ]
             if all(map(partial(_agree, tolerance=TOLERANCE[slots.learner.dtype]), before, expected, actual)):

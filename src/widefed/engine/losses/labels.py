@@ -55,10 +55,6 @@ class Labels:
         value: Tensor = _without_nan(loss(outputs, targets), is_empty)
         return value
 
-    def count_correct(self, outputs: Any, targets: Tensor) -> tuple[int, int]:
-        counted, correct = self.correct_by_row(outputs, targets).sum(1).tolist()
-        return counted, correct
-
     def correct_by_row(self, outputs: Any, targets: Tensor) -> Tensor:
         """[2, rows]: how many labels count towards accuracy, and how many of those are predicted."""
         counted = self.counted(targets)
