@@ -3,6 +3,7 @@
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from helpers import assert_same_model, random_clients, run, seeded
@@ -10,7 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from widefed.compiler.batching import StackedGraph
+from widefed.compiler.cpu.executable import Arenas, Executable
+from widefed.compiler.cpu.targets import native_target
+from widefed.compiler.cpu.threads import run_jobs
 from widefed.compiler.graphs import record_graph
+from widefed.compiler.ir.program import Call, Program
+from widefed.compiler.lowering.graph import lower_graph
 from widefed.compiler.recurrent.layers import WholeRecurrences
 from widefed.compiler.recurrent.ops import recurrence, recurrence_backward
 from widefed.compiler.torch_internals import leaves_in
@@ -20,13 +26,13 @@ from widefed.engine.stacked.tracing import trace_gradients, trace_outputs
 KINDS = {"lstm": nn.LSTM, "gru": nn.GRU, "tanh": nn.RNN, "relu": partial(nn.RNN, nonlinearity="relu")}
 
 
-def random_case(kind, seed, **fixed):
+def random_case(kind, seed, hidden=(1, 5), batch=(1, 2), **fixed):
     """A function from a layer's inputs, initial states and parameters to its results and gradients."""
     choose = random.Random(seed).choice
     torch.manual_seed(seed)
     options = {name: choose([False, True]) for name in ("bias", "batch_first", "bidirectional")}
-    layer = KINDS[kind](3, choose([1, 5]), **options | {"num_layers": choose([1, 2, 3])} | fixed).double()
-    inputs = torch.randn(choose([1, 4]), choose([1, 2]), 3).double()
+    layer = KINDS[kind](3, choose(hidden), **options | {"num_layers": choose([1, 2, 3])} | fixed).double()
+    inputs = torch.randn(choose([1, 4]), choose(batch), 3).double()
     initial = [torch.randn_like(each) for each in leaves_in(layer(inputs)[1])]
     names = [name for name, _ in layer.named_parameters()]
 
@@ -35,7 +41,7 @@ def random_case(kind, seed, **fixed):
         parameters = dict(zip(names, rest[len(initial) :], strict=True))
         results = leaves_in(torch.func.functional_call(layer, parameters, (inputs, states)))
         for left in reversed(range(order)):
-            loss = sum(each.sin().sum() for each in results)
+            loss = sum(each.sigmoid().sum() for each in results)
             results += torch.autograd.grad(loss, (inputs, *rest), create_graph=left > 0)
         return results
 
@@ -57,6 +63,30 @@ def test_a_stack_gives_each_client_pytorchs_results_and_gradients(kind, seed):
     results = StackedGraph(graph, {})(stacks)
     for client in range(2):
         assert_close([each[client] for each in results], step(*(s[client].requires_grad_() for s in stacks)))
+
+
+def compiled_results(step, arguments, like):
+    with WholeRecurrences():
+        graph = record_graph(step, arguments)
+    program = Program(native_target().lanes(arguments[0].dtype))
+    stacks = [each.detach()[None] for each in arguments]
+    results = [torch.full((1, *each.shape), torch.nan, dtype=each.dtype) for each in like]
+    values = lower_graph(program, graph, [program.argument(each) for each in stacks])
+    for result, value in zip(results, values, strict=True):
+        program.write((program.argument(result), value))
+    executable = Executable(program, program.empty([1], torch.int64), native_target())
+    assert not any(isinstance(stage, Call) for stage in executable.stages)
+    run_jobs(executable.jobs(stacks + results, Arenas(), {0: np.zeros((1, 1), np.int64)}))
+    return [each[0] for each in results]
+
+
+@pytest.mark.skipif(not native_target(), reason="needs a processor that kernels are generated for")
+@pytest.mark.parametrize(("seed", "hidden"), [(0, 64), (1, 5), (2, 1)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_compiled_loops_give_pytorchs_results_and_gradients(kind, seed, hidden):
+    step, arguments = random_case(kind, seed, [hidden], (1, 7), num_layers=1 + (hidden == 1))
+    expected = step(*arguments)
+    assert_close(compiled_results(step, arguments, expected), expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)

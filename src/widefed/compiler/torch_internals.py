@@ -108,6 +108,16 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether hooks, such as those of activation checkpointing, now receive what autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def in_function_transform() -> bool:
+    """Whether this is called within a transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def has_accumulation_hooks(tensor: Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 

@@ -20,6 +20,7 @@ from widefed.compiler.lowering import (  # noqa: F401 (importing them fills the 
     norms,
     pooling,
     products,
+    recurrent,
     reductions,
     views,
 )

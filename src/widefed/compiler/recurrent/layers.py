@@ -15,6 +15,7 @@ from widefed.compiler.recurrent.ops import (
     recurrence_backward,
     stacked_recurrence,
 )
+from widefed.compiler.torch_internals import has_saved_tensor_hooks, in_function_transform
 
 NAMES = {getattr(torch, name): name for name in CELLS}
 
@@ -35,11 +36,8 @@ def _is_plain(inputs: Tensor, initial: Any, parameters: Any, has_bias: Any, *_op
         return False
     is_projected = not isinstance(initial, Tensor) and initial[0].shape != initial[1].shape
     # Activation checkpointing repeats the layer in the backward pass, where no function mode is active.
-    is_checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    is_transformed = torch._C._are_functorch_transforms_active()
-    return not (
-        is_projected or is_checkpointed or is_transformed or torch.is_autocast_enabled(inputs.device.type)
-    )
+    is_wrapped = has_saved_tensor_hooks() or in_function_transform()
+    return not (is_projected or is_wrapped or torch.is_autocast_enabled(inputs.device.type))
 
 
 def _layers(
