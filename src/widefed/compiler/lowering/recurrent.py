@@ -61,10 +61,11 @@ def _recurrence_backward(
     history: Sequence[Value],
 ) -> list[Value]:
     cell, (steps, batch, hidden), dtype = CELLS[name], of_outputs.shape, of_outputs.dtype
+    width = cell.gates * hidden
     # Each step starts with the product for the step after it, so the last one reads a row of zeros.
-    of_u = _spaced_rows(program, steps + 1, batch, cell.gates * hidden, dtype)
+    of_u = _spaced_rows(program, steps + 1, batch, width, dtype)
     program.write((of_u.select(0, steps), full((), 0, dtype)))
-    of_gates = [of_u] if cell.additive else [_spaced_rows(program, steps, *of_u.shape[1:], dtype), of_u]
+    of_gates = [of_u] if cell.additive else [_spaced_rows(program, steps, batch, width, dtype), of_u]
     carried = [program.copied(each) for each in of_final]
 
     def backwards(values: Sequence[Value], start: int = 0) -> list[Value]:
@@ -72,7 +73,7 @@ def _recurrence_backward(
 
     states, saved = history[: cell.states], history[cell.states :]
     with program.loop(steps):
-        of_hidden = _product(program, *backwards([of_u], 1), weights) + carried[0] + of_outputs.flip(0)
+        of_hidden = _product(program, backwards([of_u], 1)[0], weights) + carried[0] + of_outputs.flip(0)
         step = Step(backwards(states, 1), backwards(saved))
         gradients = cell.backward([of_hidden, *carried[1:]], backwards(states), step)
         targets = [gate for each in backwards(of_gates) for gate in _gates(each, hidden)] + carried
