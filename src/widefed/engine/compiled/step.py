@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from widefed.algorithms.optimizers import clipping_factor
 from widefed.compiler.cpu.executable import Executable
 from widefed.compiler.cpu.targets import Target
 from widefed.compiler.ir.program import Program
-from widefed.compiler.ir.values import Value, constant_tensor, full
+from widefed.compiler.ir.values import Value, constant_tensor
 from widefed.compiler.lowering.graph import lower_graph
 from widefed.compiler.lowering.indexing import rows_of
 from widefed.data.trees import tree_leaves, tree_map
 from widefed.engine.stacked.slots import Slots
 from widefed.engine.stacked.step_graphs import StepForm
+from widefed.engine.stacked.update import Operands, write_update
 
 
 class StepKey(NamedTuple):
@@ -84,7 +84,9 @@ def compile_step(
     program.write_updates()
     if key.updates:
         program.write((given.loss, given.loss + loss * form.batch_size))
-        _update(program, given, gradients, slots, key)
+        rule = slots.optimizer.rule(key.has_weight_decay)
+        operands = given.weights, gradients, given.optimizer_state, given.coefficients, given.offsets
+        write_update(program, rule, Operands(*operands))
     else:
         for pair in ((given.loss, loss), *zip(given.gradients, gradients, strict=True)):
             if pair[1]:
@@ -99,32 +101,3 @@ def looked_up(program: Program, table: Value, rows: Value) -> Value:
 def _settled(program: Program, gradient: Value, weights: Value) -> Value:
     is_temporary = gradient.is_stored and gradient.expr.buffer and gradient.expr.buffer.is_temporary
     return gradient if is_temporary else program.copied(gradient, weights.order())
-
-
-def _update(program: Program, given: Arguments, gradients: Sequence[Any], slots: Slots, key: StepKey) -> None:
-    """What `StackedOptimizer.step` does."""
-    optimizer, clip_grad = slots.work.optimizer, slots.work.clip_grad
-    neg_lr, slope, decay = given.coefficients
-    terms = {at: each for at, each in enumerate(gradients) if each}
-    for at, (weights, offset) in enumerate(zip(given.weights, given.offsets, strict=False)):
-        terms[at] = terms.get(at, full((), 0, weights.dtype)) + (slope * weights + offset)
-    if clip_grad and terms:
-        squares = [program.sum(term * term).permute() for term in terms.values()]
-        factor = program.stored(clipping_factor(program.total(squares), clip_grad))
-        terms = {at: term * factor for at, term in terms.items()}
-    for at, term in terms.items():
-        weights, state = given.weights[at], given.optimizer_state[at]
-        decayed, direction = weights, term
-        if key.has_weight_decay and optimizer.decouples_decay:
-            decayed = weights + neg_lr * decay * weights
-        elif key.has_weight_decay and not (key.is_corrected and slots.optimizer.merges_decay):
-            direction = term + decay * weights
-        pairs = list(
-            zip(
-                (weights, *state),
-                optimizer.formula(decayed, direction, state, neg_lr, program.stored),
-                strict=True,
-            )
-        )
-        for shape in dict.fromkeys(target.shape for target, _ in pairs):
-            program.write(*(pair for pair in pairs if pair[0].shape == shape))

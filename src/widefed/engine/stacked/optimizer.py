@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from widefed.algorithms.optimizers import Add, Corrected, clipped, multiplied_out
 from widefed.algorithms.torch_optimizers import TorchOptimizer
+from widefed.engine.stacked.update import UpdateRule
 from widefed.engine.work import ClientTask, LocalWork
 
 
@@ -28,6 +29,9 @@ class StackedOptimizer:
     @property
     def state(self) -> list[Tensor]:
         return list(itertools.chain(*self.by_parameter))
+
+    def rule(self, has_weight_decay: bool) -> UpdateRule:
+        return UpdateRule(self._optimizer, self._clip_grad, has_weight_decay, self.merges_decay)
 
     def start(self, slots: slice | Tensor, task: ClientTask, slopes: Tensor | None) -> None:
         self.neg_lrs[slots], self.decays[slots] = -task.lr, task.weight_decay
