@@ -81,6 +81,7 @@ class Program:
         self.arguments: list[Buffer] = []
         self.cache: dict[Hashable, Any] = {}  # What one operation leaves for a later one.
         self.key: Value | None = None  # What the step's random numbers are derived from.
+        self.real_rows: Value | None = None  # 1 for each of the batch's own rows, and 0 for each that pads it.
         self.draws = 0  # How many tensors have been drawn from it.
         self.errors: list[Value] = []  # Each is true if an index was out of range.
         self.updates: dict[Value, Value] = {}  # The new values of arguments, which are not yet written.

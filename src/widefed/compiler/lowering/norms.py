@@ -15,11 +15,13 @@ from widefed.compiler.torch_internals import aten
 Mean = Callable[[Value], Value]
 
 
-def _moments(program: Program, inputs: Value, axes: Sequence[int], mean_of: Mean) -> tuple[Value, Value]:
+def _moments(
+    program: Program, inputs: Value, axes: Sequence[int], mean_of: Mean, mask: Any = 1
+) -> tuple[Value, Value]:
     """`mean_of` turns sums over the axes into means. The variance takes a second pass, so nothing cancels."""
-    mean = program.stored(mean_of(program.sum(inputs, axes)))
+    mean = program.stored(mean_of(program.sum(inputs * mask, axes)))
     centred = inputs - mean
-    return mean, mean_of(program.sum(centred * centred, axes))
+    return mean, mean_of(program.sum(centred * centred * mask, axes))
 
 
 def _normalised(program: Program, centred: Value, inverse: Value, weight: Any, bias: Any) -> Any:
@@ -51,6 +53,16 @@ def _channel_gradients(
     return input_gradient, *(program.sum(each, [0]).reshape(channels) for each in (products * inverse, sums))
 
 
+def _counted(program: Program, inputs: Value) -> tuple[Any, Value]:
+    """A mask of the rows that batch statistics count, and how many values those give each channel."""
+    rows, count = program.real_rows, inputs.size // inputs.shape[1]
+    if rows is None or rows.shape != inputs.shape[:1]:
+        return 1, full((), count, inputs.dtype)
+    if "real rows" not in program.cache:
+        program.cache["real rows"] = program.sum(rows).permute()
+    return rows.permute(0, *[None] * (inputs.ndim - 1)), program.cache["real rows"] * (count // rows.size)
+
+
 def batch_norm(program: Program, inputs: Value, *args: Any) -> Any:
     """The operation's three results, and then the list of new running statistics."""
     *tensors, training, momentum, eps = args
@@ -58,10 +70,10 @@ def batch_norm(program: Program, inputs: Value, *args: Any) -> Any:
     if not training:
         inverse, nothing = 1 / (running_variance + eps).sqrt(), full([0], 0, inputs.dtype)
         return _normalised(program, inputs - running_mean, inverse, weight, bias), nothing, nothing, []
-    inputs, count, channels = program.stored(inputs), inputs.size // inputs.shape[1], inputs.shape[1:2]
-    mean, variance = _moments(program, inputs, [0, *range(2, inputs.ndim)], lambda sums: sums / count)
+    inputs, (mask, count), channels = program.stored(inputs), _counted(program, inputs), inputs.shape[1:2]
+    mean, variance = _moments(program, inputs, [0, *range(2, inputs.ndim)], lambda sums: sums / count, mask)
     inverse = program.stored(1 / (variance + eps).sqrt())
-    pairs = zip(tensors[2:], (mean, variance * (count / max(1, count - 1))), strict=True)
+    pairs = zip(tensors[2:], (mean, variance * (count / (count - 1).clamp(1))), strict=True)
     updated = [old and old * (1 - momentum) + new.reshape(channels) * momentum for old, new in pairs]
     outputs = _normalised(program, inputs - mean, inverse, weight, bias)
     return outputs, mean.reshape(channels), inverse.reshape(channels), updated
@@ -73,9 +85,10 @@ def _batch_norm_backward(program: Program, gradient: Value, inputs: Value, *args
     if not training:
         mean, inverse = running_mean, 1 / (running_variance + eps).sqrt()
     weight, mean, inverse = _per_channel(inputs, weight, mean, inverse)
-    count, axes = inputs.size // inputs.shape[1], [0, *range(2, inputs.ndim)]
+    (mask, count), axes = _counted(program, inputs), [0, *range(2, inputs.ndim)]
     mean_of = (lambda sums: sums / count) if training else None
-    return _channel_gradients(program, gradient, inputs - mean, inverse, weight, axes, mean_of)
+    by_input, *others = _channel_gradients(program, gradient, inputs - mean, inverse, weight, axes, mean_of)
+    return by_input * mask, *others
 
 
 def _for_each_channel(program: Program, by_group: Value, like: Value) -> Value:
