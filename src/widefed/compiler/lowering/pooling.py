@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from widefed.compiler.ir.program import Program
-from widefed.compiler.ir.values import Value, full, positions_along, where
+from widefed.compiler.ir.values import Value, full, positions, positions_along, where
 from widefed.compiler.lowering.convolution import Geometry, geometry_of
 from widefed.compiler.lowering.elementwise import FORMULAS
 from widefed.compiler.lowering.table import lowers
@@ -102,13 +102,17 @@ def _max_pool(program: Program, images: Value, *options: Any) -> Any:
 
 @lowers(aten.max_pool2d_with_indices_backward.default)
 def _max_pool_backward(program: Program, gradient: Value, images: Value, *options: Any) -> Any:
-    if (taps := program.cache.get(options[-1])) is None:
+    windows, indices = _Windows(images.shape, *options[:-1]), options[-1]
+    if images.ndim != 4 or math.prod(windows.taps) > MOST_TAPS:
         return NotImplemented
-    windows, order = _Windows(images.shape, *options[:-1]), taps.order()
+    if (taps := program.cache.get(indices)) is not None:
+        order, winners = taps.order(), [taps.eq(tap) for tap in range(math.prod(windows.taps))]
+    else:  # The forward pass was not in this program.
+        (top, _), (left, _), width = *windows.geometry.pads, images.shape[3]
+        places = windows.by_tap(positions((*images.shape[:2], 2, 2), (0, 0, width, 1)))
+        order, winners = indices.order(), [indices.eq(place - (top * width + left)) for place in places]
     gradient = program.stored(gradient, order)
-    return windows.spread(
-        program, [where(taps.eq(tap), gradient, 0) for tap in range(math.prod(windows.taps))], order
-    )
+    return windows.spread(program, [where(has_won, gradient, 0) for has_won in winners], order)
 
 
 def _averaged(
