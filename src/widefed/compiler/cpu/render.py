@@ -71,7 +71,8 @@ class _Renderer:
         for node in self._stage.nodes:
             is_leaf = node.op in ("load", "index")
             varies = is_leaf and any(axis.strides[self._schedule.pointer_of(node)] for axis in self._axes)
-            if not varies and node.op not in REDUCTIONS and all(each in known for each in node.args):
+            changes = varies or node.buffer in self._stage.writes
+            if not changes and node.op not in REDUCTIONS and all(each in known for each in node.args):
                 tile.evaluate(node, Place((), 1), known)
 
     def _extent(self, at: int) -> int:

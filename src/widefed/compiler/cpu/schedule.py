@@ -87,9 +87,13 @@ def schedule_of(stage: Stage, target: Target) -> Schedule:
     body = _Body(tuple(loads), pointers_in(stage.targets), operations_in(inner), len(reductions))
     is_double = any(node.dtype == torch.float64 for node in stage.nodes)
     lanes = target.lanes(torch.float64 if is_double else torch.float32)
-    tiling = (
-        _tile_reduction(merged, body, lanes, target.registers) if reductions else _tile(merged, body, lanes)
-    )
+    if stage.scatters:
+        (scattered,) = stage.targets
+        tiling = _tile_scatter(merged, body.stores[0], pointers_in(nodes_of(scattered.args)), lanes)
+    elif reductions:
+        tiling = _tile_reduction(merged, body, lanes, target.registers)
+    else:
+        tiling = _tile(merged, body, lanes)
     return Schedule(list(leaves.values()), positions, merged, tiling)
 
 
@@ -153,6 +157,15 @@ def _tile(axes: Sequence[Axis], body: _Body, lanes: int) -> Tiling:
     width = _width(axes[at].size, lanes)
     extents = {at: width} | ({} if across is None else {across: width})
     return Tiling(at, at, width, extents, _in_memory_order(axes, body.stores[0]))
+
+
+def _tile_scatter(axes: Sequence[Axis], store: int, shift: Sequence[int], lanes: int) -> Tiling:
+    """No two lanes may name one element, so the vectors run along an axis on which the shift is constant."""
+    order = _in_memory_order(axes, store)
+    apart = (at for at in order if axes[at].strides[store] and not any(axes[at].strides[p] for p in shift))
+    *_, at = len(axes) - 1, *apart
+    width = _width(axes[at].size, lanes)
+    return Tiling(at, at, width, {at: width}, order)
 
 
 @functools.lru_cache(maxsize=4096)

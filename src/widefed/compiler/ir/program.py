@@ -154,8 +154,7 @@ class Program:
             self._stored.setdefault(value, stored)
 
     def current(self, value: Value) -> Value:
-        """The value after any update, and in memory if it has been stored."""
-        value = self.updates.get(value, value)
+        """The value, in memory if it has been stored."""
         return self._stored.get(value, value)
 
     def stored(self, value: Value, order: Sequence[int] | None = None) -> Value:

@@ -47,10 +47,19 @@ READS_NO_VALUES = {
 
 def lower_graph(program: Program, graph: fx.Graph, inputs: Sequence[Value]) -> list[Any]:
     """The graph's results. What it writes to its inputs is left in `program.updates`."""
-    values: dict[fx.Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    arguments = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    values: dict[fx.Node, Any] = dict(arguments)
 
     def current(node: fx.Node) -> Any:
         return program.current(values[node]) if isinstance(values[node], Value) else values[node]
+
+    def assign(node: fx.Node, value: Value) -> None:
+        """Only this node's readers see the new value. A clone has the same `Value`, and keeps the old one."""
+        if node in arguments:
+            program.update(arguments[node], value)
+        elif node.target is not aten.repeat.default:  # InstanceNorm's statistics, for each of its rows.
+            raise Unsupported("widefed's kernels do not cover running statistics that are computed")
+        values[node] = value.to(values[node].dtype).expand(values[node].shape)
 
     for node in graph.nodes:
         if node.op != "call_function":
@@ -59,27 +68,19 @@ def lower_graph(program: Program, graph: fx.Graph, inputs: Sequence[Value]) -> l
             if _should_store(current(source), source, node):
                 program.stored(current(source))
         args, kwargs = fx.map_arg((node.args, node.kwargs), current)
-        if node.target is aten.copy_.default and node.args[0].op == "placeholder":
-            program.update(values[node.args[0]], args[1])
-            values[node] = current(node.args[0])
-            continue
-        if node.target is aten.native_batch_norm.default:
-            values[node] = _batch_norm(program, args, [values.get(each) for each in node.args[3:5]])
-            continue
-        values[node] = _as_traced(_lower(program, node, args, kwargs), node)
+        if node.target is aten.copy_.default and node.args[0] in arguments:
+            assign(node.args[0], args[1])
+            values[node] = values[node.args[0]]
+        elif node.target is aten.native_batch_norm.default:
+            # It writes its running statistics without declaring so.
+            *values[node], updated = norms.batch_norm(program, *args)
+            for running, value in zip(node.args[3:5], updated, strict=False):
+                if running is not None:
+                    assign(running, value)
+        else:
+            values[node] = _as_traced(_lower(program, node, args, kwargs), node)
     results: Any = fx.map_arg(graph.output_node().args[0], current)
     return list(results)
-
-
-def _batch_norm(program: Program, args: Any, running: Sequence[Value | None]) -> Any:
-    """It writes its running statistics without declaring so."""
-    *results, updated = norms.batch_norm(program, *args)
-    for target, value in zip(running, updated, strict=False):
-        if target is not None and target.expr.buffer not in program.arguments:
-            raise Unsupported("widefed's kernels do not cover running statistics that are computed")
-        if target is not None:
-            program.update(target, value)
-    return results
 
 
 def _should_store(value: Any, source: fx.Node, reader: fx.Node) -> bool:
