@@ -12,6 +12,9 @@ from widefed.data.trees import tree_leaves
 from widefed.engine.learner import Learner, named_tensors
 
 PROBE_ROWS = (2, 4)
+# Copies of the weights outside the clients: the user's, the working copy and its gradient, the global weights
+# and the running sum.
+SERVER_COPIES = 5
 
 
 @dataclass(frozen=True)

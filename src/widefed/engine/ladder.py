@@ -42,7 +42,7 @@ class Ladder:
     level: Level = Level.REFERENCE
     start_reason: str = ""  # Why the engine does not start at the top.
     warn: Callable[[str], None] | None = None
-    stacked_clients: int = 1  # The chunk size at every level above the reference.
+    chunk_size: int = 1  # Of the last executor that was built above the reference.
     fallbacks: list[dict[str, str]] = field(default_factory=list)
     _causes: list[str] = field(default_factory=list)
     _warning: str = ""  # It waits here until `announce`.
@@ -53,8 +53,12 @@ class Ladder:
         causes = ", and ".join(self._causes) or self.start_reason
         if self.level is Level.REFERENCE:
             return causes
-        stacked = f"the model's operations stack and match the reference, {DESCRIPTIONS[self.level]}"
-        return f"{stacked}, since {causes}" if causes else stacked
+        traced = f"the model's traced steps match the reference, {DESCRIPTIONS[self.level]}"
+        return f"{traced}, since {causes}" if causes else traced
+
+    def start_at(self, level: Level, reason: str) -> None:
+        """Leave out the levels above. Nothing has failed, so there is no warning."""
+        self.level, self.start_reason = level, reason
 
     def step_down(self, level: Level, reason: str, error: str = "") -> None:
         """An `error` that recurs at several levels is named only once in the warning."""
@@ -67,7 +71,9 @@ class Ladder:
 
     def step_down_after(self, failure: StepFailed) -> None:
         below = list(Level)[list(Level).index(self.level) + 1]
-        self.step_down(below, f"a step {DESCRIPTIONS[self.level]} failed ({failure})", str(failure))
+        failed = f"a step {DESCRIPTIONS[self.level]} failed ({failure})"
+        is_known_limit = isinstance(failure.__cause__, Unsupported)
+        self.step_down(below, str(failure) if is_known_limit else failed, str(failure))
 
     def step_down_evaluation(self, reason: str) -> None:
         """The module gives the same scores as its traced forward pass, so this needs no warning."""
@@ -90,9 +96,9 @@ class FallbackExecutor:
     """
 
     ladder: Ladder
-    build: Callable[[Level], Executor]
+    build: Callable[[Ladder], Executor]
     executor: Executor | None  # After a step down it is None, so its memory is free for the next one.
-    traced_with: Sequence[Snapshot]  # The Python variables whose values are fixed in the stack's graphs.
+    traced_with: Sequence[Snapshot]  # The Python variables whose values are fixed in the traced graphs.
 
     def train(self, tasks: Sequence[ClientTask]) -> Iterator[Trained]:
         ladder = self.ladder
@@ -103,8 +109,7 @@ class FallbackExecutor:
         while True:
             positions, done = list(pending), defaultdict(list)
             try:
-                with as_step_failure():
-                    self.executor = self.executor or self.build(ladder.level)
+                self.executor = self.executor or self._built()
                 for trained in self.executor.train(list(pending.values())):
                     done[positions[trained.task_index]].append(trained.clients)
                     self._require_unchanged()
@@ -120,6 +125,15 @@ class FallbackExecutor:
                 ladder.step_down(Level.REFERENCE, str(error))
             unfinished = {position: _without(task, done[position]) for position, task in pending.items()}
             pending = {position: task for position, task in unfinished.items() if len(task.cohort)}
+
+    def _built(self) -> Executor:
+        """`Unsupported` passes unchanged, because every level above the reference would raise it again."""
+        with as_step_failure():
+            try:
+                return self.build(self.ladder)
+            except Unsupported as error:
+                reason = str(error)
+        raise Unsupported(reason)
 
     def _guarded(self, task: ClientTask) -> ClientTask:
         """Check before each gradient too, since an algorithm can set a variable and restore it in a step."""

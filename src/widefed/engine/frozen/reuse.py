@@ -125,7 +125,7 @@ def _engine(
         report_outdated()
         return choose(learner, workload)
 
-    def after_change(_level: Level) -> Executor:
+    def after_change(_ladder: Ladder) -> Executor:
         report_outdated()
         inner.ladder.step_down(Level.REFERENCE, watching.reason)
         return ReferenceExecutor(learner, workload.work)

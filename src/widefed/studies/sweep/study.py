@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from widefed import memory
-from widefed.engine.choice import SERVER_COPIES, Engine
+from widefed.engine.choice import Engine
+from widefed.engine.footprint import SERVER_COPIES
 from widefed.engine.learner import copy_module, named_tensors
 from widefed.errors import InputError, one_line, printable
 from widefed.federated.callback import Callback

@@ -1,0 +1,120 @@
+"""Building the executor for a level of the ladder, once its clients are known to fit in memory."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from widefed import memory
+from widefed.compiler.cpu.targets import Target, native_target
+from widefed.compiler.graphs import Unsupported
+from widefed.engine.chunks import compiled_chunk_size, stacked_chunk_size
+from widefed.engine.footprint import SERVER_COPIES, Footprint, measure_footprint
+from widefed.engine.ladder import Ladder, Level
+from widefed.engine.learner import Learner
+from widefed.engine.reference import ReferenceExecutor
+from widefed.engine.stacked.equivalence_check import check_against_reference
+from widefed.engine.stacked.executor import StackedExecutor
+from widefed.engine.stacked.pools import Pools
+from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, takes_few_full_batches
+from widefed.engine.work import Executor, StepKind, Workload
+
+# A stack's equivalence check holds two learners, and three clients with gradients and optimiser state, in
+# float64.
+CHECK_COPIES = 50
+
+
+@dataclass
+class Builder:
+    """It keeps no executor, so one's memory is free as soon as a run steps down from it."""
+
+    learner: Learner
+    workload: Workload
+    chunk_size: int | None  # The setting.
+    _has_checked_stack: bool = False
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return measure_footprint(self.learner, self.workload.sets[0], self.workload.work.optimizer)
+
+    @cached_property
+    def _batch(self) -> int:
+        """The rows of the largest batch."""
+        return self.workload.work.largest_batch(max(int(each.sizes.max()) for each in self.workload.sets))
+
+    @property
+    def _stacked_chunk(self) -> int:
+        clients, device = self.workload.clients, self.learner.device
+        return min(
+            clients, self.chunk_size or stacked_chunk_size(self.footprint, self._batch, clients, device)
+        )
+
+    @property
+    def has_lone_full_batches(self) -> bool:
+        """Whether each client would take a few full batches alone, which does not repay tracing."""
+        is_alone = self._stacked_chunk == 1 < self.workload.clients and not self.chunk_size
+        return is_alone and takes_few_full_batches(self.workload.work)
+
+    def target_at(self, level: Level) -> Target | None:
+        """The processor for which steps are compiled at this level. Without one, they are stacked."""
+        return native_target() if self.learner.device.type == "cpu" and level is Level.OWN_KERNELS else None
+
+    def require_room_for_one_client(self) -> None:
+        purpose = f"training one client on batches of {self._batch:,}"
+        self._require(self.footprint.client(self._batch), purpose, "Use a smaller batch_size or model.")
+
+    def build(self, ladder: Ladder) -> Executor:
+        """The executor for the ladder's level. The ladder is told its chunk size."""
+        if ladder.level is Level.REFERENCE:
+            return ReferenceExecutor(self.learner, self.workload.work)
+        if target := self.target_at(ladder.level):
+            executor, ladder.chunk_size = self._compiled(target)
+        else:
+            executor, ladder.chunk_size = self._stacked(ladder.level)
+        return executor
+
+    def _compiled(self, target: Target) -> tuple[Executor, int]:
+        from widefed.engine.compiled.stack import CompiledStack  # It needs llvmlite.
+
+        clients = self.workload.clients
+        chunk = min(clients, self.chunk_size or compiled_chunk_size(self.footprint, clients))
+        pools = self._pools(chunk, stepping=min(chunk, torch.get_num_threads()))
+        stack = CompiledStack(self.learner, pools.joined, self.workload, chunk, self._batch, target)
+        stack.prepare(self.workload)
+        return StackedExecutor(stack, pools), chunk
+
+    def _stacked(self, level: Level) -> tuple[Executor, int]:
+        work, chunk = self.workload.work, self._stacked_chunk
+        self._check_stack()
+        pools = self._pools(chunk, stepping=chunk)
+        stack = Stack(self.learner, pools.joined, work, chunk, self._batch, level, checked=True)
+        stack.trace(min(self._batch, work.batch_size or LARGEST_TRACED_ODD_BATCH))
+        return StackedExecutor(stack, pools), chunk
+
+    def _check_stack(self) -> None:
+        """Once, for all levels."""
+        if self._has_checked_stack:
+            return
+        needed = CHECK_COPIES * self.footprint.weights
+        if needed > memory.total(self.learner.device) // 2:
+            raise Unsupported("the model is too large to stack")
+        self._require(needed, "checking the stacked model", "Use the reference executor.")
+        check_against_reference(self.learner, self.workload)
+        self._has_checked_stack = True
+
+    def _pools(self, chunk: int, stepping: int) -> Pools:
+        """The rows for a chunk of clients, of which `stepping` hold activations at the same time."""
+        workload, footprint = self.workload, self.footprint
+        # Each client of a chunk also has its flat weights, and perhaps a gradient and a correction.
+        copies = 2 if workload.step_kinds == {StepKind.PLAIN} and not workload.own_losses else 6
+        state = chunk * (footprint.state + copies * footprint.weights)
+        self._require(
+            state + stepping * self._batch * footprint.per_example,
+            f"training {chunk:,} clients at once",
+            "Use a smaller chunk_size, or the reference executor.",
+        )
+        return Pools(workload.sets, chunk * self._batch)
+
+    def _require(self, beside_server: int, purpose: str, remedy: str) -> None:
+        server = SERVER_COPIES * self.workload.runs * self.footprint.weights
+        memory.require(server + beside_server, self.learner.device, purpose, remedy)
