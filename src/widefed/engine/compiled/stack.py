@@ -40,6 +40,7 @@ class _Traced:
     graph: fx.Graph
     form: StepForm
     programs: dict[StepKey, CompiledStep] = field(default_factory=dict)
+    checked: set[StepKey] = field(default_factory=set)
 
 
 class CompiledStack(Slots):
@@ -71,6 +72,8 @@ class CompiledStack(Slots):
             raise self._graphs.errors[size]
         for kind in workload.step_kinds if self._is_compiled(size) and not workload.own_losses else ():
             self._program(traced, self._key(kind), 0, rows[0])
+        if not self._graphs.has_one_graph(traced.form):  # Its check saw only the rows of the trace.
+            traced.checked.clear()
 
     def begin(self, tasks: Sequence[ClientTask], clients: Indices) -> None:
         super().begin(tasks, clients)
@@ -135,7 +138,7 @@ class CompiledStack(Slots):
     def _take(self, groups: Mapping[_Traced, Mapping[int, Indices]]) -> None:
         key, jobs = self._key(self.step_kind), []
         for traced, blocks in groups.items():
-            slot, rows = next(iter(blocks.items()))
+            slot, rows = list(blocks.items())[-1]  # The graph was traced for the first.
             program = self._program(traced, key, slot, rows[0])
             if key.updates:
                 stacks = tree_leaves(arguments_for_update(self, traced.form, key))
@@ -183,8 +186,8 @@ class CompiledStack(Slots):
         return [arguments.loss.clone(), *(gradient if is_given else None for gradient, is_given in pairs)]
 
     def _program(self, traced: _Traced, key: StepKey, slot: int, rows: Indices) -> CompiledStep:
-        """Compiled and checked at its first use, which is for this slot and these rows."""
-        if key in traced.programs:
+        """Compiled at its first use, and checked at each use until a check has shown something."""
+        if key in traced.checked:
             return traced.programs[key]
         form, one = traced.form, slice(0, 1)
 
@@ -200,10 +203,12 @@ class CompiledStack(Slots):
                 stacks = arguments_for_update(self, form, key)
             else:
                 stacks = self._for_gradients(self, [*self.weights, *self.buffers.values()], form, one)
-            program = compile_step(traced.graph, self, stacks, form, key, self._target)
-            if self._graphs.has_one_graph(form) and not form.width:  # Rows that it was not traced with.
-                rows = self.pool.rows[np.linspace(len(self.pool) - 1, 0, len(rows)).astype(np.int64)]
-            require_same_step(self, slot, form, key, torch.from_numpy(rows)[None], step)
+            program = traced.programs.get(key) or compile_step(
+                traced.graph, self, stacks, form, key, self._target
+            )
+            has_branches = not self._graphs.has_one_graph(form)
+            if require_same_step(self, slot, form, key, rows, step, has_branches):
+                traced.checked.add(key)
         traced.programs[key] = program
         return program
 
