@@ -69,10 +69,9 @@ class CompiledForward:
         theirs = self._learner.forward(tree_map(lambda each: each[rows], sample))
         ours = self._look_up(model, sample, rows)
         self._learner.unload()
-        if (
-            theirs.isfinite().all()
-            and not (ours - theirs).norm() <= TOLERANCE * torch.finfo(theirs.dtype).eps * theirs.norm()
-        ):
+        finite = theirs.isfinite()  # A class may be masked by −∞, and a row may hold a NaN.
+        allowed = TOLERANCE * torch.finfo(theirs.dtype).eps * theirs[finite].norm()
+        if not (finite.any() and ours.isfinite().equal(finite) and (ours - theirs)[finite].norm() <= allowed):
             raise Unsupported("the compiled forward pass did not match the module")
 
     def _state(self, model: ModelState) -> list[Tensor]:
