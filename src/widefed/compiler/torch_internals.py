@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 aten = torch.ops.aten
 
 leaves_in: Callable[[Any], list[Any]] = tree_leaves
+has_bfloat16_products: Callable[[], bool] = torch.cpu._is_avx512_bf16_supported
 # A copy that shares its memory until either tensor is written to.
 lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 # A context in which no `Intercept` sees the operations.

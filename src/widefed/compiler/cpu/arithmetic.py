@@ -39,6 +39,8 @@ def emit(code: Assembly, node: Expr, args: Sequence[Vector]) -> Vector:
         return _expanded(code, op, first)
     if op == "where":
         return like._replace(name=code.value(f"select {first}, {args[1]}, {args[2]}"))
+    if op == "pair":
+        return _pair(code, *args)
     if op in ("cast", "bitcast"):
         name = _cast(given, node.dtype) if op == "cast" else op
         return like._replace(name=code.value(f"{name} {first} to {like.type}"))
@@ -70,6 +72,23 @@ def _on_reals(code: Assembly, op: str, args: Sequence[Vector]) -> str:
         scalar = code.call(element, f"{op}f" if element == "float" else op, *scalars)
         result = code.value(f"insertelement {first.type} {result}, {element} {scalar}, i32 {lane}")
     return result
+
+
+def _pair(code: Assembly, first: Vector, second: Vector) -> Vector:
+    width = first.width
+    both = code.shuffle(first, second, range(2 * width))
+    rounded = Vector(code.value(f"fptrunc {both} to <{2 * width} x bfloat>"), "bfloat", 2 * width)
+    bits = Vector(code.value(f"bitcast {rounded} to <{2 * width} x i16>"), "i16", 2 * width)
+    interleaved = code.shuffle(bits, bits, [lane // 2 + lane % 2 * width for lane in range(2 * width)])
+    return Vector(code.value(f"bitcast {interleaved} to <{width} x i32>"), "i32", width)
+
+
+def add_pair_products(code: Assembly, total: Vector, left: Vector, right: Vector) -> Vector:
+    """total + the IR's `dot`, which is one instruction of AVX-512 BF16."""
+    kind = f"<{2 * total.width} x bfloat>"
+    factors = (f"{kind} {code.value(f'bitcast {each} to {kind}')}" for each in (left, right))
+    function = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.width}"
+    return total._replace(name=code.call(total.type, function, total, *factors))
 
 
 def _cast(source: torch.dtype, target: torch.dtype) -> str:

@@ -17,7 +17,9 @@ _lock = threading.Lock()
 def target_machine(target: Target) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    return binding.Target.from_triple(target.triple).create_target_machine(target.processor, opt=2, jit=True)
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        target.processor, target.features, opt=2, jit=True
+    )
 
 
 def module_of(kernels: Sequence[Kernel], names: Sequence[str]) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from widefed.compiler.cpu import accesses
-from widefed.compiler.cpu.arithmetic import combine, constant
+from widefed.compiler.cpu.arithmetic import add_pair_products, combine, constant
 from widefed.compiler.cpu.assembly import Assembly, Vector
 from widefed.compiler.cpu.schedule import schedule_of
 from widefed.compiler.cpu.targets import Target
@@ -71,7 +71,7 @@ class _Renderer:
         for node in self._stage.nodes:
             is_leaf = node.op in ("load", "index")
             varies = is_leaf and any(axis.strides[self._schedule.pointer_of(node)] for axis in self._axes)
-            changes = varies or node.buffer in self._stage.writes
+            changes = varies or node.op == "dot" or node.buffer in self._stage.writes
             if not changes and node.op not in REDUCTIONS and all(each in known for each in node.args):
                 tile.evaluate(node, Place((), 1), known)
 
@@ -151,9 +151,11 @@ class _Renderer:
         totals = self._totals(pointers, extents) if self._reductions else {}
         for place in tile.places():
             known = totals.get(self._key(place), {})
-            results = [tile.evaluate(source, place, known) for source in stage.sources]
-            for target, result in zip(stage.targets, results, strict=True):
-                tile.store(target, result, place)
+            # A result is stored at once, to free its register, unless another may read the old value.
+            for source in stage.sources if stage.reads & stage.writes else ():
+                tile.evaluate(source, place, known)
+            for target, source in zip(stage.targets, stage.sources, strict=True):
+                tile.store(target, tile.evaluate(source, place, known), place)
 
     def _key(self, place: Place, without: int | None = None) -> tuple[tuple[int, int], ...]:
         return tuple(each for each in place.offsets if each[1] and each[0] != without)
@@ -205,7 +207,13 @@ class _Renderer:
         for place in tile.places():
             known: dict[Expr, Vector] = {}
             for node, at in zip(self._reductions, positions, strict=False):
-                total = combine(code, node, sums[at], tile.evaluate(node.args[0], place, known))
+                (term,) = node.args
+                if term.op == "dot":
+                    total = add_pair_products(
+                        code, sums[at], *(tile.evaluate(each, place, known) for each in term.args)
+                    )
+                else:
+                    total = combine(code, node, sums[at], tile.evaluate(term, place, known))
                 if reduces_lanes and place.count < tile.width:
                     total = total._replace(
                         name=code.value(

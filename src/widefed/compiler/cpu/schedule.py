@@ -22,6 +22,7 @@ SHORT_STRIDE = 4
 # Two multipliers with a latency of four cycles need this many independent sums to stay busy.
 SUMS_IN_FLIGHT = 8
 MOST_UNROLLED_OPERATIONS = 64
+NARROWEST_SUM = 4  # The products of bfloat16 take no fewer lanes.
 # With fewer terms, or operands with fewer elements, the results are what has to be visited in order.
 FEW_TERMS, FEW_ELEMENTS = 32, 1 << 16
 
@@ -188,7 +189,7 @@ def _best_tile(
         ([other for other in others if axes[other].size > 1] or others)[-1] if lane.is_reduced else at
     )
     tiled = _tiled_axes(axes, body, others, result_axis if lane.is_reduced else None)
-    width = _width(max(lane.size, axes[result_axis].size), lanes)
+    width = _width(max(lane.size, axes[result_axis].size, NARROWEST_SUM), lanes)
     vectors = math.ceil(lane.size / width)
     terms = math.prod(
         vectors if other == at else axis.size for other, axis in enumerate(axes) if axis.is_reduced

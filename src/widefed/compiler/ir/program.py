@@ -75,13 +75,16 @@ class Call:
 class Program:
     """Within `loop`, every value has the loop's axis first, and a new temporary holds one iteration's."""
 
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int, uses_bfloat16: bool = False) -> None:
         self.lanes = lanes  # How many numbers the device processes side by side. It guides the layouts.
+        self.uses_bfloat16 = uses_bfloat16  # For the factors of large products.
         self.stages: list[Stage | Call] = []
         self.arguments: list[Buffer] = []
         self.cache: dict[Hashable, Any] = {}  # What one operation leaves for a later one.
         self.key: Value | None = None  # What the step's random numbers are derived from.
-        self.real_rows: Value | None = None  # 1 for each of the batch's own rows, and 0 for each that pads it.
+        self.real_rows: Value | None = (
+            None  # 1 for each of the batch's own rows, and 0 for each that pads it.
+        )
         self.draws = 0  # How many tensors have been drawn from it.
         self.errors: list[Value] = []  # Each is true if an index was out of range.
         self.updates: dict[Value, Value] = {}  # The new values of arguments, which are not yet written.

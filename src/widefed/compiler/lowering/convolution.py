@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from widefed.compiler.ir.program import Program
 from widefed.compiler.ir.values import Value, ViewAxis, full
-from widefed.compiler.lowering import winograd
+from widefed.compiler.lowering import bfloat16, winograd
 from widefed.compiler.lowering.products import contract, contract_by_columns, lane_use
 from widefed.compiler.lowering.table import lowers
 from widefed.compiler.lowering.views import Pads, padded
@@ -78,6 +78,13 @@ def correlate(program: Program, images: Value, filters: Value, geometry: Geometr
     size, outputs, inputs = geometry.output_size(images.shape[2:], filters.shape[2:]), *filters.shape[:2]
     if geometry.is_plain and (tile := winograd.tile_size(program, batch, size, filters.shape)):
         return winograd.correlate(program, images, filters, geometry.pads, size, tile)
+    if (
+        groups == 1
+        and inputs >= program.lanes
+        and bfloat16.suits(program, images, inputs, outputs, batch * math.prod(size))
+    ):
+        images, filters = bfloat16.paired(program, images, 1), bfloat16.paired(program, filters, 1)
+        inputs //= 2
     outputs //= groups
     by_groups = outputs == 1 and groups > 1  # As in a depthwise convolution.
     by_rows = _goes_by_rows(program, groups if by_groups else outputs, size[-1], geometry)
@@ -172,6 +179,9 @@ def filter_gradient(
     if geometry.is_plain and (tile := winograd.tile_size(program, batch, size, shape)):
         return winograd.filter_gradient(program, gradient, images, geometry.pads, tile)
     outputs, inputs = shape[0] // groups, shape[1]
+    if bfloat16.suits(program, images, batch, outputs, math.prod(shape[1:])):
+        gradient, images = bfloat16.paired(program, gradient, 0), bfloat16.paired(program, images, 0)
+        batch //= 2
     by_groups = outputs == 1 and groups > 1
     by_rows = _goes_by_rows(program, groups if by_groups else max(outputs, inputs), size[-1], geometry)
     by_inputs = not by_groups and lane_use(program, inputs) >= lane_use(program, outputs)
@@ -196,6 +206,8 @@ def filter_gradient(
 @lowers(aten.convolution.default)
 def _convolution(program: Program, images: Value, filters: Value, bias: Value | None, *options: Any) -> Any:
     stride, padding, dilation, transposed, extra, groups = options
+    if not images.dtype.is_floating_point:
+        return NotImplemented
     geometry = geometry_of(images.ndim - 2, stride, padding, dilation, groups)
     if transposed:
         extra = [*extra] * ((images.ndim - 2) // len(extra))

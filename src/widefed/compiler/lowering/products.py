@@ -7,6 +7,7 @@ from typing import Any
 from widefed.compiler import ops
 from widefed.compiler.ir.program import Program
 from widefed.compiler.ir.values import Value, broadcast_shape, full
+from widefed.compiler.lowering import bfloat16
 from widefed.compiler.lowering.table import lowers
 from widefed.compiler.torch_internals import aten
 
@@ -34,7 +35,7 @@ def contract(
     shape = broadcast_shape((left, right))
     kept = len(shape) - reduced
     terms, whole = math.prod(shape[kept:]), [*range(kept), *[None] * reduced]
-    products = (left * right).expand(shape)
+    products = bfloat16.product(left, right).expand(shape)
     first = next((axis for axis in range(kept, len(shape)) if shape[axis] > 1), None)
     part = first and largest_divisor(shape[first], LONGEST_PART * shape[first] / terms)
     if (
@@ -71,16 +72,27 @@ def contract_by_columns(program: Program, left: Value, right: Value, reduced: in
 
 
 @lowers(aten.mm.default, aten.bmm.default, ops.lazy_matmul)
-def matmul(program: Program, left: Value, right: Value) -> Value:
+def matmul(program: Program, left: Value, right: Value) -> Any:
     """left @ right. Leading axes broadcast."""
+    if not left.dtype.is_floating_point:
+        return NotImplemented
+    if left.shape[-1] >= 2 * program.lanes and bfloat16.suits(
+        program, left, left.shape[-1], left.shape[-2], right.shape[-1]
+    ):
+        left, right = (
+            bfloat16.paired(program, left, -1),
+            bfloat16.pair(*bfloat16.halves(program.stored(right), -2)),
+        )
+    else:
+        right = program.stored(right)
     *_, rows, terms = left.shape
     leading = range(left.ndim - 2)
     left = program.stored(left).permute(*leading, -2, None, -1)
-    right = program.stored(right).permute(*leading, None, -1, -2)
+    right = right.permute(*leading, None, -1, -2)
     # In multiplications' time for each one: to add up each result's lanes, or to transpose `right`.
     by_terms = (1 + 3 * program.lanes / terms) * 1.1 / lane_use(program, terms)
     by_columns = (1 + 6 / rows) / lane_use(program, right.shape[-2])
-    if left.strides[-1] == right.strides[-1] == 1 and by_terms < by_columns:
+    if right.is_stored and left.strides[-1] == right.strides[-1] == 1 and by_terms < by_columns:
         return contract(program, left, right, 1)
     return contract_by_columns(program, left, right, 1)
 
@@ -89,6 +101,8 @@ def matmul(program: Program, left: Value, right: Value) -> Value:
 def _addmm(
     program: Program, bias: Value, left: Value, right: Value, beta: float = 1, alpha: float = 1
 ) -> Any:
+    if not left.dtype.is_floating_point:
+        return NotImplemented
     product = matmul(program, left, right) * alpha
     return product + bias * beta if beta else product
 

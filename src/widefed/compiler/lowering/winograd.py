@@ -6,14 +6,18 @@ A loop takes a few images or a few output channels at a time, so that the transf
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
 
 from widefed.compiler.ir.program import Program
 from widefed.compiler.ir.values import Value, full
+from widefed.compiler.lowering import bfloat16
 from widefed.compiler.lowering.products import PANEL_VECTORS, contract, largest_divisor
 from widefed.compiler.lowering.views import Pads, padded
 
@@ -21,7 +25,7 @@ Matrix = list[list[float]]
 
 TAPS = 3
 # Where the polynomials are evaluated, beside ∞. Points near ±1 and their reciprocals keep the rounding small.
-POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
+POINTS: dict[int, tuple[Any, ...]] = {2: (0, 1, -1), 4: (0, *map(Fraction, ("2/3", "-2/3", "3/2", "-3/2")))}
 CHANNELS_LAST = (0, 2, 3, 1)
 # The elements of the transformed images and products that one iteration of the loop aims at.
 BLOCK_ELEMENTS = 1 << 17
@@ -37,16 +41,25 @@ class _Matrices(NamedTuple):
 
 @functools.cache
 def _matrices(tile: int) -> _Matrices:
-    """Toom and Cook's construction. Each row of Bᵀ is scaled to hold a 1, which saves a multiplication."""
+    """Toom and Cook's construction, in exact fractions so that equal weights stay equal."""
 
     def evaluation(terms: int) -> Any:
         return np.vstack([np.vander(POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
 
-    images = np.linalg.inv(evaluation(tile + TAPS - 1)).T
-    images[abs(images) < 1e-12] = 0
-    scales = np.array([row[row.nonzero()][-1:] for row in images])
+    # Row i of Bᵀ has the coefficients of the polynomial whose roots are the other points.
+    points = [*POINTS[tile], None]
+    others = [[root for root in POINTS[tile] if root != point] for point in points]
+    images = [
+        [float(each) for each in polyfromroots(np.array(roots, object))]
+        + [0.0] * (len(points) - 1 - len(roots))
+        for roots in others
+    ]
+    scales = [
+        [1 if point is None else math.prod(point - root for root in roots)]
+        for point, roots in zip(points, others, strict=True)
+    ]
     return _Matrices(
-        evaluation(tile).T.tolist(), (evaluation(TAPS) * scales).tolist(), (images / scales).tolist()
+        evaluation(tile).T.astype(float).tolist(), (evaluation(TAPS) / scales).astype(float).tolist(), images
     )
 
 
@@ -66,23 +79,53 @@ def tile_size(program: Program, batch: int, size: Sequence[int], filter_shape: S
     return min((0, *POINTS), key=cost)
 
 
-def _transform(program: Program, matrix: Matrix, source: Value, target: Value) -> None:
-    """target ← matrix · source · matrixᵀ, on the two axes after the loop's."""
-
-    def combined(row: list[float], values: Sequence[Value]) -> Any:
-        terms = sorted(
-            ((weight, at) for at, weight in enumerate(row) if weight), key=lambda term: term[0] != 1
+def _transform(
+    program: Program, matrix: Matrix, source: Value, target: Value, paired: int | None = None
+) -> None:
+    """target ← matrix · source · matrixᵀ, on the two axes after the loop's. `paired` asks for bfloat16."""
+    if paired is None:
+        results = _products(matrix, source)
+    else:
+        results = list(
+            map(bfloat16.pair, *(_products(matrix, half) for half in bfloat16.halves(source, paired)))
         )
-        return sum(values[at] * weight for weight, at in terms)
+    program.write(*zip(itertools.chain(*_elements(target)), results, strict=True))
 
-    size, pairs = len(matrix[0]), []
-    columns = [[source.select(2, x).select(1, y) for y in range(size)] for x in range(size)]
-    for y, down in enumerate(matrix):
-        row = [combined(down, column) for column in columns]
-        pairs += [
-            (target.select(2, x).select(1, y), combined(across, row)) for x, across in enumerate(matrix)
-        ]
-    program.write(*pairs)
+
+def _elements(square: Value) -> list[list[Value]]:
+    return [
+        [square.select(2, x).select(1, y) for x in range(square.shape[2])] for y in range(square.shape[1])
+    ]
+
+
+def _products(matrix: Matrix, source: Value) -> list[Value]:
+    columns = list(zip(*_elements(source), strict=True))
+    rows = [[_combined(down, column) for column in columns] for down in matrix]
+    return [_combined(across, row) for row in rows for across in matrix]
+
+
+def _combined(weights: Sequence[float], values: Sequence[Value]) -> Any:
+    """Σ weight · value. The rows for the points ±p share the sums over the even and the odd positions."""
+    sums = []
+    for first in (0, 1):
+        if terms := [at for at in range(first, len(weights), 2) if weights[at]]:
+            scale = weights[terms[-1]]
+            sums.append((scale, sum(values[at] * (weights[at] / scale) for at in reversed(terms))))
+    return sum(total * scale for scale, total in sorted(sums, key=lambda each: each[0] != 1))
+
+
+def _transformed(program: Program, matrix: Matrix, source: Value, paired: int | None) -> Value:
+    """The transform, with any axes between the square's and the last one joined into one.
+
+    Each square lies together in memory, so that its elements do not compete for one set of the cache.
+    """
+    shape = [source.shape[0], len(matrix), len(matrix), *source.shape[3:]]
+    if paired is not None:
+        shape[paired] //= 2
+    order = 0, *range(3, len(shape) - 1), 1, 2, len(shape) - 1
+    result = program.empty(shape, source.dtype if paired is None else bfloat16.PAIRS, order)
+    _transform(program, matrix, source, result, paired)
+    return result.reshape((*shape[:3], math.prod(shape[3:-1]), shape[-1]))
 
 
 def _transposed(matrix: Matrix) -> Matrix:
@@ -110,13 +153,6 @@ class _Blocks(NamedTuple):
         grid = [(self.grid[0], 2, self.tile), (self.grid[1], 3, self.tile)]
         channels = self.channels if by_channels else images.shape[1]
         return images.view([(self.count, *loop), *within, *grid, (channels, 1, 1)])
-
-    def transformed(self, program: Program, matrix: Matrix, tiles: Value) -> Value:
-        """The transform of `tiles_of`, with the axes [loop, y, x, tile, channel]."""
-        size = len(matrix)
-        result = program.empty((self.count, size, size, *tiles.shape[3:]), tiles.dtype, (0, 3, 4, 5, 1, 2, 6))
-        _transform(program, matrix, tiles, result)
-        return result.reshape((self.count, size, size, math.prod(tiles.shape[3:6]), tiles.shape[6]))
 
 
 def _blocks(
@@ -149,10 +185,13 @@ def correlate(
     )
     loop = blocks.count, 0 if blocks.channel_blocks > 1 else None, blocks.channels
     taps = filters.view([loop, (TAPS, 2, 1), (TAPS, 3, 1), (inputs, 1, 1), (blocks.channels, 0, 1)])
+    in_pairs = inputs >= 2 * program.lanes and bfloat16.suits(program, images, inputs, outputs)
     with program.loop(blocks.count):
-        weights = program.empty((blocks.count, wide, wide, inputs, blocks.channels), images.dtype)
-        _transform(program, matrices.filters, program.stored(taps, range(5)), weights)
-        tiles = blocks.transformed(program, matrices.images, blocks.tiles_of(images, wide, by_channels=False))
+        weights = _transformed(
+            program, matrices.filters, program.stored(taps, range(5)), 3 if in_pairs else None
+        )
+        tiles = blocks.tiles_of(images, wide, by_channels=False)
+        tiles = _transformed(program, matrices.images, tiles, 6 if in_pairs else None)
         left, right = tiles.permute(0, 1, 2, 3, None, 4), weights.permute(0, 1, 2, None, 4, 3)
         products = contract(program, left, right, 1, (0, 3, 1, 2, 4))
         target = blocks.tiles_of(result, tile, by_channels=True)
@@ -175,14 +214,19 @@ def filter_gradient(program: Program, gradient: Value, images: Value, pads: Pads
     if accumulates:
         sums = program.copied(full((1, wide, wide, outputs, inputs), 0, images.dtype), order)
     with program.loop(blocks.count):
-        tiles = blocks.transformed(program, matrices.images, blocks.tiles_of(images, wide, by_channels=False))
-        errors = blocks.transformed(
-            program, _transposed(matrices.outputs), blocks.tiles_of(gradient, tile, by_channels=True)
+        tiles, errors = (
+            blocks.tiles_of(images, wide, by_channels=False),
+            blocks.tiles_of(gradient, tile, by_channels=True),
         )
+        paired = next(
+            (at for at in (3, 4) if bfloat16.suits(program, images, tiles.shape[at], outputs, inputs)), None
+        )
+        tiles = _transformed(program, matrices.images, tiles, paired)
+        errors = _transformed(program, _transposed(matrices.outputs), errors, paired)
         left, right = errors.permute(0, 1, 2, 4, None, 3), tiles.permute(0, 1, 2, None, 4, 3)
         if accumulates:
             so_far = sums.permute(*range(5), None)
-            program.write((so_far, so_far + (left * right).reduced("sum")), reduced=[5])
+            program.write((so_far, so_far + bfloat16.product(left, right).reduced("sum")), reduced=[5])
         else:
             _transform(program, _transposed(matrices.filters), contract(program, left, right, 1, order), taps)
     if accumulates:
