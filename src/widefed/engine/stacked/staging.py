@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from widefed.compiler.cpu.targets import native_target
 from widefed.data.augmentation import AugmentedBatches, Changes
 from widefed.data.compact import CompactInputs, select_into
 from widefed.data.federation import BatchKey, Examples, Indices, Pair
@@ -43,14 +44,15 @@ def _image_writer(pool: Examples) -> Writer | None:
     if not (stored.is_cpu and stored.ndim == 4 and stored.is_contiguous()):
         return None
     try:
-        from widefed.compiler.image_kernel import MAX_WIDTH, TYPES, ImageLookup
+        from widefed.compiler.cpu.images import MAX_WIDTH, REAL_TYPES, ImageLookup
     except (ImportError, OSError, AttributeError):  # It needs llvmlite, and PyTorch's C interface.
         return None
-    if stored.shape[3] > MAX_WIDTH or scale.dtype not in TYPES:
+    target = native_target()
+    if target is None or stored.shape[3] > MAX_WIDTH or scale.dtype not in REAL_TYPES:
         return None
     constants = scale.mean, scale.deviation, source.images.black if source else (0.0,)
     by_channel = [torch.tensor(each, dtype=scale.dtype).expand(stored.shape[1]) for each in constants]
-    look_up = ImageLookup(stored, torch.stack(by_channel, 1))
+    look_up = ImageLookup(stored, torch.stack(by_channel, 1), target)
 
     def write(rows: Indices, keys: Iterator[BatchKey], out: Pair) -> None:
         shape = out[0].shape
