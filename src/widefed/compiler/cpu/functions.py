@@ -75,8 +75,8 @@ def _tanh(x: Value) -> Value:
 
 def _erf(x: Value) -> Value:
     far = 1 - _polynomial(1 / (x.abs() * ERF_SCALE + 1), ERF_TERMS) * _exp(-(x * x))
-    series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(5)]
-    return where(x.abs() < 0.35, x * _polynomial(x * x, series), where(x < 0, -far, far))
+    series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(8)]
+    return where(x.abs() < 0.75, x * _polynomial(x * x, series), where(x < 0, -far, far))
 
 
 IN_FLOAT32: dict[str, Callable[[Value], Value]] = {
