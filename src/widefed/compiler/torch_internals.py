@@ -66,8 +66,12 @@ def mutates(op: Any) -> bool:
     return hasattr(op, "_schema") and bool(op._schema.is_mutable)
 
 
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
 def arguments_by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    return dict(zip(argument_names(op), args, strict=False)) | kwargs
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -24,7 +24,7 @@ Shape = tuple[int, ...]
 # An axis of a view: its size, the axis of the source that it moves along (or None), and how far in a step.
 ViewAxis = tuple[int, int | None, int]
 
-NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
+NUMBER_TYPES = {bool: torch.bool, int: torch.int64}
 
 
 def _binary(op: str, swapped: bool = False) -> Any:
@@ -219,7 +219,8 @@ def result_type(operands: Sequence[Any]) -> torch.dtype:
     values = [operand for operand in operands if isinstance(operand, Value)]
     result = functools.reduce(torch.promote_types, [each.dtype for each in values if each.ndim], torch.bool)
     without_axes = [each.dtype for each in values if not each.ndim]
-    numbers = [NUMBER_TYPES[type(each)] for each in operands if not isinstance(each, Value)]
+    real = torch.get_default_dtype()
+    numbers = [NUMBER_TYPES.get(type(each), real) for each in operands if not isinstance(each, Value)]
     for group in filter(None, (without_axes, numbers)):
         dtype = functools.reduce(torch.promote_types, group)
         result = dtype if _kind(dtype) > _kind(result) else result

@@ -5,40 +5,84 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from widefed.compiler.ir.program import Program
 from widefed.compiler.ir.values import Value, apply, broadcast_shape, full, result_type, where
 from widefed.compiler.lowering.table import lowers
-from widefed.compiler.lowering.views import for_broadcast
+from widefed.compiler.lowering.views import for_broadcast, halves
 from widefed.compiler.torch_internals import aten, mutates
 
 GELU_CUBIC, GELU_SCALE = 0.044715, math.sqrt(2 / math.pi)
+FUNCTIONS = "sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "sinh", "cosh", "tanh", "erf"
+TRIGONOMETRIC = "sin", "cos", "tan", "asin", "acos", "atan"
+ROUNDED_SIXTH = float(np.float32(1 / 6))  # The slope that PyTorch gives the hard sigmoid, even in float64.
 
 
-def _real(value: Any) -> Any:
-    return (
-        value.to(torch.float32) if isinstance(value, Value) and not value.dtype.is_floating_point else value
-    )
+def _real(value: Value) -> Value:
+    return value if value.dtype.is_floating_point else value.to(torch.get_default_dtype())
 
 
-def _divide(first: Value, second: Any, rounding_mode: str | None = None) -> Any:
+def _divide(first: Any, second: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode:
         return _floor_divide(first, second) if rounding_mode == "floor" else NotImplemented
-    dtype = result_type((first, second, 1.0))
-    if isinstance(second, float | int) and second and dtype == torch.float32:
-        return first.to(dtype) * (1 / second)
-    return first.to(dtype) / second
+    # A reciprocal is faster, but 49 · (1/49) < 1, which would spoil a quotient of integers that is rounded.
+    if isinstance(second, float | int) and second and first.dtype == torch.float32:
+        return first * (1 / second)
+    return apply("div", first if result_type((first, second)).is_floating_point else first * 1.0, second)
 
 
-def _floor_divide(first: Value, second: Any) -> Any:
+def _floor_divide(first: Any, second: Any) -> Any:
     """PyTorch raises for a divisor of 0, so only a positive number is taken here."""
-    if first.dtype.is_floating_point or not isinstance(second, int) or second <= 0:
+    if not isinstance(second, int) or second <= 0 or first.dtype.is_floating_point:
         return NotImplemented
-    return apply("div", where(first < 0, first - (second - 1), first), second)
+    quotient = apply("div", first, second)
+    return where(quotient * second > first, quotient - 1, quotient)
 
 
-def _remainder(first: Value, second: Any) -> Any:
+def _floor(x: Value) -> Value:
+    return x.floor() if x.dtype.is_floating_point else x
+
+
+def _ceil(x: Value) -> Any:
+    return -_floor(-x)
+
+
+def _round(x: Value, decimals: int = 0) -> Any:
+    """To the nearest even integer, which is what adding 1/ε does."""
+    if decimals or not x.dtype.is_floating_point:
+        return NotImplemented if decimals else x
+    large = 1 / torch.finfo(x.dtype).eps
+    return where(x.abs() < large, (x.abs() + large - large) * sign(x), x)
+
+
+def _nan_to_num(x: Value, nan: Any = None, above: Any = None, below: Any = None) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    largest = torch.finfo(x.dtype).max
+    for found, given, default in (
+        (x.ne(x), nan, 0),
+        (x.eq(math.inf), above, largest),
+        (x.eq(-math.inf), below, -largest),
+    ):
+        x = where(found, default if given is None else given, x)
+    return x
+
+
+def _xlogy(x: Any, y: Any) -> Value:
+    """x log y, and 0 where x is 0."""
+    dtype = result_type((x, y, 1.0))
+    x, y = (each.to(dtype) if isinstance(each, Value) else full((), each, dtype) for each in (x, y))
+    return where(x.eq(0) & y.eq(y), 0, x * y.log())
+
+
+def _log_add_exp(first: Value, second: Value) -> Any:
+    gap = where(first.eq(second), 0, (first - second).abs())  # Equal infinities have no difference.
+    return _maximum(first, second) + (-gap).exp().log1p()
+
+
+def _remainder(first: Any, second: Any) -> Any:
     quotient = _floor_divide(first, second)
     return quotient if quotient is NotImplemented else first - quotient * second
 
@@ -116,6 +160,11 @@ def log_sigmoid(x: Value) -> Any:
     return x.clamp(None, 0) - (-x.abs()).exp().log1p()
 
 
+def _mish_backward(gradient: Value, x: Value) -> Any:
+    gate = softplus(x).tanh()
+    return gradient * (gate + x * x.sigmoid() * (1 - gate * gate))
+
+
 def _hard_sigmoid(x: Value) -> Any:
     return (x + 3).clamp(0, 6) * (1 / 6)
 
@@ -133,6 +182,13 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.floor_divide: _floor_divide,
     aten.remainder: _remainder,
     aten.pow: power,
+    aten.floor: _floor,
+    aten.ceil: _ceil,
+    aten.trunc: lambda x: where(x < 0, _ceil(x), _floor(x)),
+    aten.round: _round,
+    aten.xlogy: _xlogy,
+    aten.logaddexp: _log_add_exp,
+    aten.nan_to_num: _nan_to_num,
     aten.neg: Value.__neg__,
     aten.abs: Value.abs,
     aten.sgn: sign,
@@ -154,11 +210,14 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.eq: Value.eq,
     aten.ne: Value.ne,
     aten.isnan: lambda x: x.ne(x),
-    aten.bitwise_and: Value.__and__,
-    aten.bitwise_or: Value.__or__,
+    aten.isinf: lambda x: x.abs().eq(math.inf),
+    aten.bitwise_xor: partial(apply, "xor"),
+    aten.bitwise_and: partial(apply, "and"),
+    aten.bitwise_or: partial(apply, "or"),
     aten.bitwise_not: Value.__invert__,
     aten.logical_and: partial(_logical, "and"),
     aten.logical_or: partial(_logical, "or"),
+    aten.logical_xor: partial(_logical, "xor"),
     aten.logical_not: lambda x: ~x.to(torch.bool),
     aten.masked_fill: lambda x, mask, fill: where(
         mask, fill.to(x.dtype) if isinstance(fill, Value) else full((), fill, x.dtype), x
@@ -171,7 +230,7 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.hardtanh: lambda x, low=-1, high=1: x.clamp(low, high),
     aten.hardtanh_backward: lambda gradient, x, low, high: where((x <= low) | (x >= high), 0, gradient),
     aten.hardsigmoid: _hard_sigmoid,
-    aten.hardsigmoid_backward: lambda gradient, x: where(x.abs() < 3, gradient * (1 / 6), 0),
+    aten.hardsigmoid_backward: lambda gradient, x: where(x.abs() < 3, gradient * ROUNDED_SIXTH, 0),
     aten.hardswish: lambda x: x * _hard_sigmoid(x),
     aten.hardswish_backward: lambda g, x: where(x <= -3, 0, where(x < 3, g * (x * (1 / 3) + 0.5), g)),
     aten.sigmoid: lambda x: _real(x).sigmoid(),
@@ -181,6 +240,11 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.gelu_backward: _gelu_backward,
     aten.silu: lambda x: x * x.sigmoid(),
     aten.silu_backward: _silu_backward,
+    aten.mish: lambda x: x * softplus(x).tanh(),
+    aten.mish_backward: _mish_backward,
+    aten._prelu_kernel: lambda x, slope: where(x > 0, x, x * slope),
+    aten._prelu_kernel_backward: lambda g, x, slope: (where(x > 0, g, g * slope), where(x > 0, 0, g * x)),
+    aten.celu: lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
     aten.elu: _elu,
     aten.elu_backward: _elu_backward,
     aten.softplus: softplus,
@@ -191,7 +255,7 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.log_sigmoid_backward: lambda gradient, x, _saved: gradient * (-x).sigmoid(),
     aten.native_dropout_backward: lambda gradient, mask, scale: gradient * mask * scale,
 }
-for _name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "floor"):
+for _name in (*FUNCTIONS, *TRIGONOMETRIC):
     FORMULAS[getattr(aten, _name)] = partial(lambda op, x: apply(op, _real(x)), _name)
 
 
@@ -204,3 +268,18 @@ for _packet, _formula in FORMULAS.items():
     _overloads = (getattr(_packet, name) for name in _packet.overloads())
     lowers(*(op for op in _overloads if not mutates(op)))(partial(_lower, _formula))
 lowers(aten.where.self)(partial(_lower, where))
+
+
+@lowers(aten.glu.default)
+def _glu(_program: Program, x: Value, axis: int = -1) -> Any:
+    values, gates = halves(x, axis)
+    return values * gates.sigmoid()
+
+
+@lowers(aten.glu_backward.default)
+def _glu_backward(program: Program, gradient: Value, x: Value, axis: int) -> Value:
+    (values, gates), result = halves(x, axis), program.empty(x.shape, x.dtype, x.order())
+    share = gates.sigmoid()
+    gradients = gradient * share, gradient * share * (1 - share) * values
+    program.write(*zip(halves(result, axis), gradients, strict=True))
+    return result

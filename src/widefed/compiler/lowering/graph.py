@@ -15,6 +15,7 @@ from widefed.compiler.lowering import (  # noqa: F401 (importing them fills the 
     convolution,
     draws,
     elementwise,
+    factories,
     indexing,
     losses,
     norms,
@@ -22,6 +23,7 @@ from widefed.compiler.lowering import (  # noqa: F401 (importing them fills the 
     products,
     recurrent,
     reductions,
+    resampling,
     views,
 )
 from widefed.compiler.lowering.table import LOWERINGS
@@ -109,9 +111,11 @@ def _lower(program: Program, node: fx.Node, args: Any, kwargs: Any) -> Any:
         result = LOWERINGS[op](program, *args, **kwargs)
         if result is not NotImplemented:
             return result
-    if is_random(op) or mutates(op):
+    if mutates(op):
         raise Unsupported(f"widefed's kernels do not cover {op}")
-    return _call_pytorch(program, node, args, kwargs)
+    if is_random(op):
+        op, args = draws.drawn_by_pytorch(op), (program.key, draws.next_key(program), *args)
+    return _call_pytorch(program, node, op, args, kwargs)
 
 
 def _as_traced(result: Any, node: fx.Node) -> Any:
@@ -123,8 +127,7 @@ def _as_traced(result: Any, node: fx.Node) -> Any:
     return result.to(node.meta["dtype"])
 
 
-def _call_pytorch(program: Program, node: fx.Node, args: Any, kwargs: Any) -> Any:
-    op: Any = node.target
+def _call_pytorch(program: Program, node: fx.Node, op: Any, args: Any, kwargs: Any) -> Any:
     traced = {None: node} if "shape" in node.meta else {user.args[1]: user for user in node.users}
     results = {at: full(each.meta["shape"], 0, each.meta["dtype"]) for at, each in traced.items()}
     outputs = {at: program.empty(like.shape, like.dtype) for at, like in results.items() if like.size}
@@ -138,7 +141,8 @@ def _call_pytorch(program: Program, node: fx.Node, args: Any, kwargs: Any) -> An
         result = op(*real[0], **real[1])
         return [result if at is None else result[at] for at in outputs]
 
-    program.stages.append(Call(call, inputs, list(outputs.values())))
+    if outputs:
+        program.stages.append(Call(call, inputs, list(outputs.values())))
     results |= outputs
     return results.get(None, results)
 

@@ -1,6 +1,7 @@
-"""Lowering rules for reading and adding to the elements that a tensor of indices names."""
+"""Lowering rules for reading, writing and adding to the elements that a tensor of indices names."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,11 +38,11 @@ def _embedding(program: Program, table: Value, indices: Value, *_for_backward: A
 def _embedding_backward(
     program: Program, gradient: Value, indices: Value, rows: int, padding: int, by_frequency: bool
 ) -> Any:
-    if by_frequency or gradient.shape[-1] == 1:
+    if by_frequency:
         return NotImplemented
     result = program.copied(full((rows, gradient.shape[-1]), 0, gradient.dtype))
     target = rows_of(result, checked(program, indices, rows))
-    program.write((target, target + program.stored(gradient, range(gradient.ndim))))
+    _write(program, target, program.stored(gradient, range(gradient.ndim)), adds=True)
     if padding >= 0:
         program.write((result.select(0, padding), full((), 0, gradient.dtype)))
     return result
@@ -54,14 +55,55 @@ def _index_select(program: Program, table: Value, axis: int, indices: Value) -> 
     return rows_of(program.stored(table), checked(program, indices, table.shape[axis]), axis % table.ndim)
 
 
+def _has_masks(by_axis: Sequence[Value | None]) -> bool:
+    return any(each and each.dtype in (torch.bool, torch.uint8) for each in by_axis)
+
+
 @lowers(aten.index.Tensor)
 def _index(program: Program, table: Value, by_axis: Sequence[Value | None]) -> Any:
-    *others, indices = by_axis
-    if indices is None or any(each is not None for each in others):
+    """The indices' common axes replace the indexed ones, or come first if those are not neighbours."""
+    if _has_masks(by_axis):
         return NotImplemented
-    size = table.shape[len(others)]
-    wrapped = checked(program, where(indices < 0, indices + size, indices), size)
-    return rows_of(program.stored(table), wrapped, len(others))
+    table, given = program.stored(table), {axis: each for axis, each in enumerate(by_axis) if each}
+    shifts: Any = 0
+    for axis, indices in given.items():
+        size, indices = table.shape[axis], indices.to(torch.int64)
+        shifts += checked(program, where(indices < 0, indices + size, indices), size) * table.strides[axis]
+    others = [each for axis, each in enumerate(table.axes()) if axis not in given]
+    at = min(given) if max(given) - min(given) < len(given) else 0
+    first = table.view([*others[:at], *((size, None, 0) for size in shifts.shape), *others[at:]])
+    return first.shifted_by(shifts.permute(*range(shifts.ndim), *[None] * (len(others) - at)))
+
+
+@lowers(aten.index_put.default, aten._index_put_impl.default)
+def _index_put(
+    program: Program, whole: Value, by_axis: Sequence[Any], values: Value, adds: bool = False, *_unsafe: bool
+) -> Any:
+    if _has_masks(by_axis):
+        *others, mask = by_axis
+        if any(others) or values.size > 1:
+            return NotImplemented
+        mask = mask.permute(*range(mask.ndim), *[None] * (whole.ndim - len(others) - mask.ndim))
+        return where(mask, whole + values.permute() if adds else values.permute(), whole)
+    result = program.copied(whole)
+    target = _index(program, result, by_axis)
+    _write(program, target, values.permute(*range(max(0, values.ndim - target.ndim), values.ndim)), adds)
+    return result
+
+
+def _write(program: Program, target: Value, values: Value, adds: bool) -> None:
+    program.write((target, target + values if adds else values))
+
+
+@lowers(aten.index_add.default)
+def _index_add(
+    program: Program, whole: Value, axis: int, indices: Value, part: Value, alpha: float = 1
+) -> Any:
+    if not whole.ndim or not part.ndim or indices.ndim != 1:
+        return NotImplemented
+    result = program.copied(whole)
+    _write(program, _index_select(program, result, axis, indices), part * alpha, adds=True)
+    return result
 
 
 @lowers(aten.gather.default)
@@ -71,3 +113,19 @@ def gather(program: Program, table: Value, axis: int, indices: Value, **_sparse:
     table, axis = program.stored(table), axis % table.ndim
     first = table.view([(size, None if at == axis else at, 1) for at, size in enumerate(indices.shape)])
     return first.shifted_by(checked(program, indices, table.shape[axis]) * table.strides[axis])
+
+
+def _scatter(program: Program, whole: Value, axis: int, indices: Value, source: Any, adds: bool) -> Any:
+    source = source if isinstance(source, Value) else full(indices.shape, source, whole.dtype)
+    if not whole.ndim or not whole.ndim == indices.ndim == source.ndim:
+        return NotImplemented
+    result, used = (
+        program.copied(whole),
+        source.view([(size, at, 1) for at, size in enumerate(indices.shape)]),
+    )
+    _write(program, gather(program, result, axis, indices), used, adds)
+    return result
+
+
+lowers(aten.scatter.src, aten.scatter.value)(partial(_scatter, adds=False))
+lowers(aten.scatter_add.default)(partial(_scatter, adds=True))

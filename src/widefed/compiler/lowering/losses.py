@@ -2,14 +2,19 @@
 
 from typing import Any
 
+import torch
+
 from widefed.compiler import ops
 from widefed.compiler.ir.program import Program
 from widefed.compiler.ir.values import Value, full, positions_along, where
 from widefed.compiler.lowering.elementwise import log_sigmoid
 from widefed.compiler.lowering.indexing import checked, gather
-from widefed.compiler.lowering.reductions import log_softmax
+from widefed.compiler.lowering.reductions import any_of, log_softmax
 from widefed.compiler.lowering.table import lowers
 from widefed.compiler.torch_internals import aten
+
+# PyTorch's bounds in the binary cross-entropy, on log p and on p(1 − p).
+LOWEST_LOG, LEAST_VARIANCE = -100, 1e-12
 
 
 def _total(program: Program, losses: Value, reduction: int) -> Any:
@@ -19,11 +24,16 @@ def _total(program: Program, losses: Value, reduction: int) -> Any:
     return total / losses.size if reduction == ops.MEAN else total
 
 
+def _for_each(program: Program, gradient: Value, outputs: Value, reduction: int) -> Value:
+    """The gradient of each element's loss, from that of `_total`."""
+    return program.stored(gradient / outputs.size if reduction == ops.MEAN else gradient)
+
+
 def _labels(
     program: Program, like: Value, labels: Value, weight: Value | None, ignored: int
 ) -> tuple[Value, Value]:
     """The labels and their weights, with an axis for the classes. An ignored label is 0, with weight 0."""
-    column = labels.permute(0, None, *range(1, labels.ndim))
+    column = labels.to(torch.int64).permute(0, None, *range(1, labels.ndim))
     counts = column.ne(ignored)
     valid = checked(program, where(counts, column, 0), like.shape[1])
     if weight is None:
@@ -70,7 +80,7 @@ def _nll_loss_backward(
 def _cross_entropy(program: Program, logits: Value, labels: Value, ignored: int) -> tuple[Value, Value]:
     log_probs = program.stored(log_softmax(program, logits, 1))
     loss, count = _nll_loss(program, log_probs, labels, None, ops.MEAN, ignored)
-    column = program.stored(labels).permute(0, None)
+    column = program.stored(labels).to(torch.int64).permute(0, None)
     errors = log_probs.exp() - positions_along(logits.shape, 1).eq(column)
     return loss, where(column.eq(ignored), 0, errors / count)
 
@@ -85,11 +95,65 @@ def _mse_loss(program: Program, outputs: Value, targets: Value, reduction: int =
 def _mse_loss_backward(
     program: Program, gradient: Value, outputs: Value, targets: Value, reduction: int
 ) -> Any:
-    return (outputs - targets) * program.stored(gradient * (2 / outputs.size if reduction == ops.MEAN else 2))
+    return (outputs - targets) * _for_each(program, gradient * 2, outputs, reduction)
+
+
+@lowers(aten.huber_loss.default)
+def _huber_loss(
+    program: Program, outputs: Value, targets: Value, reduction: int = ops.MEAN, delta: float = 1
+) -> Any:
+    """e²/2 where |e| < δ, and otherwise δ(|e| − δ/2)."""
+    size = (outputs - targets).abs()
+    return _total(program, where(size < delta, 0.5 * size * size, delta * (size - delta / 2)), reduction)
+
+
+@lowers(aten.huber_loss_backward.default)
+def _huber_loss_backward(
+    program: Program, gradient: Value, outputs: Value, targets: Value, reduction: int, delta: float
+) -> Any:
+    return (outputs - targets).clamp(-delta, delta) * _for_each(program, gradient, outputs, reduction)
+
+
+@lowers(aten.smooth_l1_loss.default)
+def _smooth_l1_loss(
+    program: Program, outputs: Value, targets: Value, reduction: int = ops.MEAN, beta: float = 1
+) -> Any:
+    return _huber_loss(program, outputs, targets, reduction, beta) / beta if beta else NotImplemented
+
+
+@lowers(aten.smooth_l1_loss_backward.default)
+def _smooth_l1_loss_backward(program: Program, gradient: Value, *args: Any) -> Any:
+    return _huber_loss_backward(program, gradient / args[-1], *args) if args[-1] else NotImplemented
+
+
+@lowers(aten.binary_cross_entropy.default)
+def _binary_cross_entropy(
+    program: Program, chances: Value, targets: Value, weight: Value | None = None, reduction: int = ops.MEAN
+) -> Any:
+    """−y log p − (1 − y) log(1 − p). PyTorch refuses a p or a y outside [0, 1], and so the step fails."""
+    chances = program.stored(chances)
+    program.errors.append(
+        any_of(program, ~((chances >= 0) & (chances <= 1) & (targets >= 0) & (targets <= 1)))
+    )
+    losses = (targets - 1) * (-chances).log1p().clamp(LOWEST_LOG) - targets * chances.log().clamp(LOWEST_LOG)
+    return _total(program, losses if weight is None else losses * weight, reduction)
+
+
+@lowers(aten.binary_cross_entropy_backward.default)
+def _binary_cross_entropy_backward(
+    program: Program,
+    gradient: Value,
+    chances: Value,
+    targets: Value,
+    weight: Value | None = None,
+    reduction: int = ops.MEAN,
+) -> Any:
+    slopes = (chances - targets) / ((1 - chances) * chances).clamp(LEAST_VARIANCE)
+    return slopes * (1 if weight is None else weight) * _for_each(program, gradient, chances, reduction)
 
 
 @lowers(aten.binary_cross_entropy_with_logits.default)
-def _binary_cross_entropy(
+def _binary_cross_entropy_with_logits(
     program: Program,
     logits: Value,
     targets: Value,

@@ -1,17 +1,23 @@
-"""Lowering rules for sums, means, maxima and softmax."""
+"""Lowering rules for sums, means, norms, extremes and softmax."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from widefed.compiler.ir.expressions import dense_strides
 from widefed.compiler.ir.program import Program
-from widefed.compiler.ir.values import Value, where
+from widefed.compiler.ir.values import Value, positions, positions_along, where
+from widefed.compiler.lowering.elementwise import power
 from widefed.compiler.lowering.table import lowers
 from widefed.compiler.torch_internals import aten
 
 Axes = Sequence[int] | int | None
+
+# Each result of a cumulative sum is a sum of its own, so a longer one is left to PyTorch.
+LONGEST_CUMULATIVE = 256
 
 
 def _axes_of(value: Value, axes: Axes) -> list[int]:
@@ -42,9 +48,50 @@ def _mean(program: Program, value: Value, axes: Axes = None, keepdim: bool = Fal
     return _sum(program, value, axes, keepdim, dtype) / _count(value, axes)
 
 
-@lowers(aten.amax.default, aten.max.default)
-def _amax(program: Program, value: Value, axes: Axes = None, keepdim: bool = False) -> Any:
-    return _reduce(program, "max", value, axes, keepdim) if value.dtype.is_floating_point else NotImplemented
+def _extreme(sign: int, program: Program, value: Value, axes: Axes = None, keepdim: bool = False) -> Any:
+    """The maximum, or with the sign −1 the minimum. Kernels compare real numbers only."""
+    if value.dtype == torch.int64:
+        return NotImplemented
+    real = value if value.dtype.is_floating_point else value.to(torch.float64)
+    return _reduce(program, "max", real * sign, axes, keepdim) * sign
+
+
+def _extreme_and_position(
+    sign: int, program: Program, value: Value, axis: int | None = None, keepdim: bool = False
+) -> Any:
+    """As in PyTorch, the first of equals wins, and so does the first NaN."""
+    if value.dtype == torch.int64:
+        return NotImplemented
+    value = program.stored(value)
+    best = program.stored(_extreme(sign, program, value, axis, keepdim=True))
+    steps = dense_strides([size if at in _axes_of(value, axis) else 1 for at, size in enumerate(value.shape)])
+    places = positions(value.shape, steps).to(torch.float32 if value.size < 1 << 24 else torch.float64)
+    first = _extreme(-1, program, where(value.eq(best) | value.ne(value), places, math.inf), axis, keepdim)
+    return best.reshape(first.shape), first
+
+
+def _position(sign: int, *args: Any) -> Any:
+    both = _extreme_and_position(sign, *args)
+    return both if both is NotImplemented else both[1]
+
+
+for _sign, _name in ((1, "max"), (-1, "min")):
+    lowers(getattr(aten, f"a{_name}").default, getattr(aten, _name).default)(partial(_extreme, _sign))
+    lowers(getattr(aten, _name).dim)(partial(_extreme_and_position, _sign))
+    lowers(getattr(aten, f"arg{_name}").default)(partial(_position, _sign))
+
+
+@lowers(aten.cumsum.default)
+def _cumulative_sum(program: Program, value: Value, axis: int, dtype: Any = None) -> Any:
+    if not value.ndim or value.shape[axis] > LONGEST_CUMULATIVE:
+        return NotImplemented
+    axis, axes = axis % value.ndim, value.axes()
+    axes.insert(axis, (value.shape[axis], None, 0))
+    terms = program.stored(value).view(axes)
+    is_earlier = positions_along(terms.shape, axis + 1, torch.int32) <= positions_along(
+        terms.shape, axis, torch.int32
+    )
+    return _sum(program, where(is_earlier, terms, 0), axis + 1, dtype=dtype)
 
 
 @lowers(aten.any.default, aten.any.dim)
@@ -57,14 +104,19 @@ def _all(program: Program, value: Value, axes: Axes = None, keepdim: bool = Fals
     return ~any_of(program, ~value.to(torch.bool), axes, keepdim)
 
 
-@lowers(aten.var.correction)
-def _variance(
+@lowers(aten.var_mean.correction)
+def _variance_and_mean(
     program: Program, value: Value, axes: Axes = None, correction: float | None = None, keepdim: bool = False
-) -> Any:
+) -> tuple[Value, Value]:
     value = program.stored(value)
-    centred = value - program.stored(_mean(program, value, axes, keepdim=True))
-    freedom = _count(value, axes) - (1 if correction is None else correction)
-    return _sum(program, centred * centred, axes, keepdim) / max(0, freedom)
+    mean = program.stored(_mean(program, value, axes, keepdim=True))
+    centred, freedom = value - mean, _count(value, axes) - (1 if correction is None else correction)
+    variance = _sum(program, centred * centred, axes, keepdim) / max(0, freedom)
+    return variance, mean.reshape(variance.shape)
+
+
+lowers(aten.var.correction)(lambda *args, **options: _variance_and_mean(*args, **options)[0])
+lowers(aten.std.correction)(lambda *args, **options: _variance_and_mean(*args, **options)[0].sqrt())
 
 
 @lowers(aten.linalg_vector_norm.default)
@@ -77,7 +129,20 @@ def _norm(
     dtype: Any = None,
 ) -> Any:
     value = value.to(dtype)
-    return _sum(program, value * value, axes, keepdim).sqrt() if order == 2 else NotImplemented
+    if math.isinf(order):
+        return _extreme(1 if order > 0 else -1, program, value.abs(), axes, keepdim)
+    if not order:
+        return NotImplemented
+    return power(_sum(program, power(value.abs(), order), axes, keepdim), 1 / order)
+
+
+@lowers(aten.logsumexp.default)
+def _log_sum_exp(program: Program, value: Value, axes: Axes, keepdim: bool = False) -> Any:
+    value = program.stored(value * 1.0)
+    largest = _reduce(program, "max", value, axes, keepdim=True)
+    shift = program.stored(where(largest.abs().eq(math.inf), 0, largest))
+    total = _sum(program, (value - shift).exp(), axes, keepdim)
+    return total.log() + shift.reshape(total.shape)
 
 
 def shifted_to_zero(program: Program, logits: Value, axis: int) -> Any:

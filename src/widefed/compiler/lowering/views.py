@@ -1,4 +1,4 @@
-"""Lowering rules for views, for new tensors, and for operations that only move elements."""
+"""Lowering rules for views, and for operations that only move elements."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from widefed.compiler import ops
-from widefed.compiler.ir.expressions import Buffer, Expr, dense_strides
+from widefed.compiler.ir.expressions import Buffer, Strides, restrided
 from widefed.compiler.ir.program import Program
 from widefed.compiler.ir.values import Value, full, in_buffer, positions_along, result_type, where
 from widefed.compiler.lowering.table import lowers, lowers_purely
@@ -34,7 +34,7 @@ lowers_purely(aten.t.default)(lambda value: value.transpose() if value.ndim == 2
 lowers_purely(aten.transpose.int)(lambda value, *axes: value.transpose(*axes) if value.ndim else value)
 lowers_purely(aten.permute.default)(lambda value, order: value.permute(*order))
 lowers_purely(aten.select.int)(lambda value, axis, at: value.select(axis, at % value.shape[axis]))
-lowers_purely(aten.copy.default)(lambda like, value, *_: value.expand(like.shape))
+lowers_purely(aten.copy.default, aten.fill.Tensor)(lambda like, value, *_: value.expand(like.shape))
 
 
 @lowers_purely(aten.unsqueeze.default)
@@ -52,7 +52,7 @@ def _squeeze(value: Value, axes: int | Sequence[int] | None = None) -> Value:
 
 
 @lowers(aten.expand.default)
-def _expand(program: Program, value: Value, shape: Sequence[int], **_implicit: bool) -> Value:
+def _expand(program: Program, value: Value, shape: Sequence[int], **_implicit: bool) -> Any:
     shape = [value.shape[axis] if size == -1 else size for axis, size in enumerate(shape, -len(shape))]
     return for_broadcast(program, value, math.prod(shape)).expand(shape)
 
@@ -82,6 +82,10 @@ def _split_with_sizes(value: Value, sizes: Sequence[int], axis: int = 0) -> list
     return [value.narrow(axis, sum(sizes[:at]), size) for at, size in enumerate(sizes)]
 
 
+def halves(value: Value, axis: int) -> list[Value]:
+    return _split(value, value.shape[axis] // 2, axis)
+
+
 @lowers_purely(aten.unbind.int)
 def _unbind(value: Value, axis: int = 0) -> list[Value]:
     return [value.select(axis, at) for at in range(value.shape[axis])]
@@ -106,6 +110,72 @@ def _cat(program: Program, values: Sequence[Value], axis: int = 0) -> Any:
     for pair in zip(_split_with_sizes(result, sizes, axis), parts, strict=True):
         program.write(pair)
     return result
+
+
+@lowers(aten.roll.default)
+def _roll(program: Program, value: Value, shifts: Sequence[int], axes: Sequence[int] = ()) -> Value:
+    if not axes:
+        return program.reshape(_roll(program, program.reshape(value, [value.size]), shifts, [0]), value.shape)
+    for shift, axis in zip(shifts, axes, strict=True):
+        cut = -shift % value.shape[axis]
+        value = _cat(program, [_slice(value, axis, cut), _slice(value, axis, 0, cut)], axis)
+    return value
+
+
+@lowers(aten.repeat.default)
+def _repeat(program: Program, value: Value, counts: Sequence[int]) -> Any:
+    if not all(counts):
+        return NotImplemented
+    value = for_broadcast(program, value, value.size * math.prod(counts))
+    value = value.expand((*[1] * (len(counts) - value.ndim), *value.shape))
+    pairs = list(zip(counts, value.axes(), strict=True))
+    copies = value.view([each for count, axis in pairs for each in ((count, None, 0), axis)])
+    return program.reshape(copies, [count * size for count, (size, _, _) in pairs])
+
+
+@lowers(aten.pixel_shuffle.default)
+def _pixel_shuffle(program: Program, images: Value, factor: int) -> Value:
+    *leading, channels, height, width = images.shape
+    parts = (
+        images.split_axis(-3, factor).split_axis(-4, factor).permute(*range(len(leading)), -5, -2, -4, -1, -3)
+    )
+    return program.reshape(parts, (*leading, channels // factor**2, height * factor, width * factor))
+
+
+@lowers(aten.pixel_unshuffle.default)
+def _pixel_unshuffle(program: Program, images: Value, factor: int) -> Value:
+    *leading, channels, height, width = images.shape
+    parts = (
+        images.split_axis(-2, factor).split_axis(-1, factor).permute(*range(len(leading)), -5, -3, -1, -4, -2)
+    )
+    return program.reshape(parts, (*leading, channels * factor**2, height // factor, width // factor))
+
+
+@lowers_purely(aten.diagonal.default)
+def _diagonal(value: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
+    first, second = first % value.ndim, second % value.ndim
+    value = _slice(_slice(value, first, max(0, -offset)), second, max(0, offset))
+    others, size = (
+        [a for a in range(value.ndim) if a not in (first, second)],
+        min(value.shape[first], value.shape[second]),
+    )
+
+    def change(strides: Strides) -> tuple[Strides, int]:
+        return (*(strides[axis] for axis in others), (strides[first] + strides[second]) * (size > 1)), 0
+
+    return Value((*(value.shape[axis] for axis in others), size), restrided([value.expr], change)[0])
+
+
+@lowers(aten.diagonal_scatter.default)
+def _diagonal_scatter(program: Program, whole: Value, part: Value, *place: int) -> Value:
+    result = program.copied(whole)
+    program.write((_diagonal(result, *place), part))
+    return result
+
+
+@lowers(aten.diagonal_backward.default)
+def _diagonal_backward(program: Program, gradient: Value, shape: Sequence[int], *place: int) -> Value:
+    return _diagonal_scatter(program, full(shape, 0, gradient.dtype), gradient, *place)
 
 
 @lowers(aten.stack.default)
@@ -199,58 +269,3 @@ def _as_strided(
 def _as_strided_scatter(program: Program, whole: Value, part: Value, *geometry: Any) -> Value:
     program.write((_as_strided(whole, *geometry), part))
     return whole
-
-
-@lowers_purely(aten.full.default)
-def _full(shape: Sequence[int], value: float, dtype: torch.dtype | None = None, **_options: Any) -> Value:
-    return full(shape, value, dtype or torch.tensor(value).dtype)
-
-
-@lowers_purely(aten.empty_like.default)
-def _empty_like(like: Value, dtype: torch.dtype | None = None, **_options: Any) -> Value:
-    """It keeps the layout, for the random numbers that usually fill it."""
-    return Value(
-        like.shape, Expr("const", dtype or like.dtype, strides=dense_strides(like.shape, like.order()))
-    )
-
-
-@lowers_purely(aten.full_like.default, aten.fill.Scalar)
-def _full_like(like: Value, value: float, dtype: torch.dtype | None = None, **_options: Any) -> Value:
-    return full(like.shape, value, dtype or like.dtype)
-
-
-@lowers_purely(aten.new_full.default)
-def _new_full(like: Value, shape: Sequence[int], value: float, **options: Any) -> Value:
-    return full(shape, value, options.get("dtype") or like.dtype)
-
-
-lowers_purely(aten.scalar_tensor.default)(lambda value, **options: _full((), value, **options))
-lowers_purely(aten.zeros.default, aten.empty.memory_format)(
-    lambda shape, **options: _full(shape, 0.0, **options)
-)
-lowers_purely(aten.ones.default)(lambda shape, **options: _full(shape, 1.0, **options))
-lowers_purely(aten.zeros_like.default, aten.zero.default)(
-    lambda like, **options: _full_like(like, 0, **options)
-)
-lowers_purely(aten.ones_like.default)(lambda like, **options: _full_like(like, 1, **options))
-lowers_purely(aten.new_ones.default)(lambda like, shape, **options: _new_full(like, shape, 1, **options))
-lowers_purely(aten.new_zeros.default, aten.new_empty.default, aten.new_empty_strided.default)(
-    lambda like, shape, *_strides, **options: _new_full(like, shape, 0, **options)
-)
-
-
-@lowers_purely(aten.arange.default, aten.arange.start, aten.arange.start_step)
-def _arange(*bounds: Any, **_options: Any) -> Any:
-    if not all(isinstance(bound, int) for bound in bounds):
-        return NotImplemented
-    numbers = range(*bounds)
-    return positions_along([len(numbers)], 0) * numbers.step + numbers.start
-
-
-def _triangle(value: Value, diagonal: int, upper: bool) -> Value:
-    above = positions_along(value.shape, -1) - positions_along(value.shape, -2)
-    return where(above >= diagonal if upper else above <= diagonal, value, full((), 0, value.dtype))
-
-
-lowers_purely(aten.triu.default)(lambda value, diagonal=0: _triangle(value, diagonal, upper=True))
-lowers_purely(aten.tril.default)(lambda value, diagonal=0: _triangle(value, diagonal, upper=False))
