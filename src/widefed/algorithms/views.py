@@ -46,7 +46,7 @@ class Client:
             raise ValueError("client.score cannot be used within a local step")
         return self.scorer(weights.expand_as(self.start))
 
-    def during_step(self, rows: slice) -> Self:
+    def during_step(self, rows: slice | Tensor) -> Self:
         """Those of the clients that are taking a step."""
         columns = {
             name: getattr(self, name)[rows]

@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from widefed.algorithms.optimizers import Optimizer
 from widefed.algorithms.views import Named
-from widefed.data.federation import BatchKey, Examples, Indices
+from widefed.data.federation import BatchKey, Examples, Indices, offsets_of
 from widefed.engine.learner import Learner, ModelState
 from widefed.engine.own_loss import ClientValues, OwnLoss
 from widefed.randomness import Purpose, stream
@@ -96,8 +97,23 @@ class LocalWork:
             yield rows[: count * size].reshape(count, size)
             rows = rows[count * size :]
 
+    def rows_seen(self, held: Indices, count: int, seed: int, round_number: int, client: int) -> Indices:
+        """The first `count` rows of `batches`, end to end."""
+        if count <= len(held) and self._keeps_order(held):
+            return held[:count]
+        passes = itertools.islice(self._shuffles(held, seed, round_number, client), -(-count // len(held)))
+        return np.concatenate([held[:0], *passes])[:count]
+
+    def batch_sizes_at(self, sizes: Indices, steps: Indices) -> Indices:
+        """The size of the batch that a client of each size takes after that many steps."""
+        whole = self.largest_batches(sizes)
+        return np.minimum(whole, sizes - steps % -(-sizes // whole) * whole) if self.epochs else whole
+
+    def _keeps_order(self, held: Indices) -> bool:
+        return self.batch_size is None or (self.batch_size >= len(held) and not self.replacement)
+
     def _shuffles(self, held: Indices, seed: int, round_number: int, client: int) -> Iterator[Indices]:
-        if self.batch_size is None or (self.batch_size >= len(held) and not self.replacement):
+        if self._keeps_order(held):
             yield from itertools.repeat(held)
         rng = stream(seed, Purpose.BATCHES, round_number, client)
         while True:
@@ -114,8 +130,8 @@ class StepKind(IntEnum):
 
 # Maps flat weights, with a row for each client, to the gradients there on the step's batches.
 GradientAt = Callable[[Tensor], Tensor]
-# Maps (rows of the setup's clients, their weights, their `GradientAt`) to the gradients to step by.
-GradientTransform = Callable[[slice, Tensor, GradientAt], Tensor]
+# Maps (an index of the setup's clients, their weights, their `GradientAt`) to the gradients to step by.
+GradientTransform = Callable[[slice | Tensor, Tensor, GradientAt], Tensor]
 
 
 def chain(first: GradientTransform, second: GradientTransform) -> GradientTransform:
@@ -137,9 +153,13 @@ class TaskSetup:
     gradient: GradientTransform | None = None  # It needs a task of `StepKind.GENERAL`.
     state: Named = field(default_factory=dict)  # For an own loss, with a row for each client.
     received: Named = field(default_factory=dict)  # For an own loss, with no axis for the clients.
+    own_gradient: object = None  # The user's function within `gradient`, whose Python state tracing watches.
 
     def loss_and_gradient(
-        self, rows: slice, weights: Tensor, differentiate: Callable[[Tensor, bool], tuple[Tensor, Tensor]]
+        self,
+        rows: slice | Tensor,
+        weights: Tensor,
+        differentiate: Callable[[Tensor, bool], tuple[Tensor, Tensor]],
     ) -> tuple[Tensor, Tensor]:
         """A step's losses and transformed gradients, for these rows of the clients.
 
@@ -193,14 +213,22 @@ class ClientTask:
         for step in itertools.count():
             yield BatchKey(self.seed, self.round_number, client, step // per_epoch, step)
 
+    @cached_property
+    def _cohort_order(self) -> Indices:
+        return np.argsort(self.cohort)
+
     def client_values(
         self, learner: Learner, work: LocalWork, setup: TaskSetup, clients: Indices
     ) -> ClientValues:
         """What the own loss sees of these members of the cohort, before their first step."""
         assert self.own_loss is not None
         count, weights, sizes = len(clients), setup.start.weights, self.data.sizes_of(clients)
-        own_rows = self.data.regroup([self.data.held_by(client) for client in clients.tolist()])
-        order = np.argsort(self.cohort)
+        starts = offsets_of(sizes)
+        positions = np.arange(starts[-1]) + (self.data.offsets[clients] - starts[:-1]).repeat(sizes)
+        own_rows, order = (
+            replace(self.data, rows=self.data.rows[positions], offsets=starts),
+            self._cohort_order,
+        )
         steps = self.steps[order[np.searchsorted(self.cohort, clients, sorter=order)]]
         per_epoch = work.steps_per_epoch(sizes)
         counts = {"id": clients, "examples": sizes, "steps": steps, "epochs": -(-steps // per_epoch)}

@@ -79,7 +79,7 @@ class ClientRound:
     faulty: Indices
     step_hook: StepHook | None = None
     personal: bool = False  # Whether this trains the clients' own models, which they do not send.
-    _training: Client | None = field(default=None, init=False)  # The clients that were set up last.
+    _training: Client | None = field(default=None, init=False)  # Those set up last that have yet to reply.
     _first_state: Named | None = field(default=None, init=False)  # Of a client that has none yet.
 
     def task(self) -> ClientTask:
@@ -122,21 +122,19 @@ class ClientRound:
         if spec.config.step_kind is not StepKind.GENERAL:
             return TaskSetup(start, added, state=client.state, received=client.received)
 
-        def gradient(rows: slice, weights: Tensor, gradient_at: GradientAt) -> Tensor:
+        def gradient(rows: slice | Tensor, weights: Tensor, gradient_at: GradientAt) -> Tensor:
             direction = algorithm.gradient(client.during_step(rows), weights, gradient_at)
             return direction if added is None else direction + added[0][rows] * weights + added[1][rows]
 
-        return TaskSetup(start, gradient=gradient, state=client.state, received=client.received)
+        return TaskSetup(start, None, gradient, client.state, client.received, algorithm.gradient)
 
     def reply(self, trained: Trained) -> Replies:
-        """The algorithm's message, after every update stage, from the clients that were set up last.
+        """The algorithm's message, after every update stage, from the next of the clients set up last.
 
         It may overwrite `trained.weights`.
         """
         config, messages, clients = self.spec.config, self.spec.messages, trained.clients
-        assert self._training is not None
-        client = replace(self._training, scorer=partial(self._score, clients, trained.buffers))
-        self._training = None
+        client = replace(self._next_to_reply(clients), scorer=partial(self._score, clients, trained.buffers))
         self._seed_algorithm(clients, AFTER_TRAINING)
         local = messages.local.local_rows(trained.weights, trained.buffers)
         if any(map(config.algorithm.has_own, READ_TRAINED_WEIGHTS)):
@@ -161,6 +159,14 @@ class ClientRound:
         if config.algorithm.has_own("bid"):
             scalars["bid"] = config.algorithm.bid(client, trained.weights).flatten()
         return Replies(clients, message, trained.buffers, context.new_state, local, scalars)
+
+    def _next_to_reply(self, clients: Indices) -> Client:
+        waiting, self._training = self._training, None
+        assert waiting is not None
+        if len(clients) == len(waiting.start):
+            return waiting
+        self._training = waiting.during_step(slice(len(clients), None))
+        return waiting.during_step(slice(len(clients)))
 
     def _view(self, clients: Indices, start: ModelState) -> Client:
         config = self.spec.config

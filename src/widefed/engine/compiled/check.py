@@ -93,6 +93,7 @@ class _Trial:
         self._scratch = scratch = Slots(slots.learner, slots.pool, work, 1, form.batch_size)
         scratch.own_loss, scratch.optimizer.has_weight_decay = form.own_loss, key.has_weight_decay
         scratch.step_kind = StepKind.CORRECTED if key.is_corrected else StepKind.PLAIN
+        scratch.general_setup = slots.general_setup if key.transform else None
         self._form, self._values = form, tree_map(lambda stack: stack[slot, None], slots.values)
         if not has_branches:
             rows = _telling_rows(slots, rows)

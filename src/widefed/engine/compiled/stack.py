@@ -1,50 +1,45 @@
 """Steps in which each core takes whole clients, by compiled programs."""
 
 import functools
-import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, fx
 
-from widefed.compiler.cpu.executable import Arenas
 from widefed.compiler.cpu.targets import Target
 from widefed.compiler.cpu.threads import run_jobs
 from widefed.compiler.failures import as_step_failure
 from widefed.compiler.graphs import Unsupported
 from widefed.data.federation import Examples, Indices
-from widefed.data.trees import tree_leaves, tree_map
-from widefed.engine.compiled.check import require_same_step
-from widefed.engine.compiled.step import Arguments, CompiledStep, StepKey, arguments_for_update, compile_step
+from widefed.engine.compiled.programs import Programs, Traced, first_rows
+from widefed.engine.compiled.short_batches import Padding, padded_sizes
+from widefed.engine.compiled.step import StepKey
 from widefed.engine.learner import Learner
-from widefed.engine.stacked.joint_steps import joint_steps
+from widefed.engine.stacked.branches import steps_by_graph
 from widefed.engine.stacked.slots import Slots
-from widefed.engine.stacked.step_graphs import StepForm, StepGraphs, StepInputs
+from widefed.engine.stacked.step_graphs import StepForm, StepGraphs
+from widefed.engine.stacked.steps import Steps, positions_in_runs, run_starts
 from widefed.engine.work import ClientTask, StepKind, Workload
 from widefed.errors import one_line
 from widefed.randomness import Purpose, stream
 
-# An unusual batch size is compiled from the round by which it is expected to have had this many steps. Until
-# then it runs through the module, so a short run compiles little and a long one loses little.
-STEPS_TO_REPAY_COMPILING = 40
+# A size that is not padded is compiled from the round by which it is expected to have had this many steps.
+# Until then it runs through the module, so a short run compiles little and a long one loses little.
+STEPS_TO_REPAY_COMPILING = 100
 USUAL_SHARE = 0.25  # Of a round's steps.
-
-
-@dataclass(eq=False)
-class _Traced:
-    graph: fx.Graph
-    form: StepForm
-    programs: dict[StepKey, CompiledStep] = field(default_factory=dict)
-    checked: set[StepKey] = field(default_factory=set)
+EFFORT_TO_COMPILE_A_STAGE = 1e9
 
 
 class CompiledStack(Slots):
-    """A client's numbers depend on neither the other clients nor the threads."""
+    """A client's numbers depend on neither the other clients nor the threads.
+
+    How a step is taken follows from the round and the data's sizes, and not from what ran before, as a
+    resumed run needs.
+    """
+
+    takes_whole_clients = True
 
     def __init__(
         self,
@@ -56,161 +51,142 @@ class CompiledStack(Slots):
         target: Target,
     ) -> None:
         super().__init__(learner, pool, workload.work, slots, largest_batch)
-        self._target, self._arenas = target, Arenas()
-        self._graphs = StepGraphs(learner, lambda graph, form, _inputs: _Traced(graph, form))
-        self._has_weight_decay = workload.has_weight_decay
+        self._programs = Programs(target, workload.has_weight_decay)
+        self._graphs = StepGraphs(learner, lambda graph, form, _inputs: Traced(graph, form))
         self._steps_by_size = workload.steps_by_batch_size()
         self._steps_in_a_round, self._round = sum(self._steps_by_size.values()), 1
+        self._probed_sizes: dict[int, Traced | None] = {}
+        self._padded_sizes: dict[StepKey, dict[int, float]] = {}
 
     def prepare(self, workload: Workload) -> None:
         """Compile the usual step before the slots take memory. Raises if it cannot be traced."""
-        size = max(self._steps_by_size, key=self._steps_by_size.__getitem__)
-        size = size if self._is_compiled(size) else min(size, 4)
-        rows = self.pool.rows[np.arange(size) % len(self.pool)][None]
-        ((traced, _),) = self._by_graph(0, rows)
-        if not traced:
-            raise self._graphs.errors[size]
-        for kind in workload.step_kinds if self._is_compiled(size) and not workload.own_losses else ():
-            self._program(traced, self._key(kind), 0, rows[0])
-        if not self._graphs.has_one_graph(traced.form):  # Its check saw only the rows of the trace.
+        traced = self._probed(max(self._steps_by_size)) if self._may_pad and not workload.own_losses else None
+        if not (traced and traced.padding and traced.padding.maskable):
+            size = max(self._steps_by_size, key=self._steps_by_size.__getitem__)
+            size = size if self._is_compiled(size) else min(size, 4)
+            if not (traced := self._probed(size)):
+                raise self._graphs.errors[size]
+            if workload.own_losses or not self._is_compiled(size):
+                return
+        for kind in workload.step_kinds:
+            if kind is not StepKind.GENERAL or not self.optimizer.can_replay:
+                self._programs.find(self, traced, kind, 0, first_rows(self, traced.form.batch_size))
+        if traced.has_branches:  # Its check saw only the rows of the trace.
             traced.checked.clear()
+
+    @property
+    def _may_pad(self) -> bool:
+        return len(self._steps_by_size) > 1 and not (self.own_loss or self.learner.ignores_padding)
+
+    def _probed(self, size: int) -> Traced | None:
+        """The graph with the run's loss, for this many of the pool's first rows."""
+        if size not in self._probed_sizes:
+            rows = torch.from_numpy(first_rows(self, size))[None]
+            form = self.form(rows)
+            with as_step_failure():
+                (traced,) = self._graphs.find(form, 1, partial(self.inputs, form, slice(0, 1), rows))
+            if traced and self._graphs.has_one_graph(form):
+                traced.has_branches = False
+                if self._may_pad and size > 1:
+                    traced.padding = Padding(self.learner, self.pool, traced.graph, size)
+            self._probed_sizes[size] = traced
+        return self._probed_sizes[size]
 
     def begin(self, tasks: Sequence[ClientTask], clients: Indices) -> None:
         super().begin(tasks, clients)
         self._round = tasks[0].round_number
         firsts = np.array([_first_key(task.seed, task.round_number) for task in tasks])
         self.keys[: len(tasks)] = torch.from_numpy(firsts + (clients << 32))
+        self._programs.begin(self)
 
-    def take_blocks(self, blocks: Mapping[int, Indices]) -> None:
-        # Each slot's first run of steps with one graph, then each one's second, and so on.
-        runs = {
-            slot: self._by_graph(slot, rows) if self._is_compiled(rows.shape[1]) else [(None, rows)]
-            for slot, rows in blocks.items()
-        }
-        for together in itertools.zip_longest(*runs.values(), fillvalue=(None, None)):
-            groups: dict[_Traced | None, dict[int, Indices]] = defaultdict(dict)
-            for slot, (traced, rows) in zip(runs, together, strict=True):
-                if rows is not None:
-                    groups[traced][slot] = rows
-            self._through_module(groups.pop(None, {}))
+    def take_all(self, steps: Steps) -> None:
+        """Each slot's first run of steps with one graph, then each one's second, and so on."""
+        graphs, members, batches = zip(*self._by_graph(steps), strict=True)
+        group_of, position = np.empty((2, len(steps.slots)), np.int64)
+        for group, own in enumerate(members):
+            group_of[own], position[own] = group, np.arange(len(own))
+        starts = run_starts(steps.slots, group_of)
+        slots, lengths = steps.slots[starts], np.diff(starts, append=len(group_of))
+        runs = np.stack([positions_in_runs(slots), slots, group_of[starts], position[starts], lengths], 1)
+        turns: dict[int, dict[int, dict[int, Indices]]] = defaultdict(lambda: defaultdict(dict))
+        for turn, slot, group, first, length in runs.tolist():
+            turns[turn][group][slot] = batches[group][first : first + length]
+        for together in turns.values():
+            jobs = []
+            for group, blocks in together.items():
+                if traced := graphs[group]:
+                    with as_step_failure():
+                        jobs += self._programs.take_or_defer(self, traced, blocks)
+                else:
+                    self._through_module(blocks)
             with as_step_failure():
-                self._take({traced: own for traced, own in groups.items() if traced})
+                run_jobs(jobs)
+
+    def _by_graph(self, steps: Steps) -> Iterator[tuple[Traced | None, Indices, Indices]]:
+        """Each graph, with its steps and their batches. Steps without one go through the module."""
+        sizes = np.flatnonzero(np.bincount(steps.sizes)).tolist()
+        padded, after_padding = self._padded(sizes), np.arange(sizes[-1] + 1)
+        after_padding[list(padded)] = list(padded.values())
+        for size in np.unique(after_padding[sizes]).tolist():
+            members = np.flatnonzero(after_padding[steps.sizes] == size)
+            batches = steps.batches(members, size)
+            if size not in padded.values() and not self._is_compiled(size):
+                yield None, members, batches
+            elif self._may_pad and (traced := self._probed(size)) and not traced.has_branches:
+                yield traced, members, batches
+            else:
+                yield from self._by_branches(steps, members, batches)
+
+    def _by_branches(
+        self, steps: Steps, members: Indices, batches: Indices
+    ) -> Iterator[tuple[Traced | None, Indices, Indices]]:
+        size = batches.shape[1]
+        found: Mapping[Traced | None, Indices | slice]
+        if self._graphs.has_one_graph(form := StepForm(size, None, self.own_loss)):
+            found = {self._graphs.only_graph(form): slice(None)}
+        else:
+            with as_step_failure():
+                owners, ahead = steps.slots[members], steps.taken_before[members]
+                found = steps_by_graph(self, self._graphs, owners, ahead, batches)
+        for traced, own in found.items():
+            if traced:
+                traced.has_branches = not self._graphs.has_one_graph(traced.form)
+            elif self.own_loss and size == self._largest_batch:
+                raise Unsupported(f"with the algorithm's loss, {one_line(self._graphs.errors[size])}")
+            yield traced, members[own], batches[own]
 
     def _is_compiled(self, batch_size: int) -> bool:
-        """Decided by the round and the data's sizes, never by what ran before, as a resumed run needs."""
         steps = self._steps_by_size.get(batch_size, 0)
         return (
             steps >= USUAL_SHARE * self._steps_in_a_round or steps * self._round >= STEPS_TO_REPAY_COMPILING
         )
 
-    def _by_graph(self, slot: int, rows: Indices) -> list[tuple[_Traced | None, Indices]]:
-        """A slot's steps in runs that take the same graph. Steps without one go through the module."""
-        form = StepForm(rows.shape[1], None, self.own_loss)
-        if self._graphs.has_one_graph(form):
-            return [(self._graphs.find(form, 1, partial(self._ahead, form, slot, rows, 0))[0], rows)]
-        graphs = []
-        for ahead, batch in enumerate(rows):
-            form = self.form(torch.from_numpy(batch)[None])
-            with as_step_failure():
-                graphs += self._graphs.find(form, 1, partial(self._ahead, form, slot, rows, ahead))
-        if self.own_loss and rows.shape[1] == self._largest_batch and not all(graphs):
-            raise Unsupported(f"with the algorithm's loss, {one_line(self._graphs.errors[rows.shape[1]])}")
-        lengths = [(traced, len(list(run))) for traced, run in itertools.groupby(graphs)]
-        parts = np.split(rows, np.cumsum([length for _, length in lengths])[:-1])
-        return [(traced, part) for (traced, _), part in zip(lengths, parts, strict=True)]
-
-    def _ahead(self, form: StepForm, slot: int, rows: Indices, steps: int) -> StepInputs:
-        """What a slot's step will read, this many steps from now."""
-        values, batch = self.inputs(form, slice(slot, slot + 1), torch.from_numpy(rows[steps])[None])
-        return (values | {"step": values["step"] + steps} if values else values), batch
+    def _padded(self, sizes: list[int]) -> dict[int, int]:
+        """For each of these sizes that a program for padded batches takes, that program's size."""
+        largest = max(self._steps_by_size)
+        if not (self._may_pad and (top := self._probed(largest)) and self._programs.takes_padding(self, top)):
+            return {}
+        key, program = self._programs.find(self, top, self.step_kind, 0, first_rows(self, largest))
+        if key not in self._padded_sizes:
+            effort_to_compile = EFFORT_TO_COMPILE_A_STAGE * len(program.executable.stages)
+            rows_to_repay = effort_to_compile * largest / program.executable.effort
+            self._padded_sizes[key] = padded_sizes(self._steps_by_size, rows_to_repay)
+        due = sorted(
+            size for size, first_round in self._padded_sizes[key].items() if first_round <= self._round
+        )
+        padded = {size: size for size in due if size in sizes}
+        for below, size in zip([0, *due], due, strict=False):
+            shorter = [each for each in sizes if below < each < size]
+            traced = self._probed(size) if shorter else None
+            if traced and traced.padding and self._programs.takes_padding(self, traced):
+                padded |= dict.fromkeys(traced.padding.allowed_among(shorter), size)
+        return padded
 
     def _through_module(self, blocks: Mapping[int, Indices]) -> None:
         for slot, block in blocks.items():
             form = StepForm(block.shape[1], None, self.own_loss)
             for rows in torch.from_numpy(block):
                 self.step_in_pytorch(self.through_module, form, slice(slot, slot + 1), rows[None])
-
-    def _key(self, kind: StepKind) -> StepKey:
-        if kind is StepKind.GENERAL or not self.optimizer.can_replay:
-            return StepKey(updates=False, is_corrected=False, has_weight_decay=False)
-        return StepKey(True, kind is StepKind.CORRECTED, self._has_weight_decay)
-
-    def _take(self, groups: Mapping[_Traced, Mapping[int, Indices]]) -> None:
-        key, jobs = self._key(self.step_kind), []
-        for traced, blocks in groups.items():
-            slot, rows = list(blocks.items())[-1]  # The graph was traced for the first.
-            program = self._program(traced, key, slot, rows[0])
-            if key.updates:
-                stacks = tree_leaves(arguments_for_update(self, traced.form, key))
-                jobs += program.executable.jobs(stacks, self._arenas, blocks)
-                continue
-            for first, schedule in joint_steps(blocks):
-                for batches in torch.from_numpy(schedule):
-                    differentiate = partial(self._differentiate, program, self)
-                    self.step_in_pytorch(
-                        differentiate, traced.form, slice(first, first + len(batches)), batches
-                    )
-        run_jobs(jobs)
-
-    @cached_property
-    def _results(self) -> tuple[Tensor, list[Tensor]]:
-        """Where a program that does not update leaves the losses and the gradients."""
-        flat = self.loss_sums.new_empty((self.slots, sum(self.learner.layers)))
-        return torch.empty_like(self.loss_sums), self.learner.unflatten(flat)
-
-    def _for_gradients(
-        self, owner: Slots, state: Sequence[Tensor], form: StepForm, slots: slice
-    ) -> Arguments:
-        loss, gradients = tree_map(lambda stack: stack[slots], self._results)
-        values = tree_map(lambda stack: stack[slots], owner.values) if form.own_loss else {}
-        return Arguments(
-            state[: len(gradients)], state[len(gradients) :], values, owner.keys[slots], loss, gradients
-        )
-
-    def _differentiate(
-        self,
-        program: CompiledStep,
-        owner: Slots,
-        state: list[Tensor],
-        form: StepForm,
-        slots: slice,
-        rows: Tensor,
-    ) -> Sequence[Any]:
-        arguments = self._for_gradients(owner, state, form, slots)
-        run_jobs(
-            program.executable.jobs(
-                tree_leaves(arguments), self._arenas, dict(enumerate(rows.numpy()[:, None]))
-            )
-        )
-        pairs = zip(arguments.gradients, program.has_gradient, strict=True)
-        return [arguments.loss.clone(), *(gradient if is_given else None for gradient, is_given in pairs)]
-
-    def _program(self, traced: _Traced, key: StepKey, slot: int, rows: Indices) -> CompiledStep:
-        """Compiled at its first use, and checked at each use until a check has shown something."""
-        if key in traced.checked:
-            return traced.programs[key]
-        form, one = traced.form, slice(0, 1)
-
-        def step(scratch: Slots, batch: Tensor) -> None:
-            if key.updates:
-                stacks = tree_leaves(arguments_for_update(scratch, form, key))
-                run_jobs(program.executable.jobs(stacks, self._arenas, {0: batch.numpy()}))
-            else:
-                scratch.step_in_pytorch(partial(self._differentiate, program, scratch), form, one, batch)
-
-        with as_step_failure():
-            if key.updates:
-                stacks = arguments_for_update(self, form, key)
-            else:
-                stacks = self._for_gradients(self, [*self.weights, *self.buffers.values()], form, one)
-            program = traced.programs.get(key) or compile_step(
-                traced.graph, self, stacks, form, key, self._target
-            )
-            has_branches = not self._graphs.has_one_graph(form)
-            if require_same_step(self, slot, form, key, rows, step, has_branches):
-                traced.checked.add(key)
-        traced.programs[key] = program
-        return program
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,7 +9,7 @@ from torch import fx
 from widefed.compiler.cpu.executable import Executable
 from widefed.compiler.cpu.targets import Target
 from widefed.compiler.ir.program import Program
-from widefed.compiler.ir.values import Value, constant_tensor
+from widefed.compiler.ir.values import Value, constant_tensor, where
 from widefed.compiler.lowering.graph import lower_graph
 from widefed.compiler.lowering.indexing import rows_of
 from widefed.data.trees import tree_leaves, tree_map
@@ -24,6 +24,15 @@ class StepKey(NamedTuple):
     updates: bool  # Otherwise it only stores the loss and the gradients, for a step that needs Python.
     is_corrected: bool
     has_weight_decay: bool
+    transform: str = ""  # The key of the traced gradient transform, if there is one.
+
+
+class Maskable(NamedTuple):
+    """A step's graph, in a form in which some rows can be left out of the loss."""
+
+    graph: fx.Graph
+    # The label that leaves a row out. Without one, the graph takes a mask of the rows before the batch.
+    ignored: int | None
 
 
 class Arguments(NamedTuple):
@@ -38,9 +47,12 @@ class Arguments(NamedTuple):
     optimizer_state: Sequence[Sequence[Any]] = ()
     coefficients: Sequence[Any] = ()  # −η, a correction's λ, and the weight decay.
     offsets: Sequence[Any] = ()  # A correction's c.
+    transform_inputs: Sequence[Any] = ()
 
 
-def arguments_for_update(slots: Slots, form: StepForm, key: StepKey) -> Arguments:
+def arguments_for_update(
+    slots: Slots, form: StepForm, key: StepKey, transform_inputs: Sequence[Any] = ()
+) -> Arguments:
     optimizer = slots.optimizer
     return Arguments(
         slots.weights,
@@ -51,6 +63,7 @@ def arguments_for_update(slots: Slots, form: StepForm, key: StepKey) -> Argument
         optimizer_state=optimizer.by_parameter,
         coefficients=(optimizer.neg_lrs, optimizer.slopes, optimizer.decays),
         offsets=slots.spare if key.is_corrected else (),
+        transform_inputs=transform_inputs,
     )
 
 
@@ -60,17 +73,31 @@ class CompiledStep(NamedTuple):
 
 
 def compile_step(
-    graph: fx.Graph, slots: Slots, stacks: Arguments, form: StepForm, key: StepKey, target: Target
+    graph: fx.Graph | Maskable, slots: Slots, stacks: Arguments, form: StepForm, key: StepKey, target: Target
 ) -> CompiledStep:
+    """The program of a `Maskable` graph takes ~r for a row r that only pads the batch."""
     program = Program(target.lanes(slots.learner.dtype))
     given: Arguments = tree_map(program.argument, stacks)
     rows = program.empty([form.batch_size], torch.int64)
-    batch = [
-        looked_up(program, constant_tensor(table), rows) for table in tree_leaves(slots.tables_for(form))
-    ]
+    values, positions = tree_leaves(given.client_values), rows
+    count: Value | int = form.batch_size
+    if isinstance(graph, Maskable):
+        program.real_rows = program.stored((rows >= 0).to(slots.learner.dtype))
+        count, positions = (
+            program.sum(program.real_rows).permute(),
+            program.stored(where(rows < 0, ~rows, rows)),
+        )
+    tables = tree_leaves(slots.tables_for(form))
+    batch = [looked_up(program, constant_tensor(table), positions) for table in tables]
+    if isinstance(graph, Maskable):
+        if graph.ignored is None:
+            values = [program.real_rows]
+        else:
+            batch[-1] = program.stored(where(rows < 0, graph.ignored, batch[-1]))
+        graph = graph.graph
     program.key = given.key
     loss, *gradients = lower_graph(
-        program, graph, [*given.weights, *given.buffers, *tree_leaves(given.client_values), *batch]
+        program, graph, [*given.weights, *given.buffers, *values, *batch, *given.transform_inputs]
     )
     # From here on the arguments change, so nothing that is still to be computed may read them.
     loss = program.copied(loss)
@@ -83,7 +110,7 @@ def compile_step(
         program.update(given.client_values["step"], given.client_values["step"] + 1)
     program.write_updates()
     if key.updates:
-        program.write((given.loss, given.loss + loss * form.batch_size))
+        program.write((given.loss, given.loss + loss * count))
         rule = slots.optimizer.rule(key.has_weight_decay)
         operands = given.weights, gradients, given.optimizer_state, given.coefficients, given.offsets
         write_update(program, rule, Operands(*operands))

@@ -12,17 +12,20 @@ from widefed.data.federation import BatchKey, Indices
 from widefed.engine.stacked.joint_steps import joint_steps
 from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.slots import Slots
+from widefed.engine.stacked.steps import Steps, positions_in_runs
 from widefed.engine.work import ClientTask, StepKind, Trained
 from widefed.randomness import Purpose, seed_global_rngs
 
 NO_STEPS = np.empty((0, 0), np.int64)
+# A chunk with more takes its steps an epoch at a time, so that memory does not grow with their number.
+MOST_ROWS_AT_ONCE = 1 << 21
 
 
 class StackedExecutor:
     """A chunk's clients fill the stack's slots in descending order of their steps.
 
     Those with steps left are then neighbours, so a step works on a slice of the stack and leaves the clients
-    outside it untouched. Nothing is padded or masked.
+    outside it untouched.
     """
 
     def __init__(self, stack: Slots, pools: Pools) -> None:
@@ -51,12 +54,24 @@ class StackedExecutor:
             owned = {owner: np.flatnonzero(in_slots == owner) for owner in np.unique(in_slots).tolist()}
             for owner, own in owned.items():
                 self._stack.start(self._slots(own), tasks[owner], clients[chunk[own]])
-            self._train_chunk([tasks[owner] for owner in in_slots], clients[chunk], steps[chunk])
-            weights, buffers, loss_sums = self._stack.results(len(chunk))
+            self._train_chunk(
+                [tasks[owner] for owner in in_slots.tolist()], clients[chunk], steps[chunk], sizes[chunk]
+            )
             for owner, own in owned.items():
-                slots = self._slots(own)
-                own_buffers = {name: stack[slots] for name, stack in buffers.items()}
-                yield Trained(owner, clients[chunk[own]], weights[slots], own_buffers, loss_sums[slots])
+                for part in self._parts(own):
+                    slots, stack = self._slots(part), self._stack
+                    buffers = {name: each[slots] for name, each in stack.buffers.items()}
+                    yield Trained(
+                        owner,
+                        clients[chunk[part]],
+                        stack.flat_weights(slots),
+                        buffers,
+                        stack.loss_sums[slots],
+                    )
+
+    def _parts(self, own: Indices) -> Iterator[Indices]:
+        count = self._stack.results_at_once
+        return (own[first : first + count] for first in range(0, len(own), count))
 
     def _slots(self, own: Indices) -> slice | Tensor:
         """A slice if the slots are adjacent, because indexing by a slice copies nothing."""
@@ -64,17 +79,29 @@ class StackedExecutor:
         return slice(own[0], own[-1] + 1) if adjacent else torch.from_numpy(own).to(self._stack.device)
 
     @torch.no_grad()
-    def _train_chunk(self, tasks: list[ClientTask], clients: Indices, steps: Indices) -> None:
+    def _train_chunk(self, tasks: list[ClientTask], clients: Indices, steps: Indices, sizes: Indices) -> None:
         """Each argument has an entry for each slot."""
         first, work = tasks[0], self._stack.work
         seed_global_rngs(self._stack.device, first.seed, Purpose.LAYERS, first.round_number, int(clients[0]))
         self._stack.begin(tasks, clients)
+        hooks, seen = [task.step_hook for task in tasks], work.examples_seen(sizes, steps)
+        needs_blocks = any(hooks) or self._pools.is_staged or not 0 < seen.sum() <= MOST_ROWS_AT_ONCE
+        if self._stack.takes_whole_clients and not needs_blocks:
+            rows = [
+                work.rows_seen(
+                    self._pools.held_by(task.data, client), count, task.seed, task.round_number, client
+                )
+                for task, client, count in zip(tasks, clients.tolist(), seen.tolist(), strict=True)
+            ]
+            slots = np.arange(len(clients)).repeat(steps)
+            batch_sizes = work.batch_sizes_at(sizes[slots], positions_in_runs(slots))
+            self._stack.take_all(Steps(slots, batch_sizes, np.concatenate(rows)))
+            return
         plans = [
             work.batches(self._pools.held_by(task.data, client), count, task.seed, task.round_number, client)
             for task, client, count in zip(tasks, clients.tolist(), steps.tolist(), strict=True)
         ]
         keys = [task.batch_keys(work, client) for task, client in zip(tasks, clients.tolist(), strict=True)]
-        hooks = [task.step_hook for task in tasks]
         if not any(hooks):
             self._take_steps(plans, keys)
             return
@@ -84,10 +111,9 @@ class StackedExecutor:
         ]
         for point, segment in enumerate(itertools.zip_longest(*segments, fillvalue=[])):
             self._take_steps(segment, keys)
-            weights = self._stack.results(len(clients))[0]
             for hook in {id(each): each for each in hooks if each and point < each.points}.values():
-                own = np.flatnonzero([each is hook for each in hooks])
-                hook.callback(point, clients[own], weights[self._slots(own)])
+                for part in self._parts(np.flatnonzero([each is hook for each in hooks])):
+                    hook.callback(point, clients[part], self._stack.flat_weights(self._slots(part)))
 
     def _take_steps(self, plans: Sequence[Iterable[Indices]], keys: Sequence[Iterator[BatchKey]]) -> None:
         for by_slot in itertools.zip_longest(*plans, fillvalue=NO_STEPS):

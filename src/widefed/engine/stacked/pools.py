@@ -55,7 +55,7 @@ class Pools:
     def held_by(self, data: Examples, client: int) -> Indices:
         """The client's rows, numbered through all the pools."""
         start: int = self._starts[self._positions[_identity(data)]]
-        return data.held_by(client) + start
+        return data.held_by(client) + start if start else data.held_by(client)
 
     def staged(self, rows: Indices, keys: Sequence[Iterator[BatchKey]]) -> Iterator[Indices]:
         """These steps as rows of `joined`, a few at a time. Each part is valid until the next is yielded.

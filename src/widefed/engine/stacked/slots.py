@@ -10,6 +10,7 @@ from torch import Tensor
 from widefed.algorithms.optimizers import Add, add_scaled, multiplied_out
 from widefed.compiler.replay_check import State
 from widefed.compiler.rules import empty_stack, gather_rows
+from widefed.compiler.torch_internals import version_of
 from widefed.data.federation import Examples, Indices
 from widefed.data.trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from widefed.engine.learner import Learner
@@ -17,6 +18,8 @@ from widefed.engine.own_loss import ClientValues, OwnLoss
 from widefed.engine.padding import MASK, columns_in_use, cut_to, rounded_up
 from widefed.engine.stacked.optimizer import StackedOptimizer
 from widefed.engine.stacked.step_graphs import StepForm, StepInputs
+from widefed.engine.stacked.steps import Steps
+from widefed.engine.weight_memory import is_large
 from widefed.engine.work import ClientTask, LocalWork, StepKind, TaskSetup
 
 # From the weights and buffers of some slots and a step's rows, to the loss and the gradients of each slot.
@@ -25,6 +28,8 @@ Differentiate = Callable[[list[Tensor], StepForm, slice, Tensor], Sequence[Any]]
 
 class Slots:
     """Every tensor that a step reads or writes is allocated once, so that kernels can keep its address."""
+
+    takes_whole_clients = False  # Otherwise neighbouring slots take their steps together.
 
     def __init__(
         self, learner: Learner, pool: Examples, work: LocalWork, slots: int, largest_batch: int
@@ -43,14 +48,20 @@ class Slots:
         self._counts = torch.arange(largest_batch + 1).to(like)
         self._largest_batch = largest_batch
         self.step_kind = StepKind.PLAIN
-        self._general_setup: TaskSetup | None = None
+        self.general_setup: TaskSetup | None = None
         self.own_loss: OwnLoss | None = None
         self.values: ClientValues = {}  # What the own loss sees, with a row for each slot.
         self._values_by_shapes: dict[Hashable, ClientValues] = {}
 
     @cached_property
-    def _flat_weights(self) -> Tensor:
-        return self.weights[0].new_empty((self.slots, sum(self.learner.layers)))
+    def results_at_once(self) -> int:
+        """A large model's weights are handed on one client at a time, so that they take one more vector."""
+        return 1 if is_large(self.learner.parameters) else self.slots
+
+    @cached_property
+    def _flat_weights(self) -> tuple[Tensor, list[Tensor]]:
+        flat = self.weights[0].new_empty((self.slots, sum(self.learner.layers)))
+        return flat, self.learner.unflatten(flat)
 
     @cached_property
     def spare(self) -> list[Tensor]:
@@ -63,8 +74,8 @@ class Slots:
         self._fill(self.weights, slots, setup.start.weights)
         for name, stack in self.buffers.items():
             stack[slots] = setup.start.buffers[name]
-        self._general_setup = setup if task.step_kind is StepKind.GENERAL else None
-        correction = None if self._general_setup else setup.correction
+        self.general_setup = setup if task.step_kind is StepKind.GENERAL else None
+        correction = None if self.general_setup else setup.correction
         self.optimizer.start(slots, task, correction[0] if correction else None)
         if correction:
             self._fill(self.spare, slots, correction[1])
@@ -83,8 +94,13 @@ class Slots:
             stack[slots] = rows
 
     def _fill(self, stacks: Sequence[Tensor], slots: slice | Tensor, flat: Tensor) -> None:
+        is_shared = isinstance(slots, slice) and (flat.ndim == 1 or not flat.stride(0))
         for stack, values in zip(stacks, self.learner.unflatten(flat), strict=True):
-            stack[slots] = values
+            if is_shared and not stack.is_contiguous():  # Changing the layout is slow, so it is done once.
+                own = stack[slots]
+                own[1:] = own[:1].copy_(values[:1] if flat.ndim > 1 else values)
+            else:
+                stack[slots] = values
 
     def begin(self, tasks: Sequence[ClientTask], clients: Indices) -> None:
         """Get ready to step the first slots, which were started for these tasks and clients."""
@@ -92,21 +108,32 @@ class Slots:
         self.optimizer.begin(tasks)
         self.step_kind = tasks[0].step_kind
 
-    def results(self, count: int) -> tuple[Tensor, dict[str, Tensor], Tensor]:
-        """The flat weights, the buffers and the loss sums. The first `count` slots are filled in."""
-        pieces = self.learner.unflatten(self._flat_weights[:count])
-        for piece, stack in zip(pieces, self.weights, strict=True):
-            piece.copy_(stack[:count])
-        return self._flat_weights, self.buffers, self.loss_sums
+    def flat_weights(self, slots: slice | Tensor) -> Tensor:
+        """A copy with a row for each of these slots. The next call may overwrite it."""
+        stacks = [stack[slots] for stack in self.weights]
+        if len(stacks[0]) == self.results_at_once == 1:
+            flat = self.learner.new_vector()[None]
+            pieces = self.learner.unflatten(flat)
+        else:
+            flat, pieces = self._flat_weights
+            if len(stacks[0]) < self.slots:
+                flat, pieces = flat[: len(stacks[0])], [piece[: len(stacks[0])] for piece in pieces]
+        for piece, stack in zip(pieces, stacks, strict=True):
+            piece.copy_(stack)
+        return flat
+
+    def take_all(self, steps: Steps) -> None:
+        """For a stack that `takes_whole_clients`. `StepFailed` leaves the slots unusable."""
+        raise NotImplementedError
 
     def take_blocks(self, blocks: Mapping[int, Indices]) -> None:
         """Each slot's rows have the shape [steps, batch size]. `StepFailed` leaves the slots unusable."""
-        raise NotImplementedError
+        self.take_all(Steps.of_blocks(blocks))
 
     @property
     def needs_python(self) -> bool:
         """Whether a step has Python numbers and branches that a replay or a kernel would fix."""
-        return bool(self._general_setup) or not self.optimizer.can_replay
+        return bool(self.general_setup) or not self.optimizer.can_replay
 
     def state_of(self, slots: slice) -> State:
         counters = [self.values["step"]] if self.own_loss else []
@@ -144,26 +171,39 @@ class Slots:
         return [None if each is None else each[None] for each in (loss, *gradients)]
 
     def step_in_pytorch(
-        self, differentiate: Differentiate, form: StepForm, slots: slice, rows: Tensor, add: Add = add_scaled
+        self,
+        differentiate: Differentiate,
+        form: StepForm,
+        slots: slice,
+        rows: Tensor,
+        add: Add = add_scaled,
+        sizes: Tensor | None = None,
     ) -> None:
-        """One step, of which only the gradients may come from elsewhere."""
+        """One step, of which only the gradients may come from elsewhere. Padded batches have `sizes`."""
         weights = [stack[slots] for stack in self.weights]
         buffers = [stack[slots] for stack in self.buffers.values()]
 
         def differentiate_at(point: Tensor, is_first: bool) -> tuple[Tensor, Tensor]:
-            self._fill(self.spare, slots, point)
-            moved = [stack[slots] for stack in self.spare]
+            moved = weights
+            if point is not flat or flat.is_inference() or version_of(flat):
+                self._fill(self.spare, slots, point)
+                moved = [stack[slots] for stack in self.spare]
             used = buffers if is_first else [buffer.clone() for buffer in buffers]
             loss, *gradients = differentiate([*moved, *used], form, slots, rows)
             pairs = zip(gradients, moved, strict=True)
             return loss, _flat([torch.zeros_like(w) if g is None else multiplied_out(g, w) for g, w in pairs])
 
-        if self._general_setup:
-            loss, gradient = self._general_setup.loss_and_gradient(slots, _flat(weights), differentiate_at)
+        if self.general_setup:
+            flat = _flat(weights)
+            loss, gradient = self.general_setup.loss_and_gradient(slots, flat, differentiate_at)
             gradients = self.learner.unflatten(gradient)
         else:
             loss, *gradients = differentiate([*weights, *buffers], form, slots, rows)
-        add(self.loss_sums[slots], loss, self._counts[rows.shape[1]].expand(len(loss)))
+        add(
+            self.loss_sums[slots],
+            loss,
+            self._counts[rows.shape[1] if sizes is None else sizes].expand(len(loss)),
+        )
         self.optimizer.step(
             slots, gradients, self.spare if self.step_kind is StepKind.CORRECTED else None, add
         )

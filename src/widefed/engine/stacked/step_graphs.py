@@ -1,17 +1,19 @@
 """The traced steps of a stack. Each shape of batch and loss has one for every way through its branches."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, fx
 
 from widefed.compiler.batching import StackedGraph
 from widefed.compiler.graphs import Branches
 from widefed.compiler.rewrites import simplify
-from widefed.data.federation import Pair
+from widefed.data.federation import Indices, Pair
 from widefed.data.trees import tree_leaves, tree_map
 from widefed.engine.learner import Learner
 from widefed.engine.own_loss import ClientValues, OwnLoss
@@ -35,12 +37,11 @@ class _Variant(Generic[Graph]):
     conditions: list[tuple[StackedGraph, list[int], bool]]
     graph: Graph | None  # None if the step cannot be traced this way.
 
-    def holds_for(self, leaves: Sequence[Tensor]) -> list[bool]:
-        holds = [True] * len(leaves[0])
+    def holds_for(self, count: int, leaf: Callable[[int], Tensor]) -> NDArray[np.bool_]:
+        holds = np.ones(count, bool)
         for condition, positions, taken in self.conditions:
-            if any(holds):
-                values = condition([leaves[position] for position in positions])[0].flatten().tolist()
-                holds = [so_far and bool(value) == taken for so_far, value in zip(holds, values, strict=True)]
+            if holds.any():
+                holds &= condition(list(map(leaf, positions)))[0].flatten().bool().cpu().numpy() == taken
         return holds
 
 
@@ -59,34 +60,51 @@ class StepGraphs(Generic[Graph]):
         """Whether a step of this form is known to have no branches."""
         return any(not variant.conditions for variant in self._variants[form])
 
+    def only_graph(self, form: StepForm) -> Graph | None:
+        """For a form that `has_one_graph`."""
+        return self._variants[form][-1].graph
+
     def find(self, form: StepForm, clients: int, inputs: Callable[[], StepInputs]) -> list[Graph | None]:
         """Each client's graph, which is traced if it is new."""
-        variants = self._variants[form]
         if self.has_one_graph(form):
-            return [variants[-1].graph] * clients
+            return [self.only_graph(form)] * clients
         given = inputs()
-        found: dict[int, Graph | None] = {}
-        for variant in variants:
-            if len(found) < clients:
-                holds = variant.holds_for(tree_leaves(given))
-                found |= {row: variant.graph for row in range(clients) if holds[row]}
-        for row in range(clients):
-            if row not in found:
-                variants.append(variant := self._trace(form, given, row))
-                holds = variant.holds_for(tree_leaves(given))
-                found |= {other: variant.graph for other in range(clients) if holds[other] or other == row}
-        return [found[row] for row in range(clients)]
+        graphs, chosen = self.find_each(
+            form, clients, tree_leaves(given).__getitem__, lambda row: tree_map(lambda rows: rows[row], given)
+        )
+        return [graphs[position] for position in chosen.tolist()]
 
-    def _trace(self, form: StepForm, inputs: StepInputs, row: int) -> _Variant[Graph]:
+    def find_each(
+        self,
+        form: StepForm,
+        count: int,
+        leaf: Callable[[int], Tensor],
+        inputs_of: Callable[[int], StepInputs],
+    ) -> tuple[list[Graph | None], Indices]:
+        """The form's graphs, and the position among them of each of `count` steps'.
+
+        `leaf` gives a leaf of `StepInputs` with a row for each step, and is asked only for what a condition
+        reads. `inputs_of` gives all of one step's, with no axis for the steps.
+        """
+        variants, chosen, position = self._variants[form], np.full(count, -1), 0
+        while (waiting := chosen < 0).any():
+            if position == len(variants):
+                chosen[first := int(waiting.argmax())] = position
+                variants.append(self._trace(form, inputs_of(first)))
+            chosen[waiting & variants[position].holds_for(count, leaf)] = position
+            position += 1
+        return [variant.graph for variant in variants], chosen
+
+    def _trace(self, form: StepForm, inputs: StepInputs) -> _Variant[Graph]:
         learner, branches = self._learner, Branches()
         prepared = None
         try:
             with fork_global_rngs(learner.device):
-                values, batch = _copy_of_row(inputs, row)
+                values, batch = _copy_of(inputs)
                 graph = trace_gradients(learner, batch, branches, form.own_loss, values)
                 simplify(graph)
                 spare_buffers = [buffer.clone() for buffer in learner.buffers().values()]
-                arguments = [*learner.parameters, *spare_buffers, *tree_leaves(_copy_of_row(inputs, row))]
+                arguments = [*learner.parameters, *spare_buffers, *tree_leaves(_copy_of(inputs))]
                 prepared = self._prepare(graph, form, arguments)
         except (MemoryError, torch.OutOfMemoryError):
             raise
@@ -100,6 +118,6 @@ class StepGraphs(Generic[Graph]):
         return _Variant(conditions, prepared)
 
 
-def _copy_of_row(inputs: StepInputs, row: int) -> StepInputs:
-    copied: StepInputs = tree_map(lambda rows: rows[row].clone(memory_format=torch.contiguous_format), inputs)
+def _copy_of(inputs: StepInputs) -> StepInputs:
+    copied: StepInputs = tree_map(lambda each: each.clone(memory_format=torch.contiguous_format), inputs)
     return copied

@@ -1,0 +1,174 @@
+"""Running a short batch through the program of a longer one, padded with rows that count for nothing."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from widefed.compiler.draws import constant_draws
+from widefed.compiler.graphs import Unsupported
+from widefed.compiler.ops import cross_entropy_and_gradient
+from widefed.compiler.precision import full_precision
+from widefed.compiler.rewrites import simplify
+from widefed.compiler.torch_internals import aten
+from widefed.data.federation import Examples, Indices
+from widefed.data.trees import Tree
+from widefed.engine.compiled.check import add_noise
+from widefed.engine.compiled.step import Maskable
+from widefed.engine.learner import BatchLoss, Learner
+from widefed.engine.own_loss import ClientValues, OwnLoss
+from widefed.engine.stacked.tracing import trace_gradients
+from widefed.randomness import fork_global_rngs
+
+# Relative to the largest output. Only the order of a sum may differ between two batch sizes.
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}
+MOST_PADDED_SIZES = 8
+
+
+def mean_over_real_rows(learner: Learner, outputs: Any, targets: Tensor, real: Tensor) -> Tensor:
+    """(b·L(batch) − (b − n)·L(its first row)) / n, after the first row has replaced the b − n that pad it."""
+    if not isinstance(outputs, Tensor) or outputs.shape[:1] != real.shape:
+        raise Unsupported("the outputs have no axis for the rows")
+    filled = (each.where(real.view(-1, *[1] * (each.ndim - 1)) > 0, each[:1]) for each in (outputs, targets))
+    whole, first, count = learner.mean_loss(*filled), learner.mean_loss(outputs[:1], targets[:1]), real.sum()
+    return whole + (whole - first) * ((len(real) - count) / count)
+
+
+@dataclass(frozen=True)
+class _MaskedLoss(OwnLoss):
+    def of_client(self, learner: Learner, values: ClientValues) -> BatchLoss:
+        def loss(inputs: Tree, targets: Tensor) -> Tensor:
+            outputs = learner.outputs_of(learner.module, inputs)
+            return mean_over_real_rows(learner, outputs, targets, values["real"])
+
+        return loss
+
+
+class Padding:
+    """Which shorter batches can be padded to one size. It is found from the module, on fixed rows.
+
+    No row may change another's outputs, apart from through BatchNorm, whose kernels leave the padding out.
+    """
+
+    def __init__(self, learner: Learner, pool: Examples, graph: fx.Graph, size: int) -> None:
+        self._learner, self._pool, self._graph, self._size = learner, pool, graph, size
+        self._rows = pool.rows[np.linspace(0, len(pool) - 1, 2 * size).astype(np.int64)]
+        self._agrees: dict[int, bool] = {}
+        norms = graph.find_nodes(op="call_function", target=aten.native_batch_norm.default)
+        if any(np.prod(each.args[0].meta.get("shape", ())[2:]) == 1 and each.args[5] for each in norms):
+            self._agrees[1] = False  # One value for each channel has no statistics.
+
+    @cached_property
+    def maskable(self) -> Maskable | None:
+        """None if nothing can be padded."""
+        try:
+            found = self._by_label() or self._by_mask()
+            return found if found and self._rows_are_independent() else None
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # Such as a loss that cannot take one row. Short batches then go unpadded.
+            return None
+
+    def allowed_among(self, sizes: list[int]) -> list[int]:
+        """The sizes at which a batch gets the outputs and the loss that its rows get in a longer one."""
+        if new := [size for size in sizes if size not in self._agrees]:
+            with self._probing():
+                self._agrees |= {size: self._agrees_at(size) for size in new}
+        return [size for size in sizes if self._agrees[size]]
+
+    def _by_label(self) -> Maskable | None:
+        targets = list(self._graph.find_nodes(op="placeholder"))[-1]
+        users: list[Any] = list(targets.users)
+        if len(users) != 1 or users[0].target is not cross_entropy_and_gradient:
+            return None
+        loss: Any = self._graph.output_node().args[0][0]  # type: ignore[index]
+        is_whole_loss = loss.args[:1] == (users[0],) and len(targets.meta["shape"]) == 1
+        return Maskable(self._graph, users[0].args[2]) if is_whole_loss else None
+
+    def _by_mask(self) -> Maskable | None:
+        learner, labels = self._learner, self._learner.labels
+        counts_all = labels.averages_rows or (not labels.ignored and labels.class_weights is None)
+        if not (labels.decomposes and counts_all) or labels.has_ignored_rows:
+            return None
+        loss: Any = _MaskedLoss("", mean_over_real_rows, 0)  # type: ignore[arg-type]
+        values = {"real": torch.ones(self._size, dtype=learner.dtype, device=learner.device)}
+        with fork_global_rngs(learner.device):
+            graph = trace_gradients(learner, self._pool.take(self._rows[::2].copy()), None, loss, values)
+        simplify(graph)
+        return Maskable(graph, None)
+
+    def _rows_are_independent(self) -> bool:
+        half = self._size // 2
+        with self._probing():
+            self._outputs = self._outputs_for(self._rows[::2])
+            others = self._rows[::-2]
+            kept_first = self._outputs_for(np.concatenate([self._rows[::2][:half], others[half:]]))
+            kept_last = self._outputs_for(np.concatenate([others[:half], self._rows[::2][half:]]))
+        same: bool = torch.cat([kept_first[:half], kept_last[half:]]).equal(self._outputs)
+        return same and len(self._outputs) == self._size
+
+    def _agrees_at(self, size: int) -> bool:
+        learner, targets = self._learner, self._pool.take(self._rows[::2].copy())[1]
+        assert self.maskable
+        try:
+            outputs = self._outputs_for(self._rows[::2][:size])
+            loss = learner.mean_loss(outputs, targets[:size])
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # The module's own step will raise it.
+            return False
+        if self.maskable.ignored is None:
+            real = (torch.arange(self._size) < size).to(learner.dtype)
+            if not _is_close(mean_over_real_rows(learner, self._outputs, targets, real), loss):
+                return False
+        return _is_close(self._outputs[:size], outputs)
+
+    def _outputs_for(self, rows: Indices) -> Any:
+        return self._learner.outputs_of(self._learner.module, self._pool.take(rows.copy())[0])
+
+    @contextmanager
+    def _probing(self) -> Iterator[None]:
+        """The module trains, but for BatchNorm. It has no layer of zeros, which would hide those before."""
+        learner = self._learner
+        trained = [each for each in learner.template.parameters() if each.requires_grad]
+        learner.load_tensors([*trained, *map(learner.template.get_buffer, learner.buffer_names)])
+        for layer in learner.train().modules():
+            if isinstance(layer, _BatchNorm):
+                layer.training = False
+        try:
+            with torch.no_grad(), fork_global_rngs(learner.device), full_precision(learner.device):
+                for parameter in learner.parameters:
+                    add_noise(parameter.as_strided([parameter.numel()], [1]))
+                with constant_draws():
+                    yield
+        finally:
+            learner.train()
+            learner.unload()
+
+
+def _is_close(ours: Tensor, theirs: Tensor) -> bool:
+    allowed = TOLERANCE.get(theirs.dtype, 0) * theirs.abs().max()
+    return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= allowed)
+
+
+def padded_sizes(steps_by_size: Mapping[int, float], rows_to_repay: float) -> dict[int, float]:
+    """The sizes to compile, each with the round by which it would have saved this many rows of padding.
+
+    The largest comes first, and then always the one that saves the most.
+    """
+    sizes = np.array(sorted(steps_by_size))
+    steps_up_to = np.cumsum([0, *(steps_by_size[size] for size in sizes)])
+    chosen, rounds = [len(sizes) - 1], [0.0]
+    while len(chosen) < min(MOST_PADDED_SIZES, len(sizes)):
+        bounds = np.array([-1, *sorted(chosen)])
+        above = np.searchsorted(bounds, np.arange(len(sizes)))
+        saved = (sizes[bounds[above]] - sizes) * (steps_up_to[1:] - steps_up_to[bounds[above - 1] + 1])
+        chosen.append(int(saved.argmax()))
+        rounds.append(max(rounds[-1], rows_to_repay / saved.max()))
+    return dict(zip(sizes[chosen].tolist(), rounds, strict=True))

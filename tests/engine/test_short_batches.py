@@ -1,0 +1,118 @@
+"""A short batch runs padded in a longer one's program, wherever that gives the module's result."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded
+from torch import nn
+from torch.nn import functional as F
+
+import widefed
+from widefed.algorithms.optimizers import SGD
+from widefed.engine.compiled import stack
+from widefed.engine.compiled.short_batches import padded_sizes
+from widefed.engine.work import LocalWork
+
+CLIENTS = random_clients([17, 10, 3, 21, 8, 14])  # With batches of 8, the short ones have 1, 2, 3, 5 and 6.
+SHORT = {1, 2, 3, 5, 6}
+
+
+@pytest.fixture
+def unpadded(monkeypatch):
+    """The sizes of the batches that went through the module."""
+    sizes, original = set(), stack.CompiledStack._through_module
+
+    def through_module(self, blocks):
+        sizes.update(block.shape[1] for block in blocks.values())
+        original(self, blocks)
+
+    monkeypatch.setattr(stack.CompiledStack, "_through_module", through_module)
+    return sizes
+
+
+class Net(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(6, 4), middle, nn.Linear(4, 3)
+
+    def forward(self, inputs):
+        return self.last(self.middle(self.first(inputs)).tanh())
+
+
+class RunningMean(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, hidden):
+        if self.training:
+            self.mean.lerp_(hidden.detach().mean(0), 0.1)
+        return hidden
+
+
+def gradient_scaled_by_size(hidden):
+    return hidden.detach() + (hidden - hidden.detach()) * len(hidden)
+
+
+def over_positions():
+    return nn.Sequential(nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten())
+
+
+@pytest.mark.parametrize(
+    ("middle", "expected"),
+    [
+        (nn.Identity, set()),
+        (over_positions, set()),
+        (lambda: nn.BatchNorm1d(4), {1}),
+        (lambda: lambda hidden: hidden * 2 if len(hidden) == 5 else hidden, {5}),
+        (lambda: lambda hidden: hidden / len(hidden), SHORT),
+        (lambda: lambda hidden: hidden - hidden.mean(0), SHORT),
+        (lambda: gradient_scaled_by_size, SHORT),
+        (RunningMean, SHORT),
+    ],
+)
+def test_a_batch_is_padded_only_if_that_changes_nothing(unpadded, middle, expected):
+    model = seeded(lambda: Net(middle()))
+    assert_agrees_with_reference(model=model, data=CLIENTS, batch_size=8, local_epochs=2, rounds=2)
+    assert unpadded == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"loss": F.mse_loss}, set()),
+        ({"loss": F.mse_loss, "optimizer": "rmsprop", "lr": 0.01}, set()),
+        ({"loss": lambda outputs, targets: F.mse_loss(outputs, targets).sqrt()}, SHORT),
+    ],
+)
+def test_another_loss_is_padded_if_it_is_a_mean_over_rows(unpadded, settings, expected):
+    data = [(inputs, inputs[:, :3].sin()) for inputs, _ in CLIENTS]
+    model = seeded(lambda: Net(nn.Identity()))
+    assert_agrees_with_reference(model=model, data=data, batch_size=8, rounds=2, **settings)
+    assert unpadded == expected
+
+
+def test_a_run_resumes_to_the_same_bits_after_a_smaller_size_is_compiled(monkeypatch, tmp_path):
+    monkeypatch.setattr(stack, "padded_sizes", lambda *_: {8: 0, 3: 2})
+    model = seeded(lambda: Net(nn.Dropout()))
+    job = {"model": model, "data": CLIENTS, "batch_size": 8}
+    run(**job, rounds=2, out=tmp_path / "run")
+    resumed = widefed.resume(tmp_path / "run", model=model, data=CLIENTS, rounds=3, progress=False)
+    assert_same_model(resumed.model, run(**job, rounds=3).model)
+
+
+def test_the_size_that_saves_the_most_padding_is_compiled_first():
+    # 10 saves 90 · 6 rows a round, and then 40 saves 60 · 2, and then 8 saves 2 · 5.
+    assert padded_sizes({100: 1, 40: 2, 10: 1, 8: 5}, 1080) == {100: 0, 10: 2, 40: 9, 8: 108}
+
+
+def test_a_clients_rows_end_to_end_are_those_of_its_batches():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        size, steps, batch, by_epochs, replacement = rng.integers([1, 1, 0, 0, 0], [12, 9, 8, 2, 2]).tolist()
+        work = LocalWork(SGD(), batch or None, by_epochs or None, None if by_epochs else 3, bool(replacement))
+        held = rng.permutation(50)[:size]
+        batches = [rows for block in work.batches(held, steps, 1, 2, 3) for rows in block]
+        expected = np.concatenate(batches)
+        assert work.rows_seen(held, len(expected), 1, 2, 3).tolist() == expected.tolist()
+        assert work.batch_sizes_at(np.full(steps, size), np.arange(steps)).tolist() == list(map(len, batches))
