@@ -54,7 +54,7 @@ def test_a_sweep_holds_frozen_parameters_once_and_each_result_owns_its_model(mon
     assert len(set(learners)) == 3
     (shared,) = {address(module) for each in learners for module in (each.template, each.module)}
     assert shared not in {address(each) for each in (net, first, *others)}
-    assert stacks[-1].results(1)[0].shape[1] == 42 + 21  # Only `a` and `head` are stacked.
+    assert stacks[-1].flat_weights(slice(1)).shape[1] == 42 + 21  # Only `a` and `head` are stacked.
     first.b.weight.zero_()
     for model in (net, *others, learners[0].module):
         assert torch.equal(model.b.weight, seeded(zoo.frozen).b.weight)

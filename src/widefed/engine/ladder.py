@@ -138,7 +138,7 @@ class FallbackExecutor:
     def _guarded(self, task: ClientTask) -> ClientTask:
         """Check before each gradient too, since an algorithm can set a variable and restore it in a step."""
 
-        def check(_rows: slice, weights: Tensor, gradient_at: GradientAt) -> Tensor:
+        def check(_rows: slice | Tensor, weights: Tensor, gradient_at: GradientAt) -> Tensor:
             self._require_unchanged()
             return gradient_at(weights)
 
