@@ -14,7 +14,7 @@ from widefed.compiler.batching import StackedGraph
 from widefed.compiler.cpu.executable import Arenas, Executable
 from widefed.compiler.cpu.targets import native_target
 from widefed.compiler.cpu.threads import run_jobs
-from widefed.compiler.graphs import record_graph
+from widefed.compiler.graphs import Branches, record_graph
 from widefed.compiler.ir.program import Call, Program
 from widefed.compiler.lowering.graph import lower_graph
 from widefed.compiler.recurrent.layers import WholeRecurrences
@@ -114,7 +114,10 @@ def test_the_graph_does_not_grow_with_the_sequence():
 
     def operations(length):
         inputs = torch.randn(2, length, 2)
-        graphs = trace_gradients(learner, (inputs, torch.tensor([0, 1]))), trace_outputs(learner, inputs)
+        graphs = (
+            trace_gradients(learner, (inputs, torch.tensor([0, 1]))),
+            trace_outputs(learner, inputs, Branches()),
+        )
         return [node.target for graph in graphs for node in graph.nodes]
 
     short = operations(2)

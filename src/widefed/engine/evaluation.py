@@ -13,27 +13,25 @@ from torch import Tensor
 
 from widefed.compiler.cpu.targets import Target
 from widefed.compiler.failures import StepFailed, as_step_failure
-from widefed.compiler.graphs import Unsupported
 from widefed.compiler.torch_internals import Intercept, tensors_in
 from widefed.data.federation import Examples, Indices
-from widefed.data.lengths import longest_first
 from widefed.data.trees import Tree, tree_leaves
 from widefed.engine.footprint import Footprint
-from widefed.engine.ladder import VARIABLE_CHANGES, Ladder
+from widefed.engine.ladder import Ladder
 from widefed.engine.learner import Learner, ModelState
-from widefed.engine.padding import MASK
+from widefed.engine.padding import by_length
 
 if TYPE_CHECKING:
-    from widefed.engine.compiled.forward import CompiledForward
+    from widefed.engine.compiled.outputs import CompiledOutputs
 
 BATCH_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
 # A large model still gets this many rows in a batch, as long as they take at most this many times that.
 MIN_BATCH_ROWS, LARGE_BATCH_FACTOR = 32, 4
 # The outputs and targets that the loss sees at once. A loss that is not a weighted mean gets more.
 BLOCK_BYTES, WHOLE_BLOCK_BYTES = 8 << 20, 512 << 20
-MASKS_AT_ONCE = 1024
 # A compiled batch's activations should stay in a core's cache. Data with fewer of them go through the module.
 COMPILED_BATCH_BYTES, MAX_COMPILED_ROWS, BYTES_TO_REPAY_COMPILING = 2 << 20, 192, 16 << 20
+BATCHES_TO_REPAY_WIDTHS = 16  # Texts need a program for each of several widths.
 
 # It is given a holder, and the outputs and the targets of some of its rows.
 Observer = Callable[[int, Any, Tensor], None]
@@ -69,7 +67,7 @@ class Evaluator:
     def __init__(self, learner: Learner, footprint: Footprint, data: Examples) -> None:
         self._learner = learner
         self._target: Target | None = None
-        self._compiled: CompiledForward | None = None
+        self._compiled: CompiledOutputs | None = None
         probes = {rows: _try_forward(learner, data.first_rows(rows)[0]) for rows in (2, 3)}
         # Autograd saves nothing for frozen layers, so the footprint alone would leave them out. A layer
         # holds about three activations at once, and those are the tensors whose size varies with the rows.
@@ -85,7 +83,8 @@ class Evaluator:
             max(MIN_BATCH_ROWS, COMPILED_BATCH_BYTES // max(1, 3 * widest)),
         )
         self._fewest_compiled_rows = max(
-            2 * self._compiled_batch_size, BYTES_TO_REPAY_COMPILING // per_example
+            (BATCHES_TO_REPAY_WIDTHS if learner.ignores_padding else 2) * self._compiled_batch_size,
+            BYTES_TO_REPAY_COMPILING // per_example,
         )
         # Only a tensor with a row for each example can be joined across batches and cut between holders.
         self._by_row = all(
@@ -98,8 +97,7 @@ class Evaluator:
 
     def compile_for(self, target: Target, ladder: Ladder) -> None:
         """From now on, evaluate large data by a compiled forward pass."""
-        # Batches of texts are cut to different lengths, so one program would not serve them.
-        if self._by_row and not self._learner.ignores_padding:
+        if self._by_row:
             self._target, self._step_down = target, ladder.step_down_evaluation
 
     @contextmanager
@@ -115,17 +113,15 @@ class Evaluator:
         """None if the module has to be used. It gives the same scores, or raises its own error."""
         if not self._target or len(data) < self._fewest_compiled_rows:
             return None
-        from widefed.engine.compiled.forward import CompiledForward  # It needs llvmlite.
+        from widefed.engine.compiled.outputs import CompiledOutputs  # It needs llvmlite.
 
         self._learner.eval()
         try:
             with as_step_failure():
-                if not self._compiled:
-                    sample = data.first_rows(self._compiled_batch_size)[0]
-                    self._compiled = CompiledForward(self._learner, model, sample, self._target)
-                if changed := self._compiled.traced_with.changed():
-                    raise Unsupported(VARIABLE_CHANGES.format(changed[0].path))
-                return self._compiled.outputs(model, data, rows)
+                self._compiled = self._compiled or CompiledOutputs(
+                    self._learner, self._compiled_batch_size, self._target
+                )
+                return self._compiled(model, data, rows)
         except StepFailed as failure:
             self._target = self._compiled = None
             self._step_down(str(failure))
@@ -164,7 +160,7 @@ class Evaluator:
             return [outputs, data.targets.index_select(0, torch.from_numpy(rows))]
         self._load(model)
         joined: list[Tensor] = []
-        order = _by_length(data, rows) if self._learner.ignores_padding else None
+        order = by_length(data, rows)[0] if self._learner.ignores_padding else None
         for piece in _cut(0, len(rows), self._batch_size):
             places = piece if order is None else order[piece]
             inputs, targets = data.take(rows[places])
@@ -190,12 +186,6 @@ class Evaluator:
             for rows in _cut(first, last, self._batch_size):
                 inputs, targets = data.take(data.rows[rows])
                 yield [holder], np.array([0, len(targets)]), self._learner.forward(inputs), targets
-
-
-def _by_length(data: Examples, rows: Indices) -> Indices:
-    """For padded texts, an order of `rows` in which a batch needs little padding."""
-    inputs: Iterator[Any] = (data.take(rows[piece])[0] for piece in _cut(0, len(rows), MASKS_AT_ONCE))
-    return longest_first(each[MASK] for each in inputs)[0].numpy()
 
 
 def _cut(first: int, last: int, size: int) -> Iterator[slice]:

@@ -5,7 +5,7 @@ The loops' counts and most strides are arguments, so layers and batch sizes with
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from widefed.compiler.cpu import accesses
 from widefed.compiler.cpu.arithmetic import add_pair_products, combine, constant
@@ -13,15 +13,14 @@ from widefed.compiler.cpu.assembly import Assembly, Vector
 from widefed.compiler.cpu.schedule import schedule_of
 from widefed.compiler.cpu.targets import Target
 from widefed.compiler.cpu.tile import Place, Tile, element_bytes
-from widefed.compiler.ir.expressions import REDUCTIONS, Expr
+from widefed.compiler.ir.expressions import REDUCTIONS, Expr, nodes_of
 from widefed.compiler.ir.program import Stage
 
 # An innermost sum this short, such as that over a filter's row, is unrolled.
 LONGEST_UNROLLED = 5
 # From this many terms, a tile takes long enough to be a work item of its own.
 MANY_TERMS = 64
-# An operand of this many bytes is not in the core's cache, so it is asked for some way ahead.
-PREFETCHED_BYTES, PREFETCH_DISTANCE = 1 << 20, 1024
+MOST_KEPT = 4096
 IDENTITIES = {"sum": 0, "max": -math.inf}
 
 Extents = dict[int, int]
@@ -38,8 +37,35 @@ class Kernel:
     items: int  # Work items are independent, so threads may share them.
 
 
+# By the structure of a stage: its kernel, and the positions of the pointers among its nodes.
+_rendered: dict[object, tuple[Kernel, list[int]]] = {}
+
+
 def render(stage: Stage, target: Target) -> Kernel:
-    return _Renderer(stage, target).kernel()
+    """Repeated layers give stages that differ only in their buffers, and those are rendered once."""
+    nodes = nodes_of([*stage.targets, *stage.sources])
+    numbers: dict[object, int] = {node: at for at, node in enumerate(nodes)}
+    structure = [
+        (
+            node.op,
+            node.dtype,
+            node.strides,
+            node.offset,
+            repr(node.value),
+            *map(numbers.get, node.args),
+            node.buffer and numbers.setdefault(node.buffer, len(numbers)),
+        )
+        for node in nodes
+    ]
+    roots = map(numbers.get, (*stage.targets, *stage.sources))
+    key = target, stage.shape, stage.reduced, stage.loop is None, *roots, *structure
+    if key not in _rendered:
+        if len(_rendered) >= MOST_KEPT:
+            _rendered.clear()
+        kernel = _Renderer(stage, target).kernel()
+        _rendered[key] = replace(kernel, pointers=[]), [numbers[leaf] for leaf in kernel.pointers]
+    kernel, pointers = _rendered[key]
+    return replace(kernel, pointers=[nodes[at] for at in pointers])
 
 
 class _Renderer:

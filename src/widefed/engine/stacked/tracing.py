@@ -59,11 +59,15 @@ def trace_gradients(
     return graph
 
 
-def trace_outputs(learner: Learner, inputs: Tree) -> fx.Graph:
+def trace_outputs(learner: Learner, inputs: Tree, branches: Branches) -> fx.Graph:
     """The graph from (*parameters, *buffers, *inputs) to (outputs,) in evaluation mode."""
     learner.eval()
     arguments = [*learner.parameters, *learner.buffers().values(), *tree_leaves(inputs)]
-    return _trace(learner, lambda *_arguments: [learner.outputs_of(learner.module, inputs)], arguments)
+    first = len(arguments) - len(tree_leaves(inputs))
+    branches.allowed = [at for at in range(first, len(arguments)) if not arguments[at].is_floating_point()]
+    return _trace(
+        learner, lambda *_arguments: [learner.outputs_of(learner.module, inputs)], arguments, branches
+    )
 
 
 def _trace(
