@@ -117,7 +117,11 @@ CASES = {
         X > 0,
         Y > 0,
     ),
-    "logic of numbers": (lambda x, n: [x.logical_xor(n), x.logical_not(), x.bool().sum(1)], TIES, WHOLE),
+    "logic of numbers": (
+        lambda x, n: [x.logical_xor(n), x.logical_not(), n.sum(1, dtype=torch.bool)],
+        TIES,
+        WHOLE,
+    ),
     "integers": (
         lambda n: [n // 7, n % 7, n.div(3, rounding_mode="floor"), -n.abs(), n**2, ~n, n & 5, n.clamp(-3, 4)],
         WHOLE,
@@ -332,6 +336,27 @@ def test_infinities_and_nans_go_where_they_do_in_pytorch(dtype):
         ]
 
     assert_matches(results, SPECIAL, dtype=dtype, gradients=False)
+
+
+def test_a_lone_index_that_a_reduction_gives():
+    def function(x, n):
+        return [x.index_select(0, x.argmax()[None]) * 2, x.index_select(0, n.sum()[None] % 19) * 2]
+
+    assert_matches(function, ROW, LABELS, gradients=False)
+
+
+@pytest.mark.parametrize("shape", [(1 << 20,), ((1 << 20) + 3,), (2, 70001, 3)])
+def test_the_rounding_of_a_long_sum_does_not_pile_up(shape):
+    assert_matches(
+        lambda x: [x.sum(), x.sum(x.ndim // 2)],
+        0.1 + random(*shape) / 1e6,
+        dtype=torch.float32,
+        gradients=False,
+    )
+
+
+def test_a_zero_keeps_its_sign():
+    assert_matches(lambda x: [1 / (x * 0.0), 1 / (x * -0.0)], ROW, gradients=False)
 
 
 def test_operations_without_a_rule_are_left_to_pytorch():

@@ -1,6 +1,7 @@
 """The instructions for each of the IR's elementwise operations."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -28,7 +29,12 @@ ON_FLAGS = ON_UNSIGNED | {"add": "or", "mul": "and"}
 INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor"}
 UNSIGNED = (torch.uint8, torch.bool)
 
-constant = functools.lru_cache(maxsize=4096)(repeated)
+_remembered = functools.lru_cache(maxsize=4096)(repeated)
+
+
+def constant(number: float, dtype: torch.dtype, width: int) -> Vector:
+    """The cache would take −0 for 0, and so make a kernel depend on those before it."""
+    return (repeated if not number and math.copysign(1, number) < 0 else _remembered)(number, dtype, width)
 
 
 def emit(code: Assembly, node: Expr, args: Sequence[Vector]) -> Vector:

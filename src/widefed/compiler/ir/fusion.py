@@ -9,6 +9,7 @@ from widefed.compiler.ir.expressions import (
     Expr,
     NeedsCopy,
     Strides,
+    nodes_of,
     rebuilt,
     reshaped_strides,
     restrided,
@@ -124,6 +125,11 @@ def _merge(producer: Step, consumer: Step) -> Stage | None:
     if theirs and (
         any(_strides(load)[theirs[-1]] not in (0, 1) for load in loads)
         or any(_strides(target)[theirs[-1]] != 1 for target in stage.targets)
+    ):
+        return None
+    # A kernel evaluates a shift apart from the stage's other expressions, and so without its totals.
+    if producer.reduced and any(
+        node.buffer in producer.writes for load in loads for node in nodes_of(load.args)
     ):
         return None
     computed = {

@@ -15,6 +15,7 @@ from widefed.compiler.ir.values import Shape, Value, broadcast_shape, in_buffer
 
 # A longer sum is taken in two stages, which loses less to rounding and gives the processor more to overlap.
 LONGEST_SUM = 1024
+LONGEST_RUN = 1 << 14  # Beyond this many terms, even a single axis is divided.
 TERMS_IN_A_STAGE = 16
 
 
@@ -189,8 +190,25 @@ class Program:
         if not axes:
             return list(values)
         if len(axes) > 1 and math.prod(shape[axis] for axis in axes) > LONGEST_SUM:
-            return self.reduce(op, self._reduce(op, values, axes[1:], order), axes[:1])
+            is_short = math.prod(shape[axis] for axis in axes[1:]) <= LONGEST_RUN
+            inner = (
+                self._reduce(op, values, axes[1:], order) if is_short else self.reduce(op, values, axes[1:])
+            )
+            return self.reduce(op, inner, axes[:1])
+        if op == "sum" and shape[axes[0]] > LONGEST_RUN:
+            return self._sums_in_parts([each.expand(shape) for each in values], axes[0])
         return self._reduce(op, values, axes, order)
+
+    def _sums_in_parts(self, values: Sequence[Value], axis: int) -> list[Value]:
+        count, rest = divmod(values[0].shape[axis], LONGEST_SUM)
+        parts = [
+            each.narrow(axis, rest, count * LONGEST_SUM).split_axis(axis, LONGEST_SUM) for each in values
+        ]
+        totals = [each.select(axis, 0) for each in self.reduce("sum", parts, [axis, axis + 1])]
+        if not rest:
+            return totals
+        firsts = self.reduce("sum", [each.narrow(axis, 0, rest) for each in values], [axis])
+        return [self.stored(first + total) for first, total in zip(firsts, totals, strict=True)]
 
     def sum(self, value: Value, axes: Sequence[int] | None = None) -> Value:
         return self.reduce("sum", [value], range(value.ndim) if axes is None else axes)[0]

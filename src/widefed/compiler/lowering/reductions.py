@@ -39,7 +39,8 @@ def _count(value: Value, axes: Axes) -> int:
 def _sum(
     program: Program, value: Value, axes: Axes = None, keepdim: bool = False, dtype: Any = None
 ) -> Value:
-    wide = value.to(dtype or (value.dtype if value.dtype.is_floating_point else torch.int64))
+    terms = value.to(dtype)
+    wide = terms if terms.dtype.is_floating_point else terms.to(torch.int64)
     return _reduce(program, "sum", wide, axes, keepdim)
 
 
