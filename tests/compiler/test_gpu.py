@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import zoo
-from engine.test_ladder import (
+from engine.fault_helpers import (
     ON_OWN,
     ON_PYTORCH,
     UNCAPTURED,
@@ -29,6 +29,10 @@ from torch import nn
 
 import widefed
 from widefed.algorithms.optimizers import add_scaled
+from widefed.compiler.batching import StackedGraph
+from widefed.compiler.gpu.arithmetic import IN_FLOAT32
+from widefed.compiler.gpu.capture import CudaGraphs
+from widefed.compiler.graphs import record_graph
 from widefed.compiler.kernels import kernel_rules
 from widefed.compiler.ops import linear_relu
 from widefed.models.builtin import MODELS
@@ -134,6 +138,43 @@ def test_a_kernel_that_is_wrong_at_one_batch_size_steps_down(monkeypatch, rows):
     assert_steps_down(ON_PYTORCH, "did not match PyTorch", device="cuda")
 
 
+@pytest.mark.parametrize(
+    ("op", "text", "cause"),
+    [
+        ("log", "1.1 * tl.log({})", "did not match PyTorch"),
+        ("sqrt", "tl.sqrt({}) + 0.1", "the optimiser's step did not match"),
+        ("log", "tl.missing({})", "CompilationError"),
+    ],
+)
+def test_a_generated_kernel_that_is_wrong_or_does_not_compile_steps_down(monkeypatch, op, text, cause):
+    monkeypatch.setitem(IN_FLOAT32, op, text)
+    assert_steps_down(ON_PYTORCH, cause, device="cuda", optimizer="adam:eps=0.01")
+
+
+@pytest.mark.parametrize("name", zoo.STACKABLE)
+def test_generated_kernels_pass_their_check_and_are_captured(name):
+    build, shape = zoo.STACKABLE[name]
+    job = {"model": seeded(build), "data": random_clients([40, 40], shape), "batch_size": 4, "rounds": 2}
+    job |= {"local_steps": 50, "optimizer": "adamw:eps=0.01", "lr": 1e-4, "clip_grad": 1}
+    first, second = (run(**job, device="cuda") for _ in range(2))
+    assert first.summary["executor_reason"].endswith(ON_OWN)
+    assert_same_model(first.model, second.model)
+    assert_same_model(first.model, run(**job, executor="reference").model, 1e-4)
+
+
+def test_a_replayed_graph_draws_new_dropout_masks():
+    ones, masks = torch.ones(2, 1000, device="cuda"), torch.empty(2, 1000, dtype=torch.bool, device="cuda")
+    from widefed.compiler.gpu.runs import fuse_runs  # It needs Triton.
+
+    traced = record_graph(lambda x: torch.native_dropout(x, 0.5, True), [ones[0]])
+    graph = StackedGraph(traced, fuse_runs(traced, [ones[0]], checked=True))
+    graph([ones])
+    replay = CudaGraphs(ones.device).capture(lambda: masks.copy_(graph([ones])[1]))
+    before = masks.clone()
+    replay()
+    assert 0.45 < (masks == before).float().mean() < 0.55
+
+
 def test_a_graph_of_ten_steps_that_does_nothing_steps_down(monkeypatch):
     replay, captured = torch.cuda.CUDAGraph.replay, []
 
@@ -167,11 +208,13 @@ def test_tf32_raises_no_alarm(model, monkeypatch):
     assert torch.backends.cuda.matmul.allow_tf32
 
 
-def test_a_label_out_of_range_fails_an_assertion_on_the_device():
+def test_an_index_out_of_range_fails_an_assertion_on_the_device():
     """In a process of its own, because the device is of no use afterwards."""
     script = (
-        "import torch; from widefed.compiler.gpu.loss import cross_entropy;"
-        "cross_entropy(torch.zeros(1, 1, 3).cuda(), torch.tensor([[3]]).cuda()); torch.cuda.synchronize()"
+        "import torch; from widefed.compiler.gpu.fused import Fused;"
+        "from widefed.compiler.lowering.indexing import checked;"
+        "look_up = Fused('look-up', lambda program, values: [checked(program, values[0], 3)], None);"
+        "look_up(torch.tensor([[3]]).cuda()); torch.cuda.synchronize()"
     )
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ended.returncode

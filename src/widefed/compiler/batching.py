@@ -14,23 +14,31 @@ from widefed.compiler.rules import RULES, Rules
 from widefed.compiler.torch_internals import is_random, quiet_vmap
 
 
-class StackedGraph:
+def stacked_nodes(graph: fx.Graph) -> set[fx.Node]:
     """Values that depend on an input or a random draw get a client axis. The clients share the rest."""
+    stacked: set[fx.Node] = set()
+    for node in graph.nodes:
+        varies = node.op == "placeholder" or is_random(node.target) or node.target is lazy_matmul
+        if varies or stacked.intersection(node.all_input_nodes):
+            stacked.add(node)
+    return stacked
 
+
+class StackedGraph:
     def __init__(self, graph: fx.Graph, kernels: Rules, general: Rules = RULES) -> None:
         self._graph = graph
         self._rule_tables = kernels, general
-        self._stacked: set[fx.Node] = set()
-        for node in graph.nodes:
-            varies = node.op == "placeholder" or is_random(node.target) or node.target is lazy_matmul
-            if varies or self._stacked.intersection(node.all_input_nodes):
-                self._stacked.add(node)
+        self._stacked = stacked_nodes(graph)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """The graph's results, each with a client axis, from inputs that each have one."""
-        clients = len(inputs[0])
         with quiet_vmap():
-            results = run_graph(self._graph, inputs, lambda node, values: self._call(node, values, clients))
+            return self.run(inputs)
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """The same within another graph's call, where `vmap` is already quiet and must stay so."""
+        clients = len(inputs[0])
+        results = run_graph(self._graph, inputs, lambda node, values: self._call(node, values, clients))
         sources: Any = self._graph.output_node().args[0]
         return [
             source and self._stack(source, result, clients)

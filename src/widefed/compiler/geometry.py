@@ -1,4 +1,4 @@
-"""The geometry of the convolutions and poolings that widefed's kernels support, from their arguments."""
+"""The geometry of the convolutions that widefed's kernels support, from their arguments."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -34,16 +34,3 @@ def conv_geometry(images: Tensor, options: Sequence[Any]) -> ConvGeometry | None
     if images.ndim != 5 or transposed or groups != 1:
         return None
     return ConvGeometry(_pair(stride), _pair(padding), _pair(dilation))
-
-
-def pool_window(
-    window: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    dilation: Sequence[int] = (1,),
-    ceil_mode: bool = False,
-) -> Pair | None:
-    """The size of a 2-D pooling's windows, or None unless they lie edge to edge."""
-    if _pair(stride or window) != _pair(window) or any(padding) or max(dilation) > 1 or ceil_mode:
-        return None
-    return _pair(window)

@@ -29,6 +29,11 @@ def load_failure(device: torch.device) -> str:
     return ""
 
 
+def generates_kernels(device: torch.device) -> bool:
+    """Whether a stack that has `kernel_rules` also gets kernels for its other operations and its updates."""
+    return device.type == "cuda"
+
+
 def kernel_rules(device: torch.device) -> Rules:
     """A GPU's batching rules that call widefed's kernels. They are tried before the general ones."""
     if device.type != "cuda" or not should_have_kernels(device) or load_failure(device):

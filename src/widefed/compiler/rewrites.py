@@ -163,7 +163,7 @@ def _keep_dense_gradients_factored(graph: fx.Graph) -> None:
     def unaliased(node: Any) -> Any:
         """Copy a view of a parameter or buffer, which may change before the optimiser reads it."""
         source = node
-        while source.target is operator.getitem or _may_alias(source.target):
+        while source.target is operator.getitem or may_alias(source.target):
             source = source.args[0]
         return graph.call_function(aten.clone.default, (node,)) if source in state else node
 
@@ -183,5 +183,5 @@ def _keep_dense_gradients_factored(graph: fx.Graph) -> None:
         output.args = ([loss, *(gradient and factored(gradient) for gradient in gradients)],)
 
 
-def _may_alias(op: Any) -> bool:
+def may_alias(op: Any) -> bool:
     return op is aten._unsafe_view.default or getattr(op, "is_view", False)

@@ -1,9 +1,8 @@
-"""Batching rules that call widefed's Triton kernels. They decline the cases that they would not speed up.
+"""Batching rules that call the Triton kernels for small products and convolutions. They decline the others.
 
 Images keep the layout [client, batch, height, width, channel] in memory.
 """
 
-import math
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -11,17 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widefed.algorithms.optimizers import Corrected, Gradient, Product, add_in_parts, add_scaled
-from widefed.compiler.geometry import MANY_CHANNELS, conv_geometry, pool_window
-from widefed.compiler.gpu import convolution, dense, loss, pooling
-from widefed.compiler.ops import IGNORE_INDEX, cross_entropy_and_gradient, to_conv_layout
+from widefed.algorithms.optimizers import Gradient, Product, add_scaled
+from widefed.compiler.geometry import MANY_CHANNELS, conv_geometry
+from widefed.compiler.gpu import convolution, dense
+from widefed.compiler.ops import to_conv_layout
 from widefed.compiler.rules import dense_rules
 from widefed.compiler.torch_internals import aten, map_tensors
 
 # Beyond this, cuBLAS has enough rows to fill its tiles.
 MAX_ROWS = 32
-MAX_CLASSES = 1024
-LARGEST_WINDOW = 16  # The pooling kernel unrolls it.
 # The kernels index a tensor in 32 bits, and CUDA indexes a grid's later axes in 16.
 MAX_VALUES, LONGEST_AXIS = 1 << 30, (1 << 16) - 1
 
@@ -35,9 +32,6 @@ small_matmul = _custom_op(dense.small_matmul)
 add_outer_products = _custom_op(dense.add_outer_products, "weights")
 convolve = _custom_op(convolution.convolve)
 filter_gradient = _custom_op(convolution.filter_gradient)
-pool = _custom_op(pooling.pool)
-unpool = _custom_op(pooling.unpool)
-cross_entropy = _custom_op(loss.cross_entropy)
 
 
 def _supported(*stacks: Tensor | None) -> bool:
@@ -62,9 +56,7 @@ RULES = dense_rules(_matmul)
 
 @RULES.register(add_scaled)
 def _add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
-    if isinstance(term, Corrected):
-        add_in_parts(stack, term, scales, _add_scaled)
-    elif (
+    if (
         isinstance(term, Product)
         and term.right.shape[1] <= MAX_ROWS
         and stack.is_contiguous()
@@ -73,13 +65,6 @@ def _add_scaled(stack: Tensor, term: Gradient, scales: Tensor) -> None:
         add_outer_products(stack, term.left.mT.contiguous(), term.right.contiguous(), scales.contiguous())
     else:
         add_scaled(stack, term, scales)
-
-
-@RULES.register(cross_entropy_and_gradient)
-def _cross_entropy(logits: Tensor, labels: Tensor, ignored: int = IGNORE_INDEX) -> Any:
-    if logits.shape[1] > 8 * MAX_ROWS or logits.shape[2] > MAX_CLASSES or not _supported(logits):
-        return NotImplemented
-    return cross_entropy(logits.contiguous(), labels.contiguous(), ignored)
 
 
 def _channels_last(stack: Tensor) -> Tensor:
@@ -126,30 +111,3 @@ def _convolution_backward(gradient: Tensor, images: Tensor, filters: Tensor, _: 
     if wanted[1]:
         filter_grad = filter_gradient(_channels_last(images), gradient, filters.shape[3:], geometry)
     return *_channels_first((image_grad, filter_grad)), gradient.sum((1, 2, 3)) if wanted[2] else None
-
-
-@RULES.register(aten.max_pool2d_with_indices.default)
-def _max_pool(images: Tensor, *options: Any) -> Any:
-    window = pool_window(*options)
-    if window is None or math.prod(window) > LARGEST_WINDOW or not _supported_images(images):
-        return NotImplemented
-    return _channels_first(pool(_channels_last(images), window))
-
-
-@RULES.register(aten.max_pool2d_with_indices_backward.default)
-def _max_pool_backward(gradient: Tensor, images: Tensor, *options: Any) -> Any:
-    window, indices = pool_window(*options[:-1]), options[-1]
-    if window is None or math.prod(window) > LARGEST_WINDOW or not _supported_images(images):
-        return NotImplemented
-    return _channels_first(
-        unpool(_channels_last(gradient), _channels_last(indices), images.shape[3:], window)
-    )
-
-
-@RULES.register(aten.threshold_backward.default)
-def _relu_backward(gradient: Tensor, outputs: Tensor, threshold: float) -> Any:
-    """The result has the layout of `outputs`, which the next kernel needs."""
-    if gradient.shape != outputs.shape:
-        return NotImplemented
-    result = torch.empty_like(outputs)
-    return aten.threshold_backward.grad_input(gradient, outputs, threshold, grad_input=result)

@@ -15,7 +15,7 @@ from widefed.compiler.batching import StackedGraph
 from widefed.compiler.failures import as_step_failure
 from widefed.compiler.fusions import fuse_relu
 from widefed.compiler.kernel_check import checked_general_rules, checked_kernels
-from widefed.compiler.kernels import kernel_rules
+from widefed.compiler.kernels import generates_kernels, kernel_rules
 from widefed.compiler.replay import STEPS_BEFORE_CAPTURE, Replayer
 from widefed.compiler.rewrites import lay_out_images_once
 from widefed.compiler.rules import RULES, Rules
@@ -63,7 +63,13 @@ class Stack(Slots):
         general = checked_general_rules() if checked else RULES
         # It must not refer to this object, whose memory is freed as soon as a run steps down from it.
         self._rules_for = partial(_rules_for, kernels, general, largest_batch)
-        self._graphs = StepGraphs(learner, partial(_prepare, self._rules_for))
+        fuse = None
+        if kernels and generates_kernels(self.device):
+            from widefed.compiler.gpu.runs import fuse_runs  # It needs Triton.
+
+            fuse = partial(fuse_runs, checked=checked)
+            self.optimizer.generate_kernels(checked)
+        self._graphs = StepGraphs(learner, partial(_prepare, self._rules_for, fuse, largest_batch))
         self._checked = checked
 
     def trace(self, batch_size: int) -> None:
@@ -142,13 +148,21 @@ class Stack(Slots):
 
 
 def _prepare(
-    rules_for: Callable[[int], tuple[Rules, Rules]], graph: fx.Graph, form: StepForm, arguments: list[Tensor]
+    rules_for: Callable[[int], tuple[Rules, Rules]],
+    fuse: Callable[[fx.Graph, list[Tensor]], Rules] | None,
+    largest_batch: int,
+    graph: fx.Graph,
+    form: StepForm,
+    arguments: list[Tensor],
 ) -> StackedGraph:
     lay_out_images_once(graph)
     fuse_relu(graph)
     # Run it once without kernels, so that an unstackable operation is not blamed on one of them.
     StackedGraph(graph, {})([tensor.detach()[None] for tensor in arguments])
-    return StackedGraph(graph, *rules_for(form.batch_size))
+    kernels, general = rules_for(form.batch_size)
+    if fuse and form.batch_size == largest_batch:  # Only the usual batch size repays compiling its kernels.
+        kernels = {**kernels, **fuse(graph, arguments)}
+    return StackedGraph(graph, kernels, general)
 
 
 def _rules_for(kernels: Rules, general: Rules, largest_batch: int, batch_size: int) -> tuple[Rules, Rules]:

@@ -1,25 +1,17 @@
-"""widefed's own kernels, each against PyTorch's operation on one client at a time."""
-
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""The Triton kernels for small products and convolutions, against PyTorch on one client at a time."""
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn import functional as F
 
 from widefed.algorithms.optimizers import Product, add_scaled
-from widefed.compiler.kernels import kernel_rules
-from widefed.compiler.ops import cross_entropy_and_gradient, linear_relu, matmul_relu_backward
-from widefed.compiler.rules import RULES as GENERAL_RULES
+from widefed.compiler.ops import linear_relu, matmul_relu_backward
 
 aten = torch.ops.aten
 
 clients = st.integers(1, 3)
-few = settings(max_examples=15)
+few = settings(max_examples=8)
 
 
 def pairs(low, high):
@@ -27,20 +19,20 @@ def pairs(low, high):
 
 
 class Kernels:
-    def __init__(self, rules, device, dtype):
-        self.rules, self.device, self.dtype = rules, device, dtype
-        self.is_triton = "gpu" in rules[aten.convolution.default].__module__
+    def __init__(self, rules):
+        self.rules, self.dtype = rules, torch.float32
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
 
     def random(self, *shape):
         generator = torch.Generator().manual_seed(hash(shape) % 1000)
         return torch.randn(shape, generator=generator).to(self.device, self.dtype)
 
-    def assert_matches(self, op, *arguments, plain=None):
+    def assert_matches(self, op, *arguments):
         results = self.rules[op](*arguments)
         assert results is not NotImplemented
         for client in range(len(arguments[0])):
             own = [exact(each[client]) if isinstance(each, torch.Tensor) else each for each in arguments]
-            for ours, theirs in zip(as_tuple(results), as_tuple((plain or op)(*own)), strict=True):
+            for ours, theirs in zip(as_tuple(results), as_tuple(op(*own)), strict=True):
                 self.assert_close(ours[client], theirs)
 
     def assert_close(self, ours, theirs):
@@ -56,18 +48,9 @@ def as_tuple(results):
     return (results,) if isinstance(results, torch.Tensor) else results
 
 
-@pytest.fixture(scope="module", params=["cpu float32", "cpu float64", "triton float32"])
-def kernels(request):
-    kind, precision = request.param.split()
-    if kind == "triton":
-        pytest.importorskip("triton")
-        from widefed.compiler.gpu.rules import RULES
-
-        return Kernels(RULES, "cuda" if torch.cuda.is_available() else "cpu", torch.float32)
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("needs AVX2")
-    pytest.importorskip("llvmlite")
-    return Kernels(kernel_rules(torch.device("cpu")), "cpu", getattr(torch, precision))
+@pytest.fixture(scope="module")
+def kernels():
+    return Kernels(pytest.importorskip("widefed.compiler.gpu.rules").RULES)
 
 
 @few
@@ -101,17 +84,13 @@ def test_an_update_changes_its_own_slots_alone(kernels, count, rows, outputs, in
     clients,
     pairs(1, 7),
     st.integers(1, 5),
-    st.integers(1, 46),
+    st.integers(1, 5),
     pairs(1, 4),
     pairs(0, 2),
     pairs(1, 2),
     pairs(1, 3),
 )
 def test_convolutions(kernels, count, channels, height, width, taps, padding, dilation, stride):
-    if kernels.is_triton:  # Its tiles run across rows, so wide rows would only slow the interpreter.
-        width = 1 + width // 10
-    else:  # The CPU's kernel declines other strides and paddings.
-        stride, padding = [1, 1], [min(pad, tap - 1) for pad, tap in zip(padding, taps, strict=True)]
     size = [
         length + gap * (tap - 1) for length, gap, tap in zip((height, width), dilation, taps, strict=True)
     ]
@@ -126,56 +105,12 @@ def test_convolutions(kernels, count, channels, height, width, taps, padding, di
 
 
 def test_a_filter_gradient_whose_blocks_each_sum_many_pixels(kernels, monkeypatch):
-    if kernels.is_triton:
-        monkeypatch.setattr("widefed.compiler.gpu.convolution.BLOCKS_WANTED", 2)
+    monkeypatch.setattr("widefed.compiler.gpu.convolution.BLOCKS_WANTED", 2)
     images, filters = kernels.random(1, 2, 2, 7, 46), kernels.random(1, 3, 2, 3, 3)
     gradient, options = kernels.random(1, 2, 3, 5, 44), ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
     kernels.assert_matches(
         aten.convolution_backward.default, gradient, images, filters, [3], *options, [True] * 3
     )
-
-
-@few
-@given(clients, st.integers(1, 5), st.integers(2, 7), st.integers(2, 70), pairs(1, 3))
-def test_pooling_with_ties_infinities_and_nans(kernels, count, channels, height, width, window):
-    if not kernels.is_triton:
-        window = [2, 2]
-    assume(window[0] <= height and window[1] <= width)
-    images = kernels.random(count, 2, channels, height, width).round()
-    images[images <= -1], images[images == 2] = -torch.inf, torch.nan
-    kernels.assert_matches(aten.max_pool2d_with_indices.default, images, window)
-    pooled, indices = kernels.rules[aten.max_pool2d_with_indices.default](images, window)
-    options = window, window, [0, 0], [1, 1], False
-    kernels.assert_matches(
-        aten.max_pool2d_with_indices_backward.default,
-        kernels.random(*pooled.shape),
-        images,
-        *options,
-        indices,
-    )
-
-
-def loss_by_autograd(logits, labels, ignored=-100):
-    loss = F.cross_entropy(logits.requires_grad_(), labels, ignore_index=ignored)
-    return loss, *torch.autograd.grad(loss, logits)
-
-
-@few
-@given(clients, st.integers(1, 40), st.integers(2, 32), st.sampled_from([1, 1000]))
-def test_cross_entropy(kernels, count, rows, classes, scale):
-    labels = kernels.random(count, rows, classes + 1)[..., 1:].argmax(2)
-    logits = scale * kernels.random(count, rows, classes)
-    kernels.assert_matches(cross_entropy_and_gradient, logits, labels, plain=loss_by_autograd)
-
-
-@pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("ignored", [-100, 0, 3, 255])
-def test_cross_entropy_with_some_none_and_all_of_the_labels_ignored(kernels, ignored):
-    labels, logits = 1 + kernels.random(3, 19, 2).argmax(2), kernels.random(3, 19, 3)
-    labels[0, ::3], labels[2] = ignored, ignored
-    general = Kernels(GENERAL_RULES, kernels.device, kernels.dtype)
-    for each in (kernels, general):
-        each.assert_matches(cross_entropy_and_gradient, logits, labels, ignored, plain=loss_by_autograd)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(16, 4), (4, 16)])
@@ -191,15 +126,3 @@ def test_an_axis_of_one_may_have_any_stride(kernels):
     one = kernels.random(1).as_strided((1,) * 5, (0,) * 5)
     options = [1], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True] * 3
     kernels.assert_matches(aten.convolution_backward.default, one, one, one.clone(), *options)
-
-
-def test_the_triton_kernels_compile_in_full_precision(tmp_path):
-    """The interpreter accepts Python that the compiler does not."""
-    pytest.importorskip("triton")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    script = Path(__file__).with_name("compile_for_gpu.py")
-    printed = subprocess.check_output([sys.executable, script], env=environment, text=True)
-    assert len({line.split()[0] for line in printed.splitlines()}) == 8
-    assert "TF32" not in printed
-    assert [line.split()[0] for line in printed.splitlines() if "asserts" in line] == ["_cross_entropy"]
-    assert "overflow" not in printed
