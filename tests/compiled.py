@@ -60,12 +60,12 @@ class Compiled:
     """A function from tensors to a list of them, traced and lowered as a step is."""
 
     def __init__(self, function, inputs, target=None):
-        self.target, inputs = target or native_target(), [each.clone() for each in inputs]
+        self.target = target or native_target()
         with sdpa_kernel(SDPBackend.MATH), torch.random.fork_rng([]):
-            graph = record_graph(function, inputs)
+            graph = record_graph(function, [each.clone() for each in inputs])
             if any(mutates(node.target) for node in graph.nodes):
                 replay = torch.func.functionalize(lambda *values, first=graph: run_graph(first, values))
-                graph = record_graph(replay, inputs)
+                graph = record_graph(replay, [each.clone() for each in inputs])
         traced = [torch.empty(n.meta["shape"], dtype=n.meta["dtype"]) for n in graph.output_node().args[0]]
         simplify_forward(graph)
         self._inputs, self._outputs = ([Guarded(each) for each in group] for group in (inputs, traced))

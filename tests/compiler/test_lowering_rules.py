@@ -126,6 +126,26 @@ CASES = {
         lambda n: [n // 7, n % 7, n.div(3, rounding_mode="floor"), -n.abs(), n**2, ~n, n & 5, n.clamp(-3, 4)],
         WHOLE,
     ),
+    "division": (
+        lambda n, d, x: [
+            n // d,
+            n % d,
+            n.div(d, rounding_mode="trunc"),
+            n // -3,
+            50 % d,
+            x % 2,
+            x % d,
+            n.byte() // d.byte(),
+        ],
+        WHOLE,
+        2 * LABELS - 7,
+        X,
+    ),
+    "weight norm": (
+        lambda v, g: [torch._weight_norm(v, g[:3, None, None], 0), torch._weight_norm(v, g[None, None], 2)],
+        X,
+        ROW,
+    ),
     "large integers": (lambda n: [f(n) for f in EXACT], WHOLE + (1 << 60)),
     "quotients of integers": (lambda n: [(n * 41 / 41).floor(), (n / (n.abs() + 1))], WHOLE),
     "small integers": (
@@ -355,6 +375,22 @@ def test_the_rounding_of_a_long_sum_does_not_pile_up(shape):
     )
 
 
+def test_a_divisor_of_zero_fails_the_step_and_the_lowest_integer_does_not():
+    lowest, compiled = torch.full([19], -1 << 63), Compiled(lambda n, d: [n // d], [LABELS, LABELS + 1])
+    assert compiled(lowest, -torch.ones(19))[0].equal(lowest)
+    with pytest.raises(IndexError):
+        compiled(LABELS, written(LABELS + 1, 18, 0))
+
+
+def test_an_index_is_checked_before_it_is_advanced():
+    def take(x, position):
+        taken = x.index_select(0, position)
+        position += 1
+        return [taken]
+
+    assert_matches(take, ROW, torch.tensor([18]), gradients=False)
+
+
 def test_a_zero_keeps_its_sign():
     assert_matches(lambda x: [1 / (x * 0.0), 1 / (x * -0.0)], ROW, gradients=False)
 
@@ -366,7 +402,7 @@ def test_operations_without_a_rule_are_left_to_pytorch():
             (x * 2).cumprod(0).topk(2),
             torch.atan2(x, CONSTANTS[0]),
             n.max(1),
-            n % (n * n + 1),
+            n.fmod(7),
         ]
 
     assert_matches(function, X, WHOLE, calls_pytorch=True)

@@ -20,10 +20,12 @@ def seeds(count):
     return pytest.mark.parametrize("seed", range(count * int(os.environ.get("WIDEFED_FUZZ", "1"))))
 
 
-def check(seed, function, *inputs):
+def check(seed, function, *inputs, **options):
     """The seeds take the precisions in turn, and the targets that this processor can run."""
     target = AVX2 if native_target() == AVX512 and seed % 4 > 1 else None
-    return assert_matches(function, *inputs, dtype=(torch.float64, torch.float32)[seed % 2], target=target)
+    return assert_matches(
+        function, *inputs, dtype=(torch.float64, torch.float32)[seed % 2], target=target, **options
+    )
 
 
 def laid_out(rng, *shape):
@@ -140,7 +142,7 @@ def any_operation(rng, x, others):
     size, other = x.shape[axis], rng.choice([each for each in others if each.shape == x.shape])
     start, order = rng.randrange(size), rng.sample(range(x.ndim), x.ndim)
     factor = rng.choice([each for each in range(1, size + 1) if size % each == 0])
-    indices = integers(size, rng.choice(SIZES))
+    indices, places = (integers(9, *shape, 3).sum(-1) % size for shape in ([rng.choice(SIZES)], x.shape))
     small = x.numel() < 2000
     operations = [
         lambda: x.permute(order),
@@ -157,6 +159,11 @@ def any_operation(rng, x, others):
         lambda: x.roll(start, axis),
         lambda: F.pad(x, (rng.randrange(3), rng.randrange(3))),
         lambda: x.index_select(axis, indices) if small else x,
+        lambda: x.gather(axis, places.narrow(axis, 0, factor)),
+        lambda: x.scatter_add(axis, places, other) / size,
+        lambda: x.index_add(axis, indices[:1].expand(size), other) / size,
+        lambda: F.interpolate(x.flatten(0, -2)[None], rng.choice(SIZES), mode="linear") if x.ndim > 1 else x,
+        lambda: x.atan2(other.tanh() + 2),  # PyTorch runs this.
         lambda: x.slice_scatter(other.narrow(axis, start, 1), axis, 0, 1),
         lambda: x * other.sigmoid() + 1,
         lambda: x - other.flip(axis),
@@ -176,12 +183,17 @@ def any_operation(rng, x, others):
 
 @seeds(48)
 def test_chains(seed):
-    def chain(*values):
-        rng, values = Random(seed), list(values)
+    """Some chains have gradients, and the others write to their inputs, as a model does to its buffers."""
+    writes = seed % 3 == 0
+
+    def chain(*inputs):
+        rng, values = Random(seed), [each.clone() for each in inputs]
         for _ in range(rng.randint(3, 12)):
             values.append(any_operation(rng, rng.choice(values[-2:]), values))
+        for each in inputs if writes else ():
+            each.copy_(rng.choice([value for value in values if value.shape == each.shape]))
         return values[-2:]
 
     rng = Random(-seed)
     shape = [rng.choice(SIZES) for _ in range(rng.randint(1, 3))]
-    check(seed, chain, laid_out(rng, *shape), laid_out(rng, *shape))
+    check(seed, chain, laid_out(rng, *shape), laid_out(rng, *shape), gradients=not writes, calls_pytorch=None)

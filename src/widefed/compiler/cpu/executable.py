@@ -143,7 +143,7 @@ class Executable:
             )
             driver(self._target)(first, min(first + stride, len(records)), fields)
             if errors.value:
-                raise IndexError("an index is out of range")
+                raise IndexError("an index or an operand is out of range")
             yield
 
     @torch.no_grad()

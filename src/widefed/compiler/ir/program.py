@@ -87,7 +87,7 @@ class Program:
             None  # 1 for each of the batch's own rows, and 0 for each that pads it.
         )
         self.draws = 0  # How many tensors have been drawn from it.
-        self.errors: list[Value] = []  # Each is true if an index was out of range.
+        self.errors: list[Value] = []  # Each is true if an index or an operand was out of range.
         self.updates: dict[Value, Value] = {}  # The new values of arguments, which are not yet written.
         self._stored: dict[Value, Value] = {}
         self._loop: Loop | None = None

@@ -34,7 +34,7 @@ def _divide(first: Any, second: Any, rounding_mode: str | None = None) -> Any:
 
 
 def _floor_divide(first: Any, second: Any) -> Any:
-    """PyTorch raises for a divisor of 0, so only a positive number is taken here."""
+    """By a positive number. `division.py` has the other cases."""
     if not isinstance(second, int) or second <= 0 or first.dtype.is_floating_point:
         return NotImplemented
     quotient = apply("div", first, second)

@@ -8,7 +8,7 @@ import torch
 
 from widefed.compiler.ir.program import Program
 from widefed.compiler.ir.values import Value, full, where
-from widefed.compiler.lowering.reductions import any_of
+from widefed.compiler.lowering.reductions import fail_where
 from widefed.compiler.lowering.table import lowers
 from widefed.compiler.torch_internals import aten
 
@@ -17,7 +17,7 @@ def checked(program: Program, indices: Value, size: int) -> Value:
     """An index outside range(size) becomes 0, so that no other memory is touched, and the step fails."""
     indices = program.stored(indices.to(torch.int64))
     outside = (indices < 0) | (indices >= size)
-    program.errors.append(any_of(program, outside))
+    fail_where(program, outside)
     return program.stored(where(outside, 0, indices))
 
 

@@ -9,7 +9,7 @@ from widefed.compiler.ir.program import Program
 from widefed.compiler.ir.values import Value, full, positions_along, where
 from widefed.compiler.lowering.elementwise import log_sigmoid
 from widefed.compiler.lowering.indexing import checked, gather
-from widefed.compiler.lowering.reductions import any_of, log_softmax
+from widefed.compiler.lowering.reductions import fail_where, log_softmax
 from widefed.compiler.lowering.table import lowers
 from widefed.compiler.torch_internals import aten
 
@@ -132,9 +132,7 @@ def _binary_cross_entropy(
 ) -> Any:
     """−y log p − (1 − y) log(1 − p). PyTorch refuses a p or a y outside [0, 1], and so the step fails."""
     chances = program.stored(chances)
-    program.errors.append(
-        any_of(program, ~((chances >= 0) & (chances <= 1) & (targets >= 0) & (targets <= 1)))
-    )
+    fail_where(program, ~((chances >= 0) & (chances <= 1) & (targets >= 0) & (targets <= 1)))
     losses = (targets - 1) * (-chances).log1p().clamp(LOWEST_LOG) - targets * chances.log().clamp(LOWEST_LOG)
     return _total(program, losses if weight is None else losses * weight, reduction)
 

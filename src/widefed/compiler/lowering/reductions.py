@@ -100,6 +100,11 @@ def any_of(program: Program, value: Value, axes: Axes = None, keepdim: bool = Fa
     return _reduce(program, "sum", value.to(torch.bool).to(torch.int32), axes, keepdim).ne(0)
 
 
+def fail_where(program: Program, is_invalid: Value) -> None:
+    """The step fails if any element is true. That is settled here, before an argument changes."""
+    program.errors.append(program.stored(any_of(program, is_invalid)))
+
+
 @lowers(aten.all.default, aten.all.dim)
 def _all(program: Program, value: Value, axes: Axes = None, keepdim: bool = False) -> Any:
     return ~any_of(program, ~value.to(torch.bool), axes, keepdim)
@@ -135,6 +140,26 @@ def _norm(
     if not order:
         return NotImplemented
     return power(_sum(program, power(value.abs(), order), axes, keepdim), 1 / order)
+
+
+@lowers(aten._weight_norm_interface.default)
+def _weight_norm(program: Program, direction: Value, length: Value, axis: int = 0) -> Any:
+    """g v / ‖v‖, with a norm for each position on the axis."""
+    norms = program.stored(_sum_beside(program, direction * direction, axis).sqrt())
+    return direction * program.stored(length / norms), norms
+
+
+@lowers(aten._weight_norm_interface_backward.default)
+def _weight_norm_backward(
+    program: Program, gradient: Value, direction: Value, length: Value, norms: Value, axis: int
+) -> Any:
+    of_length = program.stored(_sum_beside(program, gradient * direction, axis) / norms)
+    across = gradient - direction * program.stored(of_length / norms)
+    return across * program.stored(length / norms), of_length
+
+
+def _sum_beside(program: Program, value: Value, axis: int) -> Value:
+    return program.sum(value, [other for other in range(value.ndim) if other != axis])
 
 
 @lowers(aten.logsumexp.default)
