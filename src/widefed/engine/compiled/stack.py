@@ -10,7 +10,7 @@ import torch
 
 from widefed.compiler.cpu.targets import Target
 from widefed.compiler.cpu.threads import run_jobs
-from widefed.compiler.failures import as_step_failure
+from widefed.compiler.failures import StepFailed, as_step_failure
 from widefed.compiler.graphs import Unsupported
 from widefed.data.federation import Examples, Indices
 from widefed.engine.compiled.programs import Programs, Traced, first_rows
@@ -101,6 +101,8 @@ class CompiledStack(Slots):
 
     def take_all(self, steps: Steps) -> None:
         """Each slot's first run of steps with one graph, then each one's second, and so on."""
+        if not 0 <= steps.rows.min() <= steps.rows.max() < len(self.pool.targets):  # No kernel checks this.
+            raise StepFailed("a row of a batch is out of range")
         graphs, members, batches = zip(*self._by_graph(steps), strict=True)
         group_of, position = np.empty((2, len(steps.slots)), np.int64)
         for group, own in enumerate(members):
