@@ -35,10 +35,11 @@ from widefed.randomness import fork_global_rngs
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4}
 # A gradient that should be zero is all rounding, so this share of the typical change counts as its own.
 FLOOR = 0.1
-# Rounding is imitated by errors of this share of the tolerance in every product. A step may differ by MARGIN
-# times what they cause.
+# Rounding is imitated by errors of this share of the tolerance in every product's result, and in every
+# norm's input, where a constant feature magnifies them. A step may be off by MARGIN times their effect.
 ROUNDING, MARGIN = 0.1, 4
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward}
+NORMS = {aten.native_batch_norm, aten.native_group_norm, aten.native_layer_norm}
 # A ReLU that rounds the other way does so at one point only, so a mismatch is tried again at another.
 ATTEMPTS = 4
 # The weights are moved by this much, because a layer that starts at zero would hide the ones before it.
@@ -183,11 +184,17 @@ def _noise(seed: int) -> Tensor:
 
 
 def _rounding_errors(share: float, seed: int) -> Intercept:
+    def add_errors(tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point():
+            add_noise(_flat(tensor), seed, share * _root_mean_square([tensor]))
+        return tensor
+
     def with_errors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.overloadpacket in NORMS:
+            args = add_errors(args[0].clone()), *args[1:]
         result = op(*args, **kwargs)
         for each in tensors_in(result) if op.overloadpacket in PRODUCTS else ():
-            if each.is_floating_point():
-                add_noise(_flat(each), seed, share * _root_mean_square([each]))
+            add_errors(each)
         return result
 
     return Intercept(with_errors)
