@@ -116,6 +116,51 @@ def _without_waiting_for_the_disk():
 
 
 @pytest.fixture
+def engines(monkeypatch):
+    """The engines that the test's runs have used, in order."""
+    from widefed.engine.choice import Engine
+
+    made, create = [], Engine.__init__
+    monkeypatch.setattr(Engine, "__init__", lambda *call, **kw: made.append(call[0]) or create(*call, **kw))
+    return made
+
+
+@pytest.fixture
+def compiler():
+    """The processor for which steps are compiled."""
+    from widefed.compiler.cpu.targets import native_target
+
+    return native_target() or pytest.skip("widefed has no kernels for this processor")
+
+
+@pytest.fixture
+def on_pytorchs_kernels(monkeypatch):
+    """Runs take the stacked path, as on a machine for which widefed has no kernels."""
+    monkeypatch.setattr("widefed.engine.choice.should_have_kernels", lambda device: False)
+
+
+@pytest.fixture(params=["compiled", "stacked"])
+def level(request, engines):
+    """Both forms of the batched executor. A run that gets another than it should fails the test."""
+    request.getfixturevalue("compiler" if request.param == "compiled" else "on_pytorchs_kernels")
+    yield request.param
+    expected = "widefed-kernels" if request.param == "compiled" else "pytorch-kernels"
+    assert {each.ladder.level.value for each in engines} <= {expected, "reference"}
+
+
+@pytest.fixture
+def compiled_evaluation(monkeypatch, compiler):
+    """Even a few rows are evaluated by a compiled forward pass. The list gets an entry for each use."""
+    from widefed.engine.compiled.outputs import CompiledOutputs
+
+    calls, outputs = [], CompiledOutputs.__call__
+    monkeypatch.setattr(CompiledOutputs, "__call__", lambda *call: calls.append(1) or outputs(*call))
+    monkeypatch.setattr("widefed.engine.evaluation.BYTES_TO_REPAY_COMPILING", 0)
+    monkeypatch.setattr("widefed.engine.evaluation.MAX_COMPILED_ROWS", 8)
+    return calls
+
+
+@pytest.fixture
 def mnist_folder():
     folder = Path(os.environ.get("WIDEFED_DATA", "nowhere")) / "mnist"
     if len(list(folder.glob("*-ubyte*"))) < 4:

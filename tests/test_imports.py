@@ -16,9 +16,7 @@ STUDIES = {"widefed.studies.advise", "widefed.studies.compare", "widefed.deploym
 TWO_RUNS = """
 import gc, pathlib, sys
 import torch, widefed
-from widefed.engine import choice
 
-choice.check_against_reference = lambda *_: None
 settings = gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()
 widefed.run(rounds=1, device="cpu")
 tokens = torch.arange(24).view(6, 4)

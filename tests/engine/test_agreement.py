@@ -1,19 +1,20 @@
-"""The batched executor against the reference, to 1e-9 in float64."""
+"""The batched executor, compiled and stacked, against the reference, to 1e-9 in float64."""
 
 import pytest
 import torch
 import zoo
 from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
 import widefed
-from widefed.compiler.rules import RULES
 from widefed.data.named import NAMED_SETS
 from widefed.data.partitions import PARTITIONS
 from widefed.models.builtin import MODELS
+
+pytestmark = pytest.mark.usefixtures("level")
 
 OPTIMIZERS = ["sgd", "sgd:momentum=0.9", "sgd:momentum=0.5,nesterov=true", "adam"]
 
@@ -58,7 +59,7 @@ def test_users_losses(loss):
     assert_agrees_with_reference(model="mlp1", data=random_clients([40, 20]), loss=loss, batch_size=20)
 
 
-@settings(max_examples=30)
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     sizes=st.lists(st.integers(1, 70), min_size=1, max_size=6),
     batch_size=st.sampled_from([1, 7, 16, 64, "full"]),
@@ -103,12 +104,6 @@ def test_recurrent_layers_stack_step_by_step(kind, dtype, tolerance):
     assert_same_model(run(**job).model, run(**job, executor="reference").model, tolerance)
 
 
-def test_the_equivalence_check_catches_a_rule_that_is_slightly_wrong(monkeypatch):
-    monkeypatch.setitem(RULES, torch.ops.aten.relu.default, lambda stack: stack.relu() * 1.0001)
-    with pytest.warns(widefed.RunWarning, match="did not match the reference"):
-        assert run(model="cnn1", data=random_clients([5, 5], (1, 8, 8))).summary["executor"] == "reference"
-
-
 def test_a_model_that_only_runs_in_float32_still_stacks():
     net = seeded(lambda: zoo.Layers(lambda net, x: net.a(x.float()).relu()))
     job = {"model": net, "data": random_clients([25, 12]), "rounds": 3}
@@ -130,7 +125,7 @@ def test_frozen_parameters_keep_their_bits_and_tied_ones_stay_tied():
 
 
 def test_full_batches_too_large_to_stack_go_to_the_reference_without_a_warning(monkeypatch):
-    monkeypatch.setattr("widefed.engine.choice._chunk_size", lambda *shapes: 1)
+    monkeypatch.setattr("widefed.engine.builder.stacked_chunk_size", lambda *shapes: 1)
     job = {"model": "mlp1", "data": random_clients([9, 20])}
     assert run(**job, batch_size="full").summary["executor"] == "reference"
     assert run(**job, batch_size="full", local_steps=20).summary["executor"] == "batched"

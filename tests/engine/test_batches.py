@@ -12,7 +12,6 @@ from helpers import seeded
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
-from widefed.engine.stacked.forward import StackedForward
 
 from widefed.data.federation import Examples
 from widefed.engine import evaluation
@@ -94,11 +93,11 @@ def assert_trains_to(expected, sets, executor):
 
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("form", FORMS)
-def test_a_tree_of_inputs_trains_as_in_a_plain_loop(form, executor):
+def test_a_tree_of_inputs_trains_as_in_a_plain_loop(form, executor, level):
     assert_trains_to([plain_loop(client) for client in range(4)], [examples(form)], executor)
 
 
-def test_runs_with_different_trees_share_a_stack():
+def test_runs_with_different_trees_share_a_stack(level):
     expected = [plain_loop(client, seed) for seed in (0, 1) for client in range(4)]
     assert_trains_to(expected, [examples("dict", seed) for seed in (0, 1)], "auto")
 
@@ -117,7 +116,7 @@ class Augmented:
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)
-def test_a_new_batch_source_gets_each_batchs_key(executor, monkeypatch):
+def test_a_new_batch_source_gets_each_batchs_key(executor, monkeypatch, level):
     monkeypatch.setattr("widefed.engine.stacked.pools.MAX_STAGED_ROWS", 170)
     data = replace(examples("dict"), batch_source=Augmented())
     assert_trains_to([plain_loop(client, noise=keyed_noise) for client in range(4)], [data], executor)
@@ -125,16 +124,14 @@ def test_a_new_batch_source_gets_each_batchs_key(executor, monkeypatch):
 
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("form", FORMS)
-def test_a_tree_of_inputs_is_evaluated_as_by_the_module(form, executor, monkeypatch):
-    calls, forward = [], StackedForward.__call__
-    monkeypatch.setattr(StackedForward, "__call__", lambda *call: calls.append(1) or forward(*call))
+def test_a_tree_of_inputs_is_evaluated_as_by_the_module(form, executor, monkeypatch, compiled_evaluation):
     monkeypatch.setitem(evaluation.BATCH_BYTES, "cpu", 50_000)
     data, (tokens, mask, numbers, labels) = examples(form), columns()
     engine, start = engine_on([data], executor)
     losses = F.cross_entropy(network()(tokens, mask, numbers.double()), labels, reduction="none")
     expected = [each.mean().item() for each in losses.split(SIZES)]
     assert engine.evaluator.score(start, data).by_holder()[0] == pytest.approx(expected, abs=1e-12)
-    assert (len(calls) > 2, engine.fallbacks) == (executor == "auto", [])
+    assert (bool(compiled_evaluation), engine.fallbacks) == (executor == "auto", [])
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -6,7 +6,6 @@ import zoo
 from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded
 from torch import nn
 from torch.nn import functional as F
-from widefed.engine.stacked.forward import StackedForward
 
 import widefed
 from widefed.compiler import products
@@ -15,14 +14,14 @@ from widefed.engine import evaluation
 WIDE = (1, 12, 12)
 
 
-def test_a_small_decay_survives_float32():
+def test_a_small_decay_survives_float32(level):
     net = seeded(lambda: nn.Sequential(nn.Linear(144, 90), nn.Linear(90, 3)))
     data = [(torch.zeros(10, 144), torch.zeros(10).long())]
     result = run(model=net, data=data, lr=0.01, weight_decay=1e-4, local_epochs=100)
     assert (1 - result.model[0].weight / net[0].weight).mean().item() == pytest.approx(1e-4, rel=0.01)
 
 
-def test_a_broken_client_leaves_nothing_in_its_slot():
+def test_a_broken_client_leaves_nothing_in_its_slot(level):
     data = random_clients([20, 12, 9], WIDE)
     data[0][0][3, 0, 0, 0] = torch.nan
     with pytest.warns(widefed.RunWarning, match="rejected"):
@@ -42,11 +41,11 @@ def test_a_broken_client_leaves_nothing_in_its_slot():
         lambda net, x: net.b(net.a(x[:, None].expand(-1, 2, -1)).relu()).sum(1),
     ],
 )
-def test_relu_is_joined_to_a_layer_only_where_that_is_exact(wiring):
+def test_relu_is_joined_to_a_layer_only_where_that_is_exact(wiring, level):
     assert_agrees_with_reference(model=seeded(lambda: zoo.Layers(wiring)), data=random_clients([30, 23]))
 
 
-def test_ignored_labels_keep_the_general_cross_entropy():
+def test_ignored_labels_keep_the_general_cross_entropy(level):
     data = random_clients([200, 40])
     data[0][1][1::50] = -100
     assert_agrees_with_reference(model=seeded(lambda: nn.Linear(6, 3)), data=data, batch_size=20)
@@ -66,7 +65,7 @@ def test_large_products_match_float64(clients, transposed):
     )
 
 
-def test_a_large_dense_layer_trains_alike_in_float32():
+def test_a_large_dense_layer_trains_alike_in_float32(level):
     net = seeded(
         lambda: nn.Sequential(nn.Linear(6, 700), nn.Tanh(), nn.Linear(700, 700), nn.Tanh(), nn.Linear(700, 3))
     )
@@ -75,20 +74,16 @@ def test_a_large_dense_layer_trains_alike_in_float32():
 
 
 @pytest.mark.parametrize("name", ["functional cnn", "normalised residual", "attention", "frozen"])
-def test_stacked_evaluation_gives_the_modules_own_scores(name, monkeypatch):
-    calls = []
-    forward = StackedForward.__call__
-    monkeypatch.setattr(StackedForward, "__call__", lambda *call: calls.append(1) or forward(*call))
-    monkeypatch.setitem(evaluation.BATCH_BYTES, "cpu", 100_000)
+def test_compiled_evaluation_gives_the_modules_own_scores(name, compiled_evaluation):
     build, shape = zoo.STACKABLE[name]
     train, (inputs, labels) = random_clients([1500, 1001], shape)
     result = run(model=seeded(build).double(), data=[train], test=(inputs, labels), rounds=2, local_steps=5)
-    assert len(calls) > 3
+    assert (len(compiled_evaluation) >= 2, result.summary["fallbacks"]) == (True, [])
     expected = F.cross_entropy(result.model.eval()(inputs), labels).item()
     assert result.summary["test_loss"] == pytest.approx(expected, abs=1e-12)
 
 
-def test_evaluation_keeps_its_batches_where_a_model_mixes_rows(monkeypatch):
+def test_evaluation_keeps_its_batches_where_a_model_mixes_rows(monkeypatch, compiled_evaluation):
     monkeypatch.setitem(evaluation.BATCH_BYTES, "cpu", 500_000)
     layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4, track_running_stats=False), nn.Flatten(), nn.Linear(144, 3)
     for parameter in layers[-1].parameters():

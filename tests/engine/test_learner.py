@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import widefed
 from widefed.engine.learner import Learner
-from widefed.engine.stacked.stack import Stack
+from widefed.engine.stacked.slots import Slots
 
 CLIENTS = random_clients([12, 9])
 
@@ -42,19 +42,19 @@ def test_learners_share_only_the_frozen_parameters_that_are_equal():
     assert_same_model(other.module, seeded(zoo.frozen, 1))
 
 
-def test_a_sweep_holds_frozen_parameters_once_and_each_result_owns_its_model(monkeypatch):
-    learners, stacks, export, create = [], [], Learner.export, Stack.__init__
+def test_a_sweep_holds_frozen_parameters_once_and_each_result_owns_its_model(monkeypatch, level):
+    learners, stacks, export, create = [], [], Learner.export, Slots.__init__
     monkeypatch.setattr(
         Learner, "export", lambda *call, **kw: learners.append(call[0]) or export(*call, **kw)
     )
-    monkeypatch.setattr(Stack, "__init__", lambda *call, **kw: stacks.append(call[0]) or create(*call, **kw))
+    monkeypatch.setattr(Slots, "__init__", lambda *call, **kw: stacks.append(call[0]) or create(*call, **kw))
     net = seeded(zoo.frozen)
     job = {"model": net, "data": CLIENTS, "rounds": 2, "device": "cpu", "progress": False}
     first, *others = (each.model for each in widefed.sweep(**job, vary={"lr": [0.1, 0.2, 0.3]}).results)
     assert len(set(learners)) == 3
     (shared,) = {address(module) for each in learners for module in (each.template, each.module)}
     assert shared not in {address(each) for each in (net, first, *others)}
-    assert stacks[-1].flat_weights(slice(1)).shape[1] == 42 + 21  # Only `a` and `head` are stacked.
+    assert stacks[0].flat_weights(slice(1)).shape[1] == 42 + 21  # Only `a` and `head` are stacked.
     first.b.weight.zero_()
     for model in (net, *others, learners[0].module):
         assert torch.equal(model.b.weight, seeded(zoo.frozen).b.weight)

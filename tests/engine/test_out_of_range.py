@@ -2,20 +2,18 @@
 
 import pytest
 import torch
-from engine.executor_helpers import everyone, local_work, set_up, stacked_executor
+from engine.executor_helpers import everyone, executor_of, local_work, set_up
 from helpers import assert_agrees_with_reference, random_clients, run, seeded
 from torch import nn
 from torch.nn import functional as F
 
 from widefed.compiler.failures import StepFailed
-from widefed.compiler.kernels import kernel_rules
 from widefed.compiler.rewrites import cross_entropy_and_gradient
-from widefed.compiler.rules import RULES, gather_rows
+from widefed.compiler.rules import RULES
 from widefed.engine.learner import Learner
 from widefed.engine.reference import ReferenceExecutor
 
-OWN = kernel_rules(torch.device("cpu"))
-needs_kernels = pytest.mark.skipif(not OWN, reason="needs widefed's own kernels")
+BATCHED = pytest.mark.parametrize("kind", ["stacked", "compiled"])
 
 
 def scores_and_labels(label):
@@ -24,59 +22,42 @@ def scores_and_labels(label):
 
 
 @pytest.mark.parametrize("label", [3, 4, -1, 1 << 32, -(1 << 63)])
-@pytest.mark.parametrize("rules", [pytest.param(OWN, marks=needs_kernels), RULES], ids=["own", "pytorch"])
-def test_the_fused_loss_refuses_a_label_out_of_range(rules, label):
+def test_the_stacked_loss_refuses_a_label_out_of_range(label):
     with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
-        rules[cross_entropy_and_gradient](*scores_and_labels(label))
-    assert rules[cross_entropy_and_gradient](*scores_and_labels(1))[0].isfinite().all()
+        RULES[cross_entropy_and_gradient](*scores_and_labels(label))
+    assert RULES[cross_entropy_and_gradient](*scores_and_labels(1))[0].isfinite().all()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion would end the GPU's context")
-@pytest.mark.parametrize("label", [3, 4, -1, 1 << 32])
-def test_the_triton_loss_is_nan_where_its_assertion_is_off(label):
-    pytest.importorskip("triton")
-    from widefed.compiler.gpu.loss import cross_entropy
-
-    losses, gradient = cross_entropy(*scores_and_labels(label))
-    assert losses.isnan().tolist() == [False, True]
-    assert gradient[1].isnan().all()
-
-
-@needs_kernels
-@pytest.mark.parametrize("position", [5, -1])
-def test_the_lookup_refuses_a_row_out_of_range(position):
-    table = torch.arange(14.0).view(7, 2)[1:6]
-    with pytest.raises(IndexError, match="out of bounds for 5 rows"):
-        OWN[gather_rows](table, torch.tensor([[0, 4], [position, 1]]))
-    assert OWN[gather_rows](table, torch.tensor([[0, 4]])).tolist() == [[[2, 3], [10, 11]]]
-
-
-def warmed_up(sizes):
-    """An executor whose steps are already captured, with its data and a job."""
+def warmed_up(kind, sizes):
+    """An executor whose steps are already captured or compiled, with its data and a job."""
     learner, data = set_up(seeded(lambda: nn.Linear(6, 3)), random_clients(sizes))
-    executor = stacked_executor(learner, data, local_work(4, 1), 1)
+    executor = executor_of(kind, learner, data, local_work(4, 1))
     job = everyone(learner.state(), data, local_work(4, 1))
     list(executor.train(job))
     return executor, data, job
 
 
-def test_a_captured_step_refuses_a_label_that_arrives_later():
-    executor, data, job = warmed_up([16, 16])
-    data.targets[20] = 3
-    with pytest.raises(StepFailed, match="out of bounds"):
+@BATCHED
+@pytest.mark.parametrize("label", [3, 4, -1, 1 << 32, -(1 << 63)])
+def test_a_step_refuses_a_label_that_arrives_later(kind, label):
+    executor, data, job = warmed_up(kind, [16, 16])
+    data.targets[20] = label
+    with pytest.raises(StepFailed, match=r"out of (bounds|range)"):
         list(executor.train(job))
 
 
-@needs_kernels
-def test_the_fused_loop_refuses_a_row_out_of_range():
-    executor, data, job = warmed_up([16, 16])
-    data.rows[20] = 32
-    with pytest.raises(StepFailed, match="out of bounds for 32 rows"):
+@BATCHED
+@pytest.mark.parametrize("row", [32, -1])
+def test_a_step_refuses_a_row_out_of_range(kind, row):
+    executor, data, job = warmed_up(kind, [16, 16])
+    data.rows[20] = row
+    with pytest.raises(StepFailed, match=r"out of (bounds|range)"):
         list(executor.train(job))
 
 
-def test_a_captured_step_skips_ignored_labels_that_arrive_later():
-    executor, data, job = warmed_up([16, 16])
+@BATCHED
+def test_a_step_skips_ignored_labels_that_arrive_later(kind):
+    executor, data, job = warmed_up(kind, [16, 16])
     data.targets[::5] = -100
     (ours,) = executor.train(job)
     reference = ReferenceExecutor(Learner(nn.Linear(6, 3), F.cross_entropy), local_work(4, 1))
@@ -87,7 +68,7 @@ def test_a_captured_step_skips_ignored_labels_that_arrive_later():
 
 @pytest.mark.parametrize("classes", [3, 40])
 @pytest.mark.parametrize("ignored", [0, 255, -1])
-def test_ignored_labels_match_the_reference(ignored, classes):
+def test_ignored_labels_match_the_reference(ignored, classes, level):
     data = random_clients([40, 20], classes=classes)
     for _, labels in data:
         labels[::7] = ignored
@@ -103,7 +84,7 @@ def with_one_bad_row(inputs, labels, bad):
 
 
 @pytest.mark.parametrize(("shift", "label"), [(0, 4), (0, -1), (1, 0), (1, 5)])
-def test_a_run_raises_pytorchs_error_for_a_label_that_only_the_loss_finds_wrong(shift, label):
+def test_a_run_raises_pytorchs_error_for_a_label_that_only_the_loss_finds_wrong(shift, label, level):
     def loss(outputs, targets):
         return F.cross_entropy(outputs, targets - shift if shift else targets)
 
@@ -112,19 +93,39 @@ def test_a_run_raises_pytorchs_error_for_a_label_that_only_the_loss_finds_wrong(
         run(model=seeded(lambda: nn.Linear(6, 3)), data=data, loss=loss)
 
 
+@BATCHED
 @pytest.mark.parametrize("token", [5, -1])
-def test_a_token_out_of_range_never_reads_another_clients_embedding(token):
+def test_a_token_out_of_range_never_reads_another_clients_embedding(kind, token):
     model = seeded(lambda: nn.Sequential(nn.Embedding(5, 3), nn.Flatten()))
     learner, data = set_up(
         model, with_one_bad_row(torch.arange(400)[:, None] % 5, torch.arange(400) % 3, (token, 0))
     )
-    executor = stacked_executor(learner, data, local_work(10, 1), 1)
+    executor = executor_of(kind, learner, data, local_work(10, 1))
     job = everyone(learner.state(), data, local_work(10, 1))
     with pytest.raises(StepFailed, match="out of range"):
         list(executor.train(job))
 
 
-def test_a_negative_index_fills_the_clients_own_tensor():
+@pytest.mark.parametrize(
+    ("look_up", "message"),
+    [
+        (lambda table, tokens: F.embedding(tokens[:, 0], table), "index out of range in self"),
+        (lambda table, tokens: table[tokens[:, 0]], "index 5 is out of bounds for dimension 0 with size 5"),
+        (lambda table, tokens: table.gather(0, tokens.expand(-1, 3)), "index 5 is out of bounds for dim"),
+    ],
+    ids=["embedding", "index", "gather"],
+)
+def test_a_run_raises_pytorchs_error_for_a_token_out_of_range(look_up, message, level):
+    class Table(nn.Embedding):
+        def forward(self, tokens):
+            return look_up(self.weight, tokens)
+
+    data = with_one_bad_row(torch.zeros(400, 1).long(), torch.arange(400) % 3, (5, 0))
+    with pytest.raises((IndexError, RuntimeError), match=message):
+        run(model=seeded(lambda: Table(5, 3)), data=data)
+
+
+def test_a_negative_index_fills_the_clients_own_tensor(level):
     class Masked(nn.Linear):
         def forward(self, x):
             return super().forward(x.index_fill(0, x[:1, 0].sign().long(), 0.0))

@@ -11,13 +11,14 @@ from torch.nn import functional as F
 
 import widefed
 from widefed.algorithms import FedAvg, FedProx
-from widefed.engine.stacked.stack import Stack
+from widefed.engine.stacked.slots import Slots
 
 CLIENTS = random_clients([7, 7, 4])
 MODEL = seeded(lambda: nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)).double())
 JOB = {"model": MODEL, "data": CLIENTS, "batch_size": "full", "local_steps": 8, "rounds": 2, "lr": 0.1}
 UNEQUAL = {"data": random_clients([21, 12, 12, 5]), "batch_size": 4, "lr": 0.1}
 COUNTER = torch.zeros(())
+pytestmark = pytest.mark.usefixtures("level")
 on_both = pytest.mark.parametrize("executor", ["auto", "reference"])
 
 
@@ -68,7 +69,7 @@ def head_first_by_hand(model, x, y, client, step, round, **_):
     [(distilled, distilled_by_hand), (counting, counting_by_hand), (head_first, head_first_by_hand)],
 )
 def test_a_loss_trains_as_in_a_plain_loop(own, by_hand, executor, monkeypatch):
-    monkeypatch.setattr(Stack, "_through_module", _only_for_lone_clients(Stack._through_module))
+    monkeypatch.setattr(Slots, "through_module", _only_for_lone_clients(Slots.through_module))
     result = run(
         **JOB, algorithm=with_loss(own), optimizer="sgd:momentum=0.5", weight_decay=0.1, executor=executor
     )
@@ -77,9 +78,10 @@ def test_a_loss_trains_as_in_a_plain_loop(own, by_hand, executor, monkeypatch):
 
 
 def _only_for_lone_clients(through_module):
-    def checked(stack, state, inputs):
-        assert inputs[1][1].shape[1] != 7, "the two clients of 7 rows were not stacked"
-        return through_module(stack, state, inputs)
+    def checked(slots, state, form, own, rows):
+        is_a_check = slots.slots == 1
+        assert is_a_check or rows.shape[1] != 7, "the two clients of 7 rows were not traced"
+        return through_module(slots, state, form, own, rows)
 
     return checked
 

@@ -1,4 +1,4 @@
-"""Texts of unequal length, and frozen layers, in the stack."""
+"""Texts of unequal length, and frozen layers, in compiled and stacked steps."""
 
 import pytest
 import torch
@@ -49,7 +49,7 @@ POOLS = {
 
 
 @pytest.mark.parametrize("name", POOLS)
-def test_padding_is_cut_off_only_where_that_changes_nothing(name):
+def test_padding_is_cut_off_only_where_that_changes_nothing(name, level):
     pool, is_cut = POOLS[name]
     model, found = seeded(lambda: Reader(pool).double()), []
     callback = [lambda r: found.append(r.engine.executor.learner.ignores_padding)]
@@ -104,7 +104,7 @@ def backbone(first_is_trained):
 
 
 @pytest.mark.parametrize("first_is_trained", [False, True])
-def test_a_frozen_backbone_and_its_statistics_are_neither_sent_nor_changed(first_is_trained):
+def test_a_frozen_backbone_and_its_statistics_are_neither_sent_nor_changed(first_is_trained, level):
     model = seeded(lambda: backbone(first_is_trained).double())
     data = random_clients([9, 4, 9], shape=(2, 8, 8))
     result = assert_agrees_with_reference(model=model, data=data, batch_size=4, local_epochs=2)

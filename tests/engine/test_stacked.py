@@ -5,17 +5,17 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from engine.executor_helpers import everyone, local_work, set_up, stacked_executor
-from helpers import assert_agrees_with_reference, random_clients, run, seeded
+from engine.executor_helpers import KINDS, everyone, executor_of, local_work, set_up, stacked_executor
+from helpers import assert_agrees_with_reference, random_clients, run, seeded, thread_count
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from widefed.compiler.kernels import kernel_rules
+import widefed
+from widefed.compiler.rules import RULES
 from widefed.compiler.torch_internals import Intercept, tensors_in
-from widefed.engine.reference import ReferenceExecutor
-from widefed.engine.stacked.executor import NO_STEPS, joint_steps
+from widefed.engine.stacked.joint_steps import joint_steps
 from widefed.models.builtin import MODELS
 
 aten = torch.ops.aten
@@ -38,19 +38,13 @@ def operations_of_one_step(model, clients):
     return seen
 
 
-@pytest.fixture
-def without_own_kernels(monkeypatch):
-    """PyTorch's dispatcher then sees every operation."""
-    monkeypatch.setattr("widefed.engine.stacked.stack.kernel_rules", lambda device: {})
+@pytest.mark.usefixtures("on_pytorchs_kernels")
+def test_the_equivalence_check_catches_a_rule_that_is_slightly_wrong(monkeypatch):
+    monkeypatch.setitem(RULES, torch.ops.aten.relu.default, lambda stack: stack.relu() * 1.0001)
+    with pytest.warns(widefed.RunWarning, match="did not match the reference"):
+        assert run(model="cnn1", data=random_clients([5, 5], (1, 8, 8))).summary["executor"] == "reference"
 
 
-@pytest.mark.usefixtures("without_own_kernels")
-@pytest.mark.parametrize("model", MODELS)
-def test_pytorchs_kernels_alone_match_the_reference(model):
-    assert_agrees_with_reference(model=model, data=random_clients([13, 13, 6], (1, 8, 8)), batch_size=4)
-
-
-@pytest.mark.usefixtures("without_own_kernels")
 def test_a_dense_layers_gradient_is_never_stored():
     writers = [
         op for op, shapes in operations_of_one_step("mlp2", 5) if (5, 200, 200) in shapes and not op.is_view
@@ -59,7 +53,6 @@ def test_a_dense_layers_gradient_is_never_stored():
     assert all(op._schema.is_mutable for op in writers)
 
 
-@pytest.mark.usefixtures("without_own_kernels")
 def test_a_step_takes_as_many_operations_for_nine_clients_as_for_three():
     few, many = ([op for op, _ in operations_of_one_step("cnn1", clients)] for clients in (3, 9))
     assert few == many
@@ -77,24 +70,28 @@ def test_a_replayed_step_has_the_bits_of_a_direct_one(model):
     assert torch.equal(direct.loss_sums, replayed.loss_sums)
 
 
-def test_a_perceptrons_epoch_is_one_call_even_with_weight_decay(monkeypatch):
-    if not kernel_rules(torch.device("cpu")):
-        pytest.skip("needs widefed's own kernels")
-    from widefed.compiler.cpu.fused_loop import FusedLoop
+@pytest.mark.parametrize("model", ["mlp2", "cnn1"])
+def test_compiled_steps_do_not_return_to_python_even_with_weight_decay(monkeypatch, compiler, model):
+    from widefed.compiler.cpu import executable
 
-    lengths, call = [], FusedLoop.__call__
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(FusedLoop, "__call__", lambda *given: lengths.append(len(given[2])) or call(*given))
-    assert_agrees_with_reference(model="mlp2", data=random_clients([40] * 3), batch_size=4, weight_decay=0.1)
-    assert lengths[-3:] == [6, 10, 10]
+    steps, driver = [], executable.driver(compiler)
+
+    def counting(first, stop, fields):
+        steps.append(stop - first)
+        driver(first, stop, fields)
+
+    monkeypatch.setattr(executable, "driver", lambda target: counting)
+    data = random_clients([40] * 3, (1, 8, 8))
+    assert_agrees_with_reference(model=model, data=data, batch_size=4, weight_decay=0.1)
+    assert sum(each for each in steps if each >= 10) == 3 * 3 * 10
 
 
-@pytest.mark.parametrize("stacked", [False, True])
-def test_clients_with_the_same_data_get_different_dropout_masks(stacked):
+@pytest.mark.parametrize("kind", KINDS)
+def test_clients_with_the_same_data_get_different_dropout_masks(kind):
     net = seeded(lambda: nn.Sequential(nn.Dropout(0.5), nn.Linear(64, 3)))
     learner, data = set_up(net, random_clients([1], (64,)) * 2)
     work = local_work(1, steps=1)
-    executor = stacked_executor(learner, data, work, 0) if stacked else ReferenceExecutor(learner, work)
+    executor = executor_of(kind, learner, data, work)
     start = learner.state()
     # A weight moves exactly where its input was kept.
     masks = [
@@ -108,7 +105,7 @@ def test_clients_with_the_same_data_get_different_dropout_masks(stacked):
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.Dropout1d(0.3), nn.AlphaDropout(0.2)])
-def test_dropout_stacks_and_is_off_in_evaluation(layer):
+def test_dropout_stacks_and_is_off_in_evaluation(layer, level):
     data = random_clients([20, 20], (2, 3))
     result = run(model=nn.Sequential(layer, nn.Flatten(), nn.Linear(6, 3)).double(), data=data, test=data[0])
     assert result.summary["executor"] == "batched"
@@ -124,16 +121,17 @@ def test_joint_steps_give_each_client_its_own_batches_in_order(clients, batch_si
     work = local_work(batch_size, epochs=2)
     plans = [list(work.batches(np.arange(size), steps, 0, 1, k)) for k, (size, steps) in enumerate(clients)]
     taken = [[] for _ in clients]
-    for blocks in itertools.zip_longest(*plans, fillvalue=NO_STEPS):
-        for first, rows in joint_steps(blocks):
+    for by_slot in itertools.zip_longest(*plans):
+        for first, rows in joint_steps({slot: each for slot, each in enumerate(by_slot) if each is not None}):
             for offset in range(rows.shape[1]):
                 taken[first + offset] += rows[:, offset].tolist()
     assert taken == [[rows.tolist() for block in plan for rows in block] for plan in plans]
 
 
-def test_a_cohort_beyond_the_budget_is_chunked_and_the_size_recorded(monkeypatch):
+def test_a_cohort_beyond_the_budget_is_chunked_and_the_size_recorded(monkeypatch, level):
     job = {"model": "mlp1", "data": random_clients([4] * 12)}
     assert run(**job).summary["chunk_size"] == 12
-    monkeypatch.setattr("widefed.engine.choice.STATE_BYTES_PER_THREAD", 1)
-    monkeypatch.setattr("widefed.engine.choice.LARGEST_CHUNK_BYTES", 1)
-    assert run(**job).summary["chunk_size"] == 1
+    for budget in ("COMPILED_BYTES_PER_THREAD", "STATE_BYTES_PER_THREAD", "LARGEST_CHUNK_BYTES"):
+        monkeypatch.setattr(f"widefed.engine.chunks.{budget}", 1)
+    with thread_count(2):  # Each thread takes a compiled client of its own.
+        assert run(**job).summary["chunk_size"] == {"compiled": 2, "stacked": 1}[level]

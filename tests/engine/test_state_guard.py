@@ -16,7 +16,6 @@ from torch.nn.utils import prune
 
 import widefed
 from widefed.algorithms import FedAvg
-from widefed.engine import evaluation
 
 CLIENTS = random_clients([12, 7, 20])
 EXECUTORS = pytest.mark.parametrize("executor", ["auto", "reference"])
@@ -275,7 +274,7 @@ def only_writes_globals(layer, x):
         (only_writes_globals, True),
     ],
 )
-def test_variables_without_effect_may_change(function, stacks, settings):
+def test_variables_without_effect_may_change(function, stacks, settings, level):
     MASKS.clear()
     job = {"data": CLIENTS, "rounds": 2, **settings}
     result, expected = run(model=model_with(function), **job), run(model=model_with(plain), **job)
@@ -284,7 +283,7 @@ def test_variables_without_effect_may_change(function, stacks, settings):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_derived_weights_are_not_state():
+def test_derived_weights_are_not_state(level):
     net = model_with(plain)
     nn.utils.weight_norm(net[0])
     prune.l1_unstructured(net[2], "weight", 0.5)
@@ -305,7 +304,7 @@ def carries_over_on_outliers(layer, x):
 
 
 @may_fall_back
-def test_state_that_the_first_check_does_not_show_never_reaches_another_client():
+def test_state_that_the_first_check_does_not_show_never_reaches_another_client(level):
     first, (x, y) = CLIENTS[2], random_clients([2], seed=1)[0]
     outlier = 1000 * x, y
     with pytest.raises(widefed.InputError, match=r"attribute 1\.first,"):
@@ -442,7 +441,7 @@ class TogglesTheScale(FedAvg):
         return gradient
 
 
-def test_a_global_that_the_algorithm_sets_gives_the_references_answer_or_a_refusal(config):
+def test_a_global_that_the_algorithm_sets_gives_the_references_answer_or_a_refusal(config, level):
     job = {"model": model_with(reads_the_config), "data": CLIENTS, "rounds": 3}
     with pytest.warns(widefed.RunWarning, match=r"reads CONFIG\.scale"):
         result = run(**job, algorithm=SetsTheScale())
@@ -453,13 +452,14 @@ def test_a_global_that_the_algorithm_sets_gives_the_references_answer_or_a_refus
         run(**job, algorithm=TogglesTheScale())
 
 
-def test_a_global_that_changes_between_rounds_reaches_training_and_scoring(config, monkeypatch):
+def test_a_global_that_changes_between_rounds_reaches_training_and_scoring(
+    config, compiled_evaluation, level
+):
     class Annealing(widefed.reporter.Reporter):
         def progress(self, metrics):
             config.rounds_seen += 1
             config.scale = 1.0 if metrics["round"] < 2 or constant else 0.5
 
-    monkeypatch.setitem(evaluation.BATCH_BYTES, "cpu", 1)
     job = {"model": model_with(reads_the_config), "data": CLIENTS, "test": CLIENTS[2], "rounds": 4}
     constant = True
     assert run(**job, progress=Annealing()).summary["executor"] == "batched"

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from engine.executor_helpers import everyone, local_work, set_up, stacked_executor, weights_by_client
+from engine.executor_helpers import KINDS, everyone, executor_of, local_work, set_up, weights_by_client
 from helpers import random_clients, seeded
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +15,6 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
 from widefed.algorithms.optimizers import SGD
-from widefed.engine.reference import ReferenceExecutor
 from widefed.engine.work import LocalWork, StepKind, TaskSetup, chain
 
 
@@ -77,8 +76,8 @@ def triple(_rows, weights, gradient_at):
     return 3 * gradient_at(weights)
 
 
-@pytest.mark.parametrize("stacked", [False, True])
-def test_chained_transforms_a_correction_and_weight_decay_apply_in_order(stacked):
+@pytest.mark.parametrize("kind", KINDS)
+def test_chained_transforms_a_correction_and_weight_decay_apply_in_order(kind):
     net = seeded(lambda: nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 3)).double())
     learner, data = set_up(net, random_clients([9, 14, 5]), torch.float64)
     work, start = LocalWork(SGD(momentum=0.5), 4, 2, None), learner.state()
@@ -90,7 +89,7 @@ def test_chained_transforms_a_correction_and_weight_decay_apply_in_order(stacked
 
     (task,) = everyone(start, data, work)
     task = replace(task, set_up=with_transforms, step_kind=StepKind.GENERAL, weight_decay=0.05)
-    executor = stacked_executor(learner, data, work, 0) if stacked else ReferenceExecutor(learner, work)
+    executor = executor_of(kind, learner, data, work)
     for client, weights in enumerate(weights_by_client(executor, [task])):
         plain = copy.deepcopy(net)
         optimizer = torch.optim.SGD(plain.parameters(), 0.1, momentum=0.5, weight_decay=0.05)
