@@ -71,7 +71,7 @@ def _view_of(tensors: dict[Buffer, Tensor], value: Value) -> Tensor:
 
 
 def _grouped(stages: Sequence[Stage]) -> list[list[Stage]]:
-    """Neighbouring stages that each fit in one block share a kernel, since they are too short for a launch."""
+    """Neighbouring stages that each fit in one block share a kernel, since a launch outlasts them."""
     groups: list[list[Stage]] = []
     follows_small = False
     for stage in stages:
