@@ -39,6 +39,7 @@ class StackedExecutor:
             groups[task.step_kind, task.own_loss, alone].append(position)
         for positions in groups.values():
             yield from self._train_alike(tasks, positions)
+        self._stack.end_round()
 
     def _train_alike(self, tasks: Sequence[ClientTask], positions: list[int]) -> Iterator[Trained]:
         alike = [tasks[position] for position in positions]

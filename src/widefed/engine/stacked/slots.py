@@ -37,7 +37,7 @@ class Slots:
         self.slots, self.device = slots, learner.device
         self.learner, self.pool, self.work = learner, pool, work
         self.tables: tuple[Any, Tensor] = pool.tensors
-        self.weights = [empty_stack(parameter.detach(), slots) for parameter in learner.parameters]
+        self.weights = [self.new_stack(parameter.detach(), slots) for parameter in learner.parameters]
         self.optimizer = StackedOptimizer(work, self.weights)
         self.buffers = {
             name: buffer.new_empty((slots, *buffer.shape)) for name, buffer in learner.buffers().items()
@@ -47,11 +47,15 @@ class Slots:
         self.keys = like.new_empty(slots, dtype=torch.int64)  # For the random numbers of compiled steps.
         self._counts = torch.arange(largest_batch + 1).to(like)
         self._largest_batch = largest_batch
+        self._vector: Tensor | None = None
         self.step_kind = StepKind.PLAIN
         self.general_setup: TaskSetup | None = None
         self.own_loss: OwnLoss | None = None
         self.values: ClientValues = {}  # What the own loss sees, with a row for each slot.
         self._values_by_shapes: dict[Hashable, ClientValues] = {}
+
+    def new_stack(self, like: Tensor, slots: int) -> Tensor:
+        return empty_stack(like, slots)
 
     @cached_property
     def results_at_once(self) -> int:
@@ -66,7 +70,7 @@ class Slots:
     @cached_property
     def spare(self) -> list[Tensor]:
         """Stacks like the weights, for a correction's c or the point at which a gradient is taken."""
-        return [empty_stack(parameter.detach(), self.slots) for parameter in self.learner.parameters]
+        return [self.new_stack(parameter.detach(), self.slots) for parameter in self.learner.parameters]
 
     def start(self, slots: slice | Tensor, task: ClientTask, clients: Indices) -> None:
         """Put some clients of one task into their slots."""
@@ -112,7 +116,7 @@ class Slots:
         """A copy with a row for each of these slots. The next call may overwrite it."""
         stacks = [stack[slots] for stack in self.weights]
         if len(stacks[0]) == self.results_at_once == 1:
-            flat = self.learner.new_vector()[None]
+            flat = self._vector = self.learner.new_vector()[None] if self._vector is None else self._vector
             pieces = self.learner.unflatten(flat)
         else:
             flat, pieces = self._flat_weights
@@ -121,6 +125,10 @@ class Slots:
         for piece, stack in zip(pieces, stacks, strict=True):
             piece.copy_(stack)
         return flat
+
+    def end_round(self) -> None:
+        """The learner can then use the memory of the last result for another vector."""
+        self._vector = None
 
     def take_all(self, steps: Steps) -> None:
         """For a stack that `takes_whole_clients`. `StepFailed` leaves the slots unusable."""
