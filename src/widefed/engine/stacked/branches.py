@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,19 @@ def steps_by_graph(
     return {graph: np.sort(np.concatenate(parts)) for graph, parts in found.items()}
 
 
+class _OnDemand(Sequence[Any]):
+    """Only the leaves that a condition reads are gathered."""
+
+    def __init__(self, leaf: Callable[[int], Any], count: int) -> None:
+        self._leaf, self._count = functools.cache(leaf), count
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._leaf(position)
+
+    def __len__(self) -> int:
+        return self._count
+
+
 def _find(
     slots: Slots, graphs: StepGraphs[Graph], form: StepForm, owners: Indices, ahead: Indices, batches: Indices
 ) -> tuple[list[Graph | None], Indices]:
@@ -52,4 +66,4 @@ def _find(
         inputs: StepInputs = tree_map(lambda _: leaf(next(positions), step), whole)
         return inputs
 
-    return graphs.find_each(form, len(owners), functools.cache(leaf), inputs_of)
+    return graphs.find_each(form, len(owners), _OnDemand(leaf, len(leaves)), inputs_of)

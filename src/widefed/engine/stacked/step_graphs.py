@@ -1,16 +1,15 @@
 """The traced steps of a stack. Each shape of batch and loss has one for every way through its branches."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, fx
 
-from widefed.compiler.batching import StackedGraph
+from widefed.compiler.conditions import Conditions
 from widefed.compiler.graphs import Branches
 from widefed.compiler.rewrites import simplify
 from widefed.data.federation import Indices, Pair
@@ -33,16 +32,8 @@ class StepForm(NamedTuple):
 
 @dataclass(frozen=True)
 class _Variant(Generic[Graph]):
-    # Each has its inputs' positions among the leaves of `StepInputs`, and the value that it must have.
-    conditions: list[tuple[StackedGraph, list[int], bool]]
+    conditions: Conditions
     graph: Graph | None  # None if the step cannot be traced this way.
-
-    def holds_for(self, count: int, leaf: Callable[[int], Tensor]) -> NDArray[np.bool_]:
-        holds = np.ones(count, bool)
-        for condition, positions, taken in self.conditions:
-            if holds.any():
-                holds &= condition(list(map(leaf, positions)))[0].flatten().bool().cpu().numpy() == taken
-        return holds
 
 
 class StepGraphs(Generic[Graph]):
@@ -70,7 +61,7 @@ class StepGraphs(Generic[Graph]):
             return [self.only_graph(form)] * clients
         given = inputs()
         graphs, chosen = self.find_each(
-            form, clients, tree_leaves(given).__getitem__, lambda row: tree_map(lambda rows: rows[row], given)
+            form, clients, tree_leaves(given), lambda row: tree_map(lambda rows: rows[row], given)
         )
         return [graphs[position] for position in chosen.tolist()]
 
@@ -78,20 +69,19 @@ class StepGraphs(Generic[Graph]):
         self,
         form: StepForm,
         count: int,
-        leaf: Callable[[int], Tensor],
+        leaves: Sequence[Tensor],
         inputs_of: Callable[[int], StepInputs],
     ) -> tuple[list[Graph | None], Indices]:
         """The form's graphs, and the position among them of each of `count` steps'.
 
-        `leaf` gives a leaf of `StepInputs` with a row for each step, and is asked only for what a condition
-        reads. `inputs_of` gives all of one step's, with no axis for the steps.
+        `leaves` has those of `StepInputs`, with a row for each step. `inputs_of` gives one step's.
         """
         variants, chosen, position = self._variants[form], np.full(count, -1), 0
         while (waiting := chosen < 0).any():
             if position == len(variants):
                 chosen[first := int(waiting.argmax())] = position
                 variants.append(self._trace(form, inputs_of(first)))
-            chosen[waiting & variants[position].holds_for(count, leaf)] = position
+            chosen[waiting & variants[position].conditions.hold_for(leaves)] = position
             position += 1
         return [variant.graph for variant in variants], chosen
 
@@ -111,11 +101,7 @@ class StepGraphs(Generic[Graph]):
         except Exception as error:
             self.errors.setdefault(form.batch_size, error.with_traceback(None))
         first = len(learner.parameters) + len(learner.buffer_names)
-        conditions = [
-            (StackedGraph(each.condition, {}), [position - first for position in each.inputs], each.taken)
-            for each in branches.passed
-        ]
-        return _Variant(conditions, prepared)
+        return _Variant(Conditions(branches.passed, first), prepared)
 
 
 def _copy_of(inputs: StepInputs) -> StepInputs:
