@@ -1,6 +1,7 @@
 """Random numbers keyed by (seed, purpose, round, client), so that no result depends on call order."""
 
 import hmac
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -69,6 +70,11 @@ def fork_global_rngs(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def python_generators() -> bytes:
+    """The state of Python's and NumPy's global generators, to see whether anything draws from them."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def generator_state(generator: Any) -> Any:

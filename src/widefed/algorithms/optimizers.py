@@ -144,6 +144,12 @@ class Optimizer(Part):
         """
         raise NotImplementedError
 
+    def fused_step(
+        self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]], lr: float, decay: float
+    ) -> None:
+        """One client's step by PyTorch's fused kernel. `state` has a list for each tensor of `new_state`."""
+        raise NotImplementedError
+
     def effective_steps(self, steps: Tensor) -> Tensor:
         """How far a constant gradient of 1 moves a weight in this many steps, in units of η."""
         return steps
@@ -205,6 +211,20 @@ class SGD(Optimizer):
             velocity,
         ]
 
+    def fused_step(
+        self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]], lr: float, decay: float
+    ) -> None:
+        options = {
+            "momentum": self.momentum,
+            "nesterov": self.nesterov,
+            "dampening": 0,
+            "is_first_step": False,
+        }
+        velocities = state[0] if state else []
+        torch.ops.aten._fused_sgd_(
+            weights, grads, velocities, lr=lr, weight_decay=decay, maximize=False, **options
+        )
+
     def effective_steps(self, steps: Tensor) -> Tensor:
         """a = Σ_{t=1..τ} (1 − μᵗ)/(1 − μ), or τ + μa in Nesterov's form."""
         mu = self.momentum
@@ -252,6 +272,21 @@ class Adam(Optimizer):
         root = once(_one_minus_power(self.beta2, steps).sqrt())
         scale = once(neg_lr * root / _one_minus_power(self.beta1, steps))
         return [weights + scale * (mean / (square.sqrt() + self.eps * root)), mean, square, steps]
+
+    def fused_step(
+        self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]], lr: float, decay: float
+    ) -> None:
+        means, squares, steps = state
+        torch.ops.aten._foreach_add_(steps, 1)
+        step = torch.ops.aten._fused_adamw_ if self.decouples_decay else torch.ops.aten._fused_adam_
+        options = {
+            "beta1": self.beta1,
+            "beta2": self.beta2,
+            "eps": self.eps,
+            "amsgrad": False,
+            "maximize": False,
+        }
+        step(weights, grads, means, squares, [], steps, lr=lr, weight_decay=decay, **options)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,9 @@ It is traced anew for each chunk, with the real learning rate, round and state. 
 numbers then become inputs, so graphs that differ only in those have the same key, and share a program.
 """
 
-import pickle
-import random
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -19,7 +16,7 @@ from widefed.compiler.torch_internals import aten, mutates
 from widefed.engine.python_state.snapshot import Snapshot
 from widefed.engine.work import TaskSetup
 from widefed.errors import InputError
-from widefed.randomness import fork_global_rngs
+from widefed.randomness import fork_global_rngs, python_generators
 
 GRADIENT_AT = aten.alias_copy.default  # It stands for the call, because nothing else has a use for it.
 # A tensor without axes can take the place of any number in these.
@@ -41,9 +38,9 @@ def trace_transform(setup: TaskSetup, weights: Tensor) -> Transform | None:
     before = Snapshot(nn.Module(), setup.own_gradient or setup.gradient)
     try:
         with fork_global_rngs(weights.device):
-            generators = _python_generators()
+            generators = python_generators()
             graph = _record(setup, weights)
-            if before.changed() or before.generators_used() or generators != _python_generators():
+            if before.changed() or before.generators_used() or generators != python_generators():
                 raise Unsupported("it keeps state or draws random numbers in Python")
             inputs = _lift_tensors(graph)
             if any(mutates(node.target) for node in graph.nodes):
@@ -55,10 +52,6 @@ def trace_transform(setup: TaskSetup, weights: Tensor) -> Transform | None:
         return None
     inputs += _lift_numbers(graph, weights)
     return Transform(graph, inputs, f"{graph}{[(each.shape[1:], each.dtype) for each in inputs]}")
-
-
-def _python_generators() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _record(setup: TaskSetup, weights: Tensor) -> fx.Graph:

@@ -1,0 +1,1 @@
+"""Each thread runs whole clients through a copy of the module."""
