@@ -3,6 +3,7 @@
 The loops' counts and most strides are arguments, so layers and batch sizes with equal tiles share a kernel.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from widefed.compiler.ir.program import Stage
 LONGEST_UNROLLED = 5
 # From this many terms, a tile takes long enough to be a work item of its own.
 MANY_TERMS = 64
+FEWEST_TERMS_TO_PREFETCH, CACHED_ELEMENTS = 32, 1 << 18
 MOST_KEPT = 4096
 IDENTITIES = {"sum": 0, "max": -math.inf}
 
@@ -53,7 +55,7 @@ def render(stage: Stage, target: Target) -> Kernel:
             node.offset,
             repr(node.value),
             *map(numbers.get, node.args),
-            node.buffer and numbers.setdefault(node.buffer, len(numbers)),
+            node.buffer and (numbers.setdefault(node.buffer, len(numbers)), node.buffer.size),
         )
         for node in nodes
     ]
@@ -73,6 +75,8 @@ class _Renderer:
         self._stage, self._code, self._schedule = stage, Assembly(), schedule_of(stage, target)
         self._axes, self._tiling = self._schedule.axes, self._schedule.tiling
         self._reductions = [node for node in stage.nodes if node.op in REDUCTIONS]
+        self._terms = math.prod(axis.size for axis in self._axes if axis.is_reduced)
+        self._prefetched = self._far_results()
         self._numbers: list[int] = []
         self._number_names: dict[tuple[int, int], str] = {}
 
@@ -81,12 +85,21 @@ class _Renderer:
         pointers = [code.word("ptr") for _ in schedule.pointers]
         self._evaluate_invariants(pointers)
         looped = [at for at in self._tiling.order if self._tiles(at) > 1]
-        terms = math.prod(axis.size for axis in self._axes if axis.is_reduced)
-        shared = [] if self._stage.scatters else looped if terms >= MANY_TERMS else looped[:1]
+        shared = [] if self._stage.scatters else looped if self._terms >= MANY_TERMS else looped[:1]
         for item in code.loop("%first", "%stop"):
             self._over_tiles(self._tiling.order, self._indices(item, shared), pointers, {})
         items = math.prod(map(self._tiles, shared))
         return Kernel(code.text(), frozenset(code.declarations), schedule.pointers, self._numbers, items)
+
+    def _far_results(self) -> list[Expr]:
+        """What a tile touches after its sums, if that is too large for the cache and can arrive meanwhile."""
+        if self._terms < FEWEST_TERMS_TO_PREFETCH or self._tiling.lane_axis != self._tiling.result_axis:
+            return []
+        leaves = [*self._stage.targets, *nodes_of(self._stage.sources, REDUCTIONS)]
+        large = (
+            leaf for leaf in leaves if leaf.buffer and leaf.buffer.size >= CACHED_ELEMENTS and not leaf.args
+        )
+        return list({(leaf.buffer, leaf.strides, leaf.offset): leaf for leaf in large}.values())
 
     def _tile(self, pointers: list[str], extents: Extents, lane_axis: int) -> Tile:
         return Tile(self._code, self._schedule, pointers, extents, lane_axis, self._tiling.width)
@@ -174,6 +187,8 @@ class _Renderer:
 
     def _emit_tile(self, pointers: list[str], extents: Extents) -> None:
         tile, stage = self._tile(pointers, extents, self._tiling.result_axis), self._stage
+        for place, leaf in itertools.product(tile.places(), self._prefetched):
+            accesses.prefetch(self._code, tile.address(leaf, place))
         totals = self._totals(pointers, extents) if self._reductions else {}
         for place in tile.places():
             known = totals.get(self._key(place), {})

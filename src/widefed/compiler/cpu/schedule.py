@@ -237,7 +237,14 @@ def _best_tile(
         for each in itertools.product(*(range(1, limit + 1) for limit in limits))
         if math.prod(each) <= most_sums
     )
-    best = min(candidates, key=total)
+    # Along another axis of an operand that is read by vectors, a tile would take parts of several panels.
+    wide = [any(axes[each].strides[p] and lane.strides[p] for p, _ in body.loads) for each in tiled]
+
+    def takes_whole_rows(extents: tuple[int, ...]) -> bool:
+        is_partial = is_product and not lane.is_reduced and extents[-1] < vectors and not all(wide)
+        return not is_partial or max(itertools.compress(extents, wide), default=1) == 1
+
+    best = min(filter(takes_whole_rows, candidates), key=total)
     extents = dict(zip(spans, best, strict=True))
     extents[at] = extents.get(at, 1) * width
     repeats = math.prod(axes[other].size for other in others if other not in spans)

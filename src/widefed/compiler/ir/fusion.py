@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from widefed.compiler.ir.expressions import (
+    REDUCTIONS,
     Buffer,
     Expr,
     NeedsCopy,
@@ -19,10 +20,8 @@ from widefed.compiler.ir.program import Call, Stage
 
 Step = Stage | Call
 
-# A product's kernel repeats what is merged into it for each of its sums, which takes time to compile. More
-# operations than this repay that only if the product is too large for the nearest caches.
-FEW_OPERATIONS, LARGE_ELEMENTS = 12, 1 << 15
-MOST_OPERATIONS = 160
+# A reduction's kernel repeats what is merged into it for each of its sums, while those fill the registers.
+MOST_OPERATIONS, MOST_AFTER_A_REDUCTION = 160, 20
 FUNCTIONS, OPERATIONS_IN_A_FUNCTION = ("exp", "expm1", "log", "log1p", "tanh", "erf"), 16
 
 
@@ -102,7 +101,10 @@ def _merge(producer: Step, consumer: Step) -> Stage | None:
     added = operations_in(consumer.nodes)
     if points != math.prod(consumer.shape) or added + operations_in(producer.nodes) > MOST_OPERATIONS:
         return None
-    if producer.reduced and added > FEW_OPERATIONS and points < LARGE_ELEMENTS:
+    if (
+        producer.reduced
+        and added + operations_in(nodes_of(producer.sources, REDUCTIONS)) > MOST_AFTER_A_REDUCTION
+    ):
         return None
     shared = next(node for node in consumer.nodes if node.buffer in producer.writes)
     stored = next(target for target in producer.targets if target.buffer is shared.buffer)

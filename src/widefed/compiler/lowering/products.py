@@ -17,6 +17,7 @@ LONGEST_WHOLE, LONGEST_PART, SHORTEST_PART = 1536, 1024, 128
 PANEL_VECTORS = 4
 # An operand that is read this often is first copied into panels.
 READS_TO_REPAY_PANELS = 96
+COLLIDING_BYTES = 2048
 
 
 def largest_divisor(number: int, limit: float) -> int:
@@ -85,9 +86,25 @@ def matmul(program: Program, left: Value, right: Value) -> Any:
         )
     else:
         right = program.stored(right)
+    if _collides_in_cache(program, left := program.stored(left)) and right.shape[-1] >= 2 * program.lanes:
+        count = left.ndim
+        panels = program.copied(left.split_axis(-2, program.lanes), [*range(count - 1), count, count - 1])
+        product = _matmul(program, panels, right.permute(*range(count - 2), None, -2, -1))
+        return program.reshape(product, (*product.shape[:-3], left.shape[-2], right.shape[-1]))
+    return _matmul(program, left, right)
+
+
+def _collides_in_cache(program: Program, left: Value) -> bool:
+    """Whether a row's terms lie so far apart, and so evenly, that they share a few sets of the cache."""
+    *_, rows, terms = left.shape
+    apart = left.strides[-1] * left.dtype.itemsize
+    return terms >= SHORTEST_PART and rows % program.lanes == 0 and apart > 0 and apart % COLLIDING_BYTES == 0
+
+
+def _matmul(program: Program, left: Value, right: Value) -> Value:
     *_, rows, terms = left.shape
     leading = range(left.ndim - 2)
-    left = program.stored(left).permute(*leading, -2, None, -1)
+    left = left.permute(*leading, -2, None, -1)
     right = right.permute(*leading, None, -1, -2)
     # In multiplications' time for each one: to add up each result's lanes, or to transpose `right`.
     by_terms = (1 + 3 * program.lanes / terms) * 1.1 / lane_use(program, terms)
