@@ -59,9 +59,9 @@ class Guarded:
 class Compiled:
     """A function from tensors to a list of them, traced and lowered as a step is."""
 
-    def __init__(self, function, inputs, target=None):
+    def __init__(self, function, inputs, target=None, uses_bfloat16=False):
         self.target = target or native_target()
-        with sdpa_kernel(SDPBackend.MATH), torch.random.fork_rng([]):
+        with torch.random.fork_rng([]):
             graph = record_graph(function, [each.clone() for each in inputs])
             if any(mutates(node.target) for node in graph.nodes):
                 replay = torch.func.functionalize(lambda *values, first=graph: run_graph(first, values))
@@ -70,7 +70,7 @@ class Compiled:
         simplify_forward(graph)
         self._inputs, self._outputs = ([Guarded(each) for each in group] for group in (inputs, traced))
         self.program = program = Program(
-            self.target.lanes(torch.promote_types(inputs[0].dtype, torch.float32))
+            self.target.lanes(torch.promote_types(inputs[0].dtype, torch.float32)), uses_bfloat16
         )
         program.key = program.argument(torch.zeros(1, dtype=torch.int64))
         given, results = (

@@ -64,8 +64,10 @@ class StackedGraph:
             return self._vmap(node, values, clients)
         for rules in self._rule_tables:
             if op in rules:
-                args = fx.map_arg(node.args, lambda source: self._stack(source, values[source], clients))
-                result = rules[op](*args, **node.kwargs)
+                args, kwargs = fx.map_arg(
+                    (node.args, node.kwargs), lambda source: self._stack(source, values[source], clients)
+                )
+                result = rules[op](*args, **kwargs)
                 if result is not NotImplemented:
                     return result
         return self._vmap(node, values, clients)

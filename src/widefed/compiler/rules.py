@@ -271,6 +271,22 @@ def _batch_norm_backward(gradient: Tensor, inputs: Tensor, *args: Any) -> Any:
     )
 
 
+def _attention(op: Any, *args: Any, attn_mask: Tensor | None = None, **options: Any) -> Any:
+    """The clients' examples are one batch."""
+    clients, batch = args[0].shape[:2]
+    if attn_mask is not None:
+        attn_mask = _broadcastable(attn_mask, 5).expand(clients, batch, -1, -1, -1).flatten(0, 1)
+    results = op(*map_tensors(_merge_clients, args), attn_mask=attn_mask, **options)
+    return map_tensors(partial(_split_clients, clients=clients), results)
+
+
+for _op in (
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+):
+    RULES[_op] = partial(_attention, _op)
+
+
 @RULES.register(aten.nll_loss_forward.default)
 def _nll_loss(logits: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
     if logits.ndim != 3 or weight is not None or reduction != ops.MEAN:

@@ -15,7 +15,7 @@ from widefed.compiler.gpu.fused import LANES, Fused
 from widefed.compiler.graphs import Unsupported, Values, evaluate, run_graph
 from widefed.compiler.ir.program import Program
 from widefed.compiler.ir.values import Value
-from widefed.compiler.lowering import convolution, products, recurrent
+from widefed.compiler.lowering import attention, convolution, products, recurrent
 from widefed.compiler.lowering.graph import DTYPES, lower_graph
 from widefed.compiler.lowering.table import LOWERINGS
 from widefed.compiler.rewrites import STRIDED_OPS, may_alias
@@ -23,7 +23,7 @@ from widefed.compiler.rules import Rules
 from widefed.compiler.torch_internals import aten
 
 # The operations that these modules lower are left to cuBLAS, cuDNN and the kernels for small shapes.
-LIBRARY_MODULES = {module.__name__ for module in (convolution, products, recurrent)}
+LIBRARY_MODULES = {module.__name__ for module in (attention, convolution, products, recurrent)}
 LEFT_TO_PYTORCH = {
     *(ops.restride, ops.to_conv_layout, *STRIDED_OPS),  # They are about a stack's layout.
     # PyTorch asserts on the device that their arguments are probabilities.

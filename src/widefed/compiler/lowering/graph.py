@@ -12,6 +12,7 @@ from widefed.compiler.ir.expressions import dense_strides, nodes_of
 from widefed.compiler.ir.program import Call, Program
 from widefed.compiler.ir.values import Value, constant_tensor, full
 from widefed.compiler.lowering import (  # noqa: F401 (importing them fills the table)
+    attention,
     convolution,
     division,
     draws,

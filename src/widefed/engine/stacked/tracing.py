@@ -78,11 +78,13 @@ def _trace(
 ) -> fx.Graph:
     before = PythonState(learner)
     has_lstm = any(map(_is_lstm, learner.module.modules()))
-    # Fused attention and the vendors' own fused layers cannot be stacked; their general forms can.
+    # A GPU's fused attention and the vendors' own fused layers cannot be stacked; their general forms can.
     with (
         warnings.catch_warnings(action="ignore"),
         overridden(torch.backends.mkldnn, enabled=False) if has_lstm else nullcontext(),
-        sdpa_kernel(SDPBackend.MATH),
+        sdpa_kernel(
+            [SDPBackend.MATH, *([SDPBackend.FLASH_ATTENTION] if learner.device.type == "cpu" else [])]
+        ),
         overridden(torch.backends.cudnn, enabled=False),
     ):
         with WholeRecurrences():
