@@ -86,7 +86,9 @@ class StackedExecutor:
         seed_global_rngs(self._stack.device, first.seed, Purpose.LAYERS, first.round_number, int(clients[0]))
         self._stack.begin(tasks, clients)
         hooks, seen = [task.step_hook for task in tasks], work.examples_seen(sizes, steps)
-        needs_blocks = any(hooks) or self._pools.is_staged or not 0 < seen.sum() <= MOST_ROWS_AT_ONCE
+        pairs = zip(tasks, clients.tolist(), strict=True) if self._pools.is_staged else ()
+        keys = [task.batch_keys(work, client) for task, client in pairs]
+        needs_blocks = any(hooks) or not 0 < seen.sum() <= MOST_ROWS_AT_ONCE
         if self._stack.takes_whole_clients and not needs_blocks:
             rows = [
                 work.rows_seen(
@@ -96,13 +98,12 @@ class StackedExecutor:
             ]
             slots = np.arange(len(clients)).repeat(steps)
             batch_sizes = work.batch_sizes_at(sizes[slots], positions_in_runs(slots))
-            self._stack.take_all(Steps(slots, batch_sizes, np.concatenate(rows)))
+            self._take_all(Steps(slots, batch_sizes, np.concatenate(rows)), keys)
             return
         plans = [
             work.batches(self._pools.held_by(task.data, client), count, task.seed, task.round_number, client)
             for task, client, count in zip(tasks, clients.tolist(), steps.tolist(), strict=True)
         ]
-        keys = [task.batch_keys(work, client) for task, client in zip(tasks, clients.tolist(), strict=True)]
         if not any(hooks):
             self._take_steps(plans, keys)
             return
@@ -116,9 +117,16 @@ class StackedExecutor:
                 for part in self._parts(np.flatnonzero([each is hook for each in hooks])):
                     hook.callback(point, clients[part], self._stack.flat_weights(self._slots(part)))
 
+    def _take_all(self, steps: Steps, keys: Sequence[Iterator[BatchKey]]) -> None:
+        for part in self._pools.staged_steps(steps, keys):
+            self._stack.take_all(part)
+
     def _take_steps(self, plans: Sequence[Iterable[Indices]], keys: Sequence[Iterator[BatchKey]]) -> None:
         for by_slot in itertools.zip_longest(*plans, fillvalue=NO_STEPS):
             blocks = {slot: block for slot, block in enumerate(by_slot) if len(block)}
+            if blocks and self._stack.takes_whole_clients:
+                self._take_all(Steps.of_blocks(blocks), keys)
+                continue
             if blocks and not self._pools.is_staged:
                 self._stack.take_blocks(blocks)
                 continue

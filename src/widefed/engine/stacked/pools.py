@@ -15,6 +15,7 @@ from widefed.data.compact import row_bytes
 from widefed.data.federation import BatchKey, Examples, Indices, offsets_of
 from widefed.data.trees import tree_map
 from widefed.engine.stacked.staging import writer_for
+from widefed.engine.stacked.steps import Steps
 
 STAGING_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 MAX_STAGED_ROWS = 1 << 16
@@ -69,19 +70,47 @@ class Pools:
         for first in range(0, len(rows), fitting):
             yield self._stage(rows[first : first + fitting], keys)
 
+    def staged_steps(self, steps: Steps, keys: Sequence[Iterator[BatchKey]]) -> Iterator[Steps]:
+        """Like `staged`, with `keys` by slot. Each part has about the same share of every slot's steps."""
+        if not self.is_staged:
+            yield steps
+            return
+        progress = (steps.taken_before + 0.5) / np.bincount(steps.slots)[steps.slots]
+        order, starts = np.argsort(progress, kind="stable"), offsets_of(steps.sizes)
+        rows_before, first = offsets_of(steps.sizes[order]), 0
+        while first < len(order):
+            stop = int(np.searchsorted(rows_before, rows_before[first] + len(self.joined), "right")) - 1
+            part, first = np.sort(order[first:stop]), stop
+            slots, sizes = steps.slots[part], steps.sizes[part]
+            own_keys = [next(keys[slot]) for slot in slots.tolist()]
+            pools = np.searchsorted(self._starts, steps.rows[starts[part]], "right") - 1
+            places, staged, filled = offsets_of(sizes), np.empty(sizes.sum(), np.int64), 0
+            for pool, size in sorted(set(zip(pools.tolist(), sizes.tolist(), strict=True))):
+                alike, columns = np.flatnonzero((pools == pool) & (sizes == size)), np.arange(size)
+                rows = steps.rows[starts[part[alike], None] + columns]
+                staged[places[alike, None] + columns] = self._write(
+                    pool, rows, (own_keys[at] for at in alike), filled
+                )
+                filled += rows.size
+            yield Steps(slots, sizes, staged)
+
+    def _write(self, pool: int, rows: Indices, keys: Iterator[BatchKey], first: int) -> Indices:
+        """Put batches of one size into the buffer from its row `first` on, and return their rows there."""
+        free = slice(first, first + rows.size)
+        buffer = self.joined.inputs[free], self.joined.targets[free]
+        self._writers[pool](rows.reshape(-1, rows.shape[-1]) - self._starts[pool], keys, buffer)
+        return np.arange(free.start, free.stop).reshape(rows.shape)
+
     def _stage(self, rows: Indices, keys: Sequence[Iterator[BatchKey]]) -> Indices:
         """Fill the buffer pool by pool, and within a pool client by client."""
-        steps, _, batch_size = rows.shape
+        steps = len(rows)
         pools = np.searchsorted(self._starts, rows[0, :, 0], "right") - 1
         staged, filled = np.empty_like(rows), 0
         for pool in np.unique(pools).tolist():
             clients = np.flatnonzero(pools == pool)
-            own = rows[:, clients].swapaxes(0, 1) - self._starts[pool]
+            own = rows[:, clients].swapaxes(0, 1)
             own_keys = chain.from_iterable(islice(keys[client], steps) for client in clients.tolist())
-            free = slice(filled, filled + own.size)
-            buffer = self.joined.inputs[free], self.joined.targets[free]
-            self._writers[pool](own.reshape(-1, batch_size), own_keys, buffer)
-            staged[:, clients] = (filled + np.arange(own.size)).reshape(own.shape).swapaxes(0, 1)
+            staged[:, clients] = self._write(pool, own, own_keys, filled).swapaxes(0, 1)
             filled += own.size
         return staged
 

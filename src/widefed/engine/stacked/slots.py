@@ -135,8 +135,8 @@ class Slots:
         raise NotImplementedError
 
     def take_blocks(self, blocks: Mapping[int, Indices]) -> None:
-        """Each slot's rows have the shape [steps, batch size]. `StepFailed` leaves the slots unusable."""
-        self.take_all(Steps.of_blocks(blocks))
+        """For any other stack. Each slot's rows have the shape [steps, batch size]."""
+        raise NotImplementedError
 
     @property
     def needs_python(self) -> bool:
