@@ -30,6 +30,7 @@ from widefed.randomness import Purpose, stream
 STEPS_TO_REPAY_COMPILING = 100
 USUAL_SHARE = 0.25  # Of a round's steps.
 EFFORT_TO_COMPILE_A_STAGE = 1e9
+MOST_ROWS_TO_REPAY = 1 << 21  # However little the model does with them, rows of padding take memory.
 
 
 class CompiledStack(Slots):
@@ -172,7 +173,9 @@ class CompiledStack(Slots):
         if key not in self._padded_sizes:
             effort_to_compile = EFFORT_TO_COMPILE_A_STAGE * len(program.executable.stages)
             rows_to_repay = effort_to_compile * largest / program.executable.effort
-            self._padded_sizes[key] = padded_sizes(self._steps_by_size, rows_to_repay)
+            self._padded_sizes[key] = padded_sizes(
+                self._steps_by_size, min(rows_to_repay, MOST_ROWS_TO_REPAY)
+            )
         due = sorted(
             size for size, first_round in self._padded_sizes[key].items() if first_round <= self._round
         )
