@@ -22,7 +22,7 @@ def seeds(count):
 
 def check(seed, function, *inputs, **options):
     """The seeds take the precisions in turn, and the targets that this processor can run."""
-    target = AVX2 if native_target() == AVX512 and seed % 4 > 1 else None
+    target = AVX2 if native_target().processor == AVX512.processor and seed % 4 > 1 else None
     return assert_matches(
         function, *inputs, dtype=(torch.float64, torch.float32)[seed % 2], target=target, **options
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from compiled import needs_a_target
 from torch.nn import functional as F
 
 from widefed.data.augmentation import AugmentedBatches, Crop, Cutout, Flip, Images, keyed_uniforms
@@ -14,7 +15,7 @@ from widefed.data.federation import BatchKey, Examples
 from widefed.data.pixels import ScaledPixels
 from widefed.engine.stacked.staging import _image_writer
 
-pytest.importorskip("llvmlite")
+pytestmark = needs_a_target
 
 ORDERS = [each for count in range(4) for each in itertools.permutations([Crop(3), Flip(), Cutout(3)], count)]
 KEYS = [BatchKey(0, 1, 2, 0, step) for step in range(6)]
