@@ -54,6 +54,7 @@ class CompiledStack(Slots):
         super().__init__(learner, pool, workload.work, slots, largest_batch)
         self._programs = Programs(target, workload.has_weight_decay)
         self._graphs = StepGraphs(learner, lambda graph, form, _inputs: Traced(graph, form))
+        self._data = workload.sets[0]  # Unlike a staging buffer, it stays the same.
         self._steps_by_size = workload.steps_by_batch_size()
         self._steps_in_a_round, self._round = sum(self._steps_by_size.values()), 1
         self._probed_sizes: dict[int, Traced | None] = {}
@@ -89,7 +90,7 @@ class CompiledStack(Slots):
             if traced and self._graphs.has_one_graph(form):
                 traced.has_branches = False
                 if self._may_pad and size > 1:
-                    traced.padding = Padding(self.learner, self.pool, traced.graph, size)
+                    traced.padding = Padding(self.learner, self._data, traced.graph, size)
             self._probed_sizes[size] = traced
         return self._probed_sizes[size]
 
