@@ -65,7 +65,7 @@ class StackedExecutor:
                     yield Trained(
                         owner,
                         clients[chunk[part]],
-                        stack.flat_weights(slots),
+                        stack.final_weights(slots),
                         buffers,
                         stack.loss_sums[slots],
                     )

@@ -1,5 +1,6 @@
 """The weights, buffers and optimiser state of many clients, with a slot for each."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -24,6 +25,7 @@ from widefed.engine.work import ClientTask, LocalWork, StepKind, TaskSetup
 
 # From the weights and buffers of some slots and a step's rows, to the loss and the gradients of each slot.
 Differentiate = Callable[[list[Tensor], StepForm, slice, Tensor], Sequence[Any]]
+CACHE_LINE_BYTES = 64
 
 
 class Slots:
@@ -38,6 +40,9 @@ class Slots:
         self.learner, self.pool, self.work = learner, pool, work
         self.tables: tuple[Any, Tensor] = pool.tensors
         self.weights = [self.new_stack(parameter.detach(), slots) for parameter in learner.parameters]
+        self._rows_of_weights: Tensor | None = None
+        if self.takes_whole_clients and is_large(learner.parameters):
+            self._rows_of_weights, self.weights = _in_flat_rows(self.weights) or (None, self.weights)
         self.optimizer = StackedOptimizer(work, self.weights)
         self.buffers = {
             name: buffer.new_empty((slots, *buffer.shape)) for name, buffer in learner.buffers().items()
@@ -59,7 +64,7 @@ class Slots:
 
     @cached_property
     def results_at_once(self) -> int:
-        """A large model's weights are handed on one client at a time, so that they take one more vector."""
+        """A large model's weights are handed on one client at a time, so that they take at most one more vector."""
         return 1 if is_large(self.learner.parameters) else self.slots
 
     @cached_property
@@ -124,6 +129,16 @@ class Slots:
                 flat, pieces = flat[: len(stacks[0])], [piece[: len(stacks[0])] for piece in pieces]
         for piece, stack in zip(pieces, stacks, strict=True):
             piece.copy_(stack)
+        return flat
+
+    def final_weights(self, slots: slice | Tensor) -> Tensor:
+        """Like `flat_weights`, but it ends the slots' training. A large model's stay in place."""
+        if self._rows_of_weights is None:
+            return self.flat_weights(slots)
+        flat = self._rows_of_weights[slots]
+        for piece, stack in zip(self.learner.unflatten(flat), self.weights, strict=True):
+            if not stack[0].is_contiguous():
+                piece.copy_(stack[slots].clone())
         return flat
 
     def end_round(self) -> None:
@@ -217,6 +232,22 @@ class Slots:
         )
         if form.own_loss:
             self.values["step"][slots] += 1
+
+
+def _in_flat_rows(stacks: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]] | None:
+    """A matrix with a row for each slot, and stacks like these in its memory, in the order of flat weights.
+
+    None if that would move the rows of a matrix or a filter off the cache's lines, which slows the kernels.
+    """
+    *starts, length = itertools.accumulate((stack[0].numel() for stack in stacks), initial=0)
+    line, pairs = CACHE_LINE_BYTES // stacks[0].itemsize, list(zip(stacks, starts, strict=True))
+    if any(stack.ndim > 2 and start % line and not stack.shape[2] % line for stack, start in pairs):
+        return None
+    rows = stacks[0].new_empty((len(stacks[0]), length + -length % line))
+    views = [
+        rows.as_strided(each.shape, (rows.stride(0), *each.stride()[1:]), start) for each, start in pairs
+    ]
+    return rows[:, :length], views
 
 
 def _flat(stacks: Sequence[Tensor]) -> Tensor:
