@@ -64,7 +64,7 @@ class Slots:
 
     @cached_property
     def results_at_once(self) -> int:
-        """A large model's weights are handed on one client at a time, so that they take at most one more vector."""
+        """A large model's weights are handed on singly, so that they take at most one more vector."""
         return 1 if is_large(self.learner.parameters) else self.slots
 
     @cached_property
