@@ -17,11 +17,15 @@ from widefed.engine.stacked.equivalence_check import check_against_reference
 from widefed.engine.stacked.executor import StackedExecutor
 from widefed.engine.stacked.pools import Pools
 from widefed.engine.stacked.stack import LARGEST_TRACED_ODD_BATCH, Stack, takes_few_full_batches
+from widefed.engine.threaded.stack import ThreadedStack
+from widefed.engine.threaded.worker import Plan, plan_threads
 from widefed.engine.work import Executor, StepKind, Workload
 
 # A stack's equivalence check holds two learners, and three clients with gradients and optimiser state, in
 # float64.
 CHECK_COPIES = 50
+# A client whose step holds this much has operations that are long beside Python's time.
+HEAVY_STEP_BYTES = 8 << 20
 
 
 @dataclass
@@ -55,6 +59,16 @@ class Builder:
         is_alone = self._stacked_chunk == 1 < self.workload.clients and not self.chunk_size
         return is_alone and takes_few_full_batches(self.workload.work)
 
+    @cached_property
+    def thread_plan(self) -> Plan | None:
+        """Without kernels, a heavy model's clients each take a thread, if they can, in place of a stack."""
+        workload = self.workload
+        runs_own_python = workload.own_losses or StepKind.GENERAL in workload.step_kinds
+        is_heavy = self.footprint.client(self._batch) >= HEAVY_STEP_BYTES
+        if self.learner.device.type != "cpu" or runs_own_python or not is_heavy:
+            return None
+        return plan_threads(self.learner, workload.sets[0])
+
     def target_at(self, level: Level) -> Target | None:
         """The processor for which steps are compiled at this level. Without one, they are stacked."""
         return native_target() if self.learner.device.type == "cpu" and level is Level.OWN_KERNELS else None
@@ -65,10 +79,13 @@ class Builder:
 
     def build(self, ladder: Ladder) -> Executor:
         """The executor for the ladder's level. The ladder is told its chunk size."""
+        ladder.is_traced = ladder.level is not Level.PYTORCH_KERNELS or not self.thread_plan
         if ladder.level is Level.REFERENCE:
             return ReferenceExecutor(self.learner, self.workload.work)
         if target := self.target_at(ladder.level):
             executor, ladder.chunk_size = self._compiled(target)
+        elif ladder.level is Level.PYTORCH_KERNELS and self.thread_plan:
+            executor, ladder.chunk_size = self._threaded(self.thread_plan)
         else:
             executor, ladder.chunk_size = self._stacked(ladder.level)
         return executor
@@ -76,12 +93,20 @@ class Builder:
     def _compiled(self, target: Target) -> tuple[Executor, int]:
         from widefed.engine.compiled.stack import CompiledStack  # It needs llvmlite.
 
-        clients = self.workload.clients
-        chunk = min(clients, self.chunk_size or compiled_chunk_size(self.footprint, clients))
-        pools = self._pools(chunk, stepping=min(chunk, torch.get_num_threads()))
+        chunk, pools = self._for_whole_clients()
         stack = CompiledStack(self.learner, pools.joined, self.workload, chunk, self._batch, target)
         stack.prepare(self.workload)
         return StackedExecutor(stack, pools), chunk
+
+    def _threaded(self, plan: Plan) -> tuple[Executor, int]:
+        chunk, pools = self._for_whole_clients()
+        stack = ThreadedStack(self.learner, pools.joined, self.workload.work, chunk, self._batch, plan)
+        return StackedExecutor(stack, pools), chunk
+
+    def _for_whole_clients(self) -> tuple[int, Pools]:
+        clients = self.workload.clients
+        chunk = min(clients, self.chunk_size or compiled_chunk_size(self.footprint, clients))
+        return chunk, self._pools(chunk, stepping=min(chunk, torch.get_num_threads()))
 
     def _stacked(self, level: Level) -> tuple[Executor, int]:
         work, chunk = self.workload.work, self._stacked_chunk

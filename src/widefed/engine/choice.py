@@ -94,7 +94,7 @@ def _first_executor(builder: Builder, ladder: Ladder) -> Executor:
         except (MemoryError, torch.OutOfMemoryError, InputError):
             raise
         except Unsupported as error:
-            ladder.step_down(Level.REFERENCE, str(error))
+            ladder.step_down(_without_tracing(builder, is_compiled), str(error))
         except StepFailed as failure:
             if is_compiled and isinstance(failure.__cause__, Unsupported):  # A known limit, not a fault.
                 ladder.start_at(Level.PYTORCH_KERNELS, str(failure))
@@ -102,5 +102,12 @@ def _first_executor(builder: Builder, ladder: Ladder) -> Executor:
                 ladder.step_down_after(failure)
         except Exception as error:  # The module has run, so the fault is not the model's.
             attempt = "traced" if is_compiled else "stacked"
-            ladder.step_down(Level.REFERENCE, f"the model could not be {attempt} ({one_line(error)})")
+            ladder.step_down(
+                _without_tracing(builder, is_compiled),
+                f"the model could not be {attempt} ({one_line(error)})",
+            )
     return builder.build(ladder)
+
+
+def _without_tracing(builder: Builder, was_compiled: bool) -> Level:
+    return Level.PYTORCH_KERNELS if was_compiled and builder.thread_plan else Level.REFERENCE

@@ -43,6 +43,7 @@ class Ladder:
     start_reason: str = ""  # Why the engine does not start at the top.
     warn: Callable[[str], None] | None = None
     chunk_size: int = 1  # Of the last executor that was built above the reference.
+    is_traced: bool = True  # Otherwise that executor runs copies of the module, each in a thread.
     fallbacks: list[dict[str, str]] = field(default_factory=list)
     _causes: list[str] = field(default_factory=list)
     _warning: str = ""  # It waits here until `announce`.
@@ -53,8 +54,9 @@ class Ladder:
         causes = ", and ".join(self._causes) or self.start_reason
         if self.level is Level.REFERENCE:
             return causes
-        traced = f"the model's traced steps match the reference, {DESCRIPTIONS[self.level]}"
-        return f"{traced}, since {causes}" if causes else traced
+        fact = "traced steps match the reference" if self.is_traced else "copies can train side by side"
+        reason = f"the model's {fact}, {DESCRIPTIONS[self.level]}"
+        return f"{reason}, since {causes}" if causes else reason
 
     def start_at(self, level: Level, reason: str) -> None:
         """Leave out the levels above. Nothing has failed, so there is no warning."""
