@@ -4,6 +4,7 @@ PyTorch is imported only inside functions, so that the process that directs a pa
 """
 
 import gc
+import math
 import os
 from pathlib import Path
 
@@ -135,14 +136,29 @@ def compiler():
 
 @pytest.fixture
 def on_pytorchs_kernels(monkeypatch):
-    """Runs take the stacked path, as on a machine for which widefed has no kernels."""
+    """As on a machine for which widefed has no kernels."""
     monkeypatch.setattr("widefed.engine.choice.should_have_kernels", lambda device: False)
+
+
+@pytest.fixture
+def stacking(monkeypatch, on_pytorchs_kernels):
+    """Runs take the stacked path, as on a GPU, even if their models are heavy enough for threads."""
+    monkeypatch.setattr("widefed.engine.builder.HEAVY_STEP_BYTES", math.inf)
+
+
+@pytest.fixture(params=["reference", "compiled", "stacked"])
+def executor(request):
+    """The setting, for each way of training."""
+    if request.param == "reference":
+        return "reference"
+    request.getfixturevalue("compiler" if request.param == "compiled" else "stacking")
+    return "auto"
 
 
 @pytest.fixture(params=["compiled", "stacked"])
 def level(request, engines):
     """Both forms of the batched executor. A run that gets another than it should fails the test."""
-    request.getfixturevalue("compiler" if request.param == "compiled" else "on_pytorchs_kernels")
+    request.getfixturevalue("compiler" if request.param == "compiled" else "stacking")
     yield request.param
     expected = "widefed-kernels" if request.param == "compiled" else "pytorch-kernels"
     assert {each.ladder.level.value for each in engines} <= {expected, "reference"}

@@ -27,10 +27,7 @@ import widefed
 from widefed.algorithms import Client, FedProx
 from widefed.algorithms.optimizers import SGD
 
-pytestmark = [
-    pytest.mark.parametrize("executor", ["reference", "auto"]),
-    pytest.mark.usefixtures("without_reports"),
-]
+pytestmark = pytest.mark.usefixtures("without_reports")
 
 
 def lectures_x(**settings):

@@ -88,7 +88,7 @@ def test_fedrep_matches_a_plain_loop(asked, used, epochs, body_epochs):
 
 
 @pytest.mark.parametrize("steps", [2, 5])
-def test_fedrep_moves_both_parts_of_every_client_under_local_steps(steps):
+def test_fedrep_moves_both_parts_of_every_client_under_local_steps(steps, level):
     for pair in DATA:
         job = JOB | {"data": [pair], "rounds": 1, "local_steps": steps, "executor": "reference"}
         own = (result := run(**job, algorithm="fedrep")).personal_model(result.clients["client"][0])

@@ -112,7 +112,6 @@ def test_noise_has_the_deviation_asked_for():
     assert x.std().item() == pytest.approx(3, rel=0.03)
 
 
-@pytest.mark.parametrize("executor", ["auto", "reference"])
 def test_flipping_labels_is_training_on_flipped_labels(executor):
     data = random_clients([9, 14, 9, 5], classes=4)
     job = {"model": "linear", "rounds": 3, "batch_size": 4, "dtype": "float64", "executor": executor}

@@ -24,7 +24,6 @@ from widefed.cli.app import execute
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fedsam.py"
-both_executors = pytest.mark.parametrize("executor", ["reference", "auto"])
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,6 @@ def test_the_manual_shows_the_whole_example_and_it_is_short():
     assert code in (EXAMPLE.parents[1] / "docs" / "your-algorithm.md").read_text(encoding="utf-8")
 
 
-@both_executors
 def test_the_example_takes_two_rounds_by_hand(executor):
     # Each gradient is taken 1 further from the target: −5 and +3, so v = x = 0.5. Then −4.5 and +3.5.
     settings = {
@@ -120,7 +118,6 @@ def test_its_random_draws_differ_by_round_and_repeat_after_a_resume(tmp_path):
     assert straight.model.x.unique().numel() > 2
 
 
-@both_executors
 def test_it_can_weigh_clients_by_their_loss_and_remember_their_last_model(executor):
     class Fair(FedAvg):
         def client_state(self, weights):
@@ -147,7 +144,6 @@ def test_it_can_weigh_clients_by_their_loss_and_remember_their_last_model(execut
     assert final_x(**settings, algorithm=Fair()) == exactly(2.1)
 
 
-@both_executors
 def test_a_general_step_keeps_the_correction_that_it_inherits(executor):
     class Doubled(FedProx):
         def gradient(self, client, weights, gradient_at):

@@ -21,7 +21,6 @@ class MeanByHand(FedAvg):
         return server.weights + server.examples @ server.messages["update"] / server.examples.sum(), {}
 
 
-@pytest.mark.parametrize("executor", ["reference", "auto"])
 def test_the_server_gets_each_message_in_client_order(executor):
     seen = {}
 

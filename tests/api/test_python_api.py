@@ -95,7 +95,6 @@ def test_the_last_round_is_always_evaluated_and_is_the_one_reported():
     assert result.summary["test_accuracy"] == accuracy.iloc[-1]
 
 
-@pytest.mark.parametrize("executor", ["auto", "reference"])
 def test_a_seed_gives_the_same_bits_and_global_generators_are_left_alone(executor):
     def draws():
         return random.random(), np.random.rand(), torch.rand(1).item()

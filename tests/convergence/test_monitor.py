@@ -40,7 +40,7 @@ def test_a_round_by_hand(settings):
     "settings", [{"local_epochs": 2}, {"algorithm": "ditto+scaffold", "work_factor": [1, 3, 0.1]}]
 )
 def test_watching_changes_nothing_and_is_the_same_on_each_executor_and_after_a_resume(
-    settings, tmp_path, without_reports
+    settings, tmp_path, without_reports, level
 ):
     data = random_clients([9, 30, 14])
     job = {"model": "mlp1", "data": data, "batch_size": 4, "dtype": "float64", "rounds": 3, **settings}

@@ -140,7 +140,7 @@ def test_it_follows_a_datasets_own_random_transform():
 
 
 @pytest.mark.parametrize("augment", [ALL, v2.RandomErasing()])
-def test_the_executors_agree_at_any_chunk_size(augment):
+def test_the_executors_agree_at_any_chunk_size(augment, level):
     assert_agrees_with_reference(**IMAGES, augment=augment, chunk_size=2, local_epochs=2, rounds=2)
 
 
@@ -154,7 +154,7 @@ def test_each_run_of_a_sweep_equals_the_run_alone():
 
 
 @pytest.mark.parametrize("augment", ["crop+flip", "changes.py:noisy"])
-def test_a_resumed_run_has_the_same_bits(augment, tmp_path, monkeypatch):
+def test_a_resumed_run_has_the_same_bits(augment, tmp_path, monkeypatch, level):
     (tmp_path / "changes.py").write_text(
         "import torch\n\ndef noisy(x):\n    return x + torch.randn_like(x)\n"
     )

@@ -88,7 +88,7 @@ def test_a_run_resumes_whichever_way_its_inputs_are_held(tmp_path, monkeypatch):
     assert_same_model(widefed.resume(tmp_path / "run", rounds=3, progress=False).model, straight.model)
 
 
-def test_runs_with_different_encodings_share_a_stack(monkeypatch):
+def test_runs_with_different_encodings_share_a_stack(monkeypatch, level):
     keep_compact(monkeypatch)
     job = {"data": towns(2000), **COLUMNS, "rounds": 2, "batch_size": 50, "dtype": "float64", "device": "cpu"}
     swept = widefed.sweep(**job, vary={"seed": [0, 1, 2]}, progress=False)

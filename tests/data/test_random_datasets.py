@@ -51,7 +51,6 @@ def linear():
     return seeded(lambda: nn.Linear(2, 3))
 
 
-@pytest.mark.parametrize("executor", ["auto", "reference"])
 def test_the_model_learns_the_mean_over_draws_and_not_one_draw(executor):
     class Uniform(Dataset):
         def __len__(self):
@@ -91,7 +90,7 @@ def test_every_epoch_has_new_draws_that_follow_from_the_seed(source, tmp_path):
         {"data": Stream(), "clients": 2, "finetune": 1},
     ],
 )
-def test_both_executors_get_the_same_draws(settings):
+def test_both_executors_get_the_same_draws(settings, level):
     assert_agrees_with_reference(model=linear(), batch_size=4, **settings)
 
 

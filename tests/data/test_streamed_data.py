@@ -86,7 +86,6 @@ def lower_memory(monkeypatch):
     monkeypatch.setattr(compact, "RESIDENT_SHARE", {"cpu": 1000 / widefed.memory.total(compact.CPU)})
 
 
-@pytest.mark.parametrize("executor", ["auto", "reference"])
 @pytest.mark.parametrize("make", [constant, redrawn, memmap, images, archive, archives, hugging_face])
 def test_a_run_that_is_streamed_and_then_resumed_in_memory_has_the_same_bits(
     make, executor, tmp_path, monkeypatch

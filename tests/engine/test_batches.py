@@ -22,7 +22,6 @@ from widefed.engine.work import StepKind, Workload
 
 # At a batch size of 40, the last batches are stacked (3 and 3), traced alone (5) and run by the module (37).
 SIZES, WORK = [123, 83, 77, 45], local_work(40, epochs=3)
-EXECUTORS = ["auto", "reference"]
 
 
 class Masked(nn.Module):
@@ -91,9 +90,8 @@ def assert_trains_to(expected, sets, executor):
     assert (engine.name, engine.fallbacks) == ("batched" if executor == "auto" else "reference", [])
 
 
-@pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("form", FORMS)
-def test_a_tree_of_inputs_trains_as_in_a_plain_loop(form, executor, level):
+def test_a_tree_of_inputs_trains_as_in_a_plain_loop(form, executor):
     assert_trains_to([plain_loop(client) for client in range(4)], [examples(form)], executor)
 
 
@@ -115,14 +113,13 @@ class Augmented:
         return inputs | {"numbers": inputs["numbers"] + torch.from_numpy(noise)[:, None]}, targets
 
 
-@pytest.mark.parametrize("executor", EXECUTORS)
-def test_a_new_batch_source_gets_each_batchs_key(executor, monkeypatch, level):
+def test_a_new_batch_source_gets_each_batchs_key(executor, monkeypatch):
     monkeypatch.setattr("widefed.engine.stacked.pools.MAX_STAGED_ROWS", 170)
     data = replace(examples("dict"), batch_source=Augmented())
     assert_trains_to([plain_loop(client, noise=keyed_noise) for client in range(4)], [data], executor)
 
 
-@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("executor", ["auto", "reference"])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_tree_of_inputs_is_evaluated_as_by_the_module(form, executor, monkeypatch, compiled_evaluation):
     monkeypatch.setitem(evaluation.BATCH_BYTES, "cpu", 50_000)

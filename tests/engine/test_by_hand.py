@@ -22,8 +22,6 @@ from torch.nn import functional as F
 
 import widefed
 
-pytestmark = pytest.mark.parametrize("executor", ["reference", "auto"])
-
 
 def test_updates_are_weighted_by_examples(executor):
     data = [holding(0), holding(4, 4, 4)]

@@ -65,7 +65,8 @@ def test_a_rule_that_is_slightly_wrong_only_at_the_runs_batch_size(monkeypatch, 
 
 def test_a_rule_that_is_wrong_only_at_an_odd_batch_size(monkeypatch):
     spoil(monkeypatch, LOWERINGS, aten.relu.default, scaled(1.001, lambda value: value.shape[0] == 3))
-    assert_steps_down(ON_PYTORCH, MISMATCH, data=random_clients([13, 13, 13]))
+    net = seeded(lambda: zoo.Layers(lambda net, x: net.a(x + x.flip(0)).relu()))  # It cannot be padded.
+    assert_steps_down(ON_PYTORCH, MISMATCH, model=net, data=random_clients([13, 13, 13]))
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def separable(module):
         (with_reshaping, {"optimizer": "adam"}),
     ],
 )
-def test_a_head_on_reused_features_trains_as_the_whole_model_does(glue, settings):
+def test_a_head_on_reused_features_trains_as_the_whole_model_does(glue, settings, level):
     result = checked(model=model(glue), **settings)
     assert reuses(result)
     assert result.summary["executor"] == "batched"

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 import widefed
 from widefed.engine import evaluation
+from widefed.engine.learner import Learner
 from widefed.engine.losses.labels import Labels
 from widefed.engine.metrics import F1, Classifier, Tally
 
@@ -167,20 +168,23 @@ def test_texts_are_scored_in_order_of_length_and_returned_in_their_own(monkeypat
         lambda: [torch.randint(*each) for each in ((9, (60, 6)), (6, (60, 1)), (3, (60,)))]
     )
     inputs, seen = {"input_ids": ids, "attention_mask": (torch.arange(6) <= lengths).long()}, []
-    widths, outputs_of = [], evaluation.Evaluator._outputs
+    widths, outputs_of = [], Learner.forward
+    loaded, load = [], evaluation.Evaluator._load
 
-    def recording(self, batch, rows):
-        if len(seen) == 1:  # After the function's trial, and until the test set is scored.
+    def recording(self, batch):
+        # After the function's trial and the evaluator's own, and until the test set is scored.
+        if len(seen) == 1 and loaded:
             widths.append(int(batch["attention_mask"].sum(1).max()))
-        return outputs_of(self, batch, rows)
+        return outputs_of(self, batch)
 
-    monkeypatch.setattr(evaluation.Evaluator, "_outputs", recording)
+    monkeypatch.setattr(Learner, "forward", recording)
+    monkeypatch.setattr(evaluation.Evaluator, "_load", lambda *given: loaded.append(1) or load(*given))
     metrics = {"kept": lambda outputs, targets: seen.append((outputs, targets)) or 0}
     result = run(model=seeded(Texts), data=[(inputs, labels)], test=(inputs, labels), metrics=metrics)
     torch.testing.assert_close(seen[-1], (result.model(**inputs)["logits"], labels))
     # Unordered, nearly every batch would hold a text of the full length.
-    assert widths == sorted(widths)
-    assert widths[0] < 3
+    assert widths == sorted(widths, reverse=True)
+    assert widths[-1] < 3
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_ignored_labels_count_in_no_score(spelling, ignored, monkeypatch):
 
 
 @pytest.mark.parametrize("spelling", ["partial", "by hand"])
-def test_batches_without_a_counted_label_stack_and_leave_pooled_scores_finite(spelling):
+def test_batches_without_a_counted_label_stack_and_leave_pooled_scores_finite(spelling, level):
     data = random_clients([20, 20, 20])
     data[0][1][:] = 255
     data[1][1][3:] = 255
@@ -169,7 +169,7 @@ def tokens_of(time):
     [(7, False, "dense"), (7, True, "dense")]
     + [(5, first, head) for first in (False, True) for head in ("dense", "conv")],
 )
-def test_scores_for_each_position_in_either_layout(time, classes_first, head, own_loss):
+def test_scores_for_each_position_in_either_layout(time, classes_first, head, own_loss, level):
     def pytorchs(scores, labels):
         return F.cross_entropy(scores if classes_first else scores.mT, labels)
 

@@ -50,7 +50,8 @@ def test_a_sweep_holds_frozen_parameters_once_and_each_result_owns_its_model(mon
     monkeypatch.setattr(Slots, "__init__", lambda *call, **kw: stacks.append(call[0]) or create(*call, **kw))
     net = seeded(zoo.frozen)
     job = {"model": net, "data": CLIENTS, "rounds": 2, "device": "cpu", "progress": False}
-    first, *others = (each.model for each in widefed.sweep(**job, vary={"lr": [0.1, 0.2, 0.3]}).results)
+    # Runs that differ only in their learning rate would share one learner.
+    first, *others = (each.model for each in widefed.sweep(**job, vary={"seed": [0, 1, 2]}).results)
     assert len(set(learners)) == 3
     (shared,) = {address(module) for each in learners for module in (each.template, each.module)}
     assert shared not in {address(each) for each in (net, first, *others)}

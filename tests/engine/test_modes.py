@@ -58,7 +58,6 @@ def overrides_train(net):
     return KeepsItsBackboneInEval(*net), [net[0]]
 
 
-@pytest.mark.parametrize("executor", ["auto", "reference"])
 @pytest.mark.parametrize(
     "arrange",
     [

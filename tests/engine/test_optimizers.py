@@ -19,7 +19,6 @@ MODEL = seeded(
     lambda: nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 32), nn.Linear(32, 3)).double()
 )
 JOB = {"model": MODEL, "data": CLIENTS, "batch_size": "full", "local_steps": 6, "rounds": 2}
-on_both = pytest.mark.parametrize("executor", ["auto", "reference"])
 
 
 def in_groups(parameters, lr=0.01, decay=0.2):
@@ -45,7 +44,6 @@ class SignDescent(optim.Optimizer):
                 each.data.sub_(each.grad.sign_(), alpha=group["lr"])
 
 
-@on_both
 @pytest.mark.parametrize(
     ("settings", "plain"),
     [
@@ -82,7 +80,6 @@ def test_an_optimiser_that_evaluates_the_loss_itself_trains_one_client_at_a_time
     assert_same_model(result.model, federated_average(MODEL, CLIENTS, lambda p, _: lbfgs(p), 6), 1e-9)
 
 
-@on_both
 @pytest.mark.parametrize("mu", [0, 2])
 @pytest.mark.parametrize(
     ("name", "plain"),
@@ -136,7 +133,11 @@ def test_a_gradient_in_factors_is_clipped_as_its_product_is(inner, size, longest
         ("exponential:decay=0.5,warmup=2", [0.5, 1, 1, 0.5, 0.25]),
         ("step:every=2,warmup=1", [1, 1, 1, 0.1, 0.1]),
         ("inverse-sqrt:warmup=1", [1, 1, 2**-0.5, 3**-0.5, 0.5]),
-        ("cosine:warmup=10", [0.1, 0.2, 0.3, 0.4, 0.5]),
+        pytest.param(
+            "cosine:warmup=10",
+            [0.1, 0.2, 0.3, 0.4, 0.5],
+            marks=pytest.mark.filterwarnings("ignore:The warm-up of lr_schedule takes 10 rounds"),
+        ),
     ],
 )
 def test_warm_up_rises_linearly_and_the_schedule_then_starts(schedule, factors):
@@ -157,7 +158,7 @@ def test_a_sweep_can_turn_clipping_off():
     assert_same_model(on.model, run(**JOB, clip_grad=0.1).model, 1e-12)
 
 
-def test_runs_of_a_sweep_keep_their_own_learning_rates_and_decay():
+def test_runs_of_a_sweep_keep_their_own_learning_rates_and_decay(level):
     vary = {"optimizer": ["adamw", "rmsprop"], "lr": [0.001, 0.01], "weight_decay": [0, 0.5]}
     results = widefed.sweep(**JOB, vary=vary, progress=False).results
     for result in results:
@@ -212,7 +213,7 @@ class Drawing(nn.Module):
     ],
 )
 @pytest.mark.parametrize("visible", [False, True])
-def test_a_model_that_draws_integers_stacks(draw, visible):
+def test_a_model_that_draws_integers_stacks(draw, visible, level):
     model = seeded(lambda: Drawing(draw))
     if not visible:
         assert_agrees_with_reference(model=model, data=CLIENTS, batch_size=2, local_epochs=2)

@@ -42,7 +42,6 @@ def test_a_vector_is_reused_only_once_its_last_view_is_gone():
     assert pool.take().data_ptr() == address != other.data_ptr()
 
 
-@pytest.mark.parametrize("executor", ["auto", "reference"])
 def test_rounds_equal_gradient_descent_and_leave_earlier_states_alone(executor, tmp_path):
     model, plain, states, expected = network(), network(), [], []
     optimizer = torch.optim.SGD(plain.parameters(), 0.1)

@@ -34,7 +34,7 @@ def executors_of(*results):
 
 
 @every_combination
-def test_the_reference_a_stack_and_a_sweep_agree(settings):
+def test_the_reference_a_stack_and_a_sweep_agree(settings, level):
     objects, settings = job(settings)
     reference = run(**objects, **settings, rounds=3, seed=1, executor="reference")
     sweep = widefed.sweep(
@@ -63,7 +63,7 @@ def test_four_rounds_and_six_more_equal_ten(settings, asked_for, executor, tmp_p
     torch.testing.assert_close(dict(resumed.personal), dict(straight.personal), rtol=0, atol=0)
 
 
-def test_algorithms_that_step_differently_share_a_sweep_and_it_resumes(tmp_path):
+def test_algorithms_that_step_differently_share_a_sweep_and_it_resumes(tmp_path, level):
     objects, settings = job({"weighting": "uniform", "speed": 10, "server_lr": 0.5})
     names = ["fedavg", "scaffold", "ditto", FEDSAM, f"{FEDSAM}:rho=1", "fedbuff", "fedprox:mu=1"]
     widefed.sweep(**objects, **settings, vary={"algorithm": names}, rounds=2, out=tmp_path, progress=False)
@@ -77,7 +77,9 @@ def test_algorithms_that_step_differently_share_a_sweep_and_it_resumes(tmp_path)
 
 @pytest.mark.parametrize("algorithm", ["scaffold", FEDSAM], ids=["corrected", "general"])
 @pytest.mark.parametrize(("model", "batch_size"), [("mlp2", 4), ("cnn1", 4), ("linear", 40)])
-def test_corrected_and_general_steps_pass_through_the_kernels_and_the_module(algorithm, model, batch_size):
+def test_corrected_and_general_steps_pass_through_the_kernels_and_the_module(
+    algorithm, model, batch_size, level
+):
     data = random_clients([9, 4, 75], (1, 8, 8))
     assert_agrees_with_reference(
         model=model, data=data, algorithm=algorithm, batch_size=batch_size, weight_decay=0.01, lr=0.01

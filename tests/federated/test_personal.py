@@ -15,7 +15,6 @@ import widefed
 from widefed.cli.app import execute
 
 pytestmark = pytest.mark.usefixtures("without_reports")
-both_executors = pytest.mark.parametrize("executor", ["reference", "auto"])
 POINT = {"model": Point(), "loss": half_square, "batch_size": "full", "lr": 0.5}
 
 
@@ -29,7 +28,6 @@ def personal_xs(result):
     return [result.personal_model(name).x.item() for name in result.clients["client"]]
 
 
-@both_executors
 def test_fine_tuning_takes_each_client_from_the_final_model_and_leaves_that_alone(executor):
     # The global model is 1. Two halvings of the distance to 0 and to 4 follow. An empty client stays.
     result = run(**POINT, data=[holding(0), holding(4), holding()], finetune=2, executor=executor)
@@ -38,7 +36,6 @@ def test_fine_tuning_takes_each_client_from_the_final_model_and_leaves_that_alon
     assert result.clients["personal_loss"][:2].tolist() == exactly([0.25**2 / 2, 0.75**2 / 2])
 
 
-@both_executors
 def test_ditto_takes_two_rounds_as_its_paper_says(executor):
     # w goes 0 → 1 → 1.5. The second client's v goes 0 → 2 → 2 − 0.5·((2 − 4) + 0.2·(2 − 1)).
     result = run(
@@ -54,7 +51,6 @@ def test_ditto_ends_between_each_clients_optimum_and_the_global_one(lam):
     assert personal_xs(result) == exactly([(own + lam * 2) / (1 + lam) for own in (0, 4)])
 
 
-@both_executors
 @pytest.mark.parametrize(("algorithm", "layer"), [("fedper", "3."), ("fedper:head=0", "0."), ("fedbn", "1.")])
 def test_local_layers_match_a_plain_loop_that_averages_only_the_others(executor, algorithm, layer):
     net, data = normed(), random_clients([8, 8, 8])

@@ -35,7 +35,6 @@ def units(count, rows=1):
     return pushing(*np.eye(count).tolist(), rows=rows) | {"executor": "reference"}
 
 
-@pytest.mark.parametrize("executor", ["reference", "auto"])
 @pytest.mark.parametrize("stale", [False, True])
 def test_power_of_choice_matches_a_plain_loop(executor, stale):
     net, holding = copy.deepcopy(NET), [0, 1, 3, 4, 5]
@@ -167,7 +166,6 @@ def test_a_changed_rule_does_not_resume(tmp_path):
         widefed.resume(tmp_path, rounds=2, model=NET, data=DATA, algorithm=selecting(lambda *_: [0, 3]))
 
 
-@pytest.mark.parametrize("executor", ["reference", "auto"])
 def test_stragglers_do_fewer_whole_epochs_or_are_dropped(executor):
     job = units(20, rows=4) | {
         "batch_size": 2,

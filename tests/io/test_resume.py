@@ -46,7 +46,7 @@ def own_objects(seed=0):
 
 
 @both_executors
-def test_four_rounds_and_six_more_equal_ten(tmp_path, executor, used, several_threads):
+def test_four_rounds_and_six_more_equal_ten(tmp_path, executor, used, several_threads, level):
     run(**JOB, rounds=4, validation=0.1, executor=executor, out=tmp_path)
     resumed = widefed.resume(tmp_path, rounds=10)
     assert (resumed.settings["rounds"], resumed.summary["executor"]) == (10, used)

@@ -180,7 +180,7 @@ def test_grey_standardised_digits_reach_timm_as_it_was_trained(resnet, tmp_path)
             assert name.startswith("fc.") or model.state_dict()[name].equal(weight)
 
 
-def test_lora_on_images_stacks_and_resumes(resnet, tmp_path):
+def test_lora_on_images_stacks_and_resumes(resnet, tmp_path, level):
     data = [(PIXELS[:4] / 255, LABELS[:4]), (PIXELS[2:] / 255, LABELS[2:])]
     settings = {"model": f"timm:{resnet}", "data": data, "lora": "rank=1,targets=conv1", "image_size": 12}
     straight = assert_agrees_with_reference(**settings, rounds=2)

@@ -107,7 +107,9 @@ def test_refusals_that_depend_on_the_model(models, tmp_path):
             federation_of(reviews(), **JOB | {"model": models["bert"]} | settings)
 
 
-def test_texts_padded_a_batch_at_a_time_train_alike_on_both_executors_and_resume(tmp_path, monkeypatch):
+def test_texts_padded_a_batch_at_a_time_train_alike_on_both_executors_and_resume(
+    tmp_path, monkeypatch, level
+):
     job = {"data": reviews(), "model": LSTM, "max_length": 6, **JOB}
     resident = run(**job, rounds=3, dtype="float64", executor="reference")
     monkeypatch.setattr(tokens, "LARGEST_DECODED_BYTES", 0)

@@ -29,7 +29,6 @@ def test_closures_over_the_original_module_are_refused_before_they_change_it():
         run(model=line, data=CLIENTS, loss=lambda out, y: F.cross_entropy(out, y) + line.weight.abs().sum())
 
 
-@pytest.mark.parametrize("executor", ["auto", "reference"])
 def test_gradient_hooks_are_honoured(executor):
     net = nn.Linear(6, 3)
     net.weight.register_hook(lambda gradient: gradient * (torch.arange(6) < 2))
@@ -155,7 +154,7 @@ def test_a_loss_that_fails_is_reported_with_the_shapes(loss, message):
         run(model=nn.Linear(6, 3), data=CLIENTS, loss=loss)
 
 
-def test_pytorchs_precision_switches_may_be_in_use():
+def test_pytorchs_precision_switches_may_be_in_use(level):
     with overridden(torch.backends.cudnn.conv, fp32_precision="ieee"):
         assert run(model="linear", data=CLIENTS).summary["executor"] == "batched"
 

@@ -102,12 +102,11 @@ def _first_executor(builder: Builder, ladder: Ladder) -> Executor:
                 ladder.step_down_after(failure)
         except Exception as error:  # The module has run, so the fault is not the model's.
             attempt = "traced" if is_compiled else "stacked"
-            ladder.step_down(
-                _without_tracing(builder, is_compiled),
-                f"the model could not be {attempt} ({one_line(error)})",
-            )
+            reason = f"the model could not be {attempt} ({one_line(error)})"
+            ladder.step_down(_without_tracing(builder, is_compiled), reason)
     return builder.build(ladder)
 
 
 def _without_tracing(builder: Builder, was_compiled: bool) -> Level:
+    """The highest level that needs no trace of the model."""
     return Level.PYTORCH_KERNELS if was_compiled and builder.thread_plan else Level.REFERENCE

@@ -140,7 +140,7 @@ def test_bare_tokens_are_padded_with_the_models_own_padding_index():
     assert_one_gradient_step(built(Sum, 10, 3, padding_idx=9), loss_of, data=(TEXTS, Y))
 
 
-def test_both_executors_a_resume_and_predict_take_padded_dicts(tmp_path):
+def test_both_executors_a_resume_and_predict_take_padded_dicts(tmp_path, level):
     longer = [[1] * 9, [2, 3]]
     job = {
         "model": built(MaskedMean),

@@ -91,7 +91,7 @@ def test_windows_are_not_stored_and_few_are_scored():
     assert scored_rows(scored).rows.tolist() == scored.rows.tolist()
 
 
-def test_it_trains_on_both_executors_resumes_and_predicts(speeches, tmp_path):
+def test_it_trains_on_both_executors_resumes_and_predicts(speeches, tmp_path, level):
     job = {"data": "shakespeare", "model": seeded(LastCharacter), "local_steps": 2, "test_clients": 0.2}
     assert_agrees_with_reference(**job)
     run(**job, out=tmp_path / "run")

@@ -167,13 +167,9 @@ def assert_same_sweep(resumed, straight, tolerance=0.0):
             assert_same_metrics(ours.metrics, theirs.metrics)
 
 
-@pytest.fixture(scope="module")
-def straight():
-    return sweep(**GRID, rounds=5)
-
-
 @pytest.mark.parametrize("stop_at", [6, 25])
-def test_an_interrupted_sweep_resumes_to_the_same_bits(tmp_path, without_reports, straight, stop_at):
+def test_an_interrupted_sweep_resumes_to_the_same_bits(tmp_path, without_reports, stop_at, level):
+    straight = sweep(**GRID, rounds=5)
     with pytest.raises(KeyboardInterrupt):
         sweep(**GRID, rounds=5, out=tmp_path, progress=Recorder(stop_at))
     assert "unfinished" in widefed.load(tmp_path).runs["status"].tolist()
