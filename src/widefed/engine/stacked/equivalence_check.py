@@ -99,14 +99,19 @@ def _compare(learner: Learner, workload: Workload, work: LocalWork, dtype: torch
     origins = [start.weights, start.weights.new_zeros(()), *start.buffers.values()]
     for loss, step_kind, round_number in itertools.product(losses, sorted(workload.step_kinds), (1, 2)):
         everyone = tasks(len(SIZES), round_number, step_kind, loss)
-        (together,) = stacked.train(everyone)
+        # A large model's clients come one at a time, in memory that the next one reuses.
+        together = {
+            client: [each[slot].clone() for each in _outcome(trained)]
+            for trained in stacked.train(everyone)
+            for slot, client in enumerate(trained.clients.tolist())
+        }
         try:
             stack.require_traced(BATCH_SIZE)
         except Unsupported as error:
             raise Unsupported(f"with the algorithm's loss, {error}" if loss[0] else str(error)) from error
-        for slot, alone in enumerate(reference.train(everyone)):
-            for ours, theirs, origin in zip(_outcome(together), _outcome(alone), origins, strict=True):
-                if not _agree(ours[slot], theirs[0], origin, dtype):
+        for client, alone in enumerate(reference.train(everyone)):
+            for ours, theirs, origin in zip(together[client], _outcome(alone), origins, strict=True):
+                if not _agree(ours, theirs[0], origin, dtype):
                     raise Unsupported("the stacked step did not match the reference in the equivalence check")
 
 
