@@ -4,9 +4,11 @@ import itertools
 
 import pytest
 import torch
-from helpers import assert_same_model, random_clients, run
+from helpers import assert_same_model, random_clients, run, seeded
+from torch import nn
 
 import widefed
+from widefed.compiler import replay
 
 ON_OWN, ON_PYTORCH = "on widefed's kernels", "on PyTorch's kernels,"
 UNCAPTURED, ALONE = "on PyTorch's kernels without captured steps,", "one client at a time"
@@ -70,3 +72,43 @@ def slightly_wrong(rows, factor=1.001):
         return (first, *rest) if rest else first
 
     return fault
+
+
+def assert_a_sweep_steps_down():
+    settings = job(per_round="all", device="cpu", progress=False, vary={"seed": [0, 1, 2]})
+    with pytest.warns(widefed.RunWarning, match="shared memory"):
+        sweep = widefed.sweep(**settings)
+    for ours, theirs in zip(
+        sweep.results, widefed.sweep(**settings, executor="reference").results, strict=True
+    ):
+        assert ON_PYTORCH in ours.summary["executor_reason"]
+        assert_same_model(ours.model, theirs.model, 1e-6)
+
+
+with_each_kind_of_state = pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"optimizer": "sgd:momentum=0.9", "weight_decay": 0.1},
+        {"algorithm": "scaffold"},
+        {"algorithm": "ditto"},
+        {"model": seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 3), nn.BatchNorm1d(3)))},
+    ],
+    ids=["sgd", "momentum", "scaffold", "ditto", "batchnorm"],
+)
+
+
+def assert_every_level_is_tried(monkeypatch, engines):
+    fault, take = failing_from(9), replay.Replayer.run
+
+    def failing(self, key, step, current, *rest):
+        take(self, key, step, current, *rest)
+        if current.shape[2] > 3:  # Not in the check before the run.
+            fault(None)
+
+    monkeypatch.setattr(replay.Replayer, "run", failing)
+    result, _ = assert_steps_down(ALONE, "shared memory", algorithm="scaffold")
+    levels = ["widefed-kernels", "pytorch-kernels", "uncaptured-steps", "reference"]
+    assert steps_of(engines[0]) == list(itertools.pairwise(levels))
+    assert all("shared memory" in each["reason"] for each in engines[0].fallbacks)
+    assert result.summary["executor_reason"].count("shared memory") == 1

@@ -1,7 +1,6 @@
 """Failures of the CPU's compiled steps: the run steps down, says so, and stays right."""
 
 import gc
-import itertools
 import json
 import sys
 import weakref
@@ -13,16 +12,19 @@ from engine.fault_helpers import (
     ALONE,
     ON_OWN,
     ON_PYTORCH,
+    assert_a_sweep_steps_down,
+    assert_every_level_is_tried,
     assert_steps_down,
     failing_from,
     job,
     steps_of,
+    with_each_kind_of_state,
 )
-from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded
+from helpers import assert_agrees_with_reference, random_clients, run, seeded
 from torch import nn
 
 import widefed
-from widefed.compiler import kernels, replay
+from widefed.compiler import kernels
 from widefed.engine.stacked.slots import Slots
 
 pytestmark = pytest.mark.usefixtures("compiler")
@@ -106,17 +108,7 @@ def test_a_kernel_that_cannot_be_compiled(monkeypatch, tmp_path, without_reports
     assert ON_PYTORCH in json.loads((tmp_path / "summary.json").read_text())["executor_reason"]
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"optimizer": "sgd:momentum=0.9", "weight_decay": 0.1},
-        {"algorithm": "scaffold"},
-        {"algorithm": "ditto"},
-        {"model": seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 3), nn.BatchNorm1d(3)))},
-    ],
-    ids=["sgd", "momentum", "scaffold", "ditto", "batchnorm"],
-)
+@with_each_kind_of_state
 @pytest.mark.parametrize("call", [1, 5])
 def test_a_kernel_that_fails_after_it_has_updated_clients(monkeypatch, call, settings):
     fail_in_kernels(monkeypatch, call)
@@ -125,14 +117,7 @@ def test_a_kernel_that_fails_after_it_has_updated_clients(monkeypatch, call, set
 
 def test_every_run_of_a_sweep_survives_a_failure_in_a_shared_chunk(monkeypatch):
     fail_in_kernels(monkeypatch, 10)
-    settings = job(per_round="all", device="cpu", progress=False, vary={"seed": [0, 1, 2]})
-    with pytest.warns(widefed.RunWarning, match="shared memory"):
-        sweep = widefed.sweep(**settings)
-    for ours, theirs in zip(
-        sweep.results, widefed.sweep(**settings, executor="reference").results, strict=True
-    ):
-        assert ON_PYTORCH in ours.summary["executor_reason"]
-        assert_same_model(ours.model, theirs.model, 1e-6)
+    assert_a_sweep_steps_down()
 
 
 def test_a_kernel_that_fails_in_a_later_round_leaves_each_client_reported_once(monkeypatch):
@@ -149,20 +134,8 @@ def test_a_kernel_that_fails_in_a_later_round_leaves_each_client_reported_once(m
 
 
 def test_a_failure_of_every_level_in_mid_run_ends_on_the_reference(monkeypatch, engines):
-    fault, take = failing_from(9), replay.Replayer.run
-
-    def failing(self, key, step, current, *rest):
-        take(self, key, step, current, *rest)
-        if current.shape[2] > 3:  # Not in the check before the run.
-            fault(None)
-
-    monkeypatch.setattr(replay.Replayer, "run", failing)
     fail_in_kernels(monkeypatch, 2)
-    result, _ = assert_steps_down(ALONE, "shared memory", algorithm="scaffold")
-    levels = ["widefed-kernels", "pytorch-kernels", "uncaptured-steps", "reference"]
-    assert steps_of(engines[0]) == list(itertools.pairwise(levels))
-    assert all("shared memory" in each["reason"] for each in engines[0].fallbacks)
-    assert result.summary["executor_reason"].count("shared memory") == 1
+    assert_every_level_is_tried(monkeypatch, engines)
 
 
 def test_the_clients_state_is_freed_at_a_step_down_without_the_garbage_collector(monkeypatch):

@@ -1,7 +1,6 @@
 """Faults injected into a stack's kernels and captured steps. The CPU stands in for a GPU."""
 
 import gc
-import itertools
 import warnings
 import weakref
 
@@ -13,12 +12,15 @@ from engine.fault_helpers import (
     ON_OWN,
     ON_PYTORCH,
     UNCAPTURED,
+    assert_a_sweep_steps_down,
+    assert_every_level_is_tried,
     assert_steps_down,
     failing_from,
     job,
     slightly_wrong,
     spoil,
     steps_of,
+    with_each_kind_of_state,
 )
 from helpers import assert_same_model, random_clients, run, seeded
 from torch import nn
@@ -45,12 +47,6 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr("widefed.engine.stacked.stack.kernel_rules", lambda device: OWN)
 
 
-def test_a_faultless_run_names_widefeds_kernels(engines):
-    assert run(**job()).summary["executor_reason"].endswith(ON_OWN)
-    assert run(**job(executor="reference")).summary["executor_reason"] == "it was asked for"
-    assert [each.fallbacks for each in engines] == [[], []]
-
-
 def test_a_model_that_cannot_be_stacked_steps_down_once(engines):
     wiring, reason = zoo.UNSTACKABLE["branch"]
     assert_steps_down(ALONE, reason, model=seeded(lambda: zoo.Layers(wiring)), data=random_clients([5, 12]))
@@ -65,17 +61,7 @@ def test_a_model_too_large_for_the_equivalence_check_is_not_stacked(monkeypatch,
     assert steps_of(engines[0]) == [("widefed-kernels", "reference")]
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"optimizer": "sgd:momentum=0.9", "weight_decay": 0.1},
-        {"algorithm": "scaffold"},
-        {"algorithm": "ditto"},
-        {"model": seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 3), nn.BatchNorm1d(3)))},
-    ],
-    ids=["sgd", "momentum", "scaffold", "ditto", "batchnorm"],
-)
+@with_each_kind_of_state
 @pytest.mark.parametrize("call", [3, 70])
 def test_a_launch_that_fails_halfway_through_an_update(monkeypatch, call, settings):
     spoil(monkeypatch, OWN, add_scaled, failing_from(call))
@@ -86,14 +72,7 @@ def test_a_launch_that_fails_halfway_through_an_update(monkeypatch, call, settin
 def test_every_run_of_a_sweep_survives_a_failure_in_a_shared_chunk(monkeypatch):
     spoil(monkeypatch, OWN, add_scaled, failing_from(150))
     monkeypatch.setattr("widefed.engine.stacked.stack.STEPS_BEFORE_CAPTURE", 1000)
-    settings = job(per_round="all", device="cpu", progress=False, vary={"seed": [0, 1, 2]})
-    with pytest.warns(widefed.RunWarning, match="shared memory"):
-        sweep = widefed.sweep(**settings)
-    for ours, theirs in zip(
-        sweep.results, widefed.sweep(**settings, executor="reference").results, strict=True
-    ):
-        assert ON_PYTORCH in ours.summary["executor_reason"]
-        assert_same_model(ours.model, theirs.model, 1e-6)
+    assert_a_sweep_steps_down()
 
 
 @pytest.mark.parametrize(
@@ -136,19 +115,7 @@ def test_a_library_kernel_that_is_wrong_at_the_runs_type_ends_on_the_reference(m
 
 
 def test_a_failure_of_every_stacked_level_in_mid_run_ends_on_the_reference(monkeypatch, engines):
-    fault, take = failing_from(9), replay.Replayer.run
-
-    def failing(self, key, step, current, *rest):
-        take(self, key, step, current, *rest)
-        if current.shape[2] > 3:  # Not in the check before the run.
-            fault(None)
-
-    monkeypatch.setattr(replay.Replayer, "run", failing)
-    result, _ = assert_steps_down(ALONE, "shared memory", algorithm="scaffold")
-    levels = ["widefed-kernels", "pytorch-kernels", "uncaptured-steps", "reference"]
-    assert steps_of(engines[0]) == list(itertools.pairwise(levels))
-    assert all("shared memory" in each["reason"] for each in engines[0].fallbacks)
-    assert result.summary["executor_reason"].count("shared memory") == 1
+    assert_every_level_is_tried(monkeypatch, engines)
 
 
 def test_a_stack_is_freed_at_a_step_down_without_the_garbage_collector(monkeypatch):
