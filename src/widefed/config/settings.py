@@ -411,16 +411,19 @@ class Settings(BaseModel):
     )
     device: Literal["auto", "cpu", "cuda"] = _setting("Engine", "auto", "The device: auto, cpu or cuda.")
     dtype: Literal["float32", "float64"] | None = _setting(
-        "Engine", None, "The precision: float32 (default) or float64."
+        "Engine", None, "The type of the weights: float32 (default) or float64."
+    )
+    precision: Literal["full", "bf16"] = _setting(
+        "Engine", "full", "The precision of the products in training: full, or bf16 for bfloat16."
     )
     executor: Literal["auto", "reference"] = _setting(
         "Engine",
         "auto",
-        "With auto, the cohort trains as one stack. With reference, clients train one at a time in plain "
-        "PyTorch.",
+        "With auto, the cohort trains together, on widefed's kernels. With reference, clients train one at a "
+        "time in plain PyTorch.",
     )
     chunk_size: Count | None = _setting(
-        "Engine", None, "The number of clients stacked at once (default: chosen from the shapes)."
+        "Engine", None, "The number of clients that train at once (default: chosen from the shapes)."
     )
 
     @property

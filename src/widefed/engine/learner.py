@@ -214,12 +214,18 @@ class Learner:
         loss = self.labels.training_loss(self.loss, outputs, targets)
         return loss.reshape(()) if loss.ndim else loss
 
+    def in_bfloat16(self, loss: BatchLoss) -> BatchLoss:
+        """The loss under PyTorch's autocast, whose cache would keep weights that a step has changed."""
+        autocast = torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+        return lambda inputs, targets: autocast(loss)(inputs, targets).to(self.dtype)
+
     def gradients(
-        self, inputs: Tree, targets: Tensor, own: BatchLoss | None = None
+        self, inputs: Tree, targets: Tensor, own: BatchLoss | None = None, autocast: bool = False
     ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
         """The loss on a batch, and its gradient for each parameter that took part."""
         with torch.enable_grad():
-            loss = (own or self.batch_loss)(inputs, targets)
+            batch_loss = own or self.batch_loss
+            loss = (self.in_bfloat16(batch_loss) if autocast else batch_loss)(inputs, targets)
             gradients = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         return loss.detach(), gradients
 

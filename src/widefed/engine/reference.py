@@ -40,6 +40,8 @@ class ReferenceExecutor:
         if task.own_loss:
             values = tree_map(lambda rows: rows[0], task.client_values(learner, self.work, setup, clients))
             batch_loss = task.own_loss.of_client(learner, values)
+        if self.work.uses_bfloat16:
+            batch_loss = learner.in_bfloat16(batch_loss)
         loss_sum = setup.start.weights.new_zeros(1)
         blocks = self.work.batches(data.held_by(client), steps, task.seed, task.round_number, client)
         keys = task.batch_keys(self.work, client)

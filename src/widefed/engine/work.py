@@ -32,6 +32,7 @@ class LocalWork:
     steps: int | None
     replacement: bool = False  # Whether rows are drawn with replacement rather than shuffled.
     clip_grad: float | None = None  # The largest norm of a step's gradient.
+    uses_bfloat16: bool = False  # For the factors of products. A module then runs under autocast.
 
     def largest_batch(self, examples: int) -> int:
         return min(self.batch_size or examples, examples)

@@ -117,6 +117,10 @@ def _read_work(settings: Settings, algorithm: FedAvg, optimizer: Optimizer) -> L
         if optimizer != SGD():
             raise InputError(f"{algorithm.name} takes one plain gradient, so it cannot use {optimizer}.")
         epochs, steps = None, 1
+    if settings.precision == "bf16" and settings.dtype == "float64":
+        raise InputError(
+            "precision=bf16 needs weights in float32. Set dtype to float32, or precision to full."
+        )
     return LocalWork(
         optimizer=optimizer,
         batch_size=batch_size if isinstance(batch_size, int) else None,
@@ -124,6 +128,7 @@ def _read_work(settings: Settings, algorithm: FedAvg, optimizer: Optimizer) -> L
         steps=steps,
         replacement=settings.sampling == "replacement",
         clip_grad=settings.clip_grad,
+        uses_bfloat16=settings.precision == "bf16",
     )
 
 

@@ -29,7 +29,7 @@ SHAPE_SETTINGS = (
         "sampling",
         "clip_grad",
     ),
-    *("lora", "freeze", "image_size", "device", "dtype", "executor", "chunk_size"),
+    *("lora", "freeze", "image_size", "device", "dtype", "precision", "executor", "chunk_size"),
 )
 
 

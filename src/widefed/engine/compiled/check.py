@@ -32,7 +32,7 @@ from widefed.engine.work import StepKind
 from widefed.randomness import fork_global_rngs
 
 # For each tensor, relative to the change that the step makes.
-TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4}
+TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4, torch.bfloat16: 4e-2}
 # A gradient that should be zero is all rounding, so this share of the typical change counts as its own.
 FLOOR = 0.1
 # Rounding is imitated by errors of this share of the tolerance in every product's result, and in every
@@ -66,7 +66,10 @@ def require_same_step(
     with branches holds only for inputs such as this slot's and these rows. Any other is tried on new ones.
     """
     trial = _Trial(slots, slot, form, key, rows, has_branches)
-    tolerance, rounding = TOLERANCE[slots.learner.dtype], np.zeros(())
+    tolerance, rounding = (
+        TOLERANCE[torch.bfloat16 if key.uses_bfloat16 else slots.learner.dtype],
+        np.zeros(()),
+    )
     with torch.no_grad(), fork_global_rngs(slots.device):
         for attempt in range(ATTEMPTS):
             # A parameter may have no valid value nearby, as when the model takes its square root.

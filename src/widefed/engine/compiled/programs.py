@@ -24,8 +24,6 @@ from widefed.engine.stacked.step_graphs import StepForm
 from widefed.engine.stacked.transform_tracing import Transform, trace_transform
 from widefed.engine.work import StepKind
 
-GRADIENTS_ONLY = StepKey(updates=False, is_corrected=False, has_weight_decay=False)
-
 
 @dataclass(eq=False)
 class Traced:
@@ -42,8 +40,11 @@ class Traced:
 class Programs:
     """It is given the slots at each call, so that their memory is free as soon as a run steps down."""
 
-    def __init__(self, target: Target, has_weight_decay: bool) -> None:
+    def __init__(self, target: Target, has_weight_decay: bool, uses_bfloat16: bool) -> None:
         self._target, self._has_weight_decay, self._arenas = target, has_weight_decay, Arenas()
+        self._gradients_only = StepKey(
+            updates=False, is_corrected=False, has_weight_decay=False, uses_bfloat16=uses_bfloat16
+        )
         self._transform: Transform | None = None
         self._transform_inputs: list[Tensor] = []
         self._stacks: dict[StepKey, list[Tensor]] = {}
@@ -61,10 +62,12 @@ class Programs:
         self, slots: Slots, traced: Traced, kind: StepKind, slot: int, rows: Indices
     ) -> tuple[StepKey, CompiledStep]:
         """The program for a step that this slot is about to take on these rows."""
-        key = GRADIENTS_ONLY
+        key = self._gradients_only
         if slots.optimizer.can_replay and (kind is not StepKind.GENERAL or self._transform):
             transform = self._transform.key if self._transform else ""
-            key = StepKey(True, kind is StepKind.CORRECTED, self._has_weight_decay, transform)
+            key = StepKey(
+                True, kind is StepKind.CORRECTED, self._has_weight_decay, key.uses_bfloat16, transform
+            )
         if key not in traced.failed:
             try:
                 return key, self._checked(slots, traced, key, slot, rows)
@@ -72,7 +75,7 @@ class Programs:
                 if not key.transform:
                     raise
                 traced.failed.add(key)
-        return GRADIENTS_ONLY, self._checked(slots, traced, GRADIENTS_ONLY, slot, rows)
+        return self._gradients_only, self._checked(slots, traced, self._gradients_only, slot, rows)
 
     def takes_padding(self, slots: Slots, traced: Traced) -> bool:
         """Whether the program steps on a padded batch as the module does on the short one."""

@@ -3,12 +3,13 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 
-from widefed.compiler.cpu.targets import Target
+from widefed.compiler.cpu.targets import AVX512_BF16, Target
 from widefed.compiler.cpu.threads import run_jobs
 from widefed.compiler.failures import StepFailed, as_step_failure
 from widefed.compiler.graphs import Unsupported
@@ -51,8 +52,10 @@ class CompiledStack(Slots):
         largest_batch: int,
         target: Target,
     ) -> None:
-        super().__init__(learner, pool, workload.work, slots, largest_batch)
-        self._programs = Programs(target, workload.has_weight_decay)
+        # The module stays in full precision, and the programs round only where that makes them faster.
+        super().__init__(learner, pool, replace(workload.work, uses_bfloat16=False), slots, largest_batch)
+        uses_bfloat16 = workload.work.uses_bfloat16 and target == AVX512_BF16
+        self._programs = Programs(target, workload.has_weight_decay, uses_bfloat16)
         self._graphs = StepGraphs(learner, lambda graph, form, _inputs: Traced(graph, form))
         self._data = workload.sets[0]  # Unlike a staging buffer, it stays the same.
         self._steps_by_size = workload.steps_by_batch_size()

@@ -24,6 +24,7 @@ class StepKey(NamedTuple):
     updates: bool  # Otherwise it only stores the loss and the gradients, for a step that needs Python.
     is_corrected: bool
     has_weight_decay: bool
+    uses_bfloat16: bool
     transform: str = ""  # The key of the traced gradient transform, if there is one.
 
 
@@ -76,7 +77,7 @@ def compile_step(
     graph: fx.Graph | Maskable, slots: Slots, stacks: Arguments, form: StepForm, key: StepKey, target: Target
 ) -> CompiledStep:
     """The program of a `Maskable` graph takes ~r for a row r that only pads the batch."""
-    program = Program(target.lanes(slots.learner.dtype))
+    program = Program(target.lanes(slots.learner.dtype), key.uses_bfloat16)
     given: Arguments = tree_map(program.argument, stacks)
     rows = program.empty([form.batch_size], torch.int64)
     values, positions = tree_leaves(given.client_values), rows

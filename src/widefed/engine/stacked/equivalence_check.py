@@ -39,7 +39,7 @@ def check_against_reference(learner: Learner, workload: Workload) -> None:
     is precise, unless the model runs only in float32. The kernels and captured steps that depend on the
     run's own type and batch size are checked as it first uses them, by `kernel_check` and `replay_check`.
     """
-    work = replace(workload.work, batch_size=BATCH_SIZE, epochs=2, steps=None)
+    work = replace(workload.work, batch_size=BATCH_SIZE, epochs=2, steps=None, uses_bfloat16=False)
     if isinstance(work.optimizer, TorchOptimizer):  # Both executors would run the same code.
         work = replace(work, optimizer=SGD())
     if isinstance(work.optimizer, Adam):

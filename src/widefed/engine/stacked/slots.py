@@ -188,7 +188,9 @@ class Slots:
         learner.load_tensors(state)
         learner.train()
         own_loss = self.own_loss.of_client(learner, values) if self.own_loss else None
-        loss, gradients = learner.gradients(learner.without_padding(batch[0]), batch[1], own_loss)
+        loss, gradients = learner.gradients(
+            learner.without_padding(batch[0]), batch[1], own_loss, self.work.uses_bfloat16
+        )
         for given, buffer in zip(state[len(gradients) :], learner.buffers().values(), strict=True):
             given.copy_(buffer)
         return [None if each is None else each[None] for each in (loss, *gradients)]

@@ -69,7 +69,9 @@ class Stack(Slots):
 
             fuse = partial(fuse_runs, checked=checked)
             self.optimizer.generate_kernels(checked)
-        self._graphs = StepGraphs(learner, partial(_prepare, self._rules_for, fuse, largest_batch))
+        self._graphs = StepGraphs(
+            learner, partial(_prepare, self._rules_for, fuse, largest_batch), work.uses_bfloat16
+        )
         self._checked = checked
 
     def trace(self, batch_size: int) -> None:

@@ -40,10 +40,13 @@ class StepGraphs(Generic[Graph]):
     """Which graph a client takes depends only on its inputs, never on what was traced before."""
 
     def __init__(
-        self, learner: Learner, prepare: Callable[[fx.Graph, StepForm, list[Tensor]], Graph]
+        self,
+        learner: Learner,
+        prepare: Callable[[fx.Graph, StepForm, list[Tensor]], Graph],
+        autocast: bool = False,
     ) -> None:
         """`prepare` makes a traced graph ready to run. It also gets a copy of the graph's inputs."""
-        self._learner, self._prepare = learner, prepare
+        self._learner, self._prepare, self._autocast = learner, prepare, autocast
         self._variants: dict[StepForm, list[_Variant[Graph]]] = defaultdict(list)
         self.errors: dict[int, Exception] = {}  # By batch size, the first reason that tracing failed.
 
@@ -91,7 +94,7 @@ class StepGraphs(Generic[Graph]):
         try:
             with fork_global_rngs(learner.device):
                 values, batch = _copy_of(inputs)
-                graph = trace_gradients(learner, batch, branches, form.own_loss, values)
+                graph = trace_gradients(learner, batch, branches, form.own_loss, values, self._autocast)
                 simplify(graph)
                 spare_buffers = [buffer.clone() for buffer in learner.buffers().values()]
                 arguments = [*learner.parameters, *spare_buffers, *tree_leaves(_copy_of(inputs))]

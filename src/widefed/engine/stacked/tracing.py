@@ -24,6 +24,7 @@ def trace_gradients(
     branches: Branches | None = None,
     own_loss: OwnLoss | None = None,
     values: ClientValues | None = None,
+    autocast: bool = False,
 ) -> fx.Graph:
     """The graph from (*parameters, *buffers, *values, *inputs, targets) to (loss, *gradients).
 
@@ -45,7 +46,7 @@ def trace_gradients(
         ]
 
     def step(*_arguments: Tensor) -> Sequence[Tensor | None]:
-        value, gradients = learner.gradients(*batch, loss)
+        value, gradients = learner.gradients(*batch, loss, autocast)
         _write_back_replaced_buffers(learner, buffers)
         return value, *gradients
 

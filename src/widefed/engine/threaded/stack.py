@@ -94,7 +94,7 @@ class ThreadedStack(Slots):
                         return
                     inputs, targets = tree_map(partial(torch.index_select, dim=0, index=rows), self.tables)
                     loss, gradients = worker.learner.gradients(
-                        worker.learner.without_padding(inputs), targets
+                        worker.learner.without_padding(inputs), targets, autocast=self.work.uses_bfloat16
                     )
                     self.loss_sums[slot].add_(loss, alpha=len(rows))
                     self._update(slot, weights, gradients, state)
