@@ -4,6 +4,7 @@ A replayed step reads fixed addresses. So runs that encode or label their rows d
 concatenated, and batches that are not resident, such as decoded or redrawn ones, go through a staging buffer.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
@@ -85,8 +86,14 @@ class Pools:
             own_keys = [next(keys[slot]) for slot in slots.tolist()]
             pools = np.searchsorted(self._starts, steps.rows[starts[part]], "right") - 1
             places, staged, filled = offsets_of(sizes), np.empty(sizes.sum(), np.int64), 0
-            for pool, size in sorted(set(zip(pools.tolist(), sizes.tolist(), strict=True))):
-                alike, columns = np.flatnonzero((pools == pool) & (sizes == size)), np.arange(size)
+            # An epoch at a time, because an IterableDataset keeps only its latest pass.
+            groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
+            for at, (pool, key, size) in enumerate(
+                zip(pools.tolist(), own_keys, sizes.tolist(), strict=True)
+            ):
+                groups[pool, key.seed, key.epoch, size].append(at)
+            for (pool, *_, size), alike in sorted(groups.items()):
+                columns = np.arange(size)
                 rows = steps.rows[starts[part[alike], None] + columns]
                 staged[places[alike, None] + columns] = self._write(
                     pool, rows, (own_keys[at] for at in alike), filled
