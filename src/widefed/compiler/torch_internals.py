@@ -83,6 +83,8 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
 
 
 def is_random(op: Any) -> bool:
+    if op is aten._scaled_dot_product_flash_attention_for_cpu.default:  # Tagged so, but it has no dropout.
+        return False
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
