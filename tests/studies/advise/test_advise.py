@@ -54,10 +54,11 @@ def test_the_command_writes_settings_that_run_accepts_and_that_beat_the_default(
     result = widefed.run(folder / "recommended.toml")
     assert {key: result.settings[key] for key in advice["recommended"]} == advice["recommended"]
     assert (result.settings["validation"], result.settings["rounds"]) == (0, 12)
-    assert (
-        result.summary["test_accuracy"]
-        > run(model="cnn1", partition="dirichlet", rounds=12).summary["test_accuracy"] + 0.05
-    )
+    # Over three seeds, because rounding alone moves one seed's accuracy by a test image or two.
+    advised = [result, *(widefed.run(folder / "recommended.toml", seed=seed) for seed in (1, 2))]
+    default = [run(model="cnn1", partition="dirichlet", rounds=12, seed=seed) for seed in range(3)]
+    ours, theirs = (sum(each.summary["test_accuracy"] for each in runs) / 3 for runs in (advised, default))
+    assert ours > theirs + 0.05
     assert widefed.load(folder).summary == advice
     with pytest.raises(widefed.InputError, match="holds advice"):
         widefed.resume(folder)
