@@ -33,6 +33,8 @@ class Loop:
         cores: int = CORES,
         channels_last: bool | None = None,
     ) -> None:
+        # Once this is freed, glibc keeps large blocks for reuse, as it does for widefed.
+        torch.empty(31 << 20, dtype=torch.uint8)
         self.data, self.config, self.sizes = data, config, np.diff(data.offsets)
         self.per_round = config.per_round or len(self.sizes)
         self.rounds_done, self._rng = 0, np.random.default_rng(config.seed)

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from widefed.compiler.cpu.executable import Arenas, Executable
+from widefed.compiler.cpu.arena import Arenas
+from widefed.compiler.cpu.executable import Executable
 from widefed.compiler.cpu.targets import native_target
 from widefed.compiler.cpu.threads import run_jobs
 from widefed.compiler.graphs import record_graph, run_graph

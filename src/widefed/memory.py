@@ -1,5 +1,6 @@
 """How much memory there is, so that a job that cannot fit is refused before the system kills it."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -64,6 +65,20 @@ def available(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + cached
     under_limits = [max(0, limit - used) for limit, used in _cgroup_limits()]
     return min([psutil.virtual_memory().available, *under_limits])
+
+
+def reuse_freed() -> None:
+    """Have glibc keep freed blocks of a few megabytes, which it would otherwise map anew in every round.
+
+    Its thresholds rise to the largest mapped block that has been freed, up to 32 MiB. See mallopt(3).
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
+def return_freed() -> None:
+    """Give the system the pages that glibc keeps after they are freed. It needs Linux."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def require(needed: int, device: torch.device, purpose: str, remedy: str) -> None:

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from widefed.compiler.batching import StackedGraph
-from widefed.compiler.cpu.executable import Arenas, Executable
+from widefed.compiler.cpu.arena import Arenas
+from widefed.compiler.cpu.executable import Executable
 from widefed.compiler.cpu.targets import native_target
 from widefed.compiler.cpu.threads import run_jobs
 from widefed.compiler.graphs import Branches, record_graph

@@ -26,6 +26,9 @@ from widefed.engine.work import Executor, StepKind, Workload
 CHECK_COPIES = 50
 # A client whose step holds this much has operations that are long beside Python's time.
 HEAVY_STEP_BYTES = 8 << 20
+# Large full batches are taken side by side within this share of the memory. They are compiled only if the
+# smallest is at least this share of the largest, to which it is padded.
+FULL_BATCH_SHARE, SIMILAR_SIZES = 0.25, 0.75
 
 
 @dataclass
@@ -53,11 +56,18 @@ class Builder:
             clients, self.chunk_size or stacked_chunk_size(self.footprint, self._batch, clients, device)
         )
 
-    @property
-    def has_lone_full_batches(self) -> bool:
-        """Whether each client would take a few full batches alone, which does not repay tracing."""
-        is_alone = self._stacked_chunk == 1 < self.workload.clients and not self.chunk_size
-        return is_alone and takes_few_full_batches(self.workload.work)
+    def level_for_full_batches(self, highest: Level) -> Level | None:
+        """A lower level to start at, if a stack would hold one client, who takes a few full batches."""
+        workload = self.workload
+        is_alone = self._stacked_chunk == 1 < workload.clients and not self.chunk_size
+        if not (is_alone and takes_few_full_batches(workload.work)):
+            return None
+        side_by_side = min(workload.clients, torch.get_num_threads()) * self.footprint.client(self._batch)
+        if side_by_side > FULL_BATCH_SHARE * memory.total(self.learner.device):
+            return Level.REFERENCE
+        if self.target_at(highest) and min(workload.steps_by_batch_size()) >= SIMILAR_SIZES * self._batch:
+            return None
+        return Level.PYTORCH_KERNELS if self.thread_plan else Level.REFERENCE
 
     @cached_property
     def thread_plan(self) -> Plan | None:

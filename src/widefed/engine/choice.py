@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from widefed import memory
 from widefed.compiler.failures import StepFailed
 from widefed.compiler.graphs import Unsupported
 from widefed.compiler.kernels import load_failure, should_have_kernels
@@ -51,6 +52,7 @@ def choose_engine(
 ) -> Engine:
     """`requested` is the setting `executor`. `warn` gets one line whenever training steps down."""
     data = workload.sets[0]
+    memory.reuse_freed()
     learner.ignores_padding = ignores_padding(learner, data)
     builder = Builder(learner, workload, chunk_size)
     builder.require_room_for_one_client()
@@ -78,8 +80,8 @@ def _ladder(builder: Builder, warn: Callable[[str], None]) -> Ladder:
         ladder.step_down(Level.REFERENCE, VARIABLE_CHANGES.format(workload.changing_variables[0]))
     elif workload.work.optimizer.needs_closure:
         ladder.step_down(Level.REFERENCE, "the optimiser evaluates the loss by itself")
-    elif builder.has_lone_full_batches:
-        ladder.start_at(Level.REFERENCE, "the full batches are too large for clients to train together")
+    elif level := builder.level_for_full_batches(ladder.level):
+        ladder.start_at(level, "the full batches are too large for clients to train together")
     elif failure := load_failure(device):
         ladder.step_down(Level.PYTORCH_KERNELS, f"widefed's kernels could not be loaded ({failure})")
     return ladder

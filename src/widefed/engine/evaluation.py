@@ -158,6 +158,8 @@ class Evaluator:
         """
         if (outputs := self._compiled_outputs(model, data, rows)) is not None:
             return [outputs, data.targets.index_select(0, torch.from_numpy(rows))]
+        if len(rows) >= self._batch_size:
+            self._learner.arenas.make_room()
         self._load(model)
         joined: list[Tensor] = []
         order = by_length(data, rows)[0] if self._learner.ignores_padding else None

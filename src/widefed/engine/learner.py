@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from widefed.compiler.cpu.arena import Arenas
 from widefed.compiler.torch_internals import gradient_hooks
 from widefed.data.trees import Tree
 from widefed.engine.losses.labels import Labels
@@ -54,6 +55,7 @@ class Learner:
         self.layers = tuple(parameter.numel() for parameter in self.parameters)
         self._pool = VectorPool(sum(self.layers), self.dtype) if is_large(self.parameters) else None
         self._is_loaded = False
+        self.arenas = Arenas()  # For the temporaries of compiled steps and forward passes.
         fixed = {id(buffer) for layer in frozen_norms(self.train()) for buffer in layer.buffers()}
         self.set_unused(())  # This restores the modes that the module was given in.
         self.buffer_names = [name for name, each in self.module.named_buffers() if id(each) not in fixed]
@@ -190,8 +192,9 @@ class Learner:
             parameter.data = tensor
 
     def free_memory(self) -> None:
-        """Unload, and return the vectors that nothing uses to the system."""
+        """Unload, and return the memory that nothing uses to the system."""
         self.unload()
+        self.arenas.make_room()
         if self._pool:
             self._pool.clear()
 

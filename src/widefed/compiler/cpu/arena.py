@@ -4,12 +4,34 @@ import bisect
 import itertools
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from widefed.compiler.ir.expressions import Buffer
 from widefed.compiler.ir.fusion import Step
 
 ALIGNMENT = 64
 # Buffers whose sizes are multiples of a page would otherwise compete for the same sets of the cache.
 PAGE, STAGGER = 4096, 5 * ALIGNMENT
+LARGE_BLOCK = 32 << 20
+
+
+class Arenas:
+    """Each thread's memory for temporaries. Programs share it, because none keeps anything there."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, Tensor] = {}
+
+    def of(self, thread: int, size: int) -> Tensor:
+        if thread not in self._blocks or len(self._blocks[thread]) < size:
+            self._blocks.pop(thread, None)
+            self._blocks[thread] = torch.empty(size + ALIGNMENT, dtype=torch.uint8, device="cpu")
+        return self._blocks[thread]
+
+    def make_room(self) -> None:
+        """Free large blocks, before other work takes much memory."""
+        if any(len(block) >= LARGE_BLOCK for block in self._blocks.values()):
+            self._blocks.clear()
 
 
 def place_temporaries(stages: Sequence[Step], kept: Sequence[Buffer]) -> tuple[dict[Buffer, int], int]:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from widefed.compiler.cpu.arena import ALIGNMENT, place_temporaries
+from widefed.compiler.cpu.arena import Arenas, place_temporaries
 from widefed.compiler.cpu.driver import driver
 from widefed.compiler.cpu.jit import addresses_of
 from widefed.compiler.cpu.render import Kernel, render
@@ -33,19 +33,6 @@ FEWEST_POINTS, MOST_POINTS = 1 << 26, 1 << 34
 POINTS_FOR_A_CALL = 2000
 # The regions that an address can be relative to. The program's arguments follow.
 ABSOLUTE, ARENA, FIRST_ARGUMENT = range(3)
-
-
-class Arenas:
-    """Each thread's memory for temporaries. Programs share it, because none keeps anything there."""
-
-    def __init__(self) -> None:
-        self._blocks: dict[int, Tensor] = {}
-
-    def of(self, thread: int, size: int) -> Tensor:
-        if thread not in self._blocks or len(self._blocks[thread]) < size:
-            self._blocks.pop(thread, None)
-            self._blocks[thread] = torch.empty(size + ALIGNMENT, dtype=torch.uint8, device="cpu")
-        return self._blocks[thread]
 
 
 class Executable:

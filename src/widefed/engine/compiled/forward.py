@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from widefed.compiler.conditions import Conditions
-from widefed.compiler.cpu.executable import Arenas, Executable
+from widefed.compiler.cpu.executable import Executable
 from widefed.compiler.cpu.targets import Target
 from widefed.compiler.cpu.threads import run_jobs
 from widefed.compiler.graphs import Branches, Unsupported
@@ -32,11 +32,9 @@ TOLERANCE = 1000
 class CompiledForward:
     """Creating one raises if it does not match the module, or if a row's outputs depend on the other rows."""
 
-    def __init__(
-        self, learner: Learner, model: ModelState, sample: Tree, target: Target, arenas: Arenas
-    ) -> None:
+    def __init__(self, learner: Learner, model: ModelState, sample: Tree, target: Target) -> None:
         """`sample` is one batch of inputs, and gives the batches their size."""
-        self._learner, self._arenas = learner, arenas
+        self._learner = learner
         self._batch_size = len(tree_leaves(sample)[0])
         branches = Branches()
         outside = Snapshot(
@@ -95,5 +93,7 @@ class CompiledForward:
         shared = (
             each.expand(len(batches), *each.shape) for each in (*self._state(model), *tree_leaves(inputs))
         )
-        run_jobs(self._executable.jobs([*shared, outputs], self._arenas, dict(enumerate(batches[:, None]))))
+        run_jobs(
+            self._executable.jobs([*shared, outputs], self._learner.arenas, dict(enumerate(batches[:, None])))
+        )
         return outputs

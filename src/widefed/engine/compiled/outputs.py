@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from widefed.compiler.cpu.executable import Arenas
 from widefed.compiler.cpu.targets import Target
 from widefed.compiler.graphs import Unsupported
 from widefed.data.compact import row_bytes
@@ -28,7 +27,6 @@ FEWEST_BATCHES_OF_A_WIDTH = 8
 class CompiledOutputs:
     def __init__(self, learner: Learner, batch_size: int, target: Target) -> None:
         self._learner, self._batch_size, self._target = learner, batch_size, target
-        self._arenas = Arenas()
         self._passes: dict[int | None, list[CompiledForward]] = defaultdict(list)
         self._traced_with = outside_state(learner)  # The variables whose values are fixed in the graphs.
 
@@ -74,9 +72,7 @@ class CompiledOutputs:
             forward = next((each for each in passes if each.suits(inputs, first)[0]), None)
             if forward is None:
                 sample = tree_map(itemgetter(first[0]), inputs)
-                passes.append(
-                    forward := CompiledForward(self._learner, model, sample, self._target, self._arenas)
-                )
+                passes.append(forward := CompiledForward(self._learner, model, sample, self._target))
             suits = forward.suits(inputs, batches[left])
             if not suits[0]:
                 raise Unsupported("the model's branches differ from call to call")

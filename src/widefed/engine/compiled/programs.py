@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from widefed.compiler.cpu.executable import Arenas
+from widefed import memory
 from widefed.compiler.cpu.targets import Target
 from widefed.compiler.cpu.threads import Job, run_jobs
 from widefed.compiler.failures import StepFailed, as_step_failure
@@ -41,7 +41,7 @@ class Programs:
     """It is given the slots at each call, so that their memory is free as soon as a run steps down."""
 
     def __init__(self, target: Target, has_weight_decay: bool, uses_bfloat16: bool) -> None:
-        self._target, self._has_weight_decay, self._arenas = target, has_weight_decay, Arenas()
+        self._target, self._has_weight_decay = target, has_weight_decay
         self._gradients_only = StepKey(
             updates=False, is_corrected=False, has_weight_decay=False, uses_bfloat16=uses_bfloat16
         )
@@ -108,7 +108,7 @@ class Programs:
         stacks = stacks or tree_leaves(arguments_for_update(slots, form, key, self._transform_inputs))
         if not changes_with_task:
             self._stacks[key] = stacks
-        return program.executable.jobs(stacks, self._arenas, blocks)
+        return program.executable.jobs(stacks, slots.learner.arenas, blocks)
 
     def _checked(self, slots: Slots, traced: Traced, key: StepKey, slot: int, rows: Indices) -> CompiledStep:
         """Compiled at its first use, and checked at each use until a check has shown something."""
@@ -143,12 +143,15 @@ class Programs:
             batch = torch.cat([batch, padding], 1)
             if key.updates:
                 stacks = tree_leaves(arguments_for_update(scratch, form, key, self._transform_inputs))
-                run_jobs(program.executable.jobs(stacks, self._arenas, {0: batch.numpy()}))
+                run_jobs(program.executable.jobs(stacks, slots.learner.arenas, {0: batch.numpy()}))
             else:
                 self._step_in_python(program, scratch, form, slice(0, 1), batch)
 
+        slots.learner.arenas.make_room()
         with as_step_failure():
-            return require_same_step(slots, slot, form, key, rows, step, traced.has_branches)
+            has_shown = require_same_step(slots, slot, form, key, rows, step, traced.has_branches)
+        memory.return_freed()  # The compiled steps will never reuse what the module's took.
+        return has_shown
 
     def _step_in_python(
         self, program: CompiledStep, slots: Slots, form: StepForm, part: slice, batches: Tensor
@@ -157,7 +160,7 @@ class Programs:
             assert self._results
             arguments = self._results.arguments(slots, state, form, part)
             records = dict(enumerate(batches.numpy()[:, None]))
-            run_jobs(program.executable.jobs(tree_leaves(arguments), self._arenas, records))
+            run_jobs(program.executable.jobs(tree_leaves(arguments), slots.learner.arenas, records))
             pairs = zip(arguments.gradients, program.has_gradient, strict=True)
             return [arguments.loss.clone(), *(gradient if is_given else None for gradient, is_given in pairs)]
 

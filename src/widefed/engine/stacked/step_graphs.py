@@ -89,6 +89,7 @@ class StepGraphs(Generic[Graph]):
         return [variant.graph for variant in variants], chosen
 
     def _trace(self, form: StepForm, inputs: StepInputs) -> _Variant[Graph]:
+        self._learner.arenas.make_room()
         learner, branches = self._learner, Branches()
         prepared = None
         try:
