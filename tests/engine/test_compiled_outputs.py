@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import assert_agrees_with_reference, random_clients
 from torch import nn
 
 import widefed
@@ -53,3 +54,18 @@ def test_texts_of_every_width_and_branch_get_the_modules_outputs(monkeypatch):
     assert {(40, True), (40, False), (16, False)} <= set(compiled)
     expected = F.cross_entropy(result.model(**inputs), labels).item()
     assert np.isclose(result.metrics["test_loss"].iloc[-1], expected, rtol=1e-12)
+
+
+def test_a_constant_may_move_in_memory_between_rounds():
+    shift, others = torch.randn(6, dtype=torch.float64), []
+
+    class Shifted(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs + shift)
+
+    def move(_round):
+        shift.share_memory_()
+        others.extend(torch.full_like(shift, 7) for _ in range(100))  # One takes the memory that it had.
+
+    job = {"model": Shifted(6, 3), "data": random_clients([8, 8]), "batch_size": 4}
+    assert_agrees_with_reference(**job, callbacks=[move])

@@ -31,7 +31,7 @@ SHARED_POINTS = 1 << 19
 # Python, which handles interrupts, runs after about the most points, and its time is small beside the fewest.
 FEWEST_POINTS, MOST_POINTS = 1 << 26, 1 << 34
 POINTS_FOR_A_CALL = 2000
-# The regions that an address can be relative to. The program's arguments follow.
+# The regions that an address can be relative to. The program's arguments follow, and then its constants.
 ABSOLUTE, ARENA, FIRST_ARGUMENT = range(3)
 
 
@@ -43,8 +43,9 @@ class Executable:
         stages = optimised(program.finished(self._errors), kept=self._errors)
         self._offsets, self.arena_bytes = place_temporaries(stages, [record.expr.buffer, self._errors])
         self._record, self._target = record.expr.buffer, target
-        self._regions = {buffer: region for region, buffer in enumerate(program.arguments, FIRST_ARGUMENT)}
-        self._constants = [buffer for stage in stages for buffer in stage.reads if buffer.tensor is not None]
+        constants = {each: each.tensor for stage in stages for each in stage.reads if each.tensor is not None}
+        self._constants = list(constants.values())
+        self._regions = dict(zip([*program.arguments, *constants], itertools.count(FIRST_ARGUMENT)))
         self._words: list[tuple[int, int]] = []  # Each with its region.
         kernels = {stage: render(stage, target) for stage in stages if isinstance(stage, Stage)}
         entries = dict(zip(kernels, addresses_of(list(kernels.values()), target), strict=True))
@@ -76,8 +77,6 @@ class Executable:
         offset = (leaf.offset + (leaf.strides[0] * iteration if leaf.strides else 0)) * element_bytes(leaf)
         if leaf.buffer is None:
             return offset, ABSOLUTE
-        if leaf.buffer.tensor is not None:
-            return leaf.buffer.tensor.data_ptr() + offset, ABSOLUTE
         if leaf.buffer.is_temporary:
             return self._offsets[leaf.buffer] + offset, ARENA
         return offset, self._regions[leaf.buffer]
@@ -89,10 +88,12 @@ class Executable:
 
         `stacks` has one for each of the program's arguments, in the layout that it was compiled for.
         """
-        starts = np.array([0, 0, *(stack.data_ptr() for stack in stacks)])[self._word_regions] + self._values
-        steps = np.array([0, 0, *(stack.stride(0) * stack.itemsize for stack in stacks)])[self._word_regions]
+        tensors = [*stacks, *self._constants]  # A constant's memory can move, as in `share_memory_`.
+        starts = np.array([0, 0, *map(Tensor.data_ptr, tensors)])[self._word_regions] + self._values
+        by_slot = [stack.stride(0) * stack.itemsize for stack in stacks] + [0] * len(self._constants)
+        steps = np.array([0, 0, *by_slot])[self._word_regions]
 
-        def job(slots: list[int], thread: int | None) -> Iterator[None]:
+        def job(slots: list[int], _kept_alive: list[Tensor], thread: int | None) -> Iterator[None]:
             arena = arenas.of(thread or 0, self.arena_bytes)
             words = np.multiply.outer(slots, steps) + (starts + arena.data_ptr() * self._in_arena)
             rows = words.ctypes.data + words.strides[0] * np.arange(len(slots))
@@ -106,7 +107,7 @@ class Executable:
             group.append(slot)
             effort += len(own) * self.effort
             if effort >= FEWEST_POINTS or position == len(records):
-                jobs.append((effort, partial(job, group)))
+                jobs.append((effort, partial(job, group, tensors)))
                 group, effort = [], 0
         return jobs
 
