@@ -151,6 +151,23 @@ def test_state_and_messages_reach_the_loss_beside_a_correction(build):
     assert_agrees_with_reference(model=seeded(build), algorithm=Remembering(), local_epochs=2, **UNEQUAL)
 
 
+def test_a_broadcast_may_change_its_shape_between_rounds():
+    class Growing(FedAvg):
+        def server_state(self, weights):
+            return {"count": weights.new_ones(())}
+
+        def server_update(self, server, aggregate):
+            return super().server_update(server, aggregate)[0], {"count": server.state["count"] + 1}
+
+        def broadcast(self, state):
+            return {"scales": torch.arange(1, 1 + state["count"], dtype=torch.float64)}
+
+        def loss(self, client, model, inputs, targets):
+            return F.cross_entropy(model(inputs), targets) * client.received["scales"].mean()
+
+    assert_agrees_with_reference(**JOB, algorithm=Growing())
+
+
 def test_one_hot_labels_stack_and_their_range_is_checked():
     def squared(classes):
         return with_loss(

@@ -1,6 +1,6 @@
 """An algorithm's own loss. It is written for one client, and everything that it sees of one is a tensor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ class OwnLoss:
     spelling: str  # Runs whose algorithms are spelled alike share their traced steps.
     function: Callable[[LocalClient, nn.Module, Tree, Tensor], Tensor] = field(compare=False)
     classes: int  # 0 if the targets are not labels.
+    broadcast_form: Hashable = ()  # Its names, shapes and types, which a traced step fixes.
 
     def of_client(self, learner: Learner, values: ClientValues) -> BatchLoss:
         """The loss of the learner's module, for the client with these values, which have no client axis."""

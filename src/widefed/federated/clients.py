@@ -95,8 +95,13 @@ class ClientRound:
             config.weight_decay,
             StepKind.CORRECTED if self.personal else config.step_kind,
             self.step_hook,
-            None if self.personal else self.spec.own_loss,
+            None if self.personal else self._own_loss(),
         )
+
+    def _own_loss(self) -> OwnLoss | None:
+        form = tuple((name, each.shape, each.dtype) for name, each in self.received.broadcast.items())
+        loss = self.spec.own_loss
+        return loss and replace(loss, broadcast_form=form)
 
     def _set_up(self, clients: Indices) -> TaskSetup:
         """The executor calls this just before it trains `clients`."""
