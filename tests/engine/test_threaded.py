@@ -4,8 +4,9 @@ import random
 
 import pytest
 import torch
-from helpers import assert_agrees_with_reference, random_clients, run, seeded, thread_count
+from helpers import assert_agrees_with_reference, assert_same_model, random_clients, run, seeded, thread_count
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import widefed
 from widefed.engine import builder
@@ -79,3 +80,17 @@ def test_a_draw_that_only_some_batches_make_steps_down(on_pytorchs_kernels):
 
     with pytest.warns(widefed.RunWarning, match="drew random numbers"):
         assert not is_threaded(run(model=seeded(lambda: Net(flatten)), data=CLIENTS, batch_size=4))
+
+
+class Checkpointed(Net):
+    def forward(self, images):
+        return checkpoint(self.head, self.flatten(self.body(images)), use_reentrant=False)
+
+
+@pytest.mark.filterwarnings("ignore::widefed.RunWarning")
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_checkpointed_layer_draws_the_same_mask_again(on_pytorchs_kernels, dropout):
+    job = {"model": seeded(lambda: Checkpointed(dropout=dropout)), "data": CLIENTS, "batch_size": 4}
+    result = run(**job)
+    assert is_threaded(result) == (not dropout)
+    assert_same_model(result.model, run(**job, executor="reference").model, 1e-5)

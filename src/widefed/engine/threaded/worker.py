@@ -109,15 +109,24 @@ def _loss(worker: Worker, data: Examples, channels_last: bool) -> Tensor:
 
 @contextmanager
 def _layers_that_draw(module: nn.Module) -> Iterator[set[nn.Module | None]]:
-    """None stands for a draw in the loss or in the backward pass."""
+    """None stands for a draw in the loss or in the backward pass.
+
+    It also stands for any draw of a model that sets the generator, as activation checkpointing does. To show
+    that, the generator is moved on after every operation.
+    """
     running: list[nn.Module | None] = [None]
     found: set[nn.Module | None] = set()
+    state, was_set = torch.get_rng_state(), False
 
     def handle(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        before = torch.get_rng_state() if is_random(op) else None
+        nonlocal state, was_set
+        before = torch.get_rng_state()
+        was_set |= not before.equal(state)
         result = op(*args, **kwargs)
-        if before is not None and not before.equal(torch.get_rng_state()):  # Attention may have no dropout.
+        if is_random(op) and not before.equal(torch.get_rng_state()):  # Attention may have no dropout.
             found.add(running[-1])
+        torch.rand((), device="cpu")
+        state = torch.get_rng_state()
         return result
 
     def leave(*_call: object) -> None:
@@ -131,3 +140,5 @@ def _layers_that_draw(module: nn.Module) -> Iterator[set[nn.Module | None]]:
             hooks.enter_context(layer.register_forward_hook(leave))
         with Intercept(handle):
             yield found
+    if found and was_set:
+        found.add(None)
