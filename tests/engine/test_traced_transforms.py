@@ -64,7 +64,13 @@ class ByLayer(FedAvg):
         return torch.cat([each / (1 + each.abs().amax(-1, keepdim=True)) for each in layers], -1)
 
 
-@pytest.mark.parametrize("algorithm", [TwoGradients, WithState, ByLayer])
+class Filling(FedAvg):
+    def gradient(self, client, weights, gradient_at):
+        floor = torch.full_like(weights, -client.lr)
+        return gradient_at(weights).maximum(floor) + torch.where(weights > 0, client.lr, -client.lr)
+
+
+@pytest.mark.parametrize("algorithm", [TwoGradients, WithState, ByLayer, Filling])
 def test_one_program_serves_every_round_and_client(keys, algorithm):
     assert_agrees_with_reference(**JOB, algorithm=algorithm(), weight_decay=0.01, lr_schedule="cosine")
     assert [bool(key.transform) for key in keys] == [True]

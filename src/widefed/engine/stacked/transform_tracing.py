@@ -24,6 +24,8 @@ TAKE_NUMBERS = {
     *(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.addcmul, aten.addcdiv, aten.lerp),
     *(aten.clamp, aten.clamp_min, aten.clamp_max, aten.lt, aten.le, aten.gt, aten.ge),
 }
+# These fill a tensor with their last argument.
+FILLS = {aten.scalar_tensor, aten.full, aten.full_like, aten.new_full}
 
 
 @dataclass(frozen=True)
@@ -109,18 +111,24 @@ def _without_mutation(graph: fx.Graph, arguments: list[Tensor]) -> fx.Graph:
 
 
 def _lift_numbers(graph: fx.Graph, like: Tensor) -> list[Tensor]:
-    numbers: list[float] = []
+    numbers: list[Tensor] = []
 
-    def lifted(value: Any) -> Any:
+    def lifted(value: Any, dtype: torch.dtype = like.dtype) -> Any:
         if type(value) not in (int, float):
             return value
-        numbers.append(value)
-        return _new_input(graph, shape=(), dtype=like.dtype)
+        numbers.append(like.new_tensor([value], dtype=dtype))
+        return _new_input(graph, shape=(), dtype=dtype)
 
     node: Any
     for node in list(graph.nodes):
-        takes_numbers = getattr(node.target, "overloadpacket", None) in TAKE_NUMBERS
-        is_real = takes_numbers and getattr(node.args[0], "meta", {}).get("dtype") == like.dtype
+        kind = getattr(node.target, "overloadpacket", None)
+        if kind in FILLS and node.meta["dtype"].is_floating_point:
+            number, node.args = lifted(node.args[-1], node.meta["dtype"]), (*node.args[:-1], 1.0)
+            with graph.inserting_after(node):
+                filled = graph.call_function(aten.mul.Tensor)
+            node.replace_all_uses_with(filled, propagate_meta=True)
+            filled.args = node, number
+        is_real = kind in TAKE_NUMBERS and getattr(node.args[0], "meta", {}).get("dtype") == like.dtype
         if is_real and not node.kwargs.get("rounding_mode"):
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), lifted)
-    return [like.new_tensor([number]) for number in numbers]
+    return numbers
