@@ -54,8 +54,14 @@ def gradient_scaled_by_size(hidden):
     return hidden.detach() + (hidden - hidden.detach()) * len(hidden)
 
 
-def over_positions():
-    return nn.Sequential(nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten())
+class NormOfLargeBatches(nn.BatchNorm1d):
+    def forward(self, hidden):
+        trains = self.training and len(hidden) > 1
+        return F.batch_norm(hidden, self.running_mean, self.running_var, self.weight, self.bias, trains)
+
+
+def over_positions(norm=nn.BatchNorm1d):
+    return nn.Sequential(nn.Unflatten(1, (2, 2)), norm(2), nn.Flatten())
 
 
 @pytest.mark.parametrize(
@@ -64,6 +70,7 @@ def over_positions():
         (nn.Identity, set()),
         (over_positions, set()),
         (lambda: nn.BatchNorm1d(4), {1}),
+        (lambda: over_positions(NormOfLargeBatches), {1}),
         (lambda: lambda hidden: hidden * 2 if len(hidden) == 5 else hidden, {5}),
         (lambda: lambda hidden: hidden / len(hidden), SHORT),
         (lambda: lambda hidden: hidden - hidden.mean(0), SHORT),

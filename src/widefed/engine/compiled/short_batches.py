@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from widefed.compiler.draws import constant_draws
 from widefed.compiler.graphs import Unsupported
 from widefed.compiler.ops import cross_entropy_and_gradient
 from widefed.compiler.precision import full_precision
 from widefed.compiler.rewrites import simplify
-from widefed.compiler.torch_internals import aten
+from widefed.compiler.torch_internals import Intercept, aten
 from widefed.data.federation import Examples, Indices
 from widefed.data.trees import Tree
 from widefed.engine.compiled.check import add_noise
@@ -29,6 +28,7 @@ from widefed.randomness import fork_global_rngs
 # Relative to the largest output. Only the order of a sum may differ between two batch sizes.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}
 MOST_PADDED_SIZES = 8
+TRAINING_MARK = 0.1  # A probe adds this to the outputs of a BatchNorm that would use the batch's statistics.
 
 
 def mean_over_real_rows(learner: Learner, outputs: Any, targets: Tensor, real: Tensor) -> Tensor:
@@ -60,9 +60,6 @@ class Padding:
         self._learner, self._pool, self._graph, self._size = learner, pool, graph, size
         self._rows = pool.rows[np.linspace(0, len(pool) - 1, 2 * size).astype(np.int64)]
         self._agrees: dict[int, bool] = {}
-        norms = graph.find_nodes(op="call_function", target=aten.native_batch_norm.default)
-        if any(np.prod(each.args[0].meta.get("shape", ())[2:]) == 1 and each.args[5] for each in norms):
-            self._agrees[1] = False  # One value for each channel has no statistics.
 
     @cached_property
     def maskable(self) -> Maskable | None:
@@ -138,18 +135,23 @@ class Padding:
         learner = self._learner
         trained = [each for each in learner.template.parameters() if each.requires_grad]
         learner.load_tensors([*trained, *map(learner.template.get_buffer, learner.buffer_names)])
-        for layer in learner.train().modules():
-            if isinstance(layer, _BatchNorm):
-                layer.training = False
+        learner.train()
         try:
             with torch.no_grad(), fork_global_rngs(learner.device), full_precision(learner.device):
                 for parameter in learner.parameters:
                     add_noise(parameter.as_strided([parameter.numel()], [1]))
-                with constant_draws():
+                with constant_draws(), Intercept(_with_running_statistics):
                     yield
         finally:
-            learner.train()
             learner.unload()
+
+
+def _with_running_statistics(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """BatchNorm keeps the rows apart. The mark shows a size at which the model switches it to evaluation."""
+    if op is not aten.native_batch_norm.default or not args[5] or args[3] is None:
+        return op(*args, **kwargs)
+    outputs, *saved = op(*args[:5], False, *args[6:])
+    return outputs + TRAINING_MARK, *saved
 
 
 def _is_close(ours: Tensor, theirs: Tensor) -> bool:
