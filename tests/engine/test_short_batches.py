@@ -108,6 +108,13 @@ def test_a_run_resumes_to_the_same_bits_after_a_smaller_size_is_compiled(monkeyp
     assert_same_model(resumed.model, run(**job, rounds=3).model)
 
 
+def test_dropout_in_an_unpadded_batch_does_not_depend_on_the_chunk(unpadded):
+    model = seeded(lambda: Net(nn.Sequential(nn.Dropout(), RunningMean())))
+    alone, together = (run(model=model, data=CLIENTS, batch_size=8, chunk_size=size) for size in (1, 6))
+    assert unpadded == SHORT
+    assert_same_model(alone.model, together.model, 1e-6)
+
+
 def test_the_size_that_saves_the_most_padding_is_compiled_first():
     # 10 saves 90 · 6 rows a round, and then 40 saves 60 · 2, and then 8 saves 2 · 5.
     assert padded_sizes({100: 1, 40: 2, 10: 1, 8: 5}, 1080) == {100: 0, 10: 2, 40: 9, 8: 108}

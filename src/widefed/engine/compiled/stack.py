@@ -24,7 +24,7 @@ from widefed.engine.stacked.step_graphs import StepForm, StepGraphs
 from widefed.engine.stacked.steps import Steps, positions_in_runs, run_starts
 from widefed.engine.work import ClientTask, StepKind, Workload
 from widefed.errors import one_line
-from widefed.randomness import Purpose, stream
+from widefed.randomness import Purpose, seed_global_rngs, stream
 
 # A size that is not padded is compiled from the round by which it is expected to have had this many steps.
 # Until then it runs through the module, so a short run compiles little and a long one loses little.
@@ -195,6 +195,8 @@ class CompiledStack(Slots):
         for slot, block in blocks.items():
             form = StepForm(block.shape[1], None, self.own_loss)
             for rows in torch.from_numpy(block):
+                seed_global_rngs(self.device, int(self.keys[slot]), Purpose.LAYERS)
+                self.keys[slot] += 1
                 self.step_in_pytorch(self.through_module, form, slice(slot, slot + 1), rows[None])
 
 
