@@ -50,7 +50,7 @@ class Learner:
         self.spare_copies: list[tuple[nn.Module, Any]] = []  # For an algorithm's own loss.
         self.module = copy_module(template, share_frozen=True)
         self._modes = {each: each.training for each in self.module.modules()}
-        self.parameters = _trained_parameters(self.module)
+        self.parameters = trained_parameters(self.module)
         self.set_unused(())
         self.layers = tuple(parameter.numel() for parameter in self.parameters)
         self._pool = VectorPool(sum(self.layers), self.dtype) if is_large(self.parameters) else None
@@ -159,7 +159,7 @@ class Learner:
         """A new copy of the template's."""
         buffers = dict(self.template.named_buffers())
         return self.copied_state(
-            _trained_parameters(self.template), {name: buffers[name] for name in self.buffer_names}
+            trained_parameters(self.template), {name: buffers[name] for name in self.buffer_names}
         )
 
     def copied_state(self, parameters: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> ModelState:
@@ -185,7 +185,7 @@ class Learner:
         """Say that the loaded weights are no longer needed, so that their memory can serve another vector."""
         if self._pool:
             self._is_loaded = False
-            self._set_memory([shared_copy(each) for each in _trained_parameters(self.template)])
+            self._set_memory([shared_copy(each) for each in trained_parameters(self.template)])
 
     def _set_memory(self, tensors: Sequence[Tensor]) -> None:
         for parameter, tensor in zip(self.parameters, tensors, strict=True):
@@ -283,7 +283,7 @@ def copy_module(module: nn.Module, share_frozen: bool = False) -> nn.Module:
         memo[id(buffer)] = nn.UninitializedBuffer().to(buffer.device, buffer.dtype)
     if share_frozen:
         memo |= {id(each): nn.Parameter(each.data, False) for each in _frozen_parameters(module).values()}
-    if is_large(trained := _trained_parameters(module)):
+    if is_large(trained := trained_parameters(module)):
         memo |= {id(each): nn.Parameter(shared_copy(each)) for each in trained}
     with torch.no_grad():  # A scripted module is copied by `clone`, which must not be recorded.
         copied = copy.deepcopy(module, memo)
@@ -295,7 +295,7 @@ def copy_module(module: nn.Module, share_frozen: bool = False) -> nn.Module:
     return copied
 
 
-def _trained_parameters(module: nn.Module) -> list[nn.Parameter]:
+def trained_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from widefed.algorithms.views import Named
 from widefed.compiler.torch_internals import registered_tensors
-from widefed.engine.learner import Learner, ModelState, copy_module
+from widefed.engine.learner import Learner, ModelState, copy_module, trained_parameters
 
 
 def model_with(learner: Learner, buffers: Named, weights: Tensor) -> nn.Module:
@@ -47,8 +47,7 @@ class ModelViews:
 def _new_copy(learner: Learner) -> tuple[nn.Module, list[tuple[Any, str, int]]]:
     """A copy, and every place in which it holds a trained parameter or a buffer, with that one's position."""
     module = copy_module(learner.template, share_frozen=True).eval()
-    trained = (each for each in module.parameters() if each.requires_grad)
-    tensors = (*trained, *map(module.get_buffer, learner.buffer_names))
+    tensors = (*trained_parameters(module), *map(module.get_buffer, learner.buffer_names))
     positions = {id(tensor): position for position, tensor in enumerate(tensors)}
     holders = (holder for layer in module.modules() for holder in registered_tensors(layer))
     return module, [

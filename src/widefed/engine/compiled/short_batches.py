@@ -20,7 +20,7 @@ from widefed.data.federation import Examples, Indices
 from widefed.data.trees import Tree
 from widefed.engine.compiled.check import add_noise
 from widefed.engine.compiled.step import Maskable
-from widefed.engine.learner import BatchLoss, Learner
+from widefed.engine.learner import BatchLoss, Learner, trained_parameters
 from widefed.engine.own_loss import ClientValues, OwnLoss
 from widefed.engine.stacked.tracing import trace_gradients
 from widefed.randomness import fork_global_rngs
@@ -133,7 +133,7 @@ class Padding:
     def _probing(self) -> Iterator[None]:
         """The module trains, but for BatchNorm. It has no layer of zeros, which would hide those before."""
         learner = self._learner
-        trained = [each for each in learner.template.parameters() if each.requires_grad]
+        trained = trained_parameters(learner.template)
         learner.load_tensors([*trained, *map(learner.template.get_buffer, learner.buffer_names)])
         learner.train()
         try:

@@ -13,7 +13,7 @@ from widefed.compiler.draws import constant_draws
 from widefed.compiler.rules import empty_stack
 from widefed.compiler.torch_internals import Intercept, is_random
 from widefed.data.federation import Examples
-from widefed.engine.learner import Learner
+from widefed.engine.learner import Learner, trained_parameters
 from widefed.engine.python_state.snapshot import Snapshot
 from widefed.engine.python_state.variables import Scope, Variable
 from widefed.randomness import fork_global_rngs, python_generators
@@ -100,7 +100,7 @@ def plan_threads(learner: Learner, data: Examples) -> Plan | None:
 def _loss(worker: Worker, data: Examples, channels_last: bool) -> Tensor:
     """Of a step from the template's weights, which also takes the gradient."""
     learner, (inputs, targets) = worker.learner, data.first_rows(PROBE_ROWS)
-    trained = (each.detach() for each in learner.template.parameters() if each.requires_grad)
+    trained = (each.detach() for each in trained_parameters(learner.template))
     weights = [filters_laid_out(each, 1, channels_last)[0].copy_(each) for each in trained]
     buffers = [learner.template.get_buffer(name).clone() for name in learner.buffer_names]
     with worker.holding(weights, buffers), constant_draws():
