@@ -93,3 +93,14 @@ def test_evaluation_keeps_its_batches_where_a_model_mixes_rows(monkeypatch, comp
     assert run(**job).summary["test_loss"] == pytest.approx(
         run(**job, executor="reference").summary["test_loss"], abs=1e-9
     )
+
+
+def test_large_full_batches_take_a_core_each_while_they_fit(monkeypatch):
+    monkeypatch.setattr("widefed.engine.builder.stacked_chunk_size", lambda *shapes: 1)
+    monkeypatch.setattr("widefed.engine.builder.HEAVY_STEP_BYTES", 0)
+    job = {"model": "mlp1", "batch_size": "full", "test_share": 0}
+    for sizes in ([9, 20], [19, 20]):
+        assert_agrees_with_reference(data=random_clients(sizes), **job)
+    assert "side by side" in run(data=random_clients([9, 20]), **job).summary["executor_reason"]
+    monkeypatch.setattr("widefed.engine.builder.FULL_BATCH_SHARE", 0)
+    assert run(data=random_clients([19, 20]), **job).summary["executor"] == "reference"

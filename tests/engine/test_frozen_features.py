@@ -88,7 +88,7 @@ def checked(**settings):
 def separable(module):
     learner, rows = Learner(module, F.cross_entropy), Examples.in_order(*DATA["test"])
     try:
-        return bool(split_model(learner, rows, 4, ()))
+        return bool(split_model(learner, rows, [4], ()))
     except NotSeparable:
         return False
 
@@ -163,7 +163,7 @@ def test_augmented_rows_an_own_loss_and_too_many_features_train_on_the_whole_mod
 def test_a_row_has_the_same_bits_whatever_was_computed_before():
     net, inputs = model(plain).float(), torch.randn(3000, 6, generator=torch.Generator().manual_seed(0))
     rows = Examples.in_order(inputs, torch.zeros(3000).long())
-    part = split_model(Learner(net, F.cross_entropy), rows, 4, ()).part
+    part = split_model(Learner(net, F.cross_entropy), rows, [4], ()).part
     together = FeatureStore(part, inputs).read(np.arange(3000))
     torch.testing.assert_close(together, net.backbone(inputs - net.shift))
     store, rng = FeatureStore(part, inputs), np.random.default_rng(0)
@@ -221,3 +221,15 @@ def test_a_frozen_encoder_of_padded_texts():
 
     given = {"data": [texts(30), texts(25)], "test": texts(20), "batch_size": 16}
     assert reuses(checked(**given, model=bert, freeze="backbone"))
+
+
+def test_a_branch_on_any_size_of_batch_is_kept():
+    def doubled_for_three_rows(net, x):
+        return net.head(net.backbone(x)) * (2 if len(x) == 3 else 1)
+
+    job = {
+        "model": seeded(lambda: Net(doubled_for_three_rows)),
+        "data": random_clients([7, 8]),
+        "batch_size": 4,
+    }
+    assert_same_outcome(run(**job), run(**job, executor="reference"), 1e-9)

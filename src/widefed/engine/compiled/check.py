@@ -26,6 +26,7 @@ from widefed.compiler.torch_internals import Intercept, aten, tensors_in
 from widefed.data.federation import Indices
 from widefed.data.trees import tree_leaves, tree_map
 from widefed.engine.compiled.step import StepKey
+from widefed.engine.learner import trained_parameters
 from widefed.engine.stacked.slots import Slots
 from widefed.engine.stacked.step_graphs import StepForm
 from widefed.engine.work import StepKind
@@ -139,7 +140,7 @@ class _Trial:
 
     def _reset_model(self) -> None:
         scratch = self._scratch
-        trained = (each for each in scratch.learner.template.parameters() if each.requires_grad)
+        trained = trained_parameters(scratch.learner.template)
         for stack, weights in zip(scratch.weights, trained, strict=True):
             add_noise(_flat(stack.copy_(weights)), self._seed, self._noise)
         for name, stack in scratch.buffers.items():

@@ -35,7 +35,7 @@ MOST_ROWS_TO_REPAY = 1 << 21  # However little the model does with them, rows of
 
 
 class CompiledStack(Slots):
-    """A client's numbers depend on neither the other clients nor the threads.
+    """A client's numbers do not depend on the threads, or on which clients train beside it.
 
     How a step is taken follows from the round and the data's sizes, and not from what ran before, as a
     resumed run needs.

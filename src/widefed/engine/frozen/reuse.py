@@ -50,10 +50,9 @@ def engine_on_features(
     if not unused and all(each.requires_grad for each in learner.template.parameters()):
         return None
     data = workload.sets[0]
-    batch_size = workload.work.largest_batch(max(int(each.sizes.max()) for each in workload.sets))
     learner.ignores_padding = ignores_padding(learner, data)
     try:
-        split = split_model(learner, data, batch_size, unused)
+        split = split_model(learner, data, workload.steps_by_batch_size(), unused)
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception:  # The whole model has been validated, so the fault lies in splitting it.

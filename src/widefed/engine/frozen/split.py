@@ -1,7 +1,7 @@
 """Splitting a model into a frozen part and a remainder, and checking on the data that nothing changes."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,7 +40,9 @@ class Split:
     remainder: Learner
 
 
-def split_model(learner: Learner, data: Examples, batch_size: int, unused: Sequence[int]) -> Split:
+def split_model(
+    learner: Learner, data: Examples, batch_sizes: Collection[int], unused: Sequence[int]
+) -> Split:
     """Raises `NotSeparable`. The `unused` among the learner's parameters count as frozen."""
     whole = learner.with_template(learner.template, learner.loss)
     start = whole.state()
@@ -59,8 +61,10 @@ def split_model(learner: Learner, data: Examples, batch_size: int, unused: Seque
             weights = perturbed(start.weights)
             for position in unused:
                 whole.unflatten(weights)[position].copy_(whole.unflatten(start.weights)[position])
-            for count in sorted({1, min(batch_size, MAX_COMPARED_ROWS)}):
-                _require_same_results(split, replace(start, weights=weights), data, spread[-count:])
+            moved, compared = replace(start, weights=weights), {1, min(max(batch_sizes), MAX_COMPARED_ROWS)}
+            for count in sorted(compared):
+                _require_same_results(split, moved, data, spread[-count:])
+            _require_same_outputs(split, moved, data, spread[:MORE_ROWS], sorted({*batch_sizes} - compared))
     finally:
         outside.restore()
     whole.load(start)
@@ -181,6 +185,26 @@ def _require_same_results(split: Split, state: ModelState, data: Examples, rows:
         raise
     if not all(map(_agree, results(split.remainder, lambda: features), theirs)):
         raise NotSeparable("the two parts do not give the model's results")
+
+
+@torch.no_grad()
+def _require_same_outputs(
+    split: Split, state: ModelState, data: Examples, rows: Indices, sizes: Sequence[int]
+) -> None:
+    """In training, at each size of batch, since the model may branch on that."""
+    whole = split.part.recorder.learner
+
+    def results(learner: Learner, inputs: Tree) -> list[Any]:
+        seed_global_rngs(learner.device, 0, Purpose.SETUP)
+        learner.load(state)
+        return tree_leaves((learner.outputs_of(learner.train(), inputs), learner.buffers()))
+
+    for size in sizes:
+        places = np.arange(size) % len(rows)
+        theirs = results(whole, whole.without_padding(data.take(rows[places])[0]))
+        ours = results(split.remainder, tuple(each[places] for each in split.part.like))
+        if not all(map(_agree, ours, theirs)):
+            raise NotSeparable(f"the two parts do not give the model's outputs for a batch of {size}")
 
 
 def _agree(ours: Any, theirs: Any) -> bool:
