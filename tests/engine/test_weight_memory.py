@@ -95,3 +95,37 @@ def test_later_rounds_take_no_new_vectors(monkeypatch):
     count = lambda _: counts.append(np.sum(fresh))  # noqa: E731
     widefed.run(model=network(), rounds=6, executor="reference", callbacks=[count], **JOB)
     assert 0 < counts[1] == counts[-1]
+
+
+def assert_unshared(*modules):
+    for module in modules:
+        for parameter in module.parameters():
+            parameter.requires_grad_(False).resize_(100).zero_()  # PyTorch fails here on shared memory.
+
+
+@pytest.mark.parametrize(
+    ("function", "settings"),
+    [("run", {}), ("sweep", {"vary": {"seed": [0, 1]}}), ("compare", {"seeds": 2})],
+)
+def test_the_callers_module_keeps_its_memory_to_itself(function, settings):
+    model = network()
+    view = np.from_dlpack(model[2].weight.detach())
+    getattr(widefed, function)(model=model, rounds=1, executor="reference", **settings, **JOB)
+    assert model[2].weight.data_ptr() == view.ctypes.data
+    assert_unshared(model)
+
+
+def test_a_failed_run_leaves_the_callers_module_unshared():
+    model = network()
+    with pytest.raises(ZeroDivisionError):
+        widefed.run(model=model, executor="reference", callbacks=[lambda _: 1 / 0], **JOB)
+    assert flat(model).equal(flat(network()))
+    assert_unshared(model)
+
+
+def test_loading_and_predicting_leave_every_module_unshared(tmp_path):
+    model, folder = network(), tmp_path / "run"
+    result = widefed.run(model=network(), rounds=1, finetune=1, executor="reference", out=folder, **JOB)
+    loaded = widefed.load(folder, model=model)
+    widefed.predict(result, CLIENTS[0][0], progress=False)
+    assert_unshared(loaded.personal_model("0"), model, result.model, loaded.model)

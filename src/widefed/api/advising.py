@@ -14,6 +14,7 @@ from widefed.api.arguments import (
     unused_folder,
 )
 from widefed.config.toml import one_run_settings, overlay
+from widefed.engine.weight_memory import borrowing_model
 from widefed.errors import InputError
 from widefed.io import folder as files
 from widefed.parts import invalid_value
@@ -23,6 +24,7 @@ from widefed.studies.advise.result import AdviceResult
 from widefed.studies.advise.study import Advisor, Options
 
 
+@borrowing_model
 def advise(
     config: PathLike | None = None,
     *,

@@ -15,6 +15,7 @@ from widefed.api.arguments import (
 )
 from widefed.callbacks.user import Callbacks, read_callbacks
 from widefed.config.toml import as_table, one_run_settings
+from widefed.engine.weight_memory import borrowing_model
 from widefed.io import folder as files
 from widefed.ranks import require_alone
 from widefed.setup.device import find_device, repeatable
@@ -22,6 +23,7 @@ from widefed.studies.compare.result import CompareResult
 from widefed.studies.compare.study import Comparison
 
 
+@borrowing_model
 def compare(
     config: PathLike | None = None,
     *,

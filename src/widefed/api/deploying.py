@@ -14,6 +14,7 @@ from widefed.deployment.messages import SPLITS
 from widefed.deployment.plan import describe_listing, make_plan, require_deployable, require_wait
 from widefed.deployment.server import CPU, server_experiment
 from widefed.deployment.site_table import MIN_TRAINING_ROWS
+from widefed.engine.weight_memory import borrowing_model
 from widefed.errors import InputError
 from widefed.ranks import require_alone
 from widefed.setup.device import repeatable
@@ -23,6 +24,7 @@ from widefed.setup.resolve import resolve_config
 DEFAULT_WAIT = 600.0
 
 
+@borrowing_model
 def deploy(
     config: PathLike | None = None,
     *,

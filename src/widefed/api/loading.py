@@ -11,6 +11,7 @@ from torch import nn
 from widefed.api.arguments import PathLike, Progress, reporting
 from widefed.config.settings import FROM_PYTHON, read_settings
 from widefed.data.reading import ReadOptions
+from widefed.engine.weight_memory import borrowing_model
 from widefed.errors import InputError
 from widefed.io import folder as files
 from widefed.io.model_file import holds_only_a_model, needs_no_code, read_published, with_model
@@ -31,6 +32,7 @@ from widefed.studies.sweep.result import SweepResult
 FILE_SETTINGS = ("encoding", "sheet", "decimal", "dates", "missing")
 
 
+@borrowing_model
 def load(
     folder: PathLike, *, model: nn.Module | str | None = None
 ) -> Result | SweepResult | CompareResult | AdviceResult | FlowResult | Reproduction:
@@ -62,6 +64,7 @@ def load(
     return with_model(read_result(folder), model)
 
 
+@borrowing_model
 def predict(
     trained: PathLike | Result | CompareResult,
     data: Any,

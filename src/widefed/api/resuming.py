@@ -9,6 +9,7 @@ from widefed.api.arguments import PathLike, Progress, reporting, split_algorithm
 from widefed.api.reproducing import run_reproduction
 from widefed.api.training import resume_training
 from widefed.callbacks.user import Callbacks
+from widefed.engine.weight_memory import borrowing_model
 from widefed.errors import InputError
 from widefed.io import folder as files
 from widefed.io.result import Result
@@ -17,6 +18,7 @@ from widefed.research.reproduce.result import Reproduction
 from widefed.studies.sweep.result import SweepResult
 
 
+@borrowing_model
 def resume(
     folder: PathLike,
     *,

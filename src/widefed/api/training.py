@@ -19,6 +19,7 @@ from widefed.api.arguments import (
 from widefed.callbacks.user import Callbacks, read_callbacks
 from widefed.config.settings import read_settings
 from widefed.config.toml import one_run_settings, overlay
+from widefed.engine.weight_memory import borrowing_model
 from widefed.errors import Diverged, InputError
 from widefed.federated.callback import Callback
 from widefed.federated.run import Run
@@ -41,6 +42,7 @@ from widefed.studies.sweep.study import Sweep
 from widefed.trainer import describe, fit
 
 
+@borrowing_model
 def run(
     config: PathLike | None = None,
     *,
@@ -88,6 +90,7 @@ def run(
                 return _train(Run(experiment, engine, folder), reporter, hooks)
 
 
+@borrowing_model
 def sweep(
     config: PathLike | None = None,
     *,

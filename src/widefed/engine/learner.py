@@ -275,15 +275,18 @@ def perturbed(weights: Tensor) -> Tensor:
     return noise.mul_(0.05).add_(weights)
 
 
-def copy_module(module: nn.Module, share_frozen: bool = False) -> nn.Module:
-    """A deep copy that keeps gradient hooks, and accepts the derived weights that pruning leaves behind."""
+def copy_module(module: nn.Module, share_frozen: bool = False, lazily: bool = True) -> nn.Module:
+    """A deep copy that keeps gradient hooks, and accepts the derived weights that pruning leaves behind.
+
+    If `lazily`, a large module's trained parameters are copied once written to. See `borrowing_model`.
+    """
     attributes = (value for layer in module.modules() for value in vars(layer).values())
     memo = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
     for buffer in filter(nn.parameter.is_lazy, module.buffers()):  # PyTorch cannot copy these.
         memo[id(buffer)] = nn.UninitializedBuffer().to(buffer.device, buffer.dtype)
     if share_frozen:
         memo |= {id(each): nn.Parameter(each.data, False) for each in _frozen_parameters(module).values()}
-    if is_large(trained := trained_parameters(module)):
+    if lazily and is_large(trained := trained_parameters(module)):
         memo |= {id(each): nn.Parameter(shared_copy(each)) for each in trained}
     with torch.no_grad():  # A scripted module is copied by `clone`, which must not be recorded.
         copied = copy.deepcopy(module, memo)

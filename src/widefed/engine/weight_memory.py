@@ -3,9 +3,12 @@
 The allocator maps a large block anew each time, and its page faults cost many times a pass over the block.
 """
 
+import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +18,9 @@ from torch import Tensor, nn
 from widefed.compiler.torch_internals import lazy_clone, unobserved
 
 LARGE_MODEL_BYTES = 16 << 20
+
+Arguments = ParamSpec("Arguments")
+Output = TypeVar("Output")
 
 
 def is_large(parameters: Sequence[nn.Parameter]) -> bool:
@@ -33,6 +39,30 @@ def shared_copy(tensor: Tensor) -> Tensor:
             with suppress(RuntimeError):  # Such as for pinned memory.
                 return lazy_clone(tensor)
         return tensor.clone()
+
+
+def borrowing_model(function: Callable[Arguments, Output]) -> Callable[Arguments, Output]:
+    """For a public function, whose copies of the caller's `model` share its memory only during the call.
+
+    PyTorch marks both sides of a shared copy, even after one is gone, and cannot resize a marked tensor.
+    """
+
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if isinstance(model := kwargs.get("model"), nn.Module):
+                _end_sharing(model)
+
+    return call
+
+
+def _end_sharing(module: nn.Module) -> None:
+    if is_large(trained := [each for each in module.parameters() if each.requires_grad]):
+        gc.collect()  # The last holder keeps the memory, without a copy. Unused copies are in cycles.
+        for parameter in trained:
+            parameter.data_ptr()  # This counts as a write.
 
 
 class VectorPool:

@@ -26,7 +26,7 @@ def model_outputs(
 ) -> Tensor:
     """A row for each example. For classes they are logits. With `dtype`, the inputs are converted to it."""
     device, target = next(model.parameters()).device, fitted.target
-    model = copy_module(model, share_frozen=True)
+    model = copy_module(model, share_frozen=True, lazily=False)
     model.eval()  # An overridden `train` need not return the module.
 
     def taken(rows: Tensor) -> Tree:

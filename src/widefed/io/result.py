@@ -73,7 +73,8 @@ class Result:
         client, names = str(client), self.clients["client"].tolist()
         if client not in names:
             raise InputError(f"This run has no client {client!r}. Its clients are {listed(names)}.")
-        model, position = copy_on_write(copy_module(self.model, share_frozen=True)), names.index(client)
+        model = copy_on_write(copy_module(self.model, share_frozen=True, lazily=False))
+        position = names.index(client)
         if client in self.personal:
             load_tensors(model, self.personal[client])
         elif self.folder and self.clients["personal_model"][position]:
