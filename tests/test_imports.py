@@ -59,6 +59,23 @@ def test_a_failed_import_leaves_the_collector_as_it_was(enabled):
         gc.enable()
 
 
+def test_overlapping_imports_leave_the_collector_on(monkeypatch):
+    first = importing()
+    first.__enter__()
+
+    def still_paused():
+        first.__exit__(None, None, None)  # As another thread could, just after the answer.
+        return False
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", still_paused)
+        with importing():
+            pass
+    is_enabled = gc.isenabled()
+    gc.enable()
+    assert is_enabled
+
+
 def test_what_the_caller_froze_stays_frozen(monkeypatch):
     gc.freeze()
     with importing():

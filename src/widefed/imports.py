@@ -21,7 +21,8 @@ def freeze_imported_objects() -> None:
 def importing() -> Iterator[None]:
     """Pause the garbage collector for a block of imports, and then leave it as it was."""
     was_enabled, modules = gc.isenabled(), len(sys.modules)
-    gc.disable()
+    if was_enabled:  # Otherwise another thread may have paused it, and have resumed it by now.
+        gc.disable()
     try:
         yield
     finally:
