@@ -62,6 +62,7 @@ def test_numbers_survive_either_convention(tmp_path, cents, commas, grouped):
         (["1,234", "950"], ",", "Set decimal", {"decimal": "point"}, [1234, 950]),
         (["1.234", "950"], ";", "Set decimal", {"decimal": "comma"}, [1234, 950]),
         (["01/02/1970", "03/01/1970"], ",", "Set dates", {"dates": "day-first"}, [31, 2]),
+        (["٠١/٠٢/١٩٧٠", "٠٣/٠١/١٩٧٠"], ",", "Set dates", {"dates": "day-first"}, [31, 2]),
         (["1", "3", "n.d."], ",", r"row 4 of .* has 'n\.d\.'.*missing", {"missing": "N.D."}, [1, 3, 2]),
         (["1", "3", "x", "x", "x"], ",", "holds numbers", {"missing": ["x"]}, [1, 3, 2, 2, 2]),
         (["1", "inf"], ",", "holds numbers", {"missing": "inf"}, [1, 1]),

@@ -18,6 +18,8 @@ YEAR_FIRST = r"^\d{4}[-/.]\d\d?[-/.]\d\d?(?:$|[ T])"
 YEAR_LAST = r"^(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)($|,? .*)"
 MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 SPELLED = rf"(?i)^(?:[a-z]+,? )?(?:\d\d?[a-z]*\.?[- ]{MONTH}|{MONTH}\.? \d\d?[a-z]*)\.?,?[- ]\d\d"
+# For Arrow, whose \d is only 0 to 9. Dates are also written in other scripts' digits.
+ANY_DATE = f"{YEAR_FIRST}|{YEAR_LAST}|{SPELLED}".replace(r"\d", r"\p{Nd}")
 TWO_DIGIT_YEARS = ((r"69|[7-9]\d", 19), (r"\d\d", 20))  # From 1969 to 2068, as in POSIX.
 # Two threads that each change and restore the filters of warnings could leave them changed.
 _WARNING_FILTERS = threading.Lock()
@@ -25,7 +27,7 @@ _WARNING_FILTERS = threading.Lock()
 
 def read_dates(table: Table, name: str, text: TextColumn, reading: ReadOptions, fitted: str | None) -> Parsed:
     """`fitted` is the order of day and month seen in training, for a file that does not show its own."""
-    if not matches(text.distinct, f"{YEAR_FIRST}|{YEAR_LAST}|{SPELLED}").any():
+    if not matches(text.distinct, ANY_DATE).any():
         return Parsed.without_values(text, reading)
     texts: pd.Series[str] = pd.Series(text.distinct, dtype="str")
 
