@@ -450,3 +450,16 @@ def test_an_argument_out_of_range_fails_the_step(function):
         with pytest.raises(IndexError):
             compiled(MATRIX, written(LABELS, 11, wrong))
     compiled(MATRIX, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("images", "filters", "options"),
+    [
+        ((2, 1, 9, 20), (5, 1, 3, 20), {}),
+        ((2, 3, 9, 8), (4, 3, 4, 5), {"padding": (1, 0), "dilation": (3, 1)}),
+        ((2, 3, 21), (4, 3, 18), {"stride": 2, "padding": 1}),
+    ],
+)
+def test_filters_nearly_as_large_as_their_images(images, filters, options):
+    convolve = F.conv2d if len(images) == 4 else F.conv1d
+    assert_matches(lambda x, w: convolve(x, w, **options), random(*images), random(*filters))

@@ -231,5 +231,6 @@ def test_a_branch_on_any_size_of_batch_is_kept():
         "model": seeded(lambda: Net(doubled_for_three_rows)),
         "data": random_clients([7, 8]),
         "batch_size": 4,
+        "dtype": "float64",
     }
     assert_same_outcome(run(**job), run(**job, executor="reference"), 1e-9)

@@ -130,3 +130,68 @@ def test_a_clients_rows_end_to_end_are_those_of_its_batches():
         expected = np.concatenate(batches)
         assert work.rows_seen(held, len(expected), 1, 2, 3).tolist() == expected.tolist()
         assert work.batch_sizes_at(np.full(steps, size), np.arange(steps)).tolist() == list(map(len, batches))
+
+
+class CentredAfterWarmUp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, hidden):
+        self.steps += 1
+        return torch.where(self.steps > 3, hidden - hidden.mean(0), hidden)
+
+
+def capped(hidden):
+    return hidden / (hidden.square().mean() / 100).clamp(min=1)
+
+
+def flooded(outputs, labels):
+    return (F.cross_entropy(outputs, labels) - 0.3).abs() + 0.3
+
+
+def focal(outputs, labels):
+    log_chances = outputs.log_softmax(1).gather(1, labels[:, None])
+    return -2 * ((1 - log_chances.exp()) ** 2 * log_chances).mean()
+
+
+@pytest.mark.parametrize(
+    ("middle", "loss", "expected"),
+    [
+        (CentredAfterWarmUp, F.cross_entropy, SHORT),
+        (lambda: capped, F.cross_entropy, SHORT),
+        (nn.Identity, flooded, SHORT),
+        (nn.Identity, focal, set()),
+    ],
+)
+def test_rows_that_could_mix_only_at_other_weights_are_not_padded(middle, loss, expected, unpadded):
+    assert_agrees_with_reference(
+        model=seeded(lambda: Net(middle())), data=CLIENTS, loss=loss, batch_size=8, test_share=0
+    )
+    assert unpadded == expected
+
+
+class Causal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.out = nn.Embedding(5, 4), nn.Linear(4, 3)
+        layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+        self.body, self.rnn = nn.TransformerEncoder(layer, 1), nn.GRU(4, 4, batch_first=True)
+        self.register_buffer("mask", torch.ones(6, 6, dtype=torch.bool).triu(1))
+
+    def forward(self, tokens):
+        return self.out(self.rnn(self.body(self.embed(tokens), mask=self.mask))[0][:, -1])
+
+
+def test_attention_under_a_stored_mask_and_a_recurrence_are_padded(unpadded):
+    data = [((inputs.abs() * 2).long().clamp(max=4), labels) for inputs, labels in CLIENTS]
+    assert_agrees_with_reference(model=seeded(Causal), data=data, batch_size=8, test_share=0)
+    assert not unpadded
+
+
+def test_reused_features_are_padded(unpadded):
+    frozen = seeded(
+        lambda: nn.Sequential(nn.Linear(6, 16).requires_grad_(False), nn.Tanh(), nn.Linear(16, 3))
+    )
+    assert "reused" in run(model=frozen, data=CLIENTS, batch_size=8, test_share=0).summary["executor_reason"]
+    assert not unpadded

@@ -151,6 +151,13 @@ def general_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fused)
 
 
+def masks_taken_as_given() -> AbstractContextManager[None]:
+    """A transformer reads its mask's values to see if it is causal. That is only a hint for the kernels."""
+    return overridden(
+        nn.modules.transformer, _detect_is_causal_mask=lambda _mask, hint=None, *_: hint is True
+    )
+
+
 @contextmanager
 def overridden(backend: Any, **values: Any) -> Iterator[None]:
     """Set a backend's switches for a while. `cudnn.flags` raises once `fp32_precision` has been used."""

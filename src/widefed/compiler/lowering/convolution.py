@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 from widefed.compiler.ir.program import Program
 from widefed.compiler.ir.values import Value, ViewAxis, full
 from widefed.compiler.lowering import bfloat16, winograd
-from widefed.compiler.lowering.products import contract, contract_by_columns, lane_use
+from widefed.compiler.lowering.products import contract, contract_by_columns, lane_use, matmul
 from widefed.compiler.lowering.table import lowers
 from widefed.compiler.lowering.views import Pads, padded
 from widefed.compiler.torch_internals import aten
 
 # Rows must fill the vectors this many times better than channels, because their loads are not aligned.
 ROWS_ADVANTAGE = 1.3
+# An image's gradient is a convolution of the padded output's, unless that is so many times the larger.
+MOST_PADDING, MOST_OVERLAPS = 2.5, 256
 
 
 class Geometry(NamedTuple):
@@ -114,6 +116,13 @@ def image_gradient(
 ) -> Value:
     """Also the transposed convolution. Positions that are congruent modulo the stride meet the same taps."""
     groups, ndim = geometry.groups, gradient.ndim
+    is_mostly_padding = math.prod(size) > MOST_PADDING * math.prod([*gradient.shape[2:], *geometry.stride])
+    if (
+        groups == 1
+        and is_mostly_padding
+        and math.prod(map(min, gradient.shape[2:], filters.shape[2:])) <= MOST_OVERLAPS
+    ):
+        return _by_patches(program, gradient, filters, size, geometry)
     swapped = filters.split_axis(0, filters.shape[0] // groups).transpose(1, 2)
     filters = program.reshape(swapped, (groups * swapped.shape[1], *swapped.shape[2:]))
     by_axis = zip(size, filters.shape[2:], gradient.shape[2:], *geometry[:3], strict=True)
@@ -136,6 +145,31 @@ def image_gradient(
         else:
             program.write((target, full((), 0, gradient.dtype)))
     return result
+
+
+def _by_patches(
+    program: Program, gradient: Value, filters: Value, size: Sequence[int], geometry: Geometry
+) -> Value:
+    """Each patch's gradient from one matrix product, added into the image. It suits a large filter."""
+    (batch, outputs, *places), (_, inputs, *taps) = gradient.shape, filters.shape
+    layout, count = _channels_last(gradient.ndim), len(places)
+    left = program.reshape(gradient.permute(*layout), (gradient.size // outputs, outputs))
+    right = program.reshape(filters.permute(*layout), (outputs, filters.size // outputs))
+    patches = program.reshape(matmul(program, left, right), (batch, *places, *taps, inputs))
+    spans = zip(size, places, taps, *geometry[:3], strict=True)
+    whole = [max(low + n, (at - 1) * step + (k - 1) * gap + 1) for n, at, k, step, (low, _), gap in spans]
+    result = program.copied(full((batch, inputs, *whole), 0, gradient.dtype), layout)
+    windows = result.view([(batch, 0, 1), *itertools.chain(*geometry.windows(places, taps)), (inputs, 1, 1)])
+    # Patches overlap, so along each axis either the places or the taps are taken one at a time.
+    axes = [1 + at + count * (taps[at] < places[at]) for at in range(count)]
+    for positions in itertools.product(*(range(patches.shape[axis]) for axis in axes)):
+        target, source = windows, patches
+        for axis, position in zip(axes, positions, strict=True):
+            target, source = target.narrow(axis, position, 1), source.narrow(axis, position, 1)
+        program.write((target, target + source))
+    return result.view(
+        full((batch, inputs, *size), 0, result.dtype).axes(), [0, 0, *(low for low, _ in geometry.pads)]
+    )
 
 
 class _Phase(NamedTuple):

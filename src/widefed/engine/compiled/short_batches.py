@@ -15,9 +15,10 @@ from widefed.compiler.graphs import Unsupported
 from widefed.compiler.ops import cross_entropy_and_gradient
 from widefed.compiler.precision import full_precision
 from widefed.compiler.rewrites import simplify
+from widefed.compiler.separability import keeps_rows_apart
 from widefed.compiler.torch_internals import Intercept, aten
 from widefed.data.federation import Examples, Indices
-from widefed.data.trees import Tree
+from widefed.data.trees import Tree, tree_leaves
 from widefed.engine.compiled.check import add_noise
 from widefed.engine.compiled.step import Maskable
 from widefed.engine.learner import BatchLoss, Learner, trained_parameters
@@ -51,7 +52,7 @@ class _MaskedLoss(OwnLoss):
 
 
 class Padding:
-    """Which shorter batches can be padded to one size. It is found from the module, on fixed rows.
+    """Which shorter batches can be padded to one size. It is found from the graph, and from the module.
 
     No row may change another's outputs, apart from through BatchNorm, whose kernels leave the padding out.
     """
@@ -65,8 +66,9 @@ class Padding:
     def maskable(self) -> Maskable | None:
         """None if nothing can be padded."""
         try:
-            found = self._by_label() or self._by_mask()
-            return found if found and self._rows_are_independent() else None
+            if not (self._keeps_rows_apart() and self._keeps_rows_in_place()):
+                return None
+            return self._by_label() or self._by_mask()
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception:  # Such as a loss that cannot take one row. Short batches then go unpadded.
@@ -76,7 +78,8 @@ class Padding:
         """The sizes at which a batch gets the outputs and the loss that its rows get in a longer one."""
         if new := [size for size in sizes if size not in self._agrees]:
             with self._probing():
-                self._agrees |= {size: self._agrees_at(size) for size in new}
+                outputs = self._outputs_for(self._rows[::2])
+                self._agrees |= {size: self._agrees_at(size, outputs) for size in new}
         return [size for size in sizes if self._agrees[size]]
 
     def _by_label(self) -> Maskable | None:
@@ -100,17 +103,22 @@ class Padding:
         simplify(graph)
         return Maskable(graph, None)
 
-    def _rows_are_independent(self) -> bool:
+    def _keeps_rows_apart(self) -> bool:
+        learner, batch = self._learner, tree_leaves(self._pool.take(self._rows[::2].copy()))
+        with fork_global_rngs(learner.device):
+            return keeps_rows_apart(self._graph, [*learner.parameters, *learner.buffers().values()], batch)
+
+    def _keeps_rows_in_place(self) -> bool:
         half = self._size // 2
         with self._probing():
-            self._outputs = self._outputs_for(self._rows[::2])
+            outputs = self._outputs_for(self._rows[::2])
             others = self._rows[::-2]
             kept_first = self._outputs_for(np.concatenate([self._rows[::2][:half], others[half:]]))
             kept_last = self._outputs_for(np.concatenate([others[:half], self._rows[::2][half:]]))
-        same: bool = torch.cat([kept_first[:half], kept_last[half:]]).equal(self._outputs)
-        return same and len(self._outputs) == self._size
+        same: bool = torch.cat([kept_first[:half], kept_last[half:]]).equal(outputs)
+        return same and len(outputs) == self._size
 
-    def _agrees_at(self, size: int) -> bool:
+    def _agrees_at(self, size: int, of_whole_batch: Tensor) -> bool:
         learner, targets = self._learner, self._pool.take(self._rows[::2].copy())[1]
         assert self.maskable
         try:
@@ -122,9 +130,9 @@ class Padding:
             return False
         if self.maskable.ignored is None:
             real = (torch.arange(self._size) < size).to(learner.dtype)
-            if not _is_close(mean_over_real_rows(learner, self._outputs, targets, real), loss):
+            if not _is_close(mean_over_real_rows(learner, of_whole_batch, targets, real), loss):
                 return False
-        return _is_close(self._outputs[:size], outputs)
+        return _is_close(of_whole_batch[:size], outputs)
 
     def _outputs_for(self, rows: Indices) -> Any:
         return self._learner.outputs_of(self._learner.module, self._pool.take(rows.copy())[0])

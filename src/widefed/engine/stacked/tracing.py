@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widefed.compiler.graphs import Branches, Unsupported, record_graph, run_graph
 from widefed.compiler.recurrent.layers import WholeRecurrences
-from widefed.compiler.torch_internals import general_attention, mutates, overridden
+from widefed.compiler.torch_internals import general_attention, masks_taken_as_given, mutates, overridden
 from widefed.data.federation import Pair
 from widefed.data.trees import Tree, tree_leaves, tree_map
 from widefed.engine.learner import Learner
@@ -87,6 +87,7 @@ def _trace(
             [SDPBackend.MATH, *([SDPBackend.FLASH_ATTENTION] if learner.device.type == "cpu" else [])]
         ),
         overridden(torch.backends.cudnn, enabled=False),
+        masks_taken_as_given(),
     ):
         with WholeRecurrences():
             graph = record_graph(step, arguments, branches)
