@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from loop_client import Config, Data, LocalTrainer, prefers_channels_last
+from loop_client import Config, Data, LocalTrainer, prefers_channels_last, reuse_freed_memory
 from torch import Tensor, nn
 
 CORES = len(os.sched_getaffinity(0))
@@ -33,8 +33,7 @@ class Loop:
         cores: int = CORES,
         channels_last: bool | None = None,
     ) -> None:
-        # Once this is freed, glibc keeps large blocks for reuse, as it does for widefed.
-        torch.empty(31 << 20, dtype=torch.uint8)
+        reuse_freed_memory()
         self.data, self.config, self.sizes = data, config, np.diff(data.offsets)
         self.per_round = config.per_round or len(self.sizes)
         self.rounds_done, self._rng = 0, np.random.default_rng(config.seed)

@@ -97,6 +97,11 @@ def flatten_weights(model: nn.Module) -> Tensor:
     return weights
 
 
+def reuse_freed_memory() -> None:
+    """Once a block this large is freed, glibc keeps smaller ones for reuse. widefed does the same."""
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
 class LocalTrainer:
     """Trains `model` in place on one client's rows. `weights` is a view of all that changes in it."""
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from loop_client import Data, LocalTrainer
+from loop_client import Data, LocalTrainer, reuse_freed_memory
 from torch.utils._pytree import tree_map
 
 JOB, _plan = pickle.loads(Path(os.environ["BENCHMARK_JOB"]).read_bytes())
@@ -34,6 +34,7 @@ def data() -> Data:
 def peers_model(seed: int = 0) -> torch.nn.Module:
     torch.backends.cudnn.allow_tf32 = False  # widefed computes in full float32, so the peers must too.
     torch.backends.cudnn.benchmark = True
+    reuse_freed_memory()
     return JOB.model(seed).to(DEVICE)
 
 

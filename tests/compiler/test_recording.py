@@ -14,7 +14,7 @@ def test_a_replay_follows_temporaries_through_views_lists_keywords_and_several_r
         largest, _ = torch.cat([doubled.T[1:].T, -squares], 1).max(1)
         total.add_(largest + squares[:, 0], alpha=0.5)
 
-    replay = RecordedStep(step, 0)
+    replay = RecordedStep(step)
     assert total.tolist() == [2, 23]
     inputs += 1
     replay()
