@@ -15,19 +15,25 @@ Function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_
 Job = Callable[[int | None], Iterator[None]]
 
 
-def run_jobs(with_efforts: Sequence[tuple[int, Job]]) -> None:
-    """Each thread takes the longest job that is left whenever it is free."""
-    jobs = [job for _, job in sorted(with_efforts, key=lambda pair: -pair[0])]
+def run_jobs(jobs: Sequence[tuple[int, Job]]) -> None:
+    """Each thread takes the longest job that is left whenever it is free. A job comes with its effort.
+
+    Among equals it prefers its own part of the list. PyTorch divides a copy into the slots in the same way,
+    so those clients' weights are already in that core's cache.
+    """
     threads = min(torch.get_num_threads(), len(jobs))
     if 2 * len(jobs) <= torch.get_num_threads() or threads <= 1:
-        for _ in itertools.chain.from_iterable(job(None) for job in jobs):
+        for _ in itertools.chain.from_iterable(job(None) for _, job in jobs):
             pass
         return
-    waiting, errors = iter(jobs), list[BaseException]()
+    waiting, errors = dict(enumerate(jobs)), list[BaseException]()
 
     def work(thread: int, _stop: int, _context: object) -> None:
         try:
-            for _ in itertools.chain.from_iterable(job(thread) for job in waiting):
+            first = thread * len(jobs) // threads
+            order = sorted(range(len(jobs)), key=lambda at: (-jobs[at][0], (at - first) % len(jobs)))
+            taken = filter(None, (waiting.pop(at, None) for at in order))
+            for _ in itertools.chain.from_iterable(job(thread) for _, job in taken):
                 if errors:
                     return
         except BaseException as error:  # It cannot pass through PyTorch, and may be an interrupt.
