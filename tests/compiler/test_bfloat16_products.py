@@ -37,7 +37,10 @@ def test_the_error_is_that_of_rounding_both_factors(function, shapes):
     )
 
 
-@pytest.mark.parametrize("shapes", [[(4, 32, 16, 16), (32, 32, 3, 3)], [(16, 64, 4, 4), (64, 64, 3, 3)]])
+@pytest.mark.parametrize(
+    "shapes",
+    [[(4, 32, 16, 16), (32, 32, 3, 3)], [(16, 64, 4, 4), (64, 64, 3, 3)], [(4, 32, 14, 14), (64, 32, 5, 5)]],
+)
 def test_winograd_has_the_error_that_the_manual_states(shapes):
     found = errors(lambda x, w: F.conv2d(x, w, padding=1), *(random(*shape) for shape in shapes))
     assert all(ROUNDING < error < 0.015 for error in found)

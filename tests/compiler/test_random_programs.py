@@ -82,6 +82,14 @@ def test_winograd(seed, monkeypatch):
     assert any(stage.loop and stage.loop.count > 1 for stage in compiled.program.stages)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("taps", "padding"), [(4, 1), (5, 2), (5, 0)])
+def test_winograd_with_wider_filters(taps, padding, dtype):
+    images, filters = random(3, 32, 13, 14), random(40, 32, taps, taps)
+    compiled = assert_matches(lambda x, w: F.conv2d(x, w, padding=padding), images, filters, dtype=dtype)
+    assert any(len(stage.targets) == 36 for stage in compiled.program.stages)
+
+
 @seeds(24)
 def test_products(seed):
     rng = Random(seed)

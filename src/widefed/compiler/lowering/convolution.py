@@ -211,7 +211,7 @@ def filter_gradient(
 ) -> Value:
     (batch, _, *size), groups, ndim = gradient.shape, geometry.groups, images.ndim
     if geometry.is_plain and (tile := winograd.tile_size(program, batch, size, shape)):
-        return winograd.filter_gradient(program, gradient, images, geometry.pads, tile)
+        return winograd.filter_gradient(program, gradient, images, shape, geometry.pads, tile)
     outputs, inputs = shape[0] // groups, shape[1]
     if bfloat16.suits(program, images, batch, outputs, math.prod(shape[1:])):
         gradient, images = bfloat16.paired(program, gradient, 0), bfloat16.paired(program, images, 0)

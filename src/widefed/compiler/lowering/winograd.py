@@ -1,7 +1,7 @@
-"""3×3 convolutions by Winograd's minimal filtering (Lavin and Gray 2016).
+"""Convolutions with square filters of 3 to 5 taps, by Winograd's minimal filtering (Lavin and Gray 2016).
 
 An m×m tile of outputs is Aᵀ[(G w Gᵀ) ∘ (Bᵀ x B)]A. Summed over the input channels, the product in the middle
-is (m + 2)² matrix products, with 2.25 times fewer multiplications for m = 2 and 4 times fewer for m = 4.
+is (m + r − 1)² matrix products for r taps. It has up to 4 times fewer multiplications than the direct sum.
 A loop takes a few images or a few output channels at a time, so that the transforms stay in the cache.
 """
 
@@ -23,9 +23,9 @@ from widefed.compiler.lowering.views import Pads, padded
 
 Matrix = list[list[float]]
 
-TAPS = 3
 # Where the polynomials are evaluated, beside ∞. Points near ±1 and their reciprocals keep the rounding small.
-POINTS: dict[int, tuple[Any, ...]] = {2: (0, 1, -1), 4: (0, *map(Fraction, ("2/3", "-2/3", "3/2", "-3/2")))}
+# They are listed by the width of a tile of the image, m + r − 1.
+POINTS: dict[int, tuple[Any, ...]] = {4: (0, 1, -1), 6: (0, *map(Fraction, ("2/3", "-2/3", "3/2", "-3/2")))}
 CHANNELS_LAST = (0, 2, 3, 1)
 # The elements of the transformed images and products that one iteration of the loop aims at.
 BLOCK_ELEMENTS = 1 << 17
@@ -40,15 +40,16 @@ class _Matrices(NamedTuple):
 
 
 @functools.cache
-def _matrices(tile: int) -> _Matrices:
+def _matrices(tile: int, taps: int) -> _Matrices:
     """Toom and Cook's construction, in exact fractions so that equal weights stay equal."""
+    finite = POINTS[tile + taps - 1]
 
     def evaluation(terms: int) -> Any:
-        return np.vstack([np.vander(POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
+        return np.vstack([np.vander(finite, terms, increasing=True), np.eye(terms)[-1]])
 
     # Row i of Bᵀ has the coefficients of the polynomial whose roots are the other points.
-    points = [*POINTS[tile], None]
-    others = [[root for root in POINTS[tile] if root != point] for point in points]
+    points = [*finite, None]
+    others = [[root for root in finite if root != point] for point in points]
     images = [
         [float(each) for each in polyfromroots(np.array(roots, object))]
         + [0.0] * (len(points) - 1 - len(roots))
@@ -59,24 +60,24 @@ def _matrices(tile: int) -> _Matrices:
         for point, roots in zip(points, others, strict=True)
     ]
     return _Matrices(
-        evaluation(tile).T.astype(float).tolist(), (evaluation(TAPS) / scales).astype(float).tolist(), images
+        evaluation(tile).T.astype(float).tolist(), (evaluation(taps) / scales).astype(float).tolist(), images
     )
 
 
 def tile_size(program: Program, batch: int, size: Sequence[int], filter_shape: Sequence[int]) -> int:
     """The m that takes least time, or 0 if that is the direct convolution."""
-    outputs, inputs, *taps = filter_shape
-    if taps != [TAPS, TAPS] or min(outputs, inputs) < max(16, program.lanes):
+    outputs, inputs, taps, *others = filter_shape
+    if others != [taps] or taps < 3 or min(outputs, inputs) < max(16, program.lanes):
         return 0
 
     def cost(tile: int) -> float:
         if not tile:
-            return 0.9 * TAPS**2 * batch * math.prod(size) * outputs * inputs
+            return 0.9 * taps**2 * batch * math.prod(size) * outputs * inputs
         tiles = batch * math.prod(-(-length // tile) for length in size)
         each = (tiles + FILTER_COST) * outputs * inputs + IMAGE_COST * tiles * (outputs + inputs)
-        return (tile + TAPS - 1) ** 2 * each
+        return (tile + taps - 1) ** 2 * each
 
-    return min((0, *POINTS), key=cost)
+    return min((0, *(wide - taps + 1 for wide in POINTS if wide > taps)), key=cost)
 
 
 def _transform(
@@ -156,15 +157,16 @@ class _Blocks(NamedTuple):
 
 
 def _blocks(
-    program: Program, batch: int, size: Sequence[int], outputs: int, inputs: int, tile: int
+    program: Program, batch: int, size: Sequence[int], filter_shape: Sequence[int], tile: int
 ) -> _Blocks:
+    outputs, inputs, taps, _ = filter_shape
     grid = [-(-length // tile) for length in size]
     if batch * math.prod(grid) < outputs:  # The filters' transform is then larger than the images'.
         channels = program.lanes * largest_divisor(outputs // program.lanes, PANEL_VECTORS)
         channels = outputs if outputs % program.lanes else channels
         return _Blocks(1, outputs // channels, batch, channels, grid, tile)
-    for_each_image = math.prod(grid) * (tile + TAPS - 1) ** 2 * (outputs + inputs)
-    elements = max(BLOCK_ELEMENTS, (tile + TAPS - 1) ** 2 * outputs * inputs)
+    for_each_image = math.prod(grid) * (tile + taps - 1) ** 2 * (outputs + inputs)
+    elements = max(BLOCK_ELEMENTS, (tile + taps - 1) ** 2 * outputs * inputs)
     images = largest_divisor(batch, elements / for_each_image)
     return _Blocks(batch // images, 1, images, outputs, grid, tile)
 
@@ -177,14 +179,15 @@ def _padded_to_tiles(program: Program, images: Value, pads: Pads, size: Sequence
 def correlate(
     program: Program, images: Value, filters: Value, pads: Pads, size: Sequence[int], tile: int
 ) -> Value:
-    batch, (outputs, inputs, *_), matrices = images.shape[0], filters.shape, _matrices(tile)
-    blocks, wide = _blocks(program, batch, size, outputs, inputs, tile), tile + TAPS - 1
+    batch, (outputs, inputs, width, _) = images.shape[0], filters.shape
+    matrices, shape = _matrices(tile, width), filters.shape
+    blocks, wide = _blocks(program, batch, size, shape, tile), tile + width - 1
     images = _padded_to_tiles(program, images, pads, size, tile)
     result = program.empty(
         (batch, outputs, *(count * tile for count in blocks.grid)), images.dtype, CHANNELS_LAST
     )
     loop = blocks.count, 0 if blocks.channel_blocks > 1 else None, blocks.channels
-    taps = filters.view([loop, (TAPS, 2, 1), (TAPS, 3, 1), (inputs, 1, 1), (blocks.channels, 0, 1)])
+    taps = filters.view([loop, (width, 2, 1), (width, 3, 1), (inputs, 1, 1), (blocks.channels, 0, 1)])
     in_pairs = inputs >= 2 * program.lanes and bfloat16.suits(program, images, inputs, outputs)
     with program.loop(blocks.count):
         weights = _transformed(
@@ -201,13 +204,16 @@ def correlate(
     return result.narrow(2, 0, size[0]).narrow(3, 0, size[1])
 
 
-def filter_gradient(program: Program, gradient: Value, images: Value, pads: Pads, tile: int) -> Value:
+def filter_gradient(
+    program: Program, gradient: Value, images: Value, shape: Sequence[int], pads: Pads, tile: int
+) -> Value:
     """Gᵀ[Σ over tiles of (A ∂y Aᵀ) ∘ (Bᵀ x B)]G."""
-    (batch, outputs, *size), inputs, matrices = gradient.shape, images.shape[1], _matrices(tile)
-    blocks, wide = _blocks(program, batch, size, outputs, inputs, tile), tile + TAPS - 1
+    (batch, _, *size), (outputs, inputs, width, _) = gradient.shape, shape
+    matrices = _matrices(tile, width)
+    blocks, wide = _blocks(program, batch, size, shape, tile), tile + width - 1
     images = _padded_to_tiles(program, images, pads, size, tile)
     gradient = _padded_to_tiles(program, gradient, [(0, 0), (0, 0)], size, tile)
-    result = program.empty((outputs, inputs, TAPS, TAPS), images.dtype, CHANNELS_LAST)
+    result = program.empty(shape, images.dtype, CHANNELS_LAST)
     taps = result.split_axis(0, blocks.channels).permute(0, 3, 4, 1, 2)
     order = 0, 3, 1, 2, 4
     accumulates = blocks.image_blocks > 1
