@@ -1,4 +1,4 @@
-"""Two ranks of one thread against one, on the MNIST job of speed.py.
+"""Two ranks of one thread against one, on MNIST.
 
     python benchmarks/ranks.py [MODEL]
 
