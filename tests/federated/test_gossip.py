@@ -14,7 +14,7 @@ import widefed
 pytestmark = pytest.mark.usefixtures("without_reports")
 
 # A triangle with a tail, and its Metropolis weights.
-EDGES = "0,1\n1,2\n2,0\n2,3\n"
+EDGES = "source,target\n0,1\n1,2\n2,0\n2,3\n"
 MIXING = torch.tensor([[5, 4, 3, 0], [4, 5, 3, 0], [3, 3, 3, 3], [0, 0, 3, 9]]).double() / 12
 
 

@@ -5,10 +5,13 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from widefed.data.federation import Indices
 from widefed.data.reading import reading_as, require_size
@@ -19,6 +22,10 @@ from widefed.text import count, listed, quoted
 SEPARATORS = ",;\t| "
 # In a wider table, one of these pairs names the columns to read.
 ENDS = (("source", "target"), ("from", "to"))
+# Two headings contain such a pair, or differ only in their last character, as "site a" and "site b" do.
+HEADINGS = (*ENDS, ("src", "dst"), ("source", "dest"))
+UNNAMED = ["0", "1"]  # The header that pandas gives two unnamed columns.
+SIMILAR = 0.8  # By difflib's ratio, a cell this close to a client's name may misspell it.
 # NumPy and spreadsheets write 7 as 7.0 or 7.000e+00.
 DECIMAL = re.compile(r"\d{1,9}\.\d+|\d(\.\d+)?[eE]\+0\d")
 # A spreadsheet's errors, such as #N/A and #REF!, are not comments.
@@ -32,11 +39,7 @@ def read_edges(path: Path, names: Sequence[str]) -> Indices:
     """The pairs of positions in `names`, with shape [edges, 2]."""
     find = _finder(names)
     rows = _rows(path, find)
-    # A title or a header names no client, and is not a row of numbers.
-    first = next(
-        (at for at, (_, cells) in enumerate(rows) if any(find(x) is not None or x.isdigit() for x in cells)),
-        min(1, len(rows)),
-    )
+    first = _first_edge(rows, names, find, path)
     header = rows[first - 1][1] if first else []
     columns, pairs, weights = _columns(header), [], set()
     for number, cells in rows[first:]:
@@ -64,7 +67,58 @@ def read_edges(path: Path, names: Sequence[str]) -> Indices:
         )
     if not pairs:
         raise InputError(f"{path} lists no edges. Give each edge a row with the names of its two clients.")
-    return np.array(pairs, np.int64)
+    edges = np.array(pairs, np.int64)
+    if rows[0][1] == UNNAMED and not first and _needs_a_header(edges, len(names)):
+        raise InputError(
+            f"Row {rows[0][0]:,} of {path} may be an edge between clients 0 and 1, or the header that pandas "
+            "gives unnamed columns. Head the columns source and target, above that row if it is an edge, "
+            "and otherwise in its place."
+        )
+    return edges
+
+
+def _first_edge(rows: Rows, names: Sequence[str], find: Finder, path: Path) -> int:
+    """Its position, after any titles and the header. Those name no client, and are not rows of numbers."""
+    for at, (_, cells) in enumerate(rows):
+        is_indexed = cells == ["", *UNNAMED] and all(later[0] for _, later in rows[at + 1 :])
+        if is_indexed or (cells == UNNAMED and all(find(cell) is None for cell in cells)):
+            return at + 1
+        if any(find(cell) is not None or cell.isdigit() for cell in cells):
+            break
+        if any(set(pair) <= set(map(name_key, cells)) for pair in ENDS):
+            return at + 1
+    else:
+        at = min(1, len(rows))
+    number, cells = rows[at - 1] if at else (0, [])
+    ends = [cell for cell in cells if cell]
+    is_indexed = bool(cells) and not cells[0] and all(later[0] for _, later in rows[at:])
+    if len(ends) == 2 and not is_indexed and not _are_headings(ends[0], ends[1], names):
+        raise InputError(
+            f"Row {number:,} of {path} may be a header, or an edge between unknown clients: {listed(ends)}. "
+            "Head the columns source and target, or correct the names. "
+            f"The run has {count(len(names), 'client')}: {listed(names, 12)}."
+        )
+    return at
+
+
+def _are_headings(left: str, right: str, names: Sequence[str]) -> bool:
+    """Whether two cells that name no client head the columns, rather than misspell two names."""
+    if all(name.isdigit() for name in names):
+        return True
+    left, right, keys = name_key(left), name_key(right), [name_key(name) for name in names]
+    if get_close_matches(left, keys, 1, SIMILAR) or get_close_matches(right, keys, 1, SIMILAR):
+        return False
+    return left[:-1] == right[:-1] or any(start in left and end in right for start, end in HEADINGS)
+
+
+def _needs_a_header(edges: Indices, clients: int) -> bool:
+    """Whether the first edge changes the graph, and its two ends are also connected without it."""
+    (start, end), others = edges[0], edges[1:]
+    if (np.sort(others) == sorted(edges[0])).all(1).any():
+        return False
+    graph = coo_array((np.ones(len(others)), tuple(others.T)), (clients, clients))
+    components = connected_components(graph, directed=False)[1]
+    return bool(components[start] == components[end])
 
 
 def _finder(names: Sequence[str]) -> Finder:
