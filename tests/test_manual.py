@@ -42,6 +42,7 @@ from widefed.data.named import NAMED_SETS
 from widefed.data.partitions import PARTITIONS
 from widefed.models.builtin import MODELS
 from widefed.models.initialisation import INITIALISATIONS
+from widefed.report.digits import share
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -134,7 +135,7 @@ def assert_holds_results(folder, flags, printed):
         assert_finished(result)
         assert_has_settings(result.settings, flags)
         if (accuracy := result.summary["test_accuracy"]) is not None:
-            assert f"{accuracy:.2%}" in printed
+            assert share(accuracy, percent=True) in printed
     elif isinstance(result, widefed.SweepResult | widefed.CompareResult):
         for run in result.results:
             assert_finished(run)

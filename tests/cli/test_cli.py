@@ -22,7 +22,7 @@ def test_the_demo_reaches_95_percent_and_leaves_a_folder_that_needs_no_widefed(t
     assert summary["test_accuracy"] >= 0.95
     assert (summary["format"], summary["rounds"], summary["executor"]) == (1, 60, "batched")
     closing = capsys.readouterr().out
-    assert f"{summary['test_accuracy']:.2%}" in closing
+    assert f"{summary['test_accuracy']:.1%}" in closing
     assert str(folder / "report.html") in closing
     assert pd.read_csv(folder / "metrics.csv")["round"].tolist() == list(range(1, 61))
     assert pd.read_csv(folder / "clients.csv")["examples"].sum() == 1437

@@ -45,7 +45,7 @@ def test_the_page_is_self_contained_and_its_figures_are_saved_beside_it(finished
     links = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert all(link.startswith("data:") for link in links)
     assert page.count("<img") == 6
-    assert f"{finished.summary['test_accuracy']:.2%}" in page
+    assert f"{finished.summary['test_accuracy']:.1%}" in page
     saved = {path.name for path in (finished.folder / "figures").iterdir()}
     assert saved == {
         f"{n}.{e}"

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import widefed
-from widefed.report.digits import significant, with_margin
+from widefed.report.digits import share, significant, with_margin
 from widefed.report.page import Section, write_page
 from widefed.report.statements import Statement
 from widefed.report.style import new_axes
+from widefed.report.table import Table
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,9 @@ from widefed.report.style import new_axes
         (1468.2, 96, {}, "1,470 ± 100"),
         (-0.001, 0.5, {}, "0.0 ± 0.5"),
         (4.4321e-7, 5.2e-9, {}, "(4.43 ± 0.05)×10⁻⁷"),
+        (0.861, 0.52, {"percent": True}, "86 ± 52%"),
+        (0.43, 3.1, {"is_score": True}, "0.4 ± 3.1"),
+        (0.4321, 0.031, {"is_score": True}, "0.43 ± 0.03"),
         (0.12345, math.nan, {}, "0.123"),
         (0.12345, None, {"percent": True}, "12.3%"),
         (math.nan, 0.1, {"percent": True}, "undefined"),
@@ -51,6 +55,18 @@ def test_a_number_without_a_margin_keeps_its_significant_digits():
         "0",
         "∞",
     ]
+
+
+def test_a_share_near_one_keeps_two_digits_of_what_it_lacks():
+    values = 0, 0.86389, 0.99, 0.998, 0.99827, 0.99996, 1
+    shown = [share(each, percent=True) for each in values]
+    assert shown == ["0.0%", "86.4%", "99.0%", "99.80%", "99.83%", "99.9960%", "100.0%"]
+
+
+def test_latex_gets_only_ascii_from_a_number():
+    latex = Table("", ["ε"], [[with_margin(-4.4321e-12, 5.2e-14)], [significant(math.inf)]]).latex()
+    assert latex.isascii()
+    assert r"($-$4.43 $\pm$ 0.05)$\times$10$^{-12}$" in latex
 
 
 def test_a_page_typesets_offline_and_writes_the_same_pdf_without_fonts(tmp_path):

@@ -17,6 +17,8 @@ from widefed.report.style import figure_style, render
 from widefed.report.table import Table
 from widefed.version import __version__
 
+MAX_PANEL_INCHES = 7  # A broader figure gets a row of its own.
+
 
 @dataclass(frozen=True)
 class Section:
@@ -29,9 +31,8 @@ class Section:
     # Like `figures`, for images that are already rendered. Their names end in .gif, .png or .svg, or
     # in .pdf for one that is saved but not shown.
     pictures: dict[str, tuple[str, bytes]] = field(default_factory=dict)
-    statements: Sequence[
-        Statement
-    ] = ()  # The theorems that the section uses. They are typeset above its text.
+    # The theorems that the section uses. They are typeset above its text.
+    statements: Sequence[Statement] = ()
 
 
 def write_page(
@@ -53,12 +54,14 @@ def write_page(
     if owner_only:
         make_private_folder(figure_folder)
     figure_folder.mkdir(exist_ok=True)
-    images = {}
+    images, broad = {}, set()
     with figure_style(), numbering_names() as names:
         built = [(section, names.take_used()) for section in sections]
         for section, _ in built:
             for name, (_, figure) in section.figures.items():
                 if figure:
+                    if figure.get_figwidth() > MAX_PANEL_INCHES:
+                        broad.add(name)
                     formats = render(figure)
                     images[name] = _data_url("svg", formats["svg"])
                     for extension, content in formats.items():
@@ -74,6 +77,7 @@ def write_page(
         finding=finding,
         sections=built,
         images=images,
+        broad=broad,
         statements=statements,
         data_url=_data_url,
         version=__version__,

@@ -14,6 +14,8 @@ from widefed.federated.metrics import metric_names
 from widefed.io.result import Result
 from widefed.report import figures, run_text
 from widefed.report.bounds import watched_finding, watched_sections
+from widefed.report.digits import significant
+from widefed.report.findings import run_finding, runs_finding
 from widefed.report.page import Section, write_page
 from widefed.report.table import Table
 from widefed.text import count
@@ -27,7 +29,7 @@ def write_report(results: Sequence[Result], path: Path) -> None:
         (run,) = results
         cautions, headline = run_text.cautions(run), run_text.headline(run)
         verdict = _verdict(run)
-        finding = watched_finding(run.metrics, verdict) if verdict else ""
+        finding = watched_finding(run.metrics, verdict) if verdict else run_finding(run)
         write_page(
             path,
             run_text.title(run),
@@ -40,7 +42,8 @@ def write_report(results: Sequence[Result], path: Path) -> None:
         return
     runs = dict(zip(run_text.run_names(results), results, strict=True))
     cautions = [f"{name}: {note}" for name, run in runs.items() for note in run_text.cautions(run)]
-    write_page(path, f"{len(runs)} runs compared", "", _several_runs(runs), cautions, {})
+    title = f"{len(runs)} runs compared"
+    write_page(path, title, "", _several_runs(runs), cautions, {}, finding=runs_finding(runs))
 
 
 def _verdict(result: Result) -> Verdict | None:
@@ -90,8 +93,8 @@ def _one_run(result: Result) -> Iterator[Section]:
         yield Section(
             "Consensus",
             "Scores are those of the clients' mean. The consensus distance is the mean of their squared "
-            f"distances from it, after mixing. The graph has {summary['edges']:,} edges and a spectral gap "
-            f"of {summary['spectral_gap']:.3g}.",
+            f"distances from it, after mixing. The graph has {count(summary['edges'], 'edge')} and a "
+            f"spectral gap of {significant(summary['spectral_gap'])}.",
             {"consensus": ("Consensus distance by round", figure)},
         )
     yield from _costs(metrics)
@@ -133,7 +136,10 @@ def costs_section(
         column = f"personal_{column}"
     label = run_text.heading(column)
     costs = {"bytes": "all bytes sent"}
-    if any((each["bytes_up"] != each["bytes_down"]).any() for each in runs):
+    # Under gossip, clients send all the bytes.
+    if any(each["bytes_down"].any() for each in runs) and any(
+        (each["bytes_up"] != each["bytes_down"]).any() for each in runs
+    ):
         costs["bytes_up"] = "bytes sent by clients"
     costs["simulated_seconds"] = "simulated time"
     pictures = {

@@ -17,6 +17,7 @@ from widefed.federated.metrics import metric_names
 from widefed.io.folder import DEPLOYED
 from widefed.io.result import Result
 from widefed.io.summary import final_scores, spent_epsilon
+from widefed.report.digits import share, significant, with_margin
 from widefed.text import count, listed
 
 MISSING = "–"
@@ -79,13 +80,22 @@ def number(column: str, value: Any) -> str:
     if pd.isna(value):
         return MISSING
     if column.endswith("accuracy"):
-        return f"{value:.2%}"
-    return f"{int(value):,}" if column.endswith(("examples", "rounds_done", "best_round")) else f"{value:.4g}"
+        return share(value, percent=True)
+    if column.endswith(("examples", "rounds_done", "best_round")):
+        return f"{int(value):,}"
+    return share(value) if 0.1 <= value <= 1 and not column.endswith("loss") else significant(value, 3)
 
 
-def duration(seconds: float, roughly: bool = False) -> str:
+def mean_over_seeds(column: str, mean: float, margin: float) -> str:
+    """A score with its margin, if it has one."""
+    if not (math.isfinite(mean) and 0 < margin < math.inf):
+        return number(column, mean)
+    return with_margin(mean, margin, percent=column.endswith("accuracy"), is_score=True)
+
+
+def duration(seconds: float, roughly: bool = False, digits: int = 3) -> str:
     if seconds < 100:
-        return f"{seconds:{'.0f' if roughly else '.3g'}} s"
+        return f"{seconds:.0f} s" if roughly else f"{significant(seconds, digits)} s"
     return f"{seconds / 60:.{0 if roughly else 1}f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
@@ -137,16 +147,14 @@ def headline(result: Result) -> dict[str, str]:
         name = "ε" if result.summary["private"] else "ε (not private)"
         entries[name] = f"{epsilon(spent)} at δ = {result.summary['delta']:g}"
     if "spectral_gap" in result.summary:
-        entries["Spectral gap"] = f"{result.summary['spectral_gap']:.3g}"
-        if len(
-            distances := metrics["consensus_distance"].head(result.summary.get("best_round", len(metrics)))
-        ):
-            entries["Consensus distance"] = f"{distances.iloc[-1]:.3g}"
+        entries["Spectral gap"] = significant(result.summary["spectral_gap"])
+        if kept := result.summary.get("best_round", len(metrics)):
+            entries["Consensus distance"] = significant(metrics["consensus_distance"].head(kept).iloc[-1])
     if metrics["simulated_seconds"].notna().any():
         entries["Simulated time"] = duration(metrics["simulated_seconds"].max())
     return entries | {
         "Rounds": f"{len(metrics):,}",
-        "Training time": duration(metrics["train_seconds"].sum()),
+        "Training time": duration(metrics["train_seconds"].sum(), digits=2),
         "Sent by clients": decimal(int(metrics["bytes_up"].sum())),
     }
 

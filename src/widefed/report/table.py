@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from widefed.errors import printable
+from widefed.report.digits import SIGN_AND_DIGITS, SUPERSCRIPTS
 
 LATEX_SPELLING = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -19,6 +20,10 @@ LATEX_SPELLING = {
     "|": "$|$",
     "±": r"$\pm$",
     "–": "--",
+    "−": "$-$",
+    "×": r"$\times$",
+    "∞": r"$\infty$",
+    "ε": r"$\varepsilon$",
 }
 LATEX_ESCAPES = str.maketrans(LATEX_SPELLING)
 
@@ -26,6 +31,12 @@ LATEX_ESCAPES = str.maketrans(LATEX_SPELLING)
 def cell_text(cell: Any) -> str:
     """The cell on one line, without control characters."""
     return printable(" ".join(str(cell).split()))
+
+
+def _latex_text(cell: Any) -> str:
+    text = cell_text(cell).translate(LATEX_ESCAPES)
+    plain = str.maketrans(SUPERSCRIPTS, SIGN_AND_DIGITS)
+    return re.sub(f"[{SUPERSCRIPTS}]+", lambda power: f"$^{{{power[0].translate(plain)}}}$", text)
 
 
 @dataclass(frozen=True)
@@ -49,10 +60,10 @@ class Table:
         """The result needs the booktabs package."""
 
         def line(cells: Sequence[Any], bold: bool = False) -> str:
-            texts = (cell_text(cell).translate(LATEX_ESCAPES) for cell in cells)
+            texts = map(_latex_text, cells)
             return " & ".join(rf"\textbf{{{text}}}" if bold else text for text in texts) + r" \\"
 
-        caption = cell_text(self.caption).translate(LATEX_ESCAPES)
+        caption = _latex_text(self.caption)
         alignment = ("l" * self.numeric_from).ljust(len(self.header), "r")
         opening = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
         header = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", line(self.header), r"\midrule"]

@@ -23,6 +23,7 @@ from helpers import (
 import widefed
 from widefed.cli.app import execute
 from widefed.io import folder as files
+from widefed.report.digits import with_margin
 from widefed.reporter import Reporter
 
 
@@ -201,8 +202,13 @@ def test_the_command_succeeds_with_a_diverged_run_and_writes_tables_a_page_and_a
     assert "Best on validation data: lr=0.1." in capsys.readouterr().out
     runs = pd.read_csv(first / "runs.csv")
     assert runs["status"].tolist() == ["finished"] * 4 + ["diverged"] * 2
-    mean = f"{100 * runs['test_accuracy'][2:4].mean():.2f}"
-    assert all(mean in (first / name).read_text() for name in ("table.md", "table.tex", "report.html"))
+    first_seed, second_seed = runs["test_accuracy"][2:4]
+    margin = 12.706 * abs(first_seed - second_seed) / 2  # Student's t with one degree of freedom.
+    mean = with_margin((first_seed + second_seed) / 2, margin, percent=True).removesuffix("%")
+    assert all(
+        mean in (first / name).read_text().replace(r"$\pm$", "±")
+        for name in ("table.md", "table.tex", "report.html")
+    )
     assert pd.read_csv(first / "table.csv")["best"].tolist() == [False, True, False]
     assert "2 of 6 runs diverged" in (first / "report.html").read_text()
     curves = (first / "figures/test_accuracy.svg").read_text(encoding="utf-8")

@@ -104,21 +104,15 @@ def paper_table(sweep: SweepResult) -> Table:
     for row in table.to_dict("records"):
         seeds = row["seeds"] if row["finished"] == row["seeds"] else f"{row['finished']} of {row['seeds']}"
         cells = [*(_setting(sweep, row, key) for key in sweep.compared), seeds]
-        cells += [_with_margin(name, row[name], row[f"{name}_margin"]) for name in scores]
+        cells += [score_text(row, name).removesuffix("%") for name in scores]
         for name, (_, formatter) in costs.items():
             cells.append(run_text.MISSING if math.isnan(row[name]) else formatter(row[name]))
         rows.append(cells)
     return Table(caption, header, rows, len(sweep.compared), set(sweep.best.index))
 
 
-def _with_margin(name: str, mean: float, margin: float) -> str:
-    if math.isnan(mean):
-        return run_text.MISSING
-    if name.endswith("accuracy"):
-        return f"{100 * mean:.2f}" + (f" ± {100 * margin:.2f}" if math.isfinite(margin) else "")
-    if not name.endswith("loss") and 0.1 <= abs(mean) <= 1:  # Such scores line up by their decimals.
-        return f"{mean:.4f}" + (f" ± {margin:.4f}" if math.isfinite(margin) else "")
-    return f"{mean:.4g}" + (f" ± {margin:.2g}" if math.isfinite(margin) else "")
+def score_text(row: Mapping[Any, Any], column: str) -> str:
+    return run_text.mean_over_seeds(column, row[column], row[f"{column}_margin"])
 
 
 def verdict(sweep: SweepResult) -> str:

@@ -14,6 +14,7 @@ from widefed.report.run_report import costs_section, shared_settings
 from widefed.report.table import Table
 from widefed.studies.folder import write_paper_tables
 from widefed.studies.sweep.conclusions import cautions, further_scores, legend, measured, paper_table, verdict
+from widefed.studies.sweep.finding import finding, names_one_best
 from widefed.studies.sweep.privacy_curves import privacy_section
 from widefed.studies.sweep.result import SweepResult
 from widefed.text import count
@@ -31,8 +32,10 @@ def write_sweep_files(sweep: SweepResult, folder: Path) -> None:
 
 
 def write_sweep_page(sweep: SweepResult, path: Path) -> None:
-    subtitle = f"{count(len(sweep.runs), 'run')}. {verdict(sweep)}"
-    write_page(path, f"Sweep over {', '.join(sweep.vary)}", subtitle, _sections(sweep), cautions(sweep), {})
+    title, subtitle = f"Sweep over {', '.join(sweep.vary)}", f"{count(len(sweep.runs), 'run')}."
+    if not names_one_best(sweep):
+        subtitle += f" {verdict(sweep)}"
+    write_page(path, title, subtitle, _sections(sweep), cautions(sweep), {}, finding=finding(sweep))
 
 
 def _sections(sweep: SweepResult) -> Iterator[Section]:

@@ -25,6 +25,7 @@ PROBLEM_SETTINGS = (
 )
 DEPENDENT_DEFAULTS = ("optimizer", "lr", "weight_decay", "batch_size", "server_lr", "weighting")
 DEFAULT_TARGET_SHARE = 0.97
+CHOSEN_BY = ["validation_accuracy", "validation_loss"]
 SCORES = (*HELD_OUT_SCORES, "train_loss", *PERSONAL_SCORES)
 # What a run has spent by its last round.
 COSTS = ("bytes_up", "bytes_down", "simulated_seconds", "epsilon")
@@ -152,19 +153,20 @@ def _over_seeds(runs: pd.DataFrame, compared: list[str], scores: list[str]) -> d
     return row | {"rounds_to_target": median if math.isfinite(median) else math.nan}
 
 
-def _choose_best(table: pd.DataFrame, compared: list[str]) -> "pd.Series[bool]":
-    """By mean validation accuracy and then loss, among settings whose every seed finished.
+def validation_scores(table: pd.DataFrame) -> pd.DataFrame:
+    """Of runs or of settings. One that personalises is judged by its personal models, on the same rows."""
+    personal = table[[f"personal_{name}" for name in CHOSEN_BY]].notna().any(axis=1)
+    return pd.DataFrame({name: table[name].mask(personal, table[f"personal_{name}"]) for name in CHOSEN_BY})
 
-    A setting that personalises is judged by its personal models, on the same rows.
-    """
-    scores = ["validation_accuracy", "validation_loss"]
-    personal = table[[f"personal_{name}" for name in scores]].notna().any(axis=1)
-    table = table.assign(**{name: table[name].mask(personal, table[f"personal_{name}"]) for name in scores})
+
+def _choose_best(table: pd.DataFrame, compared: list[str]) -> "pd.Series[bool]":
+    """By mean validation accuracy and then loss, among settings whose every seed finished."""
+    table = table.drop(columns=CHOSEN_BY).join(validation_scores(table))
     best = pd.Series(False, table.index)
     problem = [key for key in compared if key.partition(".")[0] in PROBLEM_SETTINGS]
     for rows in [group for _, group in table.groupby(problem)] if problem else [table]:
         ended = (rows["finished"] + rows["diverged"] == rows["seeds"]).all()
         eligible = rows[(rows["finished"] == rows["seeds"]) & rows["validation_loss"].notna()]
         if ended and len(rows) > 1 and len(eligible):
-            best[eligible.sort_values(scores, ascending=[False, True]).index[0]] = True
+            best[eligible.sort_values(CHOSEN_BY, ascending=[False, True]).index[0]] = True
     return best
