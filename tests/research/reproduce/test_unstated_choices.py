@@ -100,6 +100,7 @@ def test_a_missed_figure_gets_the_range_of_the_same_runs_made_by_hand(tmp_path, 
     assert widefed.reproduce("thesis", choices=True, **asked).verdicts.equals(before)
     table = pd.read_csv(tmp_path / "choices.csv", keep_default_na=False)
     assert "test loss" not in set(table["topic"])
+    assert set(table["meets"]) == {""}  # A quick version is not judged.
     found = table[table["topic"] == "test accuracy"].set_index("changes")["ours"].to_dict()
     file = tmp_path / "settings/mlp1-adam-shards.toml"
     by_hand = {

@@ -80,9 +80,8 @@ def _sentence(orders: pd.DataFrame, widths: list[int]) -> str:
         for scaling in SCALINGS
     )
     return (
-        f"From width {widths[0]:,} to {widths[-1]:,}, the change in a layer's activations has an order in "
-        f"the width of {ours} under the maximal-update parametrisation, and of {standard} under standard "
-        "scaling."
+        f"From width {widths[0]:,} to {widths[-1]:,}, the changes in the layers' activations have orders "
+        f"from {ours} under the maximal-update parametrisation, and from {standard} under standard scaling."
     )
 
 

@@ -52,9 +52,9 @@ def run(settings: Jko, context: FlowContext) -> Findings:
         f"JKO raises the risk in {int(rises['JKO'].sum()) or 'none'} of {taken:,} steps of lengths up to "
         f"{max(settings.lrs):g}, and gradient descent {explicit}.",
         f"The distance to the flow has {orders['JKO'].against('step length')} for JKO, and "
-        f"{orders['descent'].against('step length')} for descent. Both tend to order 1 as the step shrinks.",
-        f"With the exact W₂, {taken - excess:,.0f} of those JKO steps lower the risk by at least W₂²/(2γ). "
-        f"At the length {max(settings.lrs):g}, {LONG_STEPS} of them take the median risk from "
+        f"{orders['descent'].against('step length')} for descent. Theory gives 1 as the step shrinks.",
+        f"Of the {taken:,} JKO steps, {taken - excess:,.0f} lower the risk by at least W₂²/(2γ). "
+        f"At the length {max(settings.lrs):g}, {LONG_STEPS} steps take the median risk from "
         f"{significant(float(risk(start).quantile(0.5)))} to "
         f"{significant(_final_risks(stability)['JKO'].iloc[-1])}.",
     ]

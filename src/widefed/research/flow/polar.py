@@ -60,7 +60,7 @@ def run(settings: Polar, context: FlowContext) -> Findings:
     first, last = tables[0].median(), tables[-1].median()
     moved = float((path[-1].particles - start.particles).norm(dim=-1).mean())
     sentences = [
-        f"Solved apart, the polar and the ordinary flow put every neuron within "
+        "Solved separately, the polar and the ordinary flow put every neuron within "
         f"{significant(results['gap'].max())} of the same place, while the mean neuron moves by "
         f"{significant(moved)}.",
         f"The median total mass goes from {significant(first['mass'])} to {significant(last['mass'])}, and "

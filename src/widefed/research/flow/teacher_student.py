@@ -18,12 +18,7 @@ from widefed.research.flow import theorems
 from widefed.research.flow.experiment import Findings, FlowContext, table_by_repeat
 from widefed.research.flow.plots import integer_x_axis, plot_shares
 from widefed.research.flow.settings import TeacherStudent
-from widefed.research.flow.statistics import (
-    CONFIDENCE,
-    SUCCESS_RISK,
-    counts_agree,
-    share_with_interval,
-)
+from widefed.research.flow.statistics import CONFIDENCE, SUCCESS_RISK, counts_agree, share_with_interval
 from widefed.text import count
 
 # Bach and Chizat 2021: successes in 30 runs, by width, for 10 teacher neurons in 100 dimensions.

@@ -3,7 +3,7 @@
 from widefed.report.statements import Statement
 
 FLOW = Statement(
-    "The Wasserstein gradient flow",
+    "The Wasserstein gradient flow (3.3.4, 3.3.6)",
     r"""Let $\mu$ be the distribution of the neurons $z = (a, w)$, and $J(z\,|\,\mu)$ their mean potential. As
     the step shrinks and the width grows, gradient descent tends to
     $$\dot{z} = -\nabla J(z\,|\,\mu), \qquad \partial_t\,\mu = \mathrm{div}\,(\mu\,\nabla J).$$""",

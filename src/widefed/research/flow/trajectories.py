@@ -125,14 +125,14 @@ def _paths_figure(run: _Run) -> tuple[Figure, Callable[[int], None]]:
 
 
 def _sections(runs: list[_Run]) -> Iterator[Section]:
-    legend = (
-        "A neuron is drawn at |a|·w, on a tanh radial scale. In the animation, time runs ever faster. A "
-        "small teacher's directions are continued backwards in dots, since a neuron that points the "
-        "opposite way differs only by a linear function."
-    )
-    for position, (number, each) in enumerate(
-        sorted(enumerate(runs, 1), key=lambda pair: -pair[1].history.network.width)
-    ):
+    legend = "A neuron is drawn at |a|·w, on a tanh radial scale. In the animation, time runs ever faster."
+    if any(each.teacher.width <= MAX_SPREAD_TEACHER for each in runs):
+        legend += (
+            " A small teacher's directions are continued backwards in dots, since a neuron that points the "
+            "opposite way differs only by a linear function."
+        )
+    widest_first = sorted(enumerate(runs, 1), key=lambda pair: -pair[1].history.network.width)
+    for position, (number, each) in enumerate(widest_first):
         last = len(each.history.steps) - 1
         figure, show = _paths_figure(each)
         frames = [*range(0, last, SNAPSHOTS_PER_FRAME), last]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 from rich.filesize import decimal
 
 from widefed.io.result import Result
@@ -14,7 +14,7 @@ from widefed.report.digits import significant, with_margin
 from widefed.report.intervals import CONFIDENCE, mean_and_margin
 from widefed.report.page import Section
 from widefed.report.run_text import MISSING
-from widefed.report.style import line_style, percent
+from widefed.report.style import line_style, log_axis, percent
 from widefed.report.table import Table
 from widefed.research.reproduce.folder import ReproductionFolder
 from widefed.research.reproduce.jobs import Job, packaged_settings
@@ -31,7 +31,7 @@ Chosen = dict[str, list[Result]]
 def jobs(quick: bool) -> Iterator[Job]:
     settings = packaged_settings("gossip")
     if quick:
-        settings |= {"rounds": 10, "vary": settings["vary"] | {"lr": [0.2], "seed": [0, 1]}}
+        settings |= {"rounds": 10, "vary": settings["vary"] | {"lr": [0.2], "seed": [0, 1, 2, 3]}}
     yield Job(JOB, settings)
 
 
@@ -68,7 +68,7 @@ def _figure(curves: dict[str, pd.DataFrame]) -> Figure:
     by_round, by_byte = figure.subplots(1, 2, sharey=True)
     for position, (method, curve) in enumerate(curves.items()):
         mean, margin, style = curve["accuracy"], curve["margin"], line_style(position)
-        for axes, x in ((by_round, curve["round"]), (by_byte, curve["bytes"])):
+        for axes, x in ((by_round, curve["round"]), (by_byte, curve["bytes"] / 1e6)):
             axes.plot(x, mean, label=method if axes is by_round else None, **style)
             axes.fill_between(x, mean - margin, mean + margin, color=style["color"], alpha=0.1, linewidth=0)
     # The first round is the same for all, and would squash the rest.
@@ -76,9 +76,8 @@ def _figure(curves: dict[str, pd.DataFrame]) -> Figure:
     by_round.set(xlabel="Round", ylabel="Test accuracy", ylim=(lowest, 1))
     by_round.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     by_round.yaxis.set_major_formatter(percent)
-    by_byte.set(xlabel="Bytes sent in all", xscale="log")
-    by_byte.xaxis.set_major_formatter(EngFormatter("B"))
-    by_byte.xaxis.set_minor_formatter(NullFormatter())
+    by_byte.set_xlabel("Megabytes sent in all")
+    log_axis(by_byte, "x")
     figure.legend(loc="outside lower center", ncols=len(curves))
     return figure
 
@@ -116,13 +115,16 @@ def findings(folder: ReproductionFolder) -> Findings:
     curves = {method: _curve(runs) for method, runs in chosen.items()}
 
     def sections() -> Iterator[Section]:
+        rates = ", ".join(map(str, settings["vary"]["lr"]))
+        if len(settings["vary"]["lr"]) > 1:
+            rates = f"with the lowest validation loss among {rates}"
         if curves:
             yield Section(
                 "Gossip beside FedAvg",
                 f"{settings['clients']} clients each hold two label-sorted shards of {settings['data']}, "
-                "and all take one epoch in every round. Each method has the learning rate with the lowest "
-                f"validation loss among {', '.join(map(str, settings['vary']['lr']))}. A curve is the mean "
-                f"of {len(settings['vary']['seed'])} seeds, with its {CONFIDENCE:.0%} confidence band. "
+                "and all take one epoch in every round. Each method has the learning rate "
+                f"{rates}. A curve is the mean of {len(settings['vary']['seed'])} seeds, with its "
+                f"{CONFIDENCE:.0%} confidence band. "
                 "Gossip is scored at the clients' mean. FedAvg's bytes count both directions, so a ring "
                 "sends as many in a round, but spreads them over the clients.",
                 {"gossip_and_fedavg": ("Test accuracy by round and by byte", _figure(curves))},

@@ -15,7 +15,7 @@ from widefed.report.table import Table
 from widefed.research.reproduce.choices import Choice, Reading, alternatives, choices_of, missed_jobs, spelled
 from widefed.research.reproduce.completeness import is_complete
 from widefed.research.reproduce.folder import ReproductionFolder
-from widefed.research.reproduce.verdicts import MET, MISSED, NOT_RUN, Findings
+from widefed.research.reproduce.verdicts import MET, MISSED, NOT_JUDGED, NOT_RUN, Findings
 
 COLUMNS = ["topic", "claim", "published", "changes", "ours", "meets"]
 
@@ -49,19 +49,21 @@ def measure_ranges(folder: ReproductionFolder) -> Iterator[Range]:
         for position, own in enumerate(folder.module.readings(folder, job, job)):
             if own.claim.verdict == MISSED:
                 others = {changes: readings[position] for changes, readings in done.items()}
-                yield Range(own, others | dict(own.others) if done else {}, len(planned) - len(done))
+                yield Range(own, {**others, **own.others} if done else {}, len(planned) - len(done))
 
 
 def with_ranges(folder: ReproductionFolder, findings: Findings, not_varied: str) -> Findings:
     """`not_varied` names what else the source leaves open."""
     ranges = list(measure_ranges(folder))
     measured = [each for each in ranges if each.others]
+    is_judged = not folder.record.quick  # Smaller jobs on other data can neither meet a figure nor miss it.
 
     def sections() -> Iterator[Section]:
         yield from findings.sections()
         yield _choices_section(folder, not_varied, any(each.not_run for each in ranges))
         for topic in dict.fromkeys(each.own.claim.topic for each in measured):
-            yield _range_section(topic, [each for each in ranges if each.own.claim.topic == topic])
+            own = [each for each in ranges if each.own.claim.topic == topic]
+            yield _range_section(topic, own, is_judged)
 
     if not measured:
         return replace(findings, sections=sections)
@@ -70,7 +72,8 @@ def with_ranges(folder: ReproductionFolder, findings: Findings, not_varied: str)
         for own, others in ((each.own, each.others) for each in measured)
         for changes, other in {"": own, **others}.items()
     ]
-    tables = {**findings.tables, "choices.csv": pd.DataFrame(rows, columns=COLUMNS)}
+    table = pd.DataFrame(rows, columns=COLUMNS)
+    tables = {**findings.tables, "choices.csv": table if is_judged else table.assign(meets=None)}
     finding = findings.finding and (
         f"{findings.finding} Of the missed figures that were repeated, "
         f"{sum(each.is_met for each in measured)} of {len(measured)} would be met under some choice that "
@@ -103,7 +106,7 @@ def _choices_section(folder: ReproductionFolder, not_varied: str, some_not_run: 
     return Section("What the source leaves open", text, table=table, wide=True)
 
 
-def _range_section(topic: str, ranges: Sequence[Range]) -> Section:
+def _range_section(topic: str, ranges: Sequence[Range], is_judged: bool) -> Section:
     def end(each: Range, reading: Reading) -> str:
         changes = next((changes for changes, other in each.others.items() if other is reading), "ours")
         return f"{reading.claim.ours} ({changes})"
@@ -119,20 +122,16 @@ def _range_section(topic: str, ranges: Sequence[Range]) -> Section:
                 for count, what in ((diverged, "diverged"), (each.not_run, NOT_RUN))
                 if count
             ]
-            tally = ", ".join([f"{meeting} of {len(each.others)}", *remarks])
+            tally = ", ".join([f"{meeting} of {len(each.others)}" if is_judged else NOT_JUDGED, *remarks])
             span = [*(end(each, reading) for reading in each.ends), tally]
         rows.append([claim.claim, claim.published, claim.ours, *span])
     header = ["Claim", "Published", "Ours", "Lowest", "Highest", "Alternatives that meet it"]
     figure = _range_figure(topic, [each for each in ranges if each.others])
+    name = f"range_{'_'.join(topic.replace('%', '').split())}"
     return Section(
         f"The range of the unstated choices: {topic}",
         "choices.csv has every alternative. One that diverged or never reached its target is not drawn.",
-        {
-            f"range_{'_'.join(topic.replace('%', '').split())}": (
-                "Each missed figure, under every alternative",
-                figure,
-            )
-        },
+        {name: ("Ours and every alternative, beside the published figure", figure)},
         Table("", header, rows, len(header)),
         wide=True,
     )

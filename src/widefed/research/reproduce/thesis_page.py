@@ -14,6 +14,7 @@ from widefed.report.table import Table
 from widefed.research.reproduce.folder import ReproductionFolder
 from widefed.research.reproduce.jobs import CLIENT_CURVES
 from widefed.research.reproduce.verdicts import ROUNDS_FACTOR, Claim, claims_table
+from widefed.text import count
 
 ACCURACY, LOSS, SPEED = "test accuracy", "test loss", "rounds to a good accuracy"
 # The thesis does not say what a good accuracy is.
@@ -118,7 +119,8 @@ def _optimizers_and_time(runs: Mapping[Variant, Result]) -> Section:
         rows.append([model, partition, f"{parameters:,}", *accuracies, *times])
     summaries = [result.summary for result in runs.values()]
     devices = {
-        f"{each['threads']} CPU threads" if each["device"] == "cpu" else each["device"] for each in summaries
+        count(each["threads"], "CPU thread") if each["device"] == "cpu" else each["device"]
+        for each in summaries
     }
     header = [f"{name}: {what}" for what in ("last accuracy", "time") for name in OPTIMIZERS.values()]
     return Section(
