@@ -84,7 +84,7 @@ def summarise_sweep(
         for position, (point, defaults, result) in enumerate(zip(points, resolved, results, strict=True))
     )
     runs["rounds_to_target"] = runs["rounds_to_target"].astype("Int64")
-    if any(each.keep == "best" for each in planned):
+    if any(each.keep != "last" for each in planned):
         runs["best_round"] = pd.Series(
             [each.summary.get("best_round") if each else None for each in results], dtype="Int64"
         )
