@@ -156,6 +156,40 @@ def test_no_random_problem_breaks_the_bound_for_sampled_cohorts():
         assert found == {"nonconvex": False}, problem
 
 
+def published_bound(verdict, settings):
+    arguments = {name: settings[name] for name in ("rounds", "lr", "server_lr")}
+    return Verdict.model_validate(verdict).apply(theory.participation_bound, **arguments)
+
+
+def test_no_random_problem_breaks_the_published_bound_for_sampled_cohorts():
+    problems = []
+    for number in range(SAMPLED_PROBLEMS):
+        data, seeds, settings = sampled_problem(number)
+        shape = {"local_steps": settings["local_steps"], "server_lr": [1, 1 / 3, 4][number % 3]}
+        if "mismatch" not in data:  # That makes ζ infinite.
+            lr = theory.participation_limit(L=read_problem(data).L, **shape)
+            problems.append((data, seeds, settings | shape | {"lr": lr}))
+    with repeatable(torch.device("cpu")):
+        runs = train_by_shape(problems)
+    for number, (data, _, settings) in enumerate(problems):
+        bound = published_bound(runs[number][0].summary_entries["theory"], settings)
+        observed = np.mean([row["gradient_norm"] ** 2 for run in runs[number] for row in run.history])
+        assert bound.applies
+        assert observed <= bound, (data, settings)
+
+
+@pytest.mark.parametrize(
+    ("term", "problem"),
+    [("start", "sigma=0,zeta=0"), ("noise", "zeta=0,distance=0"), ("sampling", "sigma=0,distance=0")],
+)
+def test_without_a_term_that_matters_the_published_bound_is_broken(term, problem):
+    job = SAMPLING | {"lr": 0.02, "server_lr": 2, "rounds": 30}
+    run = widefed.run(data=f"quadratic:{problem},condition=1.1", **job, watch=True, progress=False)
+    bound = published_bound(run.summary["theory"], job)
+    assert bound.applies
+    assert bound - bound.terms[term] + 1e-12 < (run.metrics["gradient_norm"] ** 2).mean() < bound
+
+
 @pytest.mark.parametrize(
     ("settings", "unmet"),
     [

@@ -1,4 +1,4 @@
-"""The convergence theorems that several reports use. Their numbers are those of Otiobo (2023)."""
+"""The convergence theorems that several reports use. Numbers such as 4.2.5 are those of Otiobo (2023)."""
 
 from widefed.report.statements import Statement
 
@@ -41,4 +41,14 @@ SAMPLED = Statement(
     $$\frac{4\,(F(w_0) - \inf F)}{\eta\tau T} + \frac{4\eta L\sigma^2}{m} + 6\eta^2 L^2\sigma^2(\tau - 1)
     + 12\eta^2 L^2\kappa^2\tau(\tau - 1) + 8\eta\tau L\kappa^2 s.$$
     This bound is widefed's own, and its manual has the proof.""",
+)
+PARTICIPATION = Statement(
+    "Theorem 1 of Jhunjhunwala et al. (2022)",
+    r"""Let each of $K$ equally weighted $F_k$ be $L$-smooth, and let $\|\nabla F_k - \nabla F\| \leq \zeta$
+    everywhere. Each round draws $m$ clients without replacement, $s = (K - m)/(m(K - 1))$, and the server's
+    learning rate is 1. If $24\eta L\tau \leq 1$, then the mean over rounds of $\mathbb{E}\,\|\nabla F\|^2$ is
+    at most
+    $$\frac{4\,(F(w_0) - \inf F)}{\eta\tau T} + \frac{4\eta L\sigma^2}{m} + 8\eta^2 L^2\sigma^2(\tau - 1)
+    + 32\eta^2 L^2\zeta^2\tau(\tau - 1) + 12\eta\tau L\zeta^2 s.$$
+    The constants are those of the proof in the paper's supplement.""",
 )

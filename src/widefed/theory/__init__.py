@@ -16,15 +16,18 @@ from widefed.theory.convex import (
     synchronous_bound,
     tuned_bound,
 )
-from widefed.theory.nonconvex import nonconvex_bound, nonconvex_limit, nonconvex_rate, nonconvex_rounds
+from widefed.theory.nonconvex import nonconvex_bound, nonconvex_limit, nonconvex_rate
+from widefed.theory.participation import participation_bound, participation_limit, participation_rate
 from widefed.theory.quadratics import contraction, fixed_point, stability_limit
 from widefed.theory.sampled import (
+    nonconvex_rounds,
     sampled_bound,
     sampled_limit,
     sampled_rate,
-    sampled_rounds,
     sampling_variance,
 )
+
+sampled_rounds = nonconvex_rounds
 
 __all__ = [
     "Bound",
@@ -39,6 +42,9 @@ __all__ = [
     "nonconvex_limit",
     "nonconvex_rate",
     "nonconvex_rounds",
+    "participation_bound",
+    "participation_limit",
+    "participation_rate",
     "round_bound",
     "sampled_bound",
     "sampled_limit",

@@ -12,7 +12,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 COUNTS = ("clients", "per_round", "local_steps", "rounds", "steps", "gradients")
-POSITIVE = ("lr", "epsilon")
+POSITIVE = ("lr", "server_lr", "epsilon")
 MAX_ROUNDS = 2**62
 
 

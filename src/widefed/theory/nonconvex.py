@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from widefed.errors import InputError
-from widefed.theory.bound import Bound, at_most, divide, fewest_rounds, square, validated
+from widefed.theory.bound import Bound, at_most, divide, square, validated
 from widefed.theory.quadratics import as_shares
 
 
@@ -60,30 +60,3 @@ def nonconvex_rate(*, clients: float, local_steps: float, rounds: float) -> floa
     It is within `nonconvex_limit` only once T is large.
     """
     return math.sqrt(clients / (local_steps * rounds))
-
-
-@validated
-def nonconvex_rounds(
-    *,
-    epsilon: float,
-    L: float,
-    sigma: float,
-    beta: float,
-    kappa: float,
-    gap: float,
-    clients: float,
-    local_steps: float,
-    lr: float | None = None,
-) -> float:
-    """The fewest rounds after which the bound is at most ε, or ∞.
-
-    Without `lr`, the learning rate is `nonconvex_rate`, capped at `nonconvex_limit`.
-    """
-    known = {"L": L, "sigma": sigma, "beta": beta, "kappa": kappa, "gap": gap, "local_steps": local_steps}
-    limit = nonconvex_limit(L=L, beta=beta, local_steps=local_steps)
-
-    def bound(rounds: int) -> float:
-        eta = lr or min(limit, nonconvex_rate(clients=clients, local_steps=local_steps, rounds=rounds))
-        return nonconvex_bound(**known, clients=clients, rounds=rounds, lr=eta)
-
-    return fewest_rounds(bound, epsilon)

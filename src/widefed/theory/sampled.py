@@ -1,10 +1,12 @@
 """FedAvg on smooth losses that need not be convex, with m of the K `clients` in each round (`per_round`).
 
 Cohorts are drawn uniformly without replacement, and clients count equally. The other assumptions are those of
-`nonconvex_bound`. This bound is widefed's own, and the manual's page on theory proves it.
+`nonconvex_bound`. This bound is widefed's own, and the manual's page on theory proves it. The published
+one that it improves on is `participation_bound`.
 """
 
 import math
+from collections.abc import Mapping
 
 from widefed.errors import InputError
 from widefed.theory.bound import Bound, at_most, divide, fewest_rounds, square, validated
@@ -60,6 +62,21 @@ def sampled_limit(*, L: float, beta: float, clients: float, per_round: float, lo
     )
 
 
+def balanced_rate(
+    terms: Mapping[str, float], limit: float, per_round: float, local_steps: float, rounds: float
+) -> float:
+    """min{limit, √(A/B), (A/C)^⅓}, for a bound A/η + Bη + Cη² that has these `terms` at η = 1.
+
+    Where nothing can be balanced, as with no gap or an infinite term, `nonconvex_rate` replaces the roots.
+    """
+    linear = terms["noise"] + terms.get("sampling", 0)
+    quadratic = terms["drift from noise"] + terms["drift from heterogeneity"]
+    rate = min(limit, math.sqrt(divide(terms["start"], linear)), math.cbrt(divide(terms["start"], quadratic)))
+    if 0 < rate < math.inf:
+        return rate
+    return min(limit, nonconvex_rate(clients=per_round, local_steps=local_steps, rounds=rounds))
+
+
 @validated
 def sampled_rate(
     *,
@@ -73,24 +90,17 @@ def sampled_rate(
     local_steps: float,
     rounds: float,
 ) -> float:
-    """The learning rate that balances the bound A/η + Bη + Cη²: min{`sampled_limit`, √(A/B), (A/C)^⅓}.
+    """The learning rate that balances the bound's terms, capped at `sampled_limit`.
 
     There the bound is O(σ/√(mτT) + κ√(s/T)) for large T, so local steps do not lessen what sampling adds.
-    Where nothing can be balanced, as with no gap or an infinite κ, `nonconvex_rate` takes the roots' place.
     """
     shape = {"L": L, "beta": beta, "clients": clients, "per_round": per_round, "local_steps": local_steps}
-    limit = sampled_limit(**shape)
     terms = sampled_bound(**shape, sigma=sigma, kappa=kappa, gap=gap, rounds=rounds, lr=1).terms
-    linear = terms["noise"] + terms.get("sampling", 0)
-    quadratic = terms["drift from noise"] + terms["drift from heterogeneity"]
-    rate = min(limit, math.sqrt(divide(terms["start"], linear)), math.cbrt(divide(terms["start"], quadratic)))
-    if 0 < rate < math.inf:
-        return rate
-    return min(limit, nonconvex_rate(clients=per_round, local_steps=local_steps, rounds=rounds))
+    return balanced_rate(terms, sampled_limit(**shape), per_round, local_steps, rounds)
 
 
 @validated
-def sampled_rounds(
+def nonconvex_rounds(
     *,
     epsilon: float,
     L: float,
@@ -99,13 +109,16 @@ def sampled_rounds(
     kappa: float,
     gap: float,
     clients: float,
-    per_round: float,
     local_steps: float,
+    per_round: float | None = None,
     lr: float | None = None,
 ) -> float:
-    """The fewest rounds after which the bound is at most ε, or ∞. Without `lr`, it is at `sampled_rate`."""
+    """The fewest rounds after which `sampled_bound` is at most ε, or ∞.
+
+    Without `per_round`, every client takes part. Without `lr`, the learning rate is `sampled_rate`.
+    """
     known = {"L": L, "sigma": sigma, "beta": beta, "kappa": kappa, "gap": gap, "local_steps": local_steps}
-    known |= {"clients": clients, "per_round": per_round}
+    known |= {"clients": clients, "per_round": per_round or clients}
 
     def bound(rounds: int) -> float:
         return sampled_bound(**known, rounds=rounds, lr=lr or sampled_rate(**known, rounds=rounds))
