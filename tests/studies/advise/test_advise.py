@@ -164,17 +164,47 @@ def test_a_warm_up_that_outlasts_the_recommended_run_gets_a_caution():
 
 
 def test_a_sampled_cohort_gets_the_bound_with_a_term_for_sampling():
-    advice = advise(data="quadratic:condition=2", per_round=4, lr=0.02, rounds=60, **FIXED)
+    advice = advise(data="quadratic:condition=2", per_round=4, lr=0.02, rounds=120, **FIXED)
     bounds, gap = advice.summary["bounds"], advice.summary["theory"]["constants"]["gap"]
     known = {"L": 1, "sigma": 1, "beta": 2**0.5, "kappa": 1, "gap": gap, "local_steps": 5}
     known |= {"clients": 10, "per_round": 4}
     assert (bounds["convex"]["kind"], bounds["nonconvex"]["kind"]) == ("estimate", "guarantee")
     assert bounds["nonconvex"]["value"] == pytest.approx(
-        widefed.theory.sampled_bound(**known, rounds=60, lr=0.02)
+        widefed.theory.sampled_bound(**known, rounds=120, lr=0.02)
     )
     needed = bounds["nonconvex_rounds"]
-    assert needed["value"] == widefed.theory.sampled_rounds(**known, epsilon=needed["epsilon"])
+    assert needed["value"] == widefed.theory.nonconvex_rounds(**known, epsilon=needed["epsilon"])
     assert "comes from sampling the clients" in advice.reasons
+    # The published theorem needs a learning rate of at most 1/120.
+    published = {key: value for key, value in known.items() if key not in ("beta", "kappa")}
+    assert bounds["participation"]["value"] == pytest.approx(
+        widefed.theory.participation_bound(**published, zeta=1, rounds=120, lr=0.02)
+    )
+    assert bounds["participation"]["unmet_assumptions"] == ["lr ≤ 1/(8Lτ·max{1, 3α})"]
+    tuned = bounds["participation_tuned"]
+    assert (tuned["kind"], tuned["lr"]) == ("guarantee", pytest.approx(1 / 120))
+    assert "Jhunjhunwala et al. (2022), which is only an estimate here" in advice.reasons
+
+
+@pytest.mark.parametrize("algorithm", ["gossip", "fedbuff"])
+def test_clients_that_start_from_different_models_get_no_bounds(algorithm, tmp_path):
+    advice = advise(data="quadratic", algorithm=algorithm, local_steps=2, rounds=4, out=tmp_path)
+    assert advice.summary["bounds"] == {}
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "No bounds are given" in page
+    assert "Theorem" not in page
+    assert "Assumption" not in page
+
+
+@pytest.mark.parametrize(
+    ("model", "is_tried"), [("wide:width=16", True), ("wide:width=300", False), ("wide-mlp:width=16", False)]
+)
+def test_fedadam_is_not_tried_where_its_step_would_depend_on_the_width(model, is_tried):
+    clients = [(x, torch.full((len(x),), k)) for k, (x, _) in enumerate(random_clients([20, 20]))]
+    pilot = advise(data=clients, model=model, lr=0.01, local_steps=4, batch_size="full", rounds=3).pilot
+    tried = set(pilot["algorithm"])
+    assert "scaffold" in tried
+    assert ("fedadam" in tried) == is_tried
 
 
 @pytest.mark.parametrize(("lr", "verdict"), [(1e-4, "too low"), (1.9, "too high"), (0, "")])

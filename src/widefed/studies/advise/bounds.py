@@ -1,7 +1,7 @@
 """Every result of the theory, evaluated for one run's settings."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,11 +46,7 @@ def evaluate_bounds(
     gap, gradient = starts["convex"], starts["nonconvex"]
     lr = verdict.apply(theory.convex_rate, rounds=rounds)
     convex = bound("convex", verdict.apply(theory.tuned_bound, rounds=rounds), gap, lr=lr)
-    if verdict.is_sampled:
-        lr = verdict.apply(theory.sampled_rate, rounds=rounds)
-    else:
-        lr = min(verdict.apply(theory.nonconvex_rate, rounds=rounds), verdict.apply(theory.nonconvex_limit))
-    nonconvex_rounds = theory.sampled_rounds if verdict.is_sampled else theory.nonconvex_rounds
+    lr = verdict.apply(theory.sampled_rate, rounds=rounds)
     nonconvex = bound("nonconvex", verdict.nonconvex(rounds, lr=lr), gradient, lr=lr)
     return {
         "convex": bound("convex", verdict.convex(rounds), gap, at_own_lr=False),
@@ -63,13 +59,30 @@ def evaluate_bounds(
         "convex_rounds": rounds_needed("convex", theory.convex_rounds, convex),
         "nonconvex": bound("nonconvex", verdict.nonconvex(rounds), gradient, at_own_lr=False),
         "nonconvex_tuned": nonconvex,
-        "nonconvex_rounds": rounds_needed("nonconvex", nonconvex_rounds, nonconvex),
+        "nonconvex_rounds": rounds_needed("nonconvex", theory.nonconvex_rounds, nonconvex),
+        **_on_sampled_cohorts(verdict, rounds, gradient),
         **_on_quadratics(settings, population, verdict),
     }
 
 
-def _kind(unmet: list[Assumption]) -> dict[str, Any]:
-    return {"kind": "estimate" if unmet else "guarantee", "unmet_assumptions": [each.name for each in unmet]}
+def _kind(unmet: list[Assumption], conditions: Mapping[str, bool] | None = None) -> dict[str, Any]:
+    names = [each.name for each in unmet] + [name for name, met in (conditions or {}).items() if not met]
+    return {"kind": "estimate" if names else "guarantee", "unmet_assumptions": names}
+
+
+def _on_sampled_cohorts(verdict: Verdict, rounds: int, start: float) -> dict[str, Any]:
+    """The published bound. It shares the non-convex bound's assumptions, but has its own conditions."""
+
+    def at(lr: float) -> dict[str, Any]:
+        value = verdict.apply(theory.participation_bound, rounds=rounds, lr=lr)
+        result = {"value": float(value), "terms": value.terms, "lr": lr, "start": start}
+        result |= _kind(verdict.unmet("nonconvex", at_own_lr=True), value.conditions)
+        return result | {"kind": VACUOUS} if is_vacuous(value, start) else result
+
+    if not verdict.is_sampled:
+        return {}
+    tuned_lr = verdict.apply(theory.participation_rate, rounds=rounds)
+    return {"participation": at(verdict.lr), "participation_tuned": at(tuned_lr)}
 
 
 def free_steps(verdict: Verdict, rounds: int) -> float:

@@ -12,6 +12,7 @@ from widefed.report.digits import significant
 from widefed.studies.advise.bounds import steps_where_drift_leads
 from widefed.studies.advise.trial import CLEAR_CHANGE, Trial
 from widefed.text import count
+from widefed.theory import participation_limit
 
 NO_CORRECTION = "At this many steps the clients' differences add little drift, so fedavg needs no correction."
 
@@ -93,6 +94,10 @@ def on_algorithm(chosen: Trial, fedavg: Trial, others: Sequence[Trial]) -> str:
     return f"The clients differ, and {winner} beat fedavg ({_score_and_rounds(fedavg)})."
 
 
+def on_missing_bounds(clause: str) -> str:
+    return f"No bounds are given. They are about clients that start from one model, but {clause}."
+
+
 def on_theory(verdict: Verdict, rounds: int, crossover: float, bounds: Mapping[str, Any]) -> Iterator[str]:
     """Where the drift comes from, and what the bounds say."""
     if crossover < 1.5:
@@ -115,6 +120,14 @@ def on_theory(verdict: Verdict, rounds: int, crossover: float, bounds: Mapping[s
         yield (
             f"In the non-convex bound, which is {kind} here, {sampling / nonconvex['value']:.0%} of the "
             "error comes from sampling the clients. A larger per_round lessens that."
+        )
+    if (published := bounds.get("participation")) and published["kind"] != VACUOUS:
+        kind = "a guarantee" if published["kind"] == "guarantee" else "only an estimate"
+        yield (
+            "widefed's own bound for sampled cohorts allows a mean ‖∇F‖² of "
+            f"{significant(nonconvex['value'])}. Theorem 1 of Jhunjhunwala et al. (2022), which is {kind} "
+            f"here and needs a learning rate of at most {significant(verdict.apply(participation_limit))}, "
+            f"allows {significant(published['value'])}."
         )
     if stable := bounds.get("stability_limit"):
         point = bounds.get("fixed_point")

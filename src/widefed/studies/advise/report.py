@@ -39,9 +39,12 @@ BOUND_NAMES = {
     "nonconvex": "Non-convex bound: mean ‖∇F‖²",
     "nonconvex_tuned": "The same bound at its own learning rate",
     "nonconvex_rounds": "Rounds to a mean ‖∇F‖² of ε",
+    "participation": "Jhunjhunwala et al.'s Theorem 1 for sampled cohorts: mean ‖∇F‖²",
+    "participation_tuned": "That theorem at the learning rate that balances its terms",
     "stability_limit": "The learning rate at which FedAvg diverges",
     "fixed_point": "The distance from FedAvg's fixed point to the optimum",
 }
+OWN_BOUND_NAME = "widefed's own non-convex bound for sampled cohorts: mean ‖∇F‖²"
 
 
 def write_advice_files(result: AdviceResult, folder: Path) -> None:
@@ -92,9 +95,10 @@ def _number(value: float | str | None, digits: int = 2) -> str:
 def _sections(advice: Advice) -> Iterator[Section]:
     yield _pilot(advice)
     yield _measurements(advice)
-    starts = advice.theory.starts(advice.points[0].gradient_norm)
-    yield _bounds(advice, starts)
-    yield assumptions_section(advice.theory, advice.settings["rounds"], starts)
+    if advice.bounds:
+        starts = advice.theory.starts(advice.points[0].gradient_norm)
+        yield _bounds(advice, starts)
+        yield assumptions_section(advice.theory, advice.settings["rounds"], starts)
     yield Section("Recommended settings", f"{RECOMMENDED} has these.", table=settings_table(advice.settings))
 
 
@@ -158,8 +162,8 @@ def _measurements(advice: Advice) -> Section:
         "These follow the pilot's best run, and are corrected for sampling noise. Gradients are from "
         f"{sample['gradient_rows']:,} rows of {sample['gradient_clients']:,} clients, and curvature from "
         f"{sample['curvature_rows']:,} rows of {sample['curvature_clients']:,}, out of {sample['rows']:,} "
-        f"rows of {sample['clients']:,}. σ and ζ are the typical client's, with the range over the clients. "
-        f"The bounds use {used}.",
+        f"rows of {sample['clients']:,}. σ and ζ are the typical client's, with the range over the clients."
+        + (f" The bounds use {used}." if advice.bounds else ""),
         table=Table("", ["Round", "Loss", "‖∇F‖", "L", "σ", "ζ", "κ"], rows, 0),
         wide=True,
     )
@@ -168,12 +172,13 @@ def _measurements(advice: Advice) -> Section:
 def _bounds(advice: Advice, starts: Mapping[str, float]) -> Section:
     verdict, rounds = advice.theory, advice.settings["rounds"]
     symbols = {"lr": "lr", "epsilon": "ε", "rounds": "rounds"}
+    names = BOUND_NAMES | ({"nonconvex": OWN_BOUND_NAME} if verdict.is_sampled else {})
     rows = []
     for key, result in advice.bounds.items():
         at = ", ".join(f"{symbols[name]} = {_number(result[name])}" for name in symbols if name in result)
         kind = "says nothing here" if result["kind"] == VACUOUS else result["kind"]
         value = run_text.MISSING if result["value"] is None else deserved(float(result["value"]), verdict)
-        rows.append([BOUND_NAMES[key], at, kind, value])
+        rows.append([names[key], at, kind, value])
     counts = np.unique(np.geomspace(1, max(100, 4 * verdict.local_steps), 40).round()).tolist()
     pictures: dict[str, tuple[str, Figure | None]] = {}
     for name, caption, ylabel, bound in (
@@ -195,11 +200,18 @@ def _bounds(advice: Advice, starts: Mapping[str, float]) -> Section:
     text += f" {VACUOUS_BOUND_NOTE}"
     if pictures:
         text += " The dotted line marks the recommended local steps."
+    published = [theorems.PARTICIPATION] if "participation" in advice.bounds else []
     return Section(
         "The bounds",
         text,
         pictures,
         Table("", ["Result", "At", "Kind", "Value"], rows, 3),
         wide=True,
-        statements=[theorems.CONVEX, theorems.DRIFT, theorems.TUNED, nonconvex_statement(verdict)],
+        statements=[
+            theorems.CONVEX,
+            theorems.DRIFT,
+            theorems.TUNED,
+            nonconvex_statement(verdict),
+            *published,
+        ],
     )

@@ -35,7 +35,7 @@ class Advice(JsonModel):
     cautions: list[str]
     round_cost: float
     theory: Verdict  # At the recommended settings.
-    bounds: dict[str, Any]
+    bounds: dict[str, Any]  # Empty if no theorem is about this algorithm.
     points: list[Measurement]
     sample: dict[str, int]
     pilot: list[PilotRow]

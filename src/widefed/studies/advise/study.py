@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from widefed.algorithms.optimizers import SGD
+from widefed.algorithms.requirements import Breaks, Property
 from widefed.config.settings import Settings
 from widefed.config.toml import LOCAL_WORK, as_table
 from widefed.convergence.measurement import ConstantEstimator, Measurement, drift_crossover
@@ -22,6 +23,7 @@ from widefed.models.families import Wide
 from widefed.parts import NonNegative, Positive, name_and_parameters
 from widefed.reporter import Reporter
 from widefed.setup.data_provider import DataProvider
+from widefed.setup.validation import requirements_of
 from widefed.studies.advise import explanation
 from widefed.studies.advise.bounds import evaluate_bounds
 from widefed.studies.advise.result import Advice, PilotRow
@@ -115,12 +117,17 @@ class Advisor:
         points = [start, *self._measure_along(trial)]
         moved = float((trial.state.model.weights - base.start.weights).double().norm())
         verdict = Verdict.on(final, Constants.measured(points, options.beta, moved))
-        bounds = evaluate_bounds(
-            final.settings, final.population, verdict, start.gradient_norm, options.epsilon
-        )
+        if clause := _why_starts_differ(final.config):
+            bounds, theorem_lr, on_bounds = {}, math.inf, [explanation.on_missing_bounds(clause)]
+        else:
+            bounds = evaluate_bounds(
+                final.settings, final.population, verdict, start.gradient_norm, options.epsilon
+            )
+            theorem_lr, crossover = bounds["tuned"]["lr"], drift_crossover(points)
+            on_bounds = list(explanation.on_theory(verdict, final.settings.rounds, crossover, bounds))
         if "lr" not in self._given:
             tried = search.by_name["lr"] + search.differing_in_lr(trial)
-            reasons.insert(0, explanation.on_tuned_lr(trial, tried, start.L, bounds["tuned"]["lr"]))
+            reasons.insert(0, explanation.on_tuned_lr(trial, tried, start.L, theorem_lr))
         if earlier:
             reasons.insert(0, explanation.on_earlier_lr(earlier, trial))
         if self._narrow:
@@ -128,7 +135,7 @@ class Advisor:
                 f"The pilot and the measurements ran at width {NARROW_WIDTH}, because one learning rate "
                 "suits every width of this model."
             )
-        reasons += explanation.on_theory(verdict, final.settings.rounds, drift_crossover(points), bounds)
+        reasons += on_bounds
         cautions += final.config.schedule.warnings(final.settings.rounds)
         if final.settings.rows_are_secret:
             cautions.append(
@@ -166,6 +173,12 @@ class Advisor:
         rounds = list(trial.weights)[-MAX_MEASUREMENTS:]
         points = (self._estimator.measure(each, trial.weights[each], each == rounds[-1]) for each in rounds)
         return [point for point in points if point.is_finite]
+
+
+def _why_starts_differ(config: ResolvedConfig) -> str | None:
+    """Every theorem needs a round's clients to start from the same weights."""
+    breaches = (each for each in requirements_of(config) if isinstance(each, Breaks))
+    return next((each.clause for each in breaches if each.property is Property.COMMON_START), None)
 
 
 def _narrow_model(settings: Settings, config: ResolvedConfig) -> Changes:
