@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import widefed
+from widefed.data.problems import ProblemInstance, read_problem
 from widefed.reporter import SilentReporter
 from widefed.research.reproduce import rates
 from widefed.research.reproduce.rate_curves import train_curves
@@ -25,6 +26,42 @@ def test_a_curve_in_a_mixed_stack_is_what_watch_records_of_that_run_alone(cohort
         np.testing.assert_allclose(curve["gradient"], alone["gradient_norm"] ** 2, rtol=1e-9)
         if not cohort:
             np.testing.assert_allclose(curve["gap"], alone["shadow_loss"], rtol=1e-9)
+
+
+def exact_mean_gaps(data, lr, steps, rounds):
+    """The shadow sequence's mean gap after each number of `rounds`, for two quadratics without noise.
+
+    After j steps from w, the clients' mean is A_j·w + b_j, so the sums over rounds are geometric series.
+    """
+    problem = ProblemInstance(read_problem(data), 2)
+    hessian, centres = problem.hessians.mean(0), problem.centres - problem.optimum
+    identity, counts = np.eye(len(hessian)), np.array(rounds)[:, None]
+    powers = np.array([np.linalg.matrix_power(identity - lr * problem.hessians, j + 1) for j in range(steps)])
+    slopes, shifts = powers.mean(1), ((identity - powers) @ centres[..., None]).mean(1)[..., 0]
+    end = np.linalg.solve(identity - slopes[-1], shifts[-1])
+    decays, axes = np.linalg.eigh(slopes[-1])
+    # Coordinates are the modes of a round and then a constant, which is a mode that does not decay.
+    modes = np.dstack([slopes @ axes * (axes.T @ (-problem.optimum - end)), slopes @ end + shifts])
+    gaps = (modes.mT @ hessian @ modes).mean(0).ravel() / 2
+    ratios = np.outer(*[np.append(decays, 1)] * 2).ravel()[:-1]
+    return (1 - ratios**counts) / (1 - ratios) @ gaps[:-1] / counts[:, 0] + gaps[-1]
+
+
+def test_by_the_closed_form_the_heterogeneity_exponent_reaches_two_thirds_only_for_large_t():
+    sweep = next(job.settings for job in rates.jobs(False) if job.name == "heterogeneity")
+    problems, steps = sweep["vary"]["data"], sweep["local_steps"]
+    one = sweep | {"data": problems[0], "rounds": 8, "vary": {"lr": [0.1]}}
+    trained = train_curves(one, "cpu", SilentReporter())["gap"].expanding().mean()
+    np.testing.assert_allclose(trained, exact_mean_gaps(problems[0], 0.1, steps, range(1, 9)), rtol=1e-9)
+
+    def exponent(rounds, lrs):
+        gaps = np.mean([[exact_mean_gaps(data, lr, steps, rounds) for lr in lrs] for data in problems], 0)
+        return np.polyfit(np.log(rounds), np.log([at_best_lr(each) for each in gaps.T]), 1)[0]
+
+    assert exponent(2 ** np.arange(6, 10), sweep["vary"]["lr"]) == pytest.approx(-0.635, abs=5e-4)
+    fine = 0.2 * 2 ** -np.arange(0, 7, 0.25)
+    exponents = [exponent(2 ** np.arange(first, first + 4), fine) for first in (6, 9, 15)]
+    assert exponents == pytest.approx([-0.63, -0.654, -0.664], abs=1e-3)
 
 
 def test_the_minimum_between_grid_points_and_the_crossing_between_rounds():

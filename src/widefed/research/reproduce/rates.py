@@ -20,7 +20,7 @@ from widefed.report.digits import with_margin
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, new_axes
-from widefed.report.theorems import NONCONVEX, SAMPLED, TUNED
+from widefed.report.theorems import NONCONVEX, PARTICIPATION, SAMPLED, TUNED
 from widefed.research.flow.plots import log_log_axes
 from widefed.research.reproduce.folder import ReproductionFolder
 from widefed.research.reproduce.jobs import CURVES, Job, packaged_settings
@@ -195,8 +195,9 @@ def _sections(claims: list[Claim], laws: dict[Rate, PowerLaw]) -> Iterator[Secti
     heterogeneity = [
         "Two clients have quadratic losses and exact gradients, which differ by ζ = 5 at the optimum. With "
         "unequal Hessians, drift leaves a gap of order (ητζ)², which the learning rate must balance against "
-        "the start's D²/(ητT). Their gradients differ by about ζ along the run, though not everywhere, as "
-        "the theorem assumes.",
+        "the start's D²/(ητT). Their gradients differ by about ζ along the run, while the theorem assumes "
+        "that everywhere. The power −2/3 is the limit for large T. Terms of lower order make a fit at "
+        "these T a little slower, and the interval does not cover them.",
         "With equal Hessians and the same ζ, the clients' drifts cancel in the mean. The bound still holds, "
         "but the gap should fall as 1/T.",
     ]
@@ -210,13 +211,13 @@ def _sections(claims: list[Claim], laws: dict[Rate, PowerLaw]) -> Iterator[Secti
     ]
     yield section(SPEED_UP, "Linear speed-up", speed_up, "Rounds needed", clients="By clients")
     sampling = [
-        "Each round draws 4 of 16 clients whose gradients differ by κ = 2. The lecture's leading term "
+        "Each round draws 4 of 16 clients whose gradients differ by ζ = κ = 2. The lecture's leading term "
         "leaves out the noise of that draw. With it, the error at the best learning rate is of "
         "order κ√(s/T), and local steps should gain almost nothing. The fitted exponent is among our own "
         "checks below."
     ]
     sampled = section(SAMPLING, "Sampled cohorts", sampling, "Mean ‖∇F‖²", local_steps="By local steps")
-    yield replace(sampled, statements=[SAMPLED])
+    yield replace(sampled, statements=[PARTICIPATION, SAMPLED])
 
 
 def _figure(x: str, ylabel: str, laws: dict[Rate, PowerLaw]) -> Figure | None:
