@@ -26,7 +26,7 @@ def accuracy(result, column="test_accuracy"):
 def test_a_page_opens_with_the_runs_score(tmp_path):
     result = run(**JOB, out=tmp_path)
     (shown,) = re.findall('<p class="finding">(.*)</p>', (tmp_path / "report.html").read_text("utf-8"))
-    assert shown == f"After 3 rounds, test accuracy is {accuracy(result)}."
+    assert shown.startswith(f"After 3 rounds, test accuracy is {accuracy(result)}, against ")
 
 
 def test_a_runs_finding_is_about_the_model_that_it_keeps():

@@ -1,5 +1,7 @@
 """The prediction that ignores the inputs, which any useful model must beat."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,3 +18,17 @@ def constant_outputs(targets: Tensor, classes: int) -> Tensor:
         return targets.double().mean(0).reshape(-1)
     counts = torch.bincount(targets, minlength=classes).double().clamp(min=ABSENT_CLASS_ROWS)
     return (counts / counts.sum()).log()
+
+
+def constant_scores(
+    train: Tensor, test: Tensor, classes: int, units: tuple[float, ...] = (1.0,)
+) -> tuple[float, float]:
+    """The loss and the accuracy, on the targets `test`, of the constant that suits the targets `train`.
+
+    Real targets have no accuracy, and their errors are multiplied by `units` along the last axis.
+    """
+    outputs = constant_outputs(train, classes)
+    if test.is_floating_point():
+        errors = (test - outputs.reshape(test.shape[1:])) * outputs.new_tensor(units)
+        return float(errors.square().mean()), math.nan
+    return float(-outputs[test].mean()), float((test == outputs.argmax()).double().mean())

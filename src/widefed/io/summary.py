@@ -9,9 +9,13 @@ import pandas as pd
 import torch
 
 from widefed.data.compact import example_shapes
+from widefed.data.constant import constant_scores
+from widefed.data.preprocessing import ColumnInputs
+from widefed.federated.evaluation import held_out_sets
+from widefed.federated.experiment import Experiment
 from widefed.federated.metrics import HELD_OUT_SCORES, score_columns
 from widefed.federated.run import Run
-from widefed.io.folder import FORMAT, personal_file
+from widefed.io.folder import DEPLOYED, FORMAT, personal_file
 from widefed.io.frozen import copy_on_write
 from widefed.io.result import Result
 from widefed.io.tables import metrics_frame
@@ -30,6 +34,7 @@ def result_of(run: Run) -> Result:
         metrics,
         "diverged" if run.failure else "finished",
         **run.final_scores,
+        **(_constant_scores(run.experiment) if run.engine.name != DEPLOYED else {}),
         **{"checkpoint_seconds": 0.0, **run.summary_entries},
         failure=run.failure,
         score_notes=list(run.divergence.notes.values()),
@@ -37,7 +42,7 @@ def result_of(run: Run) -> Result:
     if run.was_stopped:
         cause = "budget" if run.is_out_of_budget else "patience" if run.is_out_of_patience else "callback"
         summary |= {"stopped_early": True, "stopped_by": cause}
-    if run.experiment.settings.keep == "best":
+    if run.experiment.settings.keep != "last":
         summary["best_round"] = run.kept.round_number
     personal = run.personal.own_tensors() if run.personal else {}
     return Result(
@@ -51,6 +56,29 @@ def result_of(run: Run) -> Result:
         preprocessing=federation.source.preprocessing,
         personal={federation.names[client]: tensors for client, tensors in personal.items()},
     )
+
+
+def _constant_scores(experiment: Experiment) -> dict[str, float]:
+    """For a table or flat rows, with one of the usual losses. ε would not cover the training rows' mean."""
+    federation, settings = experiment.federation, experiment.settings
+    train, test, fitted = (
+        federation.train,
+        held_out_sets(federation).get("test"),
+        federation.source.preprocessing,
+    )
+    if not test or settings.rows_are_secret:
+        return {}
+    is_table = fitted is not None and isinstance(fitted.inputs, ColumnInputs)
+    is_flat = [len(shape) for shape in example_shapes(train.inputs)] == [1]
+    if not (is_table or (is_flat and train.inputs.dtype.is_floating_point)):
+        return {}
+    known, wanted = (each.targets.cpu()[each.rows] for each in (train, test))
+    if train.has_labels and settings.loss in ("cross-entropy", "binary-cross-entropy"):
+        known, wanted = known[known >= 0], wanted[wanted >= 0]  # The loss ignores the others.
+    elif not (known.is_floating_point() and settings.loss == "mse"):
+        return {}
+    loss, accuracy = constant_scores(known, wanted, federation.source.outputs, federation.target_units)
+    return {"constant_test_loss": loss, "constant_test_accuracy": accuracy}
 
 
 def final_scores(result: Result) -> dict[str, float]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from widefed.io.result import Result
 from widefed.io.summary import final_scores, spent_epsilon
 from widefed.report import run_text
+from widefed.report.constant import beside_constant, shortfall
 from widefed.text import count
 
 PERSONAL = "personal_"
@@ -49,6 +50,11 @@ def run_finding(result: Result) -> str:
         return f"{when}, the run has no scores."
     column, value = columns[0], final_scores(result)[columns[0]]
     sentence = f"{when}, {score_name(column)} is {run_text.number(column, value)}"
+    if column in ("test_accuracy", "test_loss") and (scores := beside_constant(summary)):
+        return (
+            f"{when}, {scores.score} is {scores.own}, against {scores.constant} for always predicting "
+            f"{scores.prediction}. {shortfall(summary, is_named=True)}"
+        ).rstrip()
     if summary.get("private") and not column.startswith(PERSONAL):  # ε covers the global model.
         sentence += f", at ε = {run_text.epsilon(spent_epsilon(result))} and δ = {summary['delta']:g}"
     return f"{sentence}."

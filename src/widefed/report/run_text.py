@@ -17,6 +17,7 @@ from widefed.federated.metrics import metric_names
 from widefed.io.folder import DEPLOYED
 from widefed.io.result import Result
 from widefed.io.summary import final_scores, spent_epsilon
+from widefed.report.constant import beside_constant, shortfall
 from widefed.report.digits import share, significant, with_margin
 from widefed.text import count, listed
 
@@ -135,7 +136,9 @@ def method(result: Result) -> str:
 def headline(result: Result) -> dict[str, str]:
     """The scores of the model that the run keeps, and what the run cost."""
     metrics, scores = result.metrics, final_scores(result)
-    entries = _numbers(scores, shown_scores(result)) | _personal_beside_global(result)
+    entries = (
+        _beside_constant(result) | _numbers(scores, shown_scores(result)) | _personal_beside_global(result)
+    )
     sets, names = ("personal_test", "personal_validation"), metric_names(result.settings)
     entries |= _numbers(scores, [f"{rows}_{name}" for rows in sets for name in names])
     if "unseen_clients" in result.summary:
@@ -157,6 +160,12 @@ def headline(result: Result) -> dict[str, str]:
         "Training time": duration(metrics["train_seconds"].sum(), digits=2),
         "Sent by clients": decimal(int(metrics["bytes_up"].sum())),
     }
+
+
+def _beside_constant(result: Result) -> dict[str, str]:
+    if not (scores := beside_constant(result.summary)):
+        return {}
+    return {capitalised(scores.score): scores.own, f"Constant's {scores.score}": scores.constant}
 
 
 def _numbers(scores: Mapping[str, float], columns: Sequence[str]) -> dict[str, str]:
@@ -279,6 +288,8 @@ def _failure_to_learn(result: Result) -> list[str]:
     remedy = "To see whether lr is the cause, give this run's folder to widefed advise."
     if len(losses) and losses.iloc[-1] > factor * losses.iloc[0] > 0:
         return [f"The {rows} loss grew from {losses.iloc[0]:.3g} to {losses.iloc[-1]:.3g}. {remedy}"]
+    if sentence := shortfall(summary):
+        return [f"{sentence} The inputs may say little about the target. {remedy}"]
     if not guesses:
         return []
     return [f"The model is no better than guessing. {remedy} If lr may be too low, run advise without it."]
