@@ -1,8 +1,9 @@
 """Time the reading of tables, and score the defaults on ordinary tables beside scikit-learn.
 
-python benchmarks/tables.py [reading defaults]
+python benchmarks/tables.py [reading defaults overfitting]
 """
 
+import itertools
 import sys
 import tempfile
 import timeit
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from sklearn import datasets, linear_model, metrics, neural_network
+from sklearn import datasets, linear_model, metrics, model_selection, neural_network
 
 import widefed
 from widefed.config.settings import read_settings
@@ -20,6 +21,20 @@ from widefed.reporter import Reporter
 from widefed.setup.data_provider import DataProvider
 
 ROWS = 1_000_000
+# The signal, and the numbers of training rows, columns and clients.
+GENERATED = [
+    ("none", 100, 5, 2),
+    ("none", 100, 200, 5),
+    ("none", 100, 20, 40),
+    ("none", 500, 50, 10),
+    ("none", 3000, 200, 4),
+    ("weak", 300, 20, 5),
+    ("weak", 2000, 40, 10),
+    ("linear", 200, 10, 4),
+    ("linear", 2000, 30, 10),
+    ("nonlinear", 400, 5, 4),
+    ("nonlinear", 3000, 8, 40),
+]
 
 
 def large_table():
@@ -128,7 +143,56 @@ def defaults():
         print("|", " | ".join([*cells, *(f"{each:.3f}" for each in np.mean(scores, 0))]), "|", flush=True)
 
 
+def generated_table(signal, rows, columns, classifies, seed):
+    """The training rows, and 2,000 to test on."""
+    rng = np.random.default_rng(seed)
+    x, noise = rng.normal(size=(rows + 2000, columns)), rng.normal(size=rows + 2000)
+    linear = x.sum(1) / np.sqrt(columns)
+    y = {
+        "none": noise,
+        "weak": 0.4 * linear + noise,
+        "linear": linear + 0.1 * noise,
+        "nonlinear": x[:, 0] * x[:, 1] + np.sin(2 * x[:, 2]) + 0.2 * noise,
+    }[signal]
+    frame = pd.DataFrame(x).add_prefix("x").assign(y=y > 0 if classifies else y)
+    return frame[:rows], frame[rows:]
+
+
+def linear_loss(train, test, classifies):
+    """The test loss of scikit-learn's ridge or logistic model, tuned by cross-validation."""
+    x, new = train.drop(columns="y"), test.drop(columns="y")
+    if not classifies:
+        ridge = linear_model.RidgeCV(np.logspace(-3, 6, 19)).fit(x, train["y"])
+        return metrics.mean_squared_error(test["y"], ridge.predict(new))
+    logistic = linear_model.LogisticRegression(max_iter=1000)
+    search = model_selection.GridSearchCV(logistic, {"C": np.logspace(-4, 2, 7)}, scoring="neg_log_loss")
+    return -search.fit(x, train["y"]).score(new, test["y"])
+
+
+def overfitting():
+    """Each figure is a test loss over the constant prediction's, as a mean of three tables."""
+    print(
+        "| Signal | Task | Rows × columns | Clients | Defaults | Lowest of any round | rounds=50 | Linear |"
+    )
+    print("| --- " * 8 + "|")
+    for (signal, rows, columns, clients), classifies in itertools.product(GENERATED, (False, True)):
+        ratios = []
+        for seed in range(3):
+            train, test = generated_table(signal, rows, columns, classifies, seed)
+            job = {"data": train, "test": test, "target": "y", "clients": clients, "seed": seed}
+            default, last = (widefed.run(**job, rounds=rounds, progress=False) for rounds in (None, 50))
+            losses = (
+                default.summary["test_loss"],
+                default.metrics["test_loss"].min(),
+                last.summary["test_loss"],
+            )
+            losses += (linear_loss(train, test, classifies),)
+            ratios.append(np.divide(losses, default.summary["constant_test_loss"]))
+        cells = [signal, "classes" if classifies else "regression", f"{rows:,} × {columns}", str(clients)]
+        print("|", " | ".join([*cells, *(f"{each:.3f}" for each in np.mean(ratios, 0))]), "|", flush=True)
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["reading", "defaults"]:
-        {"reading": reading, "defaults": defaults}[part]()
+    for part in sys.argv[1:] or ["reading", "defaults", "overfitting"]:
+        {"reading": reading, "defaults": defaults, "overfitting": overfitting}[part]()
         print()

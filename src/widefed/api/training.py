@@ -30,6 +30,7 @@ from widefed.io.result import Result
 from widefed.io.resume import require_were_objects, resumed, settings_to_resume
 from widefed.ranks import shared_job
 from widefed.reporter import Reporter
+from widefed.setup.best_round import BEST_ROUND_DEFAULTS, keeps_best_round
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.device import find_device, repeatable
 from widefed.setup.prepare import prepare, require_same_on
@@ -83,7 +84,10 @@ def run(
         checked = one_run_settings(settings_file(config, settings), given, config)
         folder = unused_folder(out, ranks)
         with reporting(progress, ranks) as reporter, repeatable(find_device(checked)):
-            experiment = prepare(checked, objects, DataProvider(objects, reporter), ranks)
+            sources = DataProvider(objects, reporter)
+            if keeps_best_round(checked, objects, sources):
+                checked = checked.changed(**BEST_ROUND_DEFAULTS)
+            experiment = prepare(checked, objects, sources, ranks)
             require_same_on(ranks, experiment)
             engine = engine_for([experiment], reporter)
             with claiming(folder, ranks):
@@ -134,9 +138,9 @@ def sweep(
         with reporting(progress, ranks) as reporter:
             study = Sweep(grid, objects, reporter, ranks, hooks)
             if folder is None:
-                return summarise_sweep(grid, study.train(None), target, None)
+                return summarise_sweep(study.grid, study.train(None), target, None)
             with claiming(folder, ranks):
-                return _train_sweep(study, grid, target, folder)
+                return _train_sweep(study, target, folder)
 
 
 def resume_training(
@@ -168,9 +172,7 @@ def resume_training(
                 for point in grid.points():
                     require_code_outside(folder, grid.base | point)
                 grid = with_columns_as_started(folder, grid, objects)
-                return _train_sweep(
-                    Sweep(grid, objects, reporter, ranks, hooks, folder), grid, target, folder
-                )
+                return _train_sweep(Sweep(grid, objects, reporter, ranks, hooks, folder), target, folder)
             checkpoint = read_checkpoint(folder / files.CHECKPOINT)
             settings = settings_to_resume(folder, checkpoint, objects, changes)
             require_given_again([settings.algorithm], objects)
@@ -183,16 +185,16 @@ def resume_training(
                 return _train(resumed(Run(experiment, engine, folder), checkpoint), reporter, hooks)
 
 
-def _train_sweep(study: Sweep, grid: Grid, target: float | None, folder: Path) -> SweepResult:
+def _train_sweep(study: Sweep, target: float | None, folder: Path) -> SweepResult:
     from widefed.studies.sweep.report import write_sweep_files  # Plotting is slow to import.
 
     with files.explaining_write_errors(folder):
         if study.ranks.is_main:
-            write_plan(folder, grid, target)
+            write_plan(folder, study.grid, target)
         study.ranks.gather(None)
         if not files.holds_a_sweep(folder):
             raise InputError(f"{folder} is not on a file system that all ranks share, which a sweep needs.")
-        result = summarise_sweep(grid, study.train(folder), target, folder)
+        result = summarise_sweep(study.grid, study.train(folder), target, folder)
         if study.ranks.is_main:
             write_sweep_files(result, folder)
     return result

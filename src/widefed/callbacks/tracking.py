@@ -75,7 +75,7 @@ class Tracking(Callback):
 
     def on_train_end(self, run: Run) -> None:
         final = {f"final_{name}": value for name, value in self._publishable(run.final_scores).items()}
-        if run.kept and run.experiment.settings.keep == "best":
+        if run.kept and run.experiment.settings.keep != "last":
             final["best_round"] = run.kept.round_number
         # The last round may have been evaluated only now.
         recorded = self._publishable(run.history[-1]) if run.round else {}

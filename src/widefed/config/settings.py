@@ -157,7 +157,10 @@ class Settings(BaseModel):
         "set).",
     )
     validation: BelowOne = _setting(
-        "Data", 0.0, "The share of each client's remaining rows that is held out for choosing settings."
+        "Data",
+        0.0,
+        "The share of each client's remaining rows that is held out for choosing settings or a round. For a "
+        "table, it is 0.15 unless rounds is set.",
     )
     test_clients: BelowOne = _setting(
         "Data", 0.0, "The share of whole clients that never train, and are scored apart."
@@ -306,8 +309,11 @@ class Settings(BaseModel):
         None,
         "Further scores on held-out rows: f1, auroc, top5, perplexity, balanced_accuracy or r2, as in a,b.",
     )
-    keep: Literal["last", "best"] = _setting(
-        "Monitoring", "last", "The model that a run ends with: the last, or the best on the validation rows."
+    keep: Literal["last", "best", "lowest-loss"] = _setting(
+        "Monitoring",
+        "last",
+        "The model that a run ends with: the last, the best on the validation rows, or the one with the "
+        "lowest-loss there, which is the default for a table unless rounds is set.",
     )
     patience: Count | None = _setting(
         "Monitoring", None, "The evaluations without a gain on the validation rows after which a run stops."

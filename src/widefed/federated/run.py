@@ -214,13 +214,14 @@ class Run:
             state,
             best_round=number if is_best else before.best_round,
             lowest_loss_round=number if is_lowest else before.lowest_loss_round,
-            best_model=state.model if is_best and settings.keep == "best" else before.best_model,
+            best_model=state.model if is_best and settings.keep != "last" else before.best_model,
         )
 
     def _beats(self, scores: Row, round_number: int, by_accuracy: bool = True) -> bool:
         """Rank 0 decides, since ranks on different hardware round differently."""
         other = self._history[round_number - 1] if round_number else {}
         prefix = "personal_" if self.experiment.config.clients_keep_models else ""
+        by_accuracy &= self.experiment.settings.keep != "lowest-loss"
         return self.ranks.gather(is_better(scores, other, prefix, by_accuracy))[0]
 
     def finish(self) -> bool:

@@ -68,7 +68,7 @@ class TrainState:
     # On the validation rows, if keep or patience needs them.
     best_round: int = 0
     lowest_loss_round: int = 0
-    best_model: ModelState | None = None  # Only with keep=best.
+    best_model: ModelState | None = None  # Unless keep is last.
     spending: Spending | None = None  # Only under DP-SGD.
 
     def seed_of_round(self, seed: int, round_number: int) -> int:
@@ -135,7 +135,7 @@ class TrainState:
 
 
 def best_model_in(tensors: Mapping[str, Tensor], device: torch.device) -> ModelState | None:
-    """The model that keep=best holds, from what `TrainState.tensors` gave."""
+    """The model of the best round, from what `TrainState.tensors` gave."""
     parts = _grouped({name: each.to(device, copy=True) for name, each in _grouped(tensors)["best"].items()})
     return ModelState(parts["weights"][""], parts["buffers"]) if parts else None
 

@@ -229,7 +229,7 @@ def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
     ]
     text = "Each run's scores in its last round"
     text += (
-        ", or with keep=best in its best." if any("best_round" in each.summary for each in results) else "."
+        ", or in its best if it kept that." if any("best_round" in each.summary for each in results) else "."
     )
     yield Section("Results", text, table=Table("", ["Run", *columns], rows))
     if differing:

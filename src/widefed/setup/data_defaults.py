@@ -19,6 +19,8 @@ from widefed.setup.partitioning import DEFAULT_CLIENTS
 
 MAX_COHORT = 100
 TABLE_BATCH_SIZE = 32
+# A table is wide from this many columns for each row.
+WIDE_TABLE = 0.2
 PROBLEM_LOCAL_STEPS = 10
 DEFAULT_MODELS = {"cifar10": "lenet", "cifar100": "lenet", "shakespeare": "lstm"}
 LSTM_LR = 0.8
@@ -33,20 +35,23 @@ AMPLE_BATCH_SIZE, AMPLE_EPSILON = 128, 3
 
 def with_table_defaults(settings: Settings, config: ResolvedConfig, federation: Federation) -> Settings:
     fitted = federation.source.preprocessing
-    if fitted is None or not (columns := _columns(fitted.inputs)):
+    if fitted is None or not (columns := table_columns(fitted.inputs)):
         return settings
     classifies = fitted.target.labels
     defaults: dict[str, float] = {"per_round": min(len(federation.names), MAX_COHORT)}
     if config.dp_sgd:
         return _with_defaults(settings, defaults)
+    rows = len(federation.source.train)
     if isinstance(config.work.optimizer, SGD):
         lr = _learning_rate(columns, classifies, settings.model)
         defaults["lr"] = round(lr * (1 - config.work.optimizer.momentum), 12)
+        if settings.keep == "lowest-loss":
+            defaults["weight_decay"] = _weight_decay(rows, columns)
     if not config.algorithm.single_gradient:
         defaults["batch_size"] = TABLE_BATCH_SIZE
         # The number of secret rows is secret too, so the model must not depend on it.
         if settings.local_epochs is None and not settings.rows_are_secret:
-            defaults["local_steps"] = _local_steps(len(federation.source.train), classifies)
+            defaults["local_steps"] = _local_steps(rows, classifies)
     return _with_defaults(settings, defaults)
 
 
@@ -64,7 +69,7 @@ def dp_sgd_defaults(settings: Settings, config: ResolvedConfig, federation: Fede
             defaults["local_epochs"] = 1
     if isinstance(config.work.optimizer, SGD):
         fitted = federation.source.preprocessing
-        lr = PRIVATE_TABLE_LR if fitted and _columns(fitted.inputs) else PRIVATE_LR
+        lr = PRIVATE_TABLE_LR if fitted and table_columns(fitted.inputs) else PRIVATE_LR
         if federation.train.targets.is_floating_point():
             lr = PRIVATE_REGRESSION_LR
         if isinstance(settings.batch_size, int):
@@ -78,7 +83,7 @@ def with_dp_sgd_defaults(settings: Settings, config: ResolvedConfig, federation:
     return _with_defaults(settings, dp_sgd_defaults(settings, config, federation))
 
 
-def _columns(inputs: FittedInputs) -> int:
+def table_columns(inputs: FittedInputs) -> int:
     """Flat rows that were standardised are a table, whatever file they came from. Other arrays get 0."""
     if isinstance(inputs, TableInputs):
         return len(inputs.columns)
@@ -97,6 +102,11 @@ def _learning_rate(columns: int, classifies: bool, model: str) -> float:
 def _local_steps(rows: int, classifies: bool) -> int:
     """A network soon overfits few rows. Regression needs more steps, as its learning rate is lower."""
     return min(300, max(5, math.ceil(rows / (150 if classifies else 25))))
+
+
+def _weight_decay(rows: int, columns: int) -> float:
+    """min(0.2, 0.1·d/n). A network memorises a wide table before its few validation rows can show that."""
+    return float(f"{min(0.2, 0.1 * columns / rows):.1g}") if columns >= WIDE_TABLE * rows else 0.0
 
 
 def with_data_defaults(settings: Settings, config: ResolvedConfig) -> Settings:

@@ -46,7 +46,7 @@ class DataProvider:
         self.factory = Factory(objects)
         self.some_run_personalises = False  # If one run of a study does, all hold out the same rows.
         self._objects, self._reporter, self._wants_own_test = objects, reporter, wants_own_test
-        self._files = FileData(objects, reporter)
+        self.files = FileData(objects, reporter)
         self._given = ObjectData(objects, reporter)
         self._tables: dict[object, DatasetTable] = {}
         self._read: dict[object, tuple[Source, Indices]] = {}
@@ -57,7 +57,7 @@ class DataProvider:
         """Every client's rows, and the settings with the defaults that this resolved."""
         for_personal = (personalises or self.some_run_personalises) and not settings.validation
         if from_files(settings, self._objects):
-            return self._files.federate(settings, device, dtype, self._wants_own_test or for_personal)
+            return self.files.federate(settings, device, dtype, self._wants_own_test or for_personal)
         if settings.test not in (None, FROM_PYTHON) or isinstance(self._objects.get("test"), pd.DataFrame):
             raise InputError("test can be a file or a DataFrame only if data is one too.")
         if table := self._table(settings, device):

@@ -22,12 +22,15 @@ def validate_early_stopping(experiment: Experiment) -> None:
             f"{setting} judges the model on validation rows, never on test rows, and this run has none. "
             f"{remedy}."
         )
-    if settings.keep == "best" and experiment.config.clients_keep_models:
+    if settings.keep != "last" and experiment.config.clients_keep_models:
         raise InputError(
-            f"keep=best cannot go with {experiment.config.algorithm_name}, because the clients' personal "
-            "models would be from other rounds than the global one. Use patience alone to stop early."
+            f"keep={settings.keep} cannot go with {experiment.config.algorithm_name}, because the clients' "
+            "personal models would be from other rounds than the global one. Set keep to last, and use "
+            "patience alone to stop early."
         )
 
 
 def _judging_setting(settings: Settings) -> str | None:
-    return "keep=best" if settings.keep == "best" else "patience" if settings.patience else None
+    if settings.keep != "last":
+        return f"keep={settings.keep}"
+    return "patience" if settings.patience else None

@@ -62,6 +62,21 @@ class FileData:
     def federate(
         self, settings: Settings, device: torch.device, dtype: torch.dtype, wants_own_test: bool
     ) -> tuple[Federation, Settings]:
+        records, federation, public, settings = self.split(settings, wants_own_test)
+        fitted = public or _fit(records, np.sort(federation.train.rows), settings)
+        key = id(records), fitted, device, dtype
+        if (encoded := self._encoded.get(key)) is None:
+            encoded = records.features.encode(fitted.inputs, dtype)
+            if device.type != "cpu":
+                memory.require(encoded.nbytes, device, "holding the data", "Use fewer rows.")
+            encoded = self._encoded[key] = encoded.to(device)
+        targets = records.targets.encode(fitted.target, device, dtype)
+        return federation.over(encoded, targets, fitted), settings
+
+    def split(
+        self, settings: Settings, wants_own_test: bool
+    ) -> tuple[Records, Federation, Preprocessing | None, Settings]:
+        """As `read`, with each client's rows in place of the outline. They have no inputs yet."""
         self.require_public(settings)
         records, outline, public, settings = self.read(settings)
         if (partition := read_partition(settings)) and partition.needs_inputs and outline.names is None:
@@ -76,15 +91,7 @@ class FileData:
             outline = replace(outline, train=outline.train.over(inputs, outline.train.targets))
         wants_test = not (outline.own_test if wants_own_test else outline.test)
         federation, settings = federate(outline, settings, wants_test)
-        fitted = public or _fit(records, np.sort(federation.train.rows), settings)
-        key = id(records), fitted, device, dtype
-        if (encoded := self._encoded.get(key)) is None:
-            encoded = records.features.encode(fitted.inputs, dtype)
-            if device.type != "cpu":
-                memory.require(encoded.nbytes, device, "holding the data", "Use fewer rows.")
-            encoded = self._encoded[key] = encoded.to(device)
-        targets = records.targets.encode(fitted.target, device, dtype)
-        return federation.over(encoded, targets, fitted), settings
+        return records, federation, public, settings
 
     def require_public(self, settings: Settings) -> None:
         if settings.rows_are_secret and settings.public is None:

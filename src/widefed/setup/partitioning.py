@@ -79,6 +79,8 @@ def _hold_out(federation: Federation, settings: Settings, setting: str, is_whole
         federation = federation.hold_out_test(share, streams, stratified=not settings.protects_examples)
     elif groups is None:
         federation = federation.hold_out(share, streams)
+        if is_whole and not (federation.validation or settings.rows_are_secret):
+            federation = _hold_out_across_clients(federation, share, stream(settings.seed, purpose))
     else:
         if settings.rows_are_secret:
             train, held = hold_out_by_hash(federation.train, groups, share, stream(settings.seed, purpose))
@@ -94,6 +96,15 @@ def _hold_out(federation: Federation, settings: Settings, setting: str, is_whole
             )
         raise InputError(f"{setting}={share} holds out no rows from clients this small.")
     return federation
+
+
+def _hold_out_across_clients(federation: Federation, share: float, rng: np.random.Generator) -> Federation:
+    """For clients so small that each one's share rounds to no rows. Each keeps its first, shuffled row."""
+    train = federation.train
+    spare = np.delete(train.rows, train.offsets[:-1][train.sizes > 0])
+    is_held = np.zeros(len(train.targets), bool)
+    is_held[rng.permutation(spare)[: round(share * len(train))]] = True
+    return replace(federation, train=train.only(~is_held), validation=train.only(is_held))
 
 
 def _streams(federation: Federation, settings: Settings, purpose: Purpose) -> Iterator[np.random.Generator]:

@@ -67,7 +67,11 @@ def _scored_round(sweep: SweepResult) -> str:
     if "best_round" not in sweep.runs:
         return "last round"
     best = "best round on its validation rows"
-    return f"last round, or with keep=best from its {best}" if "last" in sweep.vary.get("keep", ()) else best
+    return (
+        f"last round, or unless keep is last from its {best}"
+        if "last" in sweep.vary.get("keep", ())
+        else best
+    )
 
 
 def paper_table(sweep: SweepResult) -> Table:

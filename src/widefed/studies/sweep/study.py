@@ -27,6 +27,7 @@ from widefed.io.resume import resumed
 from widefed.randomness import fork_global_rngs
 from widefed.ranks import Ranks
 from widefed.reporter import Reporter
+from widefed.setup.best_round import BEST_ROUND_DEFAULTS, keeps_best_round
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.device import find_device, repeatable
 from widefed.setup.file_data import from_files
@@ -77,6 +78,11 @@ class Sweep:
                 with self._naming_errors(position):
                     config = resolve_config(settings, sources.factory)
                 sources.some_run_personalises |= config.personalises
+        # All the runs get these defaults or none does. The plan records them, so a resumed sweep has its own.
+        if not resuming and all(self._keeps_best_round(each, sources) for each in range(len(self._points))):
+            grid = replace(grid, base={**grid.base, **BEST_ROUND_DEFAULTS})
+            self._settings = [grid.settings_at(point) for point in self._points]
+        self.grid = grid
         self._saved: dict[int, SavedRun] = {}
         self._cached: dict[int, Experiment] = {}
         self._cached_engines: dict[int, Engine] = {}  # By the position of the stack's first run.
@@ -119,6 +125,11 @@ class Sweep:
                 for position in packed.keys() - results.keys():
                     results[position] = self._unpack(position, *packed[position])
         return [results[position] for position in range(len(self._points))]
+
+    def _keeps_best_round(self, position: int, sources: DataProvider) -> bool:
+        settings = self._settings[position]
+        with self._naming_errors(position), fork_global_rngs(torch.device("cpu")):
+            return keeps_best_round(settings, self._objects, sources)
 
     def _unpack(self, position: int, result: Result, tensors: Mapping[str, Tensor]) -> Result:
         with repeatable(find_device(self._settings[position])), torch.no_grad():
