@@ -70,6 +70,12 @@ def test_when_it_applies(given, expected):
     assert keeps_best_round(settings, objects, DataProvider(objects, Reporter())) is expected
 
 
+def test_a_wrong_name_is_refused_before_the_table_is_read(tmp_path):
+    (tmp_path / "empty.csv").touch()
+    with pytest.raises(widefed.InputError, match="Unknown model"):
+        widefed.run(**JOB, data=tmp_path / "empty.csv", model="mlpp")
+
+
 def test_only_flat_arrays_are_tables(tmp_path):
     for shape, expected in (((6,), True), ((2, 3), False)):
         path = tmp_path / f"{len(shape)}.npz"

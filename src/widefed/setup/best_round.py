@@ -14,7 +14,7 @@ from widefed.models.pretrained import is_pretrained
 from widefed.setup.data_defaults import table_columns
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.file_data import from_files, scalings
-from widefed.setup.resolve import resolve_config
+from widefed.setup.prepare import check_settings
 
 BEST_ROUND_DEFAULTS: Mapping[str, Any] = {"validation": 0.15, "keep": "lowest-loss"}
 # Whoever gives one of these has decided how long to train, or what to hold out.
@@ -33,7 +33,8 @@ def keeps_best_round(settings: Settings, objects: Mapping[str, Any], sources: Da
         return False
     if not from_files(settings, objects) or is_pretrained(settings.model):
         return False
-    if resolve_config(settings, sources.factory).personalises:
+    _, config, _, _ = check_settings(settings, objects, sources)  # A wrong name must not wait for the file.
+    if config.personalises:
         return False
     records, outline, _, _ = sources.files.read(settings)
     if not table_columns(records.features.fit(outline.train.rows[:1], scalings(settings)[0])):

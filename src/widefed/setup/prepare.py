@@ -63,10 +63,10 @@ from widefed.version import __version__
 DEFAULT_COHORT = 10
 
 
-def prepare(
-    settings: Settings, objects: Mapping[str, Any], sources: DataProvider, ranks: Ranks = ALONE
-) -> Experiment:
-    """`objects` holds the settings that were given as Python objects. Call this inside `repeatable`."""
+def check_settings(
+    settings: Settings, objects: Mapping[str, Any], sources: DataProvider
+) -> tuple[Settings, ResolvedConfig, torch.device, str]:
+    """The checks and the defaults that need no data. The last result is the name of the weights' type."""
     _require_objects(settings, objects)
     check_metric_names(settings, objects)
     check_trackers(settings)
@@ -88,7 +88,15 @@ def prepare(
     for name in ("lr", "server_lr", "weight_decay"):
         if (value := getattr(settings, name)) and value > torch.finfo(dtype).max:
             raise InputError(f"{name} ({value:g}) is too large for {precision}.")
+    return settings, config, device, precision
 
+
+def prepare(
+    settings: Settings, objects: Mapping[str, Any], sources: DataProvider, ranks: Ranks = ALONE
+) -> Experiment:
+    """`objects` holds the settings that were given as Python objects. Call this inside `repeatable`."""
+    settings, config, device, precision = check_settings(settings, objects, sources)
+    factory, dtype = sources.factory, getattr(torch, precision)
     pretrained, side = factory.pretrained(settings.model), settings.image_size
     federation, settings = sources.federate(
         for_reading(settings, pretrained), device, dtype, config.personalises
