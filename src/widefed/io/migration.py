@@ -1,4 +1,4 @@
-"""Resuming a run on a table whose columns release 0.1.0 inferred differently from this release."""
+"""Resuming a run on a table whose columns an earlier release inferred differently from this one."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from widefed.config.settings import FROM_PYTHON, Settings
+from widefed.config.settings import AT_SITES, FROM_PYTHON, Settings
 from widefed.data.preprocessing import TableInputs
 from widefed.data.reading import NO_GROUP, names_in
 from widefed.errors import InputError
 from widefed.io.result import read_preprocessing
 from widefed.reporter import Reporter
-from widefed.setup.file_data import FileData
+from widefed.setup.file_data import FileData, from_files
 
 
 def columns_as_started(folder: Path, settings: Settings, objects: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,15 +21,15 @@ def columns_as_started(folder: Path, settings: Settings, objects: Mapping[str, A
     saved = None
     with suppress(InputError):  # Resuming writes a damaged file again.
         saved = read_preprocessing(folder)
-    if not (saved and isinstance(saved.inputs, TableInputs)) or "group" in saved.inputs.model_fields_set:
+    if not (saved and isinstance(saved.inputs, TableInputs)) or not from_files(settings, objects):
         return {}
-    if settings.group is not None or (settings.data == FROM_PYTHON and "data" not in objects):
+    if settings.data == AT_SITES or (settings.data == FROM_PYTHON and "data" not in objects):
         return {}
     kinds = {column.name: column.kind for column in saved.inputs.columns}
     with suppress(InputError):
-        if _inferred_columns(settings, objects) == (kinds, None):
+        if _inferred_columns(settings, objects) == (kinds, settings.group):
             return {}
-    changes: dict[str, Any] = {"group": NO_GROUP}
+    changes: dict[str, Any] = {"group": settings.group or NO_GROUP}
     for setting, kind in (("numeric", "number"), ("categorical", "category")):
         named = [*names_in(getattr(settings, setting)), *(name for name in kinds if kinds[name] == kind)]
         changes[setting] = list(dict.fromkeys(named)) or None

@@ -3,13 +3,14 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import run
+from helpers import assert_same_model, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tables import federation_of, inputs_of
 
 import widefed
 from widefed import InputError
+from widefed.data.tables import training
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 
@@ -254,3 +255,45 @@ def test_a_column_that_may_or_may_not_be_the_group_names_the_setting(column):
     with pytest.raises(InputError, match="Set group"):
         federation_of(frame, target="y")
     assert inputs_of(federation_of(frame, target="y", group="none"))[20:] == list(column)
+
+
+def test_pupils_that_each_school_numbers_from_one_are_strangers():
+    rng, number = np.random.default_rng(0), np.arange(600) % 30
+    frame = pd.DataFrame({"school": np.arange(600) // 30, "student": number, "x": rng.normal(size=600)})
+    job, noise = {"target": "y", "client_column": "school"}, rng.normal(size=600)
+    federation = federation_of(frame.assign(y=noise), **job)
+    assert (inputs_of(federation), federation.source.groups) == (["x"], None)
+    assert_apart(federation_of(frame.assign(y=noise + 0.5 * rng.normal(size=30)[number]), **job), number)
+
+
+def siblings():
+    """Each of 4 villages lists its 30 mothers' children together."""
+    rng, mom = np.random.default_rng(0), np.arange(360) // 3
+    columns = {"village": mom // 30, "mom": mom, "income": rng.permutation(120)[mom] * 317}
+    return pd.DataFrame(columns).assign(y=rng.normal(size=120)[mom] + 0.7 * rng.normal(size=360))
+
+
+@pytest.mark.parametrize("spell", [int, "M{}".format])
+def test_individuals_that_each_client_lists_in_turn_are_the_group_under_any_name(spell):
+    frame, job = siblings(), {"target": "y", "client_column": "village"}
+    frame["mom"] = frame["mom"].map(spell)
+    federation = federation_of(frame, **job)
+    assert_apart(federation, frame["mom"])
+    assert inputs_of(federation) == ["income"]
+    assert federation.fingerprint == federation_of(frame, **job, group="mom").fingerprint
+
+
+def test_a_quantity_that_the_table_is_sorted_by_is_not_the_group():
+    frame = siblings().rename(columns={"mom": "age"})
+    frame["y"] = frame["age"] / 30 + np.random.default_rng(1).normal(0, 0.3, 360)
+    assert inputs_of(federation_of(frame, target="y", client_column="village")) == ["age", "income"]
+
+
+def test_a_run_that_started_before_its_group_was_recognised_resumes(tmp_path, monkeypatch):
+    siblings().to_csv(tmp_path / "t.csv", index=False)
+    job = {"data": tmp_path / "t.csv", "target": "y", "client_column": "village", "model": "linear"}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(training, "find_unnamed_group", lambda *_: None)
+        run(**job, out=tmp_path / "run")
+    resumed = widefed.resume(tmp_path / "run", rounds=2, progress=False)
+    assert_same_model(resumed.model, run(**job, group="none", rounds=2).model)

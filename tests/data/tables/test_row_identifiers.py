@@ -68,3 +68,9 @@ def test_whole_measurements_stay_inputs_even_if_the_table_is_sorted_by_them(rows
     }
     frame = pd.DataFrame(spreads).assign(y=np.arange(rows) % 2)
     assert inputs_of(federation_of(frame, target="y", clients=1)) == list(spreads)
+
+
+def test_a_panels_periods_are_an_input():
+    periods = np.arange(120) % 40
+    frame = FRAME.assign(site=np.arange(120) // 40, week=periods, line=periods)
+    assert inputs_of(federation_of(frame, **COLUMNS))[-2:] == ["seen", "week"]

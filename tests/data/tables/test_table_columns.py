@@ -67,7 +67,7 @@ def test_numbers_survive_either_convention(tmp_path, cents, commas, grouped):
         (["1", "3", "x", "x", "x"], ",", "holds numbers", {"missing": ["x"]}, [1, 3, 2, 2, 2]),
         (["1", "inf"], ",", "holds numbers", {"missing": "inf"}, [1, 1]),
         (["1970-01-02", "1970-02-30"], ",", "holds dates", {"missing": "1970-02-30"}, [1, 1]),
-        (["1", "2", "3+"], ",", "categorical", {"categorical": "X"}, [2 / 3, -1 / 3, -1 / 3]),
+        (["1", "2", "many"], ",", "categorical", {"categorical": "X"}, [2 / 3, -1 / 3, -1 / 3]),
         (["Red", "red", "tan", "tan"], ",", "letter_case", {"letter_case": "ignore"}, [0.5, 0.5, -0.5, -0.5]),
     ],
 )
@@ -77,6 +77,63 @@ def test_what_is_ambiguous_names_the_setting_that_settles_it(
     with pytest.raises(InputError, match=message):
         column_values(tmp_path, cells, separator)
     assert column_values(tmp_path, cells, separator, **remedy) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "levels", ["1|2|3+", "K|1|2", "0|1-2|>2", "<5|5|6", "1|2|2a|2b|3", "0|0.5|2|some", "1|2|3|unknown"]
+)
+def test_a_few_numbers_beside_words_are_categories(levels):
+    cells = np.resize(levels.split("|"), 120)
+    assert set(kinds_of(BY_SITE.assign(kind=cells), test_share=0)["kind"].categories) == set(cells)
+
+
+@pytest.mark.parametrize("rare", ["3+", ">= 3", "≥3", "3 or more", "3-5", "2b"])
+def test_a_bound_or_a_range_is_a_category_however_rare(rare):
+    assert kinds_of(BY_SITE.assign(kind=[rare, *["0", "1", "2"] * 40][:120]))["kind"].kind == "category"
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [*map(str, range(60)), *["n.d."] * 60],
+        [*map(str, range(21))] * 5 + ["21+"] * 15,
+        [*(f"{n / 7:.2f}" for n in range(1, 16)), *["<0.1"] * 105],
+        ["1O", *["1", "2", "3"] * 40][:120],
+    ],
+    ids=["frequent word", "many values", "no repeats", "typo"],
+)
+def test_measurements_beside_words_never_become_categories(cells):
+    with pytest.raises(InputError, match=r"^The column 'level' holds numbers"):
+        kinds_of(BY_SITE.assign(level=cells))
+
+
+@pytest.mark.usefixtures("without_reports")
+def test_new_rows_need_not_hold_the_word():
+    frame = BY_SITE.assign(children=["1", "2", "3+"] * 40)
+    result, kept = run(data=frame, **COLUMNS), (frame["children"] != "3+").to_numpy()
+    expected = widefed.predict(result, frame)[kept]
+    for kind in (str, int, float):
+        pd.testing.assert_frame_equal(
+            widefed.predict(result, frame[kept].astype({"children": kind})), expected
+        )
+
+
+def test_a_column_of_too_many_categories_is_left_out_unless_it_may_be_a_group():
+    rng, who = np.random.default_rng(0), np.arange(3300) % 1100
+    frame = pd.DataFrame({"job": [f"job {n}" for n in who], "x": rng.normal(size=3300)})
+    unrelated = frame.assign(y=rng.normal(size=3300))
+    notes = federation_of(unrelated, target="y").source.notes
+    assert notes[2:] == ["Columns: number 'x'.", "Left out because the limit is 1,000 categories: 'job'."]
+    with pytest.raises(InputError, match="1,100 different values"):
+        federation_of(unrelated, target="y", categorical="job")
+    with pytest.raises(InputError, match=r"related targets.*Set group"):
+        federation_of(frame.assign(y=unrelated["y"] + rng.normal(size=1100)[who]), target="y")
+
+
+def test_dates_in_the_other_order_than_the_setting_are_not_taken_for_identifiers():
+    days = pd.date_range("2020-01-01", periods=120).strftime("%m/%d/%Y")
+    with pytest.raises(InputError, match=r"holds dates.*'01/13/2020'"):
+        kinds_of(BY_SITE.assign(seen=days), dates="day-first")
 
 
 def test_a_number_can_mean_no_value(tmp_path):

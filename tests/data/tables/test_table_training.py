@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.preprocessing import StandardScaler
-from tables import BY_SITE, COLUMNS, FRAME, federation_of, from_text
+from tables import BY_SITE, COLUMNS, FRAME, assert_same_federation, federation_of, from_text, patients
 
 from widefed import InputError
 
@@ -79,7 +79,9 @@ def test_labels_that_differ_in_letter_case_are_ambiguous(tmp_path):
         (["0.5", "1.5", "2.5"], "classification", ["0.5", "1.5", "2.5"]),
         (["1", "2", "3"], "regression", None),
         ([str(3 * n) for n in range(21)], None, None),
-        (["1", "2", "3+"], "classification", ["1", "2", "3+"]),
+        (["1", "2", "3+"], None, ["1", "2", "3+"]),
+        (["K", "1", "2"] * 3, None, ["1", "2", "K"]),
+        (["1", "2", "unknown"] * 3, "classification", ["1", "2", "unknown"]),
     ],
 )
 def test_the_task_is_inferred_shown_and_can_be_overridden(labels, task, classes, tmp_path):
@@ -88,6 +90,35 @@ def test_the_task_is_inferred_shown_and_can_be_overridden(labels, task, classes,
     )
     assert federation.source.class_names == classes
     assert ("classification" if classes else "regression") in federation.source.notes[1]
+
+
+@pytest.mark.parametrize(("word", "rows"), [("unknown", 30), ("n.d.", 30), (".", 30), ("2l", 1)])
+def test_a_word_that_may_be_no_class_is_asked_about(word, rows):
+    labels = [*["3+", "1", "2"] * 40][: 120 - rows] + [word] * rows
+    with pytest.raises(InputError, match=f"has '{word}'.*missing"):
+        federation_of(BY_SITE.assign(ill=labels), **COLUMNS)
+    source = federation_of(BY_SITE.assign(ill=labels), **COLUMNS, missing=word).source
+    assert source.class_names == ["1", "2", "3+"]
+
+
+def test_classes_that_may_be_counts_get_a_note():
+    def has_note(classes, **chosen):
+        source = federation_of(BY_SITE.assign(ill=np.arange(120) % classes), **COLUMNS, **chosen).source
+        return "set task to regression" in source.notes[-1]
+
+    assert [has_note(5), has_note(2), has_note(5, task="classification")] == [True, False, False]
+
+
+def test_rows_without_a_client_are_left_out_and_counted():
+    gaps = BY_SITE.assign(site=BY_SITE["site"].mask(np.arange(120) % 10 == 3))
+    federation = federation_of(gaps, **COLUMNS)
+    assert_same_federation(federation, federation_of(gaps.dropna(subset="site"), **COLUMNS))
+    assert "Rows left out for having no 'site': 12, first row 4 of the table." in federation.source.notes
+    named_once = BY_SITE.assign(site=BY_SITE["site"].mask(BY_SITE["site"].duplicated()))
+    private = {"privacy": "dp-sgd:noise=1", "public": patients(40, 1)}
+    for frame, chosen in ((named_once, {}), (gaps, private)):
+        with pytest.raises(InputError, match="Every training row needs a client"):
+            federation_of(frame, **COLUMNS, **chosen)
 
 
 def test_one_wild_value_is_capped():

@@ -9,21 +9,23 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from widefed.data.reading import ReadOptions
-from widefed.data.tables.dates import read_dates
+from widefed.data.tables.dates import ANY_DATE, read_dates
 from widefed.data.tables.durations import CLOCK_WITHOUT_SECONDS, read_durations
 from widefed.data.tables.identifiers import MIN_IDENTIFIER_ROWS, name_hint
+from widefed.data.tables.mixed_levels import doubtful_labels, holds_levels
 from widefed.data.tables.numbers import SAMPLE_ROWS, NumberReader
-from widefed.data.tables.table import Table, as_mask, is_text, matches
+from widefed.data.tables.questions import OpenQuestions, Question
+from widefed.data.tables.table import Table, as_mask, is_text, matches, mostly_match
 from widefed.data.tables.text_column import Parsed, TextColumn
 from widefed.data.tasks import MAX_INFERRED_CLASSES
-from widefed.errors import InputError
 from widefed.text import quoted
 
 MAX_CATEGORIES = 1_000
+MAX_MARKERS = 5  # More different words than this are unlikely to all mean a missing value.
 TRUE, FALSE = ("true", "yes", "1"), ("false", "no", "0")
 DIGITS = r"^(?:'|=\")?(\d+)\"?$"  # In a spreadsheet, '02139 and ="02139" keep the leading zero.
 
-Kind = Literal["number", "boolean", "date", "duration", "category", "identifier", "empty"]
+Kind = Literal["number", "boolean", "date", "duration", "category", "identifier", "empty", "too varied"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class ColumnReader:
         self.numbers = NumberReader(table, reading, usual_decimal)
 
     def infer(self, name: str) -> Column:
-        """A column that holds mostly numbers or dates must hold nothing else."""
+        """A column that holds mostly numbers or dates must hold nothing else, unless it holds levels."""
         cells = self._table.columns[name]
         if pa.types.is_duration(cells.type):
             return _column(name, "duration", self._parse(name, "duration", TextColumn.of(cells)))
@@ -72,9 +74,16 @@ class ColumnReader:
         if unique and name_hint(name):
             return Column(name, "identifier", text.codes)
         for kind, parsed in failed.items():
-            if _is_mostly_valid(text, parsed):
-                raise self._invalid(name, kind, text, parsed, " Or name the column in categorical or drop.")
-        return Column(name, "identifier", text.codes) if unique else self.categories(name, text)
+            # In the wrong order of day and month, most dates are invalid.
+            in_wrong_order = kind == "date" and self._reading.dates and mostly_match(text.distinct, ANY_DATE)
+            if _is_mostly_valid(text, parsed) or (in_wrong_order and not np.isnan(parsed.values).all()):
+                if kind == "number" and holds_levels(text, parsed):
+                    return self.categories(name, text)
+                remedy = " Or name the column in categorical or drop."
+                raise self._invalid(name, kind, text, parsed, remedy, may_drop=True)
+        if unique or len(text.distinct) > MAX_CATEGORIES:
+            return Column(name, "identifier" if unique else "too varied", text.codes)
+        return self.categories(name, text)
 
     def _may_hold_padded_codes(self, name: str) -> bool:
         cells = self._table.columns[name]
@@ -117,7 +126,10 @@ class ColumnReader:
             return Column(name, "number", parsed.values)
         parsed = Parsed(parsed.values, np.isnan(parsed.values))
         if task is None and _is_mostly_valid(text, parsed):
-            raise self._invalid(name, "number", text, parsed, " Or set task to classification.")
+            if holds_levels(text, parsed):
+                parsed = Parsed(parsed.values, doubtful_labels(text, parsed))
+            if parsed.invalid.any():
+                raise self._invalid(name, "number", text, parsed, " Or set task to classification.")
         return None
 
     def holds_codes(self, name: str) -> bool:
@@ -140,10 +152,11 @@ class ColumnReader:
     def categories(self, name: str, text: TextColumn | None = None, limited: bool = True) -> Column:
         text = text or TextColumn.of(self._table.columns[name])
         if limited and len(text.distinct) > MAX_CATEGORIES:
-            raise InputError(
+            message = (
                 f"The column {name!r} has {len(text.distinct):,} different values, and the limit is "
                 f"{MAX_CATEGORIES:,} categories. Merge some, or name the column in drop, group or numeric."
             )
+            raise OpenQuestions(Question(message, name, "drop", (name,)))
         levels, codes = text.levels(name, self._reading.letter_case, text.missing(self._reading))
         return Column(name, "category", codes, levels)
 
@@ -159,13 +172,27 @@ class ColumnReader:
         return Parsed(values[text.codes], invalid[text.codes])
 
     def _invalid(
-        self, name: str, kind: Kind, text: TextColumn, parsed: Parsed, remedy: str = ""
-    ) -> InputError:
+        self,
+        name: str,
+        kind: Kind,
+        text: TextColumn,
+        parsed: Parsed,
+        remedy: str = "",
+        may_drop: bool = False,
+    ) -> OpenQuestions:
         row, count = int(parsed.invalid.argmax()), int(parsed.invalid.sum())
         others = f" (the first of {count:,} such cells)" if count > 1 else ""
-        return InputError(
+        message = (
             f"The column {name!r} holds {kind}s, but {self._table.where(row)} has {quoted(text.at(row))}"
             f"{others}. Correct the cell, or list that text in missing if it means no value.{remedy}"
+        )
+        words = np.flatnonzero(np.bincount(text.codes[parsed.invalid]))
+        if len(words) <= MAX_MARKERS:
+            return OpenQuestions(
+                Question(message, name, "missing", tuple(text.distinct.take(words).to_pylist()))
+            )
+        return OpenQuestions(
+            Question(message, name, "drop", (name,)) if may_drop else Question(message, name)
         )
 
 

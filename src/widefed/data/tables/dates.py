@@ -8,9 +8,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from widefed.data.reading import ReadOptions
+from widefed.data.tables.questions import OpenQuestions, Question
 from widefed.data.tables.table import Table, matches
 from widefed.data.tables.text_column import Parsed, TextColumn, first_clue, uncontradicted
-from widefed.errors import InputError
 from widefed.text import quoted
 
 SIGNS = {"day-first": 1, "month-first": -1, None: 0}
@@ -53,10 +53,11 @@ def read_dates(table: Table, name: str, text: TextColumn, reading: ReadOptions, 
         usual = uncontradicted(SIGNS[fitted], votes) if reading.protects_examples else SIGNS[fitted]
         signs = first_clue(SIGNS[reading.dates], by_scope, by_table, usual)
         if len(ambiguous := rows[(signs == 0) & (np.abs(day_first - month_first) > 0)]):
-            raise InputError(
+            message = (
                 f"In {table.where(ambiguous[0])}, {name!r} holds {quoted(text.at(ambiguous[0]))}, "
                 "which could start with the day or the month. Set dates to day-first or to month-first."
             )
+            raise OpenQuestions(Question(message, name, "dates", ("day-first", "month-first")))
         values[rows] = np.where(signs < 0, month_first, day_first)
         order = next(each for each, sign in SIGNS.items() if sign == signs[-1])
     absent = text.missing(reading, quantity=True)[text.codes]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from widefed.data.federation import Indices
 from widefed.data.partitions import stable_order
 from widefed.data.records import Targets
-from widefed.errors import InputError
+from widefed.data.tables.questions import OpenQuestions, Question
 
 Reals = NDArray[np.float64]
 
@@ -61,16 +61,25 @@ PATTERNS = {
     NameHint.THING: rf"(.* )?({_ID})( \d+)?|id .*|({_THING}) ?({_ID}|{_NUMBER})|({_KIN}) (code|key)"
     r"|(visit|order|product|item|movie|store|study|image|video)id",
 }
+TIME = re.compile(r"\b(time|hour|day|week|month|quarter|year|period|wave)s?\b")
 # What R's readers call a first column without a name.
 R_FIRST_COLUMN = re.compile(r"X(\.\d+)?|V1|\.\.\.\d+")
 
 
-def name_hint(name: str) -> NameHint:
+def _words(name: str) -> str:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?=#)", " ", name)
-    words = " ".join(re.findall(r"[^\W_]+|#", spaced)).casefold()
+    return " ".join(re.findall(r"[^\W_]+|#", spaced)).casefold()
+
+
+def name_hint(name: str) -> NameHint:
+    words = _words(name)
     return next(
         (hint for hint, pattern in PATTERNS.items() if re.fullmatch(pattern, words)), NameHint.NOTHING
     )
+
+
+def names_time(name: str) -> bool:
+    return not name_hint(name) and TIME.search(_words(name)) is not None
 
 
 def holds_row_names(name: str) -> bool:
@@ -90,7 +99,8 @@ def is_row_number(name: str, values: Reals, sections: Indices, targets: Targets,
     min_rows = MIN_IDENTIFIER_ROWS // 2 if hint else MIN_IDENTIFIER_ROWS
     if hint is NameHint.ROW and len(values) >= min_rows and (np.diff(values) == 1).mean() >= 0.8:
         return True  # Tables that were joined end to end, each with its own count.
-    for within in (np.zeros_like(sections), sections)[: 2 if sections.any() else 1]:
+    may_restart = sections.any() and not names_time(name)  # In a panel, every client has the same periods.
+    for within in (np.zeros_like(sections), sections)[: 2 if may_restart else 1]:
         if len(values) < min_rows * (within.max() + 1) or (values[:1000] % 1 > 0).mean() > 0.5:
             continue
         gaps = _gaps(values, within)
@@ -136,10 +146,11 @@ def _is_a_count_with_gaps(
     # In a time series, a quantity may well rise with the one that is to be predicted.
     elif not (is_monotonic and (is_first or targets.classes) and _is_sorted(changes, within, targets)):
         return False
-    raise InputError(
+    message = (
         f"{name!r} holds whole numbers that never repeat, as row numbers do, and they predict "
         f"{targets.name!r}. Name it in drop if it numbers the rows, or in numeric if it is a measurement."
     )
+    raise OpenQuestions(Question(message, name, "drop", (name,)))
 
 
 def _predicts(values: Reals, targets: Targets) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,9 +20,9 @@ from widefed.data.records import Features
 from widefed.data.tables.columns import Column, ColumnReader
 from widefed.data.tables.encoding import UNSEEN, TableFeatures, category_codes
 from widefed.data.tables.formats import TableSource, open_table
+from widefed.data.tables.questions import map_asking_all, read_asking_all
 from widefed.data.tables.table import Table, as_text
 from widefed.data.tables.texts import TextFeatures, read_texts
-from widefed.data.threads import map_in_threads
 from widefed.errors import InputError
 from widefed.text import listed
 
@@ -39,7 +40,9 @@ def read_new_table(
     else:
         reading = replace(reading, missing=",".join(filter(None, (fitted.missing, reading.missing))))
         table = open_table(source, [each.name for each in fitted.columns], reading)
-        features, notes = read_known_columns(table, fitted, reading, "training")
+        features, notes = read_asking_all(
+            partial(read_known_columns, table, fitted, fitted_on="training"), reading
+        )
     if skipped := int((np.diff(table.line_of) - 1)[np.diff(table.origin_of) == 0].sum()):
         notes.append(f"Empty rows and repeated headers, which get no prediction: {skipped:,}.")
     present = filter(None, map(table.find, (*fitted.identifiers, fitted.group or "")))
@@ -84,7 +87,7 @@ def read_known_columns(
         return column, None
 
     usual = {kind: usual_convention(fitted, kind) for kind in {each.kind for each in fitted.columns}}
-    results = map_in_threads(read, zip(names, fitted.columns, strict=True), len(table))
+    results = map_asking_all(read, zip(names, fitted.columns, strict=True), len(table))
     return TableFeatures([column for column, _ in results], [], reading), [
         note for _, note in results if note
     ]

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from widefed.data.federation import Indices
 from widefed.data.reading import ReadOptions, names_in
+from widefed.data.tables.questions import OpenQuestions, Question
 from widefed.data.tables.table import Cells, Table, as_mask, as_text, cells_at, chunks_of, is_text, matches
 from widefed.data.tables.text_column import Parsed, TextColumn, first_clue, uncontradicted
-from widefed.errors import InputError
 from widefed.text import quoted
 
 # For each convention, its decimal mark and the mark between thousands.
@@ -93,10 +93,12 @@ class NumberReader:
         elif ambiguous.any():
             signs = np.where(ambiguous, self._infer_signs(text, signs, fitted), signs)
             if len(rows := np.flatnonzero(ambiguous & (signs == 0))):
-                raise InputError(
+                message = (
                     f"In {self._table.where(rows[0])}, {name!r} holds {quoted(text.at(rows[0]))}, "
                     "whose mark could separate decimals or thousands. Set decimal to point or to comma."
                 )
+                guess = "comma" if self._semicolons[self._table.origin_of[rows[0]]] else "point"
+                raise OpenQuestions(Question(message, name, "decimal", (guess,)))
         values = np.where((signs == COMMA) & ~typed, by_comma, by_point)
         convention = {POINT: "point", COMMA: "comma"}.get(_unanimous(signs))
         return Parsed(self._without_markers(values), np.isnan(values) & ~absent[text.codes], convention)

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from widefed.data.federation import Indices
 from widefed.data.reading import ReadOptions, names_in
 from widefed.data.records import natural_codes
+from widefed.data.tables.questions import OpenQuestions, Question
 from widefed.data.tables.table import Cells, as_mask, as_text, matches, name_key
-from widefed.errors import InputError
 from widefed.text import quoted
 
 # These mean a missing value, in any letter case.
@@ -74,10 +74,11 @@ class TextColumn:
             for position, text in enumerate(texts):
                 texts[position] = commonest[name_key(text)]
                 if texts[position] != text and letter_case is None:
-                    raise InputError(
+                    message = (
                         f"The column {name!r} holds both {quoted(texts[position])} and {quoted(text)}. Set "
                         "letter_case to ignore if they are the same, or to keep if they differ."
                     )
+                    raise OpenQuestions(Question(message, name, "letter_case", ("ignore",)))
         levels, codes = natural_codes(texts)
         return levels, codes[self.codes]
 

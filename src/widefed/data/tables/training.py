@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -14,23 +13,29 @@ from widefed.data.partitions import stable_order
 from widefed.data.preprocessing import ColumnInputs, TableInputs, TextInputs
 from widefed.data.reading import ReadOptions, names_in
 from widefed.data.records import NO_CLIENT, Records, Targets, natural_codes
-from widefed.data.tables.columns import Column, ColumnReader
+from widefed.data.tables.columns import MAX_CATEGORIES, Column, ColumnReader
 from widefed.data.tables.encoding import TableFeatures
 from widefed.data.tables.formats import TableSource, open_table
-from widefed.data.tables.grouping import LabelledTable, find_groups, require_no_unnamed_group
+from widefed.data.tables.grouping import LabelledTable, find_groups, find_unnamed_group
 from widefed.data.tables.identifiers import holds_row_names, is_row_number
 from widefed.data.tables.known_columns import read_known_columns, usual_convention
 from widefed.data.tables.numbers import NumberReader
+from widefed.data.tables.questions import map_asking_all, read_asking_all
 from widefed.data.tables.table import UNNAMED, Table, cells_at, is_text, join, matches
 from widefed.data.tables.text_column import TextColumn
 from widefed.data.tables.texts import TextFeatures, find_text_columns, free_text_advice, text_features
 from widefed.data.tasks import are_class_labels, format_label, missing_target, require_classes
-from widefed.data.threads import map_in_threads
 from widefed.errors import InputError
 from widefed.text import listed
 
 # Each table under its client's name, or one table under None.
 Tables = Mapping[str | None, TableSource]
+NO_CLIENT_NAMES = ("", "nan")  # Names are text: 007 is not 7, and NA may be North America.
+LEFT_OUT = {
+    "identifier": "as row identifiers",
+    "empty": "as empty",
+    "too varied": f"because the limit is {MAX_CATEGORIES:,} categories",
+}
 TOTAL = r"(?i)^\s*(grand )?(totals?|sum|mean|average):?\s*$"
 
 
@@ -42,10 +47,23 @@ def read_tables(
     ignored: Sequence[str] = (),
 ) -> Records:
     """With `known`, the inputs are those columns and nothing is inferred. `ignored` columns may be absent."""
-    file_clients = [*train, *test]
     wanted = [name for name in (reading.target, reading.client_column) if name]
     opened = [open_table(source, wanted, reading) for source in (*train.values(), *test.values())]
-    whole, target, client = _join_tables(opened, file_clients, len(train), reading)
+    return read_asking_all(
+        lambda options: _records(opened, [*train, *test], len(train), options, known, ignored), reading
+    )
+
+
+def _records(
+    opened: list[Table],
+    file_clients: list[str | None],
+    training: int,
+    reading: ReadOptions,
+    known: ColumnInputs | None,
+    ignored: Sequence[str],
+) -> Records:
+    """The first `training` tables train."""
+    whole, target, client = _join_tables(opened, file_clients, training, reading)
     unused = {name for name in map(whole.find, (*names_in(reading.drop), *ignored)) if name}
     others = [name for name in whole.columns if name not in (target, client)]
     if isinstance(known, TextInputs):
@@ -61,22 +79,26 @@ def read_tables(
     reader = ColumnReader(whole, reading, decimal)
     no_target = _rows_without_target(whole, reader.numbers, target, reading)
     sources = np.repeat(np.arange(len(opened)), [len(each.origins) for each in opened])
-    if reading.protects_examples:
-        trains = sources[whole.origin_of] < len(train)
-        trains[totals] = False
-        if (bad := no_target & trains).any():
-            raise missing_target(target, int(bad.sum()), whole.where_first(bad))
-    left_out = np.union1d(np.flatnonzero(no_target), totals)
+    trains = sources[whole.origin_of] < training
+    trains[totals] = False
+    if reading.protects_examples and (bad := no_target & trains).any():
+        raise missing_target(target, int(bad.sum()), whole.where_first(bad))
+    client_names = TextColumn.of(whole.columns[client]) if client else None
+    no_client = np.zeros(len(whole), bool)
+    if client and client_names:
+        no_client = _rows_without_client(whole, client, client_names, trains & ~no_target, reading)
+    left_out = np.union1d(np.flatnonzero(no_target | no_client), totals)
     table = whole.without(left_out)
     source_of = sources[table.origin_of]
-    is_test = source_of >= len(train)
-    if is_test.all() or (test and not is_test.any()):
-        label = opened[0 if is_test.all() else len(train)].origins[0].label
+    is_test = source_of >= training
+    if is_test.all() or (len(opened) > training and not is_test.any()):
+        label = opened[0 if is_test.all() else training].origins[0].label
         raise InputError(f"{label} has no rows with a value for {target!r}.")
 
     clients = owners = None
-    if client:
-        clients, owners = _clients_by_column(table, client, is_test, reading)
+    if client and client_names:
+        client_names = client_names if table is whole else TextColumn.of(table.columns[client])
+        clients, owners = _clients_by_column(client, client_names, reading)
     elif file_clients[0] is not None:
         clients, codes = natural_codes(file_clients)
         owners = codes[source_of]
@@ -104,16 +126,24 @@ def read_tables(
         if unknown:
             notes.append(f"Left out because public has no values for them: {listed(sorted(unknown), 40)}.")
     else:
-        features, notes = _infer_features(rows, reader, names, nested_ids, reading)
+        columns = _infer_columns(rows, reader, names, nested_ids, reading)
+        if not groups and reading.group is None and (group := find_unnamed_group(rows, columns, reading)):
+            # This is what a resumed run does, since it is given the group.
+            groups, nested_ids = find_groups(rows, others, unused, replace(reading, group=group))
+            columns = [_identifier(c.name) if c.name in nested_ids else c for c in columns if c.name != group]
+        features, notes = _features(table, columns, reading)
     if groups:
         count = len(np.unique(groups.of_rows))
         notes.append(f"Group: {group!r}, whose {count:,} groups are each held out whole or not at all.")
-    elif isinstance(features, TableFeatures) and not known and reading.group is None:
-        require_no_unnamed_group(rows, features.columns, reading)
     if len(totals) and not reading.protects_examples:
         notes.append(f"Rows left out as totals: {len(totals):,}, first {whole.where(totals[0])}.")
     if no_target.any() and not reading.protects_examples:
         notes.append(f"Rows left out for having no {target!r}: {no_target.sum():,}.")
+    if no_client.any():
+        first = whole.where_first(no_client)
+        notes.append(f"Rows left out for having no {client!r}: {no_client.sum():,}, first {first}.")
+    if not (known or reading.task) and _may_be_quantities(targets) and not reader.holds_codes(target):
+        notes.append(f"If {target!r} is a count or a score, set task to regression, which uses its order.")
     copied = None if group in texts else group  # To the predictions.
     return Records(
         replace(features, group=copied), targets, is_test, clients, owners, notes, left_out, groups
@@ -196,14 +226,23 @@ def _rows_without_target(
     return text.missing(reading)[text.codes]
 
 
-def _clients_by_column(
-    table: Table, name: str, is_test: NDArray[np.bool_], reading: ReadOptions
-) -> tuple[list[str], Indices]:
-    """Names are text: 007 is not 7, and NA may be North America."""
-    text = TextColumn.of(table.columns[name])
-    blank = text.among(["", "nan"])
-    if (bad := blank[text.codes] & ~is_test).any():
-        raise InputError(f"{name!r} is empty in {table.where_first(bad)}. Every training row needs a client.")
+def _rows_without_client(
+    table: Table, name: str, text: TextColumn, trains: NDArray[np.bool_], reading: ReadOptions
+) -> NDArray[np.bool_]:
+    """Those among the rows that would train. A test row needs no client."""
+    blank: NDArray[np.bool_] = text.among(NO_CLIENT_NAMES)[text.codes] & trains
+    # A table that is laid out for reading names each client only in its first row.
+    if blank.any() and (
+        reading.protects_examples or np.bincount(text.codes[trains & ~blank]).max(initial=0) < 2
+    ):
+        raise InputError(
+            f"{name!r} is empty in {table.where_first(blank)}. Every training row needs a client."
+        )
+    return blank
+
+
+def _clients_by_column(name: str, text: TextColumn, reading: ReadOptions) -> tuple[list[str], Indices]:
+    blank = text.among(NO_CLIENT_NAMES)
     clients, owners = text.levels(name, reading.letter_case, blank)
     return clients, np.where(blank[text.codes], NO_CLIENT, owners)
 
@@ -240,48 +279,50 @@ def _label(text: str, number: float) -> str:
     return format_label(number) if re.fullmatch(rf"{format_label(number)}[.,]0+", text) else text
 
 
-def _infer_column(table: Table, reader: ColumnReader, name: str) -> Column:
-    try:
-        return reader.infer(name)
-    except InputError as error:  # Free text with some copies is taken for a great many categories.
-        raise InputError(f"{error} {free_text_advice(table, [name])}".rstrip()) from None
+def _may_be_quantities(targets: Targets) -> bool:
+    classes = targets.classes or []
+    return len(classes) > 2 and all(re.fullmatch(r"-?\d+", label) for label in classes)
 
 
-def _infer_features(
+def _identifier(name: str) -> Column:
+    return Column(name, "identifier", np.empty(0))
+
+
+def _infer_columns(
     rows: LabelledTable, reader: ColumnReader, names: list[str], nested_ids: list[str], reading: ReadOptions
-) -> tuple[TableFeatures, list[str]]:
+) -> list[Column]:
     table, first = rows.table, next(iter(rows.table.columns))
     categorical = {table.require(name, "categorical") for name in names_in(reading.categorical)}
     numeric = {table.require(name, "numeric") for name in names_in(reading.numeric)}
     if both := categorical & numeric:
         raise InputError(f"{listed(both)} cannot be both categorical and numeric.")
 
-    def read(name: str) -> Column | Literal["identifier", "empty"]:
+    def read(name: str) -> Column:
         if name in categorical:
             return reader.categories(name)
         if name in numeric:
             return reader.read_as(name, "number")
         if name in nested_ids or holds_row_names(name):
-            return "identifier"
-        column = _infer_column(table, reader, name)
-        if column.kind == "empty":
-            return "empty"
+            return _identifier(name)
+        column = reader.infer(name)
         if column.kind == "identifier" or (
             column.kind == "number"
             and is_row_number(name, column.values, rows.sections, rows.targets, name == first)
         ):
-            return "identifier"
+            return _identifier(name)
         return column
 
-    found = dict(zip(names, map_in_threads(read, names, len(table)), strict=True))
-    kept = [each for each in found.values() if isinstance(each, Column)]
-    identifiers = [name for name in names if found[name] == "identifier"]
-    empty = [name for name in names if found[name] == "empty"]
-    notes = []
-    if identifiers:
-        notes.append(f"Left out as row identifiers: {listed(identifiers, 40)}.")
-    if empty:
-        notes.append(f"Left out as empty: {listed(empty, 40)}.")
+    return map_asking_all(read, names, len(table))
+
+
+def _features(table: Table, columns: list[Column], reading: ReadOptions) -> tuple[TableFeatures, list[str]]:
+    kept = [column for column in columns if column.kind not in LEFT_OUT]
+    notes = [
+        f"Left out {reason}: {listed(names, 40)}."
+        for kind, reason in LEFT_OUT.items()
+        if (names := [column.name for column in columns if column.kind == kind])
+    ]
+    identifiers = [column.name for column in columns if column.kind in ("identifier", "too varied")]
     if advice := free_text_advice(table, identifiers):
         notes.append(advice)
     if not kept:
