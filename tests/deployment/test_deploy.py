@@ -433,6 +433,7 @@ def test_scores_that_left_a_site_out_are_completed_by_running_again(tmp_path):
     network.intercept = None
     summary = network.train().summary
     assert summary["unscored_sites"] == []
+    assert "constant_test_loss" not in summary  # The server has no rows to take it from.
     assert summary["test_loss"] == pytest.approx(network.simulate().summary["test_loss"], abs=1e-9)
 
 
