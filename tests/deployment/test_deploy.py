@@ -52,6 +52,7 @@ def Net(in_features, outputs):
             for name in ("median", "trimmed-mean:fraction=0.25", "krum", "geometric-median")
         ),
         {"algorithm": "fedavg", "eval_every": 1},
+        {"algorithm": "newton", "model": "linear"},
         {"aggregate": "barycentre", "model": "wide:width=8", "start": "independent"},
         {"aggregate": "mixture", "model": "wide:width=8", "test_share": 0},
         {"algorithm": "scaffold", "per_round": 2, "validation": 0.2, "eval_every": 2, "seed": 3},

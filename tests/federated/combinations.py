@@ -11,9 +11,10 @@ from widefed.algorithms.registry import ALGORITHMS
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FEDSAM = f"{EXAMPLES / 'fedsam.py'}:FedSAM"
 PRIVATE = "gaussian:noise=0.5,clip=0.1,seeded=true"
+FOR_LINEAR = ("newton", "newton-offsets")  # test_newton.py has their contract.
 UNEQUAL = {"speed": "lognormal:median=10", "bandwidth": 1e4, "client_dropout": 0.2}
 ONE_METHOD = [
-    *({"algorithm": name} for name in (*ALGORITHMS, FEDSAM) if name != "gossip"),
+    *({"algorithm": name} for name in (*ALGORITHMS, FEDSAM) if name not in ("gossip", *FOR_LINEAR)),
     {"algorithm": "gossip", "per_round": "all"},
     *(
         {"aggregate": name, "faults": "sign-flip:per_round=1", "algorithm": "fedavgm"}

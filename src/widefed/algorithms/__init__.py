@@ -9,6 +9,7 @@ from widefed.algorithms.fedavg import FedAvg, FedSGD
 from widefed.algorithms.gossip import Gossip
 from widefed.algorithms.layers import last_layer, outputs_and_features
 from widefed.algorithms.local_client import LocalClient
+from widefed.algorithms.newton import Newton, NewtonWithOffsets
 from widefed.algorithms.objectives import MOON, FedLC
 from widefed.algorithms.participation import BestClient, FedBuff
 from widefed.algorithms.personal import Ditto, FedBN, FedPer, FedRep
@@ -38,6 +39,8 @@ __all__ = [
     "FedYogi",
     "Gossip",
     "LocalClient",
+    "Newton",
+    "NewtonWithOffsets",
     "PowerOfChoice",
     "Scaffold",
     "Server",

@@ -84,6 +84,10 @@ class FedAvg(Part):
         """If this is replaced, each client also trains a model of its own, with this correction."""
         raise NotImplementedError
 
+    def personal_weights(self, client: Client) -> Tensor:
+        """If this is replaced, each client has a model of its own with these weights, which it computes."""
+        raise NotImplementedError
+
     def bid(self, client: Client, trained: Tensor) -> Tensor:
         """If this is replaced, each client first sends this number, and only the highest sends more."""
         raise NotImplementedError

@@ -56,6 +56,8 @@ def require_joinable(members: Sequence[type[FedAvg]], settled: Collection[str] =
             if first().has_own(function) and second().has_own(function):
                 what = DECIDES.get(function, function)
                 raise InputError(f"{first.name} and {second.name} cannot be joined: both decide {what}.")
+    if len(members) > 1 and any(issubclass(each, algorithms.Newton) for each in members):
+        raise InputError("newton cannot be joined with another algorithm: it decides the whole round.")
     if algorithms.Gossip in members and algorithms.FedBuff in members:
         raise InputError("gossip and fedbuff cannot be joined: both decide who sends to whom, and when.")
     if algorithms.FedNova in members and algorithms.FedProx in members:

@@ -277,8 +277,9 @@ class Settings(BaseModel):
         "fedavg",
         "The algorithm: fedavg, fedsgd, fedprox:mu=0.01, scaffold, fednova, feddyn:alpha=0.1, fedavgm, "
         "fedadam, fedyogi, fedadagrad, best-client, fedper, fedrep, fedbn, ditto:lam=0.1, moon, fedlc, "
-        "power-of-choice, fedbuff or gossip:topology=ring,tracking=false; several joined, as in "
-        "fedprox+fedadam; or your own as file.py:name.",
+        "power-of-choice, fedbuff, newton:l2=0.0001, newton-offsets or "
+        "gossip:topology=ring,tracking=false; several joined, as in fedprox+fedadam; or your own as "
+        "file.py:name.",
     )
     server_lr: NonNegative | None = _setting(
         "Server", None, "The server's learning rate (default 1, or 0.01 for fedadam, fedyogi and fedadagrad)."

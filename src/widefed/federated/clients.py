@@ -17,7 +17,7 @@ from widefed.engine.model_copies import model_with
 from widefed.engine.own_loss import OwnLoss
 from widefed.engine.work import ClientTask, GradientAt, StepHook, StepKind, StepPrivacy, TaskSetup, Trained
 from widefed.federated.client_states import ClientStates
-from widefed.federated.local_parameters import one_of, personal_models
+from widefed.federated.local_parameters import one_of, personal_models, personal_rows
 from widefed.federated.messages import MessageSpec
 from widefed.federated.replies import Replies
 from widefed.federated.resolved_config import SCORES, ResolvedConfig, read_rows
@@ -155,6 +155,8 @@ class ClientRound:
         client = replace(self._next_to_reply(clients), scorer=partial(self._score, clients, trained.buffers))
         self._seed_algorithm(clients, AFTER_TRAINING)
         local = messages.local.local_rows(trained.weights, trained.buffers)
+        if config.algorithm.has_own("personal_weights"):
+            local |= personal_rows(config.algorithm.personal_weights(client), trained.buffers)
         if any(map(config.algorithm.has_own, READ_TRAINED_WEIGHTS)):
             whole = config.algorithm.client_update(client, trained.weights)
         else:  # FedAvg's update, in the memory of the weights, which nothing reads again.

@@ -151,6 +151,10 @@ class _DryRunner:
         results["remember"] = self._like(
             "remember", self._call("remember", client, trained, message), client.state
         )
+        if has_own("personal_weights"):
+            results["personal_weights"] = {"": (own := self._call("personal_weights", client))}
+            valid = _is(own, vector) and own.dtype == trained.dtype
+            self._require("personal_weights", valid, "a tensor like the weights")
         if has_own("bid"):
             results["bid"] = {"": (bid := self._call("bid", client, trained))}
             self._require("bid", _is(bid, (count,), (count, 1)), "one number for each client")

@@ -102,7 +102,7 @@ class ResolvedConfig:
 
     @property
     def clients_keep_models(self) -> bool:
-        return any(map(self.algorithm.has_own, ("kept_local", "personal_correction")))
+        return any(map(self.algorithm.has_own, ("kept_local", "personal_correction", "personal_weights")))
 
     @property
     def personalises(self) -> bool:

@@ -10,6 +10,7 @@ from widefed.algorithms.aggregation import Mean
 from widefed.algorithms.faults import LabelFlip
 from widefed.algorithms.fedavg import FUNCTIONS
 from widefed.algorithms.neurons import ByNeurons
+from widefed.algorithms.newton import Newton
 from widefed.algorithms.optimizers import SGD
 from widefed.algorithms.requirements import (
     Breaks,
@@ -27,6 +28,7 @@ from widefed.federated.experiment import Experiment
 from widefed.federated.resolved_config import ResolvedConfig
 from widefed.setup.local_step import dry_run_local_step
 from widefed.setup.model_validation import dry_run_single_example
+from widefed.setup.newton import check_newton, validate_newton
 from widefed.setup.two_layers import require_two_layers
 from widefed.text import listed
 
@@ -41,6 +43,8 @@ def validate_config(config: ResolvedConfig, settings: Settings) -> None:
     divides = config.algorithm.tracks_clients and config.algorithm.needs_sgd
     if (divides or config.strategy.tracks_gradients) and not config.lr:
         raise InputError(f"{config.algorithm_name} divides by the learning rate, so lr must be above 0.")
+    if isinstance(config.algorithm, Newton):
+        check_newton(settings, config.algorithm_name)
     if settings.deadline and settings.speed is None and settings.bandwidth is None:
         raise InputError("deadline is in simulated seconds, so it needs speed or bandwidth.")
     if settings.stragglers and not (settings.deadline or settings.straggler_share):
@@ -58,6 +62,8 @@ def validate_config(config: ResolvedConfig, settings: Settings) -> None:
 def validate_experiment(experiment: Experiment) -> None:
     """Call this after a step in training mode, which shows the buffers that training changes."""
     config, draw = experiment.config, experiment.client_spec.independent_weights
+    if isinstance(config.algorithm, Newton):
+        validate_newton(experiment)
     config.aggregator.check_cohort(experiment.updates_per_round)
     config.strategy.check(experiment.population)
     _validate_faults(experiment)
@@ -103,6 +109,13 @@ def _of_algorithm(config: ResolvedConfig) -> Iterator[Requirement]:
     if algorithm.has_own("personal_correction"):
         clause = f"{name} also trains a model of each client's own on them"
         yield Breaks(Property.NOISY_STEPS_ONLY, clause, PERSONAL_REMEDY)
+    if algorithm.has_own("personal_weights"):
+        clause = f"{name} also computes a model of each client's own"
+        yield Breaks(Property.NOISY_STEPS_ONLY, clause, PERSONAL_REMEDY)
+    if isinstance(algorithm, Newton):
+        clause = f"{name} needs the sum of the clients' Hessians at one model"
+        yield Needs(Property.WEIGHTED_SUM, clause, "Set aggregate to mean.")
+        yield from (Needs(Property.NO_NOISE, clause), Needs(Property.COHORT_BY_ROUND, clause))
     if algorithm.tracks_clients:
         clause = f"{name} needs the server's state to stay the sum of the clients' states"
         yield Needs(Property.WEIGHTED_SUM, clause, "Set aggregate to mean, or use another algorithm.")
