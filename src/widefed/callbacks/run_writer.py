@@ -4,6 +4,7 @@ The checkpoint is the record. Every other file can be written again from it, and
 """
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,9 @@ from widefed.io.summary import summarise
 from widefed.io.tables import metrics_frame, metrics_line, to_csv
 from widefed.io.tensor_file import write_tensors
 from widefed.setup.augmentation import probe_augmentation
+
+# Each of the clients' small files waits for the disk, and those waits can overlap.
+WRITING_THREADS = 16
 
 
 class RunWriter(Callback):
@@ -97,11 +101,15 @@ def write_result(result: Result, folder: Path) -> None:
     assert result.clients is not None
     write_model(result, folder)
     write_adapter(result.model, folder)
-    for position, name in enumerate(result.clients["client"]):
-        if own := result.personal.get(name):
-            path = folder / files.personal_file(position)
-            path.parent.mkdir(exist_ok=True)
-            write_tensors(path, own)
+    personal = {
+        folder / files.personal_file(position): own
+        for position, name in enumerate(result.clients["client"])
+        if (own := result.personal.get(name))
+    }
+    if personal:
+        next(iter(personal)).parent.mkdir(exist_ok=True)
+        with ThreadPoolExecutor(WRITING_THREADS) as pool:
+            list(pool.map(write_tensors, personal, personal.values()))
     files.write_whole(folder / files.METRICS, to_csv(result.metrics))
     files.write_whole(folder / files.CLIENTS, to_csv(result.clients))
     # Last, because it declares the others complete.

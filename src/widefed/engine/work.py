@@ -106,8 +106,12 @@ class LocalWork:
         """The first `count` rows of `batches`, end to end."""
         if count <= len(held) and self._keeps_order(held):
             return held[:count]
-        passes = itertools.islice(self._shuffles(held, seed, round_number, client), -(-count // len(held)))
-        return np.concatenate([held[:0], *passes])[:count]
+        passes = -(-count // len(held))
+        if not (self.replacement or self._keeps_order(held)):  # The same draws as `_shuffles`, in one call.
+            rng = stream(seed, Purpose.BATCHES, round_number, client)
+            return rng.permuted(held[None].repeat(passes, 0), axis=1).ravel()[:count]
+        shuffles = itertools.islice(self._shuffles(held, seed, round_number, client), passes)
+        return np.concatenate([held[:0], *shuffles])[:count]
 
     def batch_sizes_at(self, sizes: Indices, steps: Indices) -> Indices:
         """The size of the batch that a client of each size takes after that many steps."""

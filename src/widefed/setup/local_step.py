@@ -14,16 +14,21 @@ from widefed.engine.stacked.side_effects import state_of_loss
 from widefed.engine.work import ClientTask, TaskSetup
 from widefed.errors import InputError, one_line
 from widefed.federated.experiment import Experiment
+from widefed.models.builtin import is_built_in
 from widefed.randomness import fork_global_rngs
 
 ROWS = 4
 
 
 def has_own_step(experiment: Experiment) -> bool:
-    """Whether the run has an own loss, one of PyTorch's optimisers, or clipping."""
+    """Whether the run has an own loss, one of PyTorch's optimisers, or clipping on a user's model.
+
+    Trying the step loads `torch.optim`, which takes a second.
+    """
     work = experiment.config.work
+    may_fail_to_clip = work.clip_grad and not is_built_in(experiment.settings.model)
     return bool(
-        experiment.client_spec.own_loss or isinstance(work.optimizer, TorchOptimizer) or work.clip_grad
+        experiment.client_spec.own_loss or isinstance(work.optimizer, TorchOptimizer) or may_fail_to_clip
     )
 
 

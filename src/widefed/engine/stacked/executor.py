@@ -95,12 +95,7 @@ class StackedExecutor:
             return
         needs_blocks = any(hooks) or not 0 < seen.sum() <= MOST_ROWS_AT_ONCE
         if self._stack.takes_whole_clients and not needs_blocks:
-            rows = [
-                work.rows_seen(
-                    self._pools.held_by(task.data, client), count, task.seed, task.round_number, client
-                )
-                for task, client, count in zip(tasks, clients.tolist(), seen.tolist(), strict=True)
-            ]
+            rows = list(self._rows_seen(tasks, clients, seen))
             slots = np.arange(len(clients)).repeat(steps)
             batch_sizes = work.batch_sizes_at(sizes[slots], positions_in_runs(slots))
             self._take_all(Steps(slots, batch_sizes, np.concatenate(rows)), keys)
@@ -121,6 +116,15 @@ class StackedExecutor:
             for hook in {id(each): each for each in hooks if each and point < each.points}.values():
                 for part in self._parts(np.flatnonzero([each is hook for each in hooks])):
                     hook.callback(point, clients[part], self._stack.flat_weights(self._slots(part)))
+
+    def _rows_seen(self, tasks: list[ClientTask], clients: Indices, counts: Indices) -> Iterator[Indices]:
+        """Runs that differ only in settings such as the learning rate take the same batches."""
+        drawn: dict[Hashable, Indices] = {}
+        for task, client, count in zip(tasks, clients.tolist(), counts.tolist(), strict=True):
+            plan = count, task.seed, task.round_number, client
+            if (key := (id(task.data), *plan)) not in drawn:
+                drawn[key] = self._stack.work.rows_seen(self._pools.held_by(task.data, client), *plan)
+            yield drawn[key]
 
     def _take_private_steps(
         self, tasks: list[ClientTask], clients: Indices, steps: Indices, keys: Sequence[Iterator[BatchKey]]
