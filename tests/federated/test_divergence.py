@@ -142,7 +142,7 @@ def test_a_sweep_marks_it_and_resumes_with_it(tmp_path):
 
 def comparing(*pulls, **settings):
     data = {f"site {k}": holding(*[-pull] * 10) for k, pull in enumerate(pulls)}
-    return widefed.compare(**walking(data=data, rounds=3, **settings), seeds=1, progress=False)
+    return widefed.compare(**walking(data=data, rounds=3, **settings), seeds=1, tune=False, progress=False)
 
 
 def test_a_comparison_leaves_out_a_client_whose_own_model_has_no_finite_loss():

@@ -156,5 +156,5 @@ def test_predict_and_compare_use_a_clients_own_model(tmp_path):
     assert execute([*arguments, "--client", "south"]) == 0
     assert (pd.read_csv(tmp_path / "out.csv")["prediction"] == (x < 0)).mean() > 0.95
     assert execute([*arguments, "--client", "west"]) == 2
-    summary = widefed.compare(**job, seeds=2, progress=False).summary
+    summary = widefed.compare(**job, seeds=2, tune=False, progress=False).summary
     assert summary["federated"]["own_accuracy"] > 0.95 > 0.7 > summary["pooled"]["own_accuracy"]

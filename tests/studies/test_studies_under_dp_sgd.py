@@ -5,7 +5,11 @@ from helpers import assert_same_model, random_clients, run
 from tables import COLUMNS, patients
 
 import widefed
-from widefed.reporter import Reporter
+from widefed.config.settings import read_settings
+from widefed.reporter import Reporter, SilentReporter
+from widefed.setup.data_provider import DataProvider
+from widefed.setup.prepare import prepare
+from widefed.studies.compare.baselines import apart
 from widefed.studies.sweep import study
 from widefed.studies.sweep.conclusions import cautions
 from widefed.studies.sweep.privacy_curves import privacy_section
@@ -86,7 +90,12 @@ def test_the_baselines_of_a_comparison_get_neither_noise_nor_its_defaults():
     )
     assert (strict["pooled"], strict["local"]) == (lax["pooled"], lax["local"])
     assert strict["federated"] != lax["federated"]
-    assert "at learning rate 0.05, and alone at batch size 10" in " ".join(lax["cautions"])
+    assert {each["way"] for each in lax["tuning"]} == {"pooled", "local"}
+    assert "was not tuned" in " ".join(lax["cautions"])
+    given = read_settings({"data": "<python>", "privacy": "dp-sgd:epsilon=8"})
+    provider = DataProvider(objects := {"data": JOB["data"]}, SilentReporter())
+    plain = apart(prepare(given, objects, provider), provider.factory).settings
+    assert (plain.privacy, plain.lr, plain.batch_size) == ("none", 0.05, 10)
 
 
 def test_advise_is_refused():

@@ -14,7 +14,7 @@ from widefed.api.arguments import (
     unused_folder,
 )
 from widefed.callbacks.user import Callbacks, read_callbacks
-from widefed.config.toml import as_table, one_run_settings
+from widefed.config.toml import one_run_settings
 from widefed.engine.weight_memory import borrowing_model
 from widefed.io import folder as files
 from widefed.ranks import require_alone
@@ -28,6 +28,7 @@ def compare(
     config: PathLike | None = None,
     *,
     seeds: int | None = None,
+    tune: bool | None = None,
     out: PathLike | None = None,
     progress: Progress = True,
     callbacks: Callbacks = (),
@@ -36,8 +37,9 @@ def compare(
     """Train federated, pooled, and each client alone, and say who gains from joining.
 
     Args:
-        config: A TOML file of settings, perhaps with `seeds`. Keywords override it.
+        config: A TOML file of settings, perhaps with `seeds` and `tune`. Keywords override it.
         seeds: How many seeds to repeat it all for, counting up from `seed` (default 10, or 5 for large data).
+        tune: Whether each way chooses, on validation rows, the settings that you leave out (default true).
         out: A new folder for the results. Without it, nothing is written.
         progress: As for `run`, but a function gets the count over all runs: `round` of `rounds`.
         callbacks: As for `run`. They are called for each seed's federated run.
@@ -49,19 +51,18 @@ def compare(
     hooks = read_callbacks(callbacks)
     given, objects = split_objects(settings)
     in_file = settings_file(config, settings)
-    seeds_in_file = in_file.pop("seeds", None)
-    seeds = seeds_in_file if seeds is None else seeds
+    seeds_in_file, tune_in_file = in_file.pop("seeds", None), in_file.pop("tune", True)
+    seeds, tune = seeds_in_file if seeds is None else seeds, tune_in_file if tune is None else tune
     checked = one_run_settings(in_file, given, config)
     folder = unused_folder(out)
     with reporting(progress) as reporter, repeatable(find_device(checked)):
-        study = Comparison(checked, seeds, objects, reporter, hooks)
+        study = Comparison(checked, seeds, tune, objects, reporter, hooks)
         if folder is None:
             return study.train(None)
         from widefed.studies.compare.report import write_comparison_files  # Plotting is slow to import.
 
         with claiming(folder), files.explaining_write_errors(folder):
-            plan = as_table(study.settings) | {"seeds": len(study.seeds)}
-            files.write_whole(folder / files.CONFIG, tomli_w.dumps(plan))
+            files.write_whole(folder / files.CONFIG, tomli_w.dumps(study.plan))
             result = study.train(folder)
             files.write_json(folder / files.COMPARISON, result.summary)
             write_comparison_files(result, folder)

@@ -57,7 +57,9 @@ def load(
     if files.holds_a_comparison(folder):
         comparison = read_comparison(folder)
         return replace(
-            comparison, results=[with_model(result, model, factory) for result in comparison.results]
+            comparison,
+            results=[with_model(result, model, factory) for result in comparison.results],
+            own_results=[result and with_model(result, model, factory) for result in comparison.own_results],
         )
     if files.holds_a_sweep(folder):
         sweep = read_sweep(folder)
@@ -82,7 +84,7 @@ def predict(
 
     Args:
         trained: A run's result or folder, which needs only model.safetensors and preprocessing.json. Of a
-            comparison, the first seed's federated model is used.
+            comparison, the first seed's federated model is used, or with `client` the one for its own rows.
         data: A file or folder in the format of the training data, a DataFrame, or an array.
         out: A CSV file to write the predictions to.
         model: As for `load`. A run that named its model as `file.py:name` imports that by default.
@@ -106,6 +108,7 @@ def predict(
         if isinstance(source, Path) and path.resolve() == source.resolve():
             raise InputError(f"out is the file to predict from, {path}. Choose another name.")
     with reporting(progress) as reporter:
+        trained, client = _first_run_of_comparison(trained, client)
         result = _result_with_model(trained, model, reporter)
         if client is not None:
             result = replace(result, model=result.personal_model(client))
@@ -118,9 +121,23 @@ def predict(
     return table
 
 
+def _first_run_of_comparison(trained: Any, client: str | int | None) -> tuple[Any, str | int | None]:
+    """Anything else is left as it is. Tuning may have found the global model best for a client's rows."""
+    if isinstance(trained, str | os.PathLike) and files.holds_a_comparison(
+        folder := Path(trained).expanduser()
+    ):
+        trained = read_comparison(folder)
+    if not isinstance(trained, CompareResult):
+        return trained, client
+    run = trained.results[0] if client is None else trained.own_results[0] or trained.results[0]
+    is_known = run.clients is not None and str(client) in run.clients["client"].tolist()
+    return (
+        run,
+        None if run.clients is not None and is_known and "personal_model" not in run.clients else client,
+    )
+
+
 def _result_with_model(trained: object, model: nn.Module | str | None, reporter: Reporter) -> Result:
-    if isinstance(trained, CompareResult):
-        trained = trained.results[0]
     if isinstance(trained, str | os.PathLike):
         folder = Path(trained).expanduser()
         folder = folder.parent if folder.name == files.MODEL else folder
@@ -128,7 +145,6 @@ def _result_with_model(trained: object, model: nn.Module | str | None, reporter:
             raise InputError(
                 f"{folder} holds a sweep. Name one of its runs, such as {run_folder(folder, 0)}."
             )
-        folder = run_folder(folder, 0) if files.holds_a_comparison(folder) else folder
         trained = read_published(folder) if holds_only_a_model(folder) else read_result(folder)
     if not isinstance(trained, Result):
         raise InputError(f"predict needs a run's result or folder, not a {type(trained).__name__}.")

@@ -43,16 +43,23 @@ def run(file: Path | None = None, /, *, out: Path | None = None, **settings: Any
 @app.command(sort_key=2)
 @with_setting_flags
 def compare(
-    file: Path | None = None, /, *, seeds: int | None = None, out: Path | None = None, **settings: Any
+    file: Path | None = None,
+    /,
+    *,
+    seeds: int | None = None,
+    tune: Annotated[bool | None, Parameter(negative="--no-tune")] = None,
+    out: Path | None = None,
+    **settings: Any,
 ) -> int:
     """Compare federated training with training on pooled data and with each client alone.
 
     Args:
         file: A TOML file of settings, or a run's folder. Flags override it.
         seeds: How many seeds to repeat the comparison with (default 10, or 5 for large data).
+        tune: Whether each way chooses, on validation rows, the settings that you leave out.
         out: A new folder for the results (default: one under runs/).
     """
-    return start_job(widefed.compare, file, seeds=seeds, out=out, **settings)
+    return start_job(widefed.compare, file, seeds=seeds, tune=tune, out=out, **settings)
 
 
 @app.command(sort_key=3)

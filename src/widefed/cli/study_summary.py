@@ -13,8 +13,9 @@ from widefed.studies.advise.report import headline as advice_headline
 from widefed.studies.advise.result import RECOMMENDED, Advice, AdviceResult
 from widefed.studies.audit.conclusions import findings_table
 from widefed.studies.audit.result import AuditResult
-from widefed.studies.compare import conclusions as compare_text
+from widefed.studies.compare import tables as compare_tables
 from widefed.studies.compare.result import CompareResult
+from widefed.studies.compare.verdict import verdict as compare_verdict
 from widefed.studies.sweep import conclusions as sweep_text
 from widefed.studies.sweep.result import SweepResult
 
@@ -49,11 +50,11 @@ def print_findings(result: StudyResult, folder: Path) -> tuple[dict[str, str], S
         print_paragraphs(*rest, "")
         cautions = result.record.cautions
     elif isinstance(result, CompareResult):
-        by_client = [compare_text.client_table(result, rows) for rows in ("own", "everyone")]
-        for table in (compare_text.overall_table(result), *by_client):
+        by_client = [compare_tables.client_table(result, rows) for rows in ("own", "everyone")]
+        for table in (compare_tables.overall_table(result), *by_client):
             print_paragraphs("", table.caption, style="bold")
             print_table(table, MAX_CLIENTS)
-        print_paragraphs(*compare_text.verdict(result), "")
+        print_paragraphs(*compare_verdict(result), "")
         cautions = result.summary["cautions"]
     else:
         print_table(sweep_text.paper_table(result), MAX_ROWS)

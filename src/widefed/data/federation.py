@@ -180,6 +180,11 @@ class Examples:
         own = kept[self.rows]
         return replace(self, rows=self.rows[own], offsets=offsets_of(own)[self.offsets])
 
+    def without_holders(self, holders: Indices) -> Self:
+        """The same holders, of which these have no rows."""
+        own = ~np.isin(self.holders, holders)
+        return replace(self, rows=self.rows[own], offsets=offsets_of(own)[self.offsets])
+
     def over(self, inputs: Inputs | Tree, targets: Tensor) -> Self:
         """The same rows of another pool."""
         return replace(self, inputs=as_inputs(inputs), targets=targets, batch_source=None)
@@ -336,6 +341,11 @@ class Federation:
             share, streams, lambda rows, count, rng: evenly_spread(rows, labels, count, rng)
         )
         return replace(self, train=train, own_test=own_test)
+
+    def without_rows_of(self, clients: Indices) -> Self:
+        """These clients keep their places and their test rows, but have none to train or validate on."""
+        validation = self.validation and self.validation.without_holders(clients)
+        return replace(self, train=self.train.without_holders(clients), validation=validation or None)
 
     def mapped(self, change: Callable[[Examples], Examples]) -> Self:
         """A copy with `change` applied to each set of examples, including the source's."""

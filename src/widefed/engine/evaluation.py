@@ -150,6 +150,11 @@ class Evaluator:
                     sums[1, holder] += float(loss(own, wanted)) * weight
         return Scores(*sums)
 
+    @torch.no_grad()
+    def outputs(self, model: ModelState, data: Examples) -> Tensor:
+        """For all the rows at once. The model must give a tensor with a row for each example."""
+        return self._outputs_of(model, data, data.rows)[0]
+
     def _outputs_of(self, model: ModelState, data: Examples, rows: Indices) -> list[Tensor]:
         """The outputs and the targets of these rows.
 

@@ -54,6 +54,10 @@ class Scorer:
         seed_global_rngs(self.device, self.seed, Purpose.EVALUATION)
         return self.evaluator.score(model, data, self.federation.target_units)
 
+    def outputs(self, model: ModelState, data: Examples) -> torch.Tensor:
+        seed_global_rngs(self.device, self.seed, Purpose.EVALUATION)
+        return self.evaluator.outputs(model, data)
+
     def held_out(self, model: ModelState) -> dict[str, float]:
         """The global model's scores, by column."""
         sets, scores = held_out_sets(self.federation), self._missing("test", "validation")

@@ -100,10 +100,10 @@ def states_by_round(
     `hook` is asked for each round of each experiment, with that experiment's position.
     """
     states: list[TrainState | Diverged] = [experiment.initial_state() for experiment in experiments]
-    for number in range(1, experiments[0].settings.rounds + 1):
+    for number in range(1, max(each.settings.rounds for each in experiments) + 1):
         servers = {}
         for position, state in enumerate(states):
-            if isinstance(state, TrainState):
+            if isinstance(state, TrainState) and number <= experiments[position].settings.rounds:
                 servers[position] = new_round(experiments[position], state, number, engine.evaluator)
                 servers[position].step_hook = hook(position, state) if hook else None
         for position, outcome in zip(servers, train_round(list(servers.values()), engine), strict=True):

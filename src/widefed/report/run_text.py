@@ -25,7 +25,7 @@ MISSING = "–"
 # In the order in which pages show them.
 SHOWN_SCORES = ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss")
 SHOWN_PERSONAL_SCORES = tuple(f"personal_{name}" for name in SHOWN_SCORES if name != "train_loss")
-SPELLINGS = {"f1": "F1", "auroc": "AUROC", "top5": "top-5", "r2": "R2", "rmse": "RMS error"}
+SPELLINGS = {"f1": "F1", "auroc": "AUROC", "top5": "top-5", "r2": "R²", "rmse": "RMSE"}
 # A held-out loss that ends at this many times its first value gets a caution.
 LOSS_GROWTH_FACTOR = 10
 MIN_ROUNDS_TO_LEARN = 5

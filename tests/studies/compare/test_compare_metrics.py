@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("without_reports")
 JOB = {
     "model": seeded(lambda: nn.Linear(6, 3).double()),
     "data": random_clients([100, 100]),
-    **{"rounds": 2, "seeds": 2, "test_share": 0.5, "executor": "reference", "progress": False},
+    **{"rounds": 2, "seeds": 2, "test_share": 0.5, "finetune": 0, "executor": "reference", "progress": False},
 }
 
 

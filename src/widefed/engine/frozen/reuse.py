@@ -175,6 +175,10 @@ class _Evaluator(Evaluator):
         with evaluator.observed_by(self._observer) if self._observer else nullcontext():
             return evaluator.score(model, rows, units)
 
+    def outputs(self, model: ModelState, data: Examples) -> Tensor:
+        evaluator, rows = self._chosen(model, data)
+        return evaluator.outputs(model, rows)
+
     def _chosen(self, model: ModelState, data: Examples) -> tuple[Evaluator, Examples]:
         variables = self.features.variables
         if (variables.variables and variables.changed()) or not self.features.hold_at(model.weights):

@@ -8,6 +8,7 @@ Influences are linear, so they pass through means and paired differences.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
@@ -28,37 +29,63 @@ def groups_of(rows: int) -> Indices:
 
 @dataclass(frozen=True)
 class Estimate:
-    value: float
+    """A score, or an array of them. The last axis of the other two has an entry for each group."""
+
+    value: Any  # NaN where it is unknown.
     influence: Reals  # For a mean of n rows, Σ (xᵢ − x̄)/n over the group's rows.
     shares: Reals  # The share of the rows that each group has.
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.value - other.value, self.influence - other.influence, self.shares)
 
+    def __getitem__(self, index: Any) -> "Estimate":
+        return Estimate(self.value[index], self.influence[index], self.shares[index])
+
+    def scaled(self, factor: Any, shift: Any = 0) -> "Estimate":
+        return Estimate(
+            self.value * factor + shift, self.influence * np.asarray(factor)[..., None], self.shares
+        )
+
 
 UNKNOWN = Estimate(math.nan, np.zeros(GROUPS), np.zeros(GROUPS))
 
 
+def stack(estimates: Sequence[Estimate]) -> Estimate:
+    return Estimate(*(np.array([getattr(each, name) for each in estimates]) for name in vars(UNKNOWN)))
+
+
+@np.errstate(all="ignore")
 def ratio(sums: Reals, counts: Reals) -> Estimate:
     """Σ sums / Σ counts, from each group's sum and count."""
-    if not counts.any() or not np.isfinite(sums).all():
-        return UNKNOWN
-    value = sums.sum() / counts.sum()
-    return Estimate(float(value), (sums - value * counts) / counts.sum(), counts / counts.sum())
+    total = counts.sum(-1, keepdims=True)
+    value = sums.sum(-1, keepdims=True) / total
+    known = np.isfinite(value)
+    influence, shares = (np.where(known, each / total, 0) for each in (sums - value * counts, counts))
+    return Estimate(np.where(known, value, np.nan)[..., 0], influence, shares)
 
 
-def auroc(scores: Reals, positive: Mask, groups: Indices) -> Estimate:
-    """P(a positive row outscores a negative one), with ties as half. DeLong's placements are its terms."""
-    if positive.all() or not positive.any() or np.isnan(scores).any():
-        return UNKNOWN
-    sides = []
-    for side, sign in ((positive, 1), (~positive, -1)):
-        own, others = sign * scores[side], sign * scores[~side]
-        beaten = wins(own, others) / len(others)
-        sums, counts = (np.bincount(groups[side], weights, GROUPS) for weights in (beaten, np.ones(len(own))))
-        sides.append(ratio(sums.astype(float), counts.astype(float)))
+def auroc(scores: Reals, positive: Mask, cells: Indices, sets: int = 1) -> Estimate:
+    """For each set of rows, P(a positive outscores a negative), with ties as half.
+
+    A row's cell is its set × GROUPS + its group. DeLong's placements are the terms of the mean.
+    """
+    of_rows, sides = cells // GROUPS, []
+    # Ordered by set first, a row also beats every row of an earlier set.
+    keys = of_rows * len(scores) + np.unique(scores, return_inverse=True)[1]
+    for side in (positive, ~positive):
+        others = np.bincount(of_rows[~side], minlength=sets)
+        beaten = wins(keys[side], keys[~side]) - (others.cumsum() - others)[of_rows[side]]
+        with np.errstate(invalid="ignore"):
+            shares = np.where(np.isnan(scores[side]), np.nan, beaten / others[of_rows[side]])
+        sides.append(mean_of_rows(shares if side is positive else 1 - shares, cells[side], sets))
     first, second = sides
-    return Estimate(first.value, first.influence + second.influence, (first.shares + second.shares) / 2)
+    value = np.where(np.isnan(second.value), np.nan, first.value)
+    return Estimate(value, first.influence + second.influence, (first.shares + second.shares) / 2)
+
+
+def mean_of_rows(values: Reals, cells: Indices, sets: int) -> Estimate:
+    sums, counts = (np.bincount(cells, each, sets * GROUPS).reshape(sets, GROUPS) for each in (values, None))
+    return ratio(sums.astype(float), counts.astype(float))
 
 
 def jackknife(metric: Metric, parts: Sequence[Sequence[Tree]], sizes: Indices) -> Estimate:
@@ -77,40 +104,47 @@ def jackknife(metric: Metric, parts: Sequence[Sequence[Tree]], sizes: Indices) -
     return Estimate(value, influence, sizes / sizes.sum())
 
 
-def square_root(estimate: Estimate) -> Estimate:
-    """By the delta method, d√x = dx/(2√x)."""
-    root = math.sqrt(estimate.value) if estimate.value >= 0 else math.nan
-    return Estimate(root, estimate.influence / (2 * root if root > 0 else 1), estimate.shares)
+@np.errstate(all="ignore")
+def mean(estimates: Estimate, weights: Any = 1.0) -> Estimate:
+    """The mean of the known ones along the first axis.
+
+    Influence is then relative to that mean, so that a client with a single row has some.
+    """
+    known = ~np.isnan(estimates.value)
+    parts = np.nan_to_num((known.T * weights).T / (known.T * weights).T.sum(0))
+    values = np.where(known, estimates.value, 0)
+    value = (parts * values).sum(0)
+    influence = estimates.influence + estimates.shares * (values - value)[..., None]
+    means = ((parts[..., None] * each).sum(0) for each in (influence, estimates.shares))
+    return Estimate(np.where(parts.any(0), value, np.nan), *means)
 
 
-def mean(estimates: Sequence[Estimate], weights: Sequence[float] | None = None) -> Estimate:
-    """The mean of the known ones. Influence is then relative to that mean, so a single row has some."""
-    pairs = zip(estimates, weights or [1.0] * len(estimates), strict=True)
-    known = [(each, weight) for each, weight in pairs if weight and not math.isnan(each.value)]
-    if not known:
-        return UNKNOWN
-    shares = np.array([weight for _, weight in known]) / sum(weight for _, weight in known)
-    value = float(shares @ [each.value for each, _ in known])
-    influence = np.array([each.influence + each.shares * (each.value - value) for each, _ in known])
-    return Estimate(value, shares @ influence, shares @ np.array([each.shares for each, _ in known]))
+@np.errstate(all="ignore")
+def root_mean_square(squares: Estimate) -> Estimate:
+    """For each seed, R + (x − R²)/(2R), where R² is the seeds' mean. Their mean is then exactly R."""
+    root = np.sqrt(mean(squares).value)
+    return squares.scaled(1 / np.where(root > 0, 2 * root, 1), root / 2)
 
 
-def over_seeds(estimates: Sequence[Estimate]) -> tuple[float, float, int]:
-    """The mean, the half-width of its interval, and how many groups of rows it rests on.
+@np.errstate(all="ignore")
+def explained_share(errors: Estimate, variances: Estimate) -> Estimate:
+    """For each seed, 1 − ρ − (e − ρv)/V, where ρ = E/V is the ratio of the seeds' means. Their mean is R²."""
+    variance = mean(variances).value
+    unexplained = mean(errors).value / variance
+    return (errors - variances.scaled(unexplained)).scaled(-1 / variance, 1 - unexplained)
+
+
+@np.errstate(all="ignore")
+def over_seeds(estimates: Estimate, claims: int = 1) -> tuple[Any, Any, Any]:
+    """Along the first axis: the mean, the half-width of its interval, and the groups of rows it rests on.
 
     With J seeds of deviation s, and g groups of mean influence p, the half-width is the root of
     t²_{J−1}·s²/J + t²_{g−1}·g/(g−1)·Σp². Both terms include the randomness of the split, so it errs wide.
+    The intervals of `claims` scores then hold all at once, by Bonferroni's correction.
     """
-    overall = mean(estimates)
-    values = [each.value for each in estimates if not math.isnan(each.value)]
-    groups = int(np.count_nonzero(overall.shares))
-    if groups < 2:
-        return overall.value, math.nan, groups
-    squared = _t_quantile(groups) ** 2 * groups / (groups - 1) * np.square(overall.influence).sum()
-    if len(values) > 1:
-        squared += _t_quantile(len(values)) ** 2 * np.var(values, ddof=1) / len(values)
-    return overall.value, math.sqrt(squared), groups
-
-
-def _t_quantile(count: int) -> float:
-    return float(stdtrit(count - 1, (1 + CONFIDENCE) / 2))
+    overall, level = mean(estimates), 1 - (1 - CONFIDENCE) / (2 * claims)
+    groups, seeds = np.count_nonzero(overall.shares, axis=-1), (~np.isnan(estimates.value)).sum(0)
+    squared = stdtrit(groups - 1, level) ** 2 * groups / (groups - 1) * np.square(overall.influence).sum(-1)
+    spread = np.nansum(np.square(estimates.value - overall.value), 0) / (seeds * (seeds - 1))
+    squared += np.where(seeds > 1, stdtrit(seeds - 1, level) ** 2 * spread, 0)
+    return overall.value, np.sqrt(squared), groups

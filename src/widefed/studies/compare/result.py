@@ -5,11 +5,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
+from pydantic import BaseModel
 
 from widefed.io import folder as files
 from widefed.io.result import Result, read_result
-from widefed.studies.compare import conclusions
-from widefed.studies.compare.summary import WAYS, ComparisonRecord, ComparisonSummary, Score
+from widefed.studies.compare.record import (
+    REFERENCES,
+    WAYS,
+    Calibration,
+    Chosen,
+    ComparisonRecord,
+    ComparisonSummary,
+    Importance,
+    Score,
+)
+from widefed.studies.compare.verdict import verdict
 from widefed.studies.folder import run_folder
 
 
@@ -19,25 +29,60 @@ class CompareResult(ComparisonSummary):
 
     results: Sequence[Result] = field(repr=False)
     folder: Path | None
+    # For each seed, a second run for the clients' own rows, if tuning chose other settings for those.
+    own_results: Sequence[Result | None] = field(repr=False)
 
     @property
     def scores(self) -> pd.DataFrame:
         """Every score, with the columns of scores.csv."""
-        return pd.DataFrame(self.summary["scores"], columns=list(Score.model_fields))
+        return self._frame("scores", Score)
 
     @property
     def table(self) -> pd.DataFrame:
         """A row for each way of training, over all clients."""
-        return pd.DataFrame({way: self.summary[way] for way in WAYS}).T.dropna(axis="columns", how="all")
+        return self._overall(WAYS)
+
+    @property
+    def references(self) -> pd.DataFrame:
+        """The same for the reference models."""
+        return self._overall(REFERENCES).dropna(how="all")
+
+    @property
+    def tuning(self) -> pd.DataFrame:
+        """What each way chose for each seed, with the columns of tuning.csv."""
+        return self._frame("tuning", Chosen).astype({"rounds": "Int64", "finetune": "Int64"})
+
+    @property
+    def calibration(self) -> pd.DataFrame:
+        return self._frame("calibration", Calibration)
+
+    @property
+    def importance(self) -> pd.DataFrame:
+        """For each column, the share by which shuffling it raises the federated model's test loss."""
+        return self._frame("importance", Importance).sort_values("value", ascending=False, ignore_index=True)
 
     @property
     def verdict(self) -> str:
-        return " ".join(conclusions.verdict(self))
+        return " ".join(verdict(self))
+
+    def _frame(self, key: str, row: type[BaseModel]) -> pd.DataFrame:
+        return pd.DataFrame(self.summary[key], columns=list(row.model_fields))
+
+    def _overall(self, ways: Sequence[str]) -> pd.DataFrame:
+        return pd.DataFrame({way: self.summary[way] for way in ways}).T.dropna(axis="columns", how="all")
+
+
+def own_run_folder(folder: Path, position: int) -> Path:
+    return folder / "own-runs" / run_folder(folder, position).name
 
 
 def read_comparison(folder: Path) -> CompareResult:
     """Read a comparison without its models. Nothing in the folder is executed."""
     path = folder / files.COMPARISON
     record = files.as_model(ComparisonRecord, files.read_record(path), path)
-    results = [read_result(run_folder(folder, position)) for position in range(len(record.seeds))]
-    return CompareResult(record.summary(), results, folder)
+    positions = range(len(record.seeds))
+    results = [read_result(run_folder(folder, position)) for position in positions]
+    own = [
+        read_result(x) if (x := own_run_folder(folder, position)).exists() else None for position in positions
+    ]
+    return CompareResult(record.summary(), results, folder, own)

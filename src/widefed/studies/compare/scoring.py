@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,96 +11,138 @@ from torch import Tensor
 
 from widefed.data.federation import Examples, Indices, offsets_of
 from widefed.engine.auroc import Mask, Reals
-from widefed.engine.choice import Engine
-from widefed.engine.learner import ModelState
 from widefed.engine.metrics import AUROC, Metric, Tally
 from widefed.federated.experiment import Experiment
-from widefed.federated.personal import PersonalModels
 from widefed.setup.losses import LOSSES
 from widefed.studies.compare import estimates
 from widefed.studies.compare.estimates import GROUPS, UNKNOWN, Estimate
+from widefed.studies.compare.models import (
+    Model,
+    Models,
+    Network,
+    is_tabular,
+    outputs_on_own,
+    row_losses,
+    rows_of,
+    targets_of,
+)
 
-METRICS = ("accuracy", "auroc", "rmse", "loss")
-
-Rows = Literal["own", "everyone"]
+# By name, a score for each of several sets of rows.
 Metrics = dict[str, Estimate]
-# By the rows scored, then by the way of training, and then by client.
-SeedScores = dict[Rows, dict[str, dict[int, Metrics]]]
 
 
 class SeedScorer:
-    def __init__(self, experiment: Experiment, engine: Engine) -> None:
-        self._federation, self._loss = experiment.federation, experiment.settings.loss
-        self._scorer, self._evaluator = experiment.scorer(engine), engine.evaluator
-        self._further = experiment.metrics
-        self._groups: dict[int, Indices] = {}
+    """`clients` are those that get scores of their own."""
 
-    def score(
-        self,
-        shared: Mapping[str, ModelState],
-        local: Mapping[int, ModelState],
-        personal: PersonalModels | None,
-    ) -> SeedScores:
-        """`shared` has the federated and the pooled model, and `local` those that clients trained alone.
-
-        If there are `personal` models, they are what the clients get from federating.
-        """
+    def __init__(self, experiment: Experiment, clients: Sequence[int]) -> None:
+        self._federation, self._loss, self._clients = (
+            experiment.federation,
+            experiment.settings.loss,
+            list(clients),
+        )
+        self._further, self.tabular = experiment.metrics, is_tabular(experiment)
         own, test = self._federation.own_test, self._federation.test
         assert own is not None
         assert test is not None
-        scores: SeedScores = {"own": {"local": {}}, "everyone": {"local": {}}}
-        for way, model in shared.items():
-            by_client = self._metrics(model, own, [own.held_by(client) for client in local])
-            scores["own"][way] = dict(zip(local, by_client, strict=True))
-            scores["everyone"][way] = dict.fromkeys(local, self._metrics(model, test, [test.rows])[0])
-        for client, alone in local.items():
-            models = {"local": alone, "federated": personal.of(client)} if personal else {"local": alone}
-            for way, model in models.items():
-                (scores["own"][way][client],) = self._metrics(model, own, [own.held_by(client)])
-                (scores["everyone"][way][client],) = self._metrics(model, test, [test.rows])
-        return scores
+        self.own = own.without_holders(np.setdiff1d(np.arange(len(own.sizes)), clients))
+        self.test = test
+        self._groups: dict[int, Indices] = {}
 
-    def _groups_of(self, rows: int) -> Indices:
+    def on_everyones_rows(self, models: Models) -> Metrics:
+        """For each client, its model's scores. They are unknown if it has none."""
+        if not isinstance(models, Mapping):
+            return _picked(self.of_model(models, self.test), [0] * len(self._clients))
+        return _joined([self.of_model(models[k], self.test) if k in models else {} for k in self._clients])
+
+    def on_own_rows(self, models: Models) -> tuple[Metrics, Tensor | None]:
+        """For each client, its model's scores. For tabular data, also the outputs for the rows of `own`."""
+        lacking = [k for k in self._clients if k not in models] if isinstance(models, Mapping) else []
+        if self.tabular and not lacking:
+            outputs = outputs_on_own(models, self.own)
+            return _picked(self.of_outputs(outputs, self.own), self._clients), outputs
+        if not isinstance(models, Mapping):
+            return _picked(self.of_model(models, self.own), self._clients), None
+        scored = (k in models and self.own.sizes[k] for k in self._clients)
+        pairs = zip(self._clients, scored, strict=True)
+        return _joined(
+            [self.of_model(models[k], rows_of(self.own, k)) if has else {} for k, has in pairs]
+        ), None
+
+    def variances(self, data: Examples) -> Estimate:
+        """Each holder's mean squared distance from the mean of all the targets, in their own units."""
+        return self.losses(targets_of(data).mean(0), data)
+
+    def of_model(self, model: Model, data: Examples) -> Metrics:
+        """For each holder of `data`."""
+        if isinstance(model, Network) and not self.tabular:
+            return self._by_evaluator(model, data)
+        return self.of_outputs(model.outputs(data), data)
+
+    def losses(self, outputs: Tensor, data: Examples) -> Estimate:
+        """For tabular data, in the target's own units."""
+        targets = targets_of(data)
+        if not data.has_labels:
+            units = torch.tensor(self._federation.target_units, dtype=torch.float64)
+            outputs, targets = outputs * units, targets * units
+        return self._means(row_losses(outputs, targets), data)
+
+    def of_outputs(self, outputs: Tensor, data: Examples) -> Metrics:
+        """For tabular data."""
+        targets, seen = targets_of(data), _Observed(self._further, self._has_binary_labels(data))
+        metrics = {"loss": self.losses(outputs, data)}
+        if data.has_labels:
+            metrics["accuracy"] = self._means((outputs.argmax(1) == targets).numpy(), data)
+        cells = self._cells(data)
+        seen.add_binary(outputs, targets)
+        if self._further:
+            wanted = data.targets[data.rows]
+            given = outputs.to(wanted if wanted.is_floating_point() else wanted.device)
+            order = torch.from_numpy(cells.argsort(kind="stable"))
+            for cell, rows in enumerate(order.split(np.bincount(cells).tolist())):
+                if len(rows):
+                    seen.tallies[cell].add(given[rows], wanted[rows])
+        return metrics | self._of_observed(seen, cells, len(data.sizes))
+
+    def _by_evaluator(self, model: Network, data: Examples) -> Metrics:
+        """For any data and loss. The evaluator sums over holders, so each cell becomes one."""
+        cells, sets = self._cells(data), len(data.sizes)
+        offsets = offsets_of(np.bincount(cells, minlength=sets * GROUPS))
+        seen = _Observed(self._further, self._has_binary_labels(data))
+        with model.engine.evaluator.observed_by(seen.add):
+            sums = model.score(replace(data, rows=data.rows[np.argsort(cells)], offsets=offsets))
+        loss = estimates.ratio(sums.loss_sums.reshape(sets, -1), sums.examples.reshape(sets, -1))
+        if self._loss not in LOSSES:  # It may weight the classes, so each set is scored whole.
+            loss = replace(loss, value=model.score(data).by_holder()[0])
+        accuracy = estimates.ratio(sums.right_answers.reshape(sets, -1), sums.answers.reshape(sets, -1))
+        return {"loss": loss, "accuracy": accuracy} | self._of_observed(seen, np.sort(cells), sets)
+
+    def _of_observed(self, seen: "_Observed", cells: Indices, sets: int) -> Metrics:
+        metrics, binary = {}, seen.binary()
+        if binary is not None:
+            metrics["auroc"] = estimates.auroc(*binary, cells, sets)
+        sizes = np.bincount(cells, minlength=sets * GROUPS).reshape(sets, GROUPS)
+        for name, metric in self._further.items():
+            if binary is None or not isinstance(metric, AUROC):
+                parts = [seen.tallies[cell].parts[name] for cell in range(sets * GROUPS)]
+                metrics[name] = estimates.stack(
+                    [
+                        estimates.jackknife(metric, parts[own * GROUPS : (own + 1) * GROUPS], sizes[own])
+                        for own in range(sets)
+                    ]
+                )
+        return metrics
+
+    def _means(self, values: Any, data: Examples) -> Estimate:
+        return estimates.mean_of_rows(values, self._cells(data), len(data.sizes))
+
+    def _cells(self, data: Examples) -> Indices:
         """Rows that belong together, such as one patient's, have related errors, so they share a group."""
-        if rows not in self._groups:
+        if (rows := len(data.inputs)) not in self._groups:
             related = self._federation.source.groups
             groups = estimates.groups_of(len(related.names) if related else rows)
             self._groups[rows] = groups[related.of_rows] if related else groups
-        return self._groups[rows]
-
-    def _metrics(self, model: ModelState, pool: Examples, sets: Sequence[Indices]) -> list[Metrics]:
-        """The metrics on each set of the pool's rows."""
-        data, groups = pool.regroup(sets), self._groups_of(len(pool.inputs))
-        cells = np.repeat(np.arange(len(sets)), data.sizes) * GROUPS + groups[data.rows]
-        offsets = offsets_of(np.bincount(cells, minlength=len(sets) * GROUPS))
-        seen = _Observed(self._further, may_be_binary=self._has_binary_labels(data))
-        with self._evaluator.observed_by(seen.add):
-            sums = self._scorer.score(
-                model, replace(data, rows=data.rows[np.argsort(cells)], offsets=offsets)
-            )
-        # A user's loss may weight the classes. It is then not a mean over rows, so each set is scored whole.
-        losses = None if self._loss in LOSSES else self._scorer.score(model, data).by_holder()[0]
-        binary = seen.binary()
-        of_rows = np.repeat(np.arange(len(offsets) - 1) % GROUPS, np.diff(offsets))
-        results = []
-        for position in range(len(sets)):
-            own = slice(position * GROUPS, (position + 1) * GROUPS)
-            metrics = dict.fromkeys(METRICS, UNKNOWN)
-            metrics["loss"] = estimates.ratio(sums.loss_sums[own], sums.examples[own])
-            metrics["accuracy"] = estimates.ratio(sums.right_answers[own], sums.answers[own])
-            if losses is not None:
-                metrics["loss"] = replace(metrics["loss"], value=float(losses[position]))
-            if self._loss == "mse":
-                metrics["rmse"] = estimates.square_root(metrics["loss"])
-            if binary is not None:
-                rows = slice(*data.offsets[position : position + 2])
-                metrics["auroc"] = estimates.auroc(binary[0][rows], binary[1][rows], of_rows[rows])
-            for name, metric in self._further.items():
-                if binary is None or not isinstance(metric, AUROC):
-                    parts = [seen.tallies[cell].parts[name] for cell in range(own.start, own.stop)]
-                    metrics[name] = estimates.jackknife(metric, parts, np.diff(offsets)[own])
-            results.append(metrics)
-        return results
+        cells: Indices = data.holders * GROUPS + self._groups[rows][data.rows]
+        return cells
 
     def _has_binary_labels(self, data: Examples) -> bool:
         if self._loss == "mse" or not len(data) or data.targets[0].numel() != 1:
@@ -108,8 +150,21 @@ class SeedScorer:
         return bool(((data.targets == 0) | (data.targets == 1)).all())
 
 
+def _picked(metrics: Metrics, sets: list[int]) -> Metrics:
+    return {name: each[sets] for name, each in metrics.items()}
+
+
+def _joined(by_client: Sequence[Metrics]) -> Metrics:
+    """Each has one set, or no scores at all."""
+    names = dict.fromkeys(name for each in by_client for name in each)
+    return {
+        name: estimates.stack([each[name][0] if name in each else UNKNOWN for each in by_client])
+        for name in names
+    }
+
+
 class _Observed:
-    """What the metrics need from one pass over the rows, which come in the order of their cells."""
+    """What the metrics need from one pass over the rows."""
 
     def __init__(self, metrics: Mapping[str, Metric], may_be_binary: bool) -> None:
         self.tallies: dict[int, Tally] = defaultdict(lambda: Tally(metrics))
@@ -118,6 +173,9 @@ class _Observed:
 
     def add(self, cell: int, outputs: Any, targets: Tensor) -> None:
         self.tallies[cell].add(outputs, targets)
+        self.add_binary(outputs, targets)
+
+    def add_binary(self, outputs: Any, targets: Tensor) -> None:
         by_row = isinstance(outputs, Tensor) and outputs.shape[:1] == targets.shape[:1]
         self._is_binary = self._is_binary and by_row and outputs.numel() <= 2 * len(targets)
         if self._is_binary:

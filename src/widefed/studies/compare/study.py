@@ -1,47 +1,41 @@
-"""Training a comparison: for each seed one split, and on it the federated run and its two baselines."""
+"""Running a comparison: for each seed one split, and on it the three ways and the reference models."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from widefed.config.settings import Settings
+from widefed.algorithms.newton import Newton
+from widefed.config.settings import Settings, read_settings
 from widefed.config.toml import as_table
-from widefed.engine.choice import Engine
-from widefed.engine.learner import ModelState
-from widefed.engine.work import StepKind
 from widefed.errors import Diverged, InputError
 from widefed.federated.callback import Callback
-from widefed.federated.divergence import DivergenceCheck, likely_cause
-from widefed.federated.experiment import Experiment
-from widefed.federated.loop import final_models
-from widefed.federated.run import Run
-from widefed.io.result import Result
-from widefed.io.summary import spent_epsilon
-from widefed.report import run_text
 from widefed.reporter import Reporter
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.prepare import prepare
-from widefed.setup.stacking import engine_for, stack_key
-from widefed.studies.compare import baselines
+from widefed.setup.resolve import with_own_lr
+from widefed.studies.compare import new_clients
+from widefed.studies.compare.candidates import STEP_SETTINGS, Candidates
+from widefed.studies.compare.cautions import cautions
+from widefed.studies.compare.federated import train_federated
+from widefed.studies.compare.findings import Findings
+from widefed.studies.compare.progress import StagedProgress
+from widefed.studies.compare.record import ComparisonRecord
+from widefed.studies.compare.references import train_references
 from widefed.studies.compare.result import CompareResult
-from widefed.studies.compare.scoring import SeedScorer, SeedScores
-from widefed.studies.compare.summary import Client, ComparisonRecord, tabulate
-from widefed.studies.folder import lock_run_folders
-from widefed.studies.progress import StudyProgress
+from widefed.studies.compare.serverless import train_alone, train_pooled
+from widefed.studies.compare.tuning import STACK_BYTES
 from widefed.text import count
-from widefed.trainer import describe, fit
+from widefed.trainer import describe
 
 MAX_SEEDS = 100
 # Small data sets get more seeds, because their splits are noisier and they cost less to repeat.
 SMALL_DATA_ROWS, SEEDS_FOR_SMALL_DATA, SEEDS_FOR_LARGE_DATA = 10_000, 10, 5
 # Each client that trains alone is one more model to train, and to score on everyone's rows.
 MAX_LOCAL_CLIENTS = 100
-# Seeds train as one stack while their data and local models take no more than this.
-STACK_BYTES = 1 << 30
+STAGES = 2  # A way is tuned, and then trained on all its rows.
 
 
 class Comparison:
@@ -51,171 +45,114 @@ class Comparison:
         self,
         settings: Settings,
         seeds: object,
+        tune: object,
         objects: Mapping[str, Any],
         reporter: Reporter,
         callbacks: Sequence[Callback] = (),
     ) -> None:
         if seeds is not None and (type(seeds) is not int or not 1 <= seeds <= MAX_SEEDS):
             raise InputError(f"seeds should be a count from 1 to {MAX_SEEDS} (got {seeds!r}).")
+        if not isinstance(tune, bool):
+            raise InputError(f"tune should be true or false (got {tune!r}).")
         if settings.keep == "best" or settings.patience:
-            raise InputError(
-                "compare trains all three ways for the same rounds, and scores the last. Leave out keep and "
-                "patience, which would favour the federated run."
-            )
-        self._objects, self._progress, self._callbacks = objects, StudyProgress(reporter), callbacks
-        self._sources = DataProvider(objects, reporter, wants_own_test=True)
-        self._first = first = prepare(settings, objects, self._sources)
+            raise InputError("compare chooses for itself when each way stops. Leave out keep and patience.")
+        if settings.keep != "last":  # A table's run keeps its best round unasked, and its file says so.
+            settings = settings.changed(keep=None)
+        self._tunes, self._progress, self._callbacks = tune, StagedProgress(reporter), callbacks
+        sources = DataProvider(objects, reporter, wants_own_test=True)
+        self._factory, self._prepare = sources.factory, partial(prepare, objects=objects, sources=sources)
+        self._first = first = self._prepare(settings)
         federation = first.federation
         if federation.own_test is None:
             raise InputError("compare scores each client on its own test rows. Set test_share above 0.")
-        self._clients = np.flatnonzero(federation.train.sizes)
-        if len(self._clients) < 2:
+        clients = np.flatnonzero(federation.train.sizes)
+        if len(clients) < 2:
             raise InputError("compare needs at least two clients with training rows.")
+        self._local = np.sort(np.random.default_rng(0).permutation(clients)[:MAX_LOCAL_CLIENTS]).tolist()
         default = SEEDS_FOR_SMALL_DATA if len(federation.train) <= SMALL_DATA_ROWS else SEEDS_FOR_LARGE_DATA
         self.seeds = [settings.seed + offset for offset in range(seeds or default)]
-        self.settings = first.settings
+        self._given = self._fixed_settings(settings)
+
+    def _fixed_settings(self, settings: Settings) -> Settings:
+        """What no seed and no candidate may change."""
+        first = self._first
         # Every seed uses the same partition, or a client's scores over the seeds would mean nothing.
         draws_clients = settings.test_clients or str(first.settings.partition).startswith("natural")
-        if (federation.partitioned is not None or draws_clients) and settings.partition_seed is None:
-            self.settings = self.settings.changed(partition_seed=settings.seed)
-        self._local = np.sort(
-            np.random.default_rng(0).permutation(self._clients)[:MAX_LOCAL_CLIENTS]
-        ).tolist()
-        self._diverged: set[int] = set()  # The clients that diverged when they trained alone.
+        if (first.federation.partitioned is not None or draws_clients) and settings.partition_seed is None:
+            settings = settings.changed(partition_seed=settings.seed)
+        if not isinstance(first.config.algorithm, Newton):
+            return with_own_lr(settings, self._factory)
+        if not self._tunes:
+            raise InputError(
+                f"{first.config.algorithm_name} has no learning rate to lend, so compare must tune."
+            )
+        return read_settings(
+            {key: getattr(settings, key) for key in settings.model_fields_set - STEP_SETTINGS}
+        )
+
+    @property
+    def plan(self) -> dict[str, Any]:
+        """The content of config.toml. With tuning, a default that it spelled out would count as given."""
+        given = self._given.model_fields_set if self._tunes else Settings.model_fields
+        settings = (
+            self._given
+            if self._tunes
+            else self._first.settings.changed(partition_seed=self._given.partition_seed)
+        )
+        table = {key: value for key, value in as_table(settings).items() if key in given}
+        return table | {"seeds": len(self.seeds), "tune": self._tunes}
 
     def train(self, folder: Path | None) -> CompareResult:
-        plan = f"Federated, pooled and alone, for {count(len(self.seeds), 'seed')}. {describe(self._first)}"
-        self._progress.start(plan, 0, 3 * len(self.seeds) * self.settings.rounds)
-        outcomes: dict[int, tuple[Result, SeedScores]] = {}
-        for stack in self._stacks():
-            outcomes |= zip(stack, self._train_stack(stack, folder), strict=True)
-        results, scores = zip(*(outcomes[position] for position in sorted(outcomes)), strict=True)
-        federation = self._first.federation
-        work = baselines.pooled(self._first, self._sources.factory).config.work
-        assert federation.own_test is not None
-        names, sizes, test_sizes = federation.names, federation.train.sizes, federation.own_test.sizes
-        clients = {
-            k: Client(client=names[k], examples=int(sizes[k]), test_examples=int(test_sizes[k]))
-            for k in self._local
-            if k not in self._diverged
-        }
-        record = ComparisonRecord(
-            settings=as_table(self.settings),
-            seeds=self.seeds,
-            clients=list(clients.values()),
-            scores=list(tabulate(scores, clients, self._first.metrics)),
-            data_notes=list(federation.source.notes),
-            cautions=[*self._cautions(results), *run_text.score_notes(results)],
-            pooled_work=f"{work.steps:,} steps a round at batch size {work.batch_size or 'full'}",
-        )
-        return CompareResult(record.summary(), results, folder)
-
-    def _cautions(self, results: Sequence[Result]) -> Iterator[str]:
-        if len(self._local) < len(self._clients):
-            sample = f"{len(self._local)} of the {len(self._clients):,} clients"
-            yield f"Scores for training alone and on own rows come from {sample}, drawn at random."
-        if len(self.seeds) == 1:
-            yield "With one seed, the intervals leave out the randomness of training. Use more seeds."
-        if self._first.config.personalises:
-            yield "The federated scores are those of each client's personal model."
-        if self.settings.rows_are_secret:
-            yield "Only the federated runs use privacy. Each spends its own ε, and none covers these scores."
-        if self.settings.protects_examples:
-            yield self._on_dp_sgd(results)
-        for key, cause in (("callback", "A callback"), ("budget", "The privacy budget")):
-            if any(result.summary.get("stopped_by") == key for result in results):
-                yield f"{cause} stopped federated runs early, so they had fewer rounds than the other ways."
-        if self.settings.test_clients:
-            yield "Clients that never train are left out of this comparison. Each run's summary scores them."
-        if self._diverged:
-            names = ", ".join(repr(self._first.federation.names[k]) for k in sorted(self._diverged))
-            yield f"Training alone diverged for {names}. Their scores are left out."
-        if rejected := sum(result.summary["rejected_updates"] for result in results):
-            yield f"The server rejected {count(rejected, 'client update')} with NaN or infinite values."
-
-    def _on_dp_sgd(self, results: Sequence[Result]) -> str:
-        spent = run_text.epsilon(max(map(spent_epsilon, results)))
-        plain = baselines.alone(self._first, self._local[0], self._sources.factory).settings
-        return (
-            f"A federated run spent at most ε = {spent}. The other two ways trained without clipping or "
-            f"noise, at learning rate {plain.lr:g}, and alone at batch size {plain.batch_size}."
-        )
-
-    def _stacks(self) -> Iterator[dict[int, Experiment]]:
-        first = self._first
-        size = first.federation.train.inputs.nbytes + 4 * len(self._local) * first.start.weights.nbytes
-        stack_size = max(1, STACK_BYTES // size)
-        for start in range(0, len(self.seeds), stack_size):
-            stacks: dict[object, dict[int, Experiment]] = {}
-            for position, seed in enumerate(self.seeds[start : start + stack_size], start):
-                experiment = prepare(self.settings.changed(seed=seed), self._objects, self._sources)
-                stacks.setdefault(stack_key(experiment), {})[position] = experiment
-            yield from stacks.values()
-
-    def _train_stack(
-        self, stack: dict[int, Experiment], folder: Path | None
-    ) -> Iterator[tuple[Result, SeedScores]]:
-        experiments, progress, factory = list(stack.values()), self._progress, self._sources.factory
-        local = [
-            baselines.alone(experiment, client, factory)
-            for experiment in experiments
-            for client in self._local
-        ]
-        # A client's plain steps have the same shape alone as in a cohort, so one engine often serves both.
-        engine = engine_for(local, progress)
-        first = experiments[0]
-        plain = first.config.step_kinds == {StepKind.PLAIN} and not first.faulty.flipped_rows
-        plain &= not first.config.dp_sgd
-        has_own_loss = first.client_spec.own_loss is not None
-        serves_both = (
-            plain and not has_own_loss and len(self._local) == np.count_nonzero(first.federation.train.sizes)
-        )
-        with ExitStack() as locks:
-            folders = lock_run_folders(folder, stack, locks)
-            federated_engine = engine if serves_both else engine_for(experiments, progress)
-            runs = [Run(each, federated_engine, folders.get(position)) for position, each in stack.items()]
-            results = fit(runs, progress, self._callbacks, folder)
-        for run, result in zip(runs, results, strict=True):
-            if run.failure:
-                error = Diverged(f"Federated, seed {run.experiment.settings.seed}: {run.failure}")
-                error.result = result
-                raise error
-        pooled = [baselines.pooled(experiment, factory) for experiment in experiments]
-        on_round_end = partial(progress.advance, len(stack))
-        pooled_models = final_models(pooled, engine_for(pooled, progress), on_round_end)
-        local_models = iter(final_models(local, engine, on_round_end))
-        for run, result, model in zip(runs, results, pooled_models, strict=True):
-            yield (
-                result,
-                self._score(run, engine, model, {client: next(local_models) for client in self._local}),
-            )
-
-    def _score(
-        self,
-        run: Run,
-        engine: Engine,
-        pooled: ModelState | Diverged,
-        local: Mapping[int, ModelState | Diverged],
-    ) -> SeedScores:
-        """Score one seed's models. A model with finite weights may still turn out to have diverged."""
-        experiment = run.experiment
-        where = f"Pooled, seed {experiment.settings.seed}"
-        if isinstance(pooled, Diverged):
-            raise Diverged(f"{where}: {pooled}")
-        finite = {client: model for client, model in local.items() if isinstance(model, ModelState)}
-        shared = {"federated": run.state.model, "pooled": pooled}
-        scores = SeedScorer(experiment, engine).score(shared, finite, run.personal)
-        check = DivergenceCheck(experiment, engine)
-        losses = [each["loss"].value for each in scores["everyone"]["pooled"].values()]
-        if losses and (symptom := check.check_final_losses(pooled, None, {"test": losses[0]})):
-            cause = likely_cause(experiment, experiment.settings.rounds, [])
-            raise Diverged(f"{where}: The run diverged: {symptom.text}. Most likely {cause}.")
-        self._diverged |= local.keys() - finite.keys()
-        for client, model in finite.items():
-            if check.check_final_losses(
-                model, None, {"test": scores["everyone"]["local"][client]["loss"].value}
-            ):
-                self._diverged.add(client)
-        if len(self._diverged) == len(self._local):
+        progress, rounds, first = self._progress, self._given.rounds, self._candidates(self.seeds[0])
+        leaves_out = new_clients.can_leave_out(first)
+        total = STAGES * rounds * (3 * len(self.seeds) + leaves_out * new_clients.MAX_FOLDS)
+        progress.start(self._description(), 0, total)
+        findings, runs = Findings(self._first, self._local), []
+        for seeds in self._batches(first):
+            progress.stage_rounds, each_seed = rounds * len(seeds), list(seeds.values())
+            federated = train_federated(seeds, folder, self._callbacks, progress)
+            pooled, local = train_pooled(each_seed, progress), train_alone(each_seed, self._local, progress)
+            for seed, outcome, *others in zip(each_seed, federated, pooled, local, strict=True):
+                ways = dict(zip(("federated", "pooled", "local"), (outcome.way, *others), strict=True))
+                findings.add(
+                    seed.default, ways | (train_references(seed) if seed.tabular else {}), outcome.shared
+                )
+                runs.append((outcome.result, outcome.own_result))
+        if len(findings.diverged) == len(self._local):
             raise Diverged("Every client diverged when it trained alone. Most likely lr is too high.")
-        return scores
+        if leaves_out:
+            progress.stage_rounds = rounds * new_clients.MAX_FOLDS
+            findings.add_left_out(first.default, new_clients.models_without_each(first, progress))
+        progress.end_stage()
+        results, own_results = zip(*runs, strict=True)
+        record = ComparisonRecord(
+            settings=results[0].settings,
+            seeds=self.seeds,
+            data_notes=list(self._first.federation.source.notes),
+            cautions=list(cautions(first, findings, results)),
+            corrected_for_clients=True,
+            **findings.entries(),
+        )
+        return CompareResult(record.summary(), results, folder, own_results)
+
+    def _description(self) -> str:
+        seeds = count(len(self.seeds), "seed")
+        if not self._tunes:
+            return f"Federated, pooled and alone, for {seeds}. {describe(self._first)}"
+        clients = count(len(self._first.federation.names), "client")
+        return f"Tuning and training federated, pooled and alone, for {clients} and {seeds}."
+
+    def _candidates(self, seed: int) -> Candidates:
+        given = self._given.changed(seed=seed)
+        return Candidates(given, self._prepare(given), self._prepare, self._factory, self._tunes)
+
+    def _batches(self, first: Candidates) -> Iterator[dict[int, Candidates]]:
+        """By position, as many seeds as fit in memory together with their data and their clients' models."""
+        default = first.default
+        size = (
+            2 * default.federation.train.inputs.nbytes + 4 * len(self._local) * default.start.weights.nbytes
+        )
+        size = max(1, STACK_BYTES // size)
+        for start in range(0, len(self.seeds), size):
+            seeds = enumerate(self.seeds[start : start + size], start)
+            yield {position: self._candidates(seed) if position else first for position, seed in seeds}

@@ -1,0 +1,42 @@
+"""What a reader must know before relying on a comparison."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from widefed.io.result import Result
+from widefed.io.summary import spent_epsilon
+from widefed.report import run_text
+from widefed.studies.compare.candidates import Candidates
+from widefed.studies.compare.findings import Findings
+from widefed.text import count
+
+
+def cautions(first: Candidates, findings: Findings, results: Sequence[Result]) -> Iterator[str]:
+    experiment, settings = first.default, first.default.settings
+    clients = np.count_nonzero(experiment.federation.train.sizes)
+    if len(findings.clients) < clients:
+        sample = f"{len(findings.clients)} of the {clients:,} clients"
+        yield f"Scores for training alone and on own rows come from {sample}, drawn at random."
+    if len(results) == 1:
+        yield "With one seed, the intervals leave out the randomness of training. Use more seeds."
+    if experiment.config.personalises:
+        yield "The federated scores are those of each client's personal model."
+    if settings.rows_are_secret:
+        yield "Only the federated runs use privacy. Each spends its own ε, and none covers these scores."
+        if first.is_free():
+            yield "The federated way was not tuned, because ε would not cover a choice that the rows made."
+    if settings.protects_examples:
+        spent = run_text.epsilon(max(map(spent_epsilon, results)))
+        yield f"A federated run spent at most ε = {spent}. The other ways trained without clipping or noise."
+    for key, cause in (("callback", "A callback"), ("budget", "The privacy budget")):
+        if any(result.summary.get("stopped_by") == key for result in results):
+            yield f"{cause} stopped federated runs early, so they had fewer rounds than were chosen."
+    if settings.test_clients:
+        yield "Clients that never train are left out of this comparison. Each run's summary scores them."
+    if findings.diverged:
+        names = ", ".join(repr(experiment.federation.names[k]) for k in sorted(findings.diverged))
+        yield f"Training alone diverged for {names}. Their scores are left out."
+    if rejected := sum(result.summary["rejected_updates"] for result in results):
+        yield f"The server rejected {count(rejected, 'client update')} with NaN or infinite values."
+    yield from run_text.score_notes(results)
