@@ -91,7 +91,7 @@ def test_it_says_who_gains_who_loses_and_where_it_cannot_tell():
         return {name: gain["verdict"] for name, gain in gains.items()}, found.verdict
 
     big = site("big", 1200, 1)
-    judged, words = verdicts(big, site("small", 120, 1), site("tiny", 10, 1))
+    judged, words = verdicts(big, site("small", 60, 1), site("tiny", 10, 1))
     assert judged == {"big": "within noise", "small": "better", "tiny": "too few rows"}
     assert "joining helps 'small' (+" in words
     assert "for 'big' the difference is within the noise" in words
