@@ -148,30 +148,31 @@ def quality(folder, names, seeds):
 
 
 def null(tables):
-    """The target is a coin toss, so every model has an AUROC and an accuracy of one half."""
+    """The target is independent of the inputs, so every model has an AUROC of one half."""
     verdicts = []
     for number in range(tables):
         rng = np.random.default_rng(number)
         sites, rows = ((4, 800), (10, 1000), (40, 2500))[number % 3]
         frame = pd.DataFrame(rng.normal(size=(rows, 8))).add_prefix("x")
         frame = frame.assign(
-            site=rng.choice(sites, rows, p=rng.dirichlet([4] * sites)), y=rng.random(rows) < 0.5
+            site=rng.choice(sites, rows, p=rng.dirichlet([4] * sites)),
+            y=rng.random(rows) < (0.5, 0.04)[number % 2],
         )
         scores = widefed.compare(data=frame, target="y", client_column="site", progress=False).scores
         verdicts.append(
-            scores.query("way == 'federated_minus_local' and metric != 'loss'").assign(table=number)
+            scores.query("way == 'federated_minus_local' and metric == 'auroc'").assign(table=number)
         )
     found = pd.concat(verdicts).assign(better=lambda table: table["verdict"] == "better")
-    overall, by_site = found[found["client"].isna()], found[found["client"].notna()]
-    families = by_site.groupby(["table", "rows", "metric"])["better"].any()
-    claims = {
-        "over all sites": overall["better"],
-        "for one site": by_site["better"],
-        "for any site": families,
-    }
-    for name, each in claims.items():
-        print(f"Verdicts {name}: {each.sum():,} of {len(each):,} say better ({each.mean():.1%}).")
-    return max(each.mean() for each in claims.values()) <= FALSE_VERDICTS
+    shares = []
+    for rows, own in found.groupby("rows"):
+        by_site = own[own["client"].notna()]
+        claims = {"over all sites": own[own["client"].isna()]["better"], "for one site": by_site["better"]}
+        for name, each in (
+            claims | {"for any site of a table": by_site.groupby("table")["better"].any()}
+        ).items():
+            print(f"Rows {rows}, verdicts {name}: {each.sum():,} of {len(each):,} say better.")
+            shares.append(each.mean())
+    return max(shares) <= FALSE_VERDICTS
 
 
 def seconds(*command):

@@ -6,6 +6,7 @@ import torch
 from helpers import assert_same_outcome, assert_same_run, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.datasets import load_breast_cancer, load_wine
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import widefed
@@ -62,6 +63,18 @@ def test_with_offsets_it_ends_at_the_pooled_fit_with_a_column_for_each_client(cl
         predictions(result.personal_model(k), x, classes) for k, (x, _) in enumerate(given["data"]) if len(x)
     ]
     assert np.concatenate(found) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("load", "rounds"), [(load_breast_cancer, 12), (load_wine, 30)])
+def test_it_converges_in_single_precision_on_inputs_that_are_not_standardised(load, rounds):
+    inputs, targets = load(return_X_y=True)
+    data = [(torch.tensor(inputs[k::3]).float(), torch.tensor(targets[k::3])) for k in range(3)]
+    model, classes = (
+        run(data=data, model="linear", algorithm="newton:l2=0.1", rounds=rounds).model,
+        targets.max() + 1,
+    )
+    expected = by_scikit_learn(inputs, targets, classes, 0.1 * len(inputs))
+    assert predictions(model, torch.tensor(inputs).float(), classes) == pytest.approx(expected, abs=0.01)
 
 
 @settings(max_examples=12)

@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-# A client's Hessians may have this many entries in all.
-MAX_HESSIAN_ENTRIES = 250_000
 BLOCK_ENTRIES = 1 << 21
 # A row's curvature is at least its error over this, which keeps a step from overshooting (as in LogitBoost).
 LARGEST_SCORE_CHANGE = 4
@@ -72,8 +70,9 @@ class Block:
         return Terms(gradient, sum(others, first).unflatten(1, (*curvatures.shape[1:3], -1)))
 
 
-def is_affordable(inputs: int, outputs: int) -> bool:
-    return (1 if outputs == 2 else outputs) * (inputs + 1) ** 2 <= MAX_HESSIAN_ENTRIES
+def hessian_entries(inputs: int, outputs: int) -> int:
+    """At most, for one client."""
+    return (1 if outputs == 2 else outputs) * (inputs + 1) ** 2
 
 
 def in_blocks(

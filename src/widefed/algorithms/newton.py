@@ -28,19 +28,19 @@ class Newton(FedAvg):
     l2: NonNegative = 1e-4
 
     def client_update(self, client: Client, trained: Tensor) -> Named:
-        weights, parts = _as_matrix(client.start[0], client.layers)[None, None], []
+        weights, update = _as_matrix(client.start[0], client.layers)[None, None], torch.empty_like(trained)
+        hessians = None
         for block in _blocks(client):
             rows = client.examples[block.clients, :, None, None].double()
             gradient, hessian = self._terms(block, block.scores(weights))
             terms = linear_models.penalised(
                 Terms(gradient / rows, hessian / rows[..., None]), weights, self.l2
             )
-            parts.append((block.clients, -_as_vector(terms.gradient[:, 0]), terms.hessian[:, 0]))
-        order, updates, hessians = (torch.cat(each) for each in zip(*parts, strict=True))
-        return {
-            UPDATE: updates[order.argsort()].to(trained),
-            "hessian": hessians[order.argsort()].to(trained),
-        }
+            hessians = trained.new_empty(len(trained), *hessian.shape[2:]) if hessians is None else hessians
+            update[block.clients] = -_as_vector(terms.gradient[:, 0]).to(trained)
+            hessians[block.clients] = terms.hessian[:, 0].to(trained)
+        assert hessians is not None
+        return {UPDATE: update, "hessian": hessians}
 
     def server_update(self, server: Server, aggregate: Named) -> tuple[Tensor, Named]:
         terms = Terms(-_as_matrix(aggregate[UPDATE], server.layers), aggregate["hessian"].double())

@@ -7,6 +7,7 @@ problem has its own model and loss, and defaults that meet the theorems' assumpt
 import math
 from collections.abc import Mapping
 
+from widefed.algorithms.newton import Newton
 from widefed.algorithms.optimizers import SGD
 from widefed.config.settings import Settings
 from widefed.data.federation import Federation
@@ -111,6 +112,9 @@ def _weight_decay(rows: int, columns: int) -> float:
 
 def with_data_defaults(settings: Settings, config: ResolvedConfig) -> Settings:
     """The defaults that follow from the name of the data, before they are read."""
+    if isinstance(config.algorithm, Newton):
+        # It takes no gradient steps. From random weights, large inputs would saturate the classes' chances.
+        settings = _with_defaults(settings, {"lr": 0, "weight_decay": 0, "init": "normal:std=0"})
     if config.strategy.is_decentralised:
         settings = _with_defaults(settings, {"per_round": "all"})
     return _with_named_defaults(with_problem_defaults(settings, config), config)

@@ -4,13 +4,14 @@ import math
 
 from torch.nn import functional as F
 
-from widefed.algorithms.linear_models import is_affordable
+from widefed.algorithms.linear_models import hessian_entries
 from widefed.config.settings import Settings
 from widefed.data.compact import example_shapes
 from widefed.errors import InputError
 from widefed.federated.experiment import Experiment
 from widefed.setup.losses import squared_error
 
+MAX_HESSIAN_ENTRIES = 250_000
 # The settings of gradient steps, which it does not take.
 UNUSED = ("lr", "weight_decay", "clip_grad", "finetune", "augment", "lora", "freeze", "watch")
 
@@ -34,16 +35,17 @@ def has_plain_loss(experiment: Experiment) -> bool:
     return loss is squared_error and source.train.targets.is_floating_point()
 
 
-def fits_in_a_message(experiment: Experiment) -> bool:
+def entries_sent(experiment: Experiment) -> int:
+    """Of one client's Hessians."""
     federation = experiment.federation
-    return is_affordable(math.prod(example_shapes(federation.train.inputs)[0]), federation.source.outputs)
+    return hessian_entries(math.prod(example_shapes(federation.train.inputs)[0]), federation.source.outputs)
 
 
 def validate_newton(experiment: Experiment) -> None:
     name = experiment.config.algorithm_name
     if not has_plain_loss(experiment):
         raise InputError(f"{name} needs the loss mse, or cross-entropy with one class for each row.")
-    if not fits_in_a_message(experiment):
+    if entries_sent(experiment) > MAX_HESSIAN_ENTRIES:
         raise InputError(
             f"{name} sends Hessians, which would be too large for so many inputs and outputs. Use fedavg."
         )

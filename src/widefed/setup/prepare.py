@@ -73,7 +73,7 @@ def check_settings(
     check_early_stopping(settings)
     device, factory = find_device(settings), sources.factory
     # Wrong names are refused before any download.
-    settings = with_own_lr(settings, factory)
+    settings = with_own_lr(settings, objects.get("optimizer"))
     settings = with_data_defaults(settings, resolve_config(settings, factory))
     config = resolve_config(settings, factory)
     validate_config(config, resolved_settings(settings, config))

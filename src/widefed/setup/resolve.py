@@ -9,7 +9,6 @@ from widefed.algorithms.dp_sgd import DPSGD
 from widefed.algorithms.faults import FAULTS
 from widefed.algorithms.fedavg import FedAvg
 from widefed.algorithms.mechanism import Mechanism
-from widefed.algorithms.newton import Newton
 from widefed.algorithms.optimizers import SGD, Optimizer
 from widefed.algorithms.privacy import MECHANISMS
 from widefed.algorithms.registry import AGGREGATORS
@@ -52,11 +51,8 @@ def resolve_config(settings: Settings, factory: Factory) -> ResolvedConfig:
     )
 
 
-def with_own_lr(settings: Settings, factory: Factory) -> Settings:
-    """No default of the data replaces an optimiser function's own learning rate, or Newton's method's 0."""
-    if isinstance(factory.algorithm(settings.algorithm)[0], Newton):
-        return settings.changed(lr=settings.lr or 0, weight_decay=settings.weight_decay or 0)
-    given = factory.objects.get("optimizer")
+def with_own_lr(settings: Settings, given: object) -> Settings:
+    """If the optimiser is a function that sets a learning rate, no default of the data replaces that."""
     is_bare = isinstance(given, type) or (isinstance(given, partial) and "lr" not in given.keywords)
     if settings.optimizer != FROM_PYTHON or settings.lr is not None or is_bare:
         return settings

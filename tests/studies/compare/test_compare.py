@@ -78,10 +78,10 @@ def test_without_tuning_each_way_is_an_ordinary_run_on_the_same_split():
 
 def test_it_says_who_gains_who_loses_and_where_it_cannot_tell():
     rng = np.random.default_rng(0)
-    rule = rng.normal(size=50)
+    rule = rng.normal(size=80)
 
     def site(name, rows, sign):
-        inputs = rng.normal(size=(rows, 50))
+        inputs = rng.normal(size=(rows, 80))
         return pd.DataFrame(inputs).assign(site=name, y=sign * inputs @ rule > 0)
 
     def verdicts(*sites):
@@ -90,8 +90,8 @@ def test_it_says_who_gains_who_loses_and_where_it_cannot_tell():
         gains = {name: score(found, name, "federated_minus_local", "own", "auroc") for name in names}
         return {name: gain["verdict"] for name, gain in gains.items()}, found.verdict
 
-    big = site("big", 1200, 1)
-    judged, words = verdicts(big, site("small", 60, 1), site("tiny", 10, 1))
+    big = site("big", 1000, 1)
+    judged, words = verdicts(big, site("small", 150, 1), site("tiny", 10, 1))
     assert judged == {"big": "within noise", "small": "better", "tiny": "too few rows"}
     assert "joining helps 'small' (+" in words
     assert "for 'big' the difference is within the noise" in words

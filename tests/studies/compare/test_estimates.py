@@ -58,6 +58,12 @@ def test_sets_that_are_scored_together_get_what_each_would_get_alone(rows):
         assert together[each].influence == pytest.approx(alone.influence)
 
 
+def test_an_auroc_rests_only_on_the_groups_that_hold_the_rarer_class():
+    rng, positive = np.random.default_rng(0), np.arange(400) < 3
+    found = estimates.auroc(rng.normal(size=400), positive, np.arange(400) % 40)
+    assert estimates.over_seeds(estimates.stack([found]))[2] == [3]
+
+
 def test_corrected_intervals_hold_for_all_clients_at_once():
     """Each of 30 clients has 200 rows whose true mean is 0."""
     rng, cells = np.random.default_rng(0), np.arange(30 * 200) // 5

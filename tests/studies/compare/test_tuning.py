@@ -12,7 +12,6 @@ from widefed.config.settings import read_settings
 from widefed.reporter import SilentReporter
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.prepare import prepare
-from widefed.studies.compare import candidates
 from widefed.studies.compare.folds import FOLDS, split_for_tuning
 from widefed.studies.compare.linear import PENALTIES, LinearSearch
 from widefed.studies.compare.linear_alone import linear_alone
@@ -95,6 +94,8 @@ def test_what_the_user_gives_stays_fixed(given):
     found = compare(table((30, 120)), **given)
     ((key, value),) = given.items()
     assert all(run.settings[key] == value for run in (*found.results, *filter(None, found.own_results)))
+    if key == "batch_size":
+        assert found.summary["pooled_work"].endswith("at batch size 10")  # Two clients' batches.
     if key in found.tuning:
         assert set(found.tuning[key].dropna()) <= {value}
 
@@ -103,6 +104,7 @@ def test_a_given_algorithm_binds_only_the_federated_way():
     found, free = compare(table(), algorithm="fedprox"), compare(table())
     assert found.results[0].settings["algorithm"].startswith("fedprox")
     assert found.summary["local"] == free.summary["local"]
+    assert "rule out its exact linear model" in found.summary["cautions"][-1]
     exact = compare(table(), algorithm="newton:l2=5", model="linear")
     assert exact.results[0].settings["algorithm"] == "newton:l2=5.0"
     assert exact.summary["pooled"]["test_rmse"] < 0.9 * exact.summary["federated"]["test_rmse"]
@@ -110,18 +112,45 @@ def test_a_given_algorithm_binds_only_the_federated_way():
 
 def test_other_data_get_a_learning_rate_and_a_time_to_stop():
     """At the default learning rate, the weights for such large inputs would become infinite."""
-    data = [
-        (x := 8 * torch.randn(60, 2, 2, generator=torch.Generator().manual_seed(k)), x[:, 0, :1])
-        for k in (0, 1)
-    ]
-    job = {"data": data, "model": "linear", "seeds": 1, "progress": False, "batch_size": "full"}
+    inputs = 5.5 * torch.randn(2, 200, 2, 2, generator=torch.Generator().manual_seed(0))
+    job = {"data": [(x, x[:, 0, :1]) for x in inputs], "model": "linear", "batch_size": "full"}
     with pytest.raises(widefed.Diverged):
-        widefed.compare(**job, tune=False)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(candidates, "LR_FACTORS", (3, 0.1))
-        found = widefed.compare(**job)
-    assert set(found.tuning["lr"]) == {0.005}
+        widefed.compare(**job, seeds=1, progress=False, tune=False)
+    found = widefed.compare(**job, seeds=1, progress=False)
+    assert set(found.tuning["lr"]) == {0.017}
     assert found.summary["federated"]["test_r2"] > 0.99
+
+
+def test_a_runs_own_file_leaves_the_round_to_choose(tmp_path):
+    frame = table(columns=20, rule=lambda x: 0, offsets=0)
+    widefed.run(data=frame, **COLUMNS, out=tmp_path, progress=False)
+    found = widefed.compare(tmp_path, data=frame, seeds=2, progress=False)
+    assert found.tuning["rounds"].median() < 20
+    assert found.summary["federated"]["own_rmse"] < 1.06 * found.summary["constant"]["own_rmse"]
+
+
+def test_a_server_setting_at_its_default_changes_nothing():
+    found = compare(table(), per_round="all", weighting="examples", compress="none")
+    assert found.scores.equals(compare(table()).scores)
+
+
+def test_with_many_classes_the_federation_still_reaches_the_pooled_model():
+    frame = table((300, 400, 500), rule=lambda x: 20 * x[:, 0], offsets=0)
+    found = compare(frame.assign(y=pd.qcut(frame["y"], 5, labels=list("abcde"))), model="linear").summary
+    assert found["federated"]["test_loss"] == pytest.approx(found["pooled"]["test_loss"], rel=0.01)
+
+
+@pytest.mark.parametrize("tune", [True, False])
+def test_a_client_may_have_no_training_rows_under_some_seeds(tune):
+    frame = table((2, 2, 2, 80, 80)).assign(patient_id=np.arange(166) // 2)
+    private = {
+        "privacy": "gaussian:noise=0.01",
+        "public": table().drop(columns="site") + 0.1,
+        "group": "patient_id",
+    }
+    found = compare(frame, **private, model="linear", rounds=4, seeds=5, tune=tune)
+    assert min(run.clients["examples"].min() for run in found.results) == 0
+    assert "diverged" not in " ".join(found.summary["cautions"])
 
 
 @pytest.mark.parametrize("classifies", [False, True])

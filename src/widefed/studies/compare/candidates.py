@@ -19,7 +19,7 @@ from widefed.federated.experiment import Experiment
 from widefed.models.builtin import is_built_in
 from widefed.setup.data_defaults import MAX_COHORT, TABLE_BATCH_SIZE
 from widefed.setup.factory import Factory
-from widefed.setup.newton import fits_in_a_message
+from widefed.setup.newton import MAX_HESSIAN_ENTRIES, entries_sent
 from widefed.studies.compare import baselines
 from widefed.studies.compare.folds import Split, split_for_tuning
 from widefed.studies.compare.linear import LinearSearch, Penalties
@@ -42,9 +42,12 @@ TABLE_ROUNDS, TABLE_MOMENTUM, TABLE_CLIP, TABLE_STEPS = 25, 0.8, 2, (10, 100)
 LR_FACTOR_ALONE = 0.25
 # Otherwise: factors of the default learning rate, and one weight decay beside the default.
 LR_FACTORS, WEIGHT_DECAY = (3, 1 / 3), 0.003
-FINETUNE_EPOCHS = (1, 3)
-# For real targets, two classes and more classes.
+FINETUNE_EPOCHS, TABLE_FINETUNE_EPOCHS = (1, 3), (1, 4, 16)
+# Fine-tuning leaves every seed with a model for each client.
+MAX_FINETUNED_CLIENTS, MAX_FINETUNED_BYTES = 200, 128 << 20
+# The fewest rounds that a user may have given, for real targets, two classes and more classes.
 NEWTON_ROUNDS = (3, 10, 20)
+HESSIAN_ENTRIES_AT_ONCE = 1 << 24
 
 
 class Candidates:
@@ -91,7 +94,30 @@ class Candidates:
 
     @property
     def finetune_epochs(self) -> tuple[int, ...]:
-        return FINETUNE_EPOCHS if self.is_free("finetune") else ()
+        clients = len(self.default.federation.names)
+        size = clients * sum(each.nbytes for each in self.default.learner.parameters)
+        if not self.is_free("finetune") or clients > MAX_FINETUNED_CLIENTS or size > MAX_FINETUNED_BYTES:
+            return ()
+        return TABLE_FINETUNE_EPOCHS if self.tabular else FINETUNE_EPOCHS
+
+    @property
+    def stops_early(self) -> bool:
+        """With keep=lowest-loss, as in the file of a table's run, the given rounds are only the most."""
+        return self.is_free("rounds") or (self._tunes and self._given.keep != "last")
+
+    @property
+    def has_choices(self) -> bool:
+        return self.stops_early or any(map(self.is_free, ("lr", "weight_decay", "finetune")))
+
+    @property
+    def _chooses_server(self) -> bool:
+        """Unless the user named an algorithm, or gave a server setting another value than its default."""
+        usual = {"weighting": "examples", "server_lr": 1}
+        settings, takes_all = self._given, self.default.cohort_size == len(self.default.federation.names)
+        return self.is_free("algorithm") and all(
+            getattr(settings, key) in (Settings.model_fields[key].default, usual.get(key))
+            for key in SERVER_SETTINGS - ({"per_round"} if takes_all else set())
+        )
 
     @cached_property
     def linear(self) -> LinearSearch | None:
@@ -100,11 +126,13 @@ class Candidates:
         if not (allowed and (self.is_free("model") or self._given.model == "linear")):
             return None
         outputs = self.default.federation.source.outputs
-        return LinearSearch(self.split, outputs) if fits_in_a_message(self.default) else None
+        return (
+            LinearSearch(self.split, outputs) if entries_sent(self.default) <= MAX_HESSIAN_ENTRIES else None
+        )
 
     @property
     def federated_linear(self) -> LinearSearch | None:
-        return self.linear if self.is_free(*SERVER_SETTINGS) and not self._given.finetune else None
+        return self.linear if self._chooses_server and not self._given.finetune else None
 
     @property
     def _newton_rounds(self) -> int:
@@ -115,8 +143,12 @@ class Candidates:
         """The federated run that ends at the linear model with these penalties."""
         assert self.linear is not None
         l2 = float(f"{penalties.l2 / self.linear.rows:.6g}")
-        rounds = self._newton_rounds if self.is_free("rounds") else self._given.rounds
+        # One more round gives each client the offset for the final weights.
+        rounds = self.linear.fitted(penalties).steps + 1 if self.is_free("rounds") else self._given.rounds
         changes: dict[str, Any] = {"algorithm": str(Newton(l2)), "rounds": rounds, "per_round": "all"}
+        chunk_size = max(1, HESSIAN_ENTRIES_AT_ONCE // entries_sent(self.default))
+        if self.is_free("chunk_size") and chunk_size < len(self.default.federation.names):
+            changes["chunk_size"] = chunk_size
         if penalties.shrinkage is not None:
             changes["algorithm"] = str(NewtonWithOffsets(l2, penalties.shrinkage))
             if self.is_free("eval_every"):  # Each evaluation would score a model for every client.
@@ -126,11 +158,12 @@ class Candidates:
     def federated(self) -> list[Experiment]:
         if not self.tunes_federated:
             return [self.default]
-        if not (self._uses_table_candidates and self.is_free(*SERVER_SETTINGS)):
+        if not (self._uses_table_candidates and self._chooses_server):
             return list(self._around_default(lambda experiment: experiment, self.federated_linear))
 
         def with_momentum(experiment: Experiment) -> Experiment:
             size = min(len(experiment.federation.names), MAX_COHORT)
+            size = size if self.is_free("per_round") else experiment.cohort_size
             changes = {"algorithm": f"fedavgm:momentum={TABLE_MOMENTUM}", "per_round": size}
             return replace(baselines.changed(experiment, self.factory, **changes), cohort_size=size)
 

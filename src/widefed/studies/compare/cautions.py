@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from widefed.algorithms.newton import Newton
 from widefed.io.result import Result
 from widefed.io.summary import spent_epsilon
 from widefed.report import run_text
@@ -22,6 +23,16 @@ def cautions(first: Candidates, findings: Findings, results: Sequence[Result]) -
         yield "With one seed, the intervals leave out the randomness of training. Use more seeds."
     if experiment.config.personalises:
         yield "The federated scores are those of each client's personal model."
+    if (
+        first.linear
+        and not first.federated_linear
+        and first.tunes_federated
+        and not isinstance(experiment.config.algorithm, Newton)
+    ):
+        yield (
+            "Your settings for the federation rule out its exact linear model and its offsets, which the "
+            "other ways may use. Leave them out to see the best that federating can do."
+        )
     if settings.rows_are_secret:
         yield "Only the federated runs use privacy. Each spends its own ε, and none covers these scores."
         if first.is_free():

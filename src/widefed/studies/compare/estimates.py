@@ -80,7 +80,10 @@ def auroc(scores: Reals, positive: Mask, cells: Indices, sets: int = 1) -> Estim
         sides.append(mean_of_rows(shares if side is positive else 1 - shares, cells[side], sets))
     first, second = sides
     value = np.where(np.isnan(second.value), np.nan, first.value)
-    return Estimate(value, first.influence + second.influence, (first.shares + second.shares) / 2)
+    # The rarer class decides how much is known, so only its groups count.
+    has_fewer = np.count_nonzero(first.shares, axis=1) <= np.count_nonzero(second.shares, axis=1)
+    shares = np.where(has_fewer[:, None], first.shares, second.shares)
+    return Estimate(value, first.influence + second.influence, shares)
 
 
 def mean_of_rows(values: Reals, cells: Indices, sets: int) -> Estimate:

@@ -89,7 +89,7 @@ def train_federated(
         own_run, own_result = for_own.get(position, (run, None))
         shared = Network(run.experiment, run.engine, run.state.model)
         choices: dict[tuple[str, int | None], dict[str, Any]] = {}
-        if seed.tunes_federated:
+        if seed.tunes_federated and seed.has_choices:
             for rows, each, source in (("everyone", chosen.everyone, run), ("own", chosen.own, own_run)):
                 finetune = chosen.finetune if rows == "own" else 0
                 choices[rows, None] = selection.described(

@@ -51,12 +51,12 @@ class Findings:
                 self.chosen.append(
                     Chosen.model_validate({"seed": seed, "way": name, "rows": rows, "client": who, **choice})
                 )
-        self._check_losses(ways, everyone)
+        self._check_losses(ways, everyone, federation.train.sizes)
         self._pooled_work = self._pooled_work or _work_of(ways["pooled"].everyone)
         self._scores["own"].append(self._seed_scores(own, scorer, scorer.own))
         variances = scorer.variances(scorer.test)[[0] * len(self.clients)] if self._is_squared else None
         self._scores["everyone"].append(SeedScores(everyone, np.ones(len(self.clients)), variances))
-        if scorer.tabular:
+        if scorer.tabular and not experiment.messages.local.names:  # Local layers leave it incomplete.
             self._importance.append(diagnostics.losses_by_column(shared, scorer, federation, seed))
 
     def add_left_out(self, experiment: Experiment, folds: Iterable[tuple[Indices, Network]]) -> None:
@@ -79,14 +79,14 @@ class Findings:
         variances = scorer.variances(rows)[self.clients] if self._is_squared else None
         return SeedScores(ways, rows.sizes[self.clients].astype(float), variances)
 
-    def _check_losses(self, ways: Mapping[str, Way], scores: Mapping[str, Metrics]) -> None:
+    def _check_losses(self, ways: Mapping[str, Way], scores: Mapping[str, Metrics], sizes: Indices) -> None:
         pooled, local = ways["pooled"].everyone, ways["local"].everyone
         if isinstance(pooled, Network) and (symptom := pooled.divergence(scores["pooled"]["loss"].value[0])):
             raise pooled_divergence(pooled.experiment, symptom.text)
         assert isinstance(local, Mapping)
         for row, client in enumerate(self.clients):
             model = local.get(client)
-            if not model or (
+            if (sizes[client] and not model) or (
                 isinstance(model, Network) and model.divergence(scores["local"]["loss"].value[row])
             ):
                 self.diverged.add(client)

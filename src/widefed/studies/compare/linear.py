@@ -29,7 +29,7 @@ ENOUGH_VALIDATION_ROWS = 1000
 # Weaker penalties are not tried once the validation loss is this many times its lowest.
 OVERFITTED = 1.05
 # Fitting stops after a step that was expected to gain less than this, in the sum of the losses.
-ROUGH, EXACT, MAX_STEPS = 0.1, 1e-7, 30
+ROUGH, EXACT, MAX_STEPS = 0.1, 1e-4, 50
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,12 @@ class Validated:
     losses: Reals  # Of each validation row.
 
 
+@dataclass(frozen=True)
+class Fitted:
+    models: Formula | dict[int, Formula]
+    steps: int  # Until it converged. A federation takes one in each round.
+
+
 class LinearSearch:
     def __init__(self, split: Split, outputs: int) -> None:
         parts = [each for each in (split.fit, split.validation) if len(each)]
@@ -57,6 +63,7 @@ class LinearSearch:
         self._classifies = not self._targets.is_floating_point()
         self._is_final = self._folds != 0 if split.is_given else torch.ones(len(order), dtype=torch.bool)
         self.penalties = [each for each in PENALTIES if each >= WEAKEST_FOR_CLASSES or not self._classifies]
+        self._fitted: dict[Penalties, Fitted] = {}
         self.rows = int(self._is_final.sum())  # Those that a final model is fitted to.
 
     @cached_property
@@ -71,19 +78,13 @@ class LinearSearch:
         best = self._best([Penalties(l2, shrinkage) for l2 in self.penalties])
         return best if best.total < self.shared.total else self.shared
 
-    def fitted(self, penalties: Penalties) -> Formula | dict[int, Formula]:
+    def fitted(self, penalties: Penalties) -> Fitted:
         """On all the training rows."""
-        fit = _SharedFit(self._blocks(self._is_final[None]), self._outputs)
-        fit.converge(penalties, EXACT)
-        if penalties.shrinkage is None:
-            return linear(fit.weights[0, 0])
-        return {
-            client: linear(weights)
-            for block, offsets in zip(fit.blocks, fit.offsets, strict=True)
-            for client, weights in zip(
-                block.clients.tolist(), with_offsets(fit.weights, offsets)[:, 0], strict=True
-            )
-        }
+        if penalties not in self._fitted:
+            fit = _SharedFit(self._blocks(self._is_final[None]), self._outputs)
+            steps = fit.converge(penalties, EXACT)
+            self._fitted[penalties] = Fitted(fit.models(penalties.shrinkage is not None), steps)
+        return self._fitted[penalties]
 
     def blocks_alone(self, clients: Sequence[int]) -> Iterator[tuple[Block, Tensor, Tensor]]:
         """Blocks with a model for each fold, and a last one for all the rows.
@@ -132,11 +133,25 @@ class _SharedFit:
         self.weights = torch.zeros(1, *shape, blocks[0].inputs.shape[1], dtype=torch.float64)
         self.offsets = [self.weights.new_zeros(len(block.clients), *shape, 1) for block in blocks]
 
-    def converge(self, penalties: Penalties, tolerance: float) -> None:
-        for _ in range(MAX_STEPS):
+    def converge(self, penalties: Penalties, tolerance: float) -> int:
+        """Returns the steps that it took."""
+        for steps in range(1, MAX_STEPS + 1):  # noqa: B007
             # For real targets the first step is exact, but for the damping.
             if not self._step(penalties) > tolerance or not (self.blocks[0].classifies or tolerance < ROUGH):
-                return
+                break
+        return steps
+
+    def models(self, has_offsets: bool) -> Formula | dict[int, Formula]:
+        """Those of the first fold."""
+        if not has_offsets:
+            return linear(self.weights[0, 0])
+        return {
+            client: linear(weights[0])
+            for block, offsets in zip(self.blocks, self.offsets, strict=True)
+            for client, weights in zip(
+                block.clients.tolist(), with_offsets(self.weights, offsets), strict=True
+            )
+        }
 
     def _step(self, penalties: Penalties) -> float:
         gradient = hessian = self.weights.new_zeros(())

@@ -16,8 +16,10 @@ MAX_FOLDS = 5
 
 
 def can_leave_out(seed: Candidates) -> bool:
-    """A graph of neighbours would not be the same without some of them."""
-    return seed.tabular and not seed.default.config.strategy.is_decentralised
+    """A graph of neighbours would change, and a global model that lacks the clients' layers serves nobody."""
+    default = seed.default
+    is_unsuited = default.config.strategy.is_decentralised or default.messages.local.names
+    return seed.tabular and seed.is_free() and not is_unsuited
 
 
 def models_without_each(seed: Candidates, progress: StagedProgress) -> Iterator[tuple[Indices, Network]]:

@@ -44,7 +44,8 @@ class SeedScorer:
         own, test = self._federation.own_test, self._federation.test
         assert own is not None
         assert test is not None
-        self.own = own.without_holders(np.setdiff1d(np.arange(len(own.sizes)), clients))
+        trained = np.intersect1d(clients, np.flatnonzero(self._federation.train.sizes))
+        self.own = own.without_holders(np.setdiff1d(np.arange(len(own.sizes)), trained))
         self.test = test
         self._groups: dict[int, Indices] = {}
 
@@ -56,12 +57,14 @@ class SeedScorer:
 
     def on_own_rows(self, models: Models) -> tuple[Metrics, Tensor | None]:
         """For each client, its model's scores. For tabular data, also the outputs for the rows of `own`."""
-        lacking = [k for k in self._clients if k not in models] if isinstance(models, Mapping) else []
-        if self.tabular and not lacking:
+        is_whole = not isinstance(models, Mapping) or all(
+            k in models for k in np.flatnonzero(self.own.sizes).tolist()
+        )
+        if self.tabular and is_whole and self.own:
             outputs = outputs_on_own(models, self.own)
             return _picked(self.of_outputs(outputs, self.own), self._clients), outputs
         if not isinstance(models, Mapping):
-            return _picked(self.of_model(models, self.own), self._clients), None
+            return _picked(self.of_model(models, self.own), self._clients) if self.own else {}, None
         scored = (k in models and self.own.sizes[k] for k in self._clients)
         pairs = zip(self._clients, scored, strict=True)
         return _joined(

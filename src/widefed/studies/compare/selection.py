@@ -24,12 +24,12 @@ class Selection:
 
 def search_of(seed: Candidates, experiments: Sequence[Experiment], pools: bool, is_on: bool) -> Search:
     """For one model for all clients. Nothing is validated if there is nothing to choose."""
-    is_open = len(experiments) > 1 or seed.is_free("rounds") or seed.finetune_epochs or seed.linear
+    is_open = len(experiments) > 1 or seed.stops_early or seed.finetune_epochs or seed.linear
     if not (is_on and is_open and seed.split.validation):
         return Search(experiments, {}, stops_early=False, tabular=seed.tabular)
     rows = seed.split.fit.pooled() if pools else seed.split.fit
     trials = [tuning.with_training_rows(each, rows) for each in experiments]
-    return Search(trials, {0: seed.split.validation}, seed.is_free("rounds"), seed.tabular)
+    return Search(trials, {0: seed.split.validation}, seed.stops_early, seed.tabular)
 
 
 def for_everyone(search: Search, linear: LinearSearch | None) -> Penalties | Choice:

@@ -57,12 +57,15 @@ def train_pooled(seeds: Sequence[Candidates], progress: StagedProgress) -> list[
         for rows, each in (("everyone", chosen.everyone), ("own", chosen.own)):
             if isinstance(each, Penalties):
                 assert seed.linear is not None
-                models[rows], described[rows, None] = seed.linear.fitted(each), selection.described(each)
+                models[rows], described[rows, None] = (
+                    seed.linear.fitted(each).models,
+                    selection.described(each),
+                )
             else:
                 finetune = chosen.finetune if rows == "own" else 0
                 models[rows] = tuned[k] if finetune else networks[k]
                 described[rows, None] = selection.described(runs[k], finetune)
-        ways.append(Way(models["everyone"], models["own"], described if seed.is_free() else {}))
+        ways.append(Way(models["everyone"], models["own"], described if seed.has_choices else {}))
     return ways
 
 
@@ -85,7 +88,8 @@ def train_alone(seeds: Sequence[Candidates], clients: Sequence[int], progress: S
         for client, exact, model in linear_alone(seed.linear, clients) if seed.linear else ():
             if client not in search.best or not clearly_lower(search.best[client].losses, exact.losses):
                 models[k][client], described[k]["own", client] = model, selection.described(exact.penalties)
-        for client in set(clients) - models[k].keys():
+        sizes = seed.default.federation.train.sizes  # A split by groups can leave a client no rows.
+        for client in (each for each in clients if sizes[each] and each not in models[k]):
             choice = search.choice(client)
             stops[k, choice.candidate][client] = choice.rounds
             described[k]["own", client] = selection.described(candidates[k][choice.candidate])
@@ -96,20 +100,20 @@ def train_alone(seeds: Sequence[Candidates], clients: Sequence[int], progress: S
             if isinstance(network := refitted or searches[k].choice(client).model, Network):
                 models[k][client] = network
     return [
-        Way(own, own, choices if seed.is_free() else {})
+        Way(own, own, choices if seed.has_choices else {})
         for seed, own, choices in zip(seeds, models, described, strict=True)
     ]
 
 
 def _search_alone(seed: Candidates, experiments: Sequence[Experiment], clients: Sequence[int]) -> Search:
     trying = []
-    if experiments and (len(experiments) > 1 or seed.is_free("rounds")):
+    if experiments and (len(experiments) > 1 or seed.stops_early):
         fewest, split = FEWEST_ROWS_TO_TRY_NETWORKS if seed.linear else 1, seed.split
         trying = [k for k in clients if split.validation.sizes[k] >= fewest and split.fit.sizes[k]]
     if trying:
         experiments = [_only(tuning.with_training_rows(each, seed.split.fit), trying) for each in experiments]
     validation = {k: rows_of(seed.split.validation, k) for k in trying}
-    return Search(experiments, validation, seed.is_free("rounds"), seed.tabular)
+    return Search(experiments, validation, seed.stops_early, seed.tabular)
 
 
 def _only(experiment: Experiment, clients: Sequence[int]) -> Experiment:

@@ -1,7 +1,6 @@
 """Running a comparison: for each seed one split, and on it the three ways and the reference models."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from widefed.config.settings import Settings, read_settings
 from widefed.config.toml import as_table
 from widefed.errors import Diverged, InputError
 from widefed.federated.callback import Callback
+from widefed.federated.experiment import Experiment
 from widefed.reporter import Reporter
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.prepare import prepare
@@ -56,11 +56,8 @@ class Comparison:
             raise InputError(f"tune should be true or false (got {tune!r}).")
         if settings.keep == "best" or settings.patience:
             raise InputError("compare chooses for itself when each way stops. Leave out keep and patience.")
-        if settings.keep != "last":  # A table's run keeps its best round unasked, and its file says so.
-            settings = settings.changed(keep=None)
         self._tunes, self._progress, self._callbacks = tune, StagedProgress(reporter), callbacks
-        sources = DataProvider(objects, reporter, wants_own_test=True)
-        self._factory, self._prepare = sources.factory, partial(prepare, objects=objects, sources=sources)
+        self._objects, self._sources = objects, DataProvider(objects, reporter, wants_own_test=True)
         self._first = first = self._prepare(settings)
         federation = first.federation
         if federation.own_test is None:
@@ -68,10 +65,16 @@ class Comparison:
         clients = np.flatnonzero(federation.train.sizes)
         if len(clients) < 2:
             raise InputError("compare needs at least two clients with training rows.")
-        self._local = np.sort(np.random.default_rng(0).permutation(clients)[:MAX_LOCAL_CLIENTS]).tolist()
+        shuffled = np.random.default_rng(0).permutation(clients)
+        tested_first = np.argsort(federation.own_test.sizes[shuffled] == 0, kind="stable")
+        self._local = np.sort(shuffled[tested_first[:MAX_LOCAL_CLIENTS]]).tolist()
         default = SEEDS_FOR_SMALL_DATA if len(federation.train) <= SMALL_DATA_ROWS else SEEDS_FOR_LARGE_DATA
         self.seeds = [settings.seed + offset for offset in range(seeds or default)]
         self._given = self._fixed_settings(settings)
+
+    def _prepare(self, settings: Settings) -> Experiment:
+        """Tuning chooses the round, so every run ends with its last."""
+        return prepare(settings.changed(keep=None), self._objects, self._sources)
 
     def _fixed_settings(self, settings: Settings) -> Settings:
         """What no seed and no candidate may change."""
@@ -81,10 +84,11 @@ class Comparison:
         if (first.federation.partitioned is not None or draws_clients) and settings.partition_seed is None:
             settings = settings.changed(partition_seed=settings.seed)
         if not isinstance(first.config.algorithm, Newton):
-            return with_own_lr(settings, self._factory)
+            return with_own_lr(settings, self._objects.get("optimizer"))
         if not self._tunes:
             raise InputError(
-                f"{first.config.algorithm_name} has no learning rate to lend, so compare must tune."
+                f"{first.config.algorithm_name} has no learning rate for the other ways, so they must be "
+                "tuned."
             )
         return read_settings(
             {key: getattr(settings, key) for key in settings.model_fields_set - STEP_SETTINGS}
@@ -92,14 +96,9 @@ class Comparison:
 
     @property
     def plan(self) -> dict[str, Any]:
-        """The content of config.toml. With tuning, a default that it spelled out would count as given."""
-        given = self._given.model_fields_set if self._tunes else Settings.model_fields
-        settings = (
-            self._given
-            if self._tunes
-            else self._first.settings.changed(partition_seed=self._given.partition_seed)
-        )
-        table = {key: value for key, value in as_table(settings).items() if key in given}
+        """The content of config.toml. A default that it spelled out would count as given."""
+        given = self._given.model_fields_set
+        table = {key: value for key, value in as_table(self._given).items() if key in given}
         return table | {"seeds": len(self.seeds), "tune": self._tunes}
 
     def train(self, folder: Path | None) -> CompareResult:
@@ -144,7 +143,7 @@ class Comparison:
 
     def _candidates(self, seed: int) -> Candidates:
         given = self._given.changed(seed=seed)
-        return Candidates(given, self._prepare(given), self._prepare, self._factory, self._tunes)
+        return Candidates(given, self._prepare(given), self._prepare, self._sources.factory, self._tunes)
 
     def _batches(self, first: Candidates) -> Iterator[dict[int, Candidates]]:
         """By position, as many seeds as fit in memory together with their data and their clients' models."""

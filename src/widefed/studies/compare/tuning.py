@@ -142,6 +142,9 @@ class _Lazy(Mapping[int, Network]):
     def __getitem__(self, client: int) -> Network:
         return self.make(client)
 
+    def __contains__(self, client: object) -> bool:
+        return client in range(self.count)
+
     def __iter__(self) -> Iterator[int]:
         return iter(range(self.count))
 

@@ -11,8 +11,8 @@ from widefed.text import listed
 COMPARATIVES: dict[str | None, str] = {
     "better": "better than",
     "worse": "worse than",
-    "within noise": "about as well as",
-    "too few rows": "about as well as, for all that so few test rows can tell,",
+    "within noise": "neither clearly better nor clearly worse than",
+    "too few rows": "neither clearly better nor clearly worse than",
 }
 SCALES = {
     "auroc": "where 0.5 is guessing and 1 is perfect",
@@ -83,6 +83,7 @@ class _Verdict:
         gain, factor = self._score(f"federated_minus_{other}", rows), 100 if self._metric == "accuracy" else 1
         scores = [score for way in ("federated", other) if (score := self._score(way, rows))]
         margin = max((gain and gain.margin) or 0, *((each.margin or 0) / 5 for each in scores))
+        margin = min(margin, max(abs(each.value) for each in scores) / 20)  # That leaves at least two digits.
         ours, theirs = (
             to_margin(factor * each.value, factor * margin) + "%" * (factor > 1) for each in scores
         )
@@ -114,7 +115,9 @@ class _Verdict:
         )
 
     def _on_pooling(self) -> str:
-        outcome = {"better": "worse", "worse": "better"}.get(self._verdict("pooled") or "", "no better")
+        outcome = {"better": "worse", "worse": "better"}.get(
+            self._verdict("pooled") or "", "no better, within the noise,"
+        )
         scores = self._pair("pooled", first=True)
         return f"Putting all the rows in one place would do {outcome} than federating ({scores})."
 
