@@ -1,5 +1,7 @@
 """On a table, run and sweep hold out validation rows and keep the round with the lowest loss on them."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -122,3 +124,23 @@ def test_a_sweep_resumes_as_it_started(tmp_path, monkeypatch, is_older):
     (whole,) = widefed.sweep(**job, rounds=52, **held_out).results
     assert resumed.settings == whole.settings
     assert resumed.summary["test_loss"] == whole.summary["test_loss"]
+
+
+@pytest.mark.parametrize(
+    "changes", [{"algorithm": "ditto"}, {"validation": 0}, {"privacy": "dp-sgd:noise=1"}]
+)
+def test_a_default_runs_file_serves_runs_that_cannot_keep_their_best_round(
+    changes, tmp_path, without_reports
+):
+    examples = Path(__file__).parents[2] / "examples"
+    job = {
+        "data": examples / "clinics.csv",
+        "target": "readmitted",
+        "client_column": "clinic",
+        "progress": False,
+    }
+    assert widefed.run(**job, out=tmp_path / "run").settings["keep"] == "lowest-loss"
+    public = examples / "public-visits.csv" if "privacy" in changes else None
+    again = widefed.run(tmp_path / "run", **changes, public=public, rounds=2, progress=False)
+    assert again.settings["keep"] == "last"
+    assert widefed.deploy(tmp_path / "run", out=tmp_path / "app", progress=False)

@@ -62,6 +62,8 @@ def deploy(
     wait = DEFAULT_WAIT if wait is None else wait
     require_wait(wait)
     parsed = one_run_settings(settings_file(config, settings), given, config)
+    if parsed.keep == "lowest-loss":  # The file of a table's run has it unasked, and sites cannot use it.
+        parsed = parsed.changed(keep=None)
     names = names_in(sites) if isinstance(sites, str | None) else [str(each) for each in sites]
     with reporting(progress) as reporter, repeatable(CPU):
         resolved = resolve_config(parsed, Factory({}))

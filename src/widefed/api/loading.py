@@ -108,7 +108,7 @@ def predict(
         if isinstance(source, Path) and path.resolve() == source.resolve():
             raise InputError(f"out is the file to predict from, {path}. Choose another name.")
     with reporting(progress) as reporter:
-        trained, client = _first_run_of_comparison(trained, client)
+        trained, client = _first_run_of_comparison(trained, client, reporter)
         result = _result_with_model(trained, model, reporter)
         if client is not None:
             result = replace(result, model=result.personal_model(client))
@@ -121,7 +121,9 @@ def predict(
     return table
 
 
-def _first_run_of_comparison(trained: Any, client: str | int | None) -> tuple[Any, str | int | None]:
+def _first_run_of_comparison(
+    trained: Any, client: str | int | None, reporter: Reporter
+) -> tuple[Any, str | int | None]:
     """Anything else is left as it is. Tuning may have found the global model best for a client's rows."""
     if isinstance(trained, str | os.PathLike) and files.holds_a_comparison(
         folder := Path(trained).expanduser()
@@ -129,6 +131,8 @@ def _first_run_of_comparison(trained: Any, client: str | int | None) -> tuple[An
         trained = read_comparison(folder)
     if not isinstance(trained, CompareResult):
         return trained, client
+    if client is None and trained.own_results[0]:
+        reporter.info("Using the model for everyone's rows. For a client's own rows, name that client.")
     run = trained.results[0] if client is None else trained.own_results[0] or trained.results[0]
     is_known = run.clients is not None and str(client) in run.clients["client"].tolist()
     return (

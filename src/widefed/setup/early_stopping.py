@@ -3,6 +3,18 @@
 from widefed.config.settings import Settings
 from widefed.errors import InputError
 from widefed.federated.experiment import Experiment
+from widefed.federated.resolved_config import ResolvedConfig
+
+
+def with_possible_keep(settings: Settings, config: ResolvedConfig) -> Settings:
+    """A table's run has lowest-loss unasked, and its file must serve other runs, so that gives way."""
+    cannot = settings.rows_are_secret or config.clients_keep_models
+    has_no_rows = "validation" in settings.model_fields_set and not settings.validation
+    return (
+        settings.changed(keep=None)
+        if settings.keep == "lowest-loss" and (cannot or has_no_rows)
+        else settings
+    )
 
 
 def check_early_stopping(settings: Settings) -> None:

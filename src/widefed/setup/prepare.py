@@ -37,7 +37,7 @@ from widefed.setup.augmentation import augmented, check_augmentation
 from widefed.setup.data_defaults import with_data_defaults, with_dp_sgd_defaults, with_table_defaults
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.device import find_device
-from widefed.setup.early_stopping import check_early_stopping, validate_early_stopping
+from widefed.setup.early_stopping import check_early_stopping, validate_early_stopping, with_possible_keep
 from widefed.setup.factory import Factory
 from widefed.setup.losses import (
     BINARY,
@@ -70,11 +70,12 @@ def check_settings(
     _require_objects(settings, objects)
     check_metric_names(settings, objects)
     check_trackers(settings)
-    check_early_stopping(settings)
     device, factory = find_device(settings), sources.factory
     # Wrong names are refused before any download.
     settings = with_own_lr(settings, objects.get("optimizer"))
-    settings = with_data_defaults(settings, resolve_config(settings, factory))
+    config = resolve_config(settings, factory)
+    settings = with_data_defaults(with_possible_keep(settings, config), config)
+    check_early_stopping(settings)
     config = resolve_config(settings, factory)
     validate_config(config, resolved_settings(settings, config))
     read_partition(settings)

@@ -94,7 +94,7 @@ def test_it_says_who_gains_who_loses_and_where_it_cannot_tell():
     judged, words = verdicts(big, site("small", 150, 1), site("tiny", 10, 1))
     assert judged == {"big": "within noise", "small": "better", "tiny": "too few rows"}
     assert "joining helps 'small' (+" in words
-    assert "for 'big' the difference is within the noise" in words
+    assert "for 'big' the difference could be chance" in words
     judged, words = verdicts(big, site("contrary", 200, -1))
     assert judged["contrary"] == "worse"
     assert "'contrary' (−" in words.partition("joining hurts")[2]
@@ -218,7 +218,6 @@ def test_a_comparison_from_before_tuning_opens_whole(tmp_path):
     assert found.summary["federated"].items() >= stored["federated"].items()
     assert found.results[0].model is not None
     assert found.tuning.empty
-    assert "allowing for their number" not in found.verdict
     assert execute(["report", str(tmp_path / "c")]) == 0
     assert "hold for all" not in (tmp_path / "c/report.html").read_text(encoding="utf-8")
 

@@ -95,4 +95,6 @@ def test_a_client_that_is_left_out_is_scored_by_a_model_that_never_saw_it():
     expected = roc_auc_score(own["y"], model.decision_function(own.drop(columns=["site", "y"])))
     assert found.score("a", "left_out", "own", "auroc").value == pytest.approx(expected, abs=0.02)
     assert expected < 0.1
-    assert found.verdict.startswith("Federating is not worth it")
+    assert "is not worth it here" in found.verdict
+    assert "no clear gain over guessing" in found.verdict
+    assert found.summary["constant"]["own_auroc_margin"] == 0

@@ -84,7 +84,7 @@ def test_on_pure_noise_no_way_overfits_and_the_verdict_says_so():
     found = compare(table(columns=30, rule=lambda x: 0, offsets=0), seeds=3)
     for way in ("federated", "pooled", "local"):
         assert found.summary[way]["own_rmse"] < 1.06 * found.summary["constant"]["own_rmse"]
-    assert "no better than giving every row the same answer" in found.verdict
+    assert "not shown here to predict better than giving every row the same answer" in found.verdict
 
 
 @pytest.mark.parametrize(
@@ -158,6 +158,7 @@ def test_clients_of_one_or_two_rows_are_no_obstacle(classifies):
     frame = table((1, 2, 3, 5, 80))
     found = compare(frame.assign(y=frame["y"] > frame["y"].median()) if classifies else frame, seeds=2)
     assert len(found.summary["clients"]) == 5
+    assert set(found.tuning.query("client == '1'")["l2"]) == {3}
     assert found.summary["local"]["own_loss"] < 2 * found.summary["constant"]["own_loss"]
 
 

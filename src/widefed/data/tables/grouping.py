@@ -282,7 +282,9 @@ def _choose(candidates: list[_Candidate], dropped: Collection[str]) -> _Candidat
             return each
     names = listed(each.column for each in rivals)
     problem = f"Values repeat in {names}, and it is unclear which rows belong together."
-    raise _group_question(problem, max(rivals, key=lambda each: each.agreement).column)
+    raise _group_question(
+        problem, max(rivals, key=lambda each: (each.agreement >= RELATED, each.count)).column
+    )
 
 
 def _group_question(problem: str, guess: str, advice: str = "") -> OpenQuestions:

@@ -8,7 +8,7 @@ from widefed.algorithms.newton import Newton
 from widefed.io.result import Result
 from widefed.io.summary import spent_epsilon
 from widefed.report import run_text
-from widefed.studies.compare.candidates import Candidates
+from widefed.studies.compare.candidates import STEP_SETTINGS, Candidates
 from widefed.studies.compare.findings import Findings
 from widefed.text import count
 
@@ -32,6 +32,15 @@ def cautions(first: Candidates, findings: Findings, results: Sequence[Result]) -
         yield (
             "Your settings for the federation rule out its exact linear model and its offsets, which the "
             "other ways may use. Leave them out to see the best that federating can do."
+        )
+    if (
+        first.tabular
+        and first.is_free()
+        and (fixed := [key for key in sorted(STEP_SETTINGS, key=len) if not first.is_free(key)])
+    ):
+        yield (
+            f"Tuning did not vary what the settings give, such as {fixed[0]}, and so fitted no linear model "
+            "exactly. With fewer settings, every way may do better."
         )
     if settings.rows_are_secret:
         yield "Only the federated runs use privacy. Each spends its own ε, and none covers these scores."

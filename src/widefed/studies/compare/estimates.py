@@ -143,11 +143,16 @@ def over_seeds(estimates: Estimate, claims: int = 1) -> tuple[Any, Any, Any]:
 
     With J seeds of deviation s, and g groups of mean influence p, the half-width is the root of
     t²_{J−1}·s²/J + t²_{g−1}·g/(g−1)·Σp². Both terms include the randomness of the split, so it errs wide.
-    The intervals of `claims` scores then hold all at once, by Bonferroni's correction.
+    The intervals of several `claims` hold all at once, by Bonferroni's correction. So far out, a few seeds'
+    own quantile is huge, so the two terms then share Welch's degrees of freedom.
     """
-    overall, level = mean(estimates), 1 - (1 - CONFIDENCE) / (2 * claims)
+    overall, tail = mean(estimates), (1 - CONFIDENCE) / 2
     groups, seeds = np.count_nonzero(overall.shares, axis=-1), (~np.isnan(estimates.value)).sum(0)
-    squared = stdtrit(groups - 1, level) ** 2 * groups / (groups - 1) * np.square(overall.influence).sum(-1)
-    spread = np.nansum(np.square(estimates.value - overall.value), 0) / (seeds * (seeds - 1))
-    squared += np.where(seeds > 1, stdtrit(seeds - 1, level) ** 2 * spread, 0)
+    of_rows = groups / (groups - 1) * np.square(overall.influence).sum(-1)
+    of_seeds = np.nansum(np.square(estimates.value - overall.value), 0) / np.maximum(seeds * (seeds - 1), 1)
+    variances, degrees = np.array([of_rows, of_seeds]), np.array([groups - 1, np.maximum(seeds - 1, 1)])
+    squared = (stdtrit(degrees, 1 - tail) ** 2 * variances).sum(0)
+    if claims > 1:
+        welch = variances.sum(0) ** 2 / (variances**2 / degrees).sum(0)
+        squared = np.fmax(squared, stdtrit(welch, 1 - tail / claims) ** 2 * variances.sum(0))
     return overall.value, np.sqrt(squared), groups

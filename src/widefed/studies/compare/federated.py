@@ -91,7 +91,7 @@ def train_federated(
         choices: dict[tuple[str, int | None], dict[str, Any]] = {}
         if seed.tunes_federated and seed.has_choices:
             for rows, each, source in (("everyone", chosen.everyone, run), ("own", chosen.own, own_run)):
-                finetune = chosen.finetune if rows == "own" else 0
+                finetune = seed.default.config.finetune or (chosen.finetune if rows == "own" else 0)
                 choices[rows, None] = selection.described(
                     each if isinstance(each, Penalties) else source.experiment, finetune
                 )

@@ -23,7 +23,8 @@ from widefed.studies.compare.models import Formula
 
 # A client's rows may lack a class. For real targets, the penalty only keeps the Hessian invertible.
 CLASS_BIAS_PENALTY, REAL_BIAS_PENALTY = 0.1, 1e-6
-UNVALIDATED_PENALTY = 3  # For a client that has no rows to hold out.
+# A client with fewer held-out rows cannot tell penalties apart, and gets a moderate one.
+FEWEST_HELD_OUT, UNVALIDATED_PENALTY = 5, 3
 
 
 def linear_alone(search: LinearSearch, clients: Sequence[int]) -> Iterator[tuple[int, Validated, Formula]]:
@@ -36,7 +37,7 @@ def linear_alone(search: LinearSearch, clients: Sequence[int]) -> Iterator[tuple
             for each in _path(centred, search.penalties)
         ]
         totals = torch.stack([losses.sum(1) for _, losses in path], 1).nan_to_num(math.inf)
-        totals[~held.any((1, 2)), search.penalties.index(UNVALIDATED_PENALTY)] = -1
+        totals[held.sum((1, 2)) < FEWEST_HELD_OUT, search.penalties.index(UNVALIDATED_PENALTY)] = -1
         for row, (client, best) in enumerate(
             zip(block.clients.tolist(), totals.argmin(1).tolist(), strict=True)
         ):

@@ -17,6 +17,7 @@ from widefed.studies.compare.result import CompareResult
 from widefed.studies.compare.tables import ROW_NAMES
 from widefed.studies.compare.verdict import noun, verdict
 from widefed.studies.folder import write_paper_tables
+from widefed.text import listed
 
 LEADING_SENTENCES = 3
 
@@ -127,11 +128,13 @@ def _by_client(comparison: CompareResult) -> Iterator[Section]:
 
 
 def _on_calibration(comparison: CompareResult) -> str:
-    fitted = comparison.results[0].summary["outputs"]
+    run = comparison.results[0]
+    classes = run.preprocessing and run.preprocessing.target.classes
     if "accuracy" not in comparison.shown_metrics:
         predicted = "the target's value"
     else:
-        predicted = "the chance of the second class" if fitted == 2 else "the chance of the likeliest class"
+        second = listed(classes[1:]) if classes else "class 1"
+        predicted = f"the chance of {second if run.summary['outputs'] == 2 else 'the likeliest class'}"
     return (
         f"What is predicted here is {predicted}. A calibrated model lies on the diagonal and has a slope of "
         "1. Below 1 its predictions are too extreme, and above 1 they are too cautious."

@@ -54,7 +54,9 @@ def client_table(comparison: ComparisonSummary, rows: str, metric: str | None = 
         )
     where = "its own test rows" if rows == "own" else "everyone's test rows"
     header = ["Alone", "Federated", "Pooled", *(["Left out"] if has_left_out else []), "Change", "Joining is"]
-    return Table(f"Each {site}'s {spelled(metric)} on {where}.", [capitalised(site), "Rows", *header], body)
+    return Table(
+        f"Each {site}'s {spelled(metric)} on {where}.", [capitalised(site), "Training rows", *header], body
+    )
 
 
 def tuning_table(comparison: ComparisonSummary) -> Table:

@@ -16,8 +16,9 @@ from widefed.studies.compare.scoring import Metrics
 HIGHER_IS_BETTER: dict[str, bool | None] = {name: name not in ("rmse", "loss") for name in METRICS}
 # An interval from fewer groups of rows than this supports no verdict.
 MIN_GROUPS = 10
-# Two ways can fit the same model. A difference of less than this share of the score is then rounding.
+# Two ways can fit the same model. A difference of less than this share of the score then means nothing.
 NEGLIGIBLE = 1e-4
+ROUNDING = 1e-10  # A smaller share is 0, as the margin of a constant's AUROC is.
 
 
 @dataclass(frozen=True)
@@ -90,11 +91,11 @@ def _scores(
             ):
                 if not math.isfinite(value):
                     continue
-                verdict = None
+                size, verdict = sizes[position] if way in GAINS else abs(value), None
+                value, margin = (0.0 if abs(each) < ROUNDING * size else each for each in (value, margin))
                 if way in GAINS:
-                    verdict = _verdict(
-                        higher_is_better, value, max(margin, NEGLIGIBLE * sizes[position]), groups
-                    )
+                    verdict = _verdict(higher_is_better, value, max(margin, NEGLIGIBLE * size), groups)
+                    margin = math.nan if groups < MIN_GROUPS else margin
                 yield Score(
                     client=clients[position],
                     way=way,

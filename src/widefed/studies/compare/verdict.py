@@ -8,16 +8,12 @@ from widefed.report.run_text import MISSING, spelled
 from widefed.studies.compare.record import GAINS, LEFT_OUT, ComparisonSummary, Score
 from widefed.text import listed
 
-COMPARATIVES: dict[str | None, str] = {
-    "better": "better than",
-    "worse": "worse than",
-    "within noise": "neither clearly better nor clearly worse than",
-    "too few rows": "neither clearly better nor clearly worse than",
-}
+CLEAR = ("better", "worse")
+UNCLEAR = "neither clearly better nor clearly worse"
 SCALES = {
-    "auroc": "where 0.5 is guessing and 1 is perfect",
-    "rmse": "where lower is better",
-    "loss": "where lower is better",
+    "auroc": "0.5 is guessing and 1 is perfect",
+    "rmse": "lower is better",
+    "loss": "lower is better",
 }
 # A sentence names at most this many clients, and counts them otherwise.
 MAX_NAMED = 6
@@ -49,27 +45,38 @@ class _Verdict:
         self._name = spelled(self._metric)
 
     def sentences(self) -> Iterator[str]:
-        site, comparison = self._site, self._comparison
-        if not self._score("federated_minus_local"):
+        site = self._site
+        if not (gain := self._score("federated_minus_local")):
             return
-        yield self._answer()
-        allowing = ", and allowing for their number" if comparison.record.corrected_for_clients else ""
-        yield f"Taking the {site}s one by one{allowing}, {self._who_gains('own')}."
-        yield self._on_pooling()
-        if gain := self._score("federated_minus_local", "everyone"):
+        yield (
+            f"Federating, in which the {site}s train one model together without sharing their rows, "
+            f"{self._answer()}."
+        )
+        target = self._comparison.record.settings.get("target")
+        ours, theirs = self._values("local")
+        scale = f" ({SCALES[self._metric]})" if self._metric in SCALES else ""
+        chance = "is unlikely to be" if gain.verdict in CLEAR else "could be"
+        has = f"predicts {listed([target])} with" if target else "has"
+        yield (
+            f"On its own rows, the average {site} {has} {self._name} {ours} if it joins and {theirs} if it "
+            f"trains alone{scale}, and that difference of {formatted(gain)} {chance} chance."
+        )
+        yield f"Taken one at a time, with fewer rows to go by, {self._who_gains('own')}."
+        yield self._other("pooled", "own", "Putting all the rows in one place")
+        if self._score("federated_minus_local", "everyone"):
+            ours, theirs = self._values("local", "everyone")
             yield (
-                f"On the rows of all {site}s together, the federated model predicts "
-                f"{COMPARATIVES[gain.verdict]} a single {site}'s own model "
-                f"({self._pair('local', 'everyone')}), and there {self._who_gains('everyone')}."
+                f"On the rows of all {site}s together, the federated model has {self._name} {ours} and a "
+                f"single {site}'s model {theirs}, and there {self._who_gains('everyone')}."
             )
         if left_out := self._score(LEFT_OUT):
-            score = f"{self._name} {formatted(left_out)}"
-            yield f"A {site} that took no part would get {score} on its own rows from the others' model."
-        if self._verdict("boosting", "everyone") == "worse":
             yield (
-                "Gradient boosting on the pooled rows predicts better than the federated model "
-                f"({self._pair('boosting', 'everyone', first=True)}), so another kind of model may gain more."
+                f"A {site} that took no part would get {self._name} {formatted(left_out)} on its own rows "
+                "from the others' "
+                f"model{', which is no clear gain over guessing' if self._left_out_fails() else ''}."
             )
+        if self._verdict("boosting", "everyone") == "worse":
+            yield self._other("boosting", "everyone", "On all the rows together, pooled gradient boosting")
 
     def _score(self, way: str, rows: str = "own") -> Score | None:
         return self._comparison.score(None, way, rows, self._metric)
@@ -78,66 +85,59 @@ class _Verdict:
         gain = self._score(f"federated_minus_{other}", rows)
         return gain.verdict if gain else None
 
-    def _pair(self, other: str, rows: str = "own", first: bool = False) -> str:
-        """The federated score and another, which may come `first`, with the digits of their difference."""
+    def _values(self, other: str, rows: str = "own") -> list[str]:
+        """The federated score and another, with the digits of their difference, and at least two."""
         gain, factor = self._score(f"federated_minus_{other}", rows), 100 if self._metric == "accuracy" else 1
         scores = [score for way in ("federated", other) if (score := self._score(way, rows))]
         margin = max((gain and gain.margin) or 0, *((each.margin or 0) / 5 for each in scores))
-        margin = min(margin, max(abs(each.value) for each in scores) / 20)  # That leaves at least two digits.
-        ours, theirs = (
-            to_margin(factor * each.value, factor * margin) + "%" * (factor > 1) for each in scores
-        )
-        return f"{self._name} {theirs} against {ours}" if first else f"{self._name} {ours} against {theirs}"
+        margin = min(margin, max(abs(each.value) for each in scores) / 20)
+        return [to_margin(factor * each.value, factor * margin) + "%" * (factor > 1) for each in scores]
 
     def _answer(self) -> str:
-        site, own = self._site, self._verdict("local")
-        target = self._comparison.record.settings.get("target")
-        what = f"{listed([target])} for its own rows" if target else "its own rows"
-        scale = f", {SCALES[self._metric]}" if self._metric in SCALES else ""
-        together = f"when the {site}s train one model together, without sharing their rows"
-        learns = [self._verdict("constant", rows) in ("better", None) for rows in ("own", "everyone")]
-        if not any(learns) and own != "worse":
-            return (
-                f"These data do not show that federating is worth it: {together}, it predicts no better than "
-                f"giving every row the same answer ({self._pair('constant')}{scale})."
-            )
-        if own == "better":
-            opening = "Federating is worth it"
-        elif own == "worse":
-            opening = f"Federating is not worth it for the {site}s' own rows"
-        elif self._verdict("local", "everyone") == "better":
-            opening = f"Federating is worth it only if the model must also serve other {site}s"
-        else:
-            opening = "These data do not show that federating is worth it"
-        return (
-            f"{opening}: {together}, a {site} predicts {what} {COMPARATIVES[own]} it does alone "
-            f"({self._pair('local')}{scale})."
+        site, own, everyone = self._site, self._verdict("local"), self._verdict("local", "everyone")
+        learns_own, learns_all = (
+            self._verdict("constant", rows) in ("better", None) for rows in ("own", "everyone")
         )
+        if own == "worse":
+            return f"is not worth it here for the {site}s' own rows"
+        if not (learns_own or learns_all):
+            return "is not shown here to predict better than giving every row the same answer"
+        if own == "better" and learns_own:
+            return "is worth it here"
+        if everyone == "better" and learns_all:
+            return f"helps here with other {site}s' rows, but is not shown to help a {site} with its own"
+        return "is not shown here to be better or worse than training alone"
 
-    def _on_pooling(self) -> str:
-        outcome = {"better": "worse", "worse": "better"}.get(
-            self._verdict("pooled") or "", "no better, within the noise,"
-        )
-        scores = self._pair("pooled", first=True)
-        return f"Putting all the rows in one place would do {outcome} than federating ({scores})."
+    def _other(self, way: str, rows: str, subject: str) -> str:
+        outcome = {"better": "worse", "worse": "better"}.get(self._verdict(way, rows) or "", UNCLEAR)
+        ours, theirs = self._values(way, rows)
+        return f"{subject} does {outcome} than federating ({self._name} {theirs} against {ours})."
+
+    def _left_out_fails(self) -> bool:
+        for metric, guess in (("auroc", 0.5), ("r2", 0)):
+            if score := self._comparison.score(None, LEFT_OUT, "own", metric):
+                return score.value - (score.margin or 0) <= guess
+        return False
 
     def _who_gains(self, rows: str) -> str:
         gains, site = self._comparison.gains(rows, self._metric), self._site
         by_verdict: dict[str | None, list[str]] = defaultdict(list)
         for client, gain in gains.items():
             name = listed([client])
-            if gain and gain.verdict in ("better", "worse"):
+            if gain and gain.verdict in CLEAR:
                 name += f" ({formatted(gain)})"
             by_verdict[gain.verdict if gain else "too few rows"].append(name)
+        if not by_verdict.keys() & set(CLEAR):
+            return f"no {site} shows a gain or a loss beyond chance"
         clauses = []
         for kind, clause in (
             ("better", "joining helps {}"),
             ("worse", "joining hurts {}"),
-            ("within noise", "for {} the difference is within the noise"),
+            ("within noise", "for {} the difference could be chance"),
             ("too few rows", "for {} there are too few test rows to tell"),
         ):
             names = by_verdict[kind]
-            if len(names) == len(gains) and (len(names) > MAX_NAMED or kind not in ("better", "worse")):
+            if len(names) == len(gains) > MAX_NAMED:
                 clauses.append(clause.format(f"every {site}"))
             elif len(names) > MAX_NAMED:
                 clauses.append(clause.format(f"{len(names)} of the {len(gains)} {site}s"))
