@@ -10,6 +10,7 @@ from sklearn.datasets import load_breast_cancer, load_wine
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import widefed
+from widefed.algorithms.linear_models import Terms, newton_step
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 
@@ -75,6 +76,14 @@ def test_it_converges_in_single_precision_on_inputs_that_are_not_standardised(lo
     )
     expected = by_scikit_learn(inputs, targets, classes, 0.1 * len(inputs))
     assert predictions(model, torch.tensor(inputs).float(), classes) == pytest.approx(expected, abs=0.01)
+
+
+def test_a_singular_hessian_that_rounding_made_indefinite_still_gives_a_step():
+    singular, gradient = torch.ones(2, 2, dtype=torch.float64), torch.ones(3, 1, 2, dtype=torch.float64)
+    hessians = torch.stack([singular - each * torch.eye(2) for each in (0, 1e-5, 1)])[:, None]
+    steps = newton_step(Terms(gradient, hessians))[:, 0]
+    assert steps[:2].numpy() == pytest.approx(-0.5, abs=1e-4)
+    assert steps[2].isnan().all()
 
 
 @settings(max_examples=12)

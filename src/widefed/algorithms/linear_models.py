@@ -17,8 +17,9 @@ from torch.nn import functional as F
 BLOCK_ENTRIES = 1 << 21
 # A row's curvature is at least its error over this, which keeps a step from overshooting (as in LogitBoost).
 LARGEST_SCORE_CHANGE = 4
-# One-hot inputs make a Hessian singular, and rounding could then make it indefinite.
-DAMPING = 1e-6
+# One-hot inputs make a Hessian singular, and rounding could then make it indefinite. Its diagonal is raised
+# by the first of these shares that mends that.
+DAMPINGS = (1e-6, 1e-4, 1e-2)
 
 
 class Terms(NamedTuple):
@@ -124,12 +125,17 @@ def penalised(terms: Terms, weights: Tensor, l2: float, l2_of_bias: float = 0.0)
 
 
 def newton_step(terms: Terms) -> Tensor:
-    """−H⁻¹g, which is NaN where H is not positive definite."""
-    hessian = terms.hessian.clone()
-    hessian.diagonal(dim1=-2, dim2=-1).mul_(1 + DAMPING).add_(DAMPING**2)
-    factor, failed = torch.linalg.cholesky_ex(hessian)
+    """−H⁻¹g, which is NaN where H is far from positive definite."""
+    hessian, diagonal = terms.hessian.clone(), terms.hessian.diagonal(dim1=-2, dim2=-1)
+    dampings = torch.full_like(diagonal[..., :1], DAMPINGS[0])
+    for following in (*DAMPINGS[1:], torch.nan):
+        hessian.diagonal(dim1=-2, dim2=-1).copy_(diagonal * (1 + dampings) + dampings**2)
+        factor, failed = torch.linalg.cholesky_ex(hessian)
+        if not failed.any():
+            break
+        dampings[failed > 0] = following
     step: Tensor = torch.cholesky_solve(-terms.gradient[..., None], factor)[..., 0]
-    return centred(step.masked_fill(failed[..., None] > 0, torch.nan), terms)
+    return centred(step.masked_fill(dampings.isnan(), torch.nan), terms)
 
 
 def centred(weights: Tensor, terms: Terms) -> Tensor:

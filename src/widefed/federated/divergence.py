@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from widefed.algorithms.newton import Newton
 from widefed.algorithms.robust import Robust
 from widefed.data.federation import Examples, Indices
 from widefed.data.windows import scored_rows
@@ -55,6 +56,8 @@ def likely_cause(experiment: Experiment, round_number: int, clients: Indices | l
             return f"the data of client {experiment.federation.names[client]!r} hold NaN or infinite values"
     if config.faults and config.faults.alters_updates and not isinstance(config.aggregator, Robust):
         return "the faulty clients' updates dominated the mean, which a robust aggregate would prevent"
+    if isinstance(config.algorithm, Newton):
+        return f"{config.algorithm_name}'s l2 is too low, or server_lr is too high, for these data"
     suspects = [f"the learning rate lr ({config.lr_at(round_number):g})"]
     if (server_lr := experiment.settings.server_lr or 0) > config.algorithm.default_server_lr:
         suspects.append(f"server_lr ({server_lr:g})")
