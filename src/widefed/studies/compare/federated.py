@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from widefed.errors import Diverged
 from widefed.federated.callback import Callback
@@ -13,10 +12,11 @@ from widefed.federated.experiment import Experiment
 from widefed.federated.run import Run
 from widefed.io import folder as files
 from widefed.io.result import Result
+from widefed.setup.factory import Factory
 from widefed.studies.compare import baselines, selection, tuning
 from widefed.studies.compare.candidates import LR_FACTORS, Candidates
 from widefed.studies.compare.linear import Penalties
-from widefed.studies.compare.models import Models, Network, Way
+from widefed.studies.compare.models import Models, Network, Way, of_each_client
 from widefed.studies.compare.progress import StagedProgress
 from widefed.studies.compare.result import own_run_folder
 from widefed.studies.compare.tuning import Choice, Search
@@ -78,23 +78,18 @@ def train_federated(
             experiment = replace(experiment, settings=experiment.settings.changed(log=None))
             second[len(main) - 1] = _Job(experiment, folder and own_run_folder(folder, position), False)
     progress.begin_stage(sum(job.experiment.settings.rounds for job in (*main, *second.values())))
-    trained = dict(_train(main, each_seed[0], callbacks, folder, progress))
+    trained = dict(_train(main, each_seed[0].factory, callbacks, folder, progress))
     for_own = {
         list(second)[position]: outcome
-        for position, outcome in _train(list(second.values()), each_seed[0], (), folder, progress)
+        for position, outcome in _train(list(second.values()), each_seed[0].factory, (), folder, progress)
     }
     outcomes = []
     for position, (seed, chosen) in enumerate(zip(each_seed, selections, strict=True)):
         run, result = trained[position]
         own_run, own_result = for_own.get(position, (run, None))
         shared = Network(run.experiment, run.engine, run.state.model)
-        choices: dict[tuple[str, int | None], dict[str, Any]] = {}
-        if seed.tunes_federated and seed.has_choices:
-            for rows, each, source in (("everyone", chosen.everyone, run), ("own", chosen.own, own_run)):
-                finetune = seed.default.config.finetune or (chosen.finetune if rows == "own" else 0)
-                choices[rows, None] = selection.described(
-                    each if isinstance(each, Penalties) else source.experiment, finetune
-                )
+        choices = selection.choices_of(chosen, run.experiment, seed.default.config.finetune)
+        choices = choices if seed.tunes_federated and seed.has_choices else {}
         # Personal models that the user asked for are what the clients get from federating, on any rows.
         everyone = _models_of(run) if seed.default.config.personalises else shared
         outcomes.append(Federated(Way(everyone, _models_of(own_run), choices), shared, result, own_result))
@@ -103,13 +98,13 @@ def train_federated(
 
 def _models_of(run: Run) -> Models:
     if run.personal:
-        return tuning.of_each_client(run.personal, run.engine)
+        return of_each_client(run.personal, run.engine)
     return Network(run.experiment, run.engine, run.state.model)
 
 
 def _train(
     jobs: Sequence[_Job],
-    seed: Candidates,
+    factory: Factory,
     callbacks: Sequence[Callback],
     study: Path | None,
     progress: StagedProgress,
@@ -128,8 +123,8 @@ def _train(
                 if run.folder:
                     shutil.rmtree(run.folder)
                 lr = run.experiment.config.lr * min(LR_FACTORS)
-                again = _Job(baselines.changed(run.experiment, seed.factory, lr=lr), run.folder, False)
-                yield position, next(_train([again], seed, callbacks, study, progress))[1]
+                again = _Job(baselines.changed(run.experiment, factory, lr=lr), run.folder, False)
+                yield position, next(_train([again], factory, callbacks, study, progress))[1]
             else:
                 error = Diverged(f"Federated, seed {run.experiment.settings.seed}: {run.failure}")
                 error.result = result

@@ -33,11 +33,8 @@ class Findings:
 
     def add(self, experiment: Experiment, ways: Mapping[str, Way], shared: Model) -> None:
         """`shared` is the federation's global model."""
-        scorer, federation, seed = (
-            SeedScorer(experiment, self.clients),
-            experiment.federation,
-            experiment.settings.seed,
-        )
+        scorer, federation = SeedScorer(experiment, self.clients), experiment.federation
+        seed = experiment.settings.seed
         everyone, own = {}, {}
         for name, way in ways.items():
             everyone[name] = scorer.on_everyones_rows(way.everyone)

@@ -1,7 +1,7 @@
 """The trained models that a comparison scores, and their losses on validation rows."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from widefed.engine.evaluation import Scores
 from widefed.engine.learner import ModelState
 from widefed.federated.divergence import EXPLODED, DivergenceCheck, Symptom
 from widefed.federated.experiment import Experiment
+from widefed.federated.personal import PersonalModels
 from widefed.setup.newton import has_plain_loss
 
 # The simpler of two models is kept unless the other's mean loss is lower by this many standard errors.
@@ -75,6 +76,8 @@ def linear(weights: Tensor) -> Formula:
 
 Model = Network | Formula
 Models = Model | Mapping[int, Model]  # One for all clients, or one for each.
+# What tuning chose, by the rows that the model is for and by client. None stands for all clients.
+Choices = dict[tuple[str, int | None], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -83,8 +86,32 @@ class Way:
 
     everyone: Models
     own: Models
-    # What tuning chose, by the rows that the model is for and by client. None stands for all clients.
-    choices: Mapping[tuple[str, int | None], Mapping[str, Any]] = field(default_factory=dict)
+    choices: Choices = field(default_factory=dict)
+
+
+def of_each_client(personal: PersonalModels, engine: Engine) -> Mapping[int, Network]:
+    experiment = personal.experiment
+    return _Lazy(len(experiment.federation.names), lambda k: Network(experiment, engine, personal.of(k)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Lazy(Mapping[int, Network]):
+    """Each model is made when it is asked for, because all of them together may not fit in memory."""
+
+    count: int
+    make: Callable[[int], Network]
+
+    def __getitem__(self, client: int) -> Network:
+        return self.make(client)
+
+    def __contains__(self, client: object) -> bool:
+        return client in range(self.count)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self.count))
+
+    def __len__(self) -> int:
+        return self.count
 
 
 def rows_of(data: Examples, client: int) -> Examples:

@@ -8,7 +8,7 @@ from widefed.federated.experiment import Experiment
 from widefed.studies.compare import baselines, tuning
 from widefed.studies.compare.candidates import Candidates
 from widefed.studies.compare.linear import LinearSearch, Penalties
-from widefed.studies.compare.models import Network, clearly_lower, validation_losses
+from widefed.studies.compare.models import Choices, Network, clearly_lower, validation_losses
 from widefed.studies.compare.progress import StagedProgress
 from widefed.studies.compare.tuning import Choice, Search, mean_loss
 
@@ -76,9 +76,19 @@ def chosen_run(seed: Candidates, experiments: Sequence[Experiment], choice: Choi
     return baselines.changed(experiment, seed.factory, rounds=choice.rounds)
 
 
-def described(chosen: Penalties | Experiment, finetune: int = 0) -> dict[str, Any]:
+def described(chosen: Penalties | Experiment) -> dict[str, Any]:
     """The entries of a row of tuning.csv."""
     if isinstance(chosen, Penalties):
         return {"model": "linear", "l2": chosen.l2, "shrinkage": chosen.shrinkage}
-    keys = ("model", "lr", "weight_decay", "rounds")
-    return {key: getattr(chosen.settings, key) for key in keys} | {"finetune": finetune}
+    return {key: getattr(chosen.settings, key) for key in ("model", "lr", "weight_decay", "rounds")}
+
+
+def choices_of(selected: Selection, run: Experiment | None, finetune: int = 0) -> Choices:
+    """`run` trained the candidate, if one was selected. `finetune` is the user's own setting."""
+    choices: Choices = {}
+    for rows, each, epochs in (("everyone", selected.everyone, 0), ("own", selected.own, selected.finetune)):
+        if isinstance(each, Penalties):
+            choices[rows, None] = described(each)
+        elif run:
+            choices[rows, None] = described(run) | {"finetune": finetune or epochs}
+    return choices

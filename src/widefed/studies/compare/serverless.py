@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from widefed.studies.compare import selection, tuning
 from widefed.studies.compare.candidates import Candidates
 from widefed.studies.compare.linear import Penalties
 from widefed.studies.compare.linear_alone import linear_alone
-from widefed.studies.compare.models import Model, Models, Network, Way, clearly_lower, rows_of
+from widefed.studies.compare.models import Choices, Model, Models, Network, Way, clearly_lower, rows_of
 from widefed.studies.compare.progress import StagedProgress
 from widefed.studies.compare.tuning import Choice, Search
 
@@ -52,21 +51,14 @@ def train_pooled(seeds: Sequence[Candidates], progress: StagedProgress) -> list[
     }
     ways = []
     for k, (seed, chosen) in enumerate(zip(seeds, selections, strict=True)):
-        models: dict[str, Models] = {}
-        described: dict[tuple[str, int | None], Any] = {}
-        for rows, each in (("everyone", chosen.everyone), ("own", chosen.own)):
-            if isinstance(each, Penalties):
-                assert seed.linear is not None
-                models[rows], described[rows, None] = (
-                    seed.linear.fitted(each).models,
-                    selection.described(each),
-                )
-            else:
-                finetune = chosen.finetune if rows == "own" else 0
-                models[rows] = tuned[k] if finetune else networks[k]
-                described[rows, None] = selection.described(runs[k], finetune)
-        ways.append(Way(models["everyone"], models["own"], described if seed.has_choices else {}))
+        everyone = _exact(seed, chosen.everyone) or networks[k]
+        own = _exact(seed, chosen.own) or tuned.get(k, everyone)
+        ways.append(Way(everyone, own, selection.choices_of(chosen, runs.get(k)) if seed.has_choices else {}))
     return ways
+
+
+def _exact(seed: Candidates, chosen: Penalties | Choice) -> Models | None:
+    return seed.linear.fitted(chosen).models if seed.linear and isinstance(chosen, Penalties) else None
 
 
 def pooled_divergence(experiment: Experiment, symptom: str) -> Diverged:
@@ -82,7 +74,7 @@ def train_alone(seeds: Sequence[Candidates], clients: Sequence[int], progress: S
     searches = [_search_alone(*each, clients) for each in zip(seeds, candidates, strict=True)]
     tuning.tune(searches, tuning.rounds_apart, progress)
     models: list[dict[int, Model]] = [{} for _ in seeds]
-    described: list[dict[tuple[str, int | None], Any]] = [{} for _ in seeds]
+    described: list[Choices] = [{} for _ in seeds]
     stops: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)  # By seed and candidate.
     for k, (seed, search) in enumerate(zip(seeds, searches, strict=True)):
         for client, exact, model in linear_alone(seed.linear, clients) if seed.linear else ():
@@ -92,8 +84,8 @@ def train_alone(seeds: Sequence[Candidates], clients: Sequence[int], progress: S
         for client in (each for each in clients if sizes[each] and each not in models[k]):
             choice = search.choice(client)
             stops[k, choice.candidate][client] = choice.rounds
-            described[k]["own", client] = selection.described(candidates[k][choice.candidate])
-            described[k]["own", client]["rounds"] = choice.rounds
+            chosen = selection.described(candidates[k][choice.candidate])
+            described[k]["own", client] = chosen | {"rounds": choice.rounds}
     refits = [(_only(candidates[k][candidate], list(own)), own) for (k, candidate), own in stops.items()]
     for (k, _), found in zip(stops, _refitted(refits, progress), strict=True):
         for client, refitted in found.items():

@@ -66,9 +66,9 @@ def _by_seed(seeds: Sequence[SeedScores], way: str) -> Metrics:
 
 
 def _over_clients(scores: Estimate, seeds: Sequence[SeedScores]) -> Estimate:
-    return estimates.stack([estimates.mean(scores[row], seed.weights) for row, seed in enumerate(seeds)])[
-        :, None
-    ]
+    """As [seeds, 1]."""
+    means = [estimates.mean(scores[row], seed.weights) for row, seed in enumerate(seeds)]
+    return estimates.stack(means)[:, None]
 
 
 def _scores(

@@ -19,7 +19,7 @@ from widefed.federated.state import TrainState
 from widefed.setup.factory import Factory
 from widefed.setup.stacking import engine_for, stack_key
 from widefed.studies.compare import baselines
-from widefed.studies.compare.models import Models, Network, validation_losses
+from widefed.studies.compare.models import Models, Network, of_each_client, validation_losses
 from widefed.studies.compare.progress import StagedProgress
 
 # Runs train as one stack while their models take no more than this.
@@ -125,31 +125,6 @@ def rounds_apart(experiments: Sequence[Experiment], engine: Engine) -> Iterator[
 
     for stacks in baselines.train_apart(experiments, engine):  # noqa: B007
         yield model_of
-
-
-def of_each_client(personal: PersonalModels, engine: Engine) -> Mapping[int, Network]:
-    experiment = personal.experiment
-    return _Lazy(len(experiment.federation.names), lambda k: Network(experiment, engine, personal.of(k)))
-
-
-@dataclass(frozen=True, eq=False)
-class _Lazy(Mapping[int, Network]):
-    """Each model is made when it is asked for, because all of them together may not fit in memory."""
-
-    count: int
-    make: Callable[[int], Network]
-
-    def __getitem__(self, client: int) -> Network:
-        return self.make(client)
-
-    def __contains__(self, client: object) -> bool:
-        return client in range(self.count)
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(range(self.count))
-
-    def __len__(self) -> int:
-        return self.count
 
 
 def fine_tuned(

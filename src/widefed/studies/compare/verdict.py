@@ -70,10 +70,10 @@ class _Verdict:
                 f"single {site}'s model {theirs}, and there {self._who_gains('everyone')}."
             )
         if left_out := self._score(LEFT_OUT):
+            remark = ", which is no clear gain over guessing" if self._left_out_fails() else ""
             yield (
                 f"A {site} that took no part would get {self._name} {formatted(left_out)} on its own rows "
-                "from the others' "
-                f"model{', which is no clear gain over guessing' if self._left_out_fails() else ''}."
+                f"from the others' model{remark}."
             )
         if self._verdict("boosting", "everyone") == "worse":
             yield self._other("boosting", "everyone", "On all the rows together, pooled gradient boosting")
