@@ -40,7 +40,7 @@ from widefed.parts import parse_part
         ({"per_round": 11}, "only 10 clients"),
         ({"clients": 10**12}, "the data have 1,437"),
         ({"validation": 1}, "validation should be less than 1"),
-        ({"validation": 0.001}, "holds out no rows"),
+        ({"validation": 0.0001}, "holds out no rows"),
         ({"local_epochs": 1, "local_steps": 1}, "not both"),
         ({"algorithm": "fedsgd", "local_epochs": 5}, "one gradient"),
         ({"algorithm": "fedsgd", "optimizer": "adam"}, "cannot use adam"),
