@@ -50,5 +50,5 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,flower,mlflow,pretrained,tensorboard,wandb]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,docs,flower,mlflow,pretrained,tensorboard,wandb]"
 	touch $@
