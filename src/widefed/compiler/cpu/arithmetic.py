@@ -8,6 +8,7 @@ import torch
 
 from widefed.compiler.cpu.assembly import ELEMENTS, Assembly, Vector, repeated
 from widefed.compiler.cpu.functions import IN_FLOAT32
+from widefed.compiler.cpu.schedule import NARROWEST_SUM
 from widefed.compiler.ir.expressions import Expr, nodes_of
 from widefed.compiler.ir.values import Value
 
@@ -81,20 +82,23 @@ def _on_reals(code: Assembly, op: str, args: Sequence[Vector]) -> str:
 
 
 def _pair(code: Assembly, first: Vector, second: Vector) -> Vector:
-    width = first.width
-    both = code.shuffle(first, second, range(2 * width))
-    rounded = Vector(code.value(f"fptrunc {both} to <{2 * width} x bfloat>"), "bfloat", 2 * width)
-    bits = Vector(code.value(f"bitcast {rounded} to <{2 * width} x i16>"), "i16", 2 * width)
-    interleaved = code.shuffle(bits, bits, [lane // 2 + lane % 2 * width for lane in range(2 * width)])
+    """bfloat16 is spelled as integers, because LLVM 15 has no instructions for its `bfloat` type.
+
+    Later versions translate the intrinsics of that spelling into their own.
+    """
+    width, lanes = first.width, max(first.width, NARROWEST_SUM)
+    padding = [*range(width), *[None] * (lanes - width)]
+    low, high = (each if width == lanes else code.shuffle(each, each, padding) for each in (first, second))
+    function = f"llvm.x86.avx512bf16.cvtne2ps2bf16.{32 * lanes}"
+    bits = Vector(code.call(f"<{2 * lanes} x i16>", function, high, low), "i16", 2 * lanes)
+    interleaved = code.shuffle(bits, bits, [lane // 2 + lane % 2 * lanes for lane in range(2 * width)])
     return Vector(code.value(f"bitcast {interleaved} to <{width} x i32>"), "i32", width)
 
 
 def add_pair_products(code: Assembly, total: Vector, left: Vector, right: Vector) -> Vector:
     """total + the IR's `dot`, which is one instruction of AVX-512 BF16."""
-    kind = f"<{2 * total.width} x bfloat>"
-    factors = (f"{kind} {code.value(f'bitcast {each} to {kind}')}" for each in (left, right))
     function = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.width}"
-    return total._replace(name=code.call(total.type, function, total, *factors))
+    return total._replace(name=code.call(total.type, function, total, left, right))
 
 
 def _cast(source: torch.dtype, target: torch.dtype) -> str:

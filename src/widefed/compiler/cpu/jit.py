@@ -22,20 +22,29 @@ def target_machine(target: Target) -> Any:
     )
 
 
+@functools.cache
+def _context() -> Any:
+    """One with opaque pointers. The global context is numba's too, and under LLVM 15 it has typed ones."""
+    if binding.llvm_version_info >= (16,):
+        return binding.create_context()
+    # llvmlite 0.44's public switch is an environment variable, which would also change numba's pointers.
+    return binding.ContextRef(binding.ffi.lib.LLVMPY_ContextCreate(True))
+
+
 def module_of(kernels: Sequence[Kernel], names: Sequence[str]) -> Any:
     declarations = sorted(frozenset().union(*(kernel.declarations for kernel in kernels)))
     functions = (
         f"define void @{name}(i64 %first, i64 %stop, ptr %words) nounwind {{\n{kernel.text}\n}}"
         for name, kernel in zip(names, kernels, strict=True)
     )
-    module = binding.parse_assembly("\n".join([*declarations, *functions]))
+    module = binding.parse_assembly("\n".join([*declarations, *functions]), _context())
     module.verify()
     return module
 
 
 @functools.cache
 def _engine(target: Target) -> Any:
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(target))
+    return binding.create_mcjit_compiler(module_of([], []), target_machine(target))
 
 
 def addresses_of(kernels: Sequence[Kernel], target: Target) -> list[int]:
