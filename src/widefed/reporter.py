@@ -1,7 +1,7 @@
 """Where a job's messages and progress go. A job has one reporter, however many runs it trains."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from widefed.errors import RunWarning
 
@@ -20,6 +20,9 @@ class Reporter:
 
     def progress(self, metrics: Mapping[str, float]) -> None:
         """`metrics` always has `round`, the count so far. A single run adds that round's row."""
+
+    def curve(self, run: Hashable, name: str, metrics: Mapping[str, float]) -> None:
+        """A row of one run's metrics, before `progress` counts it. Only a sweep's runs have a `name`."""
 
     def round_info(self, message: str) -> None:
         """Something expected happened in a round, which the summary also holds."""

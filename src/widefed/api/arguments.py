@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
+from rich.console import Console
 
 from widefed.callbacks.progress_bar import ProgressBar
 from widefed.callbacks.user import ProgressFunction, reporting_to
@@ -164,4 +165,10 @@ def _reporter(progress: Progress, ranks: Ranks) -> AbstractContextManager[Report
         return nullcontext(progress)
     if not isinstance(progress, bool | np.bool_ | None):
         return reporting_to(progress)
-    return ProgressBar(log=False) if progress else nullcontext(Reporter())
+    if not progress:
+        return nullcontext(Reporter())
+    if Console().is_jupyter:
+        from widefed.callbacks.notebook_display import NotebookDisplay  # It imports IPython.
+
+        return NotebookDisplay()
+    return ProgressBar(log=False)

@@ -1,4 +1,4 @@
-"""Showing a run's progress: a live bar on a terminal or in a notebook, and an occasional line in a log."""
+"""Showing a run's progress: a live bar on a terminal, and an occasional line in a log."""
 
 import math
 import time
@@ -23,6 +23,8 @@ from widefed.errors import printable
 from widefed.reporter import Reporter
 
 SECONDS_BETWEEN_LOG_LINES = 10.0
+# Progress shows the first of these that a round has.
+SHOWN_SCORES = ("test_accuracy", "validation_accuracy", "test_loss", "validation_loss", "train_loss")
 
 
 class ProgressBar(Reporter):
@@ -30,11 +32,11 @@ class ProgressBar(Reporter):
 
     def __init__(self, log: bool) -> None:
         self._console = Console(stderr=True, soft_wrap=True)
-        self._live = self._console.is_interactive or self._console.is_jupyter
+        self._live = self._console.is_interactive
         self._log = log
         self._bar: Progress | None = None
         self._subject = ""
-        self._score = ""
+        self._status = StatusText()
         self._last_log_time = -math.inf
 
     def __enter__(self) -> Self:
@@ -60,12 +62,7 @@ class ProgressBar(Reporter):
         self._open_bar(unit, rounds, rounds_done, MofNCompleteColumn())
 
     def progress(self, metrics: Mapping[str, float]) -> None:
-        self._score = _held_out_score(metrics) or self._score
-        status = self._score or _train_loss(metrics)
-        if not math.isnan(spent := metrics.get("epsilon", math.nan)):
-            from widefed.algorithms.accounting import rounded_up  # Its package loads PyTorch.
-
-            status = ", ".join(filter(None, [status, f"ε {rounded_up(spent):g}"]))
+        status = self._status.after(metrics)
         task = self._advance(metrics["round"], status)
         if not self._live and time.monotonic() - self._last_log_time >= SECONDS_BETWEEN_LOG_LINES:
             self._last_log_time = time.monotonic()
@@ -110,14 +107,24 @@ class ProgressBar(Reporter):
         self._bar = None
 
 
-def _train_loss(metrics: Mapping[str, float]) -> str:
-    loss = metrics.get("train_loss", math.nan)
-    return "" if math.isnan(loss) else f"train loss {loss:.4g}"
+class StatusText:
+    """The latest held-out score, or the train loss until there is one, and any ε."""
+
+    def __init__(self) -> None:
+        self._held_out = ""
+
+    def after(self, metrics: Mapping[str, float]) -> str:
+        text = ""
+        if name := shown_score(metrics):
+            text = f"{name.replace('_', ' ')} {metrics[name]:{'.2%' if name.endswith('accuracy') else '.4g'}}"
+            self._held_out = self._held_out if name == "train_loss" else text
+        parts = [self._held_out or text]
+        if not math.isnan(spent := metrics.get("epsilon", math.nan)):
+            from widefed.algorithms.accounting import rounded_up  # Its package loads PyTorch.
+
+            parts.append(f"ε {rounded_up(spent):g}")
+        return ", ".join(filter(None, parts))
 
 
-def _held_out_score(metrics: Mapping[str, float]) -> str | None:
-    for name in ("test_accuracy", "validation_accuracy", "test_loss", "validation_loss"):
-        value = metrics.get(name, math.nan)
-        if not math.isnan(value):
-            return f"{name.replace('_', ' ')} {value:{'.2%' if name.endswith('accuracy') else '.4g'}}"
-    return None
+def shown_score(metrics: Mapping[str, float]) -> str | None:
+    return next((name for name in SHOWN_SCORES if not math.isnan(metrics.get(name, math.nan))), None)

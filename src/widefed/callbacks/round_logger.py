@@ -20,6 +20,8 @@ class RoundLogger(Callback):
     def on_train_begin(self, run: Run) -> None:
         for warning in run.experiment.config.schedule.warnings(run.experiment.settings.rounds):
             self._reporter.warning(warning)
+        for row in run.history:
+            self._reporter.curve(self, run.name, row)
         if run.lost_rounds:
             self._reporter.round_info(
                 f"The checkpoint is {count(run.lost_rounds, 'round')} behind metrics.csv. The lost steps "
@@ -49,6 +51,7 @@ class RoundLogger(Callback):
             warn(f"Round {run.round}: {reason}, so the model is unchanged.")
         if run.state.spending and "budget" not in self._reported:
             self._report_spent_budget(run, run.state.spending)
+        self._reporter.curve(self, run.name, metrics)
         self._reporter.progress(metrics)
 
     def _report_spent_budget(self, run: Run, spending: Spending) -> None:

@@ -38,7 +38,10 @@ class Run:
 
     checkpoints_every_round: ClassVar[bool] = False
 
-    def __init__(self, experiment: Experiment, engine: Engine, folder: Path | None = None) -> None:
+    def __init__(
+        self, experiment: Experiment, engine: Engine, folder: Path | None = None, name: str = ""
+    ) -> None:
+        self.name = name  # In a sweep, the settings that set it apart.
         self.experiment, self.engine, self.folder, self.ranks = experiment, engine, folder, experiment.ranks
         self.columns = experiment.columns
         self.rejected: list[int] = []  # The clients whose updates were not finite in the latest round.
@@ -223,6 +226,13 @@ class Run:
         prefix = "personal_" if self.experiment.config.clients_keep_models else ""
         by_accuracy &= self.experiment.settings.keep != "lowest-loss"
         return self.ranks.gather(is_better(scores, other, prefix, by_accuracy))[0]
+
+    def kept_so_far(self) -> tuple[RoundModel, dict[str, float]]:
+        """The model to keep after at least one round, and its recorded scores. Nothing is evaluated."""
+        state, kept = self.state, RoundModel(self.round, self.state.model)
+        if state.best_model and state.best_round <= self.round:
+            kept = RoundModel(state.best_round, state.best_model)
+        return kept, self._recorded_scores(kept.round_number)
 
     def finish(self) -> bool:
         """Choose the model to keep, and evaluate it.

@@ -1,6 +1,6 @@
 """Reporting the rounds of a study's many runs as one count."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from widefed.reporter import Reporter
 
@@ -30,6 +30,10 @@ class StudyProgress(Reporter):
 
     def progress(self, metrics: Mapping[str, float]) -> None:
         self.advance()
+
+    def curve(self, run: Hashable, name: str, metrics: Mapping[str, float]) -> None:
+        if name:  # Other studies' runs are steps of their method, whose curves would explain nothing.
+            self._reporter.curve(run, name, metrics)
 
     def round_info(self, message: str) -> None:
         pass
