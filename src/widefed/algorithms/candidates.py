@@ -10,15 +10,18 @@ Ids = Tensor | NDArray[Any] | Iterable[int]
 
 
 class Candidates(Protocol):
-    """All K clients. Tensors are on the CPU, have a row for each id, and cost nothing until they are read."""
+    """All K clients, as an algorithm's `select` sees them.
+
+    Its length is K. Its tensors are on the CPU, have a row for each id, and cost nothing until they are read.
+    """
 
     @property
     def cohort_size(self) -> int:
-        """The most that may be selected."""
+        """The most clients that may be selected, which is `per_round` as a count."""
 
     @property
     def ids(self) -> Tensor:
-        """0 to K − 1, in the order of clients.csv."""
+        """The ids from 0 to K − 1, in the order of clients.csv."""
 
     @property
     def examples(self) -> Tensor:
@@ -26,7 +29,7 @@ class Candidates(Protocol):
 
     @property
     def label_counts(self) -> Tensor:
-        """[K, classes]: its training rows of each label. It has no columns if the targets are not labels."""
+        """Its training rows of each label, as [K, classes]. Without labels, it has no columns."""
 
     @property
     def last_round(self) -> Tensor:

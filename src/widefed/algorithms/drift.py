@@ -16,7 +16,23 @@ from widefed.parts import NonNegative, Positive
 
 @dataclass(frozen=True)
 class FedProx(FedAvg):
-    """Clients minimise F_k(v) + (μ/2)‖v − w‖². Li et al. 2020."""
+    """FedAvg with a proximal term, which keeps each client near the global weights.
+
+    Client k minimises
+
+        F_k(v) + (μ/2)‖v − w‖²
+
+    over its weights v. From Li et al. 2020.
+
+    Args:
+        mu: The strength μ of the proximal term. At 0, this is FedAvg.
+
+    Example:
+        >>> import widefed
+        >>> algorithm = widefed.algorithms.FedProx(mu=0.1)
+        >>> widefed.run(algorithm=algorithm, model="linear", rounds=2).settings["algorithm"]
+        'fedprox:mu=0.1'
+    """
 
     name = "fedprox"
     mu: NonNegative = 0.01
@@ -27,9 +43,15 @@ class FedProx(FedAvg):
 
 @dataclass(frozen=True)
 class Scaffold(FedAvg):
-    """Clients step along g − c_k + c. Then δ_k = −Δ_k/(ηa_k) − c, c_k ← c_k + δ_k and c ← c + s·δ̄.
+    """SCAFFOLD, which corrects client drift with control variates.
 
-    a_k is the effective number of steps. This is option II of Karimireddy et al. 2020.
+    The server holds a control variate c, and client k holds c_k. The client steps along g − c_k + c in
+    place of the gradient g. Then
+
+        δ_k = −Δ_k/(ηa_k) − c,   c_k ← c_k + δ_k,   c ← c + s·δ̄,
+
+    where a_k is its effective number of steps. Sending the control variates doubles the bytes. This is
+    option II of Karimireddy et al. 2020.
     """
 
     name = "scaffold"
@@ -63,7 +85,12 @@ class Scaffold(FedAvg):
 
 @dataclass(frozen=True)
 class FedNova(FedAvg):
-    """w ← w + α·ā·mean(Δ_k/a_k), where a_k is the effective number of steps. Wang et al. 2020."""
+    """Normalised averaging, for clients that take unequal numbers of steps.
+
+        w ← w + α·ā·mean(Δ_k/a_k)
+
+    Here a_k is client k's effective number of steps. From Wang et al. 2020.
+    """
 
     name = "fednova"
     needs_sgd = True
@@ -77,9 +104,20 @@ class FedNova(FedAvg):
 
 @dataclass(frozen=True)
 class FedDyn(FedAvg):
-    """Clients minimise F_k(v) − ⟨g_k, v⟩ + (a/2)‖v − w‖², where a is `alpha`. Acar et al. 2021.
+    """FedAvg with a dynamic regulariser, which aligns the clients' optima with the global one.
 
-    Then g_k ← g_k − aΔ_k, h ← h − a·s·Δ̄ and w ← w + α(Δ̄ − h/a).
+    Client k holds g_k, and minimises
+
+        F_k(v) − ⟨g_k, v⟩ + (a/2)‖v − w‖².
+
+    The server holds h. After local training,
+
+        g_k ← g_k − aΔ_k,   h ← h − a·s·Δ̄,   w ← w + α(Δ̄ − h/a).
+
+    From Acar et al. 2021.
+
+    Args:
+        alpha: The strength a of the regulariser.
     """
 
     name = "feddyn"

@@ -21,23 +21,45 @@ Correction = tuple[float | Tensor, Tensor]
 
 @dataclass(frozen=True)
 class FedAvg(Part):
-    """w ← w + α Σ q_k (w_k − w), where client k reaches w_k from w by local steps."""
+    """Federated averaging, and the base class of every algorithm.
+
+    Client k goes from the global weights w to w_k by local steps. With q_k as its share of the cohort's
+    aggregation weight and α as `server_lr`, the server's step is
+
+        w ← w + α Σ q_k (w_k − w).
+
+    To write an algorithm, override the methods that your idea changes. The weights are one flat vector of
+    the d trained parameters. Except for `loss`, a client's methods are called for n clients at once, on
+    vectors of the shape [n, d]. From McMahan et al. 2017.
+
+    Example:
+        >>> import widefed
+        >>> class Signs(widefed.algorithms.FedAvg):
+        ...     def client_update(self, client, trained):
+        ...         return {"update": (trained - client.start).sign()}
+        >>> result = widefed.run(algorithm=Signs(), model="linear", server_lr=0.01, rounds=5)
+        >>> result.summary["test_accuracy"] > 0.5
+        True
+    """
 
     name = "fedavg"
+    #: The default of the setting `server_lr`.
     default_server_lr: ClassVar[float] = 1.0
+    #: The default of the setting `weighting`.
     default_weighting: ClassVar[Literal["examples", "uniform"]] = "examples"
+    #: Whether a client takes exactly one plain step in a round.
     single_gradient: ClassVar[bool] = False
-    # Its formulas treat a client's update as the learning rate times a sum of gradients.
+    #: Whether its formulas treat a client's update as the learning rate times a sum of gradients.
     needs_sgd: ClassVar[bool] = False
-    # The server's state must stay the weighted sum of all the clients'.
+    #: Whether the server's state must stay the weighted sum of all the clients'.
     tracks_clients: ClassVar[bool] = False
-    # `server_update` reads each client's message, so all of a round's are held in memory.
+    #: Whether `server_update` reads each client's message, so that all of a round's are held in memory.
     reads_messages: ClassVar[bool] = False
     # A built-in algorithm sets this to have the global generators seeded. For a user's, they always are.
     draws_random_numbers: ClassVar[bool] = False
 
     def server_state(self, weights: Tensor) -> Named:
-        """What the server remembers at first."""
+        """The server's state before the first round, as tensors by name."""
         return {}
 
     def client_state(self, weights: Tensor) -> Named:
@@ -57,7 +79,7 @@ class FedAvg(Part):
         return client.criterion(client.outputs(model, inputs), targets)
 
     def correction(self, client: Client) -> Correction:
-        """What is added to every gradient of this round."""
+        """A pair (λ, c), by which each gradient g of this round becomes g + λ·weights + c."""
         return 0.0, client.start.new_zeros(client.start.shape[-1])
 
     def gradient(self, client: Client, weights: Tensor, gradient_at: Callable[[Tensor], Tensor]) -> Tensor:
@@ -65,7 +87,7 @@ class FedAvg(Part):
         return gradient_at(weights)
 
     def client_update(self, client: Client, trained: Tensor) -> Named:
-        """What a client sends."""
+        """A client's message. Its entry "update" has the shape of the weights, and it may have others."""
         return {UPDATE: trained - client.start}
 
     def remember(self, client: Client, trained: Tensor, sent: Named) -> Named:
@@ -81,19 +103,19 @@ class FedAvg(Part):
         return ()
 
     def personal_correction(self, client: Client) -> Correction:
-        """If this is replaced, each client also trains a model of its own, with this correction."""
+        """Override this to have each client also train a personal model, with this `correction`."""
         raise NotImplementedError
 
     def personal_weights(self, client: Client) -> Tensor:
-        """If this is replaced, each client has a model of its own with these weights, which it computes."""
+        """Override this to give each client a personal model, with the weights that this returns."""
         raise NotImplementedError
 
     def bid(self, client: Client, trained: Tensor) -> Tensor:
-        """If this is replaced, each client first sends this number, and only the highest sends more."""
+        """Override this to have each client send a number first. Only the highest bidder then uploads."""
         raise NotImplementedError
 
     def has_own(self, function: str) -> bool:
-        """Whether it replaces FedAvg's function of that name."""
+        """Whether this algorithm overrides FedAvg's method of that name."""
         return getattr(type(self), function) is not getattr(FedAvg, function)
 
 
@@ -104,7 +126,12 @@ FUNCTIONS = tuple(
 
 @dataclass(frozen=True)
 class FedSGD(FedAvg):
-    """w ← w − αη Σ q_k ∇F_k(w), which is FedAvg with one plain step on each client."""
+    """FedAvg with one plain gradient step on each client.
+
+        w ← w − αη Σ q_k ∇F_k(w)
+
+    With full batches and every client, it is gradient descent on the pooled rows. From McMahan et al. 2017.
+    """
 
     name = "fedsgd"
     single_gradient = True

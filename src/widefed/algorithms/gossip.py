@@ -9,15 +9,25 @@ from widefed.algorithms.fedavg import FedAvg
 
 @dataclass(frozen=True)
 class Gossip(FedAvg):
-    """Client i takes local steps from its own x_i to y_i. Then x_i ← Σ_j W_ij y_j over its neighbours.
+    """Decentralised SGD, in which clients average with their neighbours and there is no server.
 
-    With `tracking` it steps along g + c_i, and also sends z_i = (x_i − y_i)/(ηa_i), where a_i is its
-    effective number of steps. Then c_i ← c_i − z_i + Σ_j W_ij z_j. This is K-GT of Liu et al. 2024, with
-    c_i = 0 at first and a communication step of 1.
+    Client i takes local steps from its own weights x_i to y_i. Then, for the graph's mixing matrix W,
+
+        x_i ← Σ_j W_ij y_j.
+
+    With `tracking` it steps along g + c_i, and also sends z_i. For its effective number of steps a_i,
+
+        z_i = (x_i − y_i)/(ηa_i),   c_i ← c_i − z_i + Σ_j W_ij z_j.
+
+    That is K-GT of Liu et al. 2024, with c_i = 0 at first and a communication step of 1.
+
+    Args:
+        topology: "ring", "torus", "exponential", "complete", or a file of edges.
+        tracking: Whether to correct client drift by gradient tracking, which doubles the bytes.
     """
 
     name = "gossip"
-    topology: str = "ring"  # One of `TOPOLOGIES`, or a file of edges.
+    topology: str = "ring"
     tracking: bool = False
 
 

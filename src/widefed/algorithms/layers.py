@@ -19,7 +19,14 @@ def trained_layers(model: nn.Module) -> list[str]:
 
 
 def last_layer(model: nn.Module) -> str:
-    """The name of the last trained layer of the model's head, or of the model if its head is frozen."""
+    """The name of the last trained layer of the model's head, or of the model if its head is frozen.
+
+    Example:
+        >>> from torch import nn
+        >>> from widefed.algorithms import last_layer
+        >>> last_layer(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)))
+        '2'
+    """
     layers, head = trained_layers(model), head_names(model)
     return ([name for name in layers if is_inside(name, head)] or layers)[-1]
 
@@ -34,7 +41,10 @@ def submodule(model: nn.Module, name: str, role: str) -> nn.Module:
 
 
 def outputs_and_features(client: LocalClient, model: nn.Module, inputs: Any, head: str) -> tuple[Any, Tensor]:
-    """The model's outputs, and what its submodule `head` got on the way to them, as [examples, features]."""
+    """Call the model, and return its outputs and the inputs of its submodule `head`.
+
+    Use it in an algorithm's `loss`. The features have the shape [examples, features].
+    """
     given: list[Any] = []
     with submodule(model, head, "head").register_forward_pre_hook(
         lambda _, args, kwargs: given.append(next(iter([*args, *kwargs.values()]), None)), with_kwargs=True

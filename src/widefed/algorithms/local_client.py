@@ -12,23 +12,26 @@ from widefed.algorithms.views import Named
 
 @dataclass(frozen=True)
 class LocalClient:
-    """One client, with no axis for the others. Numbers are tensors without axes, so that they can stack."""
+    """One client during one local step, as an algorithm's `loss` sees it.
 
-    id: Tensor  # Its position among the clients, from 0.
-    label_counts: Tensor  # [classes]: its training rows of each label. Empty if the targets are not labels.
-    examples: Tensor
-    steps: Tensor  # How many it takes in this round.
-    epochs: Tensor  # How many it begins in this round.
-    step: Tensor  # From 0 in each round.
-    epoch: Tensor  # From 0 in each round.
-    round: Tensor  # From 1.
-    start: Tensor  # [d]: the weights that local training started from.
-    state: Named
-    received: Named
-    global_model: nn.Module  # The model at `start`, in evaluation mode. It takes no gradient.
-    model_with: Callable[[Tensor], nn.Module]  # Another like `global_model`, with these flat weights.
-    outputs: Callable[[Callable[..., Any], Any], Any]  # Calls a model on any inputs, for `criterion`.
-    criterion: Callable[[Any, Tensor], Tensor]  # The run's loss, of outputs and targets.
+    It has no axis for the other clients. Its numbers are tensors without axes, so that they can be stacked.
+    """
+
+    id: Tensor  #: Its position among the clients, from 0.
+    label_counts: Tensor  #: Its training rows of each label. It is empty if the targets are not labels.
+    examples: Tensor  #: Its number of training rows.
+    steps: Tensor  #: How many steps it takes in this round.
+    epochs: Tensor  #: How many epochs it begins in this round.
+    step: Tensor  #: The current step, from 0 in each round.
+    epoch: Tensor  #: The current epoch, from 0 in each round.
+    round: Tensor  #: The current round, from 1.
+    start: Tensor  #: The flat weights that local training started from.
+    state: Named  #: What it remembers between rounds.
+    received: Named  #: What the server broadcast beside the weights.
+    global_model: nn.Module  #: The model at `start`, in evaluation mode. It takes no gradient.
+    model_with: Callable[[Tensor], nn.Module]  #: Another like `global_model`, with these flat weights.
+    outputs: Callable[[Callable[..., Any], Any], Any]  #: Calls a model on any inputs, for `criterion`.
+    criterion: Callable[[Any, Tensor], Tensor]  #: The run's loss, of outputs and targets.
 
 
 class PrivateLocalClient(LocalClient):

@@ -18,9 +18,16 @@ MAX_OFFSET_STEPS, OFFSET_TOLERANCE = 30, 1e-4
 
 @dataclass(frozen=True)
 class Newton(FedAvg):
-    """w ← w − α(Σ q_k H_k)⁻¹ Σ q_k g_k, for the mean loss plus (l2/2)‖w‖² without the bias. Wu et al. 2012.
+    """Newton's method for the model "linear", which reaches the fit of the pooled rows in a few rounds.
 
-    Client k sends the gradient g_k and the Hessian H_k at w, on all its rows.
+    Client k sends the gradient g_k and the Hessian H_k at w, on all its rows. Then
+
+        w ← w − α(Σ q_k H_k)⁻¹ Σ q_k g_k.
+
+    From Wu et al. 2012.
+
+    Args:
+        l2: The loss has the penalty (l2/2)‖w‖², which leaves out the bias.
     """
 
     name = "newton"
@@ -54,10 +61,18 @@ class Newton(FedAvg):
 
 @dataclass(frozen=True)
 class NewtonWithOffsets(Newton):
-    """Client k also adds an offset u_k to the bias, which minimises n_k·F_k + (shrinkage/2)‖u_k‖².
+    """Newton's method for a linear model with a random intercept for each client.
+
+    Client k adds an offset u_k to the bias, which for its n_k rows minimises
+
+        n_k·F_k + (shrinkage/2)‖u_k‖².
 
     It sends the gradient and the Hessian of that minimum, so the shared weights and the offsets are fitted
-    together, as in a model with random intercepts.
+    together.
+
+    Args:
+        l2: As for `Newton`.
+        shrinkage: How strongly the offsets are drawn towards 0.
     """
 
     name = "newton-offsets"

@@ -17,10 +17,19 @@ from widefed.parts import NonNegative, Positive
 
 @dataclass(frozen=True)
 class MOON(FedAvg):
-    """Clients add −μ·log(e^(p/τ) / (e^(p/τ) + e^(n/τ))) to each example's loss. Li, He and Song 2021.
+    """Model-contrastive learning, which draws a client's features towards the global model's.
 
-    p and n are the cosines of its features with those of the global model and of the client's previous one.
-    The features are what the submodule `head` gets, which by default is the last layer.
+    Let p and n be the cosines of an example's features with those that the global model and the client's
+    previous model give it. The client adds to that example's loss
+
+        −μ·log(e^(p/τ) / (e^(p/τ) + e^(n/τ))).
+
+    From Li, He and Song 2021.
+
+    Args:
+        mu: The weight μ of the contrastive term.
+        temperature: The temperature τ.
+        head: The name of the submodule whose inputs are the features. The default is the last layer.
     """
 
     name = "moon"
@@ -52,7 +61,17 @@ class MOON(FedAvg):
 
 @dataclass(frozen=True)
 class FedLC(FedAvg):
-    """A client with n_y rows of the label y lowers that label's score by τ·n_y^(−1/4). Zhang et al. 2022."""
+    """Logit calibration, for clients that hold the labels in different shares.
+
+    In training, a client with n_y rows of the label y lowers that label's score by
+
+        τ·n_y^(−1/4).
+
+    From Zhang et al. 2022.
+
+    Args:
+        tau: The strength τ of the calibration.
+    """
 
     name = "fedlc"
     tau: NonNegative = 1.0

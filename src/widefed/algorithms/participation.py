@@ -12,7 +12,10 @@ from widefed.parts import Count, NonNegative
 
 @dataclass(frozen=True)
 class BestClient(FedAvg):
-    """Each client sends its trained model's score on its training rows, and only the best one uploads."""
+    """Only the client with the lowest training loss uploads its update.
+
+    Each client first sends its trained model's loss on its training rows. From Otiobo 2023, chapter 4.
+    """
 
     name = "best-client"
 
@@ -24,7 +27,14 @@ class BestClient(FedAvg):
 
 @dataclass(frozen=True)
 class FedBuff(FedAvg):
-    """The server steps whenever `buffer` updates have arrived, while others train on. Nguyen et al. 2022."""
+    """Asynchronous training, in which the server steps whenever a buffer of updates is full.
+
+    The other clients train on meanwhile. From Nguyen et al. 2022.
+
+    Args:
+        buffer: The number of updates in a step. The default is half of `per_round`, but at most 10.
+        exponent: The power p. An update to the model of s steps ago is multiplied by (1 + s)^(−p).
+    """
 
     name = "fedbuff"
     buffer: Count | None = None

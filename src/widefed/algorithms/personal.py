@@ -36,9 +36,13 @@ def _is_frozen(layer: nn.Module) -> bool:
 
 @dataclass(frozen=True)
 class FedPer(FedAvg):
-    """The last `layers` layers with trained parameters stay on each client. Arivazhagan et al. 2019.
+    """Each client keeps its own last layers, and the rest of the model is averaged.
 
-    `head` names a submodule to keep instead, for a model that does not define its layers in order.
+    From Arivazhagan et al. 2019.
+
+    Args:
+        layers: How many of the last layers with trained parameters stay on each client.
+        head: The name of a submodule to keep instead, for a model that does not define its layers in order.
     """
 
     name = "fedper"
@@ -57,10 +61,15 @@ class FedPer(FedAvg):
 
 @dataclass(frozen=True)
 class FedRep(FedPer):
-    """A client trains its own head with the body frozen, and then the body alone. Collins et al. 2021.
+    """Each client trains its own head with the body frozen, and then the shared body alone.
 
-    The body gets the steps of the last `body_epochs` epochs, or the second half if there are no more epochs
-    than that. A client with a single step trains both.
+    A client with a single step trains both. From Collins et al. 2021.
+
+    Args:
+        layers: As for `FedPer`.
+        head: As for `FedPer`.
+        body_epochs: The body gets the steps of this many last epochs. If there are no more epochs than
+            that, it gets the second half of the steps.
     """
 
     name = "fedrep"
@@ -88,7 +97,10 @@ class FedRep(FedPer):
 
 @dataclass(frozen=True)
 class FedBN(FedAvg):
-    """BatchNorm's scales, shifts and statistics stay on each client. Li et al. 2021."""
+    """Each client keeps its own BatchNorm scales, shifts and statistics.
+
+    From Li et al. 2021.
+    """
 
     name = "fedbn"
 
@@ -109,7 +121,17 @@ class FedBN(FedAvg):
 
 @dataclass(frozen=True)
 class Ditto(FedAvg):
-    """Beside FedAvg's w, client k trains v_k on F_k(v_k) + (lam/2)‖v_k − w‖². Li et al. 2021."""
+    """Each client also trains a personal model, which a penalty keeps near FedAvg's.
+
+    Client k's personal weights v_k minimise
+
+        F_k(v_k) + (λ/2)‖v_k − w‖².
+
+    From Li et al. 2021.
+
+    Args:
+        lam: The strength λ of the penalty. At 0, each personal model trains alone.
+    """
 
     name = "ditto"
     lam: NonNegative = 0.1

@@ -13,9 +13,13 @@ from widefed.parts import Count
 
 @dataclass(frozen=True)
 class PowerOfChoice(FedAvg):
-    """Draw `candidates` clients by their sizes, and take those whose loss is highest. Cho et al. 2022.
+    """Each cohort is made of the candidates on which the global model's loss is highest.
 
-    This is pow-d. With `stale` it is rpow-d, which ranks by each client's last training loss and asks nobody.
+    The candidates are drawn in proportion to their rows. This is pow-d of Cho et al. 2022.
+
+    Args:
+        candidates: The number of clients to choose from. The default is twice `per_round`.
+        stale: Whether to rank them by their last training loss, and ask nobody. That is the paper's rpow-d.
     """
 
     name = "power-of-choice"

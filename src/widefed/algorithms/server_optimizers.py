@@ -14,7 +14,15 @@ from widefed.parts import BelowOne, Positive
 
 @dataclass(frozen=True)
 class FedAvgM(FedAvg):
-    """v ← βv + Δ, then w ← w + αv. Hsu et al. 2019."""
+    """FedAvg with momentum on the server.
+
+        v ← βv + Δ̄,   w ← w + αv
+
+    From Hsu et al. 2019.
+
+    Args:
+        momentum: The factor β. At 0, this is FedAvg.
+    """
 
     name = "fedavgm"
     momentum: BelowOne = 0.9
@@ -29,10 +37,7 @@ class FedAvgM(FedAvg):
 
 @dataclass(frozen=True)
 class AdaptiveServer(FedAvg):
-    """m ← β₁m + (1 − β₁)Δ, then w ← w + αm/(√v + τ), from m = 0 and v = τ². Reddi et al. 2021.
-
-    As in that paper, there is no correction of the moments' bias.
-    """
+    """The step that FedAdagrad, FedAdam and FedYogi share. Each defines its own `second_moment`."""
 
     # A step moves each weight by about α, whatever the size of the update.
     default_server_lr = 0.01
@@ -40,6 +45,7 @@ class AdaptiveServer(FedAvg):
     tau: Annotated[Positive, Field(le=1e12)] = 1e-3
 
     def second_moment(self, previous: Tensor, square: Tensor) -> Tensor:
+        """The next v, from the previous one and the square of the mean update."""
         raise NotImplementedError
 
     def server_state(self, weights: Tensor) -> Named:
@@ -57,6 +63,17 @@ class AdaptiveServer(FedAvg):
 
 @dataclass(frozen=True)
 class FedAdagrad(AdaptiveServer):
+    """FedAvg with Adagrad on the server.
+
+        m ← β₁m + (1 − β₁)Δ̄,   v ← v + Δ̄²,   w ← w + αm/(√v + τ)
+
+    It starts from m = 0 and v = τ². `server_lr` defaults to 0.01. From Reddi et al. 2021.
+
+    Args:
+        beta1: The decay β₁ of the first moment.
+        tau: The constant τ. The smaller it is, the more the step adapts to each weight.
+    """
+
     name = "fedadagrad"
     beta1: BelowOne = 0.0
 
@@ -67,6 +84,19 @@ class FedAdagrad(AdaptiveServer):
 
 @dataclass(frozen=True)
 class FedAdam(AdaptiveServer):
+    """FedAvg with Adam on the server.
+
+        m ← β₁m + (1 − β₁)Δ̄,   v ← β₂v + (1 − β₂)Δ̄²,   w ← w + αm/(√v + τ)
+
+    It starts from m = 0 and v = τ², and does not correct the moments' bias. `server_lr` defaults to 0.01.
+    From Reddi et al. 2021.
+
+    Args:
+        beta1: The decay β₁ of the first moment.
+        tau: The constant τ. The smaller it is, the more the step adapts to each weight.
+        beta2: The decay β₂ of the second moment.
+    """
+
     name = "fedadam"
     beta2: BelowOne = 0.99
 
@@ -77,6 +107,15 @@ class FedAdam(AdaptiveServer):
 
 @dataclass(frozen=True)
 class FedYogi(AdaptiveServer):
+    """FedAvg with Yogi on the server.
+
+    This is `FedAdam`, with the same parameters, except that the second moment changes additively:
+
+        v ← v − (1 − β₂)·Δ̄²·sign(v − Δ̄²).
+
+    From Reddi et al. 2021.
+    """
+
     name = "fedyogi"
     beta2: BelowOne = 0.99
 

@@ -19,20 +19,24 @@ def _outside_a_run(_argument: object) -> Any:
 
 @dataclass(frozen=True)
 class Client:
-    """n clients at once, one to a row. With d weights, a vector is [n, d] and a number is [n, 1]."""
+    """Several clients at once, as an algorithm's methods see them.
 
-    start: Tensor  # The weights that local training starts from.
-    received: Named  # What the server broadcast beside them. It has no axis for the clients.
-    state: Named  # What each remembers.
-    examples: Tensor
-    steps: Tensor
-    effective_steps: Tensor  # How far a constant gradient of 1 moves a weight, in units of `lr`.
-    lr: float
-    round: int
-    layers: tuple[int, ...]  # Each trained parameter's size, for `vector.split(layers, -1)`.
+    With n clients and d weights, a vector has the shape [n, d] and a number has the shape [n, 1].
+    """
+
+    start: Tensor  #: The weights that local training starts from.
+    received: Named  #: What the server broadcast beside them. It has no axis for the clients.
+    state: Named  #: What each remembers between rounds.
+    examples: Tensor  #: Each one's number of training rows.
+    steps: Tensor  #: How many steps each takes in this round.
+    effective_steps: Tensor  #: How far a constant gradient of 1 moves a weight, in units of `lr`.
+    lr: float  #: The clients' learning rate in this round.
+    round: int  #: The current round, from 1.
+    layers: tuple[int, ...]  #: Each trained parameter's size, for `vector.split(layers, -1)`.
     scorer: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+    #: Each one's position among the clients, from 0.
     id: Tensor = field(default_factory=lambda: torch.zeros(1, 1, dtype=torch.int64))
-    # A copy of the model in evaluation mode, with these [d] weights and the global model's buffers.
+    #: A copy of the model in evaluation mode, with these [d] weights and the global model's buffers.
     model_with: Callable[[Tensor], nn.Module] = _outside_a_run
     reader: Callable[[int], tuple[Any, Tensor]] = _outside_a_run
 
@@ -47,7 +51,10 @@ class Client:
         return self.scorer(weights.expand_as(self.start))
 
     def during_step(self, rows: slice | Tensor) -> Self:
-        """Those of the clients that are taking a step."""
+        """Those of the clients that are taking a step.
+
+        :meta private:
+        """
         columns = {
             name: getattr(self, name)[rows]
             for name in ("start", "examples", "steps", "effective_steps", "id")
@@ -66,15 +73,21 @@ class AcceptedMessages(NamedTuple):
 
 @dataclass(frozen=True)
 class Server:
-    weights: Tensor  # [d]
-    state: Named
-    lr: float  # `server_lr`
-    round: int
-    layers: tuple[int, ...]
-    # The weight of the clients whose updates were accepted, over that of all. In `select`, the sampling rate.
+    """The server, as an algorithm's `select` and `server_update` see it.
+
+    `messages`, `senders` and `examples` can be read only in `server_update`, and only if the algorithm sets
+    `reads_messages`.
+    """
+
+    weights: Tensor  #: The global weights before this round's step, of the shape [d].
+    state: Named  #: What it remembers between rounds.
+    lr: float  #: The setting `server_lr`.
+    round: int  #: The current round, from 1.
+    layers: tuple[int, ...]  #: Each trained parameter's size.
+    #: The accepted clients' share of all clients' aggregation weight. In `select`, it is the sampling rate.
     share: float
-    clients: int = 1  # How many there are in all.
-    model_with: Callable[[Tensor], nn.Module] = _outside_a_run  # As a client's.
+    clients: int = 1  #: How many clients there are in all.
+    model_with: Callable[[Tensor], nn.Module] = _outside_a_run  #: As `Client.model_with`.
     accepted: AcceptedMessages | None = None
 
     @property
@@ -84,12 +97,12 @@ class Server:
 
     @property
     def senders(self) -> Tensor:
-        """[n]: their ids, in ascending order."""
+        """The n senders' ids, in ascending order."""
         return self._read().senders
 
     @property
     def examples(self) -> Tensor:
-        """[n]: their numbers of training rows."""
+        """The n senders' numbers of training rows."""
         return self._read().examples
 
     def _read(self) -> AcceptedMessages:

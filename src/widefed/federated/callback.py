@@ -6,7 +6,21 @@ from widefed.federated.state import TrainState
 
 
 class Callback:
-    """Override the methods that you need. An exception from any of them ends the job at a checkpoint."""
+    """The base class of code that a run calls as it trains. Override the methods that you need.
+
+    Each gets the run, of which it may use `round`, `metrics`, `model`, `settings`, `folder` and `stop()`.
+    `on_round_begin` and `on_evaluate` also get internal objects, which may change in any release. An
+    exception from any method ends the job at a checkpoint.
+
+    Example:
+        >>> import widefed
+        >>> class StopAfterTwo(widefed.Callback):
+        ...     def on_round_end(self, run):
+        ...         if run.round == 2:
+        ...             run.stop()
+        >>> len(widefed.run(model="linear", rounds=50, callbacks=[StopAfterTwo()]).metrics)
+        2
+    """
 
     def on_train_begin(self, run: Run) -> None:
         """Called before the first round. In a resumed run, `run.round` is the number already done."""

@@ -39,7 +39,12 @@ class _DeepNetwork(nn.Module):
 
 
 class ResidualNetwork(_DeepNetwork):
-    """z ← z + h·σ(W_j z + b_j) for each of `depth` layers, with h = T/depth."""
+    """A residual network of one width, which is Euler's scheme for `NeuralODE`.
+
+    For each of `depth` layers, with h = time/depth,
+
+        z ← z + h·σ(W_j z + b_j).
+    """
 
     def __init__(
         self,
@@ -59,11 +64,14 @@ class ResidualNetwork(_DeepNetwork):
 
 
 class NeuralODE(_DeepNetwork):
-    """ż = σ(W(t)z + b(t)), where W and b are interpolated linearly between `knots` evenly spaced times.
+    """A network of continuous depth.
 
-    It is solved by `steps` steps of a fourth-order Runge–Kutta scheme. Gradients come from solving the
-    adjoint equation backwards, so memory does not grow with the steps. They differ from the scheme's own
-    gradients by its error, so by default the steps grow with the time.
+        ż = σ(W(t)z + b(t))
+
+    W and b are interpolated linearly between `knots` evenly spaced times. The equation is solved by `steps`
+    steps of a fourth-order Runge–Kutta scheme. Gradients come from solving the adjoint equation backwards, so
+    memory does not grow with the steps. They differ from the scheme's own gradients by its error, so by
+    default the steps grow with the time.
     """
 
     def __init__(
@@ -82,7 +90,7 @@ class NeuralODE(_DeepNetwork):
             raise InputError("steps must be at least 1.")
 
     def layer_at(self, t: float) -> tuple[Tensor, Tensor]:
-        """W(t) and b(t)."""
+        """The weight W(t) and the bias b(t)."""
         last = len(self.layers) - 1
         knot = min(max(t / self.time, 0), 1) * last
         before: Any = self.layers[math.floor(knot)]

@@ -12,7 +12,9 @@ Scaling = Literal["mean-field", "lazy", "standard"]
 
 
 class WideNetwork(nn.Module):
-    """f(x) = (1/m)Σ a_i σ(w_i·x) under mean-field scaling, and m^(−½)Σ a_i σ(w_i·x) under lazy.
+    """The model "wide": a two-layer PyTorch module whose learning rate means the same at every width.
+
+        f(x) = (1/m)Σ a_i σ(w_i·x) under mean-field scaling, and m^(−1/2) Σ a_i σ(w_i·x) under lazy.
 
     Both start from a ~ N(0, 1) and w ~ N(0, I/d), where a bias counts among the d. Mean-field descent takes m
     times the gradient. Since σ is homogeneous, that is plain SGD on Σ ã σ(w̃·x) for ã = a/√m and w̃ = w/√m,

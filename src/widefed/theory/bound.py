@@ -17,7 +17,20 @@ MAX_ROUNDS = 2**62
 
 
 class Bound(float):
-    """The sum of `terms`. `conditions` says which of the theorem's conditions on the arguments are met."""
+    """A theorem's bound: a float that is the sum of its terms, and that knows whether the theorem applies.
+
+    Attributes:
+        terms: Each term's value, by name.
+        conditions: For each of the theorem's conditions on the arguments, whether it is met.
+
+    Example:
+        >>> from widefed import theory
+        >>> bound = theory.drift_bound(L=1, sigma=1, zeta=0, local_steps=4, lr=0.5)
+        >>> bound, bound.terms
+        (4.0, {'noise': 4.0, 'heterogeneity': 0.0})
+        >>> bound.applies, bound.conditions
+        (False, {'lr ≤ 1/(4L)': False})
+    """
 
     terms: dict[str, float]
     conditions: dict[str, bool]
@@ -32,6 +45,7 @@ class Bound(float):
 
     @property
     def applies(self) -> bool:
+        """Whether every condition is met. Otherwise the theorem promises nothing."""
         return all(self.conditions.values())
 
 

@@ -26,11 +26,30 @@ def convex_bound(
     rounds: float,
     lr: float,
 ) -> Bound:
-    """Theorem 4.2.5. F(w̄) − F*, averaged over all τT steps, is at most
+    """Bound FedAvg's optimality gap on convex losses.
+
+    By Theorem 4.2.5, F(w̄) − F*, averaged over all τT steps, is at most
 
         D²/(2ητT) + ησ²/K + 4τη²Lσ² + 18τ²η²Lζ².
 
     This is not the last iterate's gap.
+
+    Args:
+        L: A bound on the curvature of every client's loss.
+        sigma: σ, where σ² bounds the variance of a minibatch's gradient.
+        zeta: ζ, which bounds ‖∇F_k − ∇F‖ everywhere.
+        distance: D, the distance from the first weights to a minimiser.
+        clients: K, the number of clients.
+        local_steps: τ, the steps that a client takes in a round.
+        rounds: T, the number of rounds.
+        lr: η, the clients' learning rate. The theorem needs η ≤ 1/(4L).
+
+    Example:
+        >>> from widefed import theory
+        >>> problem = {"L": 1, "sigma": 1, "zeta": 0.1, "distance": 1, "clients": 10}
+        >>> bound = theory.convex_bound(**problem, local_steps=5, rounds=100, lr=0.02)
+        >>> round(bound, 4), max(bound.terms, key=bound.terms.get)
+        (0.0618, 'start')
     """
     drift = drift_bound(L=L, sigma=sigma, zeta=zeta, local_steps=local_steps, lr=lr)
     start = square(distance) / (2 * lr * local_steps * rounds)
@@ -40,7 +59,12 @@ def convex_bound(
 
 @validated
 def drift_bound(*, L: float, sigma: float, zeta: float, local_steps: float, lr: float) -> Bound:
-    """Lemma 4.2.4. At every step, ‖w_k − w̄‖² is at most 4τη²σ² + 18τ²η²ζ²."""
+    """Bound how far a client drifts from the clients' mean.
+
+    By Lemma 4.2.4, at every step ‖w_k − w̄‖² is at most
+
+        4τη²σ² + 18τ²η²ζ².
+    """
     noise = 4 * local_steps * square(lr * sigma)
     heterogeneity = 18 * square(local_steps * lr * zeta)
     return Bound({"noise": noise, "heterogeneity": heterogeneity}, _lr_condition(L, lr))
@@ -58,11 +82,14 @@ def round_bound(
     end_distance: float,
     drift: float,
 ) -> Bound:
-    """Lemma 4.2.3. F(w̄) − F*, averaged over one round's τ steps, is at most
+    """Bound the optimality gap within one round.
 
-        (‖w̄_start − w*‖² − ‖w̄_end − w*‖²)/(2ητ) + ησ²/K + L·drift,
+    By Lemma 4.2.3, F(w̄) − F*, averaged over the round's τ steps, is at most
 
-    where `drift` is ‖w_k − w̄‖² averaged over the clients and the τ points at which they take gradients.
+        (‖w̄_{start} − w*‖² − ‖w̄_{end} − w*‖²)/(2ητ) + ησ²/K + L·drift.
+
+    The two norms are `start_distance` and `end_distance`. `drift` is ‖w_k − w̄‖², averaged over the clients
+    and the τ points at which they take gradients.
     """
     progress = (square(start_distance) - square(end_distance)) / (2 * lr * local_steps)
     noise = lr * square(sigma) / clients
@@ -73,9 +100,11 @@ def round_bound(
 def convex_rate(
     *, L: float, sigma: float, zeta: float, distance: float, clients: float, local_steps: float, rounds: float
 ) -> float:
-    """The learning rate of equation 4.2.6:
+    """The learning rate that balances the terms of `convex_bound`.
 
-    η = min{1/(4L), √K·D/(σ√(τT)), (D²/(τ²TLσ²))^⅓, (D²/(τ³TLζ²))^⅓}.
+    It is that of equation 4.2.6:
+
+        η = min{1/(4L), √K·D/(σ√(τT)), (D²/(τ²TLσ²))^(1/3), (D²/(τ³TLζ²))^(1/3)}.
     """
     return min(
         divide(1, 4 * L),
@@ -89,9 +118,11 @@ def convex_rate(
 def tuned_bound(
     *, L: float, sigma: float, zeta: float, distance: float, clients: float, local_steps: float, rounds: float
 ) -> Bound:
-    """Equation 4.2.7, which is Theorem 4.2.5 at `convex_rate`:
+    """Bound the optimality gap at the learning rate `convex_rate`.
 
-    2LD²/(τT) + 2σD/√(KτT) + 5(Lσ²D⁴/(τT²))^⅓ + 19(Lζ²D⁴/T²)^⅓.
+    This is equation 4.2.7:
+
+        2LD²/(τT) + 2σD/√(KτT) + 5(Lσ²D⁴/(τT²))^(1/3) + 19(Lζ²D⁴/T²)^(1/3).
     """
     steps, fourth_power = local_steps * rounds, square(square(distance))
     terms = synchronous_bound(L=L, sigma=sigma, distance=distance, clients=clients, steps=steps).terms
@@ -104,7 +135,11 @@ def tuned_bound(
 def synchronous_bound(
     *, L: float, sigma: float, distance: float, clients: float, steps: float, lr: float | None = None
 ) -> Bound:
-    """SGD that averages after each of its S `steps`, and so has no drift: D²/(2ηS) + ησ²/K.
+    """Bound the optimality gap of SGD that averages after every step, and so has no drift.
+
+    After S `steps`, the bound is
+
+        D²/(2ηS) + ησ²/K.
 
     Without `lr`, it is taken at η = min{1/(4L), √K·D/(σ√S)}, where it is at most 2LD²/S + 2σD/√(KS).
     """
@@ -119,9 +154,13 @@ def synchronous_bound(
 def free_local_steps(
     *, L: float, sigma: float, zeta: float, distance: float, clients: float, gradients: float
 ) -> float:
-    """Equation 4.2.8. Up to constants, local steps cost no accuracy while τ ≤ min{A, (σ/ζ)√A}.
+    """The most local steps that cost no accuracy, up to constants.
 
-    A = σ√N/(DLK²), and N = KτT is the number of `gradients` that all clients take. Below 1, none are free.
+    By equation 4.2.8, those are
+
+        τ ≤ min{A, (σ/ζ)√A},   where A = σ√N/(DLK²).
+
+    N = KτT is the number of `gradients` that all clients take. If the result is below 1, none are free.
     """
     if not sigma or math.isinf(zeta):
         return 0.0
@@ -141,9 +180,18 @@ def convex_rounds(
     local_steps: float,
     lr: float | None = None,
 ) -> float:
-    """The fewest rounds after which the bound is at most ε: `convex_bound` at `lr`, or else `tuned_bound`.
+    """The fewest rounds after which the bound on the optimality gap is at most `epsilon`.
 
-    It is ∞ where the terms that do not fall with T already exceed ε.
+    The bound is `convex_bound` at `lr`, or `tuned_bound` without it. The result is ∞ where the terms that do
+    not fall with T already exceed `epsilon`.
+
+    Example:
+        >>> from widefed import theory
+        >>> problem = {"L": 1, "sigma": 1, "zeta": 0.1, "distance": 1, "clients": 10, "local_steps": 5}
+        >>> theory.convex_rounds(epsilon=0.062, lr=0.02, **problem)
+        100
+        >>> theory.convex_rounds(epsilon=0.01, lr=0.02, **problem)
+        inf
     """
     bound = partial(tuned_bound) if lr is None else partial(convex_bound, lr=lr)
     known = {"L": L, "sigma": sigma, "zeta": zeta, "distance": distance, "local_steps": local_steps}

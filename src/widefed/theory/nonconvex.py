@@ -26,11 +26,30 @@ def nonconvex_bound(
     clients: float | None = None,
     weights: Any = None,
 ) -> Bound:
-    """‖∇F‖² at the start of a round, averaged over the T rounds, is in expectation at most
+    """Bound the gradient's norm under FedAvg on smooth losses that need not be convex.
+
+    ‖∇F‖² at the start of a round, averaged over the T rounds, is in expectation at most
 
         4·gap/(ητT) + 4ηLσ²Σp_k² + 6η²L²σ²(τ−1) + 12η²L²κ²τ(τ−1).
 
-    Give the `weights`, or the number of `clients` if they are equal.
+    Args:
+        L: A bound on the curvature of every client's loss.
+        sigma: σ, where σ² bounds the variance of a minibatch's gradient.
+        beta: β, for which Σp_k‖∇F_k‖² ≤ β²‖∇F‖² + κ² everywhere. It is at least 1.
+        kappa: κ, in the same inequality.
+        gap: The loss at the first weights, less its infimum.
+        local_steps: τ, the steps that a client takes in a round.
+        rounds: T, the number of rounds.
+        lr: η, the clients' learning rate. The bound holds up to `nonconvex_limit`.
+        clients: The number of clients, if their weights are equal.
+        weights: Otherwise the clients' weights p_k, in any unit.
+
+    Example:
+        >>> from widefed import theory
+        >>> problem = {"L": 1, "sigma": 1, "beta": 1, "kappa": 1, "gap": 1, "clients": 10}
+        >>> bound = theory.nonconvex_bound(**problem, local_steps=5, rounds=1000, lr=0.01)
+        >>> round(bound, 4), bound.applies
+        (0.1104, True)
     """
     if (clients is None) == (weights is None):
         raise InputError("Give either clients or weights.")
@@ -49,14 +68,21 @@ def nonconvex_bound(
 
 @validated
 def nonconvex_limit(*, L: float, beta: float, local_steps: float) -> float:
-    """The largest learning rate at which the bound holds: 1/(2Lτ√(2β²+1))."""
+    """The largest learning rate at which `nonconvex_bound` holds.
+
+    η = 1/(2Lτ√(2β²+1))
+    """
     return divide(1, 2 * L * local_steps * math.sqrt(2 * beta**2 + 1))
 
 
 @validated
 def nonconvex_rate(*, clients: float, local_steps: float, rounds: float) -> float:
-    """The learning rate η = √(K/(τT)). There the bound is O((1+σ²)/√(KτT)) + O(K(σ²+τκ²)(τ−1)/(τT)).
+    """The learning rate at which more clients give a linear speed-up.
 
-    It is within `nonconvex_limit` only once T is large.
+    At η = √(K/(τT)), `nonconvex_bound` is
+
+        O((1+σ²)/√(KτT)) + O(K(σ²+τκ²)(τ−1)/(τT)).
+
+    That rate is within `nonconvex_limit` only once T is large.
     """
     return math.sqrt(clients / (local_steps * rounds))

@@ -26,7 +26,9 @@ def participation_bound(
     lr: float,
     server_lr: float = 1.0,
 ) -> Bound:
-    """‖∇F‖² at the start of a round, averaged over the T rounds, is in expectation at most
+    """Bound the gradient's norm under sampled cohorts and a server learning rate.
+
+    ‖∇F‖² at the start of a round, averaged over the T rounds, is in expectation at most
 
         4·gap/(αητT) + 4αηLσ²/m + 8η²L²σ²(τ−1) + 32η²L²ζ²τ(τ−1) + 12αητLζ²s,
 
@@ -48,7 +50,10 @@ def participation_bound(
 
 @validated
 def participation_limit(*, L: float, local_steps: float, server_lr: float = 1.0) -> float:
-    """The largest learning rate that the theorem allows: η ≤ 1/(8Lτ) and αη ≤ 1/(24Lτ)."""
+    """The largest learning rate at which `participation_bound` holds.
+
+    η ≤ 1/(8Lτ)   and   αη ≤ 1/(24Lτ)
+    """
     return divide(1, L * local_steps * max(8, 24 * server_lr))
 
 
@@ -65,7 +70,7 @@ def participation_rate(
     rounds: float,
     server_lr: float = 1.0,
 ) -> float:
-    """The learning rate that balances the bound's terms, as `sampled_rate` does for `sampled_bound`."""
+    """The learning rate that balances the terms of `participation_bound`, up to `participation_limit`."""
     shape = {"L": L, "local_steps": local_steps, "server_lr": server_lr}
     counts = {"clients": clients, "per_round": per_round, "rounds": rounds}
     terms = participation_bound(**shape, **counts, sigma=sigma, zeta=zeta, gap=gap, lr=1).terms

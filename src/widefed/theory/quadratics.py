@@ -65,7 +65,22 @@ class _Clients:
 
 
 def fixed_point(hessians: Any, centres: Any, weights: Any, *, lr: float, local_steps: Any) -> Reals:
-    """(Σp_kQ_k)⁻¹ Σp_kQ_k c_k. FedAvg ends there, from any start, exactly if `contraction` is below 1."""
+    """The point at which FedAvg ends on quadratic losses.
+
+        x = (Σ p_k Q_k)⁻¹ Σ p_k Q_k c_k
+
+    FedAvg ends there, from any start, exactly if `contraction` is below 1.
+
+    Example:
+        With one local step it is the optimum. With more, it drifts towards the mean of the clients' optima.
+
+        >>> from widefed import theory
+        >>> hessians, centres, weights = [[[1]], [[3]]], [[0], [1]], [1, 1]
+        >>> theory.fixed_point(hessians, centres, weights, lr=0.1, local_steps=1)
+        array([0.75])
+        >>> theory.fixed_point(hessians, centres, weights, lr=0.1, local_steps=1000)
+        array([0.5])
+    """
     matrices = _Clients(hessians, weights, local_steps).round_matrices(float(lr))
     points = _array(centres)
     if points.shape != matrices.shape[:2]:
@@ -76,7 +91,10 @@ def fixed_point(hessians: Any, centres: Any, weights: Any, *, lr: float, local_s
 
 
 def contraction(hessians: Any, weights: Any, *, lr: float, local_steps: Any, server_lr: float = 1.0) -> float:
-    """The spectral radius of I − αΣp_kQ_k: the most that a round multiplies the error by."""
+    """The most that a round of FedAvg multiplies the error by, on quadratic losses.
+
+    It is the spectral radius of I − αΣ p_k Q_k, where α is `server_lr`.
+    """
     least, greatest = _Clients(hessians, weights, local_steps).extremes(float(lr), server_lr)
     return max(abs(1 - least), abs(1 - greatest))
 
@@ -85,6 +103,11 @@ def stability_limit(hessians: Any, weights: Any, *, local_steps: Any, server_lr:
     """The least learning rate at which `contraction` reaches 1. It is 0 if no small one converges.
 
     For α ≤ 1 it is at least 2/L, since averaging can stabilise a client that would diverge alone.
+
+    Example:
+        >>> from widefed import theory
+        >>> round(theory.stability_limit([[[1]], [[3]]], [1, 1], local_steps=1), 6)
+        1.0
     """
     clients = _Clients(hessians, weights, local_steps)
 

@@ -15,7 +15,17 @@ from widefed.theory.nonconvex import nonconvex_bound, nonconvex_limit, nonconvex
 
 @validated
 def sampling_variance(*, clients: float, per_round: float) -> float:
-    """s = (K − m)/(m(K − 1)). The mean of m of K vectors has s times the variance of one of them."""
+    """The variance of a cohort's mean, as a share of the variance of one client's vector.
+
+    For m of K clients, drawn without replacement, it is
+
+        s = (K − m)/(m(K − 1)).
+
+    Example:
+        >>> from widefed import theory
+        >>> theory.sampling_variance(clients=5, per_round=2)
+        0.375
+    """
     if per_round > clients:
         raise InputError(f"per_round should be at most clients, which is {clients:g} (got {per_round:g}).")
     return (clients - per_round) / (per_round * (clients - 1)) if per_round < clients else 0.0
@@ -35,7 +45,9 @@ def sampled_bound(
     rounds: float,
     lr: float,
 ) -> Bound:
-    """‖∇F‖² at the start of a round, averaged over the T rounds, is in expectation at most
+    """Bound the gradient's norm under sampled cohorts.
+
+    ‖∇F‖² at the start of a round, averaged over the T rounds, is in expectation at most
 
         4·gap/(ητT) + 4ηLσ²/m + 6η²L²σ²(τ−1) + 12η²L²κ²τ(τ−1) + 8ητLκ²s,
 
@@ -54,7 +66,10 @@ def sampled_bound(
 
 @validated
 def sampled_limit(*, L: float, beta: float, clients: float, per_round: float, local_steps: float) -> float:
-    """The largest learning rate at which the bound holds: 1/(2Lτ·max{√(2β²+1), 2s(4β²−3)})."""
+    """The largest learning rate at which `sampled_bound` holds.
+
+    η = 1/(2Lτ·max{√(2β²+1), 2s(4β²−3)})
+    """
     variance = sampling_variance(clients=clients, per_round=per_round)
     return min(
         nonconvex_limit(L=L, beta=beta, local_steps=local_steps),
@@ -90,7 +105,7 @@ def sampled_rate(
     local_steps: float,
     rounds: float,
 ) -> float:
-    """The learning rate that balances the bound's terms, capped at `sampled_limit`.
+    """The learning rate that balances the terms of `sampled_bound`, up to `sampled_limit`.
 
     There the bound is O(σ/√(mτT) + κ√(s/T)) for large T, so local steps do not lessen what sampling adds.
     """
@@ -113,9 +128,10 @@ def nonconvex_rounds(
     per_round: float | None = None,
     lr: float | None = None,
 ) -> float:
-    """The fewest rounds after which `sampled_bound` is at most ε, or ∞.
+    """The fewest rounds after which `sampled_bound` is at most `epsilon`, or ∞.
 
     Without `per_round`, every client takes part. Without `lr`, the learning rate is `sampled_rate`.
+    `nonconvex_rounds` and `sampled_rounds` are the same function.
     """
     known = {"L": L, "sigma": sigma, "beta": beta, "kappa": kappa, "gap": gap, "local_steps": local_steps}
     known |= {"clients": clients, "per_round": per_round or clients}

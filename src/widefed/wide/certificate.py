@@ -24,15 +24,25 @@ DESCENT_TOLERANCE = 1e-9
 
 @dataclass(frozen=True)
 class Certificate:
-    """Each tensor has an entry for each repeat."""
+    """What `certify` found. Each tensor has an entry for each repeat, and `print` gives it in words.
 
-    gap: Tensor  # The bound on F − F*. It is infinite if nothing bounds a minimiser's mass.
-    rigorous: bool  # Otherwise the least potential was only searched for, and the gap is an estimate.
-    least_potential: Tensor  # The least J that was found.
-    neuron: Tensor  # The particle of length 1 at which it was.
+    Attributes:
+        gap: The bound on F − F*. It is infinite if nothing bounds a minimiser's mass.
+        rigorous: If false, the least potential was only searched for, and the gap is an estimate.
+        least_potential: The least J that was found.
+        neuron: The particle of length 1 at which it was found.
+        network: The network that was certified.
+        risk: The risk that it was certified on.
+        assumed_mass: The caller's value of M, if the bound depends on it.
+    """
+
+    gap: Tensor
+    rigorous: bool
+    least_potential: Tensor
+    neuron: Tensor
     network: Network = field(repr=False)
     risk: Risk = field(repr=False)
-    assumed_mass: float | None = None  # The caller's value of M, if the bound depends on it.
+    assumed_mass: float | None = None
 
     @property
     def can_descend(self) -> Tensor:
@@ -80,9 +90,24 @@ class Certificate:
 
 @torch.no_grad()
 def certify(network: Network, risk: Risk, *, mass: float | None = None, seed: int = 0) -> Certificate:
-    """Bound the gap F − F*. The bound is rigorous if w has at most 3 coordinates and the risk is not sampled.
+    """Bound the gap F − F* between a network's risk and the least risk at any width.
 
-    M is the teacher's mass 2Σ|a*|‖w*‖, or 2F/λ under weight decay, or `mass` if that is less.
+    The bound is rigorous if w has at most 3 coordinates and the risk is not sampled.
+
+    Args:
+        network: A network with a homogeneous activation.
+        risk: The risk F.
+        mass: A bound M on the mass of some minimiser. By default, or if that is less, M is the teacher's
+            mass 2Σ|a*|‖w*‖, or 2F/λ under weight decay.
+        seed: The seed of the search, where it is random.
+
+    Example:
+        >>> from widefed import wide
+        >>> risk = wide.TeacherRisk(wide.Network.random(2, dim=2, scaling="sum"))
+        >>> student = wide.Network.random(3, dim=2)
+        >>> certificate = wide.certify(student, risk)
+        >>> certificate.rigorous, bool(risk(certificate.escape()) < risk(student))
+        (True, True)
     """
     require_homogeneous(network, "The certificate")
     if risk.weight_decay and network.scaling == "lazy":

@@ -24,7 +24,11 @@ COURANT, MAX_GROWTH = 0.4, 0.01
 
 @dataclass(frozen=True)
 class CircleDensities:
-    """`densities` is [2, cells]: ρ₊ and then ρ₋, at the centres of equal cells."""
+    """An infinitely wide network on two inputs, as two densities on the circle.
+
+    Args:
+        densities: ρ₊ and then ρ₋ at the centres of equal cells, of the shape [2, cells].
+    """
 
     densities: Tensor
 
@@ -43,21 +47,27 @@ class CircleDensities:
 
     @property
     def cell(self) -> float:
+        """The angle that one cell spans."""
         return 2 * math.pi / self.densities.shape[1]
 
     @property
     def angles(self) -> Tensor:
+        """The angle θ of each cell's centre."""
         return (torch.arange(self.densities.shape[1]).to(self.densities) + 0.5) * self.cell
 
     @property
     def network(self) -> Network:
-        """f, by the midpoint rule."""
+        """The function f as a network with a neuron for each cell, by the midpoint rule."""
         signed = (self.densities[0] - self.densities[1]) * self.cell / 2
         return Network(signed, torch.stack([self.angles.cos(), self.angles.sin()], 1), "sum")
 
     @torch.no_grad()
     def evolved(self, risk: Risk, time: float) -> Self:
-        """Solve by finite volumes with van Leer's limiter and Heun's steps: second order, with ρ ≥ 0."""
+        """The densities after following the flow for this time.
+
+        The solver uses finite volumes with van Leer's limiter and Heun's steps. It is of second order, and
+        keeps ρ ≥ 0.
+        """
         require_non_negative(time, "time")
         current, remaining = self, time
         while remaining > 0:

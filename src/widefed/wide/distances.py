@@ -21,7 +21,15 @@ MAX_PIVOTS = 10**9
 def wasserstein(
     first: Any, second: Any, q: float = 2, *, first_weights: Any = None, second_weights: Any = None
 ) -> Tensor:
-    """W_q = (min over couplings of E‖x − y‖^q)^(1/q), for each repeat."""
+    """The Wasserstein distance of order q between two measures, for each repeat.
+
+        W_q = (min over couplings of E‖x − y‖^q)^(1/q)
+
+    Example:
+        >>> from widefed import wide
+        >>> float(wide.wasserstein([[0], [1]], [[4], [3]]))
+        3.0
+    """
     if not 1 <= q < np.inf:
         raise InputError(f"q should be finite and at least 1 (got {q}).")
     measures = _measure(first, first_weights), _measure(second, second_weights)
@@ -31,7 +39,11 @@ def wasserstein(
 def bounded_lipschitz(
     first: Any, second: Any, *, first_weights: Any = None, second_weights: Any = None
 ) -> Tensor:
-    """W₁ at the cost min(‖x − y‖, 2): the largest gap in the mean of a 1-Lipschitz function within ±1."""
+    """The bounded Lipschitz distance between two measures, for each repeat.
+
+    It is the largest gap between their means of a 1-Lipschitz function that stays within ±1. That equals
+    W₁ at the cost min(‖x − y‖, 2).
+    """
     measures = _measure(first, first_weights), _measure(second, second_weights)
     return _transport_cost(*measures, lambda distances: distances.clamp(max=2))
 

@@ -22,6 +22,12 @@ def velocity(network: Network, risk: Risk) -> Tensor:
 
 @dataclass(frozen=True)
 class Dynamics:
+    """The base class of the rules by which particles move.
+
+    Args:
+        lr: The time γ that one step lasts.
+    """
+
     lr: float
 
     def __post_init__(self) -> None:
@@ -30,14 +36,21 @@ class Dynamics:
                 require_non_negative(value, name)
 
     def step(self, network: Network, risk: Risk) -> Network:
+        """The network after one step on this risk."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Descent(Dynamics):
-    """z ← z − γ∇J(z|μ), Euler's scheme for the flow. γ is `lr` for w, and `output_lr`, if given, for a.
+    """Gradient descent, which is Euler's scheme for the flow.
+
+        z ← z − γ∇J(z|μ)
 
     On a risk that draws batches, this is SGD.
+
+    Args:
+        lr: The learning rate γ.
+        output_lr: If given, the learning rate of the output weights a.
     """
 
     output_lr: float | None = None
@@ -55,7 +68,14 @@ class Descent(Dynamics):
 
 @dataclass(frozen=True)
 class Flow(Dynamics):
-    """ż = −∇J(z|μ), by torchdiffeq's Dormand–Prince scheme, within `tolerance` for each coordinate."""
+    """The gradient flow, solved by torchdiffeq's Dormand–Prince scheme.
+
+        ż = −∇J(z|μ)
+
+    Args:
+        lr: The time that one step lasts.
+        tolerance: The error that the solver allows in each coordinate.
+    """
 
     tolerance: float = 1e-7
 
@@ -83,9 +103,11 @@ class Flow(Dynamics):
 
 @dataclass(frozen=True)
 class PolarFlow(Flow):
-    """The same flow for z = λψ with ‖ψ‖ = 1: λ̇ = −2λJ(ψ) and ψ̇ = −(I − ψψᵀ)∇J(ψ).
+    """The gradient flow in polar coordinates, which needs a homogeneous activation.
 
-    It needs a homogeneous activation.
+    For z = λψ with ‖ψ‖ = 1,
+
+        dλ/dt = −2λJ(ψ),   dψ/dt = −(I − ψψᵀ)∇J(ψ).
     """
 
     def step(self, network: Network, risk: Risk) -> Network:
@@ -106,9 +128,17 @@ class PolarFlow(Flow):
 
 @dataclass(frozen=True)
 class JKO(Dynamics):
-    """The implicit step argmin_ν F(ν) + W₂²(μ, ν)/(2γ), over measures of as many particles, by L-BFGS from μ.
+    """The implicit step of Jordan, Kinderlehrer and Otto, solved by L-BFGS.
+
+    From the measure μ, it goes to the ν of as many particles that minimises
+
+        F(ν) + W₂²(μ, ν)/(2γ).
 
     F does not depend on the particles' order, so at the minimum each is matched with its own start.
+
+    Args:
+        lr: The time γ that one step lasts.
+        iterations: The most iterations of L-BFGS in a step.
     """
 
     iterations: int = 200

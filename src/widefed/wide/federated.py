@@ -55,7 +55,14 @@ def average(networks: Sequence[Network], weights: Any = None) -> Network:
 
 
 def mixture(networks: Sequence[Network], weights: Any = None) -> Network:
-    """The union of their neurons, which computes exactly the weighted mean of their functions."""
+    """The union of their neurons, which computes exactly the weighted mean of their functions.
+
+    Example:
+        >>> from widefed import wide
+        >>> networks = [wide.Network([1], [[1]]), wide.Network([1], [[-1]])]
+        >>> round(float(wide.mixture(networks)([[2]])), 6), float(wide.average(networks)([[2]]))
+        (1.0, 0.0)
+    """
     first, particles, shares = _stack(networks, weights)
     return _from_sum(first, neurons.mixture(particles, shares) * math.sqrt(first.scale))
 
@@ -96,7 +103,13 @@ def _read_clients(clients: Clients, weights: Any) -> tuple[list[Tensor], list[Te
 
 @dataclass(frozen=True)
 class LinearLimit:
-    covariances: Tensor  # [rounds + 1, 1 + d, 1 + d], from the start.
+    """What `linear_limit` returns.
+
+    Attributes:
+        covariances: C at the start and after each round, of the shape [rounds + 1, 1 + d, 1 + d].
+    """
+
+    covariances: Tensor
 
     @property
     def predictors(self) -> Tensor:
@@ -114,12 +127,16 @@ def linear_limit(
     covariance: Any = None,
     weights: Any = None,
 ) -> LinearLimit:
-    """The mean-field linear network f(x) = (1/m)Σ a_i w_i·x, through C = (1/m)Σ z_i z_iᵀ.
+    """Solve the federated training of a mean-field linear network exactly, at any width.
 
-    This is exact at every width. A step is C ← ACAᵀ, with A = I − γ[[0, ξᵀ], [ξ, 0]] and ξ the risk's
-    gradient in β. With A_k the product of client k's steps, FedAvg is C ← ĀCĀᵀ for Ā = Σp_kA_k, and mixing is
-    C ← Σp_kA_kCA_kᵀ. The first `covariance` defaults to I, which is infinite width from a standard normal
-    start.
+    The network f(x) = (1/m)Σ a_i w_i·x is followed through C = (1/m)Σ z_i z_iᵀ. With ξ as the risk's
+    gradient in the predictor β, and γ as `lr`, a step is
+
+        C ← ACAᵀ,   A = I − γ[[0, ξᵀ], [ξ, 0]].
+
+    With A_k as the product of client k's steps, the `aggregate` "mean" is C ← ĀCĀᵀ for Ā = Σ p_k A_k, and
+    "mixture" is C ← Σ p_k A_k C A_kᵀ. The first `covariance` defaults to I, which is infinite width from a
+    standard normal start.
     """
     require_non_negative(lr, "lr")
     inputs, targets, shares = _read_clients(clients, weights)
@@ -151,10 +168,18 @@ def linear_limit(
 
 @dataclass(frozen=True)
 class LazyLimit:
-    """Call it with rows [n, d] for its outputs after the last round, or after each with `every_round`."""
+    """What `lazy_limit` returns: the trained function.
 
-    inputs: Tensor  # All clients' rows, in order.
-    coefficients: Tensor  # [rounds + 1, rows, ...], for which f(x) = Θ(x, inputs)·coefficients.
+    Call it with rows [n, d] for its outputs after the last round, or after each with `every_round`.
+
+    Attributes:
+        inputs: All clients' rows, in order.
+        coefficients: Those for which f(x) = Θ(x, inputs)·coefficients, of the shape [rounds + 1, rows, ...].
+        kernel: The function Θ.
+    """
+
+    inputs: Tensor
+    coefficients: Tensor
     kernel: Callable[[Tensor, Tensor], Tensor]
 
     def __call__(self, x: Any, every_round: bool = False) -> Tensor:
@@ -174,9 +199,20 @@ def lazy_limit(
     kernel: Callable[[Tensor, Tensor], Tensor] = tangent_kernel,
     weights: Any = None,
 ) -> LazyLimit:
-    """The infinitely wide lazy network under FedAvg, from f = 0. Several targets' losses are summed.
+    """Solve FedAvg on an infinitely wide lazy network exactly, from f = 0.
 
-    On the training rows f ← f − ΘP(f − y), where P = blockdiag(p_k(η/n_k)Σ_{j<τ}(I − ηΘ_kk/n_k)^j).
+    On the training rows, with Θ as the `kernel`, a round is
+
+        f ← f − ΘP(f − y),   P = blockdiag(p_k(η/n_k) Σ_{j<τ} (I − ηΘ_kk/n_k)^j).
+
+    Several targets' losses are summed.
+
+    Example:
+        >>> from widefed import wide
+        >>> clients = [([[1, 0]], [1]), ([[0, 1]], [-1])]
+        >>> trained = wide.lazy_limit(clients, lr=0.5, local_steps=5, rounds=50)
+        >>> trained([[1, 0], [0, 1]]).round(decimals=6).tolist()
+        [1.0, -1.0]
     """
     require_non_negative(lr, "lr")
     inputs, targets, shares = _read_clients(clients, weights)
@@ -200,7 +236,7 @@ def lazy_limit(
 
 
 def wide_kernel(x: Any, other: Any = None, *, bias: bool = True) -> Tensor:
-    """The tangent kernel of the model wide:scaling=lazy at infinite width."""
+    """The tangent kernel of the model `wide:scaling=lazy` at infinite width."""
     left, right = (as_reals(each, "x") for each in (x, x if other is None else other))
     left, right = (F.pad(each.reshape(len(each), -1), (0, int(bias)), value=1.0) for each in (left, right))
     return tangent_kernel(left, right, variance=1 / left.shape[1])

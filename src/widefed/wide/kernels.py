@@ -33,14 +33,24 @@ def _relu_kernel(left: Tensor, right: Tensor, supplement: Tensor) -> Tensor:
 
 
 def relu_kernel(u: Any, v: Any = None) -> Tensor:
-    """k(u, v) = E[relu(u·x)·relu(v·x)] = ‖u‖‖v‖(sin θ + (π − θ)cos θ)/(2π), for every pair of rows."""
+    """The arc-cosine kernel, for every pair of a row of `u` and a row of `v`, which defaults to `u`.
+
+        k(u, v) = E[relu(u·x)·relu(v·x)] = ‖u‖‖v‖(sin θ + (π − θ)cos θ)/(2π)
+
+    Example:
+        >>> from widefed import wide
+        >>> wide.relu_kernel([[1, 0], [-1, 0]]).tolist()
+        [[0.5, 0.0], [0.0, 0.5]]
+    """
     return _relu_kernel(*_with_angles(u, v))
 
 
 def tangent_kernel(x: Any, other: Any = None, *, variance: float = 1.0) -> Tensor:
-    """variance·k(x, x′) + (x·x′)(π − θ)/(2π): the tangent kernel of an infinitely wide lazy ReLU network.
+    """The tangent kernel of an infinitely wide lazy ReLU network, for every pair of rows.
 
-    `variance` is that of each of w's entries at the start, and a's is 1.
+        Θ(x, x′) = variance·k(x, x′) + (x·x′)(π − θ)/(2π)
+
+    k is `relu_kernel`. `variance` is that of each of w's entries at the start, and a's is 1.
     """
     left, right, supplement = _with_angles(x, other)
     return variance * _relu_kernel(left, right, supplement) + (left @ right.mT) * supplement / (2 * math.pi)
@@ -107,7 +117,11 @@ def exact_risk(student: Network, teacher: Network) -> Tensor:
 
 
 def population_risk(a: Any, w: Any, teacher_a: Any, teacher_w: Any) -> Any:
-    """½E(f − f*)² for x ~ N(0, I), where f = (1/m)Σ a_i relu(w_i·x) and f* = Σ a*_j relu(w*_j·x).
+    """The exact risk of a student against a teacher, from their weights.
+
+    For x ~ N(0, I), it is ½E(f − f*)², where
+
+        f = (1/m)Σ a_i relu(w_i·x),   f* = Σ a*_j relu(w*_j·x).
 
     Shapes are [m], [m, d], [k] and [k, d], after any axes for repeats. Tensors give a tensor, which can be
     differentiated. Arrays give a float, or an array over the repeats.

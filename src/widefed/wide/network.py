@@ -22,10 +22,22 @@ POWERS = {"mean-field": (-1, 1), "lazy": (-0.5, 0), "sum": (0, 0)}
 
 @dataclass(frozen=True)
 class Network:
-    """`a` is [..., m] and `w` is [..., m, d], where leading axes are repeats.
+    """A two-layer network, seen as one particle z_i = (a_i, w_i) for each neuron.
 
-    With `bias`, w has one more column. The scale is 1/m for mean-field, 1/√m for lazy, and 1 for sum, which
-    is a teacher's.
+        f(x) = scale·Σ a_i σ(w_i·x)
+
+    Args:
+        a: The m output weights, of the shape [..., m]. Leading axes are repeats, and `network[i]` is one.
+        w: The input weights, of the shape [..., m, d].
+        scaling: The scale is 1/m for "mean-field", 1/√m for "lazy", and 1 for "sum", which is a teacher's.
+        activation: The function σ.
+        bias: Whether w has one more column, which holds the neurons' biases.
+
+    Example:
+        >>> from widefed import wide
+        >>> network = wide.Network(a=[1, -1], w=[[1, 0], [0, 1]])
+        >>> network([[3, 1]]).tolist()
+        [1.0]
     """
 
     a: Tensor
@@ -92,18 +104,22 @@ class Network:
 
     @property
     def width(self) -> int:
+        """The number of neurons, m."""
         return self.a.shape[-1]
 
     @property
     def dim(self) -> int:
+        """The number of inputs, d."""
         return self.w.shape[-1] - self.bias
 
     @property
     def repeats(self) -> torch.Size:
+        """The shape of the leading axes."""
         return self.a.shape[:-1]
 
     @property
     def scale(self) -> float:
+        """The factor before the sum over the neurons."""
         return math.pow(self.width, POWERS[self.scaling][0])
 
     @property
@@ -113,7 +129,7 @@ class Network:
 
     @property
     def particles(self) -> Tensor:
-        """[..., m, 1 + d], with a first."""
+        """The neurons (a_i, w_i), of the shape [..., m, 1 + d]."""
         return torch.cat([self.a[..., None], self.w], -1)
 
     @property
@@ -122,10 +138,11 @@ class Network:
         return self.a.square() - self.w.square().sum(-1)
 
     def with_particles(self, particles: Tensor) -> Self:
+        """A network of the same kind, with these neurons."""
         return replace(self, a=particles[..., 0], w=particles[..., 1:])
 
     def to(self, *where: Any) -> Self:
-        """As `Tensor.to`."""
+        """A copy with another dtype or on another device, as `Tensor.to` makes."""
         return replace(self, w=self.w.to(*where))
 
     def __getitem__(self, repeats: Any) -> Self:
@@ -134,14 +151,14 @@ class Network:
         return replace(self, a=self.a[repeats], w=self.w[repeats])
 
     def inputs(self, x: Any) -> Tensor:
-        """[..., n, d] as the neurons see it: with a column of ones, if they have biases."""
+        """The rows `x` as the neurons see them: with a column of ones, if they have biases."""
         rows = as_reals(x, "x", self.w)
         if rows.ndim < 2 or rows.shape[-1] != self.dim:
             raise InputError(f"Inputs should have shape [..., n, {self.dim}], not {list(rows.shape)}.")
         return F.pad(rows, (0, 1), value=1.0) if self.bias else rows
 
     def hidden(self, inputs: Tensor, w: Tensor) -> Tensor:
-        """σ(w_i·x_j), as [..., neurons, rows]."""
+        """The activations σ(w_i·x_j), of the shape [..., neurons, rows]."""
         return ACTIVATIONS[self.activation].apply(w @ inputs.mT)
 
     def __call__(self, x: Any) -> Tensor:
@@ -149,7 +166,12 @@ class Network:
         return self.scale * (self.a[..., None, :] @ self.hidden(self.inputs(x), self.w))[..., 0, :]
 
     def tangent_kernel(self, x: Any, other: Any = None) -> Tensor:
-        """pace·⟨∇f(x), ∇f(x′)⟩ over all weights, so that along the flow on n rows ḟ = −Θ(f − y)/n."""
+        """The network's tangent kernel, for every pair of rows.
+
+            Θ(x, x′) = pace·⟨∇f(x), ∇f(x′)⟩
+
+        The gradient is over all weights, so that along the flow on n rows ḟ = −Θ(f − y)/n.
+        """
         left, right = self.inputs(x), self.inputs(x if other is None else other)
         hidden = [self.hidden(rows, self.w) for rows in (left, right)]
         slopes = [self.a[..., None] * ACTIVATIONS[self.activation].slope(each) for each in hidden]

@@ -30,6 +30,16 @@ ACTIVATIONS_PER_BLOCK = 1 << 22
 
 @dataclass(frozen=True)
 class Risk:
+    """The base class of what a network is trained to lower. Call a risk on a network for its value.
+
+        F = G(f) + (λ/2)·Σ‖z_i‖²/pace
+
+    A subclass defines the `loss` G and the `field` g.
+
+    Args:
+        weight_decay: The factor λ.
+    """
+
     _: KW_ONLY
     weight_decay: float = 0.0
 
@@ -37,11 +47,11 @@ class Risk:
         require_non_negative(self.weight_decay, "weight_decay")
 
     def loss(self, network: Network) -> Tensor:
-        """G(f), for each repeat."""
+        """The loss G(f) without weight decay, for each repeat."""
         raise NotImplementedError
 
     def field(self, network: Network, w: Tensor) -> tuple[Tensor, Tensor]:
-        """g and its gradient, at each row of `w`."""
+        """The field g(w) = ⟨σ(w·x), ∇G(f)⟩ and its gradient, at each row of `w`."""
         raise NotImplementedError
 
     def draw(self, step: int) -> "Risk":
@@ -53,7 +63,7 @@ class Risk:
         return None
 
     def __call__(self, network: Network) -> Tensor:
-        """F, for each repeat."""
+        """The risk F, for each repeat."""
         loss = self.loss(network)
         if not self.weight_decay:
             return loss
@@ -64,7 +74,7 @@ class Risk:
         return self.weight_decay / (network.pace * network.scale)
 
     def potential(self, network: Network, particles: Any = None) -> Tensor:
-        """J(z|μ) at each of `particles`, or of the network's own."""
+        """The mean potential J(z|μ) at each of `particles`, or at the network's own."""
         z = network.particles if particles is None else as_reals(particles, "particles", network.w)
         penalty = self.decay_in_potential(network) / 2 * z.square().sum(-1)
         return z[..., 0] * self.field(network, z[..., 1:])[0] + penalty
@@ -79,7 +89,13 @@ class Risk:
 
 @dataclass(frozen=True)
 class TeacherRisk(Risk):
-    """G = ½E(f − f*)² for x ~ N(0, I), exactly. Both networks are ReLU, without biases."""
+    """The exact squared error against a teacher network, under Gaussian inputs.
+
+        G = ½E(f − f*)²,   x ~ N(0, I)
+
+    Args:
+        teacher: The network f*. Both it and the student must be ReLU networks without biases.
+    """
 
     teacher: Network
 
@@ -102,10 +118,14 @@ class TeacherRisk(Risk):
 
 @dataclass(frozen=True)
 class DataRisk(Risk):
-    """The mean loss on rows `x` [..., n, d] with targets `y` [..., n].
+    """The mean loss on your own rows.
 
-    It is ½(f − y)², or log(1 + exp(−yf)) for y = ±1. With `batch_size`, each step draws that many rows with
-    replacement, the same ones for all repeats.
+    Args:
+        x: The inputs, of the shape [..., n, d].
+        y: The targets, of the shape [..., n].
+        kind: "square" is ½(f − y)², and "logistic" is log(1 + exp(−yf)) for y = ±1.
+        batch_size: If given, each step draws that many rows with replacement, the same ones for all repeats.
+        seed: The seed of those draws.
     """
 
     x: Tensor
@@ -168,10 +188,14 @@ class DataRisk(Risk):
 
 @dataclass(frozen=True)
 class SampledRisk(Risk):
-    """Each step sees `batch_size` fresh x ~ N(0, I), the same for all repeats, labelled by `teacher`.
+    """The loss against a teacher network, on new Gaussian inputs at each step.
 
-    For the logistic loss the label is the sign of the teacher's output. Called by itself, the risk is
-    estimated on `evaluation_size` fixed samples.
+    Args:
+        teacher: The network that labels the inputs. For the logistic loss, the label is its output's sign.
+        kind: "square" or "logistic", as for `DataRisk`.
+        batch_size: The number of x ~ N(0, I) that a step sees. They are the same for all repeats.
+        seed: The seed of those draws.
+        evaluation_size: Called by itself, the risk is estimated on this many fixed samples.
     """
 
     teacher: Network

@@ -15,9 +15,16 @@ from widefed.wide.risks import Risk, broadcast_to_teachers
 
 @dataclass(frozen=True)
 class History:
-    """`history[name]` is what was recorded under that name, with `steps` along its first axis."""
+    """What `simulate` recorded. `history[name]` is the record of that name.
 
-    network: Network  # At the end.
+    Attributes:
+        network: The network at the end.
+        steps: The steps after which records were made.
+        times: Those steps, multiplied by the dynamics' `lr`.
+        records: By name, a tensor with an entry for each of `steps` along its first axis.
+    """
+
+    network: Network
     steps: list[int]
     times: list[float]
     records: dict[str, Tensor]
@@ -38,13 +45,29 @@ def simulate(
     first_step: int = 0,
     on_step: Callable[[], None] | None = None,
 ) -> History:
-    """Take `steps` steps. A repeat that diverges ends as NaN, and under descent does not affect the others.
+    """Train a network by a dynamics on a risk, and record what happens.
+
+    A repeat that diverges ends as NaN, and under descent does not affect the others.
 
     Args:
+        network: The network at the start. It is not changed.
+        risk: What it is trained to lower.
+        dynamics: How its particles move.
+        steps: The number of steps to take.
         record: Functions of the network, by name. By default the risk is recorded, as "risk".
         every: The steps between records, or the steps to record after. The start and the end always are.
         first_step: The last step of an earlier run, to continue it without drawing its batches again.
         on_step: Called after each step.
+
+    Example:
+        >>> from widefed import wide
+        >>> risk = wide.TeacherRisk(wide.Network.random(2, dim=2, scaling="sum"))
+        >>> students = wide.Network.random(20, dim=2, repeats=3)
+        >>> history = wide.simulate(students, risk, wide.Descent(lr=0.1), steps=200, every=100)
+        >>> history.steps, history["risk"].shape
+        ([0, 100, 200], torch.Size([3, 3]))
+        >>> (history["risk"][-1] < history["risk"][0] / 10).tolist()
+        [True, True, True]
     """
     last = first_step + as_count(steps, "steps", 0)
     record = {"risk": risk} if record is None else record
