@@ -21,6 +21,11 @@ GUARD_BYTES, POISON = 512, 0xFF  # Bytes of 0xFF are NaN in either real type.
 TOLERANCE = 200  # In units of the type's precision, relative to the largest element.
 
 
+def with_vectors_of(target):
+    """This processor with another's tiles. LLVM divides a vector that is too wide among its registers."""
+    return native_target()._replace(vector_bytes=target.vector_bytes, registers=target.registers)
+
+
 def random(*shape, seed=0):
     """NumPy draws it, so a trace takes it for a constant."""
     return torch.from_numpy(np.asarray(np.random.default_rng([seed, *shape]).normal(size=shape)))

@@ -1,6 +1,7 @@
 """The CPU's elementary functions, its threads, and its code for other processors."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch.nn import functional as F
 from widefed.compiler.cpu import executable, jit
 from widefed.compiler.cpu.images import look_up_kernel
 from widefed.compiler.cpu.render import render
-from widefed.compiler.cpu.targets import NEON
+from widefed.compiler.cpu.targets import AVX2, AVX512, AVX512_BF16, NEON
 from widefed.compiler.ir.expressions import Buffer
 from widefed.compiler.ir.fusion import optimised
 
@@ -63,14 +64,34 @@ def test_the_bits_do_not_depend_on_the_threads(monkeypatch):
     assert all(all(map(torch.equal, results[0], others)) for others in results[1:])
 
 
-def test_a_whole_step_compiles_for_arm64():
-    program, errors = Compiled(with_gradients(network), INPUTS, NEON).program, Buffer(1, torch.int64)
-    stages = optimised(program.finished(errors), errors)
-    assert any(stage.loop for stage in stages)
-    kernels = [render(stage, NEON) for stage in stages]
-    kernels.append(look_up_kernel(torch.Size([3, 28, 28]), torch.uint8, torch.float32))
+def stages_of(function, inputs, target):
+    program = Compiled(with_gradients(function), inputs, target, target == AVX512_BF16).program
+    errors = Buffer(1, torch.int64)
+    return optimised(program.finished(errors), errors)
+
+
+def assembly_of(stages, target, *other_kernels):
+    kernels = [*(render(stage, target) for stage in stages), *other_kernels]
     module = jit.module_of(kernels, [f"kernel{at}" for at in range(len(kernels))])
-    assembly = jit.target_machine(NEON).emit_assembly(module)
+    assembly = jit.target_machine(target).emit_assembly(module)
     assert assembly.count("\nkernel") == len(kernels)
-    assert "fmla\tv" in assembly  # The products are fused, and in vectors.
-    assert "\tbl\t" not in assembly  # Nothing is left to a library.
+    assert not re.search(r"\t(bl|callq)\t", assembly)  # Nothing is left to a library.
+    return assembly
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [(NEON, r"fmla\tv\d+\.4s"), (AVX2, r"vfmadd\d+ps\t.*%ymm"), (AVX512, r"vfmadd\d+ps\t.*%zmm")],
+    ids=["arm64", "AVX2", "AVX-512"],
+)
+def test_a_whole_step_compiles_with_fused_products_in_the_widest_vectors(target, instruction):
+    stages = stages_of(network, INPUTS, target)
+    assert any(stage.loop for stage in stages)
+    images = look_up_kernel(torch.Size([3, 28, 28]), torch.uint8, torch.float32)
+    assert re.search(instruction, assembly_of(stages, target, images))
+
+
+def test_products_in_bfloat16_compile_to_the_instructions_of_avx512():
+    assembly = assembly_of(stages_of(F.linear, [random(32, 64).float()] * 2, AVX512_BF16), AVX512_BF16)
+    assert re.search(r"vcvtne2ps2bf16\t.*%zmm", assembly)
+    assert re.search(r"vdpbf16ps\t.*%zmm", assembly)

@@ -5,10 +5,10 @@ from random import Random
 
 import pytest
 import torch
-from compiled import assert_matches, integers, needs_a_target, random
+from compiled import assert_matches, integers, needs_a_target, random, with_vectors_of
 from torch.nn import functional as F
 
-from widefed.compiler.cpu.targets import AVX2, AVX512, native_target
+from widefed.compiler.cpu.targets import AVX2, AVX512
 from widefed.compiler.lowering import winograd
 
 pytestmark = needs_a_target
@@ -21,8 +21,8 @@ def seeds(count):
 
 
 def check(seed, function, *inputs, **options):
-    """The seeds take the precisions in turn, and the targets that this processor can run."""
-    target = AVX2 if native_target().processor == AVX512.processor and seed % 4 > 1 else None
+    """The seeds take the precisions in turn, and the tiles of AVX-512 and of AVX2."""
+    target = with_vectors_of(AVX2 if seed % 4 > 1 else AVX512)
     return assert_matches(
         function, *inputs, dtype=(torch.float64, torch.float32)[seed % 2], target=target, **options
     )

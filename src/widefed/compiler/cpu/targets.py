@@ -11,7 +11,7 @@ from widefed.compiler.torch_internals import has_bfloat16_products
 
 class Target(NamedTuple):
     triple: str
-    processor: str  # The oldest that has these registers.
+    processor: str  # The oldest that has these registers, so LLVM need not know the real one.
     vector_bytes: int
     registers: int
     features: str = ""  # Beyond the processor's.
