@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from widefed.api.resuming import resume
     from widefed.api.training import run, sweep
     from widefed.federated.callback import Callback
-    from widefed.io.result import Result
+    from widefed.report.result import Result
     from widefed.research.flow.result import FlowResult
     from widefed.research.reproduce.result import Reproduction
     from widefed.studies.advise.result import AdviceResult
@@ -66,7 +66,7 @@ _DEFINED_IN = {
     "CompareResult": "studies.compare.result",
     "FlowResult": "research.flow.result",
     "Reproduction": "research.reproduce.result",
-    "Result": "io.result",
+    "Result": "report.result",
     "SweepResult": "studies.sweep.result",
     "advise": "api.advising",
     "audit": "api.auditing",

@@ -15,7 +15,7 @@ from widefed.federated.callback import Callback
 from widefed.federated.experiment import Experiment
 from widefed.federated.loop import train
 from widefed.federated.run import Run
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.io.summary import result_of
 from widefed.reporter import Reporter
 from widefed.text import count
@@ -23,7 +23,7 @@ from widefed.text import count
 
 def fit(
     runs: Sequence[Run], reporter: Reporter, callbacks: Sequence[Callback] = (), study: Path | None = None
-) -> list[Result]:
+) -> list[RunRecord]:
     """Train runs that share an engine. `callbacks` are called for every run, on that run's rank 0.
 
     `study` is the folder of the sweep or the comparison that they belong to.
@@ -46,7 +46,7 @@ class _Results(Callback):
     """Each result is written as soon as its run ends, so that an interrupt loses no finished run."""
 
     def __init__(self) -> None:
-        self.collected: list[Result] = []
+        self.collected: list[RunRecord] = []
 
     def on_train_end(self, run: Run) -> None:
         self.collected.append(result_of(run))

@@ -8,7 +8,7 @@ import pytest
 
 import widefed
 from widefed.report.digits import share, significant, with_margin
-from widefed.report.page import Section, write_page
+from widefed.report.page import Report, Section, write_page
 from widefed.report.statements import Statement
 from widefed.report.style import new_axes
 from widefed.report.table import Table
@@ -74,10 +74,12 @@ def test_a_page_typesets_offline_and_writes_the_same_pdf_without_fonts(tmp_path)
         figure, axes = new_axes("Round", "‖∇F‖²")
         axes.plot([1, 2])
         statement = Statement("Lemma", r"If $\eta < 1$, <then> $$\frac{D^2}{2\eta}.$$")
-        yield Section("Bound", "It costs $1 or $2.", {"curve": ("Curve", figure)}, statements=[statement])
+        yield Section(
+            "Bound", "It costs $1 or $2.", {"curve": ("Curve", lambda: figure)}, statements=[statement]
+        )
 
     for name in "ab":
-        write_page(tmp_path / f"{name}.html", "Title", "Details.", sections(), [], {}, finding="It holds.")
+        write_page(tmp_path / f"{name}.html", Report("Title", "It holds.", "Details.", sections))
     page = (tmp_path / "a.html").read_text(encoding="utf-8")
     assert re.findall(r'class="formula" alt="([^"]*)"', page) == [r"\eta &lt; 1", r"\frac{D^2}{2\eta}."]
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)"', page))

@@ -22,7 +22,7 @@ JOB |= {"executor": "reference", "progress": False}
 def plotted(sweep):
     """The axes of the score by ε, and the names in their legend."""
     (section,) = privacy_section(sweep)
-    _, figure = section.figures["test_accuracy_by_epsilon"]
+    figure = section.figures["test_accuracy_by_epsilon"][1]()
     return figure.axes[0], [text.get_text() for text in figure.legends[0].get_texts()]
 
 

@@ -69,7 +69,7 @@ def advise(
         with claiming(folder):
             result = AdviceResult(advisor.advise().summary(), folder)
             if folder:
-                from widefed.studies.advise.report import write_advice_files  # Plotting is slow to import.
+                from widefed.studies.advise.folder import write_advice_files  # Plotting is slow to import.
 
                 with files.explaining_write_errors(folder):
                     write_advice_files(result, folder)

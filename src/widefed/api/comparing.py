@@ -59,7 +59,7 @@ def compare(
         study = Comparison(checked, seeds, tune, objects, reporter, hooks)
         if folder is None:
             return study.train(None)
-        from widefed.studies.compare.report import write_comparison_files  # Plotting is slow to import.
+        from widefed.studies.compare.folder import write_comparison_files  # Plotting is slow to import.
 
         with claiming(folder), files.explaining_write_errors(folder):
             files.write_whole(folder / files.CONFIG, tomli_w.dumps(study.plan))

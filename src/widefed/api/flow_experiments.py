@@ -37,7 +37,7 @@ def flow(
     checked = read_flow_settings(experiment, overlay(settings_file(config, settings), settings))
     folder = unused_folder(out)
     # Plotting and statistics are slow to import.
-    from widefed.report.page import Section, write_page
+    from widefed.report.page import Report, Section, write_page
     from widefed.report.run_report import settings_table
     from widefed.research.flow.experiment import FlowContext, run_experiment
 
@@ -48,17 +48,16 @@ def flow(
         summary = {"format": files.FORMAT, "experiment": experiment, "settings": used, "widefed": __version__}
         summary |= {"findings": findings.sentences, "cautions": findings.cautions, **findings.summary}
         summary = json.loads(json.dumps(summary), parse_constant=lambda _: None)  # JSON has no NaN.
+        shown = {key: ", ".join(map(str, each)) for key, each in used.items() if isinstance(each, list)}
+        last = Section("Settings", "", table=settings_table(used | shown), is_result=False)
+        finding, *details = findings.sentences
+        title = str(checked.__doc__).rstrip(".")
+        report = Report(
+            title, finding, details, lambda: chain(findings.sections(), [last]), findings.cautions
+        )
         if folder:
-            shown = {key: ", ".join(map(str, each)) for key, each in used.items() if isinstance(each, list)}
-            sections = chain(
-                findings.sections(), [Section("Settings", "", table=settings_table(used | shown))]
-            )
-            title = str(checked.__doc__).rstrip(".")
             with files.explaining_write_errors(folder):
                 files.write_whole(folder / RESULTS_TABLE, to_csv(findings.results))
                 files.write_json(folder / files.FLOW, summary)
-                finding, *details = findings.sentences
-                write_page(
-                    folder / files.REPORT, title, details, sections, findings.cautions, {}, finding=finding
-                )
-    return FlowResult(findings.results, summary, folder)
+                write_page(folder / files.REPORT, report)
+    return FlowResult(findings.results, summary, folder, report)

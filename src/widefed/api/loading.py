@@ -16,11 +16,13 @@ from widefed.errors import InputError
 from widefed.io import folder as files
 from widefed.io.model_file import holds_only_a_model, needs_no_code, read_published, with_model
 from widefed.io.paths import anchor, require_code_outside
-from widefed.io.result import Result, read_result
+from widefed.io.result import RunRecord, read_result
+from widefed.report.result import Result
 from widefed.reporter import Reporter
 from widefed.research.flow.result import FlowResult, read_flow
 from widefed.research.reproduce.folder import open_reproduction
-from widefed.research.reproduce.result import Reproduction, judge_reproduction
+from widefed.research.reproduce.judgement import judge_reproduction
+from widefed.research.reproduce.result import Reproduction
 from widefed.setup.factory import Factory
 from widefed.studies.advise.result import AdviceResult, read_advice
 from widefed.studies.audit.result import AuditResult, read_audit
@@ -47,7 +49,7 @@ def load(
     model = anchor("model", model)
     factory = Factory({"model": model})
     if files.holds_a_reproduction(folder):
-        return judge_reproduction(open_reproduction(folder))[0]
+        return Reproduction.of(judge_reproduction(open_reproduction(folder))[0])
     if files.holds_a_flow(folder):
         return read_flow(folder)
     if files.holds_advice(folder):
@@ -62,11 +64,11 @@ def load(
             own_results=[result and with_model(result, model, factory) for result in comparison.own_results],
         )
     if files.holds_a_sweep(folder):
-        sweep = read_sweep(folder)
+        sweep = SweepResult.of(read_sweep(folder))
         return replace(
             sweep, results=[result and with_model(result, model, factory) for result in sweep.results]
         )
-    return with_model(read_result(folder), model)
+    return with_model(Result.of(read_result(folder)), model)
 
 
 @borrowing_model
@@ -141,7 +143,7 @@ def _first_run_of_comparison(
     )
 
 
-def _result_with_model(trained: object, model: nn.Module | str | None, reporter: Reporter) -> Result:
+def _result_with_model(trained: object, model: nn.Module | str | None, reporter: Reporter) -> RunRecord:
     if isinstance(trained, str | os.PathLike):
         folder = Path(trained).expanduser()
         folder = folder.parent if folder.name == files.MODEL else folder
@@ -150,7 +152,7 @@ def _result_with_model(trained: object, model: nn.Module | str | None, reporter:
                 f"{folder} holds a sweep. Name one of its runs, such as {run_folder(folder, 0)}."
             )
         trained = read_published(folder) if holds_only_a_model(folder) else read_result(folder)
-    if not isinstance(trained, Result):
+    if not isinstance(trained, RunRecord):
         raise InputError(f"predict needs a run's result or folder, not a {type(trained).__name__}.")
     if trained.summary["status"] == "unfinished":
         raise InputError(f"The run in {trained.folder} is unfinished. Resume it first.")

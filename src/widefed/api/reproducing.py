@@ -143,7 +143,7 @@ def run_reproduction(
                 _report_times(folder, alternatives, device, reporter)
             folder.write_settings(alternatives)
             _run_jobs(folder, alternatives, device, reporter)
-        return write_reproduction_files(open_reproduction(folder.path))
+        return Reproduction.of(write_reproduction_files(open_reproduction(folder.path)))
 
 
 def _run_jobs(folder: ReproductionFolder, jobs: list[Job], device: str | None, reporter: Reporter) -> None:

@@ -12,7 +12,7 @@ from widefed.callbacks.user import Callbacks
 from widefed.engine.weight_memory import borrowing_model
 from widefed.errors import InputError
 from widefed.io import folder as files
-from widefed.io.result import Result
+from widefed.report.result import Result
 from widefed.research.reproduce.folder import open_reproduction
 from widefed.research.reproduce.result import Reproduction
 from widefed.studies.sweep.result import SweepResult

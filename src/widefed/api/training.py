@@ -26,9 +26,9 @@ from widefed.federated.run import Run
 from widefed.io import folder as files
 from widefed.io.checkpoint import read_checkpoint
 from widefed.io.paths import require_code_outside
-from widefed.io.result import Result
 from widefed.io.resume import require_were_objects, resumed, settings_to_resume
 from widefed.ranks import shared_job
+from widefed.report.result import Result
 from widefed.reporter import Reporter
 from widefed.setup.best_round import BEST_ROUND_DEFAULTS, keeps_best_round
 from widefed.setup.data_provider import DataProvider
@@ -38,7 +38,8 @@ from widefed.setup.stacking import engine_for
 from widefed.setup.user_algorithms import require_given_again
 from widefed.studies.sweep.folder import plan_to_resume, split_plan, with_columns_as_started, write_plan
 from widefed.studies.sweep.grid import Grid
-from widefed.studies.sweep.result import SweepResult, read_target, summarise_sweep
+from widefed.studies.sweep.record import read_target, summarise_sweep
+from widefed.studies.sweep.result import SweepResult
 from widefed.studies.sweep.study import Sweep
 from widefed.trainer import describe, fit
 
@@ -138,7 +139,7 @@ def sweep(
         with reporting(progress, ranks) as reporter:
             study = Sweep(grid, objects, reporter, ranks, hooks)
             if folder is None:
-                return summarise_sweep(study.grid, study.train(None), target, None)
+                return SweepResult.of(summarise_sweep(study.grid, study.train(None), target, None))
             with claiming(folder, ranks):
                 return _train_sweep(study, target, folder)
 
@@ -194,7 +195,7 @@ def _train_sweep(study: Sweep, target: float | None, folder: Path) -> SweepResul
         study.ranks.gather(None)
         if not files.holds_a_sweep(folder):
             raise InputError(f"{folder} is not on a file system that all ranks share, which a sweep needs.")
-        result = summarise_sweep(study.grid, study.train(folder), target, folder)
+        result = SweepResult.of(summarise_sweep(study.grid, study.train(folder), target, folder))
         if study.ranks.is_main:
             write_sweep_files(result, folder)
     return result
@@ -204,7 +205,7 @@ def _train(run: Run, reporter: Reporter, callbacks: list[Callback]) -> Result:
     folder = run.folder
     reporter.start(describe(run.experiment, run.engine), run.round, run.experiment.settings.rounds)
     with files.explaining_write_errors(folder) if folder else nullcontext():
-        (result,) = fit([run], reporter, callbacks)
+        result = Result.of(*fit([run], reporter, callbacks))
         if folder and run.ranks.is_main:
             from widefed.report.run_report import write_report  # Plotting is slow to import.
 

@@ -17,7 +17,7 @@ from widefed.io.adapter import write_adapter
 from widefed.io.checkpoint import recorded_frozen_digest
 from widefed.io.frozen import frozen_digest
 from widefed.io.model_file import write_frozen, write_model
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.io.resume import probe_step, take_checkpoint
 from widefed.io.summary import summarise
 from widefed.io.tables import metrics_frame, metrics_line, to_csv
@@ -96,7 +96,7 @@ class RunWriter(Callback):
             run.summary_entries["checkpoint_seconds"] = self._seconds
 
 
-def write_result(result: Result, folder: Path) -> None:
+def write_result(result: RunRecord, folder: Path) -> None:
     assert result.model is not None
     assert result.clients is not None
     write_model(result, folder)

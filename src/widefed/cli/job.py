@@ -19,7 +19,7 @@ from widefed.launch import find_launch
 
 if TYPE_CHECKING:
     from widefed.cli.study_summary import StudyResult
-    from widefed.io.result import Result
+    from widefed.report.result import Result
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 

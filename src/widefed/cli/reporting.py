@@ -12,9 +12,9 @@ from widefed.io.result import read_result
 from widefed.report.run_report import write_report
 from widefed.research.reproduce.folder import open_reproduction
 from widefed.research.reproduce.report import write_reproduction_files, write_reproduction_page
-from widefed.studies.advise.report import write_advice_page
+from widefed.studies.advise.folder import write_advice_page
 from widefed.studies.advise.result import read_advice
-from widefed.studies.compare.report import write_comparison_files, write_comparison_page
+from widefed.studies.compare.folder import write_comparison_files, write_comparison_page
 from widefed.studies.compare.result import read_comparison
 from widefed.studies.sweep.folder import plan_to_resume, read_sweep, write_plan
 from widefed.studies.sweep.report import write_sweep_files, write_sweep_page

@@ -9,8 +9,9 @@ from widefed.report.table import Table
 from widefed.research.flow.result import FlowResult
 from widefed.research.reproduce.result import Reproduction
 from widefed.research.reproduce.verdicts import NOT_RUN, OWN_CHECK
+from widefed.studies.advise.record import RECOMMENDED, Advice
 from widefed.studies.advise.report import headline as advice_headline
-from widefed.studies.advise.result import RECOMMENDED, Advice, AdviceResult
+from widefed.studies.advise.result import AdviceResult
 from widefed.studies.audit.conclusions import findings_table
 from widefed.studies.audit.result import AuditResult
 from widefed.studies.compare import tables as compare_tables

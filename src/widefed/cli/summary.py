@@ -9,16 +9,16 @@ from rich.text import Text
 
 from widefed.cli.printing import print_paragraphs
 from widefed.io.folder import REPORT
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.report import run_text
 
 if TYPE_CHECKING:
     from widefed.cli.study_summary import StudyResult
 
 
-def print_summary(result: "Result | StudyResult", folder: Path) -> None:
+def print_summary(result: "RunRecord | StudyResult", folder: Path) -> None:
     cautions: Sequence[str]
-    if isinstance(result, Result):
+    if isinstance(result, RunRecord):
         lines, cautions = run_text.headline(result), run_text.cautions(result)
     else:
         from widefed.cli.study_summary import print_findings  # It imports every study.

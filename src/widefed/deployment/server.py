@@ -27,7 +27,7 @@ from widefed.federated.experiment import Experiment
 from widefed.io import folder as files
 from widefed.io.checkpoint import Checkpoint, read_checkpoint
 from widefed.io.paths import CODE_KEYS
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.io.resume import resumed
 from widefed.reporter import Reporter
 from widefed.setup.data_provider import FixedDataProvider
@@ -51,7 +51,7 @@ def server_experiment(
 
 def serve(
     plan: Plan, transport: Transport, folder: Path, rounds: int, wait: float, reporter: Reporter
-) -> Result:
+) -> RunRecord:
     """Start a run in `folder`, or resume the one that it holds."""
     from widefed.report.run_report import write_report  # Plotting is slow to import.
 

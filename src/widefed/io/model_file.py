@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import pandas as pd
 import safetensors.torch
@@ -22,7 +22,7 @@ from widefed.errors import InputError, one_line
 from widefed.io import folder as files
 from widefed.io.adapter import is_peft_model
 from widefed.io.frozen import copy_on_write, fixed_buffers, frozen_digest, split_state
-from widefed.io.result import Result, load_tensors, read_preprocessing
+from widefed.io.result import RunRecord, load_tensors, read_preprocessing
 from widefed.io.tensor_file import write_tensors
 from widefed.models.builtin import is_built_in
 from widefed.models.objectives import OBJECTIVES
@@ -30,6 +30,8 @@ from widefed.models.pretrained import is_pretrained
 from widefed.parts import Count, Whole
 from widefed.randomness import Purpose, fork_global_rngs, seed_global_rngs
 from widefed.setup.factory import Factory
+
+Record = TypeVar("Record", bound=RunRecord)
 
 KEY = "widefed"
 
@@ -62,7 +64,7 @@ def _leaves_backbone_out(settings: Mapping[str, Any]) -> bool:
     return is_pretrained(name) or (settings.get("lora") is not None and not is_built_in(name))
 
 
-def write_model(result: Result, folder: Path) -> None:
+def write_model(result: RunRecord, folder: Path) -> None:
     assert result.model is not None
     settings = result.settings
     digest = result.summary.get("frozen_digest") if _leaves_backbone_out(settings) else None
@@ -109,7 +111,7 @@ def holds_only_a_model(folder: Path) -> bool:
     return (folder / files.MODEL).is_file() and not files.holds_a_run(folder)
 
 
-def read_published(folder: Path) -> Result:
+def read_published(folder: Path) -> RunRecord:
     """A result with just what predicting needs, and without its model."""
     path, fitted = folder / files.MODEL, read_preprocessing(folder)
     if fitted is None:
@@ -130,7 +132,7 @@ def read_published(folder: Path) -> Result:
     }
     summary = {key: settings.pop(key, None) for key in ("outputs", "frozen_digest")}
     summary |= {"status": "finished", "input_shape": list(fitted.inputs.shape)}
-    return Result(settings, summary, pd.DataFrame(), None, None, None, folder, fitted)
+    return RunRecord(settings, summary, pd.DataFrame(), None, None, None, folder, fitted)
 
 
 def _outputs(fitted: Preprocessing) -> int:
@@ -138,7 +140,7 @@ def _outputs(fitted: Preprocessing) -> int:
     return len(target.classes or "01") if target.labels else len(target.mean)
 
 
-def with_model(result: Result, model: nn.Module | str | None, factory: Factory | None = None) -> Result:
+def with_model(result: Record, model: nn.Module | str | None, factory: Factory | None = None) -> Record:
     """A built-in or pretrained model is rebuilt from its name. For any other, `model` supplies the code.
 
     A study's runs share one `factory`, of `model`, so that a backbone is read once.
@@ -167,7 +169,7 @@ def with_model(result: Result, model: nn.Module | str | None, factory: Factory |
     return replace(result, model=copy_on_write(trained))
 
 
-def _untrained(name: str, result: Result, factory: Factory) -> nn.Module:
+def _untrained(name: str, result: RunRecord, factory: Factory) -> nn.Module:
     settings, summary, cpu = result.settings, result.summary, torch.device("cpu")
     has_adapters = is_peft_model(factory.objects["model"])  # As a run's own `result.model` has.
     with fork_global_rngs(cpu):

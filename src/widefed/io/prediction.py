@@ -19,7 +19,7 @@ from widefed.data.unlabelled import read_unlabelled
 from widefed.errors import InputError
 from widefed.io import folder as files
 from widefed.io.outputs import model_outputs
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.io.tables import REMEDY, to_csv
 from widefed.models.builtin import takes_integers_as_reals
 from widefed.models.pretrained import is_pretrained
@@ -31,7 +31,7 @@ BATCH_SIZE = 512
 PRETRAINED_BATCH_SIZE = 32
 
 
-def predictions(result: Result, data: Any, reading: ReadOptions, reporter: Reporter) -> pd.DataFrame:
+def predictions(result: RunRecord, data: Any, reading: ReadOptions, reporter: Reporter) -> pd.DataFrame:
     """A row for each example: its identifiers, the prediction, and each class's probability."""
     assert result.model is not None
     if is_problem_name(result.settings["data"]):

@@ -1,4 +1,4 @@
-"""What a run leaves: in memory as a `Result`, and in its folder as the same thing in files."""
+"""What a run leaves: in memory as a `RunRecord`, and in its folder as the same thing in files."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -46,8 +46,8 @@ class _SummaryKeys(BaseModel):
 
 
 @dataclass(frozen=True)
-class Result:
-    """`metrics`, `clients` and `labels` have the columns of the CSV files of those names."""
+class RunRecord:
+    """A run's tables and model. Users get a `widefed.Result`, which adds the parts of the report."""
 
     settings: Mapping[str, Any] = field(repr=False)
     summary: Mapping[str, Any]
@@ -98,7 +98,7 @@ def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], required: Iter
         raise RuntimeError(f"the model has no {listed(unexpected)}")
 
 
-def read_result(folder: Path) -> Result:
+def read_result(folder: Path) -> RunRecord:
     """A folder's tables, without its model. The run may be unfinished. Nothing in it is executed."""
     files.require_run(folder)
     files.require_training(folder)
@@ -128,7 +128,7 @@ def read_result(folder: Path) -> Result:
         labels = read_csv(folder / files.LABELS, ["client", "label", "examples"])
         if labels["examples"].sum() != summary["examples"]:
             raise InputError(f"{folder / files.LABELS} is damaged: its counts do not add up. {REMEDY}")
-    return Result(settings, summary, metrics, clients, labels, None, folder, read_preprocessing(folder))
+    return RunRecord(settings, summary, metrics, clients, labels, None, folder, read_preprocessing(folder))
 
 
 def read_preprocessing(folder: Path) -> Preprocessing | None:

@@ -1,4 +1,4 @@
-"""Describing a run: its summary, its tables by client, and the `Result` that holds them."""
+"""Describing a run: its summary, its tables by client, and the `RunRecord` that holds them."""
 
 import math
 import platform
@@ -17,12 +17,12 @@ from widefed.federated.metrics import HELD_OUT_SCORES, score_columns
 from widefed.federated.run import Run
 from widefed.io.folder import DEPLOYED, FORMAT, personal_file
 from widefed.io.frozen import copy_on_write
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.io.tables import metrics_frame
 from widefed.version import __version__
 
 
-def result_of(run: Run) -> Result:
+def result_of(run: Run) -> RunRecord:
     """Call this once the run has finished."""
     assert run.kept is not None
     federation = run.experiment.federation
@@ -45,7 +45,7 @@ def result_of(run: Run) -> Result:
     if run.experiment.settings.keep != "last":
         summary["best_round"] = run.kept.round_number
     personal = run.personal.own_tensors() if run.personal else {}
-    return Result(
+    return RunRecord(
         settings=run.settings,
         summary=summary,
         metrics=metrics,
@@ -81,7 +81,7 @@ def _constant_scores(experiment: Experiment) -> dict[str, float]:
     return {"constant_test_loss": loss, "constant_test_accuracy": accuracy}
 
 
-def final_scores(result: Result) -> dict[str, float]:
+def final_scores(result: RunRecord) -> dict[str, float]:
     """By column, the scores of the model that a run keeps, or an unfinished run's latest. They may be NaN."""
     metrics, columns = result.metrics, [*score_columns(result.settings), "train_loss"]
     kept = result.summary.get("best_round", len(metrics))
@@ -98,7 +98,7 @@ def final_scores(result: Result) -> dict[str, float]:
     return {name: float(latest[name]) for name in columns} | tuned
 
 
-def spent_epsilon(result: Result) -> float:
+def spent_epsilon(result: RunRecord) -> float:
     """NaN without privacy. An unfinished run's summary is behind its metrics, which lack discarded rounds."""
     return float(np.fmax(result.metrics["epsilon"].max(), result.summary.get("epsilon") or math.nan))
 

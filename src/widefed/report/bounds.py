@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from widefed.convergence.assumptions import Theorem
 from widefed.convergence.verdict import BOUND_TITLES, Verdict, is_vacuous
 from widefed.report import theorems
 from widefed.report.digits import significant
-from widefed.report.page import Section
+from widefed.report.page import Drawing, Section
 from widefed.report.statements import Statement
 from widefed.report.style import COLOURS, log_axis, new_axes
 from widefed.report.table import Table
@@ -153,8 +154,8 @@ def watched_sections(metrics: pd.DataFrame, verdict: Verdict) -> Iterator[Sectio
         "nonconvex": [verdict.nonconvex(each) for each in rounds],
     }
 
-    def panel(kind: str, subject: str, source: str, ylabel: str) -> tuple[str, Figure | None]:
-        figure = terms_figure("Round", ylabel, rounds, bounds[kind], starts[kind], observed[kind])
+    def panel(kind: str, subject: str, source: str, ylabel: str) -> tuple[str, Drawing]:
+        figure = partial(terms_figure, "Round", ylabel, rounds, bounds[kind], starts[kind], observed[kind])
         if is_vacuous(bounds[kind][-1], starts[kind]):
             return f"{subject}, of which {source} says nothing here", figure
         return f"{subject}, and {source}", figure

@@ -65,6 +65,11 @@ def learning_curves(
     return figure
 
 
+def has_values(metrics: pd.DataFrame, columns: list[str]) -> bool:
+    """Whether any of these columns has a value that can be drawn."""
+    return bool((metrics.filter(columns).abs() < MAX_VALUE_DRAWN).any(axis=None))
+
+
 def _rows_of(column: str) -> str:
     """Which of `CURVE_LABELS` a column of metrics.csv belongs to."""
     return next(label for label in CURVE_LABELS if column.replace("_", " ").startswith(label))

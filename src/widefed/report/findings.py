@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.io.summary import final_scores, spent_epsilon
 from widefed.report import run_text
 from widefed.report.constant import beside_constant, shortfall
@@ -13,7 +13,7 @@ from widefed.text import count
 PERSONAL = "personal_"
 
 
-def main_columns(result: Result) -> dict[str, str]:
+def main_columns(result: RunRecord) -> dict[str, str]:
     """The column of each score that a run has. Clients use their personal models, so those come first.
 
     A global model that never trains some of its layers does not count.
@@ -37,7 +37,7 @@ def score_name(column: str) -> str:
     return run_text.spelled(column).replace("personal", "the personal models'")
 
 
-def run_finding(result: Result) -> str:
+def run_finding(result: RunRecord) -> str:
     summary, done = result.summary, len(result.metrics)
     if summary["status"] == "diverged":
         return f"The run diverged after {count(done, 'round')}."
@@ -71,7 +71,7 @@ class Score(NamedTuple):
         return f"{self.text} ({self.owner}{models})"
 
 
-def runs_finding(runs: Mapping[str, Result]) -> str:
+def runs_finding(runs: Mapping[str, RunRecord]) -> str:
     columns = {name: main_columns(run) for name, run in runs.items() if run.summary["status"] == "finished"}
     if not (score := commonest_score(list(columns.values()))):
         return f"None of the {len(runs):,} runs has finished with a score."

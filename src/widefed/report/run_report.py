@@ -1,6 +1,7 @@
 """The sections of the report on one run, or on several runs side by side."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ from widefed.convergence.verdict import Verdict
 from widefed.data.problems import is_problem_name
 from widefed.data.reading import NO_GROUP
 from widefed.federated.metrics import metric_names
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.report import figures, run_text
 from widefed.report.bounds import watched_finding, watched_sections
 from widefed.report.digits import significant
 from widefed.report.findings import run_finding, runs_finding
-from widefed.report.page import Section, write_page
+from widefed.report.page import Drawing, Report, Section, write_page
 from widefed.report.table import Table
 from widefed.text import count
 
@@ -24,35 +25,37 @@ MAX_CLIENTS_LISTED = 10
 ALL_SCORES = (*run_text.SHOWN_SCORES, *run_text.SHOWN_PERSONAL_SCORES)
 
 
-def write_report(results: Sequence[Result], path: Path) -> None:
-    if len(results) == 1:
-        (run,) = results
-        cautions, headline = run_text.cautions(run), run_text.headline(run)
-        verdict = _verdict(run)
-        finding = watched_finding(run.metrics, verdict) if verdict else run_finding(run)
-        write_page(
-            path,
-            run_text.title(run),
-            run_text.method(run),
-            _one_run(run),
-            cautions,
-            headline,
-            finding=finding,
-        )
-        return
+def write_report(results: Sequence[RunRecord], path: Path) -> None:
+    write_page(path, run_report(results[0]) if len(results) == 1 else _side_by_side(results))
+
+
+def run_report(run: RunRecord) -> Report:
+    verdict = _verdict(run)
+    return Report(
+        run_text.title(run),
+        watched_finding(run.metrics, verdict) if verdict else run_finding(run),
+        run_text.method(run),
+        partial(_one_run, run),
+        run_text.cautions(run),
+        run_text.headline(run),
+    )
+
+
+def _side_by_side(results: Sequence[RunRecord]) -> Report:
     runs = dict(zip(run_text.run_names(results), results, strict=True))
     cautions = [f"{name}: {note}" for name, run in runs.items() for note in run_text.cautions(run)]
-    title = f"{len(runs)} runs compared"
-    write_page(path, title, "", _several_runs(runs), cautions, {}, finding=runs_finding(runs))
+    return Report(
+        f"{len(runs)} runs compared", runs_finding(runs), "", partial(_several_runs, runs), cautions
+    )
 
 
-def _verdict(result: Result) -> Verdict | None:
+def _verdict(result: RunRecord) -> Verdict | None:
     """Only a run with `watch` has one."""
     is_watched = "theory" in result.summary and len(result.metrics)
     return Verdict.model_validate(result.summary["theory"]) if is_watched else None
 
 
-def _one_run(result: Result) -> Iterator[Section]:
+def _one_run(result: RunRecord) -> Iterator[Section]:
     metrics = {"": result.metrics}
     summary = result.summary
     curves = {}
@@ -63,10 +66,13 @@ def _one_run(result: Result) -> Iterator[Section]:
         if name == "loss":
             columns.insert(2, "train_loss")
         label = run_text.heading(name)
-        figure = figures.learning_curves(metrics, columns, label, kept_round=summary.get("best_round"))
-        # A user's name for a metric must not replace another figure's file.
-        curves[name if name in ("accuracy", "loss") else f"metric_{name}"] = f"{label} by round", figure
-    if any(figure for _, figure in curves.values()):
+        if figures.has_values(result.metrics, columns):
+            figure = partial(
+                figures.learning_curves, metrics, columns, label, kept_round=summary.get("best_round")
+            )
+            # A user's name for a metric must not replace another figure's file.
+            curves[name if name in ("accuracy", "loss") else f"metric_{name}"] = f"{label} by round", figure
+    if curves:
         text = "Held-out scores are the global model's after each round."
         if run_text.protects_examples(result):
             text += " There is no train loss, because ε would not cover it."
@@ -89,7 +95,7 @@ def _one_run(result: Result) -> Iterator[Section]:
             )
         yield Section("Learning curves", text, curves)
     if "consensus_distance" in result.metrics:
-        figure = figures.learning_curves(metrics, ["consensus_distance"], "Consensus distance")
+        figure = partial(figures.learning_curves, metrics, ["consensus_distance"], "Consensus distance")
         yield Section(
             "Consensus",
             "Scores are those of the clients' mean. The consensus distance is the mean of their squared "
@@ -112,6 +118,7 @@ def _one_run(result: Result) -> Iterator[Section]:
         f"The model has {summary['parameters']:,} parameters. The {summary['executor']} executor ran it, "
         f"because {summary['executor_reason']}. Versions: {versions}.",
         table=settings_table(result.settings),
+        is_result=False,
     )
 
 
@@ -126,9 +133,9 @@ def costs_section(
 ) -> Iterator[Section]:
     """Plot the main score against each cost, with `curves(column, ylabel, cost)`."""
     column = next((name for name in run_text.SHOWN_SCORES if any(run[name].count() for run in runs)), None)
-    spent = {"epsilon": ("Privacy spent by round", curves("epsilon", "ε", "round"))}
+    spent = {"epsilon": ("Privacy spent by round", partial(curves, "epsilon", "ε", "round"))}
     if column is None:
-        if spent["epsilon"][1]:
+        if any(figures.has_values(run, ["epsilon"]) for run in runs):
             yield Section("What it cost", "", spent)
         return
     # Where personal models are scored in every round, theirs is the main score.
@@ -143,7 +150,8 @@ def costs_section(
         costs["bytes_up"] = "bytes sent by clients"
     costs["simulated_seconds"] = "simulated time"
     pictures = {
-        f"by_{cost}": (f"{label} by {name}", curves(column, label, cost)) for cost, name in costs.items()
+        f"by_{cost}": (f"{label} by {name}", partial(curves, column, label, cost))
+        for cost, name in costs.items()
     }
     yield Section("What it cost", "Bytes include indices, control variates and buffers.", pictures | spent)
 
@@ -157,7 +165,7 @@ def settings_table(settings: Mapping[str, Any]) -> Table:
     return Table("", ["Setting", "Value"], list(settings.items()), numeric_from=2)
 
 
-def _data_by_client(result: Result) -> Iterator[Section]:
+def _data_by_client(result: RunRecord) -> Iterator[Section]:
     if result.clients is not None:
         sizes = result.clients.set_index("client")["examples"]
     elif result.labels is not None:
@@ -170,13 +178,13 @@ def _data_by_client(result: Result) -> Iterator[Section]:
         if (group := result.settings.get("group", NO_GROUP)) != NO_GROUP:
             text += f" An example is a whole group of {group!r}."
         text += " Their labels are not shown, because ε would not cover them."
-    pictures: dict[str, tuple[str, Figure | None]] = {}
+    pictures: dict[str, tuple[str, Drawing]] = {}
     if result.labels is not None:
-        pictures["labels"] = "Labels by client", figures.label_shares(result.labels)
+        pictures["labels"] = "Labels by client", partial(figures.label_shares, result.labels)
         held = result.labels.groupby("client").size().median()
         text += f" The median client has {held:g} of the {result.labels['label'].nunique():,} labels."
     if sizes.max() > sizes.min() + 1:
-        pictures["sizes"] = "Examples by client", figures.client_sizes(sizes)
+        pictures["sizes"] = "Examples by client", partial(figures.client_sizes, sizes)
     yield Section("Who holds what", text, pictures)
 
 
@@ -214,11 +222,11 @@ def _scores_by_client(clients: pd.DataFrame) -> Section:
         text += " These flatter the model. Set test_share or validation to score rows that were held out."
     caption = "Every client" if len(worst) == len(clients) else f"The {len(worst)} clients served worst"
     table = Table(caption, [run_text.heading(name) for name in worst.columns], rows)
-    figure = "Score by client", figures.client_scores(clients, column)
+    figure = "Score by client", partial(figures.client_scores, clients, column)
     return Section("How the final model does on each client", text, {"clients": figure}, table)
 
 
-def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
+def _several_runs(runs: dict[str, RunRecord]) -> Iterator[Section]:
     results = list(runs.values())
     differing = run_text.differing_settings(results)
     headlines = [run_text.headline(result) for result in results]
@@ -245,7 +253,7 @@ def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
         [*ALL_SCORES, *(name for each in results for name in run_text.shown_scores(each))]
     ):
         caption = run_text.heading(column)
-        curves[column] = caption, figures.learning_curves(metrics, [column], caption)
+        curves[column] = caption, partial(figures.learning_curves, metrics, [column], caption)
     yield Section("Learning curves", "", curves)
     yield from _costs(metrics)
     yield from _spread_over_clients(runs)
@@ -256,14 +264,14 @@ def _several_runs(runs: dict[str, Result]) -> Iterator[Section]:
             partitions.setdefault(result.labels.to_csv(), (result.labels, []))[1].append(name)
     if partitions:
         pictures = {
-            f"labels_{position}": (", ".join(names), figures.label_shares(labels))
+            f"labels_{position}": (", ".join(names), partial(figures.label_shares, labels))
             for position, (labels, names) in enumerate(partitions.values(), 1)
         }
-        yield Section("Who holds which labels", "", dict(pictures))
+        yield Section("Who holds which labels", "", pictures)
     yield shared_settings(results)
 
 
-def _spread_over_clients(runs: Mapping[str, Result]) -> Iterator[Section]:
+def _spread_over_clients(runs: Mapping[str, RunRecord]) -> Iterator[Section]:
     """On the training rows, or else on held-out ones, whichever every finished run has scores for."""
     clients = {name: result.clients for name, result in runs.items()}
     tables = [table for table in clients.values() if table is not None]
@@ -272,7 +280,7 @@ def _spread_over_clients(runs: Mapping[str, Result]) -> Iterator[Section]:
             pictures = {
                 f"clients_{name}": (
                     f"{name.capitalize()} by client",
-                    figures.client_spread(clients, rows + name),
+                    partial(figures.client_spread, clients, rows + name),
                 )
                 for name in ("accuracy", "loss")
             }
@@ -281,7 +289,7 @@ def _spread_over_clients(runs: Mapping[str, Result]) -> Iterator[Section]:
             return
 
 
-def shared_settings(results: Sequence[Result]) -> Section:
+def shared_settings(results: Sequence[RunRecord]) -> Section:
     differing = run_text.differing_settings(results)
     shared = {key: value for key, value in results[0].settings.items() if key not in differing}
     return Section("Shared settings", "", table=settings_table(shared))

@@ -15,7 +15,7 @@ from widefed.config.settings import FROM_PYTHON, NONE, Settings, short_name
 from widefed.data.problems import is_problem_name
 from widefed.federated.metrics import metric_names
 from widefed.io.folder import DEPLOYED
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.io.summary import final_scores, spent_epsilon
 from widefed.report.constant import beside_constant, shortfall
 from widefed.report.digits import share, significant, with_margin
@@ -53,7 +53,7 @@ def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def shown_scores(result: Result) -> list[str]:
+def shown_scores(result: RunRecord) -> list[str]:
     """The global model's columns, in the order in which pages show them."""
     names = "accuracy", "loss", *metric_names(result.settings)
     has_unseen = "unseen_loss" in result.metrics and not is_tested_on_unseen(result)
@@ -61,7 +61,7 @@ def shown_scores(result: Result) -> list[str]:
     return [*(f"{rows}_{name}" for rows in sets for name in names), "train_loss"]
 
 
-def is_tested_on_unseen(result: Result) -> bool:
+def is_tested_on_unseen(result: RunRecord) -> bool:
     """Whether the only test rows are those of the clients that never train."""
     return bool(result.summary.get("tested_on_unseen"))
 
@@ -100,7 +100,7 @@ def duration(seconds: float, roughly: bool = False, digits: int = 3) -> str:
     return f"{seconds / 60:.{0 if roughly else 1}f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
-def title(result: Result) -> str:
+def title(result: RunRecord) -> str:
     return subject(result.settings).replace("your model", "Your model").replace("a generated", "A generated")
 
 
@@ -112,7 +112,7 @@ def subject(settings: Mapping[str, Any]) -> str:
     return f"{model} on {data}"
 
 
-def method(result: Result) -> str:
+def method(result: RunRecord) -> str:
     settings = result.settings
     unit = "step" if "local_steps" in settings else "epoch"
     work = count(settings.get(f"local_{unit}s", 1), f"local {unit}")
@@ -133,7 +133,7 @@ def method(result: Result) -> str:
     return f"{text} With {'; '.join(extras)}." if extras else text
 
 
-def headline(result: Result) -> dict[str, str]:
+def headline(result: RunRecord) -> dict[str, str]:
     """The scores of the model that the run keeps, and what the run cost."""
     metrics, scores = result.metrics, final_scores(result)
     entries = (
@@ -162,7 +162,7 @@ def headline(result: Result) -> dict[str, str]:
     }
 
 
-def _beside_constant(result: Result) -> dict[str, str]:
+def _beside_constant(result: RunRecord) -> dict[str, str]:
     if not (scores := beside_constant(result.summary)):
         return {}
     return {capitalised(scores.score): scores.own, f"Constant's {scores.score}": scores.constant}
@@ -183,7 +183,7 @@ def own_rows(clients: pd.DataFrame) -> tuple[str, str]:
     return rows, "accuracy" if clients[rows + "accuracy"].notna().any() else "loss"
 
 
-def _personal_beside_global(result: Result) -> dict[str, str]:
+def _personal_beside_global(result: RunRecord) -> dict[str, str]:
     if result.clients is None or not has_scores(result.clients):
         return {}
     rows, score = own_rows(result.clients)
@@ -198,7 +198,7 @@ def _personal_beside_global(result: Result) -> dict[str, str]:
     }
 
 
-def cautions(result: Result) -> list[str]:
+def cautions(result: RunRecord) -> list[str]:
     """What a reader must know before trusting the results."""
     metrics, summary = result.metrics, result.summary
     notes = []
@@ -248,11 +248,11 @@ def cautions(result: Result) -> list[str]:
     return notes + _failure_to_learn(result) + _personal_cautions(result)
 
 
-def protects_examples(result: Result) -> bool:
+def protects_examples(result: RunRecord) -> bool:
     return Settings.model_construct(privacy=result.settings["privacy"]).protects_examples
 
 
-def _score_notes(result: Result) -> list[str]:
+def _score_notes(result: RunRecord) -> list[str]:
     scores = result.metrics[list(SHOWN_SCORES)]
     has_none = result.summary["status"] == "finished" and len(scores) and scores.isna().all(axis=None)
     notes: list[str] = result.summary.get("score_notes", [])
@@ -261,13 +261,13 @@ def _score_notes(result: Result) -> list[str]:
     return notes
 
 
-def score_notes(results: Sequence[Result | None]) -> list[str]:
+def score_notes(results: Sequence[RunRecord | None]) -> list[str]:
     """Why scores are missing where training is not to blame."""
     notes = (note for result in results if result for note in _score_notes(result))
     return list(dict.fromkeys(notes))
 
 
-def _failure_to_learn(result: Result) -> list[str]:
+def _failure_to_learn(result: RunRecord) -> list[str]:
     """A run can fail to learn without diverging, and then nothing else would say so."""
     summary = result.summary
     metrics = result.metrics.head(summary.get("best_round", len(result.metrics)))
@@ -295,7 +295,7 @@ def _failure_to_learn(result: Result) -> list[str]:
     return [f"The model is no better than guessing. {remedy} If lr may be too low, run advise without it."]
 
 
-def _personal_cautions(result: Result) -> list[str]:
+def _personal_cautions(result: RunRecord) -> list[str]:
     clients = result.clients
     notes = []
     if result.summary.get("kept_local"):
@@ -314,12 +314,12 @@ def _personal_cautions(result: Result) -> list[str]:
     return notes
 
 
-def differing_settings(results: Sequence[Result]) -> list[str]:
+def differing_settings(results: Sequence[RunRecord]) -> list[str]:
     keys = dict.fromkeys(key for result in results for key in result.settings)
     return [key for key in keys if len({str(result.settings.get(key)) for result in results}) > 1]
 
 
-def run_names(results: Sequence[Result]) -> list[str]:
+def run_names(results: Sequence[RunRecord]) -> list[str]:
     """Folders' own names where they tell the runs apart, and otherwise their paths."""
     folders = [result.folder.resolve() for result in results if result.folder]
     names = [folder.name for folder in folders]

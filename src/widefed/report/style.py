@@ -4,10 +4,11 @@ import io
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import matplotlib.style
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
 from matplotlib.patheffects import Normal
 from matplotlib.text import Text
@@ -41,21 +42,54 @@ STYLE = {
 }
 
 
+class ReportFigure(Figure):
+    """A figure that pyplot does not manage, but that a notebook or a window can still show."""
+
+    def draw(self, renderer: RendererBase) -> None:
+        with _quiet_fonts():
+            super().draw(renderer)
+
+    def show(self, warn: bool = True) -> None:
+        """Hand the figure to pyplot and call `pyplot.show`, which in a script waits for the window."""
+        from matplotlib import pyplot
+
+        manager = self.canvas.manager
+        if manager is None or not pyplot.fignum_exists(manager.num):
+            # Before matplotlib 3.11, pyplot takes only a figure that it has asked for.
+            pyplot.figure(FigureClass=cast("type[Figure]", lambda **_: self))
+        pyplot.show()
+
+    def _repr_png_(self) -> bytes:
+        """IPython prefers its own way of showing figures, but has that only once pyplot is in use."""
+        file = io.BytesIO()
+        self.savefig(file, format="png", dpi="figure")
+        return file.getvalue()
+
+
 @contextmanager
-def figure_style() -> Iterator[None]:
-    # matplotlib logs a warning for each fallback font that has no regular weight.
+def _quiet_fonts() -> Iterator[None]:
+    """matplotlib logs a warning for each fallback font that has no regular weight."""
     logger = logging.getLogger("matplotlib.font_manager")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with matplotlib.style.context(["default", STYLE]):
-            yield
+        yield
     finally:
         logger.setLevel(level)
 
 
+@contextmanager
+def figure_style() -> Iterator[None]:
+    with _quiet_fonts(), matplotlib.style.context(["default", STYLE]):
+        yield
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return ReportFigure(figsize=(width, height), layout="constrained")
+
+
 def new_axes(xlabel: str, ylabel: str, height: float = 3.3) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(5.4, height), layout="constrained")
+    figure = new_figure(5.4, height)
     return figure, figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
 
 
@@ -81,22 +115,31 @@ def percent(share: float, _position: object = None) -> str:
     return f"{100 * share:.4g}%"
 
 
-def render(figure: Figure) -> dict[str, bytes]:
-    """The figure's files, by extension."""
+def choose_fonts(figure: Figure) -> None:
     for text in figure.findobj(Text):
         if not text.get_text().isascii():
             text.set_fontfamily(families_for(text.get_text()) or DEFAULT_FAMILY)
-    # `savefig` makes a further pass over any figure that has a layout engine, so the layout is settled here.
+
+
+def png(figure: Figure) -> bytes:
+    """This settles the layout, because `savefig` makes a further pass over a figure with a layout engine."""
+    choose_fonts(figure)
     figure.set_dpi(DOTS_PER_INCH)
     if layout := figure.get_layout_engine():
         layout.execute(figure)
         figure.set_layout_engine(None)
-    png, svg, pdf = io.BytesIO(), io.BytesIO(), io.BytesIO()
-    figure.savefig(png, format="png", dpi=DOTS_PER_INCH)
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=DOTS_PER_INCH)
+    return file.getvalue()
+
+
+def render(figure: Figure) -> dict[str, bytes]:
+    """The figure's files, by extension."""
+    raster, svg, pdf = png(figure), io.BytesIO(), io.BytesIO()
     figure.savefig(svg, format="svg", dpi=DOTS_PER_INCH, metadata=UNDATED)
     # A path effect turns text into outlines. Publishers refuse matplotlib's Type 3 fonts, and embedding
     # TrueType ones takes as long as drawing the other two files.
     for text in figure.findobj(Text):
         text.set_path_effects([Normal()])
     figure.savefig(pdf, format="pdf", dpi=DOTS_PER_INCH, metadata={"CreationDate": None})
-    return {"png": png.getvalue(), "svg": svg.getvalue(), "pdf": pdf.getvalue()}
+    return {"png": raster, "svg": svg.getvalue(), "pdf": pdf.getvalue()}

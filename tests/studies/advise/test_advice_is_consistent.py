@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import widefed
 from widefed.cli.app import execute
+from widefed.studies.advise.record import PilotRow
 from widefed.studies.advise.report import _lr_figure
-from widefed.studies.advise.result import PilotRow
 
 CANDIDATE = ["algorithm", "local_steps", "lr"]
 

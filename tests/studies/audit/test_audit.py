@@ -17,7 +17,7 @@ from widefed.io.folder import write_whole
 from widefed.studies.audit import conclusions
 from widefed.studies.audit.inversion.result import Inversion
 from widefed.studies.audit.membership.result import Membership
-from widefed.studies.audit.result import Guarantee
+from widefed.studies.audit.record import Guarantee
 
 SMALL = {"rounds": 2, "references": 2, "examples": 1, "iterations": 2, "device": "cpu", "progress": False}
 WARD = "<script>ward</script>"

@@ -13,7 +13,7 @@ from torch import nn
 
 from widefed.api.arguments import split_objects
 from widefed.config.settings import read_settings
-from widefed.report.page import write_page
+from widefed.report.page import Report, write_page
 from widefed.reporter import Reporter
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.prepare import prepare
@@ -164,7 +164,7 @@ def test_batch_norm_has_no_case_with_dp_sgd_and_arrays_are_drawn(tmp_path):
     assert [(case.batch_size, case.privacy) for case in inversion.cases] == [(10, "none"), (1, "none")]
     assert any("no case with dp-sgd" in note for note in inversion.notes)
     assert any("up to 20 rows" in note for note in inversion.notes)
-    write_page(tmp_path / "report.html", "", "", sections(inversion), [], {})
+    write_page(tmp_path / "report.html", Report("", "", "", lambda: sections(inversion)))
     assert (tmp_path / "figures" / "inversion-2.png").exists()
 
 

@@ -3,27 +3,37 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from widefed.errors import InputError, one_line
 from widefed.io import folder as files
+from widefed.report.display import Displayable
+
+if TYPE_CHECKING:
+    from widefed.report.page import Report
 
 RESULTS_TABLE = "results.csv"
 
 
 @dataclass(frozen=True)
-class FlowResult:
+class FlowResult(Displayable):
     """`results` has the columns of results.csv, and `summary` is the content of flow.json."""
 
     results: pd.DataFrame = field(repr=False)
     summary: Mapping[str, Any] = field(repr=False)
     folder: Path | None
+    _own_report: "Report | None" = field(default=None, repr=False, compare=False)
 
     @property
     def findings(self) -> str:
         return " ".join(self.summary["findings"])
+
+    def _report(self) -> "Report":
+        if self._own_report is None:
+            raise NotImplementedError
+        return self._own_report
 
     def __repr__(self) -> str:
         return f"FlowResult({self.findings!r})"

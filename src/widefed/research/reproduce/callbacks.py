@@ -8,7 +8,7 @@ from widefed.config.settings import read_settings
 from widefed.convergence.measurement import ConstantEstimator
 from widefed.federated.callback import Callback
 from widefed.federated.run import Run
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.reporter import Reporter
 from widefed.research.reproduce.jobs import Job
 from widefed.setup.data_provider import DataProvider
@@ -53,7 +53,7 @@ class ClientScores(Callback):
         self.rounds.append(run.score_clients().head(CLIENTS_SCORED).assign(round=run.round))
 
 
-def initial_kappa(results: Sequence[Result], reporter: Reporter) -> pd.DataFrame:
+def initial_kappa(results: Sequence[RunRecord], reporter: Reporter) -> pd.DataFrame:
     """For each run, κ at its initial weights and β = 1: κ² = Σp_k‖∇F_k − ∇F‖²."""
     data = DataProvider({}, reporter)
     rows = []

@@ -10,7 +10,7 @@ from widefed.config.settings import ADJUSTABLE, Settings, read_settings, short_n
 from widefed.config.toml import as_table, read_toml
 from widefed.errors import InputError
 from widefed.io import folder as files
-from widefed.io.result import Result, read_result
+from widefed.io.result import RunRecord, read_result
 from widefed.io.tables import read_csv
 from widefed.research.flow.result import RESULTS_TABLE
 from widefed.research.flow.settings import read_flow_settings
@@ -97,7 +97,7 @@ def _flow_is_complete(job: Job, experiment: str, folder: Path) -> bool:
     return [steps.min(), steps.max()] == [0, expected["steps"]]
 
 
-def _has_ended(result: Result, rounds: int) -> bool:
+def _has_ended(result: RunRecord, rounds: int) -> bool:
     status = result.summary["status"]
     return bool(status == "diverged" or (status == "finished" and len(result.metrics) >= rounds))
 

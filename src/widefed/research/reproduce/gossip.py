@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from rich.filesize import decimal
 
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.parts import name_and_parameters
 from widefed.report.digits import significant, with_margin
 from widefed.report.intervals import CONFIDENCE, mean_and_margin
@@ -25,7 +25,7 @@ JOB, FEDAVG, RING, TRACKING = "methods", "FedAvg", "ring", "ring with tracking"
 TARGET_ACCURACY = 0.9
 
 # For each method, its runs at one learning rate, which differ in their seeds.
-Chosen = dict[str, list[Result]]
+Chosen = dict[str, list[RunRecord]]
 
 
 def jobs(quick: bool) -> Iterator[Job]:
@@ -35,19 +35,19 @@ def jobs(quick: bool) -> Iterator[Job]:
     yield Job(JOB, settings)
 
 
-def _method(result: Result) -> str:
+def _method(result: RunRecord) -> str:
     parameters = name_and_parameters("algorithm", result.settings["algorithm"])[1]
     name: str = parameters.get("topology", FEDAVG)
     return f"{name} with tracking" if parameters.get("tracking") == "true" else name
 
 
-def _at_best_rates(results: list[Result]) -> Chosen:
+def _at_best_rates(results: list[RunRecord]) -> Chosen:
     """By the mean of the last validation losses. A rate at which any seed diverged is not chosen."""
-    groups: dict[str, dict[float, list[Result]]] = {}
+    groups: dict[str, dict[float, list[RunRecord]]] = {}
     for result in results:
         groups.setdefault(_method(result), {}).setdefault(result.settings["lr"], []).append(result)
 
-    def loss(runs: list[Result]) -> float:
+    def loss(runs: list[RunRecord]) -> float:
         finished = all(each.summary["status"] == "finished" for each in runs)
         return sum(each.summary["validation_loss"] for each in runs) if finished else math.inf
 
@@ -55,7 +55,7 @@ def _at_best_rates(results: list[Result]) -> Chosen:
     return {method: runs for method, runs in best.items() if loss(runs) < math.inf}
 
 
-def _curve(runs: list[Result]) -> pd.DataFrame:
+def _curve(runs: list[RunRecord]) -> pd.DataFrame:
     """By round, the bytes sent so far, and the mean test accuracy with its margin."""
     metrics = runs[0].metrics
     mean, margin = mean_and_margin(pd.concat([each.metrics["test_accuracy"] for each in runs], axis=1))

@@ -1,33 +1,43 @@
 """A reproduction's page and tables."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from widefed.io import folder as files
 from widefed.io.tables import to_csv
-from widefed.report.page import Section, write_page
+from widefed.report.page import Report, Section, write_page
 from widefed.report.table import Table
 from widefed.research.reproduce.catalogue import EXPERIMENTS
-from widefed.research.reproduce.folder import ReproductionFolder
-from widefed.research.reproduce.result import Reproduction, judge_reproduction
-from widefed.research.reproduce.verdicts import MET, MISSED, NOT_RUN, Findings, checks_table
-from widefed.text import count
+from widefed.research.reproduce.folder import ReproductionFolder, open_reproduction
+from widefed.research.reproduce.judgement import Judgement, judge_reproduction, tally
+from widefed.research.reproduce.verdicts import NOT_RUN, Findings, checks_table, verdicts_table
 
 
-def write_reproduction_files(folder: ReproductionFolder) -> Reproduction:
+def write_reproduction_files(folder: ReproductionFolder) -> Judgement:
     result, findings = judge_reproduction(folder)
     for name, table in {"verdicts.csv": result.verdicts, **findings.tables}.items():
         files.write_whole(folder.path / name, to_csv(table))
     folder.write_record(published_claims=result.counts, own_checks=result.check_counts)
-    _write_page(folder, result, findings, folder.path / files.REPORT)
+    write_page(folder.path / files.REPORT, _report(folder, result, findings))
     return result
 
 
 def write_reproduction_page(folder: ReproductionFolder, path: Path) -> None:
-    _write_page(folder, *judge_reproduction(folder), path)
+    write_page(path, _report(folder, *judge_reproduction(folder)))
 
 
-def _write_page(folder: ReproductionFolder, result: Reproduction, findings: Findings, path: Path) -> None:
+def report_with_verdicts_first(path: Path) -> Report:
+    """For a notebook, which shows one table. The page has one for each topic."""
+    folder = open_reproduction(path)
+    result, findings = judge_reproduction(folder)
+    report = _report(folder, result, findings)
+    verdicts = Section("Verdicts", "", table=verdicts_table(findings.claims))
+    return replace(report, sections=lambda: chain([verdicts], report.sections()))
+
+
+def _report(folder: ReproductionFolder, result: Judgement, findings: Findings) -> Report:
     def sections() -> Iterator[Section]:
         yield from findings.sections()
         if result.check_counts:
@@ -49,12 +59,5 @@ def _write_page(folder: ReproductionFolder, result: Reproduction, findings: Find
     title = f"Reproduction: {result.experiment}" + (" (quick version)" if result.quick else "")
     headline = {f"Published claims {verdict}": str(total) for verdict, total in result.counts.items()}
     headline |= {f"Own checks {verdict}": str(total) for verdict, total in result.check_counts.items()}
-    subtitle, finding = f"{EXPERIMENTS[result.experiment]}.", findings.finding or _tally(result)
-    write_page(path, title, subtitle, sections(), result.cautions, headline, finding=finding)
-
-
-def _tally(result: Reproduction) -> str:
-    for counts, noun in ((result.counts, "published claim"), (result.check_counts, "check")):
-        if judged := counts.get(MET, 0) + counts.get(MISSED, 0):
-            return f"Of the {count(judged, noun)} that could be judged, widefed meets {counts.get(MET, 0):,}."
-    return "No claim could be judged, because the jobs are either smaller than the published ones or not run."
+    subtitle, finding = f"{EXPERIMENTS[result.experiment]}.", findings.finding or tally(result)
+    return Report(title, finding, subtitle, sections, result.cautions, headline)

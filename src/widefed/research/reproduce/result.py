@@ -1,49 +1,23 @@
-"""What a reproduction found."""
+"""The result of a reproduction, as users get it."""
 
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import pandas as pd
+from widefed.report.display import Displayable
+from widefed.research.reproduce.judgement import Judgement, tally
 
-from widefed.research.reproduce.folder import ReproductionFolder
-from widefed.research.reproduce.verdicts import OWN_CHECK, PUBLISHED_CLAIM, VERDICTS, Findings
-
-
-@dataclass(frozen=True)
-class Reproduction:
-    """`verdicts` has the columns of verdicts.csv."""
-
-    experiment: str
-    quick: bool
-    verdicts: pd.DataFrame = field(repr=False)
-    cautions: list[str]
-    folder: Path
-
-    @property
-    def counts(self) -> dict[str, int]:
-        """The published claims, by verdict."""
-        return self._count_verdicts(PUBLISHED_CLAIM)
-
-    @property
-    def check_counts(self) -> dict[str, int]:
-        """The checks of our own, by verdict."""
-        return self._count_verdicts(OWN_CHECK)
-
-    def _count_verdicts(self, kind: str) -> dict[str, int]:
-        counts = self.verdicts.loc[self.verdicts["kind"] == kind, "verdict"].value_counts()
-        return {name: int(counts[name]) for name in VERDICTS if name in counts}
+if TYPE_CHECKING:
+    from widefed.report.page import Report
 
 
-def judge_reproduction(folder: ReproductionFolder) -> tuple[Reproduction, Findings]:
-    findings: Findings = folder.module.findings(folder)
-    cautions = []
-    if folder.record.quick:
-        cautions.append(
-            "This is the quick version. Its jobs are smaller than the published ones, and only a claim "
-            "that they leave unchanged is judged."
-        )
-    if not_run := len(folder.jobs) - len(folder.done):
-        cautions.append(f"Jobs that have not been run: {not_run} of {len(folder.jobs)}.")
-    verdicts = pd.DataFrame(map(asdict, findings.claims))
-    result = Reproduction(folder.record.experiment, folder.record.quick, verdicts, cautions, folder.path)
-    return result, findings
+@dataclass(frozen=True, repr=False)
+class Reproduction(Judgement, Displayable):
+    """What a reproduction found. `verdicts` has the columns of verdicts.csv."""
+
+    def _report(self) -> "Report":
+        from widefed.research.reproduce.report import report_with_verdicts_first
+
+        return report_with_verdicts_first(self.folder)
+
+    def __repr__(self) -> str:
+        return self._repr_with(f"{self.experiment}: {tally(self)}")

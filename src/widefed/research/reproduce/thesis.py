@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from widefed.io.result import Result, read_result
+from widefed.io.result import RunRecord, read_result
 from widefed.report.digits import significant
 from widefed.research.reproduce import thesis_page
 from widefed.research.reproduce.choices import OTHER_INITS, OTHER_SCALES, OTHER_SEEDS, Choice, Reading
@@ -105,7 +105,7 @@ def _published(variant: Variant) -> list[tuple[Claim, float]]:
     ]
 
 
-def _read(variant: Variant, result: Result, judged_round: int) -> list[Reading]:
+def _read(variant: Variant, result: RunRecord, judged_round: int) -> list[Reading]:
     published, metrics = _published(variant), result.metrics
     if len(metrics) < judged_round:
         return [Reading(claim.judged("diverged", False), value, math.nan) for claim, value in published]
@@ -134,7 +134,7 @@ def _read(variant: Variant, result: Result, judged_round: int) -> list[Reading]:
     ]
 
 
-def claims_about(variant: Variant, result: Result | None, judged_round: int) -> list[Claim]:
+def claims_about(variant: Variant, result: RunRecord | None, judged_round: int) -> list[Claim]:
     if result is None:
         return [claim for claim, _ in _published(variant)]
     return [each.claim for each in _read(variant, result, judged_round)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.report import figures, run_text
 from widefed.report.page import Section
 from widefed.report.run_text import MISSING
@@ -32,7 +32,7 @@ class Variant(NamedTuple):
 
 
 def sections(
-    folder: ReproductionFolder, runs: Mapping[Variant, Result], claims: list[Claim], at: int
+    folder: ReproductionFolder, runs: Mapping[Variant, RunRecord], claims: list[Claim], at: int
 ) -> Iterator[Section]:
     yield Section(
         f"Test accuracy at round {at}",
@@ -66,7 +66,7 @@ def sections(
         yield _optimizers_and_time(runs)
 
 
-def _learning_curves(runs: Mapping[Variant, Result], models: list[str], optimizer: str) -> Section:
+def _learning_curves(runs: Mapping[Variant, RunRecord], models: list[str], optimizer: str) -> Section:
     plots = {}
     for (column, number), (partition, label) in product(FIGURES.items(), PARTITIONS.items()):
         # A model that was not run has an empty curve, so that the others keep their colours.
@@ -98,7 +98,7 @@ def _client_curves(folder: ReproductionFolder) -> Iterator[Section]:
         yield Section("Ten clients' own curves", text, plots)
 
 
-def _client_tests(runs: Mapping[Variant, Result]) -> Section:
+def _client_tests(runs: Mapping[Variant, RunRecord]) -> Section:
     rows = [
         [*variant, *(f"{value:.1%}" for value in result.clients["accuracy"].quantile([0, 0.1, 0.5, 1]))]
         for variant, result in runs.items()
@@ -109,7 +109,7 @@ def _client_tests(runs: Mapping[Variant, Result]) -> Section:
     return Section("Each client's test", text, table=Table("", header, rows, 3))
 
 
-def _optimizers_and_time(runs: Mapping[Variant, Result]) -> Section:
+def _optimizers_and_time(runs: Mapping[Variant, RunRecord]) -> Section:
     rows = []
     for model, partition in dict.fromkeys((variant.model, variant.partition) for variant in runs):
         pair = [runs.get(Variant(model, optimizer, partition)) for optimizer in OPTIMIZERS]
@@ -131,7 +131,7 @@ def _optimizers_and_time(runs: Mapping[Variant, Result]) -> Section:
     )
 
 
-def _last_accuracy(result: Result) -> str:
+def _last_accuracy(result: RunRecord) -> str:
     if result.summary["status"] == "diverged":
         return "diverged"
     return f"{run_text.number('accuracy', result.summary['test_accuracy'])} at round {len(result.metrics)}"

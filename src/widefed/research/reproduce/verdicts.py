@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from widefed.report.run_text import MISSING
+from widefed.report.run_text import MISSING, capitalised
 from widefed.report.table import Table
 
 if TYPE_CHECKING:
@@ -66,6 +66,15 @@ def claims_table(claims: Iterable[Claim], topic: str) -> Table:
 
 def checks_table(claims: Iterable[Claim]) -> Table:
     return _table([each for each in claims if each.kind == OWN_CHECK], "Check", "Expected")
+
+
+def verdicts_table(claims: Iterable[Claim]) -> Table:
+    """The published claims and our own checks, on every topic."""
+    return _table(
+        [replace(each, claim=f"{capitalised(each.topic)}: {each.claim}") for each in claims],
+        "Claim or check",
+        "Expected",
+    )
 
 
 def _table(claims: Iterable[Claim], *header: str) -> Table:

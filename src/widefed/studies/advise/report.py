@@ -1,16 +1,13 @@
-"""The advisor's files: its record, the recommended settings, the pilot's table and the page."""
+"""The advisor's report."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import cycle
-from pathlib import Path
 
 import numpy as np
-import tomli_w
 from matplotlib.figure import Figure
 
 from widefed.convergence.verdict import VACUOUS, is_vacuous
-from widefed.io import folder as files
-from widefed.io.tables import to_csv
 from widefed.report import run_text, theorems
 from widefed.report.bounds import (
     VACUOUS_BOUND_NOTE,
@@ -21,13 +18,14 @@ from widefed.report.bounds import (
     terms_figure,
 )
 from widefed.report.digits import significant
-from widefed.report.page import Section, write_page
+from widefed.report.page import Report, Section
 from widefed.report.run_report import settings_table
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
 from widefed.report.table import Table
-from widefed.studies.advise.result import RECOMMENDED, Advice, AdviceResult, PilotRow
+from widefed.studies.advise.record import RECOMMENDED, Advice, PilotRow
 from widefed.studies.advise.search import SEARCHES
 from widefed.text import count
+from widefed.theory import Bound
 
 BOUND_NAMES = {
     "convex": "Theorem 4.2.5: the shadow sequence's mean gap",
@@ -47,13 +45,6 @@ BOUND_NAMES = {
 OWN_BOUND_NAME = "widefed's own non-convex bound for sampled cohorts: mean ‖∇F‖²"
 
 
-def write_advice_files(result: AdviceResult, folder: Path) -> None:
-    files.write_whole(folder / RECOMMENDED, tomli_w.dumps(result.summary["settings"]))
-    files.write_whole(folder / "pilot.csv", to_csv(result.pilot))
-    files.write_json(folder / files.ADVICE, result.summary)
-    write_advice_page(result, folder / files.REPORT)
-
-
 def headline(advice: Advice) -> dict[str, str]:
     chosen = {
         "Learning rate" if key == "lr" else run_text.heading(key): str(run_text.setting(key, value))
@@ -64,18 +55,9 @@ def headline(advice: Advice) -> dict[str, str]:
     return chosen | constants_in_words(advice.theory)
 
 
-def write_advice_page(result: AdviceResult, path: Path) -> None:
-    advice = Advice.model_validate(result.summary)
-    title = f"Advice for {run_text.subject(advice.settings)}"
-    write_page(
-        path,
-        title,
-        advice.reasons,
-        _sections(advice),
-        advice.cautions,
-        headline(advice),
-        finding=_finding(advice),
-    )
+def advice_report(advice: Advice) -> Report:
+    title, sections = f"Advice for {run_text.subject(advice.settings)}", partial(_sections, advice)
+    return Report(title, _finding(advice), advice.reasons, sections, advice.cautions, headline(advice))
 
 
 def _finding(advice: Advice) -> str:
@@ -117,7 +99,7 @@ def _pilot(advice: Advice) -> Section:
         f"Scores are means over each candidate's last rounds, on {advice.scored_on}. The best candidates "
         f"ran for longer. The pilot took as many gradients as {cost['pilot']:.2g} runs, and measuring as "
         f"many as {cost['measuring']:.2g}.",
-        {"rates": ("Loss by learning rate", _lr_figure(advice.pilot))},
+        {"rates": ("Loss by learning rate", partial(_lr_figure, advice.pilot))},
         Table("", header, list(rows.values()), 2),
         wide=True,
     )
@@ -169,6 +151,15 @@ def _measurements(advice: Advice) -> Section:
     )
 
 
+def _bound_figure(
+    ylabel: str, counts: list[float], bounds: list[Bound], start: float, recommended: int
+) -> Figure | None:
+    if figure := terms_figure("Local steps", ylabel, counts, bounds, start):
+        log_axis(figure.axes[0], "x")
+        figure.axes[0].axvline(recommended, color=GREY, linestyle=":", linewidth=1)
+    return figure
+
+
 def _bounds(advice: Advice, starts: Mapping[str, float]) -> Section:
     verdict, rounds = advice.theory, advice.settings["rounds"]
     symbols = {"lr": "lr", "epsilon": "ε", "rounds": "rounds"}
@@ -180,7 +171,7 @@ def _bounds(advice: Advice, starts: Mapping[str, float]) -> Section:
         value = run_text.MISSING if result["value"] is None else deserved(float(result["value"]), verdict)
         rows.append([names[key], at, kind, value])
     counts = np.unique(np.geomspace(1, max(100, 4 * verdict.local_steps), 40).round()).tolist()
-    pictures: dict[str, tuple[str, Figure | None]] = {}
+    pictures = {}
     for name, caption, ylabel, bound in (
         ("convex", "Theorem 4.2.5 by local steps", "Mean gap", verdict.convex),
         ("nonconvex", "The non-convex bound by local steps", "Mean ‖∇F‖²", verdict.nonconvex),
@@ -188,10 +179,10 @@ def _bounds(advice: Advice, starts: Mapping[str, float]) -> Section:
         if is_vacuous(bound(rounds), starts[name]):
             continue
         bounds = [bound(rounds, local_steps=steps) for steps in counts]
-        if figure := terms_figure("Local steps", ylabel, counts, bounds, starts[name]):
-            log_axis(figure.axes[0], "x")
-            figure.axes[0].axvline(verdict.local_steps, color=GREY, linestyle=":", linewidth=1)
-            pictures[name] = caption, figure
+        pictures[name] = (
+            caption,
+            partial(_bound_figure, ylabel, counts, bounds, starts[name], verdict.local_steps),
+        )
     known = verdict.constants
     distance, gap = deserved(known.distance, verdict), deserved(known.gap, verdict)
     text = f"These use the recommended settings, D = {distance} and an initial gap of {gap}."

@@ -3,55 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from widefed.convergence.measurement import Measurement
-from widefed.convergence.verdict import Constants, JsonModel, Verdict
 from widefed.io import folder as files
+from widefed.report.display import Displayable
+from widefed.studies.advise.record import Advice, PilotRow
 
-RECOMMENDED = "recommended.toml"
-
-
-class PilotRow(JsonModel):
-    """A row of pilot.csv."""
-
-    search: str
-    algorithm: str
-    local_steps: int
-    lr: float
-    rounds: int
-    loss: float | None  # None if it diverged.
-    accuracy: float | None
-
-
-class Advice(JsonModel):
-    """What readers rely on in advice.json."""
-
-    recommended: dict[str, Any]
-    safer_lr: float | None = None  # Set if the given learning rate is too high.
-    reasons: list[str]
-    cautions: list[str]
-    round_cost: float
-    theory: Verdict  # At the recommended settings.
-    bounds: dict[str, Any]  # Empty if no theorem is about this algorithm.
-    points: list[Measurement]
-    sample: dict[str, int]
-    pilot: list[PilotRow]
-    scored_on: str
-    gradients: dict[str, int]  # Counted in examples.
-    settings: dict[str, Any]  # The content of recommended.toml.
-
-    def summary(self) -> dict[str, Any]:
-        """The content of advice.json. Its top-level constants are measured, even if exact ones are known."""
-        constants = Constants.measured(self.points, self.theory.constants.beta, moved=0)
-        measured = constants.model_dump(include={"L", "sigma", "zeta", "beta", "kappa"})
-        return {"format": files.FORMAT, **measured, **self.as_json()}
+if TYPE_CHECKING:
+    from widefed.report.page import Report
 
 
 @dataclass(frozen=True)
-class AdviceResult:
+class AdviceResult(Displayable):
     """`summary` is the content of advice.json."""
 
     summary: Mapping[str, Any] = field(repr=False)
@@ -69,6 +34,11 @@ class AdviceResult:
     @property
     def pilot(self) -> pd.DataFrame:
         return pd.DataFrame(self.summary["pilot"], columns=list(PilotRow.model_fields))
+
+    def _report(self) -> "Report":
+        from widefed.studies.advise.report import advice_report
+
+        return advice_report(Advice.model_validate(self.summary))
 
     def __repr__(self) -> str:
         return f"AdviceResult(recommended={self.recommended})"

@@ -26,7 +26,7 @@ from widefed.setup.data_provider import DataProvider
 from widefed.setup.validation import requirements_of
 from widefed.studies.advise import explanation
 from widefed.studies.advise.bounds import evaluate_bounds
-from widefed.studies.advise.result import Advice, PilotRow
+from widefed.studies.advise.record import Advice, PilotRow
 from widefed.studies.advise.search import Search
 from widefed.studies.advise.selection import Selection
 from widefed.studies.advise.trial import Changes, Trial

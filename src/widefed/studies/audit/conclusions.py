@@ -9,7 +9,7 @@ from widefed.report.table import Table
 from widefed.studies.audit.inversion.result import Inversion
 from widefed.studies.audit.membership import roc
 from widefed.studies.audit.membership.result import Membership
-from widefed.studies.audit.result import AuditRecord, Findings, Guarantee
+from widefed.studies.audit.record import AuditRecord, Findings, Guarantee
 
 NO_PROOF = (
     "A failed attack proves no privacy: a better attack, more time or outside knowledge may find more. Only "

@@ -1,19 +1,21 @@
 """An audit's files. The page and its figures hold real examples, so only their owner can read them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import tomli_w
 
 from widefed.io import folder as files
 from widefed.report import run_text
-from widefed.report.page import Section, write_page
+from widefed.report.page import Report, Section, write_page
 from widefed.report.run_report import settings_table
 from widefed.studies.audit import conclusions
 from widefed.studies.audit.inversion import report as inversion_report
 from widefed.studies.audit.inversion.result import Inversion
 from widefed.studies.audit.membership.figure import roc_figure
-from widefed.studies.audit.result import AuditRecord
+from widefed.studies.audit.record import AuditRecord
 from widefed.text import count
 
 HOLDS_EXAMPLES = "This page and its figures show real training examples. Guard them as you guard the data."
@@ -21,14 +23,21 @@ HOLDS_EXAMPLES = "This page and its figures show real training examples. Guard t
 
 def write_audit_files(record: AuditRecord, inversion: Inversion, folder: Path) -> None:
     """audit.json comes last, so a folder that has it is complete."""
+    report = audit_report(record, inversion)
     cautions = [HOLDS_EXAMPLES, *record.cautions] if inversion.cases else record.cautions
-    title, sections = conclusions.title(record), _sections(record, inversion)
-    write_page(folder / files.REPORT, title, record.verdict, sections, cautions, {}, owner_only=True)
+    write_page(folder / files.REPORT, replace(report, cautions=cautions), owner_only=True)
     files.write_whole(folder / files.CONFIG, tomli_w.dumps(record.settings))
     files.write_json(folder / files.AUDIT, record.summary())
 
 
-def _sections(record: AuditRecord, inversion: Inversion) -> Iterator[Section]:
+def audit_report(record: AuditRecord, inversion: Inversion | None) -> Report:
+    """Its first figure and its first table hold no example, since a notebook shows those unasked."""
+    finding, *details = record.verdict
+    sections = partial(_sections, record, inversion)
+    return Report(conclusions.title(record), finding, details, sections, record.cautions)
+
+
+def _sections(record: AuditRecord, inversion: Inversion | None) -> Iterator[Section]:
     yield Section(
         "Both attacks in numbers",
         "PSNR measures how close a reconstruction is to the original, and each 20 dB is a tenth of the "
@@ -38,7 +47,10 @@ def _sections(record: AuditRecord, inversion: Inversion) -> Iterator[Section]:
         table=conclusions.findings_table(record),
     )
     yield _membership_section(record)
-    yield from inversion_report.sections(inversion)
+    if inversion:
+        yield from inversion_report.sections(inversion)
+    elif cases := record.inversion.cases:  # A loaded result has the scores, but no examples.
+        yield Section("Gradient inversion", "", inversion_report.scores_figures(cases))
     yield Section("Settings", "", table=settings_table(record.settings))
 
 
@@ -64,5 +76,5 @@ def _membership_section(record: AuditRecord) -> Section:
             f"{run_text.epsilon(bound.epsilon)} and δ = {bound.delta:.2g}. No attack can do better, "
             "though a measured curve may cross it by chance at its left end."
         )
-    figure = roc_figure(attacks, (bound.epsilon, bound.delta) if bound else None)
+    figure = partial(roc_figure, attacks, (bound.epsilon, bound.delta) if bound else None)
     return Section("What the final model reveals", text, {"membership": ("Membership inference", figure)})

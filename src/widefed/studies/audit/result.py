@@ -4,61 +4,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-from pydantic import BaseModel, ConfigDict, Field
+from typing import TYPE_CHECKING, Any
 
 from widefed.io import folder as files
+from widefed.report.display import Displayable
 from widefed.studies.audit.inversion.result import Inversion
 from widefed.studies.audit.membership.result import Membership
+from widefed.studies.audit.record import AuditRecord, Findings, InversionScores
 
-
-class InversionScores(BaseModel):
-    """Those of the run's own batch size and privacy. They are None if nothing could be inverted."""
-
-    model_config = ConfigDict(extra="allow")
-
-    psnr: float | None = None
-    blind_psnr: float | None = None
-    recovered: float | None = None  # The share of a table's cells.
-    blind_recovered: float | None = None
-    leaks: bool | None = None
-    cases: list[dict[str, Any]] = Field(default=[], repr=False)
-
-
-class Findings(BaseModel):
-    inversion: InversionScores
-    membership: Membership
-
-
-class Guarantee(BaseModel):
-    """The (ε, δ) that holds for one unit of the membership attack."""
-
-    epsilon: float
-    delta: float
-
-
-class AuditRecord(Findings):
-    """audit.json. It holds no example."""
-
-    epsilon: float | None  # None without privacy, or without noise.
-    delta: float | None
-    bound: Guarantee | None
-    without_privacy: Findings | None
-    verdict: list[str]
-    cautions: list[str]
-    options: dict[str, int | None]
-    settings: dict[str, Any]
-
-    def summary(self) -> dict[str, Any]:
-        return {"format": files.FORMAT, **self.model_dump(mode="json")}
+if TYPE_CHECKING:
+    from widefed.report.page import Report
 
 
 @dataclass(frozen=True)
-class AuditResult:
+class AuditResult(Displayable):
     """`summary` is the content of audit.json.
 
     `reconstructions` holds real examples, each with what was rebuilt of it. A loaded result has none.
+    Displaying the result never shows them, and `plot` draws them only if it is given their figure's name.
     """
 
     summary: Mapping[str, Any]
@@ -89,6 +52,11 @@ class AuditResult:
     @property
     def verdict(self) -> str:
         return " ".join(self.record.verdict)
+
+    def _report(self) -> "Report":
+        from widefed.studies.audit.report import audit_report
+
+        return audit_report(self.record, self.reconstructions)
 
     def __repr__(self) -> str:
         return (

@@ -11,7 +11,7 @@ from widefed.config.settings import NONE, Settings
 from widefed.config.toml import as_table
 from widefed.data.problems import is_problem_name
 from widefed.errors import Diverged, InputError
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.parts import Count, Whole
 from widefed.reporter import Reporter
 from widefed.studies.audit import conclusions
@@ -19,7 +19,7 @@ from widefed.studies.audit.inversion.result import Inversion, InversionOptions
 from widefed.studies.audit.inversion.study import invert
 from widefed.studies.audit.membership.result import Membership
 from widefed.studies.audit.membership.study import SplitData, default_references, infer_membership
-from widefed.studies.audit.result import AuditRecord, Findings, Guarantee, InversionScores
+from widefed.studies.audit.record import AuditRecord, Findings, Guarantee, InversionScores
 from widefed.studies.progress import StudyProgress
 from widefed.text import count
 from widefed.trainer import describe
@@ -93,7 +93,7 @@ class Auditor:
         )
         return record, inversion
 
-    def _bound(self, result: Result) -> Guarantee | None:
+    def _bound(self, result: RunRecord) -> Guarantee | None:
         """None if the attack asks about more rows at once than the run's ε covers."""
         epsilon, delta = result.summary.get("epsilon"), result.summary.get("delta")
         split = self._data.split
@@ -104,7 +104,7 @@ class Auditor:
         # Its ε is for adding or removing a client. A row more or less removes one client and adds another.
         return Guarantee(epsilon=2 * epsilon, delta=min(1, delta * (1 + math.exp(min(epsilon, 700)))))
 
-    def _cautions(self, result: Result, membership: Membership) -> Iterator[str]:
+    def _cautions(self, result: RunRecord, membership: Membership) -> Iterator[str]:
         split = self._data.split
         if not split.is_the_runs:
             effect = " Its ε is that of these rows." if self._twin else ""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from widefed.algorithms.newton import Newton
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.io.summary import spent_epsilon
 from widefed.report import run_text
 from widefed.studies.compare.candidates import STEP_SETTINGS, Candidates
@@ -13,7 +13,7 @@ from widefed.studies.compare.findings import Findings
 from widefed.text import count
 
 
-def cautions(first: Candidates, findings: Findings, results: Sequence[Result]) -> Iterator[str]:
+def cautions(first: Candidates, findings: Findings, results: Sequence[RunRecord]) -> Iterator[str]:
     experiment, settings = first.default, first.default.settings
     clients = np.count_nonzero(experiment.federation.train.sizes)
     if len(findings.clients) < clients:

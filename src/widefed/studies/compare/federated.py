@@ -11,7 +11,7 @@ from widefed.federated.callback import Callback
 from widefed.federated.experiment import Experiment
 from widefed.federated.run import Run
 from widefed.io import folder as files
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.setup.factory import Factory
 from widefed.studies.compare import baselines, selection, tuning
 from widefed.studies.compare.candidates import LR_FACTORS, Candidates
@@ -28,8 +28,8 @@ from widefed.trainer import fit
 class Federated:
     way: Way
     shared: Network  # The global model of `result`.
-    result: Result
-    own_result: Result | None  # Of a second run, if other settings suit the clients' own rows.
+    result: RunRecord
+    own_result: RunRecord | None  # Of a second run, if other settings suit the clients' own rows.
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _train(
     callbacks: Sequence[Callback],
     study: Path | None,
     progress: StagedProgress,
-) -> Iterator[tuple[int, tuple[Run, Result]]]:
+) -> Iterator[tuple[int, tuple[Run, RunRecord]]]:
     """A tuned learning rate may be at the edge, and diverge on other rows. The run is then repeated once."""
     for stack, engine in tuning.in_stacks([job.experiment for job in jobs], progress):
         with ExitStack() as locks:

@@ -1,37 +1,26 @@
-"""A comparison's files: its tables and its page."""
+"""A comparison's report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from widefed.config.settings import FROM_PYTHON, short_name
-from widefed.io import folder as files
-from widefed.io.tables import to_csv
+from widefed.io.result import RunRecord
 from widefed.report import run_text
 from widefed.report.figures import seed_bands
-from widefed.report.page import Section, write_page
+from widefed.report.page import Report, Section
 from widefed.report.run_report import data_section, settings_table
 from widefed.studies.compare import figures, tables
-from widefed.studies.compare.record import LEFT_OUT
-from widefed.studies.compare.result import CompareResult
+from widefed.studies.compare.record import LEFT_OUT, REFERENCES, ComparisonSummary
 from widefed.studies.compare.tables import ROW_NAMES
 from widefed.studies.compare.verdict import noun, verdict
-from widefed.studies.folder import write_paper_tables
 from widefed.text import listed
 
 LEADING_SENTENCES = 3
 
 
-def write_comparison_files(comparison: CompareResult, folder: Path) -> None:
-    files.write_whole(folder / "scores.csv", to_csv(comparison.scores))
-    if comparison.record.tuning:
-        files.write_whole(folder / "tuning.csv", to_csv(comparison.tuning))
-    by_client = (tables.client_table(comparison, rows) for rows in ROW_NAMES)
-    write_paper_tables(folder, tables.overall_table(comparison), *by_client)
-    write_comparison_page(comparison, folder / files.REPORT)
-
-
-def write_comparison_page(comparison: CompareResult, path: Path) -> None:
+def comparison_report(comparison: ComparisonSummary, results: Sequence[RunRecord]) -> Report:
+    """`results` has the federated run of each seed."""
     sentences = verdict(comparison)
     finding, rest = " ".join(sentences[:LEADING_SENTENCES]), sentences[LEADING_SENTENCES:]
     data = comparison.record.settings["data"]
@@ -40,10 +29,10 @@ def write_comparison_page(comparison: CompareResult, path: Path) -> None:
         if data == FROM_PYTHON
         else f"Is federating worth it for {short_name(data)}?"
     )
-    write_page(path, title, rest, _sections(comparison), comparison.record.cautions, {}, finding=finding)
+    return Report(title, finding, rest, partial(_sections, comparison, results), comparison.record.cautions)
 
 
-def _sections(comparison: CompareResult) -> Iterator[Section]:
+def _sections(comparison: ComparisonSummary, results: Sequence[RunRecord]) -> Iterator[Section]:
     record, overall, site = comparison.record, tables.overall_table(comparison), noun(comparison)
     text = [
         f"{overall.caption} On own rows, each {site}'s test rows are scored by the model that it would use. "
@@ -53,7 +42,7 @@ def _sections(comparison: CompareResult) -> Iterator[Section]:
         text.append(
             f"AUROC on own rows ranks the rows within each {site}, so it can be lower than on everyone's."
         )
-    if not comparison.references.empty:
+    if any(each.way in REFERENCES for each in record.scores):
         text.append(
             "The last rows are for reference. The linear model is scikit-learn's ridge or "
             f"logistic regression, with an offset for each {site} on own rows."
@@ -63,8 +52,13 @@ def _sections(comparison: CompareResult) -> Iterator[Section]:
     if record.calibration:
         yield Section(
             "Calibration",
-            _on_calibration(comparison),
-            {"calibration": ("Each tenth of the predictions on own rows", figures.calibration(comparison))},
+            _on_calibration(comparison, results[0]),
+            {
+                "calibration": (
+                    "Each tenth of the predictions on own rows",
+                    partial(figures.calibration, comparison),
+                )
+            },
             tables.calibration_table(comparison),
         )
     if record.importance:
@@ -73,7 +67,7 @@ def _sections(comparison: CompareResult) -> Iterator[Section]:
             "Each column in turn is shuffled among the test rows, and the federated model is scored again. "
             "Columns that carry the same information share their importance, and none is shown to be a "
             "cause.",
-            {"importance": ("Permutation importance", figures.importance(comparison))},
+            {"importance": ("Permutation importance", partial(figures.importance, comparison))},
         )
     if record.tuning:
         yield Section(
@@ -83,9 +77,12 @@ def _sections(comparison: CompareResult) -> Iterator[Section]:
             table=tables.tuning_table(comparison),
         )
     if all(each.rounds == record.settings["rounds"] for each in record.tuning if each.way == "federated"):
-        runs = {"federated": [result.metrics for result in comparison.results]}
+        runs = {"federated": [result.metrics for result in results]}
         curves = {
-            column: (run_text.heading(column), seed_bands(runs, column, run_text.heading(column), None))
+            column: (
+                run_text.heading(column),
+                partial(seed_bands, runs, column, run_text.heading(column), None),
+            )
             for column in ("train_loss", "test_loss")
         }
         yield Section(
@@ -94,14 +91,14 @@ def _sections(comparison: CompareResult) -> Iterator[Section]:
     yield from data_section(record.data_notes)
     yield Section(
         "Method",
-        f"For the first seed, the federated run was this: {run_text.method(comparison.results[0])} Pooled "
+        f"For the first seed, the federated run was this: {run_text.method(results[0])} Pooled "
         f"training took {record.pooled_work}. For each seed, all ways have the same split and scaling, and "
         "nothing is chosen on test rows. Intervals allow for both the seeds and the number of test rows.",
         table=settings_table({**record.settings, "seeds": len(record.seeds)}),
     )
 
 
-def _by_client(comparison: CompareResult) -> Iterator[Section]:
+def _by_client(comparison: ComparisonSummary) -> Iterator[Section]:
     site, lead = noun(comparison), comparison.shown_metrics[0]
     text = ["The change is federated minus alone on the same rows."]
     if comparison.record.corrected_for_clients:
@@ -119,16 +116,15 @@ def _by_client(comparison: CompareResult) -> Iterator[Section]:
             if metric == lead:
                 pictures[f"{metric}_{rows}"] = (
                     "The three ways",
-                    figures.ways_by_client(comparison, rows, metric),
+                    partial(figures.ways_by_client, comparison, rows, metric),
                 )
-                changes = figures.gains_by_client(comparison, rows, metric)
+                changes = partial(figures.gains_by_client, comparison, rows, metric)
                 pictures[f"{metric}_{rows}_change"] = "What joining changes", changes
             yield Section(table.caption.rstrip("."), text, pictures, replace(table, caption=""), wide=True)
             text = []
 
 
-def _on_calibration(comparison: CompareResult) -> str:
-    run = comparison.results[0]
+def _on_calibration(comparison: ComparisonSummary, run: RunRecord) -> str:
     classes = run.preprocessing and run.preprocessing.target.classes
     if "accuracy" not in comparison.shown_metrics:
         predicted = "the target's value"

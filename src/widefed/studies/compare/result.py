@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 from pydantic import BaseModel
 
 from widefed.io import folder as files
-from widefed.io.result import Result, read_result
+from widefed.io.result import RunRecord, read_result
+from widefed.report.display import Displayable
+from widefed.report.result import Result
 from widefed.studies.compare.record import (
     REFERENCES,
     WAYS,
@@ -22,9 +25,12 @@ from widefed.studies.compare.record import (
 from widefed.studies.compare.verdict import verdict
 from widefed.studies.folder import run_folder
 
+if TYPE_CHECKING:
+    from widefed.report.page import Report
 
-@dataclass(frozen=True)
-class CompareResult(ComparisonSummary):
+
+@dataclass(frozen=True, repr=False)
+class CompareResult(ComparisonSummary, Displayable):
     """`summary` is the content of compare.json, and `results` has the federated run of each seed."""
 
     results: Sequence[Result] = field(repr=False)
@@ -65,11 +71,29 @@ class CompareResult(ComparisonSummary):
     def verdict(self) -> str:
         return " ".join(verdict(self))
 
+    def _report(self) -> "Report":
+        from widefed.studies.compare.report import comparison_report
+
+        return comparison_report(self, self.results)
+
+    def __repr__(self) -> str:
+        return self._repr_with(" ".join(verdict(self)[:1]))
+
     def _frame(self, key: str, row: type[BaseModel]) -> pd.DataFrame:
         return pd.DataFrame(self.summary[key], columns=list(row.model_fields))
 
     def _overall(self, ways: Sequence[str]) -> pd.DataFrame:
         return pd.DataFrame({way: self.summary[way] for way in ways}).T.dropna(axis="columns", how="all")
+
+
+def compare_result(
+    record: ComparisonRecord,
+    runs: Sequence[RunRecord],
+    own_runs: Sequence[RunRecord | None],
+    folder: Path | None,
+) -> CompareResult:
+    own = [Result.of(run) if run else None for run in own_runs]
+    return CompareResult(record.summary(), [Result.of(run) for run in runs], folder, own)
 
 
 def own_run_folder(folder: Path, position: int) -> Path:
@@ -85,4 +109,4 @@ def read_comparison(folder: Path) -> CompareResult:
     own = [
         read_result(x) if (x := own_run_folder(folder, position)).exists() else None for position in positions
     ]
-    return CompareResult(record.summary(), results, folder, own)
+    return compare_result(record, results, own, folder)

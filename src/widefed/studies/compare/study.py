@@ -24,7 +24,7 @@ from widefed.studies.compare.findings import Findings
 from widefed.studies.compare.progress import StagedProgress
 from widefed.studies.compare.record import ComparisonRecord
 from widefed.studies.compare.references import train_references
-from widefed.studies.compare.result import CompareResult
+from widefed.studies.compare.result import CompareResult, compare_result
 from widefed.studies.compare.serverless import train_alone, train_pooled
 from widefed.studies.compare.tuning import STACK_BYTES
 from widefed.text import count
@@ -132,7 +132,7 @@ class Comparison:
             corrected_for_clients=True,
             **findings.entries(),
         )
-        return CompareResult(record.summary(), results, folder, own_results)
+        return compare_result(record, results, own_results, folder)
 
     def _description(self) -> str:
         seeds = count(len(self.seeds), "seed")

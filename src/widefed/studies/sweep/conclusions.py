@@ -12,7 +12,7 @@ from widefed.federated.metrics import entries_of, metric_names
 from widefed.report import run_text
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.table import Table
-from widefed.studies.sweep.result import SweepResult
+from widefed.studies.sweep.record import SweepRecord
 
 # A legend shows only the value of these settings, because it is a name such as "fedprox".
 NAMED_BY_VALUE = ("algorithm", "aggregate", "optimizer", *STAGE_SETTINGS)
@@ -24,18 +24,18 @@ def measured(table: pd.DataFrame, columns: Iterable[str]) -> list[str]:
     return [name for name in columns if name in table and table[name].notna().any()]
 
 
-def further_scores(sweep: SweepResult, sets: Iterable[str] = ("test", "validation")) -> list[str]:
+def further_scores(sweep: SweepRecord, sets: Iterable[str] = ("test", "validation")) -> list[str]:
     """For each of the sweep's `metrics`, its column on the first of these sets that was scored."""
     columns = ([f"{rows}_{name}" for rows in sets] for name in metric_names(sweep.settings))
     return [column for each in columns for column in measured(sweep.table, each)[:1]]
 
 
-def legend(sweep: SweepResult, row: Mapping[Any, Any]) -> str:
+def legend(sweep: SweepRecord, row: Mapping[Any, Any]) -> str:
     """The name of a row's curve. It leaves out the defaults that only follow from the varied settings."""
     return ", ".join(varied_settings(sweep, row).values()) or "all seeds"
 
 
-def varied_settings(sweep: SweepResult, row: Mapping[Any, Any]) -> dict[str, str]:
+def varied_settings(sweep: SweepRecord, row: Mapping[Any, Any]) -> dict[str, str]:
     """How a legend names each of a row's varied settings."""
     values = {key: _setting(sweep, row, key) for key in sweep.compared if key in sweep.vary}
     return {
@@ -44,13 +44,13 @@ def varied_settings(sweep: SweepResult, row: Mapping[Any, Any]) -> dict[str, str
     }
 
 
-def _setting(sweep: SweepResult, row: Mapping[Any, Any], key: str) -> Any:
+def _setting(sweep: SweepRecord, row: Mapping[Any, Any], key: str) -> Any:
     """The row's value of a setting, shortened unless that would make two values look the same."""
     distinct = {run_text.setting(key, each) for each in sweep.table[key]}
     return run_text.setting(key, row[key]) if len(distinct) == sweep.table[key].nunique() else row[key]
 
 
-def _costs(sweep: SweepResult) -> dict[str, tuple[str, Callable[[float], str]]]:
+def _costs(sweep: SweepRecord) -> dict[str, tuple[str, Callable[[float], str]]]:
     """By column, the heading and the formatter of each cost that tells the settings apart."""
     table = sweep.table
     costs: dict[str, tuple[str, Callable[[float], str]]] = {}
@@ -63,7 +63,7 @@ def _costs(sweep: SweepResult) -> dict[str, tuple[str, Callable[[float], str]]]:
     return costs
 
 
-def _scored_round(sweep: SweepResult) -> str:
+def _scored_round(sweep: SweepRecord) -> str:
     if "best_round" not in sweep.runs:
         return "last round"
     best = "best round on its validation rows"
@@ -74,7 +74,7 @@ def _scored_round(sweep: SweepResult) -> str:
     )
 
 
-def paper_table(sweep: SweepResult) -> Table:
+def paper_table(sweep: SweepRecord) -> Table:
     table, costs = sweep.table, _costs(sweep)
     scores = measured(table, ("test_accuracy", "test_loss")) or ["train_loss"]
     scores += further_scores(sweep)
@@ -119,7 +119,7 @@ def score_text(row: Mapping[Any, Any], column: str) -> str:
     return run_text.mean_over_seeds(column, row[column], row[f"{column}_margin"])
 
 
-def verdict(sweep: SweepResult) -> str:
+def verdict(sweep: SweepRecord) -> str:
     if best := sweep.best.to_dict("records"):
         names = (", ".join(f"{key}={_setting(sweep, row, key)}" for key in sweep.compared) for row in best)
         scope = ", for each problem" if len(best) > 1 else ""
@@ -130,7 +130,7 @@ def verdict(sweep: SweepResult) -> str:
     return ""
 
 
-def cautions(sweep: SweepResult) -> list[str]:
+def cautions(sweep: SweepRecord) -> list[str]:
     runs, notes = sweep.runs, []
     summaries = [result.summary for result in sweep.results if result]
     for status, phrase in LEFT_OUT.items():

@@ -5,11 +5,11 @@ import pandas as pd
 from widefed.report.findings import Score, commonest_score, main_columns, range_sentence, score_name
 from widefed.report.intervals import mean_and_margin
 from widefed.studies.sweep.conclusions import legend, score_text
-from widefed.studies.sweep.result import PROBLEM_SETTINGS, SweepResult, validation_scores
+from widefed.studies.sweep.record import PROBLEM_SETTINGS, SweepRecord, validation_scores
 from widefed.text import count
 
 
-def finding(sweep: SweepResult) -> str:
+def finding(sweep: SweepRecord) -> str:
     rows, columns = sweep.table.to_dict("records"), _main_columns(sweep)
     if not (score := commonest_score(columns)):
         return "No run has finished with a score."
@@ -36,13 +36,13 @@ def finding(sweep: SweepResult) -> str:
     return range_sentence(score, scores, len(rows), "settings")
 
 
-def names_one_best(sweep: SweepResult) -> bool:
+def names_one_best(sweep: SweepRecord) -> bool:
     """Whether one setting is best of all. Each problem has a best of its own."""
     problem = [key for key in sweep.compared if key.partition(".")[0] in PROBLEM_SETTINGS]
     return len(sweep.best) == 1 and all(sweep.table[key].nunique() == 1 for key in problem)
 
 
-def _main_columns(sweep: SweepResult) -> list[dict[str, str]]:
+def _main_columns(sweep: SweepRecord) -> list[dict[str, str]]:
     """For each setting, those of its finished runs' `main_columns` that have a mean."""
     found = []
     for row, runs in zip(sweep.table.to_dict("records"), sweep.members(), strict=True):
@@ -52,7 +52,7 @@ def _main_columns(sweep: SweepResult) -> list[dict[str, str]]:
     return found
 
 
-def _within_noise(sweep: SweepResult, best: int) -> int:
+def _within_noise(sweep: SweepRecord, best: int) -> int:
     """How many others the best does not beat by a paired 95% interval of the validation score."""
     scores = validation_scores(sweep.runs).dropna(axis="columns", how="all").iloc[:, 0].to_numpy()
     by_seed = pd.DataFrame([scores[runs] for runs in sweep.members()])

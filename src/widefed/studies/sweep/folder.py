@@ -14,7 +14,7 @@ from widefed.io.migration import columns_as_started
 from widefed.io.result import read_result
 from widefed.studies.folder import run_folder
 from widefed.studies.sweep.grid import Grid, dotted
-from widefed.studies.sweep.result import SweepResult, read_target, summarise_sweep
+from widefed.studies.sweep.record import SweepRecord, read_target, summarise_sweep
 
 
 def split_plan(values: dict[str, Any], path: object) -> tuple[dict[str, Any], dict[str, Any], Any]:
@@ -41,7 +41,7 @@ def read_plan(folder: Path) -> tuple[Grid, float | None]:
     return Grid.read(record["base"], record["vary"]), record.get("target_accuracy")
 
 
-def read_sweep(folder: Path, target_accuracy: float | None = None) -> SweepResult:
+def read_sweep(folder: Path, target_accuracy: float | None = None) -> SweepRecord:
     """The tables of a sweep, finished or not, without its models."""
     grid, target = read_plan(folder)
     folders = (run_folder(folder, position) for position in range(len(grid.points())))

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -14,10 +15,10 @@ from widefed.report.figures import MAX_CURVES
 from widefed.report.intervals import CONFIDENCE
 from widefed.report.page import Section
 from widefed.studies.sweep.conclusions import further_scores, measured, varied_settings
-from widefed.studies.sweep.result import SweepResult
+from widefed.studies.sweep.record import SweepRecord
 
 
-def privacy_section(sweep: SweepResult) -> Iterator[Section]:
+def privacy_section(sweep: SweepRecord) -> Iterator[Section]:
     """Nothing, unless some runs differ only in their ε or their noise."""
     curves = _curves(sweep)
     scores = measured(sweep.table, ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss"))
@@ -28,7 +29,10 @@ def privacy_section(sweep: SweepResult) -> Iterator[Section]:
         scores[:1] + further_scores(sweep) + measured(sweep.table, run_text.SHOWN_PERSONAL_SCORES)[:1]
     ):
         label = run_text.heading(column)
-        pictures[f"{column}_by_epsilon"] = f"{label} by ε", figures.score_by_epsilon(shown, column, label)
+        pictures[f"{column}_by_epsilon"] = (
+            f"{label} by ε",
+            partial(figures.score_by_epsilon, shown, column, label),
+        )
     text = (
         f"Each point is the mean over the seeds that finished, with its {CONFIDENCE:.0%} interval, at the "
         "mean ε that they spent. A lower ε is more private."
@@ -38,7 +42,7 @@ def privacy_section(sweep: SweepResult) -> Iterator[Section]:
     yield Section("What privacy costs", text, pictures)
 
 
-def _curves(sweep: SweepResult) -> dict[str, pd.DataFrame]:
+def _curves(sweep: SweepRecord) -> dict[str, pd.DataFrame]:
     """By name, the rows of the table that make up each curve. Rows without noise have an infinite ε."""
     rows = [row for row in sweep.table.to_dict("records") if row["finished"]]
     parts = [_other_parameters(row.get("privacy", sweep.settings.get("privacy", NONE)), row) for row in rows]

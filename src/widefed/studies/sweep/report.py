@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from widefed.io import folder as files
@@ -9,14 +10,14 @@ from widefed.io.tables import to_csv
 from widefed.report import figures, run_text
 from widefed.report.figures import MAX_CURVES
 from widefed.report.intervals import CONFIDENCE
-from widefed.report.page import Section, write_page
+from widefed.report.page import Report, Section, write_page
 from widefed.report.run_report import costs_section, shared_settings
 from widefed.report.table import Table
 from widefed.studies.folder import write_paper_tables
 from widefed.studies.sweep.conclusions import cautions, further_scores, legend, measured, paper_table, verdict
 from widefed.studies.sweep.finding import finding, names_one_best
 from widefed.studies.sweep.privacy_curves import privacy_section
-from widefed.studies.sweep.result import SweepResult
+from widefed.studies.sweep.record import SweepRecord
 from widefed.text import count
 
 RUNS_TABLE = "runs.csv"
@@ -24,21 +25,25 @@ MAX_FIGURES = 8
 MAX_RUNS_LISTED = 200
 
 
-def write_sweep_files(sweep: SweepResult, folder: Path) -> None:
+def write_sweep_files(sweep: SweepRecord, folder: Path) -> None:
     files.write_whole(folder / RUNS_TABLE, to_csv(sweep.runs))
     files.write_whole(folder / "table.csv", to_csv(sweep.table))
     write_paper_tables(folder, paper_table(sweep))
     write_sweep_page(sweep, folder / files.REPORT)
 
 
-def write_sweep_page(sweep: SweepResult, path: Path) -> None:
+def write_sweep_page(sweep: SweepRecord, path: Path) -> None:
+    write_page(path, sweep_report(sweep))
+
+
+def sweep_report(sweep: SweepRecord) -> Report:
     title, subtitle = f"Sweep over {', '.join(sweep.vary)}", f"{count(len(sweep.runs), 'run')}."
     if not names_one_best(sweep):
         subtitle += f" {verdict(sweep)}"
-    write_page(path, title, subtitle, _sections(sweep), cautions(sweep), {}, finding=finding(sweep))
+    return Report(title, finding(sweep), subtitle, partial(_sections, sweep), cautions(sweep))
 
 
-def _sections(sweep: SweepResult) -> Iterator[Section]:
+def _sections(sweep: SweepRecord) -> Iterator[Section]:
     table = paper_table(sweep)
     yield Section("Results", table.caption, table=replace(table, caption=""))
     yield from privacy_section(sweep)
@@ -48,7 +53,7 @@ def _sections(sweep: SweepResult) -> Iterator[Section]:
         yield shared_settings(started)
 
 
-def _runs(sweep: SweepResult) -> Section:
+def _runs(sweep: SweepRecord) -> Section:
     listed = sweep.runs.head(MAX_RUNS_LISTED)
     numbers = measured(
         listed,
@@ -68,7 +73,7 @@ def _runs(sweep: SweepResult) -> Section:
     )
 
 
-def _curves(sweep: SweepResult) -> Iterator[Section]:
+def _curves(sweep: SweepRecord) -> Iterator[Section]:
     curves = {}
     for row, positions in zip(sweep.table.to_dict("records"), sweep.members(), strict=True):
         finished = [sweep.results[each] for each in positions if sweep.runs["status"][each] == "finished"]
@@ -89,7 +94,7 @@ def _curves(sweep: SweepResult) -> Iterator[Section]:
         target = sweep.target_accuracy if column == "test_accuracy" else None
         for number, page in enumerate(pages[:MAX_FIGURES], 1):
             name = column if len(pages) == 1 else f"{column}_{number}"
-            pictures[name] = caption, figures.seed_bands(page, column, caption, target)
+            pictures[name] = caption, partial(figures.seed_bands, page, column, caption, target)
     text = f"Each curve is the mean over the seeds that finished, with its {CONFIDENCE:.0%} confidence band."
     if any(result and result.summary.get("stopped_early") for result in sweep.results):
         text += " It ends where the first of those seeds stopped."

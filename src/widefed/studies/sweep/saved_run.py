@@ -16,7 +16,7 @@ from widefed.federated.state import best_model_in
 from widefed.io import folder as files
 from widefed.io.checkpoint import read_checkpoint
 from widefed.io.frozen import copy_on_write
-from widefed.io.result import Result, read_result
+from widefed.io.result import RunRecord, read_result
 from widefed.io.resume import restore, settings_to_resume
 from widefed.setup.resolve import as_first_resolved
 
@@ -25,7 +25,7 @@ from widefed.setup.resolve import as_first_resolved
 class SavedRun:
     settings: Settings  # A cosine schedule keeps the horizon that it started with.
     rounds_done: int
-    result: Result | None  # Set if nothing is left to train or to write.
+    result: RunRecord | None  # Set if nothing is left to train or to write.
 
 
 def read_saved_run(experiment: Experiment, folder: Path, objects: Mapping[str, Any]) -> SavedRun | None:

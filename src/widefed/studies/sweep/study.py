@@ -22,7 +22,7 @@ from widefed.federated.run import Run
 from widefed.io import folder as files
 from widefed.io.checkpoint import read_checkpoint
 from widefed.io.frozen import copy_on_write
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.io.resume import resumed
 from widefed.randomness import fork_global_rngs
 from widefed.ranks import Ranks
@@ -102,7 +102,7 @@ class Sweep:
                 if stack is self._stacks[0] or self._reserve(ENGINE_BYTES + SERVER_COPIES * weights):
                     self._cached_engines[stack[0]] = engine
 
-    def train(self, folder: Path | None) -> list[Result]:
+    def train(self, folder: Path | None) -> list[RunRecord]:
         """Return every run's result, in the grid's order."""
         own = [position for stack in self._stacks for position in stack]
         rounds = sum(self._settings[position].rounds for position in own)
@@ -131,7 +131,7 @@ class Sweep:
         with self._naming_errors(position), fork_global_rngs(torch.device("cpu")):
             return keeps_best_round(settings, self._objects, sources)
 
-    def _unpack(self, position: int, result: Result, tensors: Mapping[str, Tensor]) -> Result:
+    def _unpack(self, position: int, result: RunRecord, tensors: Mapping[str, Tensor]) -> RunRecord:
         with repeatable(find_device(self._settings[position])), torch.no_grad():
             model = copy_module(self._prepare(position).learner.template, share_frozen=True)
             for name, tensor in _changing_tensors(model).items():
@@ -196,7 +196,7 @@ class Sweep:
             raise InputError("Finish this sweep before extending it, or its cosine schedules would differ.")
         return [stack for stacks in by_shape.values() for stack in stacks]
 
-    def _train_stack(self, stack: list[int], remaining: list[int], folder: Path | None) -> list[Result]:
+    def _train_stack(self, stack: list[int], remaining: list[int], folder: Path | None) -> list[RunRecord]:
         with ExitStack() as contexts:
             folders = lock_run_folders(folder, remaining, contexts)
             checkpoints = {
@@ -219,7 +219,7 @@ class Sweep:
         return results
 
 
-def _pack(result: Result) -> tuple[Result, dict[str, Tensor]]:
+def _pack(result: RunRecord) -> tuple[RunRecord, dict[str, Tensor]]:
     """Prepare a result for another rank. A user's module may not pickle, so only its tensors are sent."""
     assert result.model is not None
 

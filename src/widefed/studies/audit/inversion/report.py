@@ -1,6 +1,8 @@
 """The figures, tables and sections that show an inversion. All but the summary hold real rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,10 +10,10 @@ from matplotlib.figure import Figure
 
 from widefed.algorithms.distributions import Reals
 from widefed.data.federation import Indices
-from widefed.report.page import Section
-from widefed.report.style import COLOURS, GREY
+from widefed.report.page import Drawing, Section
+from widefed.report.style import COLOURS, GREY, new_figure
 from widefed.report.table import Table
-from widefed.studies.audit.inversion.result import MAX_PSNR, Case, Inversion
+from widefed.studies.audit.inversion.result import MAX_PSNR, Case, Inversion, case_label
 from widefed.studies.audit.inversion.tables import RECOVERED_WITHIN, TableForm
 
 IMAGES_SHOWN, ROWS_SHOWN, COLUMNS_SHOWN = 5, 3, 40
@@ -36,7 +38,7 @@ def sections(inversion: Inversion) -> Iterator[Section]:
     yield Section(
         "Gradient inversion",
         [inversion.verdict(), measures, *inversion.notes],
-        {"inversion": ("Reconstructions against a blind guess", scores_figure(inversion))},
+        scores_figures([case.as_json() for case in inversion.cases]),
         summary_table(inversion),
         wide=True,
     )
@@ -47,8 +49,11 @@ def sections(inversion: Inversion) -> Iterator[Section]:
                 f"Rows from {case.label}", text, table=_rows_table(inversion, form, case), wide=True
             )
         return
-    figures: dict[str, tuple[str, Figure | None]] = {
-        f"inversion-{number}": (case.label.capitalize(), examples_figure(case, inversion.kind == "image"))
+    figures = {
+        f"inversion-{number}": (
+            case.label.capitalize(),
+            partial(examples_figure, case, inversion.kind == "image"),
+        )
         for number, case in enumerate(inversion.cases, 1)
     }
     text = f"Each case shows up to {IMAGES_SHOWN} examples, from its best reconstruction to its worst."
@@ -74,25 +79,31 @@ def summary_table(inversion: Inversion) -> Table:
     return Table(caption, list(columns), list(zip(*columns.values(), strict=True)), 3, bold_rows=[0])
 
 
-def scores_figure(inversion: Inversion) -> Figure:
-    cases, places = inversion.cases, np.arange(len(inversion.cases))
-    drawing = Figure(figsize=(5.4, 1.1 + 0.45 * len(cases)), layout="constrained")
+def scores_figures(cases: Sequence[Mapping[str, Any]]) -> dict[str, tuple[str, Drawing]]:
+    """Of the cases as audit.json has them, without any row."""
+    return {"inversion": ("Reconstructions against a blind guess", partial(_scores_figure, cases))}
+
+
+def _scores_figure(cases: Sequence[Mapping[str, Any]]) -> Figure:
+    places = np.arange(len(cases))
+    labels = [case_label(case["batch_size"], case["local_steps"], case["privacy"]) for case in cases]
+    drawing = new_figure(5.4, 1.1 + 0.45 * len(cases))
     axes = drawing.add_subplot(xlabel="Mean PSNR (dB)")
-    psnrs, blind = [case.psnr for case in cases], [case.blind_psnr for case in cases]
+    psnrs, blind = [case["psnr"] for case in cases], [case["blind_psnr"] for case in cases]
     bars = axes.barh(places - 0.2, psnrs, 0.4, color=COLOURS[1], label=KINDS[1])
     axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
     axes.barh(places + 0.2, blind, 0.4, color=GREY, label=KINDS[2])
-    axes.set_yticks(places, ["\n".join(case.label.rsplit(", ", 1)) for case in cases], fontsize=8)
+    axes.set_yticks(places, ["\n".join(label.rsplit(", ", 1)) for label in labels], fontsize=8)
     axes.margins(x=0.12)
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
-    drawing.legend(loc="outside upper center", ncols=2)
+    drawing.legend(loc="outside lower center", ncols=2)
     return drawing
 
 
 def examples_figure(case: Case, are_images: bool) -> Figure:
     shown = _shown(case, IMAGES_SHOWN)
-    drawing = Figure(figsize=(5.4, 3.6), layout="constrained")
+    drawing = new_figure(5.4, 3.6)
     grid = drawing.subplots(3, len(shown), squeeze=False, sharey=False if are_images else "col")
     for column, row in zip(grid.T, shown, strict=True):
         values = case.originals[row], case.reconstructions[row], case.guesses[row]

@@ -89,8 +89,7 @@ class Case:
 
     @property
     def label(self) -> str:
-        steps = "1 step" if self.local_steps == 1 else f"{self.local_steps} steps"
-        return f"batch {self.batch_size}, {steps}, {'no privacy' if self.privacy == NONE else self.privacy}"
+        return case_label(self.batch_size, self.local_steps, self.privacy)
 
     def as_json(self) -> dict[str, Any]:
         """The settings and scores, without any row."""
@@ -172,6 +171,10 @@ class Inversion:
             "without_privacy": self.without_privacy and self.without_privacy.as_json(),
             "cases": [case.as_json() for case in self.cases],
         }
+
+
+def case_label(batch_size: int, local_steps: int, privacy: str) -> str:
+    return f"batch {batch_size}, {count(local_steps, 'step')}, {'no privacy' if privacy == NONE else privacy}"
 
 
 def _scores(case: Case) -> str:

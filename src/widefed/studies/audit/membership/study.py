@@ -19,7 +19,7 @@ from widefed.errors import Diverged
 from widefed.federated.experiment import Experiment
 from widefed.federated.loop import final_models
 from widefed.federated.run import Run
-from widefed.io.result import Result
+from widefed.io.result import RunRecord
 from widefed.reporter import Reporter
 from widefed.setup.data_provider import DataProvider
 from widefed.setup.prepare import prepare
@@ -71,7 +71,7 @@ def default_references(experiment: Experiment) -> int:
 
 def infer_membership(
     target: Experiment, data: SplitData, references: int, progress: StudyProgress
-) -> tuple[Result, Membership]:
+) -> tuple[RunRecord, Membership]:
     """Train `target` and attack its global model, or raise `Diverged`."""
     split = data.split
     others = [_reference(target, data, number) for number in range(references)]
