@@ -5,7 +5,7 @@ READY := .venv/.ready
 WORKERS ?= auto
 PARALLEL_PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick style bytecode wheel benchmark gpu install
+.PHONY: demo test quick style bytecode wheel docs benchmark gpu install
 
 demo: $(READY)
 	$(BIN)/widefed run examples/demo.toml
@@ -34,6 +34,19 @@ wheel: $(READY)
 	$(PYTHON) -m venv "$$place/env"; \
 	"$$place/env/bin/pip" install --quiet --constraint constraints.txt "$$place"/widefed-*.whl; \
 	cd "$$place"; env/bin/widefed run --rounds 3 --out run; grep -q '<img' run/report.html
+
+# Any warning fails the build. Every page is read anew, so that a second build cannot hide one.
+docs: build/docs/.ready
+	rm -rf build/docs/html
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs/site \
+		--doctree-dir build/docs/doctrees build/docs/source build/docs/html
+	@echo "Open build/docs/html/index.html"
+
+# The outputs of the gallery and the notebooks are kept until the package or the gallery's list of files changes.
+build/docs/.ready: $(READY) $(shell find src -name '*.py' -o -name '*.html') examples/gallery
+	rm -rf build/docs
+	mkdir -p build/docs/source
+	touch $@
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/rounds.py
