@@ -62,8 +62,9 @@ def compare(
         from widefed.studies.compare.folder import write_comparison_files  # Plotting is slow to import.
 
         with claiming(folder), files.explaining_write_errors(folder):
-            files.write_whole(folder / files.CONFIG, tomli_w.dumps(study.plan))
             result = study.train(folder)
+            # Only now, so that a comparison that is stopped while it tunes leaves its folder free.
+            files.write_whole(folder / files.CONFIG, tomli_w.dumps(study.plan))
             files.write_json(folder / files.COMPARISON, result.summary)
             write_comparison_files(result, folder)
         return result

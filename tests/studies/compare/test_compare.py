@@ -228,3 +228,13 @@ def test_the_baselines_do_not_take_over_a_server_optimisers_lr():
         widefed.compare(**job, algorithm=name).summary for name in ("fedsgd", "fedsgd+fedadam")
     )
     assert (plain["pooled"], plain["local"]) == (adaptive["pooled"], adaptive["local"])
+
+
+def test_a_comparison_that_is_interrupted_while_it_tunes_can_start_again_in_its_folder(tmp_path):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    settings = {"data": patients(), **COLUMNS, "seeds": 2, "rounds": 2, "out": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        compare(**settings, progress=interrupt)
+    assert compare(**settings, tune=False).summary == widefed.load(tmp_path).summary
