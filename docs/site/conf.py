@@ -23,7 +23,7 @@ extensions = [
 ]
 # sphinx-gallery also writes each example as a notebook, to be downloaded.
 exclude_patterns = ["gallery/*.ipynb", "examples"]
-templates_path = ["templates"]
+templates_path = [str(Path(__file__).parent / "templates")]
 # Every build reads all pages anew, so it needs no pickled copy of the gallery's settings.
 suppress_warnings = ["config.cache"]
 smartquotes = False  # It would turn --flag into a dash.
@@ -37,7 +37,12 @@ nitpick_ignore_regex = [("py:(class|data)", ".*"), ("py:obj", r"(?!widefed\.[\w.
 myst_heading_anchors = 4
 myst_enable_extensions = ["dollarmath"]
 
-autodoc_default_options = {"members": True, "special-members": "__call__", "show-inheritance": True}
+autodoc_default_options = {
+    "members": True,
+    "special-members": "__call__",
+    "show-inheritance": True,
+    "exclude-members": "during_step, gains, members, of, shown_metrics",  # Only widefed calls these.
+}
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
 autodoc_use_type_comments = False

@@ -17,23 +17,22 @@ sweep = widefed.sweep(
     weighting="uniform",
     lr=0.2,
     rounds=30,
-    target_accuracy=0.9,
     vary={"algorithm": algorithms, "seed": range(10)},
 )
 sweep.plot().show()
 
 table = sweep.table.set_index("algorithm")
 table["megabytes"] = (table["bytes_up"] + table["bytes_down"]) / 1e6
-print(table[["test_accuracy", "rounds_to_target", "megabytes"]].round(3))
+print(table[["test_accuracy", "megabytes"]].round(3))
 
 # %%
 # They can. On the exponential graph, the mean of the clients' models learns about as fast as under FedAvg,
-# for 3.5 times the bytes. The ring sends as many bytes as FedAvg, and needs more rounds. All three have the
+# for 3.5 times the bytes. The ring sends as many bytes as FedAvg, and learns more slowly. All three have the
 # same learning rate here. :doc:`/docs/gossip` tunes each, and adds gradient tracking.
 
 # sphinx_gallery_start_ignore
 fedavg, ring, exponential = table.itertuples()
 assert abs(exponential.test_accuracy - fedavg.test_accuracy) < 0.01
-assert ring.rounds_to_target > 1.5 * fedavg.rounds_to_target
+assert ring.test_accuracy + ring.test_accuracy_margin < fedavg.test_accuracy
 assert (ring.megabytes, round(exponential.megabytes / fedavg.megabytes, 1)) == (fedavg.megabytes, 3.5)
 # sphinx_gallery_end_ignore

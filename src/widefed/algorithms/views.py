@@ -51,10 +51,7 @@ class Client:
         return self.scorer(weights.expand_as(self.start))
 
     def during_step(self, rows: slice | Tensor) -> Self:
-        """Those of the clients that are taking a step.
-
-        :meta private:
-        """
+        """Those of the clients that are taking a step."""
         columns = {
             name: getattr(self, name)[rows]
             for name in ("start", "examples", "steps", "effective_steps", "id")

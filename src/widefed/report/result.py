@@ -12,7 +12,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Result(RunRecord, Displayable):
-    """What a run leaves. `metrics`, `clients` and `labels` have the columns of the CSV files so named."""
+    """What a run leaves. `run`, `resume` and `load` return it.
+
+    Attributes:
+        model: The trained module. From `load` it is None for an unfinished run, and for your own model unless
+            you pass one.
+        metrics: A DataFrame with a row for each round, and the columns of metrics.csv.
+        clients: A DataFrame with a row for each client, and the columns of clients.csv.
+        labels: A DataFrame of each client's number of training rows by label, as in labels.csv.
+        summary: The final scores and how the run ended, as in summary.json.
+        settings: Every setting that the run had, with the defaults filled in.
+        preprocessing: What `predict` applies around the model.
+        folder: The run's folder, or None.
+    """
 
     def _report(self) -> "Report":
         from widefed.report.run_report import run_report

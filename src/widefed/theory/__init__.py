@@ -1,8 +1,8 @@
 """What is proved about FedAvg, as plain functions of a problem's constants.
 
 K `clients` take τ `local_steps` at the learning rate η (`lr`) in each of T `rounds`. `L` bounds the curvature
-of every client's loss F_k, and `sigma`² the variance of a minibatch's gradient. Theorems and equations are
-numbered as in Otiobo 2023, whose proofs follow Wang et al. 2021.
+of every client's loss F_k, and σ² the variance of a minibatch's gradient, where σ is `sigma`. Theorems and
+equations are numbered as in Otiobo 2023, whose proofs follow Wang et al. 2021.
 """
 
 from widefed.theory.bound import Bound

@@ -68,10 +68,13 @@ def mixture(networks: Sequence[Network], weights: Any = None) -> Network:
 
 
 def resample(network: Network, width: int, *, seed: int = 0, independently: bool = False) -> Network:
-    """An unbiased network of `width` neurons, drawn in proportion to |a|‖w‖.
+    """An unbiased network of `width` neurons, drawn in proportion to their masses ‖a‖‖w‖.
 
-    Drawn `independently`, its mean squared error under Gaussian inputs is (V²/2 − ‖f‖²)/width, with V =
-    scale·Σ|a|‖w‖. Otherwise the draws are stratified, and it is at most that in any order of the neurons.
+    Drawn `independently`, its mean squared error under Gaussian inputs is
+
+        (V²/2 − ‖f‖²)/width,   V = scale·Σ‖a‖‖w‖.
+
+    Otherwise the draws are stratified, and the error is at most that in any order of the neurons.
     """
     first, particles, _ = _stack([network], None)
     if width < 1:

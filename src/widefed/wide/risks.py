@@ -59,7 +59,7 @@ class Risk:
         return self
 
     def steepness(self, network: Network) -> Tensor | None:
-        """A bound on |g(u) − g(v)|/‖u − v‖, if one is known."""
+        """A Lipschitz constant of the field g, if one is known."""
         return None
 
     def __call__(self, network: Network) -> Tensor:
@@ -112,7 +112,7 @@ class TeacherRisk(Risk):
         return relu_field(*difference_neurons(network, self.teacher), w)
 
     def steepness(self, network: Network) -> Tensor:
-        """√(2G), by Cauchy and Schwarz."""
+        """The Lipschitz constant √(2G), which follows from the Cauchy–Schwarz inequality."""
         return (2 * self.loss(network)).sqrt()
 
 
@@ -179,7 +179,7 @@ class DataRisk(Risk):
         return values, gradients
 
     def steepness(self, network: Network) -> Tensor:
-        """‖r‖·‖X‖₂/n for the residuals r, by Cauchy and Schwarz."""
+        """The Lipschitz constant ‖r‖·‖X‖₂/n for the residuals r, from the Cauchy–Schwarz inequality."""
         derivative = LOSSES[self.kind][1]
         squares = [derivative(outputs, y).square().sum(-1) for _, _, outputs, y in self._blocks(network, 0)]
         largest_singular_value: Tensor = torch.linalg.matrix_norm(network.inputs(self.x), 2)

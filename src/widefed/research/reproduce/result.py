@@ -12,7 +12,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Reproduction(Judgement, Displayable):
-    """What a reproduction found. `verdicts` has the columns of verdicts.csv."""
+    """What `reproduce` found, beside what was published.
+
+    Attributes:
+        experiment: The experiment's name.
+        verdicts: A DataFrame with a row for each claim or check, and the columns of verdicts.csv.
+        quick: Whether this was the quick form of the experiment.
+        cautions: What to bear in mind when reading the verdicts.
+        folder: The reproduction's folder.
+    """
 
     def _report(self) -> "Report":
         from widefed.research.reproduce.report import report_with_verdicts_first

@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class AdviceResult(Displayable):
-    """`summary` is the content of advice.json."""
+    """What `advise` recommends, and why.
+
+    Attributes:
+        summary: The content of advice.json.
+        folder: The advice's folder, or None.
+    """
 
     summary: Mapping[str, Any] = field(repr=False)
     folder: Path | None
@@ -29,10 +34,12 @@ class AdviceResult(Displayable):
 
     @property
     def reasons(self) -> str:
+        """Why those settings are recommended, in a few sentences."""
         return " ".join(self.summary["reasons"])
 
     @property
     def pilot(self) -> pd.DataFrame:
+        """A row for each candidate that the pilot tried."""
         return pd.DataFrame(self.summary["pilot"], columns=list(PilotRow.model_fields))
 
     def _report(self) -> "Report":

@@ -18,10 +18,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class AuditResult(Displayable):
-    """`summary` is the content of audit.json.
+    """What `audit` found that a run's updates and its model reveal.
 
-    `reconstructions` holds real examples, each with what was rebuilt of it. A loaded result has none.
-    Displaying the result never shows them, and `plot` draws them only if it is given their figure's name.
+    Attributes:
+        summary: The content of audit.json.
+        reconstructions: Real examples, each with what was rebuilt of it. A loaded result has none. Displaying
+            the result never shows them, and `plot` draws them only if it is given their figure's name.
+        folder: The audit's folder, or None.
     """
 
     summary: Mapping[str, Any]
@@ -34,14 +37,17 @@ class AuditResult(Displayable):
 
     @property
     def inversion(self) -> InversionScores:
+        """How well examples were rebuilt from updates. Its `psnr` is their mean PSNR, in dB."""
         return self.record.inversion
 
     @property
     def membership(self) -> Membership:
+        """How well an attack on the model tells its training rows from others. Its `auroc` is 0.5 by chance."""
         return self.record.membership
 
     @property
     def epsilon(self) -> float | None:
+        """The ε that the run spent, or None without a guarantee."""
         return self.record.epsilon
 
     @property
@@ -51,6 +57,7 @@ class AuditResult(Displayable):
 
     @property
     def verdict(self) -> str:
+        """What the attacks found, in a few sentences."""
         return " ".join(self.record.verdict)
 
     def _report(self) -> "Report":

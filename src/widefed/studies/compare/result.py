@@ -31,11 +31,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class CompareResult(ComparisonSummary, Displayable):
-    """`summary` is the content of compare.json, and `results` has the federated run of each seed."""
+    """What `compare` found about training federated, on the pooled rows, and at each client alone.
+
+    Attributes:
+        summary: The content of compare.json.
+        results: The `Result` of each seed's federated run.
+        own_results: For each seed, a second run if tuning chose other settings for the clients' own rows.
+        folder: The comparison's folder, or None.
+    """
 
     results: Sequence[Result] = field(repr=False)
     folder: Path | None
-    # For each seed, a second run for the clients' own rows, if tuning chose other settings for those.
     own_results: Sequence[Result | None] = field(repr=False)
 
     @property
@@ -50,7 +56,7 @@ class CompareResult(ComparisonSummary, Displayable):
 
     @property
     def references(self) -> pd.DataFrame:
-        """The same for the reference models."""
+        """A row for each reference model, such as pooled gradient boosting, with the columns of `table`."""
         return self._overall(REFERENCES).dropna(how="all")
 
     @property
@@ -60,6 +66,7 @@ class CompareResult(ComparisonSummary, Displayable):
 
     @property
     def calibration(self) -> pd.DataFrame:
+        """The predicted probabilities beside the observed frequencies."""
         return self._frame("calibration", Calibration)
 
     @property
@@ -69,6 +76,7 @@ class CompareResult(ComparisonSummary, Displayable):
 
     @property
     def verdict(self) -> str:
+        """Whether federating is worth it, in a few sentences."""
         return " ".join(verdict(self))
 
     def _report(self) -> "Report":

@@ -12,7 +12,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class SweepResult(SweepRecord, Displayable):
-    """What a sweep found. `runs` has the columns of runs.csv, and `table` those of table.csv."""
+    """What `sweep` found.
+
+    Attributes:
+        table: A DataFrame with a row for each setting over its seeds, and the columns of table.csv.
+        runs: A DataFrame with a row for each run, and the columns of runs.csv.
+        results: Each run's `Result`, in the order of `runs`. It is None for a run that has not started.
+        settings: The settings that all runs share.
+        vary: Each varied setting's values.
+        target_accuracy: The test accuracy to which `table` counts the rounds.
+        folder: The sweep's folder, or None.
+    """
 
     def _report(self) -> "Report":
         from widefed.studies.sweep.report import sweep_report
