@@ -1,6 +1,7 @@
 """Every setting, once. The flags, TOML keys, keywords, help and validation all come from this model.
 
 It loads without PyTorch, so parts stay as they were written until `setup/resolve.py` builds them.
+After a change, `make keywords` writes the types that editors read.
 """
 
 import csv
@@ -8,7 +9,8 @@ import io
 import math
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
@@ -38,6 +40,13 @@ PART_SETTINGS = (
     *("data", "model", "partition", "augment", "algorithm", "optimizer", "lr_schedule"),
     *("init", "aggregate", "compress", "privacy", "faults", *PER_CLIENT_SETTINGS),
 )
+# The settings that can name a user's code, and all that can name a file.
+CODE_KEYS = ("model", "loss", "augment", "algorithm")
+PATH_SETTINGS = ("data", "test", "public", "partition", *CODE_KEYS)
+# These say how to read a file, and may differ for the file that a model predicts from.
+FILE_SETTINGS = ("encoding", "sheet", "decimal", "dates", "missing")
+# A sweep or a flag needs a way to write that these are not in use.
+OFF_WITH_NONE = ("lora", "freeze", "clip_grad", "patience")
 # The settings that choose an update stage.
 STAGE_SETTINGS = ("compress", "privacy", "faults")
 NONE = "none"
@@ -109,9 +118,24 @@ def _per_client(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
-PerClient = Annotated[Any, PlainValidator(_per_client)]
-Name = Annotated[str, PlainValidator(_name)]
-Names = Annotated[str, PlainValidator(_names)]
+@dataclass(frozen=True)
+class Accepts:
+    """The type that a setting takes from Python, where that is not the type that is stored."""
+
+    type: Any
+
+
+Spelling = Annotated[Any, Accepts(str | Mapping[str, Any])]
+PerClient = Annotated[
+    Any, PlainValidator(_per_client), Accepts(str | float | Iterable[float] | Mapping[str, Any])
+]
+Name = Annotated[str, PlainValidator(_name), Accepts(str | int)]
+Names = Annotated[str, PlainValidator(_names), Accepts(str | float | Sequence[str | float])]
+Words = Annotated[str, PlainValidator(_names), Accepts(str | Sequence[str])]
+Parameters = Annotated[str, PlainValidator(_parameters), Accepts(str | Mapping[str, Any])]
+PerRound = Annotated[int | str, PlainValidator(_per_round), Accepts(int | Literal["all"] | str)]
+BatchSize = Annotated[int | str, PlainValidator(_batch_size), Accepts(int | Literal["full"])]
+Device = Literal["auto", "cpu", "cuda"]
 
 
 def short_name(setting: str) -> str:
@@ -165,7 +189,7 @@ class Settings(BaseModel):
     test_clients: BelowOne = _setting(
         "Data", 0.0, "The share of whole clients that never train, and are scored apart."
     )
-    partition: Any = _setting(
+    partition: Spelling = _setting(
         "Data",
         None,
         "How rows are partitioned among clients: iid (default), shards:per_client=2, labels:per_client=2, "
@@ -176,7 +200,7 @@ class Settings(BaseModel):
     partition_seed: Whole | None = _setting(
         "Data", None, "A seed that keeps the partition fixed while seed varies (default: seed)."
     )
-    augment: Any = _setting(
+    augment: Spelling = _setting(
         "Data",
         None,
         "Random changes to training images: flip, crop:pad=4 or cutout:size=8; several joined, as in "
@@ -245,17 +269,17 @@ class Settings(BaseModel):
         "lstm, wide:width=1000, wide-mlp:width=256,depth=3, wide-cnn, residual:depth=8, neural-ode; a "
         "pretrained one as hf:NAME or timm:NAME; or your own as file.py:name or package.module:name.",
     )
-    init: Any = _setting(
+    init: Spelling = _setting(
         "Model",
         None,
         "How a built-in model's first weights are drawn: default (its own way), normal:std=0.1, "
         "truncated-normal:std=0.1, uniform:bound=0.05, xavier-uniform, xavier-normal, kaiming-uniform, "
         "kaiming-normal or orthogonal.",
     )
-    lora: Annotated[str, PlainValidator(_parameters)] | None = _setting(
+    lora: Parameters | None = _setting(
         "Model", None, "Freeze the model, and train low-rank adapters and the head: rank=8,alpha=16."
     )
-    freeze: Names | None = _setting(
+    freeze: Words | None = _setting(
         "Model", None, "The parts that do not train: backbone (all but the head), or submodules, as in a,b."
     )
     loss: str | None = _setting(
@@ -266,13 +290,13 @@ class Settings(BaseModel):
     )
 
     rounds: Count = _setting("Server", 50, "The number of communication rounds.")
-    per_round: Annotated[int | str, PlainValidator(_per_round)] | None = _setting(
+    per_round: PerRound | None = _setting(
         "Server",
         None,
         "The cohort size, or clients in a round: a count, a share such as 10%, or all (default: all, but at "
         "most 10, or 100 for a table; always all under gossip).",
     )
-    algorithm: Any = _setting(
+    algorithm: Spelling = _setting(
         "Server",
         "fedavg",
         "The algorithm: fedavg, fedsgd, fedprox:mu=0.01, scaffold, fednova, feddyn:alpha=0.1, fedavgm, "
@@ -290,7 +314,7 @@ class Settings(BaseModel):
         "How updates are weighted: by examples (default), or uniform (the default for gaussian privacy, "
         "robust aggregation, fedbuff and gossip).",
     )
-    aggregate: Any = _setting(
+    aggregate: Spelling = _setting(
         "Server",
         "mean",
         "The aggregation rule: mean; a robust one, median, trimmed-mean:fraction=0.2, krum or "
@@ -305,7 +329,7 @@ class Settings(BaseModel):
         "Server", 1, "The number of rounds between evaluations. The last round is always evaluated."
     )
 
-    metrics: Names | None = _setting(
+    metrics: Words | None = _setting(
         "Monitoring",
         None,
         "Further scores on held-out rows: f1, auroc, top5, perplexity, balanced_accuracy or r2, as in a,b.",
@@ -319,7 +343,7 @@ class Settings(BaseModel):
     patience: Count | None = _setting(
         "Monitoring", None, "The evaluations without a gain on the validation rows after which a run stops."
     )
-    log: Names | None = _setting(
+    log: Words | None = _setting(
         "Monitoring", None, "Where else to record the metrics: tensorboard, mlflow or wandb, as in a,b."
     )
     watch: bool = _setting(
@@ -337,7 +361,7 @@ class Settings(BaseModel):
         "The steps that a client takes in a round, in place of epochs (for a table, the default depends on "
         "its rows).",
     )
-    batch_size: Annotated[int | str, PlainValidator(_batch_size)] | None = _setting(
+    batch_size: BatchSize | None = _setting(
         "Clients",
         None,
         "The batch size: a count, or full (default 10; 32 for a table; 256 for dp-sgd; full for fedsgd).",
@@ -348,7 +372,7 @@ class Settings(BaseModel):
         "With shuffle (default), a client takes its rows in turn. With replacement, it draws each "
         "independently. dp-sgd draws Poisson batches instead.",
     )
-    optimizer: Any = _setting(
+    optimizer: Spelling = _setting(
         "Clients",
         "sgd",
         "The clients' optimiser: sgd, sgd:momentum=0.9, adam, adamw, or another class of torch.optim in "
@@ -360,7 +384,7 @@ class Settings(BaseModel):
         "The clients' learning rate (default 0.05 × (1 − momentum), or 0.001 for adam and adamw; for a "
         "table or dp-sgd, it depends on the task).",
     )
-    lr_schedule: Any = _setting(
+    lr_schedule: Spelling = _setting(
         "Clients",
         "constant",
         "How the learning rate changes by round: constant, exponential:decay=0.99, step:every=30,decay=0.1, "
@@ -375,14 +399,14 @@ class Settings(BaseModel):
     clip_grad: Positive | None = _setting(
         "Clients", None, "The largest norm of a step's gradient, as in clip_grad_norm_."
     )
-    compress: Any = _setting(
+    compress: Spelling = _setting(
         "Clients",
         NONE,
         "The compression of updates: none, topk:fraction=0.01, randk:fraction=0.01 or quantize:bits=8.",
     )
     finetune: Whole = _setting("Clients", 0, "The epochs for which each client fine-tunes the final model.")
 
-    privacy: Any = _setting(
+    privacy: Spelling = _setting(
         "Privacy",
         NONE,
         "Differential privacy: dp-sgd:epsilon=3 protects each row or group, and gaussian:epsilon=8 each "
@@ -394,7 +418,7 @@ class Settings(BaseModel):
         "Rows that are not secret, in the format of data, to take scaling, categories and classes from.",
     )
 
-    faults: Any = _setting(
+    faults: Spelling = _setting(
         "Unreliable clients",
         NONE,
         "What faulty clients do: label-flip, sign-flip:scale=1 or noise:deviation=1. Add share=0.2 of all "
@@ -436,7 +460,7 @@ class Settings(BaseModel):
         0,
         "The seed for the partition, the held-out rows, the initial weights, the cohorts and the batches.",
     )
-    device: Literal["auto", "cpu", "cuda"] = _setting("Engine", "auto", "The device: auto, cpu or cuda.")
+    device: Device = _setting("Engine", "auto", "The device: auto, cpu or cuda.")
     dtype: Literal["float32", "float64"] | None = _setting(
         "Engine", None, "The type of the weights: float32 (default) or float64."
     )
@@ -487,8 +511,7 @@ def _require_spelled(key: str, value: object) -> None:
 
 
 def is_off(key: str, value: object) -> bool:
-    """A sweep or a flag needs a way to write that a setting is not in use."""
-    return key in ("lora", "freeze", "clip_grad", "patience") and isinstance(value, str) and value == NONE
+    return key in OFF_WITH_NONE and isinstance(value, str) and value == NONE
 
 
 def read_settings(values: Mapping[str, Any]) -> Settings:

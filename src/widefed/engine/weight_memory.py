@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,8 +19,8 @@ from widefed.compiler.torch_internals import lazy_clone, unobserved
 
 LARGE_MODEL_BYTES = 16 << 20
 
-Arguments = ParamSpec("Arguments")
-Output = TypeVar("Output")
+# Through a ParamSpec, pyright would keep the keywords' types but lose their descriptions.
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def is_large(parameters: Sequence[nn.Parameter]) -> bool:
@@ -41,21 +41,21 @@ def shared_copy(tensor: Tensor) -> Tensor:
         return tensor.clone()
 
 
-def borrowing_model(function: Callable[Arguments, Output]) -> Callable[Arguments, Output]:
+def borrowing_model(function: F) -> F:
     """For a public function, whose copies of the caller's `model` share its memory only during the call.
 
     PyTorch marks both sides of a shared copy, even after one is gone, and cannot resize a marked tensor.
     """
 
     @wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
+    def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         finally:
             if isinstance(model := kwargs.get("model"), nn.Module):
                 _end_sharing(model)
 
-    return call
+    return cast(F, call)
 
 
 def _end_sharing(module: nn.Module) -> None:

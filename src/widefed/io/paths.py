@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from widefed.algorithms.topologies import TOPOLOGIES
-from widefed.config.settings import FROM_PYTHON
+from widefed.config.settings import CODE_KEYS, FROM_PYTHON
 from widefed.data.assignment import is_partition_file
 from widefed.data.named import NAMED_SETS
 from widefed.data.problems import is_problem_name
@@ -17,8 +17,6 @@ from widefed.models.imported import file_of, import_paths
 from widefed.models.pretrained import is_pretrained
 from widefed.parts import OWN_PART
 
-# The settings that can name a user's code.
-CODE_KEYS = ("model", "loss", "augment", "algorithm")
 # Gossip's topology may be a file. This is its key in a sweep, and its value within an algorithm's spelling.
 TOPOLOGY, TOPOLOGY_PARAMETER = "algorithm.topology", re.compile(r"(?<=[:, ]topology=)[^,]+")
 

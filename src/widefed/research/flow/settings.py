@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from widefed.config.settings import Device
 from widefed.errors import InputError, unknown
 from widefed.parts import Count, NonNegative, Positive, Whole, invalid_value
 
@@ -41,7 +42,7 @@ class FlowSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     seed: Whole = _setting(0, "The seed of the networks and the samples.")
-    device: Literal["auto", "cpu", "cuda"] = _setting("auto", "auto, cpu or cuda.")
+    device: Device = _setting("auto", "auto, cpu or cuda.")
 
 
 class Trajectories(FlowSettings):
