@@ -233,6 +233,7 @@ def test_displaying_an_audit_shows_no_example(tmp_path):
     assert re.search(code, (audit.folder / "report.html").read_text(encoding="utf-8"))
     shown, loaded = Fragment(audit), widefed.load(audit.folder)
     assert not re.search(code, shown.text + repr(audit))
+    assert "A failed attack proves no privacy" in shown.html.partition("<details")[0]
     assert loaded.reconstructions is None
     assert Fragment(loaded).html == shown.html
     np.testing.assert_array_equal(curves(audit.plot())["This run"][0], audit.membership.roc.fpr)

@@ -13,7 +13,7 @@ from widefed.report.style import figure_style, png
 from widefed.report.table import Table
 
 MAX_ROWS = 10
-CSS_PIXELS_PER_INCH = 96
+CSS_PIXELS_PER_INCH = 82  # A figure's text is then as large as the table's.
 
 
 def fragment(report: Report) -> str:

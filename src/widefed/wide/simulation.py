@@ -32,6 +32,10 @@ class History:
     def __getitem__(self, name: str) -> Tensor:
         return self.records[name]
 
+    def __repr__(self) -> str:
+        shapes = {name: list(values.shape) for name, values in self.records.items()}
+        return f"History(steps {self.steps[0]} to {self.steps[-1]}, with records of the shapes {shapes})"
+
 
 @torch.no_grad()
 def simulate(

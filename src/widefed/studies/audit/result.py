@@ -1,7 +1,7 @@
 """What an audit found, in memory and in its folder."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,7 +42,7 @@ class AuditResult(Displayable):
 
     @property
     def membership(self) -> Membership:
-        """How well an attack on the model tells its training rows from others. Its `auroc` is 0.5 by chance."""
+        """How well an attack tells the training rows from others. Its `auroc` is 0.5 by chance."""
         return self.record.membership
 
     @property
@@ -61,15 +61,16 @@ class AuditResult(Displayable):
         return " ".join(self.record.verdict)
 
     def _report(self) -> "Report":
+        from widefed.studies.audit.conclusions import NO_PROOF
         from widefed.studies.audit.report import audit_report
 
-        return audit_report(self.record, self.reconstructions)
+        report = audit_report(self.record, self.reconstructions)
+        # A notebook folds the details away, but this one must be read with the finding.
+        details = [each for each in report.subtitle if each != NO_PROOF]
+        return replace(report, subtitle=details, cautions=[*report.cautions, NO_PROOF])
 
     def __repr__(self) -> str:
-        return (
-            f"AuditResult(inversion.psnr={self.inversion.psnr}, membership.auroc={self.membership.auroc}, "
-            f"epsilon={self.epsilon})"
-        )
+        return self._repr_with(self.record.verdict[0])
 
 
 def read_audit(folder: Path) -> AuditResult:
