@@ -1,6 +1,6 @@
 """The infinite-width flow in two dimensions, on a grid and without particles.
 
-Neurons that start with |a| = ‖w‖ stay so and keep their signs, so the measure is two densities ρ± of mass
+Neurons that start with a² = ‖w‖² stay so and keep their signs, so the measure is two densities ρ± of mass
 ‖z‖² over the angle θ of w. With J± = ±g/2 + λ/2, the equation ∂ρ/∂t = −4Jρ + div(ρ∇J) on the sphere becomes
 
     ∂ρ±/∂t = −2(±g + λ)ρ± ± ∂(ρ±·∂g/∂θ)/∂θ,        f(x) = ½∫(ρ₊ − ρ₋)·σ(u(θ)·x) dθ.
