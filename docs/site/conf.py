@@ -26,7 +26,6 @@ exclude_patterns = ["gallery/*.ipynb", "examples"]
 templates_path = [str(Path(__file__).parent / "templates")]
 # Every build reads all pages anew, so it needs no pickled copy of the gallery's settings.
 suppress_warnings = ["config.cache"]
-smartquotes = False  # It would turn --flag into a dash.
 
 # In a docstring, `name` is a link if the reference has that name, and otherwise code. Other libraries' types
 # are not linked, because that needs the network. A name that starts with "widefed." must exist.
@@ -40,7 +39,6 @@ myst_enable_extensions = ["dollarmath"]
 autodoc_default_options = {
     "members": True,
     "special-members": "__call__",
-    "show-inheritance": True,
     "exclude-members": "during_step, gains, members, of, shown_metrics",  # Only widefed calls these.
 }
 autodoc_inherit_docstrings = False
@@ -48,6 +46,7 @@ autodoc_member_order = "bysource"
 autodoc_use_type_comments = False
 add_module_names = False
 maximum_signature_line_length = 80
+napoleon_attr_annotations = False
 napoleon_use_ivar = True
 python_display_short_literal_types = True
 python_use_unqualified_type_names = True
@@ -82,5 +81,6 @@ html_css_files = ["site.css"]
 html_math_renderer = "mathml"
 html_copy_source = False
 html_show_copyright = False
+html_show_search_summary = False  # Excerpts need a server.
 html_theme_options = {"top_of_page_buttons": []}
 copybutton_exclude = ".linenos, .gp, .go"

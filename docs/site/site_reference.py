@@ -74,26 +74,22 @@ def shorten_signature(
 
 
 def extend_docstring(_app: Sphinx, what: str, _name: str, obj: Any, _options: Any, lines: list[str]) -> None:
-    """Give the types that the short signature lacks, and an algorithm's spelling as a setting."""
+    """Give the types that a short signature lacks, a class's base, and an algorithm's name as a setting."""
     if what == "function" and settings_of(obj):
         for parameter in inspect.signature(obj).parameters.values():
             entries = [at for at, line in enumerate(lines) if line.startswith(f":param {parameter.name}:")]
             if entries:
                 kind = stringify_annotation(parameter.annotation, "smart", short_literals=True)
                 lines.insert(entries[0], f":type {parameter.name}: {kind}")
-    elif what == "class" and issubclass(obj, FedAvg):
-        fields = [at for at, line in enumerate(lines) if line.startswith((":param", ".. rubric"))]
+    elif what in ("class", "exception"):
+        public = public_objects().values()
+        bases = [each for each in obj.__mro__[1:] if each in public or issubclass(each, Exception)]
+        facts = [f"It extends `{bases[0].__name__}`."] if bases else []
+        if issubclass(obj, FedAvg):
+            facts.append(f"On the command line, it is ``--algorithm {obj()}``.")
+        fields = [at for at, line in enumerate(lines) if line.startswith((":param", ":ivar", ".. rubric"))]
         at = fields[0] if fields else len(lines)
-        lines[at:at] = ["", f"On the command line, it is ``--algorithm {obj()}``.", ""]
-
-
-def public_bases(_app: Sphinx, _name: str, _obj: Any, _options: Any, bases: list[Any]) -> None:
-    """Name the nearest base that is public or built in."""
-    public = {id(obj) for obj in public_objects().values()}
-    bases[:] = [
-        next(each for each in base.__mro__ if id(each) in public or not each.__module__.startswith("widefed"))
-        for base in bases
-    ]
+        lines[at:at] = ["", " ".join(facts), ""]
 
 
 def public_objects() -> dict[str, Any]:
@@ -111,5 +107,4 @@ def setup(app: Sphinx) -> None:
     app.add_directive("notes", Notes)
     app.connect("autodoc-process-signature", shorten_signature)
     app.connect("autodoc-process-docstring", extend_docstring, priority=600)  # After napoleon.
-    app.connect("autodoc-process-bases", public_bases)
     app.connect("env-check-consistency", require_every_name)

@@ -12,9 +12,9 @@ from sphinx import addnodes
 from sphinx.application import Sphinx
 from sphinx.writers.html5 import HTML5Translator
 
-# An underscore after two letters of a word, or before more than two, is part of a name such as local_steps.
+# An underscore after two letters of a word, or before a word, is part of a name such as local_steps.
 SCRIPT = re.compile(
-    r"(?<=\S)(?<![a-z]{2})_(?:\{(?P<sub_group>[^{}]+)\}|(?P<sub>[a-z]{1,2})(?![a-z]))"
+    r"(?<=\S)(?<![a-z]{2})_(?:\{(?P<sub_group>[^{}]+)\}|(?P<sub>start|end|best|[ijk]{2}|[a-zS])(?![a-z]))"
     r"|(?<=\S)\^(?:\((?P<sup_group>[^()]+)\)|(?P<sup>⌊[^⌋]+⌋|−?(?:[a-z]+|\d+(?:\.\d+)?|[α-ωA-Z½⅓⅔])))"
 )
 VERBATIM = (nodes.literal, nodes.FixedTextElement, nodes.reference, addnodes.not_smartquotable)

@@ -66,7 +66,7 @@ class CompareResult(ComparisonSummary, Displayable):
 
     @property
     def calibration(self) -> pd.DataFrame:
-        """The predicted probabilities beside the observed frequencies."""
+        """A row for each way of training, with its predicted probabilities and the observed frequencies."""
         return self._frame("calibration", Calibration)
 
     @property
