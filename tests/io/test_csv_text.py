@@ -1,10 +1,11 @@
-"""Arrow's formatting of a table is the same as pandas', byte for byte."""
+"""Arrow's formatting of a table is the same as pandas', byte for byte, and it is read back exactly."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from widefed.io import csv_text
+from widefed.io.tables import read_csv, to_csv
 
 
 def awkward_columns(rows=2000):
@@ -18,7 +19,7 @@ def awkward_columns(rows=2000):
             "any, size": rng.normal(size=rows) * 10.0 ** rng.integers(-14, 20, rows),
             "count": rng.integers(-(2**62), 2**62, rows),
             "label": pd.array(rng.choice([0, 1, None], rows), "Int64"),
-            "text": pd.array([texts[each] for each in rng.integers(len(texts), size=rows)], "str"),
+            "text": [texts[each] for each in rng.integers(len(texts), size=rows)],
             "other": rng.random(rows) < 0.5,
         }
     )
@@ -30,3 +31,9 @@ def test_the_text_is_that_of_pandas(columns, monkeypatch):
     frame = awkward_columns().iloc[:, columns]
     expected = frame.to_csv(index=False, lineterminator="\r\n")
     assert csv_text.csv_text(frame, "\r\n").split("\r\n") == expected.split("\r\n")
+
+
+def test_numbers_are_read_back_to_their_last_digit(tmp_path):
+    frame = awkward_columns()[["edges", "any, size", "count", "other"]]
+    (tmp_path / "table.csv").write_text(to_csv(frame))
+    pd.testing.assert_frame_equal(read_csv(tmp_path / "table.csv", []), frame, check_exact=True)

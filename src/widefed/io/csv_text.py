@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from pandas.api.types import infer_dtype
 
 from widefed.data.tables.table import matches
 from widefed.data.threads import map_in_threads
@@ -17,8 +18,7 @@ MIN_ROWS = 500
 
 def csv_text(frame: pd.DataFrame, terminator: str) -> str:
     """As `frame.to_csv` without the index. If there are texts, `terminator` must be CRLF."""
-    is_usual = all(each.kind in "iu" or str(each) in ("float64", "str") for each in frame.dtypes)
-    if len(frame) < MIN_ROWS or frame.empty or not is_usual:
+    if len(frame) < MIN_ROWS or frame.empty or not all(_is_usual(series) for _, series in frame.items()):
         return frame.to_csv(index=False, lineterminator=terminator)
     columns = [pa.chunked_array(pa.array(series)) for _, series in frame.items()]
 
@@ -31,6 +31,10 @@ def csv_text(frame: pd.DataFrame, terminator: str) -> str:
 
     blocks = map_in_threads(lines, range(0, len(frame), BLOCK_ROWS), len(frame))
     return "".join([frame[:0].to_csv(index=False, lineterminator=terminator), *blocks])
+
+
+def _is_usual(series: "pd.Series[Any]") -> bool:
+    return series.dtype.kind in "iu" or series.dtype == np.float64 or infer_dtype(series) == "string"
 
 
 def _formatted(values: Any) -> Any:

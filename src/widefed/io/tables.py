@@ -3,12 +3,14 @@
 import io
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from widefed.errors import InputError, one_line
 from widefed.federated.metrics import COUNTS, Row
@@ -40,7 +42,7 @@ def metrics_line(row: Row, columns: Sequence[str]) -> str:
 def to_csv(frame: pd.DataFrame) -> str:
     """An apostrophe in front keeps text from being run as a formula."""
     guarded = frame.rename(columns=_as_text)
-    texts = guarded.select_dtypes(["object", "str"]).columns
+    texts = guarded.select_dtypes(["object", "string"]).columns
     for column in texts:
         if any(_as_text(cell) is not cell for cell in guarded[column].unique().tolist()):
             guarded[column] = guarded[column].map(_as_text)
@@ -56,6 +58,21 @@ def _without_prefix(column: str) -> str:
     return column.removeprefix("personal_").removeprefix("validation_").removeprefix("test_")
 
 
+def parse_csv(text: str, text_columns: Collection[str] = ()) -> pd.DataFrame:
+    """Without its empty rows. Python reads the numbers, because pandas before 3.1 loses their last digit."""
+    cells = pd.read_csv(io.StringIO(text), dtype=object, keep_default_na=False, na_values=[""])
+    rows = cells.to_numpy()
+    columns = zip(cells.columns, rows[pd.notna(rows).any(axis=1)].T, strict=True)
+    return pd.DataFrame({name: each if name in text_columns else _typed(each) for name, each in columns})
+
+
+def _typed(cells: NDArray[np.object_]) -> NDArray[Any]:
+    for kind in (np.int64, np.float64):
+        with suppress(ValueError, OverflowError):
+            return cells.astype(kind)
+    return np.asarray(cells == "True") if set(cells) <= {"True", "False"} else cells
+
+
 def read_csv(
     path: Path, required: Sequence[str], growing: bool = False, optional: Sequence[str] = ()
 ) -> pd.DataFrame:
@@ -65,13 +82,7 @@ def read_csv(
     """
     try:
         text = path.read_bytes().decode("utf-8-sig")
-        frame = pd.read_csv(
-            io.StringIO(text[: text.rfind("\n") + 1] if growing else text),
-            dtype=dict.fromkeys(TEXT_COLUMNS, str),
-            keep_default_na=False,
-            na_values=[""],
-        )
-        frame = frame.dropna(how="all").reset_index(drop=True)
+        frame = parse_csv(text[: text.rfind("\n") + 1] if growing else text, TEXT_COLUMNS)
         for column, kind in zip(frame.columns, frame.dtypes, strict=True):  # Added columns stay as they are.
             # Converting a column takes longer than parsing it, and a sweep has thousands.
             if kind == (np.int64 if column in WHOLE_NUMBERS else np.float64):
@@ -79,7 +90,7 @@ def read_csv(
             if column in TEXT_COLUMNS:
                 frame[column] = frame[column].fillna("").str.removeprefix("'")
             elif column in required or _without_prefix(column) in (*required, *optional):
-                frame[column] = pd.to_numeric(frame[column]).astype("float64")
+                frame[column] = frame[column].astype("float64")
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is damaged or unreadable ({one_line(error)}). {REMEDY}") from None
     for column in required:

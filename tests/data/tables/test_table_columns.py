@@ -5,6 +5,7 @@ import datetime
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 from helpers import run
 from hypothesis import HealthCheck, given, settings
@@ -21,6 +22,7 @@ from tables import (
 
 import widefed
 from widefed import InputError
+from widefed.data.tables.text_column import TextColumn
 
 ZIPS = np.random.default_rng(0).choice(["02139", "10001", "94305"], 120)
 
@@ -42,10 +44,37 @@ ZIPS = np.random.default_rng(0).choice(["02139", "10001", "94305"], 120)
             ",",
             [2, 0.25, 4, 1.75, 12],
         ),
+        (["1970-01-01T12:00+06:00", "1970-01-02 12:00", "1970-01-03 6:00 PM UTC"], ",", [0.25, 1.5, 2.75]),
     ],
 )
 def test_cells(cells, separator, expected, tmp_path):
     assert column_values(tmp_path, cells, separator) == pytest.approx(expected)
+
+
+def test_dates_of_any_century_are_read_beside_nanoseconds(tmp_path):
+    cells = [
+        "9999-12-31",
+        "1600-02-29",
+        "5 Jan 1500",
+        "31/12/2400",
+        "0001-01-01",
+        "1970-01-01 00:00:00.000000000",
+    ]
+    dates = [(9999, 12, 31), (1600, 2, 29), (1500, 1, 5), (2400, 12, 31), (1, 1, 1), (1970, 1, 1)]
+    expected = [(datetime.date(*each) - datetime.date(1970, 1, 1)).days for each in dates]
+    assert column_values(tmp_path, cells, ",") == pytest.approx(expected, abs=0.01)
+
+
+def test_a_zone_that_has_only_a_name_is_not_taken_for_utc(tmp_path):
+    with pytest.raises(InputError, match="10:00 CST"):
+        column_values(
+            tmp_path, [*(f"2020-01-{day} 10:00" for day in range(10, 30)), "2020-02-01 10:00 CST"], ","
+        )
+
+
+def test_an_accented_letter_is_one_character_however_it_was_typed():
+    cells = pa.array(["Zu\u0308rich", "Z\u00fcrich", "Bern"])
+    assert TextColumn.of(cells).distinct.to_pylist() == ["Z\u00fcrich", "Bern"]
 
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])

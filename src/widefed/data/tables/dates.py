@@ -1,5 +1,6 @@
 """Dates and times, as days since 1970 in UTC. Only a cell such as 01/02/2024 can be read in two ways."""
 
+import re
 import threading
 import warnings
 
@@ -17,10 +18,18 @@ SIGNS = {"day-first": 1, "month-first": -1, None: 0}
 YEAR_FIRST = r"^\d{4}[-/.]\d\d?[-/.]\d\d?(?:$|[ T])"
 YEAR_LAST = r"^(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)($|,? .*)"
 MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-SPELLED = rf"(?i)^(?:[a-z]+,? )?(?:\d\d?[a-z]*\.?[- ]{MONTH}|{MONTH}\.? \d\d?[a-z]*)\.?,?[- ]\d\d"
+BEFORE_YEAR = rf"(?:[a-z]+,? )?(?:\d\d?[a-z]*\.?[- ]{MONTH}|{MONTH}\.? \d\d?[a-z]*)\.?,?[- ]"
+SPELLED = rf"(?i)^{BEFORE_YEAR}\d\d"
 # For Arrow, whose \d is only 0 to 9. Dates are also written in other scripts' digits.
 ANY_DATE = f"{YEAR_FIRST}|{YEAR_LAST}|{SPELLED}".replace(r"\d", r"\p{Nd}")
 TWO_DIGIT_YEARS = ((r"69|[7-9]\d", 19), (r"\d\d", 20))  # From 1969 to 2068, as in POSIX.
+FULL_YEAR = re.compile(rf"(?i)(?:{BEFORE_YEAR})?(\d{{4}})")
+# The calendar repeats in cycles, and pandas can hold every date of the one that starts in this year.
+FIRST_YEAR, CYCLE_YEARS, CYCLE_DAYS = 1800, 400, 146_097
+STARTS_IN_CYCLE = r"(?:1[89]|2[01])\d\d"
+HAS_OFFSET = r"[T ].*[+-]"
+# A name such as CST stands for several zones.
+NAMED_ZONE = r":\d\d(?:\.\d+)?(?: ?[AaPp][Mm])? ?(?!(?:[AP]M|UTC|GMT|Z)\b)[A-Z]{1,5}(?: \d{4})?$"
 # Two threads that each change and restore the filters of warnings could leave them changed.
 _WARNING_FILTERS = threading.Lock()
 
@@ -66,12 +75,41 @@ def read_dates(table: Table, name: str, text: TextColumn, reading: ReadOptions, 
 
 
 def _days(texts: "pd.Series[str]") -> "pd.Series[float]":
-    """NaN for a text that is not a date. The strict parser is tried first, because it is fast."""
-    epoch, day = pd.Timestamp(0, tz="UTC").as_unit("s"), pd.Timedelta(days=1).as_unit("s")
-    days = (pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce") - epoch) / day
+    """NaN for a text that is not a date.
+
+    pandas counts nanoseconds before version 3, and after it if one text has them. They reach only from 1677
+    to 2262, so a date such as 9999-12-31 is read in another cycle of the calendar.
+    """
+    texts, cycles = texts.copy(), np.zeros(len(texts))
+    others = np.flatnonzero(~texts.str.match(STARTS_IN_CYCLE))
+    if len(others):
+        texts.iloc[others], cycles[others] = zip(*map(_in_cycle, texts.iloc[others]), strict=True)
+    return _days_in_cycle(texts) + CYCLE_DAYS * cycles
+
+
+def _in_cycle(text: str) -> tuple[str, int]:
+    """The same date in the cycle from `FIRST_YEAR`, and by how many cycles the true one is later."""
+    if not (found := FULL_YEAR.match(text)):
+        return text, 0
+    cycles, year = divmod(int(found[1]) - FIRST_YEAR, CYCLE_YEARS)
+    return f"{text[: found.start(1)]}{FIRST_YEAR + year}{text[found.end(1) :]}", cycles
+
+
+def _days_in_cycle(texts: "pd.Series[str]") -> "pd.Series[float]":
+    """The strict parser is tried first, because it is fast."""
+    days = pd.Series(np.nan, texts.index)
+    # The strict parser of pandas 2 gives a time without an offset that of the time before it.
+    has_offset = texts.str.contains(HAS_OFFSET)
+    for rows in (has_offset, ~has_offset):
+        days[rows] = _parsed_days(texts[rows], "ISO8601")
     if not len(rest := texts[days.isna()]):
         return days
-    # The lenient parser would swap a month above 12 with the day.
-    rest = rest[~rest.str.contains(r"^\d{4}\D(?:1[3-9]|[2-9]\d)")]
+    # The lenient parser would swap a month above 12 with the day, and in pandas 2 ignore a zone's name.
+    rest = rest[~rest.str.contains(r"^\d{4}\D(?:1[3-9]|[2-9]\d)") & ~rest.str.contains(NAMED_ZONE)]
     with _WARNING_FILTERS, warnings.catch_warnings(action="ignore"):
-        return days.fillna((pd.to_datetime(rest, format="mixed", utc=True, errors="coerce") - epoch) / day)
+        return days.fillna(_parsed_days(rest, "mixed"))
+
+
+def _parsed_days(texts: "pd.Series[str]", form: str) -> "pd.Series[float]":
+    epoch, day = pd.Timestamp(0, tz="UTC").as_unit("s"), pd.Timedelta(days=1).as_unit("s")
+    return (pd.to_datetime(texts, format=form, utc=True, errors="coerce") - epoch) / day

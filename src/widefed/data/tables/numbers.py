@@ -186,7 +186,7 @@ def _unanimous(signs: NDArray[np.int8]) -> int:
 
 def _strip_symbols(texts: Cells) -> tuple[Cells, NDArray[np.float64]]:
     """Remove percent signs, accountants' brackets and a single currency. Also give each text's factor."""
-    texts = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKC"), r"^'|^=\"(.*)\"$", r"\1")
+    texts = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKD"), r"^'|^=\"(.*)\"$", r"\1")
     texts = pc.replace_substring_regex(texts, "[−–]", "-")
     currencies = pc.extract_regex(texts, f"(?P<sign>{CURRENCY})").drop_null().field("sign").unique()
     if len(currencies) == 1:

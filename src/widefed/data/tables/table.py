@@ -272,7 +272,7 @@ def as_mask(condition: Cells) -> NDArray[np.bool_]:
 
 def _with_units(cells: Cells) -> Cells:
     """Durations with their unit, which Arrow's own text leaves out."""
-    return pa.array(cells.to_pandas().astype("str")) if pa.types.is_duration(cells.type) else cells
+    return pa.array(cells.to_pandas().astype("string")) if pa.types.is_duration(cells.type) else cells
 
 
 def _blank(cells: Cells) -> NDArray[np.bool_]:

@@ -1,5 +1,6 @@
 """A column's cells as text, with each distinct value stored and cleaned once."""
 
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -36,7 +37,7 @@ class TextColumn:
         texts = as_text(raw.dictionary)
         if not matches(texts, MAY_NEED_CLEANING).any():
             return cls(texts, np.asarray(raw.indices, np.int64))
-        texts = pc.utf8_normalize(texts, "NFC")
+        texts = _with_composed_accents(texts)
         texts = pc.replace_substring_regex(texts, r"[\x{feff}\x{200b}]", "")
         texts = pc.utf8_trim(pc.replace_substring_regex(texts, r"[\s\p{Z}]+", " "), " ")
         # The CSV parser leaves the quotes on a cell that had a space before them.
@@ -81,6 +82,13 @@ class TextColumn:
                     raise OpenQuestions(Question(message, name, "letter_case", ("ignore",)))
         levels, codes = natural_codes(texts)
         return levels, codes[self.codes]
+
+
+def _with_composed_accents(texts: Cells) -> Cells:
+    """NFC. Before Arrow 26, its own `utf8_normalize` takes accented letters apart and leaves them so."""
+    not_ascii = pc.invert(pc.string_is_ascii(texts))
+    composed = [unicodedata.normalize("NFC", text) for text in texts.filter(not_ascii).to_pylist()]
+    return pc.replace_with_mask(texts, not_ascii, pa.array(composed, texts.type))
 
 
 def dictionary_encoded(cells: Cells) -> Cells:

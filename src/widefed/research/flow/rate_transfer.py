@@ -117,7 +117,9 @@ def _figure(results: pd.DataFrame, scaling: str) -> Figure:
     tables = {f"width {w:,}": each for w, each in finite[finite["scaling"] == scaling].groupby("width")}
     plot_means(axes, tables, "lr", "test_loss")
     for table, colour in zip(tables.values(), COLOURS, strict=False):
-        lowest = table.groupby("lr")["test_loss"].mean(skipna=False).dropna().nsmallest(1)
+        lowest = (
+            table.groupby("lr")["test_loss"].agg(lambda each: each.mean(skipna=False)).dropna().nsmallest(1)
+        )
         axes.plot(lowest.index, lowest, "o", ms=11, markerfacecolor="none", color=colour)
     low, high = finite["test_loss"].agg(["min", "max"])
     axes.set_ylim(low / 1.2, min(high, HIGHEST_SHOWN * low) * 1.2)

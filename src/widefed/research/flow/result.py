@@ -9,6 +9,7 @@ import pandas as pd
 
 from widefed.errors import InputError, one_line
 from widefed.io import folder as files
+from widefed.io.tables import parse_csv
 from widefed.report.display import Displayable
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ class FlowResult(Displayable):
 def read_flow(folder: Path) -> FlowResult:
     summary = files.read_record(folder / files.FLOW)
     try:
-        return FlowResult(pd.read_csv(folder / RESULTS_TABLE), summary, folder)
+        return FlowResult(
+            parse_csv((folder / RESULTS_TABLE).read_text(encoding="utf-8-sig")), summary, folder
+        )
     except (OSError, ValueError) as error:
         raise InputError(f"{folder / RESULTS_TABLE} is damaged or unreadable ({one_line(error)}).") from None
