@@ -3,6 +3,7 @@
 import base64
 import re
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +15,9 @@ import widefed
 
 SITES = ["北京医院", "さくら病院", "서울병원", "अस्पताल", "مستشفى", "Zürich"]
 CLASSES = ["阳性", "阴性"]
+# matplotlib's own font has Arabic letters, but earlier versions would draw them apart and in reverse.
+SHAPES_TEXT = matplotlib.__version_info__ >= (3, 11)
+WITHOUT_FONT = SITES[:4] if SHAPES_TEXT else SITES[:5]
 
 
 def write_font(path, characters):
@@ -80,8 +84,8 @@ def test_no_name_is_drawn_as_boxes_with_whatever_fonts_this_machine_has(command,
 def test_without_a_font_each_name_has_one_number_that_the_page_explains(installed, tmp_path):
     widefed.run(**job(), out=tmp_path)
     pictures, _, numbers = drawn(tmp_path)
-    assert sorted(name for _, name in numbers) == sorted([*SITES[:4], *CLASSES])
-    assert sorted(number for number, _ in numbers) == [f"[{k}]" for k in range(1, 7)]
+    assert sorted(name for _, name in numbers) == sorted([*WITHOUT_FONT, *CLASSES])
+    assert sorted(number for number, _ in numbers) == [f"[{k}]" for k in range(1, len(numbers) + 1)]
     assert all(f"<!-- {number} -->" in pictures and name not in pictures for number, name in numbers)
 
 
@@ -91,10 +95,18 @@ def test_an_installed_font_draws_what_it_covers_and_nothing_is_logged(installed,
     installed.append(str(tmp_path / "broken.ttf"))
     widefed.run(**job(), out=tmp_path / "run")
     pictures, fonts, numbers = drawn(tmp_path / "run")
-    assert {name for _, name in numbers} == set(SITES[1:4])
+    assert {name for _, name in numbers} == set(WITHOUT_FONT[1:])
     assert all(f"<!-- {name} -->" in pictures for name in (SITES[0], *CLASSES))
     assert "Triangles" in fonts
     assert not caplog.records
+
+
+@pytest.mark.parametrize("name", ["अस्पताल", "בית חולים", "مستشفى", "ที่นี่", "ᠮᠣᠩ"])
+def test_a_font_is_not_enough_for_letters_that_join_or_change_places(name, installed, tmp_path):
+    from widefed.report.fonts import families_for
+
+    installed.append(write_font(tmp_path / "font.ttf", name))
+    assert bool(families_for(name)) == SHAPES_TEXT
 
 
 def test_a_sweeps_legend_is_explained_too(installed, tmp_path):

@@ -1,5 +1,6 @@
 """Which installed fonts draw a text. matplotlib falls back only among the families that it is given."""
 
+import unicodedata
 from contextlib import suppress
 from functools import cache
 
@@ -15,6 +16,8 @@ BAD_FONT_ERRORS = (OSError, RuntimeError)
 
 def families_for(text: str) -> list[str] | None:
     """A few families that together have every character, in the order to try them, or else None."""
+    if any(map(_needs_shaping, text)) and not _shapes_text():
+        return None
     codes = np.array([ord(each) for each in text if each != "\n"], np.int64)
     missing = codes[~np.isin(codes, _characters(fontManager.findfont(DEFAULT_FAMILY)))]
     families = []
@@ -30,9 +33,27 @@ def families_for(text: str) -> list[str] | None:
     return [*families, DEFAULT_FAMILY]
 
 
+def _needs_shaping(character: str) -> bool:
+    """Whether it runs from right to left, combines as Indic vowels do, or joins in Mongolian."""
+    return (
+        unicodedata.bidirectional(character) in ("R", "AL")
+        or unicodedata.category(character).startswith("M")
+        or "\u1800" <= character <= "\u18af"
+    )
+
+
+@cache
+def _shapes_text() -> bool:
+    """Whether Arabic lam and alef become one glyph. Before 3.11, matplotlib draws each character alone."""
+    font = FT2Font(fontManager.findfont(DEFAULT_FAMILY))
+    font.set_text("\u0644\u0627")
+    return font.get_num_glyphs() == 1
+
+
 @cache
 def _characters(path: str, face_index: int = 0) -> NDArray[np.int64]:
-    return np.array(list(FT2Font(path, face_index=face_index).get_charmap()))
+    font = FT2Font(path, face_index=face_index) if face_index else FT2Font(path)
+    return np.array(list(font.get_charmap()))
 
 
 @cache
@@ -46,7 +67,8 @@ def _characters_by_family() -> dict[str, NDArray[np.int64]]:
         # The Last Resort fonts have a box for every character.
         if font.name not in characters and "lastresort" not in font.name.lower().replace(" ", ""):
             with suppress(*BAD_FONT_ERRORS):
-                characters[font.name] = _characters(font.fname, font.index)
+                # Before 3.11, matplotlib lists only the first font of a collection, without an index.
+                characters[font.name] = _characters(font.fname, getattr(font, "index", 0))
     return characters
 
 
