@@ -155,3 +155,11 @@ def assert_agrees_with_reference(**settings):
     assert (batched.metrics["train_loss"] - reference.metrics["train_loss"]).abs().max() < 1e-9
     assert batched.metrics["train_loss"].nunique() > 1
     return batched
+
+
+def usable_peft():
+    """For a test that adapts a model by itself, which Colab's peft refuses beside Colab's torchao."""
+    from widefed.setup.adaptation import import_peft
+
+    pytest.importorskip("peft")
+    return import_peft()

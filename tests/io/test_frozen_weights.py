@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import assert_same_model, assert_same_run, random_clients, run, seeded
+from helpers import assert_same_model, assert_same_run, random_clients, run, seeded, usable_peft
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
@@ -149,12 +149,14 @@ ADAPTED = {"data": IMAGES, "lora": "rank=2", "optimizer": "adam", "lr": 0.1, "ex
 
 def test_peft_loads_the_adapters_and_widefed_the_rest(vit, tmp_path, monkeypatch):
     from peft import PeftModel
-    from transformers import AutoModelForImageClassification
+    from transformers import AutoModelForImageClassification, ViTModel
 
     monkeypatch.chdir(tmp_path)
     result = run(**ADAPTED, model="hf:vit", rounds=2, finetune=1, out=tmp_path / "run")
     monkeypatch.chdir(tmp_path / "run")
     base = AutoModelForImageClassification.from_pretrained(vit[0], num_labels=3)
+    # transformers 5.15 has left the backbone random.
+    base.vit = ViTModel.from_pretrained(vit[0], add_pooling_layer=False)
     theirs, images = PeftModel.from_pretrained(base, "adapter"), IMAGES[0][0]
     logits = theirs(pixel_values=images).logits
     assert logits.equal(result.model.eval()(pixel_values=images).logits)
@@ -199,7 +201,7 @@ def test_lora_on_an_own_model_needs_that_model_again(tmp_path):
 
 
 def test_an_own_peft_model_resumes_with_a_new_head(tmp_path):
-    peft = pytest.importorskip("peft")
+    peft = usable_peft()
 
     def wrapped(head):
         config = peft.LoraConfig(r=2, target_modules=["0"], modules_to_save=["2"])
@@ -213,7 +215,7 @@ def test_an_own_peft_model_resumes_with_a_new_head(tmp_path):
 
 
 def test_no_adapter_is_written_that_would_lack_the_trained_head(tmp_path):
-    peft = pytest.importorskip("peft")
+    peft = usable_peft()
     model = peft.get_peft_model(net(), peft.LoraConfig(r=2, target_modules=["0"]))
     model.base_model.model[2].requires_grad_()
     run(**JOB, model=model, out=tmp_path)

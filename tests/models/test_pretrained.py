@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from helpers import assert_agrees_with_reference, assert_same_model, run, seeded
+from helpers import assert_agrees_with_reference, assert_same_model, run, seeded, usable_peft
 from PIL import Image
 from torch.nn import functional as F
 
@@ -105,7 +105,7 @@ def test_peft_loads_the_adapters_and_head_that_lora_trained(bert, tmp_path):
 
 def test_a_users_own_peft_model_trains_as_it_is(bert):
     base = transformers.AutoModelForSequenceClassification.from_pretrained(bert, num_labels=3)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=2, task_type="SEQ_CLS"))
+    model = usable_peft().get_peft_model(base, peft.LoraConfig(r=2, task_type="SEQ_CLS"))
     result = run(model=model, data=[(TEXTS, LABELS)], **ONE_STEP)
     model(**TEXTS, labels=LABELS).loss.backward()
     torch.optim.SGD(model.parameters(), ONE_STEP["lr"]).step()

@@ -1,6 +1,7 @@
 """freeze and lora on ordinary modules, against the same training written out in plain PyTorch."""
 
 import copy
+import sys
 from collections import OrderedDict
 
 import pytest
@@ -45,6 +46,19 @@ def test_a_frozen_backbone_trains_in_evaluation_mode(freeze, training):
 def test_the_dropout_before_the_head_still_trains():
     model = adapted(nn.Sequential(nn.Linear(6, 5), nn.Dropout(), nn.Linear(5, 3)), None, "backbone")
     assert [layer.training for layer in model] == [False, True, True]
+
+
+def test_lora_works_beside_a_torchao_that_peft_finds_too_old(tmp_path, monkeypatch):
+    peft = pytest.importorskip("peft")
+    (tmp_path / "torchao.py").touch()
+    (tmp_path / "torchao-0.10.0.dist-info").mkdir()
+    (tmp_path / "torchao-0.10.0.dist-info" / "METADATA").write_text("Name: torchao\nVersion: 0.10.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    peft.import_utils.is_torchao_available.cache_clear()
+    imported = sys.modules.get("torchao", "not yet")
+    model = run(model=network(), lora="rank=2,targets=2", **STEPS).model
+    assert model.get_base_model()[2].lora_B["default"].weight.any()
+    assert sys.modules.get("torchao", "not yet") is imported
 
 
 def test_lora_trains_low_rank_terms_and_the_head():

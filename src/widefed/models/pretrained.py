@@ -101,23 +101,15 @@ class _Transformers(Pretrained):
                 f"{name} is of the type {config.model_type}, for which transformers has no classifier of "
                 "texts or images. Use another model, or build your own and pass it as file.py:name."
             )
-        self.model, found = kind.from_pretrained(
-            place,
-            config=config,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-        absent = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
-        self._untrained = sorted({key.rpartition(".")[0] for key in absent})
-        in_base = [layer for layer in self._untrained if not is_inside(layer, head_names(self.model))]
-        # A model that was trained on masked words has no pooler, which then belongs to the head.
-        if lacking := [layer for layer in in_base if "pooler" not in layer.split(".")]:
+        self.model, absent = _read_weights(kind, place, config)
+        if _lacking_layers(self.model, absent):
+            absent -= _read_backbone(self.model, place, absent)
+        if lacking := _lacking_layers(self.model, absent):
             raise InputError(
                 f"The weights of {name} do not fit its {CONFIG}: they have none for {lacking[0]}."
             )
+        self._untrained = _layers_of(absent)
+        in_base = [layer for layer in self._untrained if not is_inside(layer, head_names(self.model))]
         setattr(self.model, NEW_LAYERS, tuple(in_base))
 
     def _replace_head(self, model: Any, outputs: int, classes: Sequence[str] | None) -> None:
@@ -143,6 +135,48 @@ class _Transformers(Pretrained):
         keyword = "interpolate_pos_encoding"
         is_other = side != getattr(model.config, "image_size", side)
         return {keyword: True} if is_other and keyword in inspect.signature(model.forward).parameters else {}
+
+
+def _read_weights(kind: Any, place: str, config: Any) -> tuple[Any, set[str]]:
+    """A model of this class, and the names of the weights that the files did not supply."""
+    model, found = kind.from_pretrained(
+        place,
+        config=config,
+        dtype=torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    return model, {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+
+
+def _read_backbone(model: Any, place: str, absent: set[str]) -> set[str]:
+    """Supply what the files give the backbone alone, and return those of the `absent` names.
+
+    For a ViT that was saved without a head, transformers 5.15 finds the weights only in this way.
+    """
+    backbone, still_absent = _read_weights(type(model.base_model), place, model.config)
+    prefix = f"{model.base_model_prefix}."
+    found = {
+        prefix + key: weight
+        for key, weight in backbone.state_dict().items()
+        if prefix + key in absent and key not in still_absent
+    }
+    model.load_state_dict(found, strict=False)
+    return set(found)
+
+
+def _layers_of(weights: set[str]) -> list[str]:
+    return sorted({key.rpartition(".")[0] for key in weights})
+
+
+def _lacking_layers(model: nn.Module, absent: set[str]) -> list[str]:
+    """A model that was trained on masked words has no pooler, which then belongs to the head."""
+    head = head_names(model)
+    return [
+        each for each in _layers_of(absent) if not is_inside(each, head) and "pooler" not in each.split(".")
+    ]
 
 
 def _read_config(transformers: Any, name: str, folder: Path) -> Any:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import sys
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -139,8 +140,27 @@ def _backbone_parts(module: nn.Module, head: list[str], prefix: str = "") -> lis
     return parts
 
 
-def _with_adapters(module: nn.Module, lora: Lora) -> nn.Module:
+def import_peft() -> Any:
+    """Before 0.22, peft adapts no model at all beside an old torchao, and Colab has both.
+
+    peft looks for torchao once, so it is hidden for that one look. Later versions ignore it by themselves.
+    """
     peft = library("peft", "lora")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            peft.import_utils.is_torchao_available()
+    except ImportError:
+        imported = sys.modules.get("torchao")
+        sys.modules["torchao"] = None  # type: ignore[assignment]
+        peft.import_utils.is_torchao_available()
+        del sys.modules["torchao"]
+        if imported:
+            sys.modules["torchao"] = imported
+    return peft
+
+
+def _with_adapters(module: nn.Module, lora: Lora) -> nn.Module:
+    peft = import_peft()
     if hasattr(module, "peft_config"):
         raise InputError("The model has adapters of its own, which train as they are. Leave lora out.")
     head, training = head_names(module), module.training
@@ -151,7 +171,8 @@ def _with_adapters(module: nn.Module, lora: Lora) -> nn.Module:
     head = [name for name in head if backbone.isdisjoint(map(id, module.get_submodule(name).parameters()))]
     # peft finds the modules to save by the ends of their names, and cannot save a container of them.
     is_savable = not any(
-        other.endswith(f".{name}") or (other == name and isinstance(layer, nn.ModuleList | nn.ModuleDict))
+        other.endswith(f".{name}" if other in head else name)
+        or (other == name and isinstance(layer, nn.ModuleList | nn.ModuleDict))
         for name in head
         for other, layer in module.named_modules()
     )
@@ -160,7 +181,7 @@ def _with_adapters(module: nn.Module, lora: Lora) -> nn.Module:
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules="|".join(map(re.escape, targets)),
-        modules_to_save=head if head and is_savable else None,
+        modules_to_save=[*head] if head and is_savable else None,  # peft may add to the list.
         task_type="SEQ_CLS" if type(module).__name__.endswith("ForSequenceClassification") else None,
     )
     for name, layer in module.named_modules():
