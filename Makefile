@@ -1,11 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+COLAB := .venv-colab
+# The variable selects that version among pyenv's, and does nothing elsewhere.
+COLAB_PYTHON ?= PYENV_VERSION=3.13 python3.13
 # tests/conftest.py chooses the number of workers, and the order in which they take the files.
 WORKERS ?= auto
 PARALLEL_PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+# The development environment's versions of these packages.
+pinned = $(shell grep -E '^($(1))==' constraints.txt)
 
-.PHONY: demo test quick style bytecode wheel docs benchmark gpu install
+.PHONY: demo test quick style bytecode wheel docs colab colab-quick benchmark gpu install
 
 demo: $(READY)
 	$(BIN)/widefed run examples/demo.toml
@@ -48,6 +53,30 @@ build/docs/.ready: $(READY) $(shell find src -name '*.py' -o -name '*.html') exa
 	mkdir -p build/docs/source
 	touch $@
 
+# The tests on Colab's Python and packages.
+colab colab-quick: BIN := $(COLAB)/bin
+
+colab: $(COLAB)/.ready
+	$(PARALLEL_PYTEST)
+
+colab-quick: $(COLAB)/.ready
+	$(PARALLEL_PYTEST) @tests/quick.txt @tests/colab.txt
+
+# uv sets out Colab's packages. Colab's pip then installs widefed, free to change them, and it must change none.
+# Last come the tests' tools. dp-accounting, with which they compare, would take an older attrs.
+$(COLAB)/.ready: pyproject.toml constraints.txt constraints-colab.txt
+	$(COLAB_PYTHON) -m venv --clear $(COLAB)
+	$(COLAB)/bin/pip install --quiet $(call pinned,uv)
+	$(COLAB)/bin/uv pip install --quiet --python $(COLAB) --compile-bytecode --requirements constraints-colab.txt
+	$(COLAB)/bin/pip freeze --all > $(COLAB)/before.txt
+	$(COLAB)/bin/pip install --quiet --editable ".[hdf5,mlflow,pretrained,tensorboard,wandb,wide]"
+	$(COLAB)/bin/pip install --quiet $(call pinned,grimp|hypothesis|opacus|pytest-xdist)
+	$(COLAB)/bin/pip install --quiet --no-deps $(call pinned,dp-accounting)
+	$(COLAB)/bin/pip freeze --all > $(COLAB)/after.txt
+	@if grep -vxFf $(COLAB)/after.txt $(COLAB)/before.txt; then echo "Installing changed these packages."; exit 1; fi
+	$(COLAB)/bin/python -m compileall -q src
+	touch $@
+
 benchmark: $(READY)
 	$(BIN)/python benchmarks/rounds.py
 	$(BIN)/python benchmarks/speed.py
@@ -63,5 +92,5 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,docs,flower,mlflow,pretrained,tensorboard,wandb]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[all,dev,docs]"
 	touch $@

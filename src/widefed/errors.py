@@ -7,6 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+# The packages of pyproject.toml's extras. Naming them to pip works wherever widefed was installed from.
+EXTRAS = {
+    "hdf5": "h5py",
+    "mlflow": "alembic mlflow-skinny sqlalchemy",
+    "pld": "dp-accounting",
+    "pretrained": "peft timm transformers",
+    "tensorboard": "tensorboard",
+    "wandb": "wandb",
+    "wide": "pot torchdiffeq",
+}
 MAX_NAMES_LISTED = 20
 FROM_CALLBACK = "A callback raised this error."
 
@@ -66,13 +76,14 @@ def unknown(
     return InputError(f"Unknown {kind} {given!r}. Choose from: {', '.join(names) or '(there are none)'}.")
 
 
-def import_optional(module: str, purpose: str, requirement: str) -> Any:
-    """A library that only some jobs need. `requirement` is what to give pip."""
+def import_optional(module: str, purpose: str, extra: str) -> Any:
+    """A library that only some jobs need, and that comes with one of the `EXTRAS`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"{purpose} needs {error.name}, which is not installed. Install {requirement} with pip."
+            f"{purpose} needs {error.name}, which is not installed. It comes with widefed's extra {extra!r}. "
+            f"To add it, run: pip install {EXTRAS[extra]}"
         ) from None
 
 

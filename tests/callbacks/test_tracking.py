@@ -148,7 +148,7 @@ def test_under_privacy_nothing_from_clients_rows_is_logged(tmp_path):
     assert from_tensorboard(folder).keys() == {"lr", "epsilon", *scores}
 
 
-@pytest.mark.parametrize(("log", "message"), [("wandb", "Install wandb with pip"), ("tb", "Unknown log")])
+@pytest.mark.parametrize(("log", "message"), [("wandb", "pip install wandb"), ("tb", "Unknown log")])
 def test_a_missing_library_is_reported_before_training(tmp_path, monkeypatch, log, message):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(widefed.InputError, match=message):

@@ -5,7 +5,6 @@ import logging
 import math
 from collections import Counter
 
-import dp_accounting
 import numpy as np
 import pytest
 from helpers import Point, assert_same_run, holding, run, slope
@@ -20,6 +19,7 @@ from widefed.federated.clients import ClientRound
 from widefed.io.summary import spent_epsilon
 from widefed.report.run_text import cautions
 
+dp_accounting = pytest.importorskip("dp_accounting")
 pytestmark = pytest.mark.usefixtures("without_reports")
 SIZES = [2, 5, 9, 16]
 
@@ -66,7 +66,8 @@ def test_epsilon_has_its_reference_values(noise, steps, rdp, pld):
 @settings(max_examples=15)
 @given(st.floats(-3, 0), st.floats(-0.3, 2), st.integers(1, 5000))
 def test_the_search_for_the_best_order_finds_the_librarys_epsilon(rate, noise, steps):
-    assert DPSGD(10**noise).epsilon_after(10**rate, steps) == by_library(10**rate, 10**noise, steps)
+    expected = by_library(10**rate, 10**noise, steps)
+    assert DPSGD(10**noise).epsilon_after(10**rate, steps) == pytest.approx(expected, 1e-8)
 
 
 def test_dominated_clients_are_skipped_and_change_no_answer():
@@ -115,7 +116,8 @@ def test_each_clients_epsilon_is_that_of_the_steps_that_it_took(changes, steps_t
     table = result.clients
     assert table["sampling_rate"].tolist() == [2 / size for size in SIZES]
     assert table["steps"].tolist() == [steps_taken[client] for client in range(4)]
-    assert table["epsilon"].tolist() == [by_library(2 / n, 4, steps_taken[k]) for k, n in enumerate(SIZES)]
+    expected = [by_library(2 / n, 4, steps_taken[k]) for k, n in enumerate(SIZES)]
+    assert table["epsilon"].tolist() == pytest.approx(expected, 1e-8)
     assert result.summary["epsilon"] == result.metrics["epsilon"].iloc[-1] == table["epsilon"].max()
 
 
@@ -204,7 +206,7 @@ def test_rounds_that_a_kill_lost_count_because_their_noise_is_drawn_again(
     result = killed_and_resumed(tmp_path, **job([3, 3, 3, 4], privacy=f"dp-sgd:noise=4{limit}", **changes))
     assert result.clients["steps"].tolist() == [steps_taken[client] for client in range(4)]
     spent = max(map(by_library, result.clients["sampling_rate"], [4] * 4, result.clients["steps"].tolist()))
-    assert result.summary["epsilon"] == spent <= (3 if limit else math.inf)
+    assert pytest.approx(spent, 1e-8) == result.summary["epsilon"] <= (3 if limit else math.inf)
 
 
 def test_lost_rounds_count_for_every_client_if_an_algorithm_chose_their_cohorts(tmp_path, steps_taken):

@@ -1,24 +1,32 @@
-"""The ε that repeats of the subsampled Gaussian mechanism spend, from dp-accounting.
+"""The ε that repeats of the subsampled Gaussian mechanism spend, and the noise that keeps within an ε.
 
-That library is slow to import, so the functions import it.
+Only the accountant `pld` needs dp-accounting. It is an extra, because it needs older versions of attrs than
+many environments have, Colab's among them.
 """
 
 import bisect
 import functools
-import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from widefed.errors import InputError
+from widefed.algorithms.gaussian_bounds import (
+    ORDERS,
+    epsilon_at_order,
+    exact_epsilon,
+    exact_noise,
+    renyi_divergence,
+)
+from widefed.errors import InputError, import_optional
 
 # The search for a target ε stays within these. With less noise, the PLD's grid also outgrows memory.
 MIN_NOISE, MAX_NOISE = 0.3, 1e4
+WHOLE_ORDERS = [order for order in ORDERS if order % 1 == 0]
+
+_renyi_divergence = functools.lru_cache(maxsize=1 << 16)(renyi_divergence)
 
 
 def rounded_up(value: float) -> float:
@@ -41,95 +49,54 @@ def epsilon_after(accountant: str, noise: float, sampling_rate: float, repeats: 
         return 0.0
     if not noise:
         return math.inf
-    with _quietly():
-        if accountant == "rdp":
-            return _by_rdp(noise, sampling_rate, repeats, delta)
-        by_pld = _privacy_loss(noise, sampling_rate).self_compose(repeats).get_epsilon_for_delta(delta)
+    if accountant == "rdp":
+        return _by_rdp(noise, sampling_rate, repeats, delta)
+    by_pld = _privacy_loss(noise, sampling_rate).self_compose(repeats).get_epsilon_for_delta(delta)
     return min(float(by_pld), epsilon_after("rdp", noise, sampling_rate, repeats, delta))
 
 
 def _by_rdp(noise: float, sampling_rate: float, repeats: int, delta: float) -> float:
-    """The least ε over the library's Rényi orders, most of which need not be computed.
+    """The least ε over the Rényi orders, most of which need not be computed.
 
-    ε is quasi-convex in the order, and the library is exact at whole orders and errs upwards at the others.
+    ε is quasi-convex in the order, and the divergence is exact at whole orders and errs upwards at others.
     So the best order lies within 1 of the best whole one.
     """
-    from dp_accounting import rdp
 
     def at(order: float) -> float:
-        divergence = repeats * _renyi_divergence(noise, sampling_rate, order)
-        return float(rdp.compute_epsilon([order], [divergence], delta)[0])
+        return epsilon_at_order(order, repeats * _renyi_divergence(noise, sampling_rate, order), delta)
 
-    orders, whole = _orders()
+    whole = WHOLE_ORDERS
     best = whole[bisect.bisect(range(len(whole) - 1), False, key=lambda i: at(whole[i]) <= at(whole[i + 1]))]
-    # With a negligible divergence the library gives ε = 0, at the lowest orders first.
-    return min(at(whole[0]), *(at(order) for order in orders if abs(order - best) < 1))
-
-
-@functools.cache
-def _orders() -> tuple[list[float], list[float]]:
-    """The library's default orders, and the whole ones among them."""
-    from dp_accounting import rdp
-
-    orders = rdp.RdpAccountant().orders.tolist()
-    return orders, list(filter(float.is_integer, orders))
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def _renyi_divergence(noise: float, sampling_rate: float, order: float) -> float:
-    from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, rdp
-
-    event = PoissonSampledDpEvent(sampling_rate, GaussianDpEvent(noise))
-    return float(rdp.RdpAccountant([order]).compose(event).rdp[0])
+    # A negligible divergence gives ε = 0, at the lowest orders first.
+    return min(at(whole[0]), *(at(order) for order in ORDERS if abs(order - best) < 1))
 
 
 def renyi_curve(noise: float, sampling_rate: float) -> NDArray[np.float64]:
     """One repeat's Rényi divergence at each order. The curves of different mechanisms add up."""
-    with _quietly():
-        return np.array([_renyi_divergence(noise, sampling_rate, order) for order in _orders()[0]])
+    return np.array([_renyi_divergence(noise, sampling_rate, order) for order in ORDERS])
 
 
 def epsilon_of_curve(curve: NDArray[np.float64], delta: float) -> float:
-    from dp_accounting import rdp
-
-    with _quietly():
-        return float(rdp.compute_epsilon(_orders()[0], curve, delta)[0])
+    return min(epsilon_at_order(*point, delta) for point in zip(ORDERS, curve.tolist(), strict=True))
 
 
 def gaussian_epsilon(noise: float, repeats: int, delta: float) -> float:
     """Without sampling ε is known exactly, since k repeats at noise z are one at z/√k."""
-    from dp_accounting import get_epsilon_gaussian
-
-    return float(get_epsilon_gaussian(noise / math.sqrt(repeats), delta)) if repeats else 0.0
+    return exact_epsilon(noise / math.sqrt(repeats), delta) if repeats else 0.0
 
 
 def gaussian_noise(epsilon: float, repeats: int, delta: float) -> float:
     """The inverse of `gaussian_epsilon`, to four digits, rounded up."""
-    from dp_accounting import get_sigma_gaussian
+    return rounded_up(exact_noise(epsilon, delta) * math.sqrt(repeats) * (1 + 1e-9))
 
-    return rounded_up(float(get_sigma_gaussian(epsilon, delta)) * math.sqrt(repeats) * (1 + 1e-9))
+
+def import_pld() -> Any:
+    return import_optional("dp_accounting", "accountant=pld", "pld").pld.privacy_loss_distribution
 
 
 @functools.lru_cache(maxsize=128)
 def _privacy_loss(noise: float, sampling_rate: float) -> Any:
-    from dp_accounting.pld import privacy_loss_distribution
-
-    return privacy_loss_distribution.from_gaussian_mechanism(noise, sampling_prob=sampling_rate)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The library logs each Rényi order that it leaves out, which only loosens ε. Logging through absl
-    would also give the root logger a handler.
-    """
-    logger, handler = logging.getLogger("absl"), logging.NullHandler()
-    was_disabled, logger.disabled = logger.disabled, True
-    logging.root.addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(handler)
-        logger.disabled = was_disabled
+    return import_pld().from_gaussian_mechanism(noise, sampling_prob=sampling_rate)
 
 
 @functools.lru_cache(maxsize=256)

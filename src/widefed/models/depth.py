@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from widefed.errors import InputError, unknown
+from widefed.errors import InputError, import_optional, unknown
 from widefed.models.activations import ACTIVATIONS, ActivationName
 
 STEPS_PER_UNIT_TIME = 4
@@ -63,6 +63,10 @@ class ResidualNetwork(_DeepNetwork):
         return z
 
 
+def import_torchdiffeq() -> Any:
+    return import_optional("torchdiffeq", "A neural ODE", "wide")
+
+
 class NeuralODE(_DeepNetwork):
     """A network of continuous depth.
 
@@ -88,6 +92,7 @@ class NeuralODE(_DeepNetwork):
         self.steps = math.ceil(STEPS_PER_UNIT_TIME * time) if steps is None else steps
         if self.steps < 1:
             raise InputError("steps must be at least 1.")
+        import_torchdiffeq()  # A missing library is reported now, and not as a failure of the model.
 
     def layer_at(self, t: float) -> tuple[Tensor, Tensor]:
         """The weight W(t) and the bias b(t)."""
@@ -102,8 +107,6 @@ class NeuralODE(_DeepNetwork):
         return ACTIVATIONS[self.activation].apply(F.linear(state, *self.layer_at(float(t.detach()))))
 
     def move(self, z: Tensor) -> Tensor:
-        from torchdiffeq import odeint_adjoint
-
         def grid(_velocity: object, _state: object, ends: Tensor) -> Tensor:
             start, stop = float(ends[0]), float(ends[-1])
             return torch.linspace(start, stop, self.steps + 1, dtype=ends.dtype, device=ends.device)
@@ -113,7 +116,9 @@ class NeuralODE(_DeepNetwork):
             "options": {"grid_constructor": grid},
             "adjoint_params": tuple(self.layers.parameters()),
         }
-        path: Tensor = odeint_adjoint(self.velocity, z, z.new_tensor([0, self.time]), **options)
+        path: Tensor = import_torchdiffeq().odeint_adjoint(
+            self.velocity, z, z.new_tensor([0, self.time]), **options
+        )
         return path[-1]
 
     @torch.no_grad()

@@ -10,12 +10,11 @@ from typing import Any
 
 from widefed.errors import InputError, import_optional, one_line
 
-REQUIREMENTS = "transformers, peft and timm"
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 
 def library(name: str, purpose: str) -> Any:
-    return import_optional(name, purpose, REQUIREMENTS)
+    return import_optional(name, purpose, "pretrained")
 
 
 @contextmanager

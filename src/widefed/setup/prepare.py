@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from widefed import memory
+from widefed.algorithms.accounting import import_pld
 from widefed.config.settings import FROM_PYTHON, OBJECT_SETTINGS, Settings, cohort_size
 from widefed.config.toml import as_table
 from widefed.data.compact import example_shapes
@@ -78,6 +79,8 @@ def check_settings(
     check_early_stopping(settings)
     config = resolve_config(settings, factory)
     validate_config(config, resolved_settings(settings, config))
+    if config.privacy and config.privacy.accountant == "pld":
+        import_pld()
     read_partition(settings)
     check_augmentation(settings)
     _check_model_settings(settings)

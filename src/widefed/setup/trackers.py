@@ -27,5 +27,5 @@ def import_tracker(name: str) -> Any:
         os.environ.setdefault(variable, value)
     library = import_optional(name, f"log={name}", name)
     if name == "mlflow" and not library.is_tracking_uri_set():
-        import_optional("alembic", "MLflow's local database", "alembic")
+        import_optional("alembic", "MLflow's local database", "mlflow")
     return library

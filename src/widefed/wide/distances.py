@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from widefed import memory
-from widefed.errors import InputError
+from widefed.errors import InputError, import_optional
 from widefed.wide.arrays import as_reals, broadcast_repeats
 from widefed.wide.network import Network
 
@@ -63,8 +63,7 @@ def _measure(given: Any, weights: Any) -> tuple[Tensor, Tensor]:
 def _transport_cost(
     first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], cost: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    import ot  # It is slow to import.
-
+    ot = import_optional("ot", "A distance between measures", "wide")
     (x, p), (y, r) = first, second
     if x.shape[-1] != y.shape[-1]:
         raise InputError(f"The points have {x.shape[-1]} and {y.shape[-1]} coordinates.")

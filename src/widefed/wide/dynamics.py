@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from widefed.errors import InputError
+from widefed.errors import InputError, import_optional
 from widefed.wide.arrays import require_non_negative, unit
 from widefed.wide.network import Network, require_homogeneous
 from widefed.wide.risks import Risk, broadcast_to_teachers
@@ -85,8 +85,7 @@ class Flow(Dynamics):
         return network.with_particles(end)
 
     def _solve(self, motion: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
-        from torchdiffeq import odeint
-
+        odeint = import_optional("torchdiffeq", "The gradient flow", "wide").odeint
         if not self.lr:
             return start
         if not start.isfinite().all():

@@ -11,7 +11,7 @@ from widefed.data.download import OnDownload, Published
 from widefed.data.federation import Source, offsets_of
 from widefed.data.sets.base import NamedSet, data_folder, images_in_order, labelled_source, pixel_scaling
 from widefed.data.sets.cache import Arrays, decoded_once
-from widefed.data.sets.tff import read_clients
+from widefed.data.sets.tff import import_h5py, read_clients
 
 CLASSES = string.digits + string.ascii_uppercase + string.ascii_lowercase
 SHAPE = 1, 28, 28
@@ -26,6 +26,7 @@ class Femnist(NamedSet):
     deviation: float
 
     def source(self, natural: bool, dtype: torch.dtype, report: OnDownload) -> Source:
+        import_h5py(self.name)
         folder = data_folder(self.name)
         path = self.archive.located(folder, report)
         arrays = decoded_once(self.name, [path], lambda: _decode(self.archive.verified(folder, report)))

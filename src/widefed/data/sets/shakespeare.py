@@ -16,7 +16,7 @@ from widefed.data.federation import Source, offsets_of
 from widefed.data.preprocessing import ArrayInputs
 from widefed.data.reading import ReadOptions
 from widefed.data.sets.base import NamedSet, data_folder, identified, labelled_source
-from widefed.data.sets.tff import read_clients
+from widefed.data.sets.tff import import_h5py, read_clients
 from widefed.data.windows import WINDOW, Windows
 from widefed.errors import InputError
 
@@ -36,6 +36,7 @@ class Shakespeare(NamedSet):
     archive: Published
 
     def source(self, natural: bool, dtype: torch.dtype, report: OnDownload) -> Source:
+        import_h5py(self.name)
         folder = data_folder(self.name)
         tables = [path for name in ("", ".gz") if (path := folder / (SPEECHES_TABLE + name)).is_file()]
         path = tables[0] if tables else self.archive.verified(folder, report)

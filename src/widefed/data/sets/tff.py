@@ -11,9 +11,14 @@ from widefed.data.reading import reading_as
 from widefed.errors import import_optional
 
 
+def import_h5py(name: str) -> Any:
+    """A data set calls this before its download, which takes long."""
+    return import_optional("h5py", f"Reading {name}", "hdf5")
+
+
 def read_clients(archive: Path) -> Iterator[tuple[str, bool, Any]]:
     """Each client's name, whether these are its test rows, and its arrays, which last until the next."""
-    h5py = import_optional("h5py", f"Reading {archive.name}", "h5py")
+    h5py = import_h5py(archive.name)
     stem = archive.name.partition(".")[0]
     members = {f"{stem}_train.h5": False, f"{stem}_test.h5": True}
     for member, stream in members_of(archive, members):

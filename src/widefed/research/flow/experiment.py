@@ -9,11 +9,19 @@ import pandas as pd
 import torch
 
 from widefed import memory
+from widefed.errors import import_optional
 from widefed.report.page import Section
 from widefed.reporter import Reporter
 from widefed.research.flow.settings import FlowSettings
 
 MAX_PROGRESS_UPDATES = 500
+# The optional libraries that experiments need, so that a missing one is reported before any work.
+LIBRARIES = {
+    "jko": ["ot", "torchdiffeq"],
+    "limit": ["ot", "torchdiffeq"],
+    "neural-ode": ["torchdiffeq"],
+    "polar": ["torchdiffeq"],
+}
 
 
 @dataclass
@@ -49,6 +57,8 @@ class Findings:
 
 
 def run_experiment(name: str, settings: FlowSettings, context: FlowContext) -> Findings:
+    for library in LIBRARIES.get(name, []):
+        import_optional(library, f"The experiment {name}", "wide")
     module = importlib.import_module(f"widefed.research.flow.{name.replace('-', '_')}")
     findings: Findings = module.run(settings, context)
     return findings

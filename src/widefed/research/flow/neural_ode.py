@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 from torch.nn import functional as F
-from torchdiffeq import odeint
 
 from widefed import wide
+from widefed.models.depth import import_torchdiffeq
 from widefed.randomness import Purpose, seed_global_rngs, stream
 from widefed.report.digits import with_margin
 from widefed.report.page import Section
@@ -83,7 +83,7 @@ def _train(x: Tensor, y: Tensor, repeat: int, settings: NeuralOde, context: Flow
 def _solution(ode: wide.NeuralODE, x: Tensor, points: int) -> Tensor:
     """The state at evenly spaced times, by an adaptive scheme whose error is far below Euler's."""
     times = torch.linspace(0, TIME, points).to(x)
-    path: Tensor = odeint(ode.velocity, x, times, rtol=ODE_TOLERANCE, atol=ODE_TOLERANCE)
+    path: Tensor = import_torchdiffeq().odeint(ode.velocity, x, times, rtol=ODE_TOLERANCE, atol=ODE_TOLERANCE)
     return path
 
 
