@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from widefed.api.comparing import compare
     from widefed.api.deploying import deploy
     from widefed.api.flow_experiments import flow
+    from widefed.api.interrupted import interrupted_result
     from widefed.api.loading import load, predict
     from widefed.api.reproducing import reproduce
     from widefed.api.resuming import resume
@@ -47,6 +48,7 @@ __all__ = [
     "compare",
     "deploy",
     "flow",
+    "interrupted_result",
     "load",
     "predict",
     "reproduce",
@@ -73,6 +75,7 @@ _DEFINED_IN = {
     "compare": "api.comparing",
     "deploy": "api.deploying",
     "flow": "api.flow_experiments",
+    "interrupted_result": "api.interrupted",
     "load": "api.loading",
     "predict": "api.loading",
     "reproduce": "api.reproducing",

@@ -16,19 +16,40 @@ from widefed.federated.experiment import Experiment
 from widefed.federated.loop import train
 from widefed.federated.run import Run
 from widefed.io.result import RunRecord
-from widefed.io.summary import result_of
+from widefed.io.summary import result_of, unfinished_result
 from widefed.reporter import Reporter
 from widefed.text import count
 
 
+class Results(Callback):
+    """Each result is written as soon as its run ends, so that an interrupt loses no finished run."""
+
+    def __init__(self) -> None:
+        self.ended: dict[Run, RunRecord] = {}
+
+    def on_train_end(self, run: Run) -> None:
+        self.ended[run] = result_of(run)
+        if run.folder and run.ranks.is_main:
+            write_result(self.ended[run], run.folder)
+
+    def so_far(self, run: Run) -> RunRecord | None:
+        """None for a run that has not finished a round."""
+        return self.ended.get(run) or (unfinished_result(run) if run.round else None)
+
+
 def fit(
-    runs: Sequence[Run], reporter: Reporter, callbacks: Sequence[Callback] = (), study: Path | None = None
+    runs: Sequence[Run],
+    reporter: Reporter,
+    callbacks: Sequence[Callback] = (),
+    study: Path | None = None,
+    results: Results | None = None,
 ) -> list[RunRecord]:
     """Train runs that share an engine. `callbacks` are called for every run, on that run's rank 0.
 
-    `study` is the folder of the sweep or the comparison that they belong to.
+    `study` is the folder of the sweep or the comparison that they belong to. `results` lets the caller
+    collect what there is after an interrupt.
     """
-    results = _Results()
+    results = results or Results()
     by_run = {
         run: [*_standard_callbacks(run, reporter), *(callbacks if run.ranks.is_main else ()), results]
         for run in runs
@@ -39,19 +60,7 @@ def fit(
                 # Last, so that the results are on disk before a tracker is waited for.
                 by_run[run].append(logs.enter_context(Tracking(run, reporter, study)))
         train(by_run)
-    return results.collected
-
-
-class _Results(Callback):
-    """Each result is written as soon as its run ends, so that an interrupt loses no finished run."""
-
-    def __init__(self) -> None:
-        self.collected: list[RunRecord] = []
-
-    def on_train_end(self, run: Run) -> None:
-        self.collected.append(result_of(run))
-        if run.folder and run.ranks.is_main:
-            write_result(self.collected[-1], run.folder)
+    return list(results.ended.values())
 
 
 def _standard_callbacks(run: Run, reporter: Reporter) -> list[Callback]:

@@ -14,6 +14,7 @@ from torch import distributed as dist
 from torch import nn
 
 import widefed
+from widefed.federated.run import Run
 from widefed.ranks import launched
 
 
@@ -143,3 +144,19 @@ def main(folder):
         "signal": stop_in_round_three(folder / "signal", lambda: signal.raise_signal(signal.SIGTERM)),
     }
     torch.save(found, folder / f"{rank}.pt")
+
+
+def interrupt_in_round_three(folder):
+    """Every rank gets the signal, as from a terminal."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    rank, advance = launched().rank, Run.advance
+
+    def advance_and_interrupt(run, *arguments):
+        advance(run, *arguments)
+        if run.round == 3:
+            signal.raise_signal(signal.SIGINT)
+
+    Run.advance = advance_and_interrupt
+    with pytest.raises(KeyboardInterrupt) as caught:
+        train(RESUMED | {"rounds": 9})
+    torch.save(caught.value.result, folder / f"{rank}.pt")

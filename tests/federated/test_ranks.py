@@ -194,6 +194,15 @@ def test_a_wrong_setting_is_named_once(tmp_path):
     assert (job.returncode, job.stderr.count("Unknown model")) == (2, 1)
 
 
+def test_each_interrupted_rank_has_the_result_so_far(tmp_path):
+    run_on_ranks(as_srun_would(2), tmp_path, on_ranks.interrupt_in_round_three, tmp_path)
+    shorter = on_ranks.train(on_ranks.RESUMED)
+    for rank in range(2):
+        partial = torch.load(tmp_path / f"{rank}.pt", weights_only=False)
+        assert (partial.summary["status"], len(partial.metrics), partial.personal) == ("unfinished", 3, {})
+        torch.testing.assert_close(partial.model.state_dict(), shorter.model.state_dict(), rtol=0, atol=1e-9)
+
+
 def rounds_saved(folder):
     path = folder / "checkpoint.safetensors"
     return len(read_checkpoint(path).history) if path.exists() else 0

@@ -30,6 +30,7 @@ from widefed.studies.compare.result import CompareResult, read_comparison
 from widefed.studies.folder import run_folder
 from widefed.studies.sweep.folder import read_sweep
 from widefed.studies.sweep.result import SweepResult
+from widefed.text import count
 
 # These say how to read the new file, which may differ from the training file.
 FILE_SETTINGS = ("encoding", "sheet", "decimal", "dates", "missing")
@@ -155,8 +156,10 @@ def _result_with_model(trained: object, model: nn.Module | str | None, reporter:
     if not isinstance(trained, RunRecord):
         raise InputError(f"predict needs a run's result or folder, not a {type(trained).__name__}.")
     if trained.summary["status"] == "unfinished":
-        raise InputError(f"The run in {trained.folder} is unfinished. Resume it first.")
-    if trained.summary["status"] == "diverged":
+        if trained.model is None:
+            raise InputError(f"The run in {trained.folder} is unfinished. Resume it first.")
+        reporter.info(f"This run was interrupted after {count(len(trained.metrics), 'round')}.")
+    if trained.summary["status"] == "diverged" or trained.summary.get("failure"):
         raise InputError(f"A run that diverged cannot be used to predict. {trained.summary['failure']}")
     if trained.model is not None:
         return trained

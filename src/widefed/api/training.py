@@ -16,6 +16,7 @@ from widefed.api.arguments import (
     split_objects,
     unused_folder,
 )
+from widefed.api.interrupted import PartialResult, keeping_partial_result
 from widefed.callbacks.user import Callbacks, read_callbacks
 from widefed.config.settings import read_settings
 from widefed.config.toml import one_run_settings, overlay
@@ -41,7 +42,7 @@ from widefed.studies.sweep.grid import Grid
 from widefed.studies.sweep.record import read_target, summarise_sweep
 from widefed.studies.sweep.result import SweepResult
 from widefed.studies.sweep.study import Sweep
-from widefed.trainer import describe, fit
+from widefed.trainer import Results, describe, fit
 
 
 @borrowing_model
@@ -58,7 +59,7 @@ def run(
     Args:
         config: A TOML file of settings. Keywords override it.
         out: A new folder for the results. Without it, nothing is written.
-        progress: Whether to show a live bar, where there is a terminal or a notebook. Or a function,
+        progress: Whether to show a live bar on a terminal, or a live curve in a notebook. Or a function,
             which is called after each round with that round's row of `metrics`, as a dict.
         callbacks: `widefed.Callback` objects, or functions that are called with the run after each round.
         **settings: Any setting of `widefed run`. Some may also be objects. `model` is an
@@ -73,13 +74,14 @@ def run(
         Diverged: The weights or the loss became NaN or infinite, or the loss exploded. Its `result` has
             the last finite model.
         RunError: The folder could not be written.
+        KeyboardInterrupt: Its `result` has the finished rounds, and `interrupted_result` returns that too.
 
     Example:
         >>> result = run(data="digits", clients=10, rounds=5, progress=False)
         >>> len(result.metrics)
         5
     """
-    with shared_job() as ranks:
+    with keeping_partial_result() as partial, shared_job() as ranks:
         hooks = read_callbacks(callbacks)
         given, objects = split_objects(settings)
         checked = one_run_settings(settings_file(config, settings), given, config)
@@ -92,7 +94,7 @@ def run(
             require_same_on(ranks, experiment)
             engine = engine_for([experiment], reporter)
             with claiming(folder, ranks):
-                return _train(Run(experiment, engine, folder), reporter, hooks)
+                return _train(Run(experiment, engine, folder), reporter, hooks, partial)
 
 
 @borrowing_model
@@ -123,7 +125,7 @@ def sweep(
         >>> len(sweep(vary={"lr": [0.01, 0.1], "seed": range(3)}, rounds=2, progress=False).runs)
         6
     """
-    with shared_job() as ranks:
+    with keeping_partial_result() as partial, shared_job() as ranks:
         hooks = read_callbacks(callbacks)
         given, objects = split_objects(settings)
         base, file_vary, target = split_plan(settings_file(config, settings), config)
@@ -138,10 +140,8 @@ def sweep(
         folder = unused_folder(out, ranks)
         with reporting(progress, ranks) as reporter:
             study = Sweep(grid, objects, reporter, ranks, hooks)
-            if folder is None:
-                return SweepResult.of(summarise_sweep(study.grid, study.train(None), target, None))
             with claiming(folder, ranks):
-                return _train_sweep(study, target, folder)
+                return _train_sweep(study, target, folder, partial)
 
 
 def resume_training(
@@ -152,7 +152,7 @@ def resume_training(
     callbacks: Callbacks = (),
 ) -> Result | SweepResult:
     """Continue a run or a sweep."""
-    with shared_job() as ranks:
+    with keeping_partial_result() as partial, shared_job() as ranks:
         hooks = read_callbacks(callbacks)
         files.require_run(folder)
         files.require_training(folder)
@@ -173,7 +173,8 @@ def resume_training(
                 for point in grid.points():
                     require_code_outside(folder, grid.base | point)
                 grid = with_columns_as_started(folder, grid, objects)
-                return _train_sweep(Sweep(grid, objects, reporter, ranks, hooks, folder), target, folder)
+                study = Sweep(grid, objects, reporter, ranks, hooks, folder)
+                return _train_sweep(study, target, folder, partial)
             checkpoint = read_checkpoint(folder / files.CHECKPOINT)
             settings = settings_to_resume(folder, checkpoint, objects, changes)
             require_given_again([settings.algorithm], objects)
@@ -183,10 +184,20 @@ def resume_training(
                 require_same_on(ranks, experiment)
                 ranks.require_same(checkpoints=len(checkpoint.history))
                 engine = engine_for([experiment], reporter)
-                return _train(resumed(Run(experiment, engine, folder), checkpoint), reporter, hooks)
+                continued = resumed(Run(experiment, engine, folder), checkpoint)
+                return _train(continued, reporter, hooks, partial)
 
 
-def _train_sweep(study: Sweep, target: float | None, folder: Path) -> SweepResult:
+def _train_sweep(
+    study: Sweep, target: float | None, folder: Path | None, partial: PartialResult
+) -> SweepResult:
+    def so_far() -> SweepResult | None:
+        results = study.results_so_far(folder)
+        return SweepResult.of(summarise_sweep(study.grid, results, target, folder)) if any(results) else None
+
+    partial.collect = so_far
+    if folder is None:
+        return SweepResult.of(summarise_sweep(study.grid, study.train(None), target, None))
     from widefed.studies.sweep.report import write_sweep_files  # Plotting is slow to import.
 
     with files.explaining_write_errors(folder):
@@ -201,11 +212,12 @@ def _train_sweep(study: Sweep, target: float | None, folder: Path) -> SweepResul
     return result
 
 
-def _train(run: Run, reporter: Reporter, callbacks: list[Callback]) -> Result:
-    folder = run.folder
+def _train(run: Run, reporter: Reporter, callbacks: list[Callback], partial: PartialResult) -> Result:
+    folder, results = run.folder, Results()
+    partial.collect = lambda: Result.of(record) if (record := results.so_far(run)) else None
     reporter.start(describe(run.experiment, run.engine), run.round, run.experiment.settings.rounds)
     with files.explaining_write_errors(folder) if folder else nullcontext():
-        result = Result.of(*fit([run], reporter, callbacks))
+        result = Result.of(*fit([run], reporter, callbacks, results=results))
         if folder and run.ranks.is_main:
             from widefed.report.run_report import write_report  # Plotting is slow to import.
 

@@ -19,7 +19,7 @@ from widefed.io.frozen import frozen_digest
 from widefed.io.model_file import write_frozen, write_model
 from widefed.io.result import RunRecord
 from widefed.io.resume import probe_step, take_checkpoint
-from widefed.io.summary import summarise
+from widefed.io.summary import opening_summary
 from widefed.io.tables import metrics_frame, metrics_line, to_csv
 from widefed.io.tensor_file import write_tensors
 from widefed.setup.augmentation import probe_augmentation
@@ -55,7 +55,7 @@ class RunWriter(Callback):
         if self._frozen_digest:
             write_frozen(run.experiment.learner, folder, run.settings)
         files.write_whole(folder / files.CONFIG, as_toml(run.experiment.settings))
-        files.write_json(folder / files.SUMMARY, summarise(run, metrics, "unfinished"))
+        files.write_json(folder / files.SUMMARY, opening_summary(run, metrics))
         if fitted := federation.source.preprocessing:
             files.write_json(folder / files.PREPROCESSING, {"format": files.FORMAT, **fitted.model_dump()})
         # Under dp-sgd, it would show the sizes of groups, and a built-in set's labels.

@@ -2,15 +2,19 @@
 
 import logging
 import tarfile
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-import pooch
-
 from widefed.data.reading import reading_as
 from widefed.errors import InputError, one_line
+
+# It imports tqdm, which asks a notebook for ipywidgets, although none of its bars is shown.
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "IProgress not found")
+    import pooch
 
 STALL_SECONDS = 30.0
 DAMAGED_REMEDY = "Delete it to download it again, or replace it with an intact copy."

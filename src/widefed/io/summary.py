@@ -14,7 +14,9 @@ from widefed.data.preprocessing import ColumnInputs
 from widefed.federated.evaluation import held_out_sets
 from widefed.federated.experiment import Experiment
 from widefed.federated.metrics import HELD_OUT_SCORES, score_columns
+from widefed.federated.personal import PersonalModels
 from widefed.federated.run import Run
+from widefed.federated.state import RoundModel
 from widefed.io.folder import DEPLOYED, FORMAT, personal_file
 from widefed.io.frozen import copy_on_write
 from widefed.io.result import RunRecord
@@ -25,7 +27,6 @@ from widefed.version import __version__
 def result_of(run: Run) -> RunRecord:
     """Call this once the run has finished."""
     assert run.kept is not None
-    federation = run.experiment.federation
     # The final scores stay out of the checkpoint, so that an extended run equals an unbroken one.
     rows = [*run.history[:-1], run.metrics] if run.round else []
     metrics = metrics_frame(rows, run.columns)
@@ -42,19 +43,44 @@ def result_of(run: Run) -> RunRecord:
     if run.was_stopped:
         cause = "budget" if run.is_out_of_budget else "patience" if run.is_out_of_patience else "callback"
         summary |= {"stopped_early": True, "stopped_by": cause}
+    return _record(run, summary, metrics, run.kept, run.client_scores, run.personal)
+
+
+def unfinished_result(run: Run) -> RunRecord:
+    """Of a run that was interrupted after at least one round. It scores nothing, and needs no other rank."""
+    experiment, federation = run.experiment, run.experiment.federation
+    kept, scores = run.kept_so_far()
+    metrics = metrics_frame(run.history, run.columns)
+    summary = summarise(run, metrics, "unfinished", **(scores | run.summary_entries), failure=run.failure)
+    personal = None
+    if experiment.config.clients_keep_models and not experiment.placement.state_is_sharded:
+        personal = PersonalModels(experiment, kept.model, run.state.clients)
+    clients = pd.DataFrame({"client": federation.names, "examples": federation.train.sizes})
+    return _record(run, summary, metrics, kept, clients, personal)
+
+
+def _record(
+    run: Run,
+    summary: dict[str, Any],
+    metrics: pd.DataFrame,
+    kept: RoundModel,
+    clients: pd.DataFrame,
+    personal: PersonalModels | None,
+) -> RunRecord:
+    federation = run.experiment.federation
     if run.experiment.settings.keep != "last":
-        summary["best_round"] = run.kept.round_number
-    personal = run.personal.own_tensors() if run.personal else {}
+        summary["best_round"] = kept.round_number
+    own = personal.own_tensors() if personal else {}
     return RunRecord(
         settings=run.settings,
         summary=summary,
         metrics=metrics,
-        clients=_clients_table(run),
+        clients=_clients_table(run, clients, personal),
         labels=run.label_counts,
-        model=copy_on_write(run.experiment.learner.export(run.kept.model, share_frozen=True)),
+        model=copy_on_write(run.experiment.learner.export(kept.model, share_frozen=True)),
         folder=run.folder,
         preprocessing=federation.source.preprocessing,
-        personal={federation.names[client]: tensors for client, tensors in personal.items()},
+        personal={federation.names[client]: tensors for client, tensors in own.items()},
     )
 
 
@@ -103,15 +129,24 @@ def spent_epsilon(result: RunRecord) -> float:
     return float(np.fmax(result.metrics["epsilon"].max(), result.summary.get("epsilon") or math.nan))
 
 
-def _clients_table(run: Run) -> pd.DataFrame:
-    table, population, faulty = run.client_scores, run.experiment.population, run.experiment.faulty.throughout
-    if run.personal:
-        holders = set(run.personal.holders)
+def _clients_table(run: Run, table: pd.DataFrame, personal: PersonalModels | None) -> pd.DataFrame:
+    population, faulty = run.experiment.population, run.experiment.faulty.throughout
+    if personal:
+        holders = set(personal.holders)
         table = table.assign(personal_model=[personal_file(k) if k in holders else "" for k in table.index])
     table = table.assign(**run.spending_by_client())
     if population.drawn:
         table = table.assign(**population.drawn, local_steps=population.steps)
     return table.assign(faulty=table.index.isin(faulty)) if len(faulty) else table
+
+
+def opening_summary(run: Run, metrics: pd.DataFrame) -> dict[str, Any]:
+    """The summary.json that stays in a run's folder while it trains."""
+    summary = summarise(run, metrics, "unfinished")
+    if run.experiment.budgets:  # The statement would also speak for later rounds.
+        verdict = "" if summary["private"] else ", and it is not private"
+        summary["privacy_statement"] = f"This run is unfinished{verdict}. metrics.csv has its ε so far."
+    return summary
 
 
 def summarise(run: Run, metrics: pd.DataFrame, status: str, **extra: Any) -> dict[str, Any]:
@@ -121,9 +156,6 @@ def summarise(run: Run, metrics: pd.DataFrame, status: str, **extra: Any) -> dic
     for stage in experiment.config.stages:
         extra |= stage.summary(experiment.population.sampling_rate, len(metrics), len(federation.names))
     extra |= run.spending_summary()
-    if status == "unfinished" and experiment.budgets:  # The statement would also speak for later rounds.
-        verdict = "" if extra["private"] else ", and it is not private"
-        extra["privacy_statement"] = f"This run is unfinished{verdict}. metrics.csv has its ε so far."
     if neighbours := experiment.neighbours:
         extra |= {"edges": neighbours.graph.edges, "spectral_gap": neighbours.graph.spectral_gap}
     if federation.unseen is not None:

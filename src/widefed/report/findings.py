@@ -44,6 +44,8 @@ def run_finding(result: RunRecord) -> str:
     when = f"After {count(done, 'round')}"
     if summary["status"] == "unfinished":
         when = f"After {done:,} of {count(result.settings['rounds'], 'round')}"
+        if best := summary.get("best_round"):
+            when += f", in round {best:,}, which was best on the validation rows"
     elif best := summary.get("best_round"):
         when = f"In round {best:,} of {done:,}, which was best on the validation rows"
     if not (columns := list(main_columns(result).values())):

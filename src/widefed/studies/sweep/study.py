@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from widefed.federated.run import Run
 from widefed.io import folder as files
 from widefed.io.checkpoint import read_checkpoint
 from widefed.io.frozen import copy_on_write
-from widefed.io.result import RunRecord
+from widefed.io.result import RunRecord, read_result
 from widefed.io.resume import resumed
 from widefed.randomness import fork_global_rngs
 from widefed.ranks import Ranks
@@ -40,7 +40,7 @@ from widefed.studies.progress import StudyProgress
 from widefed.studies.sweep.grid import Grid
 from widefed.studies.sweep.saved_run import SavedRun, read_saved_run
 from widefed.text import count
-from widefed.trainer import fit
+from widefed.trainer import Results, fit
 
 # Each run of a stack keeps a lock file open, and a few copies of its model.
 MAX_RUNS_PER_STACK = 128
@@ -92,6 +92,7 @@ class Sweep:
         self._stacks = [share for stack in stacks if (share := [each for each in stack if each in own])]
         self._cached = {position: each for position, each in self._cached.items() if position in own}
         self._ended = {key: saved.result for key, saved in self._saved.items() if saved.result and key in own}
+        self._training: tuple[dict[int, Run], Results] | None = None  # The stack in training, by position.
         for stack in reversed(self._stacks):
             if self._ended.keys() >= set(stack):
                 continue
@@ -111,11 +112,12 @@ class Sweep:
         if self.ranks.size > 1:
             plan = f"{len(self._points):,} runs over {self.ranks.size:,} ranks. The first has {plan}"
         self._progress.start(plan, done, rounds)
-        results = dict(self._ended)
+        results = self._ended
         try:
             for stack in self._stacks:
                 if remaining := [position for position in stack if position not in results]:
                     results |= zip(remaining, self._train_stack(stack, remaining, folder), strict=True)
+                    self._training = None
         except Exception as error:
             if self.ranks.size > 1:  # The other ranks learn of it only when they finish their own runs.
                 print(f"Rank {self.ranks.rank} has failed: {printable(one_line(error))}.", file=sys.stderr)
@@ -125,6 +127,23 @@ class Sweep:
                 for position in packed.keys() - results.keys():
                     results[position] = self._unpack(position, *packed[position])
         return [results[position] for position in range(len(self._points))]
+
+    def results_so_far(self, folder: Path | None) -> list[RunRecord | None]:
+        """After an interrupt, this rank's results. A run that has not finished a round has None."""
+        results: dict[int, RunRecord | None] = dict(self._ended)
+        if self._training:
+            runs, collected = self._training
+            results |= {position: collected.so_far(run) for position, run in runs.items()}
+        for position, saved in self._saved.items():
+            if folder and saved.rounds_done and position not in results:  # An earlier call trained it.
+                with suppress(InputError):
+                    results[position] = read_result(run_folder(folder, position))
+        return [results.get(position) for position in range(len(self._points))]
+
+    def _name(self, position: int) -> str:
+        """Runs that differ only in their seed share a name, unless nothing else varies."""
+        point = self._points[position]
+        return _spelled({key: value for key, value in point.items() if key != "seed"} or point)
 
     def _keeps_best_round(self, position: int, sources: DataProvider) -> bool:
         settings = self._settings[position]
@@ -156,8 +175,7 @@ class Sweep:
         except InputError as error:
             if position == 0:
                 raise
-            point = ", ".join(f"{key}={value}" for key, value in self._points[position].items())
-            raise InputError(f"With {point}: {error}") from error.__cause__
+            raise InputError(f"With {_spelled(self._points[position])}: {error}") from error.__cause__
 
     def _plan_stacks(self, resuming: Path | None) -> list[list[int]]:
         """Check each run, and group them by shapes alone, so that a resumed sweep has the same stacks."""
@@ -210,13 +228,18 @@ class Sweep:
             cached = self._cached_engines.pop(stack[0], None)
             engine = cached or engine_for(list(experiments.values()), self._progress)
             self._cached = {key: each for key, each in self._cached.items() if key not in experiments}
-            runs = [
-                resumed(Run(experiments[position], engine, folders.get(position)), checkpoints.get(position))
-                for position in remaining
-            ]
-            results = fit(runs, self._progress, self._callbacks, folder)
+            runs, collected = {}, Results()
+            for position in remaining:
+                run = Run(experiments[position], engine, folders.get(position), self._name(position))
+                runs[position] = resumed(run, checkpoints.get(position))
+            self._training = runs, collected
+            results = fit(list(runs.values()), self._progress, self._callbacks, folder, collected)
         self._progress.advance(sum(result.settings["rounds"] - len(result.metrics) for result in results))
         return results
+
+
+def _spelled(point: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in point.items())
 
 
 def _pack(result: RunRecord) -> tuple[RunRecord, dict[str, Tensor]]:
