@@ -24,6 +24,7 @@ extensions = [
 # sphinx-gallery also writes each example as a notebook, to be downloaded.
 exclude_patterns = ["gallery/*.ipynb", "examples"]
 templates_path = [str(Path(__file__).parent / "templates")]
+smartquotes_action = "D"  # Dashes only, since a quoted value must stay fit to paste.
 # Every build reads all pages anew, so it needs no pickled copy of the gallery's settings.
 suppress_warnings = ["config.cache"]
 

@@ -17,7 +17,7 @@ from sphinx.config import Config
 
 ROOT = Path(__file__).parents[2]
 LINK = re.compile(r"\[(?P<title>[^\]]*)\]\((?!\w+:)(?P<target>[^)#\s]+)(?P<anchor>#[^)]*)?\)")
-FENCE = re.compile(r"(^```.*?^```)", re.MULTILINE | re.DOTALL)
+CODE_OR_LINK = re.compile(rf"(?ms:^```.*?^```)|`[^`\n]+`|{LINK.pattern}")
 # On the site, a link to one of these files leads to the page that is made from it.
 PAGE_OF_FILE = {
     r"README\.md": "index.md",
@@ -73,7 +73,7 @@ def with_site_links(text: str, page: str, source: Path) -> str:
         relative = posixpath.relpath(target, posixpath.dirname(page) or ".")
         return f"[{link['title']}]({relative}{link['anchor'] or ''})"
 
-    return "".join(part if FENCE.match(part) else LINK.sub(relink, part) for part in FENCE.split(text))
+    return CODE_OR_LINK.sub(lambda found: relink(found) if found["target"] else found[0], text)
 
 
 def markdown_page(page: str, source: Path) -> str:
