@@ -20,7 +20,13 @@ RESULTS_TABLE = "results.csv"
 
 @dataclass(frozen=True)
 class FlowResult(Displayable):
-    """`results` has the columns of results.csv, and `summary` is the content of flow.json."""
+    """What an experiment of `flow` measured.
+
+    Attributes:
+        results: A DataFrame with the columns of results.csv.
+        summary: The content of flow.json.
+        folder: The experiment's folder, or None.
+    """
 
     results: pd.DataFrame = field(repr=False)
     summary: Mapping[str, Any] = field(repr=False)
@@ -29,6 +35,7 @@ class FlowResult(Displayable):
 
     @property
     def findings(self) -> str:
+        """What the experiment found, in a few sentences."""
         return " ".join(self.summary["findings"])
 
     def _report(self) -> "Report":
