@@ -71,13 +71,13 @@ def test_the_label_picture_shows_each_clients_shares():
         "a": (torch.zeros(2, 1), torch.tensor([0, 0])),
     }
     axes = figures.label_shares(run(model="linear", data=data).labels).axes[0]
-    assert [tick.get_text() for tick in (*axes.get_xticklabels(), *axes.get_yticklabels())] == [
+    assert [tick.get_text() for tick in (*axes.get_yticklabels(), *axes.get_xticklabels())] == [
         "a",
         "b",
         "0",
         "2",
     ]
-    assert axes.images[0].get_array().tolist() == [[1, 0.25], [0, 0.75]]
+    assert axes.images[0].get_array().tolist() == [[1, 0], [0.25, 0.75]]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from widefed.convergence.assumptions import Theorem
 from widefed.convergence.verdict import BOUND_TITLES, Verdict, is_vacuous
 from widefed.report import theorems
 from widefed.report.digits import significant
+from widefed.report.legend import add_legend
 from widefed.report.page import Drawing, Section
 from widefed.report.statements import Statement
 from widefed.report.style import COLOURS, log_axis, new_axes
@@ -52,7 +53,7 @@ def terms_figure(
         return None
     log_axis(axes, "y")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
-    figure.legend(loc="outside lower center", ncols=3, fontsize=9)
+    add_legend(figure)
     return figure
 
 
@@ -90,7 +91,7 @@ def assumptions_section(verdict: Verdict, rounds: int, starts: Mapping[str, floa
         needed_by = "both" if len(each.needed_by) > 1 else BOUND_TITLES[each.needed_by[0]].split()[1]
         rows.append([each.name, needed_by, HOLDS[each.holds], each.why])
     text = [_status_sentence(verdict, theorem, rounds, starts[theorem]) for theorem in BOUND_TITLES]
-    table = Table("", ["Assumption", "Bound", "Holds", "Why"], rows, 4)
+    table = Table("", ["Assumption", "Bound", "Holds", "Why"], rows, 4, has_sentences=True)
     return Section("Assumptions", text, table=table, wide=True)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -14,13 +14,18 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentF
 from rich.cells import cell_len
 
 from widefed.report.intervals import mean_and_margin
-from widefed.report.labels import name_label
+from widefed.report.labels import name_labels
+from widefed.report.legend import add_legend
 from widefed.report.style import COLOURS, GREY, line_style, log_axis, new_axes, percent
 
 MAX_CURVES = 14
 MAX_CLIENTS_NAMED = 20
+INCHES_PER_NAME = 0.24
 MAX_CLIENTS_DRAWN = 400
 MAX_LABELS_DRAWN = 100
+MAX_LABELS_NAMED = 12
+# The letters that fit side by side below axes that have names on their left.
+MAX_UPRIGHT_LETTERS = 24
 # A diverging run's last losses are too large to put on an axis.
 MAX_VALUE_DRAWN = 1e30
 # The x axes that curves can be drawn against.
@@ -53,7 +58,7 @@ def learning_curves(
                 curves[label] = progress[shown], metrics.loc[shown, column], line_style(slot)
     if not curves:
         return None
-    figure, axes = _axes_above_legend(X_LABELS[against], ylabel, curves)
+    figure, axes = new_axes(X_LABELS[against], ylabel)
     for x, values, style in curves.values():
         axes.plot(x, values, marker="o" if len(x) <= 20 else None, markersize=3.5, **style)
     _scale_y_to_curves(axes, columns[0], [values for _, values, _ in curves.values()], cap=len(runs) > 1)
@@ -83,7 +88,7 @@ def seed_bands(
     against: str = "round",
 ) -> Figure | None:
     """For each group of runs' metrics, the mean by round and its confidence band, at the mean `against`."""
-    figure, axes = _axes_above_legend(X_LABELS[against], ylabel, groups)
+    figure, axes = new_axes(X_LABELS[against], ylabel)
     bands = {}
     for position, (name, runs) in enumerate(groups.items()):
         progress = pd.concat([_x_values(metrics, against) for metrics in runs], axis=1).mean(axis=1)
@@ -103,15 +108,17 @@ def seed_bands(
         in_view = mean.between(*axes.get_ylim()).tolist()  # Elsewhere the band would be a stray stripe.
         band = mean.index, mean - margin, mean + margin
         axes.fill_between(*band, where=in_view, color=line.get_color(), alpha=0.16, linewidth=0)
-    _add_legend(figure, axes.lines, bands)
-    if target:
-        axes.axhline(target, color=GREY, linestyle=":", linewidth=1)
+    low, high = axes.get_ylim()
+    lines = dict(zip(bands, axes.lines, strict=True))
+    if target and low <= target <= high:
+        lines["target accuracy"] = axes.axhline(target, color=GREY, linestyle=":", linewidth=1)
+    _add_legend(figure, list(lines.values()), lines)
     return figure
 
 
 def score_by_epsilon(curves: Mapping[str, pd.DataFrame], column: str, ylabel: str) -> Figure | None:
     """Each curve has rows of a sweep's table, in the order of ε. One whose ε is infinite is a level line."""
-    figure, axes = _axes_above_legend("ε", ylabel, curves)
+    figure, axes = new_axes("ε", ylabel)
     lines, means = {}, []
     for position, (name, rows) in enumerate(curves.items()):
         if len(rows := rows[rows[column].abs() < MAX_VALUE_DRAWN]) == 0:
@@ -135,7 +142,7 @@ def score_by_epsilon(curves: Mapping[str, pd.DataFrame], column: str, ylabel: st
         ticks = sorted({float(f"{each:.2g}") for each in spent})
         if np.diff(np.log(ticks)).min() > np.log(ticks[-1] / ticks[0]) / 12:  # Their labels have room.
             axes.set_xticks(ticks)
-    _scale_y(axes, column, pd.concat(means))
+    _scale_scores(axes, column, pd.concat(means))
     _add_legend(figure, list(lines.values()), lines)
     return figure
 
@@ -152,32 +159,45 @@ def label_shares(labels: pd.DataFrame) -> Figure:
     values = shares.to_numpy()
     shares = shares.iloc[:, np.lexsort((-values.max(0), values.argmax(0)))]
 
-    sample = f"{len(drawn):,} of {len(clients):,} clients" if len(drawn) < len(clients) else "Clients"
+    sample = f"{len(drawn):,} of {len(clients):,}" if len(drawn) < len(clients) else f"{len(clients):,}"
     rarer = labels["label"].nunique() - len(order)
-    figure, axes = new_axes(
-        f"{sample}, by commonest label", f"Label ({rarer:,} rarer left out)" if rarer else "Label"
+    figure, axes = axes_by_name(
+        list(shares.columns),
+        f"Label ({rarer:,} rarer left out)" if rarer else "Label",
+        f"{sample} clients,\nby commonest label",
     )
-    image = axes.imshow(shares, aspect="auto", cmap=colormaps["Blues"], vmin=0, interpolation="nearest")
+    image = axes.imshow(shares.T, aspect="auto", cmap=colormaps["Blues"], vmin=0, interpolation="nearest")
+    axes.set_ylim(len(drawn) - 0.5, -0.5)
     axes.grid(visible=False)
-    _name_clients(axes, list(shares.columns))
-    every = math.ceil(len(order) / 12)
-    axes.set_yticks(range(0, len(order), every), [name_label(label) for label in order[::every]])
-    figure.colorbar(image, label="Share of the client's examples", format=PercentFormatter(1, decimals=0))
+    bar = figure.colorbar(image, location="top", aspect=30, format=PercentFormatter(1, decimals=0))
+    bar.set_label("Share of the client's examples")
+    height = figure.get_figheight() + 0.7
+    every = math.ceil(len(order) / MAX_LABELS_NAMED)
+    names = name_labels(order[::every], 14)
+    axes.set_xticks(range(0, len(order), every), names)
+    longest = max(map(cell_len, names))
+    if len(names) > 2 and len(names) * longest > MAX_UPRIGHT_LETTERS:
+        axes.tick_params("x", labelrotation=90)
+        height += 0.09 * longest
+    figure.set_figheight(height)
     return figure
 
 
 def client_sizes(sizes: "pd.Series[int]") -> Figure:
     """`sizes` is indexed by client."""
-    figure, axes = new_axes("Clients, largest first", "Training examples")
     drawn = _evenly_spaced(sizes.sort_values(ascending=False, kind="stable"), MAX_CLIENTS_DRAWN)
+    order = f"{len(sizes):,} clients, largest first"
+    figure, axes = axes_by_name(list(drawn.index), "Training examples", order)
     if len(drawn) <= MAX_CLIENTS_NAMED:
-        axes.bar(range(len(drawn)), drawn, color=COLOURS[0])
+        axes.barh(range(len(drawn)), drawn, 0.7, color=COLOURS[0])
     else:
-        axes.stairs(drawn, np.arange(len(drawn) + 1) - 0.5, fill=True, color=COLOURS[0])
-    _name_clients(axes, list(drawn.index))
+        edges = np.arange(len(drawn) + 1) - 0.5
+        axes.stairs(drawn, edges, orientation="horizontal", fill=True, color=COLOURS[0])
     held = sizes[sizes > 0]
     if held.max() > 50 * held.min():
-        log_axis(axes, "y")
+        log_axis(axes, "x")
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     return figure
 
 
@@ -188,48 +208,59 @@ def client_scores(clients: pd.DataFrame, column: str) -> Figure | None:
     scores = scores[scores.abs() < MAX_VALUE_DRAWN].sort_values(ascending=column.endswith("accuracy"))
     if scores.empty:
         return None
-    figure, axes = new_axes("Clients, worst first", _score_label(column))
     drawn = _evenly_spaced(scores, MAX_CLIENTS_DRAWN)
-    size = 6 if len(drawn) <= 40 else 3
+    order = f"{len(scores):,} clients, worst first"
+    figure, axes = axes_by_name(list(drawn.index), _score_label(column), order)
+    places, are_many = range(len(drawn)), len(drawn) > 2 * MAX_CLIENTS_NAMED
     personal = clients.get(f"personal_{column}")
-    (dots,) = axes.plot(range(len(drawn)), drawn, "o", color=COLOURS[0], markersize=size)
+    # The global model's marks lie on top and are the smaller, so that both show where the scores are equal.
+    (marks,) = axes.plot(drawn, places, "-" if are_many else "o", color=COLOURS[0], markersize=5, zorder=3)
     if personal is not None:
-        dots.set_label("global")
+        marks.set_label("global")
         personal = personal[drawn.index].where(lambda values: values.abs() < MAX_VALUE_DRAWN)
-        axes.plot(range(len(drawn)), personal, "D", color=COLOURS[3], markersize=0.8 * size, label="personal")
-    label = "median" if personal is None else "global median"
-    axes.axhline(scores.median(), color=GREY, linestyle="--", linewidth=1, label=label)
-    figure.legend(loc="outside lower center", ncols=3)
-    _name_clients(axes, list(drawn.index))
-    _scale_y(axes, column, pd.concat([scores, personal]))
+        axes.plot(personal, places, "D", color=COLOURS[3], markersize=3 if are_many else 7, label="personal")
+    if len(scores) > 2:
+        label = "median" if personal is None else "global median"
+        axes.axvline(scores.median(), color=GREY, linestyle="--", linewidth=1, label=label)
+    add_legend(figure)
+    _scale_scores(axes, column, pd.concat([scores, personal]), "x")
     return figure
+
+
+def axes_by_name(
+    names: Sequence[str], xlabel: str, order: str = "", inches_per_name: float = INCHES_PER_NAME
+) -> tuple[Figure, Axes]:
+    """Axes with a row for each name, from the top down. If they are too many to name, `order` labels them."""
+    if len(names) <= MAX_CLIENTS_NAMED:
+        figure, axes = new_axes(xlabel, "", height=max(1.7, 0.8 + inches_per_name * len(names)))
+        axes.set_yticks(range(len(names)), name_labels(names, 18))
+    else:
+        figure, axes = new_axes(xlabel, order)
+        axes.set_yticks([])
+    margin = max(0.5, len(names) / 50)
+    axes.set_ylim(len(names) - 1 + margin, -margin)
+    axes.grid(visible=False, axis="y")
+    return figure, axes
 
 
 def client_spread(runs: Mapping[str, pd.DataFrame | None], column: str) -> Figure | None:
     """For several runs, the score that each share of the clients falls below."""
-    figure, axes = _axes_above_legend("Percentile of clients", _score_label(column), runs)
+    figure, axes = new_axes("Percentile of clients", _score_label(column))
     drawn = {}
     for position, (name, clients) in enumerate(runs.items()):
         if clients is not None and len(
             scores := clients.loc[clients[column].abs() < MAX_VALUE_DRAWN, column]
         ):
-            shares = np.linspace(0, 1, 101)
-            axes.plot(100 * shares, scores.quantile(shares), **line_style(position))
+            # Steps, because a slope between two clients would show scores that no client has.
+            edges = np.linspace(0, 1, min(len(scores), MAX_CLIENTS_DRAWN) + 1)
+            levels = _evenly_spaced(scores.sort_values(), MAX_CLIENTS_DRAWN).tolist()
+            axes.plot(100 * edges, [*levels, levels[-1]], drawstyle="steps-post", **line_style(position))
             drawn[name] = scores
     if not drawn:
         return None
-    _scale_y(axes, column, pd.concat(drawn.values()))
+    _scale_scores(axes, column, pd.concat(drawn.values()))
     _add_legend(figure, axes.lines, drawn)
     return figure
-
-
-def _legend_columns(names: Collection[str]) -> int:
-    """As many columns as fit, given that a line's sample is as wide as eight letters."""
-    return max(1, min(4, len(names), 66 // (8 + max(map(cell_len, names), default=0))))
-
-
-def _axes_above_legend(xlabel: str, ylabel: str, names: Collection[str]) -> tuple[Figure, Axes]:
-    return new_axes(xlabel, ylabel, height=3.1 + 0.21 * math.ceil(len(names) / _legend_columns(names)))
 
 
 def _add_legend(figure: Figure, lines: Sequence[Line2D], names: Collection[str]) -> None:
@@ -238,8 +269,7 @@ def _add_legend(figure: Figure, lines: Sequence[Line2D], names: Collection[str])
     for position, (line, own) in enumerate(zip(lines, points, strict=True)):
         if hidden := sum(xy.shape == own.shape and np.allclose(xy, own, 2e-3) for xy in points[:position]):
             line.set_linestyle((0, (4 / hidden, 6 - 4 / hidden)))
-    labels = [name_label(name, 64) for name in names]
-    figure.legend(lines, labels, loc="outside lower center", ncols=_legend_columns(names))
+    add_legend(figure, lines, name_labels(list(names), 80))
 
 
 def _score_label(column: str) -> str:
@@ -249,16 +279,6 @@ def _score_label(column: str) -> str:
 
 def _evenly_spaced(values: "pd.Series[Any]", limit: int) -> "pd.Series[Any]":
     return values.iloc[np.linspace(0, len(values) - 1, min(limit, len(values))).round().astype(int)]
-
-
-def _name_clients(axes: Axes, names: list[str]) -> None:
-    axes.grid(visible=False, axis="x")
-    if len(names) > MAX_CLIENTS_NAMED:
-        axes.set_xticks([])
-    elif max(map(cell_len, names)) <= 2:
-        axes.set_xticks(range(len(names)), [name_label(name) for name in names])
-    else:
-        axes.set_xticks(range(len(names)), [name_label(name) for name in names], rotation=45, ha="right")
 
 
 def _x_values(metrics: pd.DataFrame, against: str) -> "pd.Series[Any]":
@@ -285,19 +305,20 @@ def _scale_y_to_curves(axes: Axes, column: str, curves: "list[pd.Series[float]]"
     values = pd.concat(curves)
     ceiling = 100 * min(curve.max() for curve in curves)
     if not cap or column.endswith("accuracy") or not 0 < values.min() < ceiling < values.max():
-        _scale_y(axes, column, values)
+        _scale_scores(axes, column, values)
         return
     shown = values[values <= ceiling]
     axes.set_ylim(shown.min() / 1.2, shown.max() * 1.5)
     log_axis(axes, "y")
 
 
-def _scale_y(axes: Axes, column: str, values: "pd.Series[float]") -> None:
+def _scale_scores(axes: Axes, column: str, values: "pd.Series[float]", name: Literal["x", "y"] = "y") -> None:
     if column.endswith("accuracy"):
-        low, high = axes.get_ylim()
+        axis = axes.xaxis if name == "x" else axes.yaxis
+        low, high = axis.get_view_interval()
         margin = 0.02 * (high - low)
-        axes.set_ylim(max(low, -margin), min(high, 1 + margin))
-        axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_formatter(percent)
+        axes.set(**{f"{name}lim": (max(low, -margin), min(high, 1 + margin))})
+        axis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
+        axis.set_major_formatter(percent)
     elif values.min() > 0 and values.max() > 10 * values.min():
-        log_axis(axes, "y")
+        log_axis(axes, name)

@@ -1,6 +1,7 @@
-"""Users' names as labels in figures. A name that no installed font can draw is given a number."""
+"""Users' names as labels in figures. One that cannot be drawn, or be told from another, gets a number."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -40,7 +41,23 @@ def numbering_names() -> Iterator[NumberedNames]:
 
 def name_label(name: str, longest: int = 16) -> str:
     """Shorten a name to the width of `longest` Latin letters. Every name in a figure must go through this."""
-    label = "".join(character if character.isprintable() else " " for character in name)
-    if cell_len(label) > longest:
-        label = set_cell_size(label, longest - 1) + "…"
+    label = _shortened(name, longest)
     return label if families_for(label) else _current.get().label(name)
+
+
+def name_labels(names: Sequence[str], longest: int = 16) -> list[str]:
+    """Like `name_label`, but names that shortening would make the same are numbered."""
+    uses = Counter(_shortened(name, longest) for name in set(names))
+    return [
+        name_label(name, longest) if uses[_shortened(name, longest)] == 1 else _current.get().label(name)
+        for name in names
+    ]
+
+
+def _shortened(name: str, longest: int) -> str:
+    """The middle is left out, because similar names mostly differ at one of their ends."""
+    text = "".join(character if character.isprintable() else " " for character in name)
+    if cell_len(text) <= longest:
+        return text
+    end = set_cell_size(text[::-1], longest // 3).rstrip()[::-1]
+    return f"{set_cell_size(text, longest - 1 - cell_len(end)).rstrip()}…{end}"

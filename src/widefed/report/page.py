@@ -17,8 +17,6 @@ from widefed.report.style import figure_style, render
 from widefed.report.table import Table
 from widefed.version import __version__
 
-MAX_PANEL_INCHES = 7  # A broader figure gets a row of its own.
-
 # It returns None if there is nothing to show. It is called only if the figure is wanted.
 Drawing = Callable[[], Figure | None]
 
@@ -57,13 +55,11 @@ def write_page(path: Path, report: Report, owner_only: bool = False) -> None:
     if owner_only:
         make_private_folder(figure_folder)
     figure_folder.mkdir(exist_ok=True)
-    built, images, broad = [], {}, set()
+    built, images = [], {}
     with figure_style(), numbering_names() as names:
         for section in report.sections():
             for name, (_, draw) in section.figures.items():
                 if figure := draw() if callable(draw) else draw:
-                    if figure.get_figwidth() > MAX_PANEL_INCHES:
-                        broad.add(name)
                     formats = render(figure)
                     images[name] = data_url("svg", formats["svg"])
                     for extension, content in formats.items():
@@ -82,7 +78,6 @@ def write_page(path: Path, report: Report, owner_only: bool = False) -> None:
         headline=report.headline,
         sections=built,
         images=images,
-        broad=broad,
         statements=statements,
         data_url=data_url,
         version=__version__,

@@ -14,8 +14,8 @@ from widefed.report.labels import name_label, numbering_names
 from widefed.report.page import Drawing, Report, Section
 from widefed.report.style import GREY, choose_fonts, figure_style, new_figure
 
-TITLE_LETTERS_PER_INCH = 12
-TITLE_LINE_INCHES = 0.18
+TITLE_LETTERS_PER_INCH = 10
+TITLE_LINE_INCHES = 0.21
 FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -82,4 +82,4 @@ def _add_title(figure: Figure, *paragraphs: str) -> None:
     wrapped = (textwrap.wrap(each, letters, max_lines=3, placeholder=" …") for each in paragraphs)
     lines = [name_label(line, letters) for each in wrapped if families_for("".join(each)) for line in each]
     figure.set_figheight(figure.get_figheight() + TITLE_LINE_INCHES * len(lines))
-    figure.suptitle("\n".join([*lines, *own]), fontsize=10)
+    figure.suptitle("\n".join([*lines, *own]))

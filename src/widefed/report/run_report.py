@@ -162,7 +162,7 @@ def data_section(notes: Sequence[str]) -> Iterator[Section]:
 
 
 def settings_table(settings: Mapping[str, Any]) -> Table:
-    return Table("", ["Setting", "Value"], list(settings.items()), numeric_from=2)
+    return Table("", ["Setting", "Value"], list(settings.items()), numeric_from=2, is_list=True)
 
 
 def _data_by_client(result: RunRecord) -> Iterator[Section]:
@@ -172,8 +172,12 @@ def _data_by_client(result: RunRecord) -> Iterator[Section]:
         sizes = result.labels.groupby("client", sort=False)["examples"].sum()
     else:
         return
-    each = f"{sizes.min():,}" if sizes.nunique() == 1 else f"from {sizes.min():,} to {sizes.max():,}"
-    text = f"Clients hold {sizes.sum():,} training examples: {each} each."
+    each = f"from {sizes.min():,} to {sizes.max():,} each"
+    if sizes.nunique() == 1:
+        each = f"{sizes.min():,} each"
+    elif len(sizes) == 2:
+        each = f"one has {sizes.max():,} and the other {sizes.min():,}"
+    text = f"Clients hold {sizes.sum():,} training examples: {each}."
     if run_text.protects_examples(result):
         if (group := result.settings.get("group", NO_GROUP)) != NO_GROUP:
             text += f" An example is a whole group of {group!r}."
@@ -181,11 +185,23 @@ def _data_by_client(result: RunRecord) -> Iterator[Section]:
     pictures: dict[str, tuple[str, Drawing]] = {}
     if result.labels is not None:
         pictures["labels"] = "Labels by client", partial(figures.label_shares, result.labels)
-        held = result.labels.groupby("client").size().median()
-        text += f" The median client has {held:g} of the {result.labels['label'].nunique():,} labels."
+        text += f" {_labels_held(result.labels)}"
     if sizes.max() > sizes.min() + 1:
         pictures["sizes"] = "Examples by client", partial(figures.client_sizes, sizes)
     yield Section("Who holds what", text, pictures)
+
+
+def _labels_held(labels: pd.DataFrame) -> str:
+    held, total = labels.groupby("client").size(), labels["label"].nunique()
+    if held.min() == total:
+        return "Every client has every label."
+    if held.median() == total:
+        return "Most clients have every label."
+    if held.nunique() == 1:
+        return f"Each client has {held.min():,} of the {total:,} labels."
+    if len(held) == 2:
+        return f"Of the {total:,} labels, one client has {held.max():,} and the other {held.min():,}."
+    return f"The median client has {held.median():g} of the {total:,} labels."
 
 
 def _privacy_by_client(clients: pd.DataFrame) -> Section:
@@ -252,6 +268,10 @@ def _several_runs(runs: dict[str, RunRecord]) -> Iterator[Section]:
     for column in dict.fromkeys(
         [*ALL_SCORES, *(name for each in results for name in run_text.shown_scores(each))]
     ):
+        # Fine-tuned models are scored only once, which makes no curve.
+        points = max(each[column].count() if column in each else 0 for each in metrics.values())
+        if column.startswith("personal_") and points == 1:
+            continue
         caption = run_text.heading(column)
         curves[column] = caption, partial(figures.learning_curves, metrics, [column], caption)
     yield Section("Learning curves", "", curves)

@@ -122,9 +122,12 @@ def method(result: RunRecord) -> str:
     timing = "each round on average" if cohort_varies else "each round"
     if result.metrics["staleness"].count():
         timing = "training at any one time"
+    cohort, clients = settings["per_round"], result.summary["clients"]
+    if cohort in ("all", clients):
+        cohort = "both" if clients == 2 else "all"
     text = (
-        f"{setting('algorithm', settings['algorithm'])} over {count(result.summary['clients'], 'client')}"
-        f"{partition}, {settings['per_round']} of them {timing}, with {work} at batch size "
+        f"{setting('algorithm', settings['algorithm'])} over {count(clients, 'client')}"
+        f"{partition}, {cohort} of them {timing}, with {work} at batch size "
         f"{settings['batch_size']} and learning rate {settings['lr']}."
     )
     extras = [

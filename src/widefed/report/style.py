@@ -14,6 +14,7 @@ from matplotlib.patheffects import Normal
 from matplotlib.text import Text
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from widefed.report.fitting import FittingLayout
 from widefed.report.fonts import DEFAULT_FAMILY, families_for
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
@@ -27,7 +28,10 @@ UNDATED = dict.fromkeys(("Date", "Creator", "Format", "Type"))
 
 STYLE = {
     "font.family": DEFAULT_FAMILY,
-    "font.size": 10,
+    # On a phone, a figure of the usual width shows this size as 11 pixels.
+    "font.size": 12,
+    "axes.titlesize": "medium",
+    "figure.titlesize": "medium",
     "axes.edgecolor": GREY,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -36,6 +40,11 @@ STYLE = {
     "axes.formatter.useoffset": False,
     "grid.color": "#e4e7eb",
     "legend.frameon": False,
+    "legend.borderaxespad": 0.2,
+    "legend.columnspacing": 1.1,
+    "legend.handlelength": 1.7,
+    "legend.handletextpad": 0.5,
+    "legend.labelspacing": 0.35,
     "lines.linewidth": 1.7,
     "text.parse_math": False,  # Names come from users, and may hold dollar signs.
     "svg.hashsalt": "widefed",
@@ -85,7 +94,7 @@ def figure_style() -> Iterator[None]:
 
 
 def new_figure(width: float, height: float) -> Figure:
-    return ReportFigure(figsize=(width, height), layout="constrained")
+    return ReportFigure(figsize=(width, height), layout=FittingLayout())
 
 
 def new_axes(xlabel: str, ylabel: str, height: float = 3.3) -> tuple[Figure, Axes]:

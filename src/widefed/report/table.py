@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rich.cells import cell_len
+
 from widefed.errors import printable
 from widefed.report.digits import SIGN_AND_DIGITS, SUPERSCRIPTS
 
@@ -46,6 +48,13 @@ class Table:
     rows: Sequence[Sequence[Any]]
     numeric_from: int = 1  # Columns from this one on are aligned right.
     bold_rows: Collection[int] = ()
+    has_sentences: bool = False  # On a narrow page, such a table shows each row's cells one below another.
+    is_list: bool = False  # A page sets such pairs of a name and a value in columns, without the header.
+
+    def longest_cells(self) -> list[int]:
+        """Each column's greatest length, in Latin letters."""
+        columns = range(len(self.header))
+        return [max((cell_len(cell_text(row[each])) for row in self.rows), default=0) for each in columns]
 
     def markdown(self) -> str:
         def line(cells: Sequence[Any], bold: bool = False) -> str:

@@ -11,6 +11,7 @@ from widefed.engine.learner import ModelState
 from widefed.federated.experiment import Experiment
 from widefed.models.maximal_update import MaximalUpdateNetwork
 from widefed.report.digits import with_margin
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import new_axes
 from widefed.report.table import Table
@@ -110,5 +111,5 @@ def _figure(results: pd.DataFrame, scaling: str) -> Figure:
     plot_means(axes, layers, "width", "change")
     axes.set_ylim(results["change"].min() / 1.2, results["change"].max() * 1.2)  # As under the other scaling.
     log_log_axes(axes, results["width"])
-    figure.legend(loc="outside lower center", ncols=4)
+    add_legend(figure)
     return figure

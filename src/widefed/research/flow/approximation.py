@@ -16,6 +16,7 @@ from widefed.errors import InputError, one_line, unknown
 from widefed.models.imported import import_object, is_reference
 from widefed.randomness import Purpose, seed_global_rngs
 from widefed.report.digits import significant
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, line_style, new_axes
 from widefed.research.flow import theorems
@@ -163,7 +164,7 @@ def _sections(
         axes.plot(errors, ".", color=COLOURS[0], alpha=0.4, label="a fit")
         axes.plot(errors.groupby("size").min(), color=COLOURS[1], label="the best")
         log_log_axes(axes, errors.index)
-        figure.legend(loc="outside lower center", ncols=2)
+        add_legend(figure)
         fits = "The best fits", _fits_figure(best_fits[axis], axis, truth)
         figures = {axis: (f"Largest error by {axis}", figure), f"fits_{axis}": fits}
         statements = [theorems.UNIVERSAL_APPROXIMATION] if axis == "width" else []
@@ -178,5 +179,5 @@ def _fits_figure(curves: dict[int, Tensor], axis: str, truth: Tensor) -> Figure 
     axes.plot(x, truth, color=GREY, linewidth=5, alpha=0.35, label="the function")
     for position, size in enumerate(list(curves)[:: math.ceil(len(curves) / 4)]):
         axes.plot(x, curves[size], label=f"{axis} {size}", linewidth=1.2, **line_style(position))
-    figure.legend(loc="outside lower center", ncols=3)
+    add_legend(figure)
     return figure

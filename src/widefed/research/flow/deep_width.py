@@ -16,6 +16,7 @@ from widefed.data.federation import Indices
 from widefed.engine.work import StepHook
 from widefed.federated.experiment import Experiment
 from widefed.report.digits import with_margin
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import GREY, new_axes
 from widefed.report.table import Table
@@ -180,5 +181,5 @@ def _figure(results: pd.DataFrame, measure: str, label: str) -> Figure:
     plot_means(axes, dict(iter(table.groupby("data", sort=False))), "width")
     axes.axhline(0, color=GREY, linewidth=0.8)
     log_size_axis(axes, table["width"])
-    figure.legend(loc="outside lower center", ncols=4)
+    add_legend(figure)
     return figure

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from widefed import wide
 from widefed.report.digits import significant
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
 from widefed.research.flow import theorems
@@ -124,7 +125,7 @@ def _accuracy_figure(tables: Mapping[str, pd.DataFrame]) -> Figure | None:
     plot_order(axes, 0.6 * tables["JKO"].groupby("lr")["value"].mean(), 1)
     log_axis(axes, "x")
     log_axis(axes, "y")
-    figure.legend(loc="outside lower center", ncols=3)
+    add_legend(figure)
     return figure
 
 
@@ -143,5 +144,5 @@ def _stability_figure(stability: pd.DataFrame) -> Figure:
     axes.margins(y=0.15)
     log_axis(axes, "x")
     log_axis(axes, "y")
-    figure.legend(loc="outside lower center", ncols=4, columnspacing=1)
+    add_legend(figure)
     return figure

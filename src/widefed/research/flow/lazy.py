@@ -13,6 +13,7 @@ from torch import Tensor
 from widefed import wide
 from widefed.randomness import Purpose, stream
 from widefed.report.digits import with_margin
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, new_axes
 from widefed.research.flow import theorems
@@ -119,7 +120,7 @@ def _change_figure(tables: Mapping[Scaling, pd.DataFrame], column: str) -> Figur
     figure, axes = new_axes("Width", "Change, over the size at the start", height=3.5)
     plot_means(axes, tables, "width", column)
     log_log_axes(axes, tables["lazy"]["width"])
-    figure.legend(loc="outside lower center", ncols=2)
+    add_legend(figure)
     return figure
 
 

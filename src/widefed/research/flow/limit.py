@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from widefed import wide
 from widefed.report.digits import significant
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, new_axes
 from widefed.research.flow import theorems
@@ -91,7 +92,7 @@ def _sections(
     )
     plot_order(axes, 1.5 * results.groupby("width")["function_distance"].mean(), -0.5)
     log_log_axes(axes, results["width"])
-    figure.legend(loc="outside lower center", ncols=2)
+    add_legend(figure)
     densities = (
         f"The grid's densities, and {widest.width:,} particles",
         _density_figure(grid, widest, teacher),
@@ -118,5 +119,5 @@ def _density_figure(grid: wide.CircleDensities, network: wide.Network, teacher: 
         for angle in degrees(teacher.w[sign * teacher.a > 0])[:50]:
             axes.axvline(angle, color=colour, linestyle="--", linewidth=0.8)
     axes.set_xticks(range(0, 361, 90))
-    figure.legend(loc="outside lower center", ncols=2)
+    add_legend(figure)
     return figure

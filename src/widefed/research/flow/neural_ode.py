@@ -15,8 +15,9 @@ from widefed import wide
 from widefed.models.depth import import_torchdiffeq
 from widefed.randomness import Purpose, seed_global_rngs, stream
 from widefed.report.digits import with_margin
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
-from widefed.report.style import COLOURS, GREY, new_axes
+from widefed.report.style import COLOURS, GREY, new_axes, new_figure
 from widefed.research.flow import theorems
 from widefed.research.flow.experiment import Findings, FlowContext
 from widefed.research.flow.plots import log_log_axes, log_size_axis, plot_means, plot_order
@@ -127,7 +128,7 @@ def _error_figure(results: pd.DataFrame) -> Figure:
     plot_means(axes, {"residual network": results}, "depth", "error")
     plot_order(axes, 1.6 * results.groupby("depth")["error"].mean(), -1)
     log_log_axes(axes, results["depth"])
-    figure.legend(loc="outside lower center", ncols=2)
+    add_legend(figure)
     return figure
 
 
@@ -138,16 +139,16 @@ def _accuracy_figure(results: pd.DataFrame) -> Figure:
     axes.set_ylim(top=min(axes.get_ylim()[1], 1.005))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     log_size_axis(axes, results["depth"])
-    figure.legend(loc="outside lower center", ncols=2)
+    add_legend(figure)
     return figure
 
 
 def _classes_figure(ode: wide.NeuralODE, x: Tensor, y: Tensor) -> Figure:
-    figure = Figure(figsize=(5.4, 3.9), layout="constrained")
+    figure = new_figure(5.4, 3.9)
     panels = figure.subplots(1, 2)
     for axes, states, time in zip(panels, _solution(ode, x, 2).cpu(), (0, TIME), strict=True):
         axes.scatter(*states.T, 4, [COLOURS[int(label)] for label in y.tolist()], linewidths=0)
-        axes.set_title(f"Time {time:g}", fontsize=10)
+        axes.set_title(f"Time {time:g}")
         axes.grid(visible=False)
     (first, second), bias = ode.head.weight[0].tolist(), float(ode.head.bias)
     nearest = -bias * np.array([first, second]) / (first**2 + second**2)
@@ -156,7 +157,7 @@ def _classes_figure(ode: wide.NeuralODE, x: Tensor, y: Tensor) -> Figure:
     panels[1].axline(
         nearest, nearest + np.array([-second, first]), color=GREY, lw=1, label="the linear head's boundary"
     )
-    figure.legend(loc="outside lower center")
+    add_legend(figure)
     return figure
 
 
@@ -176,5 +177,5 @@ def _paths_figure(ode: wide.NeuralODE, x: Tensor, y: Tensor) -> Figure:
         axes.plot(*polygon, ".:", color=COLOURS[label], linewidth=0.9, markersize=3, alpha=0.7)
     axes.grid(visible=False)
     labels = ["neural ODE, from the input", f"residual network of depth {DEPTH_DRAWN}"]
-    figure.legend(axes.lines[:2], labels, loc="outside lower center", ncols=2, columnspacing=1)
+    add_legend(figure, axes.lines[:2], labels)
     return figure

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from widefed.report import legend
 from widefed.report.style import COLOURS, GREY
 from widefed.wide import Network
 from widefed.wide.arrays import unit
@@ -58,9 +59,7 @@ def add_legend(figure: Figure, with_circle: bool = True) -> None:
     lines = [Line2D([], [], linestyle=style, color="black", linewidth=0.9) for style in ("--", "-")]
     labels = ["a > 0", "a < 0", "teacher", "unit circle"]
     shown = 4 if with_circle else 3
-    figure.legend(
-        [*marks, *lines][:shown], labels[:shown], loc="outside lower center", ncols=4, columnspacing=1
-    )
+    legend.add_legend(figure, [*marks, *lines][:shown], labels[:shown])
 
 
 def animation(figure: Figure, frames: Iterable[Any], show: Callable[[Any], None], milliseconds: int) -> bytes:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from widefed import wide
 from widefed.report.digits import significant
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
 from widefed.research.flow import particle_plots, theorems
@@ -135,7 +136,7 @@ def _mass_figure(table: pd.DataFrame) -> Figure:
     axes.plot(table["time"], table["predicted_mass"], color=GREY, lw=5, alpha=0.35, label="by the term −4Jρ")
     axes.plot(table["time"], table["mass"], color=COLOURS[0], label="the neurons' mean λ²")
     log_axis(axes, "x")
-    figure.legend(loc="outside lower center", ncols=2)
+    add_legend(figure)
     return figure
 
 
@@ -146,7 +147,7 @@ def _potential_figure(times: np.ndarray, potentials: Tensor) -> Figure:
             np.linspace(0, 360, ANGLES), potentials[at], color=colour, label=f"time {significant(times[at])}"
         )
     axes.set_xticks(range(0, 361, 90))
-    figure.legend(loc="outside lower center", ncols=4, columnspacing=1)
+    add_legend(figure)
     return figure
 
 
@@ -160,5 +161,5 @@ def _convergence_figure(results: pd.DataFrame) -> Figure:
         axes.plot(values.clip(lower=1e-16), color=colour, linewidth=1)[0].set_label(label)
     log_axis(axes, "x")
     log_axis(axes, "y")
-    figure.legend(loc="outside lower center", ncols=2)
+    add_legend(figure)
     return figure

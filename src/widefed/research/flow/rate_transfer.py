@@ -14,6 +14,7 @@ from widefed.errors import Diverged
 from widefed.federated.experiment import Experiment
 from widefed.federated.loop import final_models
 from widefed.report.digits import significant, with_margin
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, log_axis, new_axes
 from widefed.report.table import Table
@@ -126,5 +127,5 @@ def _figure(results: pd.DataFrame, scaling: str) -> Figure:
     axes.set_xlim(results["lr"].min() / 1.3, results["lr"].max() * 1.3)
     log_axis(axes, "x")
     log_axis(axes, "y")
-    figure.legend(loc="outside lower center", ncols=4)
+    add_legend(figure)
     return figure

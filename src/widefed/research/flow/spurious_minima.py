@@ -11,6 +11,7 @@ import torch
 
 from widefed import wide
 from widefed.report.digits import to_margin
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import new_axes
 from widefed.report.table import Table
@@ -113,7 +114,7 @@ def _sections(table: pd.DataFrame) -> Iterator[Section]:
     figure, axes = new_axes("Teacher's width, and student's", "Stalled", height=3.5)
     plot_shares(axes, table.index, table, table["published"])
     axes.set_xticks(table.index, [f"{k}, {m}" for k, m, *_ in rows], rotation=45 if len(rows) > 8 else 0)
-    figure.legend(loc="outside lower center", ncols=2)
+    add_legend(figure)
     yield Section(
         "Spurious minima",
         f"A run stalls if its gradient's norm falls to {STALLED_GRADIENT_NORM:g} while its risk is at least "

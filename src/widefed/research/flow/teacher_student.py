@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from widefed import wide
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
 from widefed.report.table import Table
@@ -198,7 +199,7 @@ def _success_figure(table: pd.DataFrame) -> Figure:
     axes.plot(table["width"], table["sign_counting"], "_--", color=GREY, label="sign counting")
     plot_shares(axes, table["width"], table, table["published"] / PUBLISHED_RUNS)
     integer_x_axis(axes)
-    figure.legend(loc="outside lower center", ncols=3, columnspacing=1)
+    add_legend(figure)
     return figure
 
 
@@ -212,5 +213,5 @@ def _risk_figure(results: pd.DataFrame) -> Figure | None:
     axes.axhline(SUCCESS_RISK, color=GREY, linestyle=":", label="success")
     log_axis(axes, "y")
     integer_x_axis(axes)
-    figure.legend(loc="outside lower center", ncols=3)
+    add_legend(figure)
     return figure

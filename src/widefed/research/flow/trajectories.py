@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from widefed import wide
 from widefed.errors import InputError
 from widefed.report.digits import significant
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
-from widefed.report.style import line_style, log_axis, new_axes
+from widefed.report.style import line_style, log_axis, new_axes, new_figure
 from widefed.research.flow import particle_plots, theorems
 from widefed.research.flow.experiment import Findings, FlowContext
 from widefed.research.flow.settings import MAX_SPREAD_TEACHER, Trajectories
@@ -100,7 +101,7 @@ def _train(teacher_width: int, width: int, settings: Trajectories, context: Flow
 
 def _paths_figure(run: _Run) -> tuple[Figure, Callable[[int], None]]:
     """The figure at the last snapshot, and a function that sets it to any other."""
-    figure = Figure(figsize=(4.6, 4.9), layout="constrained")
+    figure = new_figure(5.4, 4.9)
     axes = figure.add_subplot()
     particle_plots.draw_background(axes, run.teacher, backwards=run.teacher.width <= MAX_SPREAD_TEACHER)
     particle_plots.add_legend(figure)
@@ -118,7 +119,7 @@ def _paths_figure(run: _Run) -> tuple[Figure, Callable[[int], None]]:
         trails.set_segments(list(positions[: snapshot + 1].swapaxes(0, 1)))
         dots.set_offsets(positions[snapshot])
         dots.set_facecolor(particle_plots.colours(particles[snapshot, :, 0]))
-        axes.set_title(f"Step {run.history.steps[snapshot]:,}", fontsize=10)
+        axes.set_title(f"Step {run.history.steps[snapshot]:,}")
 
     show(len(particles) - 1)
     return figure, show
@@ -155,10 +156,10 @@ def _risk_figure(runs: list[_Run]) -> Figure | None:
     curves = [each.risks.query("step > 0 and 1e-30 <= risk <= 1e30") for each in runs]
     if all(curve.empty for curve in curves):
         return None
-    figure, axes = new_axes("Step", "Exact risk", height=3.2 + 0.2 * len(runs))
+    figure, axes = new_axes("Step", "Exact risk")
     for position, curve in enumerate(curves):
         axes.plot(curve["step"], curve["risk"], label=runs[position].name, **line_style(position))
     log_axis(axes, "x")
     log_axis(axes, "y")
-    figure.legend(loc="outside lower center")
+    add_legend(figure)
     return figure

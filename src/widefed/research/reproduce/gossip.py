@@ -12,9 +12,10 @@ from widefed.io.result import RunRecord
 from widefed.parts import name_and_parameters
 from widefed.report.digits import significant, with_margin
 from widefed.report.intervals import CONFIDENCE, mean_and_margin
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.run_text import MISSING
-from widefed.report.style import line_style, log_axis, percent
+from widefed.report.style import line_style, log_axis, new_figure, percent
 from widefed.report.table import Table
 from widefed.research.reproduce.folder import ReproductionFolder
 from widefed.research.reproduce.jobs import Job, packaged_settings
@@ -64,8 +65,8 @@ def _curve(runs: list[RunRecord]) -> pd.DataFrame:
 
 
 def _figure(curves: dict[str, pd.DataFrame]) -> Figure:
-    figure = Figure(figsize=(8.4, 3.6), layout="constrained")
-    by_round, by_byte = figure.subplots(1, 2, sharey=True)
+    figure = new_figure(5.4, 6)
+    by_round, by_byte = figure.subplots(2, 1, sharey=True)
     for position, (method, curve) in enumerate(curves.items()):
         mean, margin, style = curve["accuracy"], curve["margin"], line_style(position)
         for axes, x in ((by_round, curve["round"]), (by_byte, curve["bytes"] / 1e6)):
@@ -76,9 +77,9 @@ def _figure(curves: dict[str, pd.DataFrame]) -> Figure:
     by_round.set(xlabel="Round", ylabel="Test accuracy", ylim=(lowest, 1))
     by_round.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     by_round.yaxis.set_major_formatter(percent)
-    by_byte.set_xlabel("Megabytes sent in all")
+    by_byte.set(xlabel="Megabytes sent in all", ylabel="Test accuracy")
     log_axis(by_byte, "x")
-    figure.legend(loc="outside lower center", ncols=len(curves))
+    add_legend(figure)
     return figure
 
 

@@ -12,6 +12,7 @@ from rich.filesize import decimal
 
 from widefed.report import theorems
 from widefed.report.digits import significant
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.run_text import MISSING
 from widefed.report.style import COLOURS, log_axis, new_axes
@@ -242,5 +243,5 @@ def _rule_figure(rule: Rule, by_seed: "pd.Series[float]", label: str) -> Figure 
         log_axis(axes, "y")
     else:
         axes.set_ylim(0, 1.1 * values.max())
-    figure.legend(loc="outside lower center", ncols=2)
+    add_legend(figure)
     return figure

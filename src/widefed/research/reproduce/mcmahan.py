@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
 from widefed.research.reproduce.choices import OTHER_INITS, OTHER_SCALES, OTHER_SEEDS, Choice, Reading
@@ -150,5 +151,5 @@ def _rounds_figure(table: pd.DataFrame) -> Figure | None:
     axes.set(xlim=tuple(ends), ylim=tuple(ends))
     log_axis(axes, "x")
     log_axis(axes, "y")
-    figure.legend(loc="outside lower center", ncols=3)
+    add_legend(figure)
     return figure

@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.run_text import MISSING
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
@@ -157,5 +158,5 @@ def _range_figure(topic: str, ranges: Sequence[Range]) -> Figure:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     else:
         log_axis(axes, "x")
-    figure.legend(loc="outside lower center", ncols=3)
+    add_legend(figure)
     return figure

@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from widefed.data.problems import Reals
 from widefed.report.digits import with_margin
 from widefed.report.intervals import CONFIDENCE
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, new_axes
 from widefed.report.theorems import NONCONVEX, PARTICIPATION, SAMPLED, TUNED
@@ -234,5 +235,5 @@ def _figure(x: str, ylabel: str, laws: dict[Rate, PowerLaw]) -> Figure | None:
     if high < 3 * low:  # A flat line should look flat.
         axes.set_ylim(low / 2, high * 2)
     log_log_axes(axes, [int(each) for law in laws.values() for each in law.x])
-    figure.legend(loc="outside lower center")
+    add_legend(figure)
     return figure

@@ -10,6 +10,7 @@ from torch import nn
 
 from widefed import theory
 from widefed.io import folder as files
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.statements import Statement
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
@@ -91,7 +92,7 @@ def _losses_figure() -> Figure:
     axes.plot(x, (first + second) / 2, color=COLOURS[0], label="their mean")
     axes.axvline(OPTIMUM, color=GREY, linestyle=":", linewidth=1, label="optimum")
     axes.set_ylim(0, 25)
-    figure.legend(loc="outside lower center", ncols=4, columnspacing=1, handlelength=1.6)
+    add_legend(figure)
     return figure
 
 
@@ -103,5 +104,5 @@ def _fixed_points_figure(fixed_points: pd.DataFrame | None, lr: float) -> Figure
         axes.plot(fixed_points["local_steps"], fixed_points["x"], "o", color=COLOURS[0], label="reached")
     axes.axhline(OPTIMUM, color=GREY, linestyle=":", linewidth=1, label="optimum")
     log_axis(axes, "x")
-    figure.legend(loc="outside lower center", ncols=3)
+    add_legend(figure)
     return figure

@@ -85,4 +85,4 @@ def _table(claims: Iterable[Claim], *header: str) -> Table:
         for each in shown
     ]
     misses = [position for position, each in enumerate(shown) if each.verdict == MISSED]
-    return Table("", [*header, "Ours", "Verdict"], rows, 4, misses)
+    return Table("", [*header, "Ours", "Verdict"], rows, 4, misses, has_sentences=True)

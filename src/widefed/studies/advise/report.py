@@ -18,6 +18,7 @@ from widefed.report.bounds import (
     terms_figure,
 )
 from widefed.report.digits import significant
+from widefed.report.legend import add_legend
 from widefed.report.page import Report, Section
 from widefed.report.run_report import settings_table
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
@@ -117,14 +118,15 @@ def _lr_figure(pilot: list[PilotRow]) -> Figure | None:
     lengths, lrs, losses = np.array(finite).T
     for rounds, marker, colour in zip(np.unique(lengths), cycle("oD"), cycle(COLOURS)):
         shown = lengths == rounds
-        axes.plot(lrs[shown], losses[shown], marker=marker, color=colour, label=f"after {rounds:.0f} rounds")
+        label = f"after {count(int(rounds), 'round')}"
+        axes.plot(lrs[shown], losses[shown], marker=marker, color=colour, label=label)
     if diverged := [each.lr for each in tried if each.loss is None]:
         top = [0.96] * len(diverged)
         axes.plot(diverged, top, "x", color=GREY, transform=axes.get_xaxis_transform(), label="diverged")
     if min(losses) > 0 and max(losses) > 10 * min(losses):
         log_axis(axes, "y")
     log_axis(axes, "x")
-    figure.legend(loc="outside lower center", ncols=3)
+    add_legend(figure)
     return figure
 
 
@@ -196,7 +198,7 @@ def _bounds(advice: Advice, starts: Mapping[str, float]) -> Section:
         "The bounds",
         text,
         pictures,
-        Table("", ["Result", "At", "Kind", "Value"], rows, 3),
+        Table("", ["Result", "At", "Kind", "Value"], rows, 3, has_sentences=True),
         wide=True,
         statements=[
             theorems.CONVEX,

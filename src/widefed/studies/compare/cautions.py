@@ -10,7 +10,7 @@ from widefed.io.summary import spent_epsilon
 from widefed.report import run_text
 from widefed.studies.compare.candidates import STEP_SETTINGS, Candidates
 from widefed.studies.compare.findings import Findings
-from widefed.text import count
+from widefed.text import count, listed
 
 
 def cautions(first: Candidates, findings: Findings, results: Sequence[RunRecord]) -> Iterator[str]:
@@ -55,7 +55,7 @@ def cautions(first: Candidates, findings: Findings, results: Sequence[RunRecord]
     if settings.test_clients:
         yield "Clients that never train are left out of this comparison. Each run's summary scores them."
     if findings.diverged:
-        names = ", ".join(repr(experiment.federation.names[k]) for k in sorted(findings.diverged))
+        names = listed(experiment.federation.names[k] for k in sorted(findings.diverged))
         yield f"Training alone diverged for {names}. Their scores are left out."
     if rejected := sum(result.summary["rejected_updates"] for result in results):
         yield f"The server rejected {count(rejected, 'client update')} with NaN or infinite values."

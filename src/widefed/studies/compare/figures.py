@@ -5,24 +5,21 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from widefed.report.labels import name_label
-from widefed.report.run_text import capitalised, spelled
+from widefed.report.figures import MAX_CLIENTS_NAMED, axes_by_name
+from widefed.report.legend import add_legend
+from widefed.report.run_text import heading
 from widefed.report.style import COLOURS, GREY, new_axes, percent
 from widefed.studies.compare.record import ComparisonSummary, Importance, Score
 from widefed.studies.compare.tables import ROW_NAMES, WAY_NAMES
+from widefed.studies.compare.verdict import noun
 
-MAX_NAMES_DRAWN = 20
 WAY_STYLES = {"federated": (COLOURS[0], "o"), "pooled": (COLOURS[2], "s"), "local": (COLOURS[1], "^")}
-VERDICT_COLOURS = {"better": COLOURS[0], "worse": COLOURS[1], "within noise": GREY, "too few rows": "#b8bfc7"}
-
-
-def _axes_by_name(names: list[str], label: str) -> tuple[Figure, Any]:
-    figure, axes = new_axes(capitalised(label), "", height=min(5.5, 1.6 + 0.42 * len(names)))
-    named = names if len(names) <= MAX_NAMES_DRAWN else []
-    axes.set_yticks(range(len(named)), [name_label(name) for name in named])
-    axes.set_ylim(len(names) - 0.5, -0.5)
-    axes.grid(visible=False, axis="y")
-    return figure, axes
+VERDICT_STYLES = {
+    "better": (COLOURS[0], "o"),
+    "worse": (COLOURS[1], "s"),
+    "within noise": (GREY, "o"),
+    "too few rows": (GREY, "x"),
+}
 
 
 def _error_bars(
@@ -31,14 +28,16 @@ def _error_bars(
     drawn = {position + offset: score for position, score in enumerate(scores) if score}
     values = [scale * score.value for score in drawn.values()]
     margins = [scale * (score.margin or 0) for score in drawn.values()]
-    axes.errorbar(values, list(drawn), xerr=margins, linestyle="", elinewidth=1.2, **style)
+    bars = axes.errorbar(values, list(drawn), xerr=margins, linestyle="", elinewidth=1.2, **style)
+    if len(scores) > MAX_CLIENTS_NAMED:  # So many intervals would hide the values.
+        bars.lines[2][0].set_alpha(0.25)
 
 
 def ways_by_client(comparison: ComparisonSummary, rows: str, metric: str) -> Figure | None:
     names = [each.client for each in comparison.record.clients]
-    if len(names) > MAX_NAMES_DRAWN:
+    if len(names) > MAX_CLIENTS_NAMED:
         return None
-    figure, axes = _axes_by_name(names, f"{spelled(metric)} on {ROW_NAMES[rows]}")
+    figure, axes = axes_by_name(names, f"{heading(metric)} on {ROW_NAMES[rows]}", inches_per_name=0.4)
     for position, (way, (colour, marker)) in enumerate(WAY_STYLES.items()):
         scores = [comparison.score(name, way, rows, metric) for name in names]
         offset = 0.22 * (position - 1)
@@ -47,23 +46,29 @@ def ways_by_client(comparison: ComparisonSummary, rows: str, metric: str) -> Fig
         axes.set_xlim(max(0.0, axes.get_xlim()[0]), min(1.005, axes.get_xlim()[1]))
     if metric == "accuracy":
         axes.xaxis.set_major_formatter(percent)
-    figure.legend(loc="outside lower center", ncols=len(WAY_STYLES))
+    add_legend(figure)
     return figure
 
 
 def gains_by_client(comparison: ComparisonSummary, rows: str, metric: str) -> Figure:
     gains = comparison.gains(rows, metric)
-    if len(gains) > MAX_NAMES_DRAWN:
+    if len(gains) > MAX_CLIENTS_NAMED:
         gains = dict(sorted(gains.items(), key=lambda pair: -pair[1].value if pair[1] else 0))
+    order = f"{len(gains):,} {noun(comparison)}s, highest first"
     unit, scale = (", in points", 100) if metric == "accuracy" else ("", 1)
-    figure, axes = _axes_by_name(list(gains), f"{spelled(metric)}, federated minus alone{unit}")
+    figure, axes = axes_by_name(list(gains), f"{heading(metric)}, federated minus alone{unit}", order)
     axes.axvline(0, color=GREY, linewidth=1)
-    for verdict, colour in VERDICT_COLOURS.items():
+    for verdict, (colour, marker) in VERDICT_STYLES.items():
         scores = [gain if gain and gain.verdict == verdict else None for gain in gains.values()]
         if any(scores):
-            _error_bars(axes, scores, 0, scale, label=verdict, color=colour, marker="o", markersize=4)
-    if any(gains.values()):
-        figure.legend(loc="outside lower center", ncols=4)
+            _error_bars(axes, scores, 0, scale, label=verdict, color=colour, marker=marker, markersize=4)
+    if len(known := [gain for gain in gains.values() if gain]) > MAX_CLIENTS_NAMED:
+        # Among many intervals some are very wide. They run off the axes, so as not to squash the values.
+        values = [0, *(scale * gain.value for gain in known)]
+        low, high = axes.get_xlim()
+        if reach := max(values) - min(values):
+            axes.set_xlim(max(low, min(values) - reach), min(high, max(values) + reach))
+    add_legend(figure)
     return figure
 
 
@@ -82,13 +87,14 @@ def calibration(comparison: ComparisonSummary) -> Figure:
             markersize=4,
             label=WAY_NAMES[each.way],
         )
-    figure.legend(loc="outside lower center", ncols=len(WAY_STYLES), reverse=True)
+    handles, labels = axes.get_legend_handles_labels()
+    add_legend(figure, handles[::-1], labels[::-1])
     return figure
 
 
 def importance(comparison: ComparisonSummary) -> Figure:
-    columns = sorted(comparison.record.importance, key=lambda each: -each.value)[:MAX_NAMES_DRAWN]
-    figure, axes = _axes_by_name([each.column for each in columns], "rise in the test loss, in percent")
+    columns = sorted(comparison.record.importance, key=lambda each: -each.value)[:MAX_CLIENTS_NAMED]
+    figure, axes = axes_by_name([each.column for each in columns], "Rise in the test loss, in percent")
     axes.axvline(0, color=GREY, linewidth=1)
     _error_bars(axes, columns, 0, 100, color=COLOURS[0], marker="o", markersize=4)
     return figure

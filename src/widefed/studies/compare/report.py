@@ -112,7 +112,7 @@ def _by_client(comparison: ComparisonSummary) -> Iterator[Section]:
         for rows in ROW_NAMES:
             if not any(comparison.gains(rows, metric).values()):
                 continue
-            table, pictures = tables.client_table(comparison, rows, metric), {}
+            heading, pictures = tables.client_table(comparison, rows, metric).caption.rstrip("."), {}
             if metric == lead:
                 pictures[f"{metric}_{rows}"] = (
                     "The three ways",
@@ -120,7 +120,9 @@ def _by_client(comparison: ComparisonSummary) -> Iterator[Section]:
                 )
                 changes = partial(figures.gains_by_client, comparison, rows, metric)
                 pictures[f"{metric}_{rows}_change"] = "What joining changes", changes
-            yield Section(table.caption.rstrip("."), text, pictures, replace(table, caption=""), wide=True)
+            yield Section(
+                heading, text, pictures, tables.short_client_table(comparison, rows, metric), wide=True
+            )
             text = []
 
 

@@ -1,6 +1,7 @@
 """A comparison's tables, for the page and the terminal."""
 
 from collections import Counter
+from dataclasses import replace
 
 from widefed.config.settings import short_name
 from widefed.report.digits import significant, with_margin
@@ -21,6 +22,8 @@ WAY_NAMES = {
     "boosting": "Gradient boosting, pooled",
 }
 ROW_NAMES = {"own": "own rows", "everyone": "everyone's rows"}
+MAX_CLIENTS_LISTED = 20
+EXTREMES_LISTED = 5
 
 
 def overall_table(comparison: ComparisonSummary) -> Table:
@@ -57,6 +60,21 @@ def client_table(comparison: ComparisonSummary, rows: str, metric: str | None = 
     return Table(
         f"Each {site}'s {spelled(metric)} on {where}.", [capitalised(site), "Training rows", *header], body
     )
+
+
+def short_client_table(comparison: ComparisonSummary, rows: str, metric: str) -> Table:
+    """`client_table` for the page. Of many clients it keeps both extremes, and only then has a caption."""
+    table, site = client_table(comparison, rows, metric), noun(comparison)
+    if len(table.rows) <= MAX_CLIENTS_LISTED:
+        return replace(table, caption="")
+    gains = list(comparison.gains(rows, metric).values())
+    changes = {position: gain.value for position, gain in enumerate(gains) if gain}
+    ranked = sorted(changes, key=changes.__getitem__, reverse=True)
+    del ranked[EXTREMES_LISTED:-EXTREMES_LISTED]
+    verdicts = Counter(gain.verdict if gain else "too few rows" for gain in gains)
+    tally = " ".join(f"{capitalised(verdict)}: {total:,}." for verdict, total in verdicts.most_common())
+    caption = f"The highest and lowest changes among {count(len(gains), site)}, all in scores.csv. {tally}"
+    return replace(table, caption=caption, rows=[table.rows[position] for position in ranked])
 
 
 def tuning_table(comparison: ComparisonSummary) -> Table:

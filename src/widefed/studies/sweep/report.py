@@ -98,8 +98,6 @@ def _curves(sweep: SweepRecord) -> Iterator[Section]:
     text = f"Each curve is the mean over the seeds that finished, with its {CONFIDENCE:.0%} confidence band."
     if any(result and result.summary.get("stopped_early") for result in sweep.results):
         text += " It ends where the first of those seeds stopped."
-    if sweep.target_accuracy:
-        text += " The dotted line is the target accuracy."
     if len(pages) > MAX_FIGURES:
         text += f" Only the first {MAX_FIGURES * MAX_CURVES} settings are drawn."
     yield Section("Learning curves", text, pictures)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from widefed import wide
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import new_axes
 from widefed.research.flow import theorems
@@ -97,7 +98,7 @@ def _sections(cases: dict[str, pd.DataFrame]) -> Iterator[Section]:
     means = pd.concat(cases.values()).groupby("width")["value"].mean()
     plot_order(axes, means, -0.5)
     log_log_axes(axes, means.index)
-    figure.legend(loc="outside lower center", ncols=2, fontsize=9, columnspacing=1)
+    add_legend(figure)
     yield Section(
         "Do finite networks approach the limits?",
         f"{CLIENTS} different clients take {LOCAL_STEPS} full-batch steps a round. The limits are the "

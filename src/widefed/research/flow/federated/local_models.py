@@ -16,8 +16,9 @@ from widefed.data.federation import Indices
 from widefed.engine.work import StepHook
 from widefed.federated.experiment import Experiment
 from widefed.report.digits import with_margin
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
-from widefed.report.style import log_axis, new_axes
+from widefed.report.style import log_axis, new_axes, new_figure
 from widefed.research.flow import particle_plots, theorems
 from widefed.research.flow.experiment import Findings
 from widefed.research.flow.federated.training import (
@@ -89,11 +90,11 @@ def _network(experiment: Experiment, weights: Tensor) -> wide.Network:
 
 
 def _particles_figure(frame: _Frame, teacher: wide.Network) -> tuple[Figure, Callable[[_Frame], None]]:
-    figure = Figure(figsize=(5.4, 6.2), layout="constrained")
+    figure = new_figure(5.4, 6.2)
     dots = []
     for position, axes in enumerate(figure.subplots(2, 2).flat):
         particle_plots.draw_background(axes, teacher)
-        axes.set_title(f"Client {position + 1}" if position < CLIENTS else "Their average", fontsize=10)
+        axes.set_title(f"Client {position + 1}" if position < CLIENTS else "Their average")
         if position < CLIENTS:
             arc = np.linspace(position, position + 1, 40) * 2 * math.pi / CLIENTS
             axes.fill([0, *np.cos(arc)], [0, *np.sin(arc)], color="black", alpha=0.06, linewidth=0)
@@ -105,7 +106,7 @@ def _particles_figure(frame: _Frame, teacher: wide.Network) -> tuple[Figure, Cal
             each.set_offsets(particle_plots.positions(network.particles))
             each.set_facecolor(particle_plots.colours(network.a))
         title = f"Round {shown.round_number}: gap {shown.risk:.2g}, certified at most {shown.certificate:.2g}"
-        figure.suptitle(title, fontsize=11)
+        figure.suptitle(title)
 
     show(frame)
     return figure, show
@@ -120,7 +121,7 @@ def _sections(results: pd.DataFrame, frames: list[_Frame], teacher: wide.Network
     plot_means(axes, {label: results[results["measure"] == name] for name, label in labels.items()}, "round")
     log_axis(axes, "y")
     integer_x_axis(axes)
-    figure.legend(loc="outside lower center", ncols=2)
+    add_legend(figure)
     yield Section(
         "The local models and their average",
         f"Each client sees the shaded third of the inputs, labelled by one teacher, and takes "

@@ -14,6 +14,7 @@ from widefed.engine.work import StepHook
 from widefed.federated.experiment import Experiment
 from widefed.federated.state import TrainState
 from widefed.report.digits import significant, with_margin
+from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import GREY, log_axis, new_axes
 from widefed.report.table import Table
@@ -155,5 +156,5 @@ def _figure(results: pd.DataFrame, measure: str, scaling: str) -> Figure:
     else:
         axes.axhline(0, color=GREY, linewidth=0.8)
     log_size_axis(axes, table["width"])
-    figure.legend(loc="outside lower center", ncols=2)
+    add_legend(figure)
     return figure

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from widefed.algorithms.distributions import Reals
 from widefed.data.federation import Indices
+from widefed.report.legend import add_legend
 from widefed.report.page import Drawing, Section
 from widefed.report.style import COLOURS, GREY, new_figure
 from widefed.report.table import Table
@@ -91,13 +92,13 @@ def _scores_figure(cases: Sequence[Mapping[str, Any]]) -> Figure:
     axes = drawing.add_subplot(xlabel="Mean PSNR (dB)")
     psnrs, blind = [case["psnr"] for case in cases], [case["blind_psnr"] for case in cases]
     bars = axes.barh(places - 0.2, psnrs, 0.4, color=COLOURS[1], label=KINDS[1])
-    axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+    axes.bar_label(bars, fmt="%.1f", padding=2)
     axes.barh(places + 0.2, blind, 0.4, color=GREY, label=KINDS[2])
-    axes.set_yticks(places, ["\n".join(label.rsplit(", ", 1)) for label in labels], fontsize=8)
+    axes.set_yticks(places, ["\n".join(label.rsplit(", ", 1)) for label in labels])
     axes.margins(x=0.12)
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
-    drawing.legend(loc="outside lower center", ncols=2)
+    add_legend(drawing)
     return drawing
 
 
@@ -110,9 +111,9 @@ def examples_figure(case: Case, are_images: bool) -> Figure:
         scores = "", f"{case.psnrs[row]:.1f} dB", f"{case.blind_psnrs[row]:.1f} dB"
         for axes, each, score in zip(column, values, scores, strict=True):
             _draw(axes, each, are_images)
-            axes.set_xlabel(score, fontsize=8, labelpad=2)
+            axes.set_xlabel(score, labelpad=2)
     for axes, kind in zip(grid[:, 0], KINDS, strict=True):
-        axes.set_ylabel(kind, fontsize=8)
+        axes.set_ylabel(kind)
     return drawing
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.figure import Figure
 
+from widefed.report.legend import add_legend
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes, percent
 from widefed.studies.audit.membership import roc
 from widefed.studies.audit.membership.result import Membership
@@ -28,5 +29,5 @@ def roc_figure(attacks: Mapping[str, Membership], bound: tuple[float, float] | N
     log_axis(axes, "y")
     axes.xaxis.set_major_formatter(percent)
     axes.yaxis.set_major_formatter(percent)
-    figure.legend(loc="outside lower center", ncols=2)
+    add_legend(figure)
     return figure

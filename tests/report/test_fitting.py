@@ -1,0 +1,68 @@
+"""Names, ticks and legends in the room that a figure has. test_in_a_browser.py measures whole pages."""
+
+import pandas as pd
+import pytest
+
+from widefed.report import figures
+from widefed.report.labels import name_labels, numbering_names
+from widefed.report.legend import add_legend
+from widefed.report.style import figure_style, new_axes
+
+
+@pytest.fixture(autouse=True)
+def numbered():
+    with figure_style(), numbering_names() as names:
+        yield names
+
+
+def test_a_long_name_keeps_both_ends_and_names_that_would_look_alike_are_numbered(numbered):
+    alike = [f"Regional hospital {each} of the county" for each in "AB"]
+    assert name_labels(["Harbour", "Regional hospital 00017", *alike]) == [
+        "Harbour",
+        "Regional h…00017",
+        "[1]",
+        "[2]",
+    ]
+    assert numbered.take_used() == {1: alike[0], 2: alike[1]}
+
+
+def test_crowded_ticks_are_thinned_evenly_and_keep_zero_and_their_values():
+    figure, axes = new_axes("", "")
+    axes.set_xticks(range(-7000, 9000, 1000))
+    figure.draw_without_rendering()
+    ticks = axes.get_xticks().tolist()
+    assert 0 in ticks
+    assert set(pd.Series(ticks).diff().dropna()) in ({2000}, {3000})
+    assert [float(each.get_text().replace("−", "-")) for each in axes.get_xticklabels()] == ticks
+
+
+def test_an_axis_label_that_is_too_long_takes_two_lines():
+    figure, axes = new_axes("Round", "Balanced accuracy on own validation rows", height=2.5)
+    figure.draw_without_rendering()
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("Round", "Balanced accuracy on\nown validation rows")
+
+
+@pytest.mark.parametrize("label", ["lr=1", "algorithm=fedprox:mu=0.01", "W" * 70])
+def test_a_legend_stays_inside_its_figure_and_leaves_the_axes_their_height(label):
+    heights = []
+    for lines in (1, 14):
+        figure, axes = new_axes("", "")
+        for _ in range(lines):
+            axes.plot([0, 1], label=label)
+        add_legend(figure)
+        figure.draw_without_rendering()
+        assert figure.legends[0].get_window_extent().width <= figure.bbox.width
+        heights.append(axes.bbox.height)
+    assert heights[0] <= 1.05 * heights[1]
+
+
+def test_the_spread_over_two_clients_shows_only_their_own_scores():
+    figure = figures.client_spread({"run": pd.DataFrame({"accuracy": [0.9, 0.2]})}, "accuracy")
+    assert figure.axes[0].lines[0].get_xydata().tolist() == [[0, 0.2], [50, 0.9], [100, 0.9]]
+
+
+@pytest.mark.parametrize(("target", "names"), [(0.5, ["run", "target accuracy"]), (0.99, ["run"])])
+def test_a_target_is_named_only_if_it_is_in_view(target, names):
+    metrics = pd.DataFrame({"round": [1, 2], "test_accuracy": [0.4, 0.6]})
+    figure = figures.seed_bands({"run": [metrics]}, "test_accuracy", "", target)
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == names
