@@ -10,7 +10,7 @@ PARALLEL_PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-l
 # The development environment's versions of these packages.
 pinned = $(shell grep -E '^($(1))==' constraints.txt)
 
-.PHONY: demo test quick style bytecode wheel docs colab colab-quick benchmark gpu install
+.PHONY: demo test quick style bytecode wheel docs colab colab-quick benchmark gpu keywords install
 
 demo: $(READY)
 	$(BIN)/widefed run examples/demo.toml
@@ -87,6 +87,10 @@ gpu: $(READY)
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no CUDA GPU'"
 	$(BIN)/pytest tests/compiler/test_gpu.py
 	$(BIN)/python benchmarks/speed.py --device cuda
+
+# The types that editors and shells read are written from the model of the settings.
+keywords: $(READY)
+	$(BIN)/python tools/generate_keywords.py
 
 install: $(READY)
 

@@ -186,6 +186,7 @@ def flow_keywords_module() -> str:
     merged = {name: (optional(each), "") for name, each in types.items()}
     classes.append(typed_dict("AnyFlowSettings", "TypedDict", "The settings of all experiments.", merged))
     header = f'''"""The typed keywords of each experiment of `flow`.\n\n{NOTICE}\n"""
+# mypy: disable-error-code="no-overload-impl"
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal, TypedDict, Unpack, overload
 from widefed.api.arguments import Progress

@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from widefed.api.auditing import audit
     from widefed.api.comparing import compare
     from widefed.api.deploying import deploy
-    from widefed.api.flow_experiments import flow
+    from widefed.api.flow_keywords import flow
     from widefed.api.interrupted import interrupted_result
+    from widefed.api.keywords import RunSettings
     from widefed.api.loading import load, predict
     from widefed.api.reproducing import reproduce
     from widefed.api.resuming import resume
@@ -39,6 +40,7 @@ __all__ = [
     "Reproduction",
     "Result",
     "RunError",
+    "RunSettings",
     "RunWarning",
     "SweepResult",
     "__version__",
@@ -69,6 +71,7 @@ _DEFINED_IN = {
     "FlowResult": "research.flow.result",
     "Reproduction": "research.reproduce.result",
     "Result": "report.result",
+    "RunSettings": "api.keywords",
     "SweepResult": "studies.sweep.result",
     "advise": "api.advising",
     "audit": "api.auditing",

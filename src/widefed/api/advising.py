@@ -1,10 +1,9 @@
 """Advice on settings."""
 
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from widefed.api.arguments import (
-    PathLike,
     Progress,
     claiming,
     reporting,
@@ -13,6 +12,9 @@ from widefed.api.arguments import (
     study_options,
     unused_folder,
 )
+from widefed.api.keywords import RunSettings
+from widefed.api.setting_types import PathLike
+from widefed.api.signatures import run_keywords, showing_settings
 from widefed.config.toml import one_run_settings, overlay
 from widefed.engine.weight_memory import borrowing_model
 from widefed.errors import InputError
@@ -23,6 +25,7 @@ from widefed.studies.advise.result import AdviceResult
 from widefed.studies.advise.study import Advisor, Options
 
 
+@showing_settings(run_keywords())
 @borrowing_model
 def advise(
     config: PathLike | None = None,
@@ -32,9 +35,11 @@ def advise(
     epsilon: float | None = None,
     out: PathLike | None = None,
     progress: Progress = True,
-    **settings: Any,
+    **settings: Unpack[RunSettings],
 ) -> AdviceResult:
     """Measure the problem, run a short pilot, and recommend a learning rate, local steps and an algorithm.
+
+    The settings that you give stay fixed.
 
     Args:
         config: A TOML file of settings, or a run's folder, whose lr is then tuned. Keywords override it.
@@ -43,9 +48,21 @@ def advise(
         epsilon: The error to count the rounds to (default: a tenth of the initial error).
         out: A new folder for the results. Without it, nothing is written.
         progress: As for `sweep`.
-        **settings: As for `run`. Those that are given stay fixed.
+        **settings: As for `run`.
 
-    Raises as `run` does.
+    Returns:
+        The recommended settings, the reasons for them, and the pilot's trials.
+
+    Raises:
+        InputError: A setting or object cannot be used. Nothing has been trained or written.
+        Diverged: Every trial of the pilot diverged.
+        RunError: The folder could not be written.
+
+    Example:
+        >>> import widefed
+        >>> advice = widefed.advise(model="linear", rounds=5, local_steps=2, progress=False)
+        >>> advice.recommended["lr"] > 0
+        True
     """
     if "callbacks" in settings:
         raise InputError(

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 from rich.console import Console
 
+from widefed.api.setting_types import PathLike
 from widefed.callbacks.progress_bar import ProgressBar
 from widefed.callbacks.user import ProgressFunction, reporting_to
 from widefed.config.settings import FROM_PYTHON, OBJECT_SETTINGS
@@ -23,7 +24,6 @@ from widefed.ranks import ALONE, Ranks
 from widefed.reporter import Reporter, SilentReporter
 from widefed.setup.user_algorithms import as_setting
 
-PathLike = str | os.PathLike[str]
 Progress = bool | ProgressFunction | Reporter
 M = TypeVar("M", bound=BaseModel)
 

@@ -1,9 +1,8 @@
 """Showing what a run reveals about its data."""
 
-from typing import Any
+from typing import Unpack
 
 from widefed.api.arguments import (
-    PathLike,
     Progress,
     claiming,
     reporting,
@@ -12,6 +11,9 @@ from widefed.api.arguments import (
     study_options,
     unused_folder,
 )
+from widefed.api.keywords import RunSettings
+from widefed.api.setting_types import PathLike
+from widefed.api.signatures import run_keywords, showing_settings
 from widefed.config.toml import one_run_settings
 from widefed.engine.weight_memory import borrowing_model
 from widefed.io import folder as files
@@ -21,6 +23,7 @@ from widefed.studies.audit.result import AuditResult
 from widefed.studies.audit.study import Auditor, Options
 
 
+@showing_settings(run_keywords())
 @borrowing_model
 def audit(
     config: PathLike | None = None,
@@ -31,11 +34,11 @@ def audit(
     restarts: int | None = None,
     out: PathLike | None = None,
     progress: Progress = True,
-    **settings: Any,
+    **settings: Unpack[RunSettings],
 ) -> AuditResult:
     """Simulate a run, rebuild examples from its updates, and infer membership from its final model.
 
-    With `privacy`, the same attacks are also made on the same settings without it.
+    With `privacy`, the same attacks are also made on the same settings without it. `log` is ignored.
 
     Args:
         config: A TOML file of settings, or a run's folder. Keywords override it.
@@ -46,9 +49,21 @@ def audit(
         restarts: How many random starts each reconstruction gets (default 1).
         out: A new folder for the results, which only you can open. Without it, nothing is written.
         progress: As for `sweep`. After the rounds, the count starts again for the cases of inversion.
-        **settings: As for `run`. `log` is ignored.
+        **settings: As for `run`.
 
-    Raises as `run` does.
+    Returns:
+        The scores of both attacks, the rebuilt examples, and a verdict.
+
+    Raises:
+        InputError: A setting or object cannot be used. Nothing has been trained or written.
+        Diverged: The run diverged, so it has no model to audit.
+        RunError: The folder could not be written.
+
+    Example:
+        >>> import widefed
+        >>> audit = widefed.audit(model="linear", rounds=1, references=2, iterations=5, progress=False)
+        >>> 0 <= audit.membership.auroc <= 1
+        True
     """
     given, objects = split_objects(settings)
     in_file = settings_file(config, settings)

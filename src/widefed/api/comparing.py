@@ -1,11 +1,10 @@
 """Comparing federated training with pooled training, and with each client alone."""
 
-from typing import Any
+from typing import Unpack
 
 import tomli_w
 
 from widefed.api.arguments import (
-    PathLike,
     Progress,
     claiming,
     reporting,
@@ -13,6 +12,9 @@ from widefed.api.arguments import (
     split_objects,
     unused_folder,
 )
+from widefed.api.keywords import RunSettings
+from widefed.api.setting_types import PathLike
+from widefed.api.signatures import run_keywords, showing_settings
 from widefed.callbacks.user import Callbacks, read_callbacks
 from widefed.config.toml import one_run_settings
 from widefed.engine.weight_memory import borrowing_model
@@ -23,6 +25,7 @@ from widefed.studies.compare.result import CompareResult
 from widefed.studies.compare.study import Comparison
 
 
+@showing_settings(run_keywords())
 @borrowing_model
 def compare(
     config: PathLike | None = None,
@@ -32,9 +35,12 @@ def compare(
     out: PathLike | None = None,
     progress: Progress = True,
     callbacks: Callbacks = (),
-    **settings: Any,
+    **settings: Unpack[RunSettings],
 ) -> CompareResult:
     """Train federated, pooled, and each client alone, and say who gains from joining.
+
+    Clients without test rows of their own hold `test_share` of theirs out. A comparison chooses when each way
+    stops, so leave out `keep` and `patience`.
 
     Args:
         config: A TOML file of settings, perhaps with `seeds` and `tune`. Keywords override it.
@@ -43,9 +49,21 @@ def compare(
         out: A new folder for the results. Without it, nothing is written.
         progress: As for `run`, but a function gets the count over all runs: `round` of `rounds`.
         callbacks: As for `run`. They are called for each seed's federated run.
-        **settings: As for `run`. Clients without test rows of their own hold `test_share` of theirs out.
+        **settings: As for `run`.
 
-    Raises as `run` does.
+    Returns:
+        Each way's scores, overall and for each client, with a verdict and each seed's federated run.
+
+    Raises:
+        InputError: A setting or object cannot be used. Nothing has been trained or written.
+        Diverged: The federated run diverged, or every client did when it trained alone.
+        RunError: The folder could not be written.
+
+    Example:
+        >>> import widefed
+        >>> comparison = widefed.compare(clients=3, rounds=2, seeds=2, tune=False, progress=False)
+        >>> len(comparison.results)
+        2
     """
     require_alone("compare")
     hooks = read_callbacks(callbacks)

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from widefed.api.arguments import PathLike, Progress, reporting, settings_file, split_objects
+from widefed.api.arguments import Progress, reporting, settings_file, split_objects
+from widefed.api.keywords import DeploySettings
+from widefed.api.setting_types import PathLike
+from widefed.api.signatures import run_keywords, showing_settings
 from widefed.config.toml import one_run_settings
 from widefed.data.reading import names_in
 from widefed.deployment.app_folder import write_app
@@ -28,6 +31,7 @@ from widefed.setup.resolve import resolve_config
 DEFAULT_WAIT = 600.0
 
 
+@showing_settings(run_keywords(with_objects=False))
 @borrowing_model
 def deploy(
     config: PathLike | None = None,
@@ -37,9 +41,12 @@ def deploy(
     wait: float | None = None,
     secure_aggregation: bool = False,
     progress: Progress = True,
-    **settings: Any,
+    **settings: Unpack[DeploySettings],
 ) -> list[str]:
     """Write a Flower app that trains on real sites, and return the sites' names.
+
+    `data` shows the sites' columns or shapes, and lists their categories and classes. An app cannot hold
+    Python objects, so name your own code as file.py:name.
 
     Args:
         config: A TOML file of settings. Keywords override it.
@@ -48,11 +55,19 @@ def deploy(
         wait: The seconds that a site has for each reply (default 600).
         secure_aggregation: Whether the server learns only the sums of the sites' updates and scores.
         progress: As for `run`. A function is called once, at the end.
-        **settings: As for `run`, without objects. `data` shows the sites' columns or shapes, and lists
-            their categories and classes.
+        **settings: Those of `run` that deploy.
+
+    Returns:
+        The sites' names.
 
     Raises:
         InputError: A setting cannot be used, or does not deploy. Nothing has been written.
+
+    Example:
+        >>> import widefed
+        >>> table = "examples/clinics.csv"
+        >>> widefed.deploy(data=table, target="readmitted", sites="north,south", out="app", progress=False)
+        ['north', 'south']
     """
     require_alone("deploy")
     given, objects = split_objects(settings)

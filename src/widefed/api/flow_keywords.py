@@ -3,6 +3,7 @@
 `make keywords` writes this file. Do not edit it.
 """
 
+# mypy: disable-error-code="no-overload-impl"
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal, TypedDict, Unpack, overload
 

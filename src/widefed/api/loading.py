@@ -3,13 +3,16 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 from torch import nn
 
-from widefed.api.arguments import PathLike, Progress, reporting
-from widefed.config.settings import FROM_PYTHON, read_settings
+from widefed.api.arguments import Progress, reporting
+from widefed.api.keywords import FileSettings
+from widefed.api.setting_types import PathLike
+from widefed.api.signatures import run_keywords, showing_settings
+from widefed.config.settings import FILE_SETTINGS, FROM_PYTHON, read_settings
 from widefed.data.reading import ReadOptions
 from widefed.engine.weight_memory import borrowing_model
 from widefed.errors import InputError
@@ -19,36 +22,48 @@ from widefed.io.paths import anchor, require_code_outside
 from widefed.io.result import RunRecord, read_result
 from widefed.report.result import Result
 from widefed.reporter import Reporter
-from widefed.research.flow.result import FlowResult, read_flow
+from widefed.research.flow.result import read_flow
 from widefed.research.reproduce.folder import open_reproduction
 from widefed.research.reproduce.judgement import judge_reproduction
 from widefed.research.reproduce.result import Reproduction
 from widefed.setup.factory import Factory
-from widefed.studies.advise.result import AdviceResult, read_advice
-from widefed.studies.audit.result import AuditResult, read_audit
+from widefed.studies.advise.result import read_advice
+from widefed.studies.audit.result import read_audit
 from widefed.studies.compare.result import CompareResult, read_comparison
 from widefed.studies.folder import run_folder
 from widefed.studies.sweep.folder import read_sweep
 from widefed.studies.sweep.result import SweepResult
 from widefed.text import count
 
-# These say how to read the new file, which may differ from the training file.
-FILE_SETTINGS = ("encoding", "sheet", "decimal", "dates", "missing")
-
 
 @borrowing_model
-def load(
-    folder: PathLike, *, model: nn.Module | str | None = None
-) -> Result | SweepResult | CompareResult | AdviceResult | AuditResult | FlowResult | Reproduction:
+def load(folder: PathLike, *, model: nn.Module | PathLike | None = None) -> Any:
     """Read the folder that any command wrote. No code that it names is run.
 
-    A built-in or pretrained model comes back trained, on the CPU. For a model of your own, pass one, or its
-    `file.py:name`, to get a trained copy; without it `result.model` is None, as it is for an unfinished run.
-    If a pretrained model's folder has moved, give its new name as `model`.
+    A built-in or pretrained model comes back trained, on the CPU. `result.model` is None for an unfinished
+    run, and for a model of your own unless you pass it.
+
+    Args:
+        folder: The folder of a run, a study, an experiment of `flow` or a reproduction.
+        model: Your own model, or its `file.py:name`, of which you get a trained copy. If a pretrained model's
+            folder has moved, its new name.
+
+    Returns:
+        What the command's function returns, such as a `Result` for a run or a `SweepResult` for a sweep.
+
+    Raises:
+        InputError: The folder holds no results, or they are damaged, or the weights do not fit `model`.
+
+    Example:
+        >>> import widefed
+        >>> _ = widefed.run(rounds=2, out="runs/saved", progress=False)
+        >>> result: widefed.Result = widefed.load("runs/saved")
+        >>> result.summary["rounds"]
+        2
     """
     folder = Path(folder).expanduser()
-    model = anchor("model", model)
-    factory = Factory({"model": model})
+    own = anchor("model", model)
+    factory = Factory({"model": own})
     if files.holds_a_reproduction(folder):
         return Reproduction.of(judge_reproduction(open_reproduction(folder))[0])
     if files.holds_a_flow(folder):
@@ -61,29 +76,32 @@ def load(
         comparison = read_comparison(folder)
         return replace(
             comparison,
-            results=[with_model(result, model, factory) for result in comparison.results],
-            own_results=[result and with_model(result, model, factory) for result in comparison.own_results],
+            results=[with_model(result, own, factory) for result in comparison.results],
+            own_results=[result and with_model(result, own, factory) for result in comparison.own_results],
         )
     if files.holds_a_sweep(folder):
         sweep = SweepResult.of(read_sweep(folder))
         return replace(
-            sweep, results=[result and with_model(result, model, factory) for result in sweep.results]
+            sweep, results=[result and with_model(result, own, factory) for result in sweep.results]
         )
-    return with_model(Result.of(read_result(folder)), model)
+    return with_model(Result.of(read_result(folder)), own)
 
 
+@showing_settings(run_keywords())
 @borrowing_model
 def predict(
     trained: PathLike | Result | CompareResult,
     data: Any,
     *,
     out: PathLike | None = None,
-    model: nn.Module | str | None = None,
+    model: nn.Module | PathLike | None = None,
     client: str | int | None = None,
     progress: Progress = True,
-    **settings: Any,
+    **settings: Unpack[FileSettings],
 ) -> pd.DataFrame:
     """Apply a run's preprocessing and model to new examples.
+
+    The settings say how to read the new file, which may differ from the training file.
 
     Args:
         trained: A run's result or folder, which needs only model.safetensors and preprocessing.json. Of a
@@ -93,10 +111,19 @@ def predict(
         model: As for `load`. A run that named its model as `file.py:name` imports that by default.
         client: Whose personal model to use, in place of the global one.
         progress: As for `run`. A function is called once, at the end.
-        **settings: `encoding`, `sheet`, `decimal`, `dates` and `missing`, for this file.
+        **settings: `encoding`, `sheet`, `decimal`, `dates` and `missing`.
 
     Returns:
         A row for each example, with its identifiers, `prediction` and `probability_<class>`.
+
+    Raises:
+        InputError: The run has no finished model, or the examples are unlike its training data.
+
+    Example:
+        >>> import widefed
+        >>> result = widefed.run(data="examples/clinics.csv", target="readmitted", rounds=2, progress=False)
+        >>> "prediction" in widefed.predict(result, "examples/clinics.csv", progress=False)
+        True
     """
     from widefed.io import prediction  # Its readers are slow to import.
 
@@ -144,7 +171,7 @@ def _first_run_of_comparison(
     )
 
 
-def _result_with_model(trained: object, model: nn.Module | str | None, reporter: Reporter) -> RunRecord:
+def _result_with_model(trained: object, model: nn.Module | PathLike | None, reporter: Reporter) -> RunRecord:
     if isinstance(trained, str | os.PathLike):
         folder = Path(trained).expanduser()
         folder = folder.parent if folder.name == files.MODEL else folder

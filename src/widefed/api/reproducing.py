@@ -4,14 +4,17 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import tomli_w
 
-from widefed.api.arguments import PathLike, Progress, reporting
+from widefed.api.arguments import Progress, reporting
 from widefed.api.flow_experiments import flow
+from widefed.api.setting_types import PathLike
 from widefed.api.training import resume_training, run, sweep
-from widefed.config.settings import read_settings
+from widefed.config.choices import PublishedExperiment
+from widefed.config.settings import Device, read_settings
 from widefed.errors import Diverged, InputError
 from widefed.io import folder as files
 from widefed.io.result import read_result
@@ -31,14 +34,14 @@ from widefed.studies.sweep.folder import read_sweep
 
 
 def reproduce(
-    experiment: str,
+    experiment: PublishedExperiment,
     *,
     out: PathLike,
     quick: bool = False,
     only: str | Sequence[str] | None = None,
     brief: bool = False,
     choices: bool = False,
-    device: str | None = None,
+    device: Device | None = None,
     progress: Progress = True,
 ) -> Reproduction:
     """Run a published experiment, and set its figures beside ours.
@@ -52,6 +55,18 @@ def reproduce(
         choices: Whether to repeat each job that misses a figure under the source's unstated choices.
         device: "auto", "cpu" or "cuda".
         progress: As for `run` or `sweep`, whichever each job is.
+
+    Returns:
+        The published figures and ours, with a verdict on each.
+
+    Raises:
+        InputError: The experiment is unknown, or `out` holds something else.
+        RunError: The folder could not be written.
+
+    Example:
+        >>> import widefed
+        >>> lecture = widefed.reproduce("lecture", quick=True, out="runs/lecture")  # doctest: +SKIP
+        >>> lecture.verdicts  # doctest: +SKIP
     """
     entries = parse_only(only)
     with reporting(progress) as reporter:
@@ -174,7 +189,7 @@ def _rounds_done(job: Job, out: Path) -> int:
     return 0
 
 
-def _run_job(job: Job, config: Path, out: Path, device: str | None, reporter: Reporter) -> None:
+def _run_job(job: Job, config: Path, out: Path, device: Any, reporter: Reporter) -> None:
     if job.restarts and out.exists():
         shutil.rmtree(out)
     if job.flow:
@@ -195,7 +210,7 @@ def _run_job(job: Job, config: Path, out: Path, device: str | None, reporter: Re
         files.write_whole(out / KAPPA, to_csv(initial_kappa(results, reporter)))
 
 
-def _train(job: Job, config: Path, out: Path, device: str | None, reporter: Reporter) -> None:
+def _train(job: Job, config: Path, out: Path, device: Any, reporter: Reporter) -> None:
     callbacks = []
     if job.stop_when:
         callbacks.append(StopAtTarget(job))

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from widefed.api.arguments import (
-    PathLike,
     Progress,
     anchored_grid,
     claiming,
@@ -17,6 +16,9 @@ from widefed.api.arguments import (
     unused_folder,
 )
 from widefed.api.interrupted import PartialResult, keeping_partial_result
+from widefed.api.keywords import RunSettings
+from widefed.api.setting_types import PathLike
+from widefed.api.signatures import run_keywords, showing_settings
 from widefed.callbacks.user import Callbacks, read_callbacks
 from widefed.config.settings import read_settings
 from widefed.config.toml import one_run_settings, overlay
@@ -45,6 +47,7 @@ from widefed.studies.sweep.study import Sweep
 from widefed.trainer import Results, describe, fit
 
 
+@showing_settings(run_keywords())
 @borrowing_model
 def run(
     config: PathLike | None = None,
@@ -52,9 +55,12 @@ def run(
     out: PathLike | None = None,
     progress: Progress = True,
     callbacks: Callbacks = (),
-    **settings: Any,
+    **settings: Unpack[RunSettings],
 ) -> Result:
     """Train one model by federated learning.
+
+    A setting that is left out, or is None, is not given. Its value then comes from `config`, or is its
+    default, which the data or the model may replace with one of their own.
 
     Args:
         config: A TOML file of settings. Keywords override it.
@@ -62,12 +68,10 @@ def run(
         progress: Whether to show a live bar on a terminal, or a live curve in a notebook. Or a function,
             which is called after each round with that round's row of `metrics`, as a dict.
         callbacks: `widefed.Callback` objects, or functions that are called with the run after each round.
-        **settings: Any setting of `widefed run`. Some may also be objects. `model` is an
-            `nn.Module`, which is left untouched. `data` is a DataFrame, a list or dict with an
-            (inputs, targets) pair or a Dataset for each client, or one such entry to be partitioned.
-            `test` is one such entry. `loss` maps (output, target) to the mean loss.
-            `algorithm` extends `widefed.algorithms.FedAvg`. `metrics` may hold a dict of named functions
-            of a whole set's outputs and targets.
+        **settings: Any setting of `widefed run`. `widefed.RunSettings` has their types.
+
+    Returns:
+        The trained model, with the metrics of each round and the scores of each client.
 
     Raises:
         InputError: A setting or object cannot be used. Nothing has been trained or written.
@@ -77,7 +81,8 @@ def run(
         KeyboardInterrupt: Its `result` has the finished rounds, and `interrupted_result` returns that too.
 
     Example:
-        >>> result = run(data="digits", clients=10, rounds=5, progress=False)
+        >>> import widefed
+        >>> result = widefed.run(data="digits", clients=10, rounds=5, progress=False)
         >>> len(result.metrics)
         5
     """
@@ -97,6 +102,7 @@ def run(
                 return _train(Run(experiment, engine, folder), reporter, hooks, partial)
 
 
+@showing_settings(run_keywords())
 @borrowing_model
 def sweep(
     config: PathLike | None = None,
@@ -106,7 +112,7 @@ def sweep(
     out: PathLike | None = None,
     progress: Progress = True,
     callbacks: Callbacks = (),
-    **settings: Any,
+    **settings: Unpack[RunSettings],
 ) -> SweepResult:
     """Train every combination of `vary`. Runs whose steps have the same shape train as one stack.
 
@@ -119,10 +125,17 @@ def sweep(
         callbacks: As for `run`. They are called for every run.
         **settings: As for `run`.
 
-    Raises as `run` does, except that a run which diverges is only marked so.
+    Returns:
+        Each run's result, and a table that compares them. A run that diverges is only marked so.
+
+    Raises:
+        InputError: A setting or object cannot be used. Nothing has been trained or written.
+        RunError: The folder could not be written.
 
     Example:
-        >>> len(sweep(vary={"lr": [0.01, 0.1], "seed": range(3)}, rounds=2, progress=False).runs)
+        >>> import widefed
+        >>> grid = widefed.sweep(vary={"lr": [0.01, 0.1], "seed": range(3)}, rounds=2, progress=False)
+        >>> len(grid.runs)
         6
     """
     with keeping_partial_result() as partial, shared_job() as ranks:

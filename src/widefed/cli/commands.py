@@ -2,13 +2,13 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Group, Parameter
 
 import widefed
 from widefed.callbacks.progress_bar import ProgressBar
-from widefed.cli.flags import with_setting_flags
+from widefed.cli.flags import offering, with_setting_flags
 from widefed.cli.job import DONE, is_first_rank, run_job, start_job, timestamped_folder
 from widefed.errors import printable
 from widefed.imports import importing
@@ -145,7 +145,9 @@ def audit(
 
 
 @app.command(sort_key=6)
-def resume(folder: Path, /, *, rounds: int | None = None, device: str | None = None) -> int:
+def resume(
+    folder: Path, /, *, rounds: int | None = None, device: Annotated[str | None, offering("device")] = None
+) -> int:
     """Continue a run, a sweep or a reproduction, or extend a run or a sweep.
 
     Args:
@@ -153,7 +155,8 @@ def resume(folder: Path, /, *, rounds: int | None = None, device: str | None = N
         rounds: A new total number of rounds.
         device: Move the run to this device: auto, cpu or cuda.
     """
-    return run_job(folder, lambda bar: widefed.resume(folder, rounds=rounds, device=device, progress=bar))
+    changes: dict[str, Any] = {"rounds": rounds, "device": device}
+    return run_job(folder, lambda bar: widefed.resume(folder, progress=bar, **changes))
 
 
 @app.command(sort_key=7)
@@ -163,12 +166,12 @@ def predict(
     /,
     *,
     out: Path,
-    model: str | None = None,
+    model: Annotated[str | None, offering("model")] = None,
     client: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
-    decimal: str | None = None,
-    dates: str | None = None,
+    decimal: Annotated[str | None, offering("decimal")] = None,
+    dates: Annotated[str | None, offering("dates")] = None,
     missing: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
 ) -> int:
     """Apply a trained model to a new file.
@@ -187,7 +190,13 @@ def predict(
     """
     if not is_first_rank():
         return DONE
-    reading = {"encoding": encoding, "sheet": sheet, "decimal": decimal, "dates": dates, "missing": missing}
+    reading: Any = {
+        "encoding": encoding,
+        "sheet": sheet,
+        "decimal": decimal,
+        "dates": dates,
+        "missing": missing,
+    }
     with ProgressBar(log=True) as bar:
         table = widefed.predict(folder, file, out=out, model=model, client=client, progress=bar, **reading)
     print(f"{count(len(table), 'prediction')}: {out}")
@@ -218,7 +227,7 @@ def report(
 
 @app.command(sort_key=10)
 def reproduce(
-    name: str | None = None,
+    name: Annotated[str | None, Parameter(completer=lambda _: catalogue.EXPERIMENTS)] = None,
     /,
     *,
     quick: Annotated[bool, Parameter(show_default=False)] = False,
@@ -226,7 +235,7 @@ def reproduce(
     brief: Annotated[bool, Parameter(show_default=False)] = False,
     choices: Annotated[bool, Parameter(show_default=False)] = False,
     estimate: Annotated[bool, Parameter(show_default=False)] = False,
-    device: str | None = None,
+    device: Annotated[str | None, offering("device")] = None,
     out: Path | None = None,
 ) -> int:
     """Run a published experiment, and compare its published figures with ours.
@@ -297,6 +306,26 @@ def deploy(
         )
     print(printable(f"Sites: {', '.join(map(repr, names))}"))
     print(f"To run it: flwr run {shlex.quote(str(out))} CONNECTION --stream")
+    return DONE
+
+
+@app.command(sort_key=12)
+def completion(
+    shell: Annotated[Literal["bash", "zsh", "fish"], Parameter(show_choices=False)],
+    /,
+    *,
+    install: Annotated[bool, Parameter(show_default=False)] = False,
+) -> int:
+    """Print the script by which a shell completes commands, flags and values.
+
+    Args:
+        shell: The shell: bash, zsh or fish.
+        install: Save the script in your home folder, and have .bashrc or .zshrc load it.
+    """
+    if install:
+        print(f"Saved {app.install_completion(shell=shell)}. It takes effect in a new shell.")
+    else:
+        print(app.generate_completion(shell=shell))
     return DONE
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from widefed.algorithms.dp_sgd import DPSGD
-from widefed.config.settings import Settings, read_settings, short_name
+from widefed.config.settings import CODE_KEYS, Settings, read_settings, short_name
 from widefed.data.preprocessing import ArrayInputs, Preprocessing, TableInputs, Target
 from widefed.deployment import PLAN_FILE
 from widefed.deployment.array_form import ArrayForm
 from widefed.errors import InputError, one_line
-from widefed.io.paths import CODE_KEYS, anchored
+from widefed.io.paths import anchored
 from widefed.parts import Positive, by_name, parse_part
 from widefed.setup.file_data import scalings
 from widefed.version import __version__

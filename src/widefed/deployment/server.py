@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from widefed.config.settings import CODE_KEYS
 from widefed.config.toml import as_table
 from widefed.data.federation import Indices
 from widefed.data.preprocessing import Preprocessing
@@ -26,7 +27,6 @@ from widefed.errors import Diverged, InputError, RunError
 from widefed.federated.experiment import Experiment
 from widefed.io import folder as files
 from widefed.io.checkpoint import Checkpoint, read_checkpoint
-from widefed.io.paths import CODE_KEYS
 from widefed.io.result import RunRecord
 from widefed.io.resume import resumed
 from widefed.reporter import Reporter

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import pandas as pd
 import safetensors.torch
@@ -22,6 +22,8 @@ from widefed.text import listed
 
 # A config.toml without these is not one that a run wrote.
 RESOLVED_SETTINGS = ("clients", "per_round", "batch_size", "lr", "dtype")
+# In place of None, so that type checkers ask for no test where a finished run has a value.
+RarelyNone: TypeAlias = Any
 
 
 class _SummaryKeys(BaseModel):
@@ -52,9 +54,9 @@ class RunRecord:
     settings: Mapping[str, Any] = field(repr=False)
     summary: Mapping[str, Any]
     metrics: pd.DataFrame = field(repr=False)
-    clients: pd.DataFrame | None = field(repr=False)
-    labels: pd.DataFrame | None = field(repr=False)
-    model: nn.Module | None = field(repr=False)
+    clients: pd.DataFrame | RarelyNone = field(repr=False)
+    labels: pd.DataFrame | RarelyNone = field(repr=False)
+    model: nn.Module | RarelyNone = field(repr=False)
     folder: Path | None
     preprocessing: Preprocessing | None = field(default=None, repr=False)
     # By client, the entries of the `state_dict` that are its own. A result that was loaded has them in files.

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from widefed.config.choices import FlowExperiment
 from widefed.config.toml import read_toml
 from widefed.errors import InputError
 from widefed.reporter import Reporter
@@ -34,7 +35,7 @@ CLIENT_ROWS, TEST_ROWS = 600, 10_000
 class Job:
     name: str
     settings: dict[str, Any]
-    flow: str | None = None  # The experiment of `widefed flow` that takes the settings.
+    flow: FlowExperiment | None = None  # The experiment of `widefed flow` that takes the settings.
     # A sweep stops once one of its runs, or every run, has reached the target accuracy.
     stop_when: Literal["one", "every"] | None = None
     expected_rounds: int | None = None  # When such a sweep is likely to stop, for the estimate of its time.
