@@ -164,6 +164,7 @@ def label_shares(labels: pd.DataFrame) -> Figure:
     figure, axes = axes_by_name(
         list(shares.columns),
         f"Label ({rarer:,} rarer left out)" if rarer else "Label",
+        "client",
         f"{sample} clients,\nby commonest label",
     )
     image = axes.imshow(shares.T, aspect="auto", cmap=colormaps["Blues"], vmin=0, interpolation="nearest")
@@ -187,7 +188,7 @@ def client_sizes(sizes: "pd.Series[int]") -> Figure:
     """`sizes` is indexed by client."""
     drawn = _evenly_spaced(sizes.sort_values(ascending=False, kind="stable"), MAX_CLIENTS_DRAWN)
     order = f"{len(sizes):,} clients, largest first"
-    figure, axes = axes_by_name(list(drawn.index), "Training examples", order)
+    figure, axes = axes_by_name(list(drawn.index), "Training examples", "client", order)
     if len(drawn) <= MAX_CLIENTS_NAMED:
         axes.barh(range(len(drawn)), drawn, 0.7, color=COLOURS[0])
     else:
@@ -210,7 +211,7 @@ def client_scores(clients: pd.DataFrame, column: str) -> Figure | None:
         return None
     drawn = _evenly_spaced(scores, MAX_CLIENTS_DRAWN)
     order = f"{len(scores):,} clients, worst first"
-    figure, axes = axes_by_name(list(drawn.index), _score_label(column), order)
+    figure, axes = axes_by_name(list(drawn.index), _score_label(column), "client", order)
     places, are_many = range(len(drawn)), len(drawn) > 2 * MAX_CLIENTS_NAMED
     personal = clients.get(f"personal_{column}")
     # The global model's marks lie on top and are the smaller, so that both show where the scores are equal.
@@ -228,11 +229,13 @@ def client_scores(clients: pd.DataFrame, column: str) -> Figure | None:
 
 
 def axes_by_name(
-    names: Sequence[str], xlabel: str, order: str = "", inches_per_name: float = INCHES_PER_NAME
+    names: Sequence[str], xlabel: str, noun: str, order: str = "", inches_per_name: float = INCHES_PER_NAME
 ) -> tuple[Figure, Axes]:
     """Axes with a row for each name, from the top down. If they are too many to name, `order` labels them."""
     if len(names) <= MAX_CLIENTS_NAMED:
-        figure, axes = new_axes(xlabel, "", height=max(1.7, 0.8 + inches_per_name * len(names)))
+        figure, axes = new_axes(
+            xlabel, noun.capitalize(), height=max(1.7, 0.8 + inches_per_name * len(names))
+        )
         axes.set_yticks(range(len(names)), name_labels(names, 18))
     else:
         figure, axes = new_axes(xlabel, order)

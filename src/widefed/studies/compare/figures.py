@@ -37,7 +37,9 @@ def ways_by_client(comparison: ComparisonSummary, rows: str, metric: str) -> Fig
     names = [each.client for each in comparison.record.clients]
     if len(names) > MAX_CLIENTS_NAMED:
         return None
-    figure, axes = axes_by_name(names, f"{heading(metric)} on {ROW_NAMES[rows]}", inches_per_name=0.4)
+    figure, axes = axes_by_name(
+        names, f"{heading(metric)} on {ROW_NAMES[rows]}", noun(comparison), inches_per_name=0.4
+    )
     for position, (way, (colour, marker)) in enumerate(WAY_STYLES.items()):
         scores = [comparison.score(name, way, rows, metric) for name in names]
         offset = 0.22 * (position - 1)
@@ -56,7 +58,9 @@ def gains_by_client(comparison: ComparisonSummary, rows: str, metric: str) -> Fi
         gains = dict(sorted(gains.items(), key=lambda pair: -pair[1].value if pair[1] else 0))
     order = f"{len(gains):,} {noun(comparison)}s, highest first"
     unit, scale = (", in points", 100) if metric == "accuracy" else ("", 1)
-    figure, axes = axes_by_name(list(gains), f"{heading(metric)}, federated minus alone{unit}", order)
+    figure, axes = axes_by_name(
+        list(gains), f"{heading(metric)}, federated minus alone{unit}", noun(comparison), order
+    )
     axes.axvline(0, color=GREY, linewidth=1)
     for verdict, (colour, marker) in VERDICT_STYLES.items():
         scores = [gain if gain and gain.verdict == verdict else None for gain in gains.values()]
@@ -94,7 +98,9 @@ def calibration(comparison: ComparisonSummary) -> Figure:
 
 def importance(comparison: ComparisonSummary) -> Figure:
     columns = sorted(comparison.record.importance, key=lambda each: -each.value)[:MAX_CLIENTS_NAMED]
-    figure, axes = axes_by_name([each.column for each in columns], "Rise in the test loss, in percent")
+    figure, axes = axes_by_name(
+        [each.column for each in columns], "Rise in the test loss, in percent", "column"
+    )
     axes.axvline(0, color=GREY, linewidth=1)
     _error_bars(axes, columns, 0, 100, color=COLOURS[0], marker="o", markersize=4)
     return figure

@@ -104,7 +104,7 @@ def _scores_figure(cases: Sequence[Mapping[str, Any]]) -> Figure:
 
 def examples_figure(case: Case, are_images: bool) -> Figure:
     shown = _shown(case, IMAGES_SHOWN)
-    drawing = new_figure(5.4, 3.6)
+    drawing = new_figure(5.4, 4.2)
     grid = drawing.subplots(3, len(shown), squeeze=False, sharey=False if are_images else "col")
     for column, row in zip(grid.T, shown, strict=True):
         values = case.originals[row], case.reconstructions[row], case.guesses[row]
