@@ -11,7 +11,7 @@ import pandas as pd
 
 from widefed.errors import InputError
 from widefed.federated.metrics import HELD_OUT_SCORES, PERSONAL_SCORES, score_columns
-from widefed.io.result import RunRecord
+from widefed.io.result import RarelyNone, RunRecord
 from widefed.io.summary import final_scores, spent_epsilon
 from widefed.report.intervals import mean_and_margin
 from widefed.report.result import Result
@@ -38,7 +38,7 @@ class SweepRecord:
 
     runs: pd.DataFrame = field(repr=False)
     table: pd.DataFrame
-    results: Sequence[Result | None] = field(repr=False)  # None for a run that has not started.
+    results: Sequence[Result | RarelyNone] = field(repr=False)  # None for a run that has not started.
     settings: Mapping[str, Any] = field(repr=False)
     vary: Mapping[str, Sequence[Any]] = field(repr=False)
     compared: Sequence[str] = field(repr=False)  # The settings that tell the rows of `table` apart.
