@@ -113,3 +113,17 @@ def test_the_saved_config_is_resolved_and_repeats_the_run(tmp_path, without_repo
     assert again.settings == saved
     assert_same_model(first.model, again.model)
     assert_same_metrics(first.metrics, again.metrics)
+
+
+@pytest.mark.parametrize(
+    ("line", "key", "spelled"),
+    [
+        ('model = { name = "residual", width = 4, depth = 1 }', "model", "residual:width=4,depth=1"),
+        ('data = { name = "quadratic", L = 2 }', "data", "quadratic:L=2"),
+    ],
+)
+def test_a_file_may_write_a_model_or_a_generated_problem_as_a_table(tmp_path, line, key, spelled):
+    (tmp_path / "job.toml").write_text(line)
+    short = {"rounds": 1, "local_steps": 1, "executor": "reference", "progress": False}
+    from_table = widefed.run(tmp_path / "job.toml", **short)
+    assert from_table.settings == widefed.run(**{key: spelled}, **short).settings

@@ -15,7 +15,7 @@ from widefed.errors import InputError
 from widefed.io import folder as files
 from widefed.models.imported import file_of, import_paths
 from widefed.models.pretrained import is_pretrained
-from widefed.parts import OWN_PART
+from widefed.parts import OWN_PART, name_and_parameters, spell_part
 
 # Gossip's topology may be a file. This is its key in a sweep, and its value within an algorithm's spelling.
 TOPOLOGY, TOPOLOGY_PARAMETER = "algorithm.topology", re.compile(r"(?<=[:, ]topology=)[^,]+")
@@ -29,6 +29,8 @@ def anchored(values: Mapping[str, Any], home: Path | None = None) -> dict[str, A
 def anchor(key: str, value: Any, home: Path | None = None) -> Any:
     if isinstance(value, os.PathLike):
         return _absolute(Path(value), home)
+    if key in ("model", "data") and isinstance(value, Mapping) and "name" in value:
+        value = spell_part(*name_and_parameters(key, value))  # These two are stored as text.
     if key == "algorithm" and isinstance(value, Mapping) and "name" in value:
         edges = {"topology": anchor(TOPOLOGY, value["topology"], home)} if "topology" in value else {}
         return {**value, "name": anchor(key, value["name"], home), **edges}
