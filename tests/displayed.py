@@ -56,5 +56,9 @@ def pixels(figure):
     return np.asarray(Image.open(file))
 
 
+def listed_figures(error):
+    return str(error).partition("Choose from: ")[2].rstrip(".").split(", ")
+
+
 def figure_names(folder):
     return sorted(path.stem for path in folder.glob("figures/*.svg"))

@@ -15,7 +15,7 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from displayed import Fragment, curves, figure_names, pixels
+from displayed import Fragment, curves, figure_names, listed_figures, pixels
 from helpers import random_clients, run
 from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
@@ -66,8 +66,7 @@ def test_a_runs_figures_show_its_metrics(result):
 def test_the_names_are_those_of_the_reports_files(result):
     with pytest.raises(widefed.InputError, match="no figure 'by_simulated_seconds'") as raised:
         result.plot("by_simulated_seconds")  # The report of another run has it.
-    listed = str(raised.value).partition("Choose from: ")[2].rstrip(".").split(", ")
-    assert sorted(listed) == figure_names(result.folder)
+    assert sorted(listed_figures(raised.value)) == figure_names(result.folder)
 
 
 def test_the_html_has_the_reports_finding_and_draws_one_figure(result, created):

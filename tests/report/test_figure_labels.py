@@ -89,6 +89,16 @@ def test_without_a_font_each_name_has_one_number_that_the_page_explains(installe
     assert all(f"<!-- {number} -->" in pictures and name not in pictures for number, name in numbers)
 
 
+def test_a_displayed_result_and_its_figure_explain_their_numbers(installed):
+    comparison = widefed.compare(**job(), seeds=1, tune=False, model="linear")
+    with pytest.warns(widefed.RunWarning, match="numbers them") as caught:
+        ticks = [label.get_text() for label in comparison.plot().axes[0].get_yticklabels()]
+    shown = comparison._repr_html_()
+    number = ticks[[each.client for each in comparison.record.clients].index(SITES[0])]
+    assert f"{number} is {SITES[0]!r}" in str(caught[0].message)
+    assert f"{number} {SITES[0]}<" in shown
+
+
 def test_an_installed_font_draws_what_it_covers_and_nothing_is_logged(installed, tmp_path, caplog):
     installed.append(write_font(tmp_path / "font.ttf", "北京医院阳阴性さくら"))
     (tmp_path / "broken.ttf").write_bytes(b"no font")

@@ -1,7 +1,6 @@
 """Experiments on wide networks."""
 
 import json
-from itertools import chain
 from typing import Any, Unpack
 
 from widefed.api.arguments import Progress, claiming, reporting, settings_file, unused_folder
@@ -74,9 +73,9 @@ def flow(
     checked = read_flow_settings(experiment, overlay(settings_file(config, settings), settings))
     folder = unused_folder(out)
     # Plotting and statistics are slow to import.
-    from widefed.report.page import Report, Section, write_page
-    from widefed.report.run_report import settings_table
-    from widefed.research.flow.experiment import FlowContext, run_experiment
+    from widefed.report.page import write_page
+    from widefed.research.flow.experiment import FlowContext, Outcome, run_experiment
+    from widefed.research.flow.report import flow_report
 
     device = find_device(Settings(device=checked.device))
     with reporting(progress) as reporter, repeatable(device), claiming(folder):
@@ -90,16 +89,10 @@ def flow(
         }
         summary |= {"findings": findings.sentences, "cautions": findings.cautions, **findings.summary}
         summary = json.loads(json.dumps(summary), parse_constant=lambda _: None)  # JSON has no NaN.
-        shown = {key: ", ".join(map(str, each)) for key, each in used.items() if isinstance(each, list)}
-        last = Section("Settings", "", table=settings_table(used | shown), is_result=False)
-        finding, *details = findings.sentences
-        title = str(checked.__doc__).rstrip(".")
-        report = Report(
-            title, finding, details, lambda: chain(findings.sections(), [last]), findings.cautions
-        )
         if folder:
             with files.explaining_write_errors(folder):
                 files.write_whole(folder / RESULTS_TABLE, to_csv(findings.results))
                 files.write_json(folder / files.FLOW, summary)
-                write_page(folder / files.REPORT, report)
-    return FlowResult(findings.results, summary, folder, report)
+                outcome = Outcome(findings.results, summary, findings.drawings, folder)
+                write_page(folder / files.REPORT, flow_report(outcome))
+    return FlowResult(findings.results, summary, folder, findings.drawings)

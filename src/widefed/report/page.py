@@ -17,6 +17,8 @@ from widefed.report.style import figure_style, render
 from widefed.report.table import Table
 from widefed.version import __version__
 
+FIGURES = "figures"
+
 # It returns None if there is nothing to show. It is called only if the figure is wanted.
 Drawing = Callable[[], Figure | None]
 
@@ -29,9 +31,8 @@ class Section:
     figures: Mapping[str, tuple[str, Drawing]] = field(default_factory=dict)
     table: Table | None = None
     wide: bool = False  # Whether the table gets a row of its own below the figures.
-    # Like `figures`, for images that are already rendered. Their names end in .gif, .png or .svg, or
-    # in .pdf for one that is saved but not shown.
-    pictures: dict[str, tuple[str, bytes]] = field(default_factory=dict)
+    # Like `figures`, for image files. A .gif or an .svg is shown, and a .png or a .pdf is only saved.
+    pictures: Mapping[str, tuple[str, Callable[[], bytes]]] = field(default_factory=dict)
     # The theorems that the section uses. They are typeset above its text.
     statements: Sequence[Statement] = ()
     is_result: bool = True  # Otherwise a notebook never takes the table for the main one.
@@ -51,7 +52,7 @@ class Report:
 
 def write_page(path: Path, report: Report, owner_only: bool = False) -> None:
     """With `owner_only`, no other user can read the page or its figures."""
-    figure_folder = path.with_name("figures" if path.name == REPORT else f"{path.stem}-figures")
+    figure_folder = path.with_name(FIGURES if path.name == REPORT else f"{path.stem}-figures")
     if owner_only:
         make_private_folder(figure_folder)
     figure_folder.mkdir(exist_ok=True)
@@ -59,14 +60,14 @@ def write_page(path: Path, report: Report, owner_only: bool = False) -> None:
     with figure_style(), numbering_names() as names:
         for section in report.sections():
             for name, (_, draw) in section.figures.items():
-                if figure := draw() if callable(draw) else draw:
+                if figure := draw():
                     formats = render(figure)
                     images[name] = data_url("svg", formats["svg"])
                     for extension, content in formats.items():
                         write_whole(figure_folder / f"{name}.{extension}", content, owner_only)
-            for name, (_, content) in section.pictures.items():
-                write_whole(figure_folder / name, content, owner_only)
-                if (extension := name.rpartition(".")[2]) != "pdf":
+            for name, (_, read) in section.pictures.items():
+                write_whole(figure_folder / name, content := read(), owner_only)
+                if (extension := name.rpartition(".")[2]) in ("gif", "svg"):
                     images[name] = data_url(extension, content)
             built.append((section, names.take_used()))
         statements = {each: typeset(each) for section, _ in built for each in section.statements}

@@ -1,18 +1,24 @@
 """One figure of a report, which stands alone and is drawn whenever its user chooses."""
 
+import io
 import textwrap
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.text import Text
+from PIL import Image
 
-from widefed.errors import InputError
+from widefed.errors import InputError, RunWarning
 from widefed.report.fonts import families_for
 from widefed.report.labels import name_label, numbering_names
 from widefed.report.page import Drawing, Report, Section
-from widefed.report.style import GREY, choose_fonts, figure_style, new_figure
+from widefed.report.style import DOTS_PER_INCH, GREY, choose_fonts, figure_style, new_figure
 
 TITLE_LETTERS_PER_INCH = 10
 TITLE_LINE_INCHES = 0.21
@@ -26,7 +32,7 @@ class Drawn(NamedTuple):
 
 
 def plot(report: Report, name: str | None) -> Figure:
-    with figure_style(), numbering_names():
+    with figure_style(), numbering_names() as names:
         drawn = main_figure(report) if name is None else _named_figure(report, name)
         figure = drawn.figure if drawn else _empty_figure()
         _add_title(figure, report.title, drawn.caption if drawn else report.finding)
@@ -34,6 +40,9 @@ def plot(report: Report, name: str | None) -> Figure:
         # The style turns mathematics off for users' names. A later label or log axis may need it.
         for text in _texts(figure):
             text.set_parse_math("$" not in text.get_text())
+    if key := ", ".join(f"[{number}] is {each!r}" for number, each in names.take_used().items()):
+        message = f"No installed font can draw some names, so the figure numbers them: {key}."
+        warnings.warn(message, RunWarning, stacklevel=3)
     return figure
 
 
@@ -58,7 +67,24 @@ def _named_figure(report: Report, name: str) -> Drawn:
 def _drawings(report: Report) -> Iterator[tuple[Section, str, str, Drawing]]:
     for section in report.sections():
         for name, (caption, draw) in section.figures.items():
-            yield section, name, caption, draw if callable(draw) else (lambda draw=draw: draw)
+            yield section, name, caption, draw
+        for name, (caption, read) in section.pictures.items():
+            if name.endswith(".png"):
+                yield section, name.removesuffix(".png"), caption, partial(_picture_figure, read)
+
+
+def saved_figure(path: Path) -> Figure | None:
+    """A figure that shows a report's PNG file, if that is still there."""
+    return _picture_figure(path.read_bytes) if path.is_file() else None
+
+
+def _picture_figure(read: Callable[[], bytes]) -> Figure:
+    with Image.open(io.BytesIO(read())) as image:
+        figure = new_figure(image.width / DOTS_PER_INCH, image.height / DOTS_PER_INCH)
+        axes = figure.add_subplot()
+        axes.imshow(np.asarray(image))
+    axes.axis("off")
+    return figure
 
 
 def _texts(figure: Figure) -> list[Text]:

@@ -2,11 +2,15 @@
 
 import io
 import itertools
+import pickle
 import re
+import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from displayed import Fragment, figure_names, listed_figures
 from PIL import Image
 
 import widefed
@@ -72,11 +76,40 @@ def test_each_command_writes_its_table_figures_and_page(experiment, tmp_path, ca
         for path in tmp_path.glob("figures/*.gif")
     }
     assert frames == FRAMES.get(experiment, {})
+    assert result.summary["findings"][0] in Fragment(result).text
+    with pytest.raises(widefed.InputError) as raised:
+        result.plot("none")
+    assert sorted(listed_figures(raised.value)) == figure_names(tmp_path)
     assert list(result.results.columns) == COLUMNS[experiment].split()
     assert execute(["flow", experiment, "--out", str(tmp_path)]) == 2
     assert "already holds a run" in capsys.readouterr().err
     assert execute(["resume", str(tmp_path)]) == 2
     assert "experiment of widefed flow" in capsys.readouterr().err
+
+
+def test_a_result_plots_its_table_in_memory_and_when_loaded(tmp_path):
+    settings = {"widths": [8, 16], "repeats": 2, "steps": 10}
+    flow("lazy", **settings, out=tmp_path)
+    in_memory, loaded = pickle.loads(pickle.dumps(flow("lazy", **settings))), widefed.load(tmp_path)
+    for result in (in_memory, loaded):
+        means = result.results.groupby(["scaling", "width"])["movement"].mean()
+        for bars in result.plot().axes[0].containers:
+            assert list(bars.lines[0].get_ydata()) == pytest.approx(list(means[bars.get_label()]))
+    # A boundary needs the networks, so the loaded result shows the picture that its report saved.
+    assert len(in_memory.plot("boundary_lazy").axes[0].lines) == 2
+    (picture,) = loaded.plot("boundary_lazy").axes[0].images
+    assert (picture.get_array() == np.asarray(Image.open(tmp_path / "figures/boundary_lazy.png"))).all()
+    shutil.rmtree(tmp_path / "figures")
+    with pytest.raises(widefed.InputError, match=r"Choose from: movement, kernel_change\.$"):
+        loaded.plot("boundary_lazy")
+
+
+def test_displaying_a_result_makes_no_animation(monkeypatch):
+    monkeypatch.delattr("widefed.research.flow.particle_plots.animation")
+    result = flow("trajectories", teacher=3, widths=[4, 4], steps=20)
+    assert len(Fragment(result).images) == 1
+    risks = [y for line in result.plot("risk").axes[0].lines for y in line.get_ydata()]
+    assert risks == result.results.query("step > 0")["risk"].tolist()
 
 
 @pytest.mark.parametrize(("width", "chance"), [(9, 0), (10, 0.18), (12, 0.48), (15, 0.77), (20, 0.96)])

@@ -9,7 +9,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from displayed import Fragment
 from helpers import assert_same_metrics, replace_page_writer
+from PIL import Image
 from sklearn.datasets import load_digits
 
 import widefed
@@ -69,6 +71,16 @@ def test_the_engine_reaches_the_lectures_fixed_points(lecture):
     assert reached["x"].tolist() == pytest.approx(
         [3.666667, 3.618182, 3.485862, 3.312581, 3.000027], abs=1e-6
     )
+
+
+def test_a_reproduction_displays_its_verdicts_and_plots_its_figures(lecture):
+    result = widefed.load(lecture)
+    reached = result.plot("fixed_points").axes[0].lines[1].get_ydata()
+    assert list(reached) == pytest.approx(pd.read_csv(lecture / "fixed_points.csv")["x"].tolist())
+    shown = Fragment(result)
+    assert shown.rows[1][1:3] == result.verdicts.loc[0, ["published", "ours"]].tolist()
+    assert f"of the {len(result.verdicts)} rows" in shown.text
+    assert result.cautions[0] in shown.text
 
 
 def test_checks_of_our_own_formula_are_counted_apart_from_the_lectures_claims(lecture, tmp_path, capsys):
@@ -193,6 +205,8 @@ def test_later_calls_add_jobs_and_leave_the_finished_ones(tmp_path):
     assert (tmp_path / "jobs/paths-3.2/results.csv").stat().st_mtime_ns == written
     assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img alt") == 3
     assert (tmp_path / "figures/paths-3.2.pdf").read_bytes().startswith(b"%PDF")
+    (picture,) = second.plot().axes[0].images
+    assert (picture.get_array() == Image.open(tmp_path / "jobs/paths-3.2/figures/trajectories_1.png")).all()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 
 import pandas as pd
 import torch
@@ -16,7 +17,7 @@ from widefed.report.page import Section
 from widefed.report.style import new_axes
 from widefed.report.table import Table
 from widefed.research.flow.deep_setup import BATCH_SIZE, OPTIMIZERS, SCALINGS, DeepSetup, sample_of_test
-from widefed.research.flow.experiment import Findings, FlowContext
+from widefed.research.flow.experiment import Findings, FlowContext, Outcome
 from widefed.research.flow.federated.training import SeedStack
 from widefed.research.flow.plots import log_log_axes, plot_means
 from widefed.research.flow.settings import Activations
@@ -49,9 +50,7 @@ def run(settings: Activations, context: FlowContext) -> Findings:
         columns=["optimizer", "scaling", "layer", "order", "margin"],
     )
     summary = {"orders": orders.to_dict("records")}
-    return Findings(
-        results, [_sentence(orders, widths)], lambda: _sections(results, orders, settings), summary
-    )
+    return Findings(results, [_sentence(orders, widths)], summary)
 
 
 @torch.no_grad()
@@ -86,7 +85,8 @@ def _sentence(orders: pd.DataFrame, widths: list[int]) -> str:
     )
 
 
-def _sections(results: pd.DataFrame, orders: pd.DataFrame, settings: Activations) -> Iterator[Section]:
+def sections(outcome: Outcome, settings: Activations) -> Iterator[Section]:
+    results, orders = outcome.results, pd.DataFrame(outcome.summary["orders"])
     for optimizer, name in OPTIMIZERS.items():
         own = results[results["optimizer"] == optimizer]
         rows = [
@@ -99,7 +99,10 @@ def _sections(results: pd.DataFrame, orders: pd.DataFrame, settings: Activations
             f"{RATES[optimizer]:g}. The change is a root mean square over a layer's units and {TEST_ROWS} "
             "test rows. Order 0 means that it is the same at every width. Bars and margins are 95% "
             "intervals.",
-            {f"{optimizer}_{each}": (f"{name}, {each} scaling", _figure(own, each)) for each in SCALINGS},
+            {
+                f"{optimizer}_{each}": (f"{name}, {each} scaling", partial(_figure, own, each))
+                for each in SCALINGS
+            },
             Table("The order of the change in the width", ["Layer", *map(str.capitalize, SCALINGS)], rows),
             wide=True,
         )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -17,10 +18,10 @@ from widefed.models.imported import import_object, is_reference
 from widefed.randomness import Purpose, seed_global_rngs
 from widefed.report.digits import significant
 from widefed.report.legend import add_legend
-from widefed.report.page import Section
+from widefed.report.page import Drawing, Section
 from widefed.report.style import COLOURS, GREY, line_style, new_axes
 from widefed.research.flow import theorems
-from widefed.research.flow.experiment import Findings, FlowContext, table_by_repeat
+from widefed.research.flow.experiment import Findings, FlowContext, Outcome, table_by_repeat
 from widefed.research.flow.plots import log_log_axes
 from widefed.research.flow.settings import Approximation
 from widefed.text import count
@@ -70,7 +71,10 @@ def run(settings: Approximation, context: FlowContext) -> Findings:
         changes.append(change)
     sentences = [f"The best fit's largest error {', and '.join(changes)}."]
     sentences.append("These are errors that a fit reached, so the least possible at each size is no larger.")
-    return Findings(results, sentences, lambda: _sections(results, best_fits, test_y.cpu()))
+    drawings = {
+        f"fits_{axis}": partial(_fits_figure, fits, axis, test_y.cpu()) for axis, fits in best_fits.items()
+    }
+    return Findings(results, sentences, drawings=drawings)
 
 
 def _grid(points_per_axis: int, dim: int, device: torch.device) -> Tensor:
@@ -151,24 +155,29 @@ def _fit(model: Model, weights: Tensor, x: Tensor, y: Tensor, steps: int, contex
     return weights
 
 
-def _sections(
-    results: pd.DataFrame, best_fits: dict[str, dict[int, Tensor]], truth: Tensor
-) -> Iterator[Section]:
+def sections(outcome: Outcome, _settings: Approximation) -> Iterator[Section]:
     texts = {
         "width": "These are two-layer networks with biases, which can approach any continuous function.",
         "depth": "These are residual networks of one width.",
     }
     for axis, text in texts.items():
-        errors = results[results["axis"] == axis].set_index("size")["largest_error"].clip(1e-16)
-        figure, axes = new_axes(axis.capitalize(), "Largest error", height=3.5)
-        axes.plot(errors, ".", color=COLOURS[0], alpha=0.4, label="a fit")
-        axes.plot(errors.groupby("size").min(), color=COLOURS[1], label="the best")
-        log_log_axes(axes, errors.index)
-        add_legend(figure)
-        fits = "The best fits", _fits_figure(best_fits[axis], axis, truth)
-        figures = {axis: (f"Largest error by {axis}", figure), f"fits_{axis}": fits}
+        fits = "The best fits", outcome.drawing(f"fits_{axis}")
+        figures: dict[str, tuple[str, Drawing]] = {
+            axis: (f"Largest error by {axis}", partial(_error_figure, outcome.results, axis)),
+            f"fits_{axis}": fits,
+        }
         statements = [theorems.UNIVERSAL_APPROXIMATION] if axis == "width" else []
         yield Section(f"By {axis}", text, figures, statements=statements)
+
+
+def _error_figure(results: pd.DataFrame, axis: str) -> Figure:
+    errors = results[results["axis"] == axis].set_index("size")["largest_error"].clip(1e-16)
+    figure, axes = new_axes(axis.capitalize(), "Largest error", height=3.5)
+    axes.plot(errors, ".", color=COLOURS[0], alpha=0.4, label="a fit")
+    axes.plot(errors.groupby("size").min(), color=COLOURS[1], label="the best")
+    log_log_axes(axes, errors.index)
+    add_legend(figure)
+    return figure
 
 
 def _fits_figure(curves: dict[int, Tensor], axis: str, truth: Tensor) -> Figure | None:

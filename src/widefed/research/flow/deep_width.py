@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from widefed.report.page import Section
 from widefed.report.style import GREY, new_axes
 from widefed.report.table import Table
 from widefed.research.flow.deep_setup import BATCH_SIZE, CLIENTS, DeepSetup, sample_of_test
-from widefed.research.flow.experiment import Findings, FlowContext
+from widefed.research.flow.experiment import Findings, FlowContext, Outcome
 from widefed.research.flow.federated.training import SeedStack
 from widefed.research.flow.plots import log_size_axis, plot_means
 from widefed.research.flow.settings import DeepWidth
@@ -58,7 +59,7 @@ def run(settings: DeepWidth, context: FlowContext) -> Findings:
     trends = pd.DataFrame([_trend(group) for _, group in groups])
     sentences = [_sentence(trends[trends["data"] == data], widths) for data in settings.data]
     summary = {"trends": trends.to_dict("records")}
-    return Findings(results, sentences, lambda: _sections(results, trends, settings), summary)
+    return Findings(results, sentences, summary)
 
 
 def _measure(
@@ -143,7 +144,8 @@ def _sentence(trends: pd.DataFrame, widths: list[int]) -> str:
     return f"On skewed {data}, from width {widths[0]:,} to {widths[-1]:,}, {', '.join(others)}, and {last}."
 
 
-def _sections(results: pd.DataFrame, trends: pd.DataFrame, settings: DeepWidth) -> Iterator[Section]:
+def sections(outcome: Outcome, settings: DeepWidth) -> Iterator[Section]:
+    results, trends = outcome.results, pd.DataFrame(outcome.summary["trends"])
     labels = {measure: label for measure, (_, label) in MEASURES.items()}
     labels |= {f"{method}_accuracy": f"{name} test accuracy" for method, name in METHODS.items()}
     rows = []
@@ -169,7 +171,7 @@ def _sections(results: pd.DataFrame, trends: pd.DataFrame, settings: DeepWidth) 
             "a quarter, a half and three quarters of the way. Below 0, all three points lie under the "
             "chord.",
         ],
-        {name: (label, _figure(results, name, label)) for name, (_, label) in MEASURES.items()},
+        {name: (label, partial(_figure, results, name, label)) for name, (_, label) in MEASURES.items()},
         Table("Each measure, and its change from the narrowest network to the widest", header, rows, 2),
         wide=True,
     )

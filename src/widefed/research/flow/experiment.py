@@ -1,8 +1,14 @@
-"""What every experiment is given, and what it returns. Each is a module with `run(settings, context)`."""
+"""What every experiment is given, and what it returns.
+
+Each is a module with `run(settings, context)`, and with `sections(outcome, settings)` for its report.
+"""
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pandas as pd
@@ -10,7 +16,8 @@ import torch
 
 from widefed import memory
 from widefed.errors import import_optional
-from widefed.report.page import Section
+from widefed.report.page import FIGURES, Drawing
+from widefed.report.plotting import saved_figure
 from widefed.reporter import Reporter
 from widefed.research.flow.settings import FlowSettings
 
@@ -51,16 +58,40 @@ class FlowContext:
 class Findings:
     results: pd.DataFrame
     sentences: list[str]  # The first is the main finding, with which the report opens.
-    sections: Callable[[], Iterator[Section]]  # It draws figures, so it is called only for a report.
     summary: dict[str, Any] = field(default_factory=dict)  # Further entries of flow.json.
     cautions: list[str] = field(default_factory=list)
+    # By name, what draws each figure or animation that needs the networks, which no folder holds. They are
+    # partial functions, so that a result can be pickled.
+    drawings: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a report is made from, whether the experiment has just run or was loaded."""
+
+    results: pd.DataFrame
+    summary: Mapping[str, Any]  # The content of flow.json.
+    drawings: Mapping[str, Callable[[], Any]]
+    folder: Path | None
+
+    def drawing(self, name: str) -> Drawing:
+        """One of `drawings`. A loaded result has none, and shows the picture that its report saved."""
+        if self.drawings or not self.folder:
+            return self.drawings[name]
+        return partial(saved_figure, self.folder / FIGURES / f"{name}.png")
+
+    def animation(self, name: str, caption: str) -> dict[str, tuple[str, Callable[[], bytes]]]:
+        return {name: (caption, self.drawings[name])} if self.drawings else {}
+
+
+def experiment_module(name: str) -> ModuleType:
+    return importlib.import_module(f"widefed.research.flow.{name.replace('-', '_')}")
 
 
 def run_experiment(name: str, settings: FlowSettings, context: FlowContext) -> Findings:
     for library in LIBRARIES.get(name, []):
         import_optional(library, f"The experiment {name}", "wide")
-    module = importlib.import_module(f"widefed.research.flow.{name.replace('-', '_')}")
-    findings: Findings = module.run(settings, context)
+    findings: Findings = experiment_module(name).run(settings, context)
     return findings
 
 

@@ -1,6 +1,7 @@
 """The implicit step against the explicit one: how close each stays to the flow, and how long it may be."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -15,7 +16,7 @@ from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
 from widefed.research.flow import theorems
-from widefed.research.flow.experiment import Findings, FlowContext, table_by_repeat
+from widefed.research.flow.experiment import Findings, FlowContext, Outcome, table_by_repeat
 from widefed.research.flow.plots import plot_means, plot_order
 from widefed.research.flow.settings import Jko
 from widefed.research.flow.statistics import fit_order_by_repeat
@@ -61,7 +62,7 @@ def run(settings: Jko, context: FlowContext) -> Findings:
     ]
     summary = {"orders": {name: order._asdict() for name, order in orders.items()}}
     results = pd.concat([accuracy, stability], ignore_index=True)
-    return Findings(results, sentences, lambda: _sections(accuracy, stability, settings), summary)
+    return Findings(results, sentences, summary)
 
 
 def _accuracy(start: wide.Network, risk: wide.Risk, settings: Jko, context: FlowContext) -> pd.DataFrame:
@@ -101,7 +102,9 @@ def _final_risks(stability: pd.DataFrame) -> pd.DataFrame:
     return last.groupby(["lr", "scheme"])["value"].median().unstack()
 
 
-def _sections(accuracy: pd.DataFrame, stability: pd.DataFrame, settings: Jko) -> Iterator[Section]:
+def sections(outcome: Outcome, settings: Jko) -> Iterator[Section]:
+    is_distance = outcome.results["measure"] == "distance"
+    accuracy, stability = outcome.results[is_distance], outcome.results[~is_distance]
     by_scheme = {name: accuracy[accuracy["scheme"] == name] for name in SCHEMES}
     yield Section(
         "Implicit and explicit steps",
@@ -110,8 +113,11 @@ def _sections(accuracy: pd.DataFrame, stability: pd.DataFrame, settings: Jko) ->
         "so a long step may find only a local minimum. Bars are 95% intervals of the mean over repeats, "
         "and risks are medians.",
         {
-            "stability": (f"The risk after {LONG_STEPS} steps", _stability_figure(stability)),
-            "accuracy": (f"The distance to the flow at time {settings.time:g}", _accuracy_figure(by_scheme)),
+            "stability": (f"The risk after {LONG_STEPS} steps", partial(_stability_figure, stability)),
+            "accuracy": (
+                f"The distance to the flow at time {settings.time:g}",
+                partial(_accuracy_figure, by_scheme),
+            ),
         },
         statements=[theorems.FLOW, theorems.JKO_STEP],
     )

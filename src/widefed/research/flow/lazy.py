@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -17,7 +18,7 @@ from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, new_axes
 from widefed.research.flow import theorems
-from widefed.research.flow.experiment import Findings, FlowContext, table_by_repeat
+from widefed.research.flow.experiment import Findings, FlowContext, Outcome, table_by_repeat
 from widefed.research.flow.plots import log_log_axes, plot_means
 from widefed.research.flow.settings import Lazy
 from widefed.research.flow.statistics import fit_order, mean_with_margin
@@ -65,7 +66,7 @@ def run(settings: Lazy, context: FlowContext) -> Findings:
         tables.append(table_by_repeat(columns, scaling=scaling, width=width))
         widest[scaling] = end[0]
     results = pd.concat(tables, ignore_index=True)
-    by_scaling = {scaling: results[results["scaling"] == scaling] for scaling in SCALINGS}
+    by_scaling = _by_scaling(results)
     orders = {scaling: fit_order(table, "movement") for scaling, table in by_scaling.items()}
     at_widest = {scaling: table[table["width"] == widths[-1]] for scaling, table in by_scaling.items()}
     sentences = [_sentence(scaling, table) for scaling, table in at_widest.items()]
@@ -80,7 +81,8 @@ def run(settings: Lazy, context: FlowContext) -> Findings:
     # An output of zero has the risk log 2. So has a network whose neurons a high learning rate has killed.
     if failed := (~(results["risk"] < 0.999 * np.log(2))).sum():
         cautions.append(f"Runs that diverged or learnt nothing: {failed:,}. Lower lr, or else raise steps.")
-    return Findings(results, sentences, lambda: _sections(by_scaling, widest, risk), summary, cautions)
+    drawings = {f"boundary_{name}": partial(_boundary_figure, each, risk) for name, each in widest.items()}
+    return Findings(results, sentences, summary, cautions, drawings)
 
 
 def _sentence(scaling: Scaling, table: pd.DataFrame) -> str:
@@ -95,21 +97,27 @@ def _sentence(scaling: Scaling, table: pd.DataFrame) -> str:
     )
 
 
-def _sections(
-    tables: Mapping[Scaling, pd.DataFrame], widest: Mapping[Scaling, wide.Network], data: wide.DataRisk
-) -> Iterator[Section]:
+def _by_scaling(results: pd.DataFrame) -> dict[Scaling, pd.DataFrame]:
+    return {scaling: results[results["scaling"] == scaling] for scaling in SCALINGS}
+
+
+def sections(outcome: Outcome, settings: Lazy) -> Iterator[Section]:
+    tables, widest = _by_scaling(outcome.results), max(settings.widths)
     yield Section(
         "Movement",
         "Both start from the same standard normal neurons. Bars are 95% intervals of the mean over repeats.",
         {
-            "movement": ("How far the neurons move", _change_figure(tables, "movement")),
-            "kernel_change": ("How far the tangent kernel moves", _change_figure(tables, "kernel_change")),
+            "movement": ("How far the neurons move", partial(_change_figure, tables, "movement")),
+            "kernel_change": (
+                "How far the tangent kernel moves",
+                partial(_change_figure, tables, "kernel_change"),
+            ),
         },
         statements=[theorems.SCALINGS],
     )
     boundaries = {
-        f"boundary_{name}": (f"{name.capitalize()}, width {network.width:,}", _boundary_figure(network, data))
-        for name, network in widest.items()
+        f"boundary_{name}": (f"{name.capitalize()}, width {widest:,}", outcome.drawing(f"boundary_{name}"))
+        for name in SCALINGS
     }
     yield Section("Decision boundaries", "The first repeat is shown, with the training examples.", boundaries)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, new_axes
 from widefed.research.flow import theorems
-from widefed.research.flow.experiment import Findings, FlowContext, table_by_repeat
+from widefed.research.flow.experiment import Findings, FlowContext, Outcome, table_by_repeat
 from widefed.research.flow.particle_plots import degrees
 from widefed.research.flow.plots import log_log_axes, plot_means, plot_order
 from widefed.research.flow.settings import Limit
@@ -78,14 +79,11 @@ def run(settings: Limit, context: FlowContext) -> Findings:
         if error > tables[-1][name].mean() / 2
     ]
     summary = {"orders": {name: order._asdict() for name, order in orders.items()}}
-    return Findings(
-        results, sentences, lambda: _sections(results, grid, network[0], teacher), summary, cautions
-    )
+    drawings = {"densities": partial(_density_figure, grid, network[0], teacher)}
+    return Findings(results, sentences, summary, cautions, drawings)
 
 
-def _sections(
-    results: pd.DataFrame, grid: wide.CircleDensities, widest: wide.Network, teacher: wide.Network
-) -> Iterator[Section]:
+def _distance_figure(results: pd.DataFrame) -> Figure:
     figure, axes = new_axes("Width", "Distance to the limit", height=3.7)
     plot_means(
         axes, {label: results.assign(value=results[name]) for name, label in DISTANCES.items()}, "width"
@@ -93,16 +91,20 @@ def _sections(
     plot_order(axes, 1.5 * results.groupby("width")["function_distance"].mean(), -0.5)
     log_log_axes(axes, results["width"])
     add_legend(figure)
-    densities = (
-        f"The grid's densities, and {widest.width:,} particles",
-        _density_figure(grid, widest, teacher),
-    )
+    return figure
+
+
+def sections(outcome: Outcome, settings: Limit) -> Iterator[Section]:
+    densities = f"The grid's densities, and {max(settings.widths):,} particles", outcome.drawing("densities")
     yield Section(
         "Particles against the grid",
         "Functions are compared by their root mean square difference under Gaussian inputs. Measures are "
         "compared on the sphere, scaled to mass 1, by the bounded-Lipschitz distance. Bars are 95% "
         "intervals of the mean over repeats.",
-        {"distances": ("Distance by width", figure), "densities": densities},
+        {
+            "distances": ("Distance by width", partial(_distance_figure, outcome.results)),
+            "densities": densities,
+        },
         statements=[theorems.FLOW, theorems.POLAR_FORM],
     )
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, new_axes, new_figure
 from widefed.research.flow import theorems
-from widefed.research.flow.experiment import Findings, FlowContext
+from widefed.research.flow.experiment import Findings, FlowContext, Outcome
 from widefed.research.flow.plots import log_log_axes, log_size_axis, plot_means, plot_order
 from widefed.research.flow.settings import NeuralOde
 from widefed.research.flow.statistics import fit_order_by_repeat, mean_with_margin
@@ -53,9 +54,11 @@ def run(settings: NeuralOde, context: FlowContext) -> Findings:
         f"The ODE's test accuracy is {limit}. With its weights, a residual network has "
         f"{' and '.join(accuracies)}.",
     ]
-    return Findings(
-        results, sentences, lambda: _sections(results, odes[0], test_x, test_y), {"order": order._asdict()}
-    )
+    drawings = {
+        "classes": partial(_classes_figure, odes[0], test_x, test_y),
+        "paths": partial(_paths_figure, odes[0], test_x[:PATHS_DRAWN], test_y[:PATHS_DRAWN]),
+    }
+    return Findings(results, sentences, {"order": order._asdict()}, drawings=drawings)
 
 
 def _moons(examples: int, rng: np.random.Generator, device: torch.device) -> list[Tensor]:
@@ -107,17 +110,20 @@ def _compare(
         }
 
 
-def _sections(results: pd.DataFrame, ode: wide.NeuralODE, x: Tensor, y: Tensor) -> Iterator[Section]:
+def sections(outcome: Outcome, _settings: NeuralOde) -> Iterator[Section]:
     yield Section(
         "Depth as time",
         f"The ODE has two states and σ = tanh, and its weights are linear in time between {KNOTS} knots. It "
         "is trained by the adjoint equation. Each residual network takes its weights, and is not trained "
         "further. Bars are 95% intervals of the mean over repeats, and the paths are the first repeat's.",
         {
-            "error": ("The final state's mean distance to the ODE's", _error_figure(results)),
-            "accuracy": ("Test accuracy", _accuracy_figure(results)),
-            "classes": ("The classes at the start and at the end", _classes_figure(ode, x, y)),
-            "paths": ("Some examples' paths", _paths_figure(ode, x[:PATHS_DRAWN], y[:PATHS_DRAWN])),
+            "error": (
+                "The final state's mean distance to the ODE's",
+                partial(_error_figure, outcome.results),
+            ),
+            "accuracy": ("Test accuracy", partial(_accuracy_figure, outcome.results)),
+            "classes": ("The classes at the start and at the end", outcome.drawing("classes")),
+            "paths": ("Some examples' paths", outcome.drawing("paths")),
         },
         statements=[theorems.EULER_SCHEME],
     )

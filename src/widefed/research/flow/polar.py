@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
 from widefed.research.flow import particle_plots, theorems
-from widefed.research.flow.experiment import Findings, FlowContext, table_by_repeat
+from widefed.research.flow.experiment import Findings, FlowContext, Outcome, table_by_repeat
 from widefed.research.flow.settings import Polar
 from widefed.research.flow.teachers import spread_teacher
 from widefed.text import count
@@ -70,9 +71,11 @@ def run(settings: Polar, context: FlowContext) -> Findings:
         f"{significant(first['least_potential'])} to {significant(last['least_potential'])}.",
     ]
     particles = torch.stack([each.particles[0] for each in path]).cpu()
-    return Findings(
-        results, sentences, lambda: _sections(results, times, particles, potentials[:, 0], teacher)
-    )
+    drawings = {
+        "directions": partial(_directions_figure, times, particles, teacher),
+        "potential": partial(_potential_figure, times, potentials[:, 0]),
+    }
+    return Findings(results, sentences, drawings=drawings)
 
 
 def _potential_on_circle(network: wide.Network, risk: wide.Risk) -> Tensor:
@@ -82,16 +85,15 @@ def _potential_on_circle(network: wide.Network, risk: wide.Risk) -> Tensor:
     return risk.potential(network, particles.expand(*network.repeats, -1, -1))
 
 
-def _sections(
-    results: pd.DataFrame, times: np.ndarray, particles: Tensor, potentials: Tensor, teacher: wide.Network
-) -> Iterator[Section]:
+def sections(outcome: Outcome, _settings: Polar) -> Iterator[Section]:
+    results = outcome.results
     yield Section(
         "Turning and growing",
         "The figures show the first repeat. A mark's area is its neuron's mass λ², and dashed lines are the "
         "teacher's directions. The thesis' equation (3.4.3) has −4J in place of −4Jρ.",
         {
-            "directions": ("Directions and masses", _directions_figure(times, particles, teacher)),
-            "mass": ("The total mass", _mass_figure(results[results["repeat"] == 0])),
+            "directions": ("Directions and masses", outcome.drawing("directions")),
+            "mass": ("The total mass", partial(_mass_figure, results[results["repeat"] == 0])),
         },
         statements=[theorems.POLAR_FORM],
     )
@@ -100,8 +102,8 @@ def _sections(
         f"{theorems.BEYOND_THE_THEOREM} The potential is drawn for neurons with a > 0, and is its negative "
         "for the others, so at a global minimum it vanishes.",
         {
-            "potential": ("The potential J on the sphere", _potential_figure(times, potentials)),
-            "convergence": ("Each repeat's risk and least potential", _convergence_figure(results)),
+            "potential": ("The potential J on the sphere", outcome.drawing("potential")),
+            "convergence": ("Each repeat's risk and least potential", partial(_convergence_figure, results)),
         },
         statements=[theorems.GLOBAL_CONVERGENCE],
     )

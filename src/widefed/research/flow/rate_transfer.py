@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from widefed.report.page import Section
 from widefed.report.style import COLOURS, log_axis, new_axes
 from widefed.report.table import Table
 from widefed.research.flow.deep_setup import BATCH_SIZE, CLIENTS, OPTIMIZERS, SCALINGS, DeepSetup
-from widefed.research.flow.experiment import Findings, FlowContext
+from widefed.research.flow.experiment import Findings, FlowContext, Outcome
 from widefed.research.flow.plots import plot_means
 from widefed.research.flow.settings import RateTransfer
 from widefed.research.flow.statistics import mean_with_margin
@@ -50,7 +51,7 @@ def run(settings: RateTransfer, context: FlowContext) -> Findings:
         for each in best
         if each["at_an_end"]
     ]
-    return Findings(results, sentences, lambda: _sections(results, best, settings), {"best": best}, cautions)
+    return Findings(results, sentences, {"best": best}, cautions)
 
 
 def _test_losses(experiments: Sequence[Experiment], context: FlowContext) -> Iterator[float]:
@@ -86,7 +87,8 @@ def _sentence(best: Sequence[dict[str, Any]], widths: list[int]) -> str:
     )
 
 
-def _sections(results: pd.DataFrame, best: list[dict[str, Any]], settings: RateTransfer) -> Iterator[Section]:
+def sections(outcome: Outcome, settings: RateTransfer) -> Iterator[Section]:
+    results, best = outcome.results, outcome.summary["best"]
     header = ["Scaling", *(f"Width {width:,}" for width in sorted(settings.widths)), "Doublings"]
     for optimizer in settings.optimizers:
         name, own = OPTIMIZERS[optimizer], results[results["optimizer"] == optimizer]
@@ -106,7 +108,10 @@ def _sections(results: pd.DataFrame, best: list[dict[str, Any]], settings: RateT
             "and a rate at which any seed diverged has no point. The doublings are those of each seed's "
             "own best rate, from the narrowest network to the widest. Bars and margins are 95% intervals "
             "over seeds.",
-            {f"{optimizer}_{each}": (f"{name}, {each} scaling", _figure(own, each)) for each in SCALINGS},
+            {
+                f"{optimizer}_{each}": (f"{name}, {each} scaling", partial(_figure, own, each))
+                for each in SCALINGS
+            },
             Table("The best learning rate, with its test loss", header, rows),
             wide=True,
         )

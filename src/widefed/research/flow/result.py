@@ -1,6 +1,6 @@
 """What an experiment found, in memory and in its folder."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,7 +31,7 @@ class FlowResult(Displayable):
     results: pd.DataFrame = field(repr=False)
     summary: Mapping[str, Any] = field(repr=False)
     folder: Path | None
-    _own_report: "Report | None" = field(default=None, repr=False, compare=False)
+    _drawings: Mapping[str, Callable[[], Any]] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def findings(self) -> str:
@@ -39,12 +39,13 @@ class FlowResult(Displayable):
         return " ".join(self.summary["findings"])
 
     def _report(self) -> "Report":
-        if self._own_report is None:
-            raise NotImplementedError
-        return self._own_report
+        from widefed.research.flow.experiment import Outcome
+        from widefed.research.flow.report import flow_report
+
+        return flow_report(Outcome(self.results, self.summary, self._drawings, self.folder))
 
     def __repr__(self) -> str:
-        return f"FlowResult({self.findings!r})"
+        return self._repr_with(self.summary["findings"][0])
 
 
 def read_flow(folder: Path) -> FlowResult:

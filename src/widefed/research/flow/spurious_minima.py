@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from matplotlib.figure import Figure
 
 from widefed import wide
 from widefed.report.digits import to_margin
@@ -16,7 +18,7 @@ from widefed.report.page import Section
 from widefed.report.style import new_axes
 from widefed.report.table import Table
 from widefed.research.flow import theorems
-from widefed.research.flow.experiment import Findings, FlowContext
+from widefed.research.flow.experiment import Findings, FlowContext, Outcome
 from widefed.research.flow.plots import plot_shares
 from widefed.research.flow.settings import SpuriousMinima
 from widefed.research.flow.statistics import CONFIDENCE, SUCCESS_RISK, share_with_interval
@@ -59,7 +61,7 @@ def run(settings: SpuriousMinima, context: FlowContext) -> Findings:
         )
         if (runs := (results["outcome"] == outcome).sum())
     ]
-    return Findings(results, sentences, lambda: _sections(pd.DataFrame(rows)), {"by_case": rows}, cautions)
+    return Findings(results, sentences, {"by_case": rows}, cautions)
 
 
 def _percentages(row: Mapping[Any, float]) -> list[str]:
@@ -100,7 +102,17 @@ def _train(k: int, m: int, settings: SpuriousMinima, context: FlowContext) -> pd
     return table
 
 
-def _sections(table: pd.DataFrame) -> Iterator[Section]:
+def _figure(table: pd.DataFrame) -> Figure:
+    figure, axes = new_axes("Teacher's width, and student's", "Stalled", height=3.5)
+    plot_shares(axes, table.index, table, table["published"])
+    ticks = [f"{k}, {m}" for k, m in zip(table["teacher"], table["width"], strict=True)]
+    axes.set_xticks(table.index, ticks, rotation=45 if len(ticks) > 8 else 0)
+    add_legend(figure)
+    return figure
+
+
+def sections(outcome: Outcome, _settings: SpuriousMinima) -> Iterator[Section]:
+    table = pd.DataFrame(outcome.summary["by_case"])
     rows = [
         [
             row["teacher"],
@@ -111,15 +123,11 @@ def _sections(table: pd.DataFrame) -> Iterator[Section]:
         ]
         for row in table.to_dict("records")
     ]
-    figure, axes = new_axes("Teacher's width, and student's", "Stalled", height=3.5)
-    plot_shares(axes, table.index, table, table["published"])
-    axes.set_xticks(table.index, [f"{k}, {m}" for k, m, *_ in rows], rotation=45 if len(rows) > 8 else 0)
-    add_legend(figure)
     yield Section(
         "Spurious minima",
         f"A run stalls if its gradient's norm falls to {STALLED_GRADIENT_NORM:g} while its risk is at least "
         f"{SUCCESS_RISK:g}.",
-        {"stalled": ("Share of runs that stall", figure)},
+        {"stalled": ("Share of runs that stall", partial(_figure, table))},
         Table("", ["Teacher", "Width", "Stalled", f"{CONFIDENCE:.0%} interval", "Published"], rows, 0),
         statements=[theorems.EXACT_RISK],
     )

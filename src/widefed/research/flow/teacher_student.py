@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from widefed.report.page import Section
 from widefed.report.style import COLOURS, GREY, log_axis, new_axes
 from widefed.report.table import Table
 from widefed.research.flow import theorems
-from widefed.research.flow.experiment import Findings, FlowContext, table_by_repeat
+from widefed.research.flow.experiment import Findings, FlowContext, Outcome, table_by_repeat
 from widefed.research.flow.plots import integer_x_axis, plot_shares
 from widefed.research.flow.settings import TeacherStudent
 from widefed.research.flow.statistics import CONFIDENCE, SUCCESS_RISK, counts_agree, share_with_interval
@@ -112,7 +113,7 @@ def run(settings: TeacherStudent, context: FlowContext) -> Findings:
             "Set escape to add it."
         )
     summary = {"lr": learning_rate(settings), "by_width": table.to_dict("records")}
-    return Findings(results, sentences, lambda: _sections(results, table), summary, cautions)
+    return Findings(results, sentences, summary, cautions)
 
 
 def _train_width(width: int, settings: TeacherStudent, context: FlowContext) -> pd.DataFrame:
@@ -169,7 +170,8 @@ def _success_rate(results: pd.DataFrame, width: int, settings: TeacherStudent) -
     }
 
 
-def _sections(results: pd.DataFrame, table: pd.DataFrame) -> Iterator[Section]:
+def sections(outcome: Outcome, _settings: TeacherStudent) -> Iterator[Section]:
+    table = pd.DataFrame(outcome.summary["by_width"])
     header = ["Width", "Successes", f"{CONFIDENCE:.0%} interval", "Sign counting", "Published"]
     rows = [
         [
@@ -185,8 +187,8 @@ def _sections(results: pd.DataFrame, table: pd.DataFrame) -> Iterator[Section]:
         "Success by width",
         theorems.BEYOND_THE_THEOREM,
         {
-            "success": ("Share of runs that succeed", _success_figure(table)),
-            "risk": ("Final risk of each run", _risk_figure(results)),
+            "success": ("Share of runs that succeed", partial(_success_figure, table)),
+            "risk": ("Final risk of each run", partial(_risk_figure, outcome.results)),
         },
         Table("", header, rows, 0),
         wide=True,

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +20,7 @@ from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import line_style, log_axis, new_axes, new_figure
 from widefed.research.flow import particle_plots, theorems
-from widefed.research.flow.experiment import Findings, FlowContext
+from widefed.research.flow.experiment import Findings, FlowContext, Outcome
 from widefed.research.flow.settings import MAX_SPREAD_TEACHER, Trajectories
 from widefed.research.flow.teachers import ALIGNED_DEGREES, aligned_share, spread_teacher
 from widefed.text import count
@@ -31,7 +33,6 @@ SNAPSHOTS_PER_RISK = 4
 
 @dataclass(frozen=True)
 class _Run:
-    name: str
     teacher: wide.Network
     history: wide.History
     risks: pd.DataFrame  # Its rows of results.csv.
@@ -49,18 +50,22 @@ def run(settings: Trajectories, context: FlowContext) -> Findings:
     runs = [_train(teacher, width, settings, context) for teacher, width in zip(cycle(teachers), widths)]
     sentences = [_sentence(each) for each in sorted(runs, key=lambda each: -each.history.network.width)]
     results = pd.concat([each.risks for each in runs], ignore_index=True)
-    return Findings(results, sentences, lambda: _sections(runs))
+    drawings: dict[str, Callable[[], Any]] = {}
+    for number, each in enumerate(runs, 1):
+        drawings[f"trajectories_{number}"] = partial(_last_paths_figure, each)
+        drawings[f"trajectories_{number}.gif"] = partial(_animation, each)
+    return Findings(results, sentences, drawings=drawings)
 
 
 def _sentence(run: _Run) -> str:
-    first, last = run.risks.iloc[0], run.risks.iloc[-1]
+    name, first, last = _name(run.risks), run.risks.iloc[0], run.risks.iloc[-1]
     if not math.isfinite(last["risk"]):
-        return f"With {run.name}, descent diverges, so lower lr."
+        return f"With {name}, descent diverges, so lower lr."
     risks = f"the risk goes from {significant(first['risk'])} to {significant(last['risk'])}"
     if run.teacher.width > MAX_SPREAD_TEACHER:
-        return f"With {run.name}, {risks}."
+        return f"With {name}, {risks}."
     return (
-        f"With {run.name}, {last['aligned']:.0%} of the student's mass ends within {ALIGNED_DEGREES}° of the "
+        f"With {name}, {last['aligned']:.0%} of the student's mass ends within {ALIGNED_DEGREES}° of the "
         f"teacher's directions, against {first['aligned']:.0%} at the start, and {risks}."
     )
 
@@ -94,9 +99,12 @@ def _train(teacher_width: int, width: int, settings: Trajectories, context: Flow
             "aligned": float(aligned_share(network, teacher)),
         }
         rows.append({"teacher": teacher_width, "width": width, "step": history.steps[snapshot], **measures})
-    return _Run(
-        f"{count(width, 'neuron')} and a teacher of {teacher_width:,}", teacher, history, pd.DataFrame(rows)
-    )
+    return _Run(teacher, history, pd.DataFrame(rows))
+
+
+def _name(risks: pd.DataFrame) -> str:
+    """Of the run that has these rows of results.csv."""
+    return f"{count(risks['width'].iloc[0], 'neuron')} and a teacher of {risks['teacher'].iloc[0]:,}"
 
 
 def _paths_figure(run: _Run) -> tuple[Figure, Callable[[int], None]]:
@@ -125,40 +133,51 @@ def _paths_figure(run: _Run) -> tuple[Figure, Callable[[int], None]]:
     return figure, show
 
 
-def _sections(runs: list[_Run]) -> Iterator[Section]:
+def _last_paths_figure(run: _Run) -> Figure:
+    return _paths_figure(run)[0]
+
+
+def _animation(run: _Run) -> bytes:
+    last = len(run.history.steps) - 1
+    figure, show = _paths_figure(run)
+    return particle_plots.animation(
+        figure, [*range(0, last, SNAPSHOTS_PER_FRAME), last], show, FRAME_MILLISECONDS
+    )
+
+
+def sections(outcome: Outcome, settings: Trajectories) -> Iterator[Section]:
+    results = outcome.results
+    runs = [risks for _, risks in results.groupby((results["step"] == 0).cumsum())]
     legend = "A neuron is drawn at |a|·w, on a tanh radial scale. In the animation, time runs ever faster."
-    if any(each.teacher.width <= MAX_SPREAD_TEACHER for each in runs):
+    if min(settings.teacher) <= MAX_SPREAD_TEACHER:
         legend += (
             " A small teacher's directions are continued backwards in dots, since a neuron that points the "
             "opposite way differs only by a linear function."
         )
-    widest_first = sorted(enumerate(runs, 1), key=lambda pair: -pair[1].history.network.width)
-    for position, (number, each) in enumerate(widest_first):
-        last = len(each.history.steps) - 1
-        figure, show = _paths_figure(each)
-        frames = [*range(0, last, SNAPSHOTS_PER_FRAME), last]
-        gif = particle_plots.animation(figure, frames, show, FRAME_MILLISECONDS)
+    widest_first = sorted(enumerate(runs, 1), key=lambda pair: -pair[1]["width"].iloc[0])
+    for position, (number, risks) in enumerate(widest_first):
+        name = f"trajectories_{number}"
         yield Section(
-            each.name,
+            _name(risks),
             legend if position == 0 else "",
-            {f"trajectories_{number}": ("Paths", _paths_figure(each)[0])},
-            pictures={f"trajectories_{number}.gif": ("Animated", gif)},
+            {name: (f"Paths of {_name(risks)}", outcome.drawing(name))},
+            pictures=outcome.animation(f"{name}.gif", "Animated"),
         )
     yield Section(
         "The risk",
         theorems.BEYOND_THE_THEOREM,
-        {"risk": ("Risk by step", _risk_figure(runs))},
+        {"risk": ("Risk by step", partial(_risk_figure, runs))},
         statements=[theorems.FLOW, theorems.GLOBAL_CONVERGENCE],
     )
 
 
-def _risk_figure(runs: list[_Run]) -> Figure | None:
-    curves = [each.risks.query("step > 0 and 1e-30 <= risk <= 1e30") for each in runs]
+def _risk_figure(runs: list[pd.DataFrame]) -> Figure | None:
+    curves = [each.query("step > 0 and 1e-30 <= risk <= 1e30") for each in runs]
     if all(curve.empty for curve in curves):
         return None
     figure, axes = new_axes("Step", "Exact risk")
     for position, curve in enumerate(curves):
-        axes.plot(curve["step"], curve["risk"], label=runs[position].name, **line_style(position))
+        axes.plot(curve["step"], curve["risk"], label=_name(runs[position]), **line_style(position))
     log_axis(axes, "x")
     log_axis(axes, "y")
     add_legend(figure)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -128,7 +129,7 @@ def findings(folder: ReproductionFolder) -> Findings:
                 f"{CONFIDENCE:.0%} confidence band. "
                 "Gossip is scored at the clients' mean. FedAvg's bytes count both directions, so a ring "
                 "sends as many in a round, but spreads them over the clients.",
-                {"gossip_and_fedavg": ("Test accuracy by round and by byte", _figure(curves))},
+                {"gossip_and_fedavg": ("Test accuracy by round and by byte", partial(_figure, curves))},
                 _table(chosen, curves),
                 wide=True,
             )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -221,8 +222,14 @@ def _rule_section(rule: Rule, measured: pd.DataFrame, max_rounds: int) -> Sectio
         )
     by_seed = measured.set_index("value")
     figures = {
-        f"{rule.name}_rounds": ("Rounds to the target", _rule_figure(rule, by_seed["rounds"], "Rounds")),
-        f"{rule.name}_time": ("Time a round", _rule_figure(rule, 1000 * by_seed["seconds"], "Milliseconds")),
+        f"{rule.name}_rounds": (
+            "Rounds to the target",
+            partial(_rule_figure, rule, by_seed["rounds"], "Rounds"),
+        ),
+        f"{rule.name}_time": (
+            "Time a round",
+            partial(_rule_figure, rule, 1000 * by_seed["seconds"], "Milliseconds"),
+        ),
     }
     table = Table("", list(columns), list(zip(*columns.values(), strict=True)))
     return Section(rule.label, text, figures, table, wide=True)

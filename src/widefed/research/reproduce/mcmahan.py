@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -110,7 +111,7 @@ def findings(folder: ReproductionFolder) -> Findings:
                 "tables differ by that much on identical settings. widefed standardises the pixels, which "
                 "the paper does not say that it did.",
             ],
-            {"rounds": ("Ours against the paper's", _rounds_figure(table))},
+            {"rounds": ("Ours against the paper's", partial(_rounds_figure, table))},
         )
         for topic in dict.fromkeys(claim.topic for claim in claims):
             yield Section(topic.capitalize(), "", table=claims_table(claims, topic))

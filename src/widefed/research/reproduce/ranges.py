@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -127,7 +128,7 @@ def _range_section(topic: str, ranges: Sequence[Range], is_judged: bool) -> Sect
             span = [*(end(each, reading) for reading in each.ends), tally]
         rows.append([claim.claim, claim.published, claim.ours, *span])
     header = ["Claim", "Published", "Ours", "Lowest", "Highest", "Alternatives that meet it"]
-    figure = _range_figure(topic, [each for each in ranges if each.others])
+    figure = partial(_range_figure, topic, [each for each in ranges if each.others])
     name = f"range_{'_'.join(topic.replace('%', '').split())}"
     return Section(
         f"The range of the unstated choices: {topic}",

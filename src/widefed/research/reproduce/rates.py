@@ -176,7 +176,7 @@ def _sections(claims: list[Claim], laws: dict[Rate, PowerLaw]) -> Iterator[Secti
         figures = {}
         for x, caption in captions.items():
             shown = {rate: law for rate, law in laws.items() if (rate.topic, rate.x) == (topic, x)}
-            figures[f"{topic}-{x.replace('_', '-')}"] = caption, _figure(x, ylabel, shown)
+            figures[f"{topic}-{x.replace('_', '-')}"] = caption, partial(_figure, x, ylabel, shown)
         table = claims_table(claims, topic)
         return Section(heading, text, figures, table if table.rows else None, wide=True)
 

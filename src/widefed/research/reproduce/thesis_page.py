@@ -1,6 +1,7 @@
 """The thesis' figures 4.2 to 4.5, and the tables around them."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -75,7 +76,7 @@ def _learning_curves(runs: Mapping[Variant, RunRecord], models: list[str], optim
             if result := runs.get(Variant(model, optimizer, partition)):
                 metrics[model] = result.metrics
         heading = run_text.heading(column)
-        figure = figures.learning_curves(metrics, [column], heading)
+        figure = partial(figures.learning_curves, metrics, [column], heading)
         plots[f"{column}_{optimizer}_{partition}"] = f"Figure {number}: {heading.lower()}, {label}", figure
     text = (
         "Train loss is the mean over the cohort's local steps. A skewed client soon fits its own two labels, "
@@ -90,7 +91,7 @@ def _client_curves(folder: ReproductionFolder) -> Iterator[Section]:
     for column, job in product(("accuracy", "loss"), jobs):
         by_client = folder.read_table(job.name, CLIENT_CURVES).groupby("client", sort=False)
         curves = {f"client {client}": rows for client, rows in by_client}
-        figure = figures.learning_curves(curves, [column], f"{column.capitalize()} on own rows")
+        figure = partial(figures.learning_curves, curves, [column], f"{column.capitalize()} on own rows")
         partition = job.settings["partition"]
         plots[f"clients_{column}_{partition}"] = f"Figure 4.5: {column}, {PARTITIONS[partition]}", figure
     if plots:

@@ -1,5 +1,6 @@
 """The lecture's two clients, with losses F₁ = (x − 1)² and F₂ = 2(x − 5)²."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -71,12 +72,12 @@ def claims(fixed_points: pd.DataFrame | None, local_steps: list[int], lr: float)
 
 
 def section(judged: list[Claim], fixed_points: pd.DataFrame | None, lr: float) -> Section:
-    figure = _fixed_points_figure(fixed_points, lr)
+    figure = partial(_fixed_points_figure, fixed_points, lr)
     return Section(
         "Two clients",
         "The clients' losses are (x − 1)² and 2(x − 5)², and each takes τ steps a round at learning rate "
         f"{lr:g}. The lecture gives the two limits. The formula between them is our own.",
-        {"losses": ("The losses", _losses_figure()), "fixed_points": ("Where FedAvg ends", figure)},
+        {"fixed_points": ("Where FedAvg ends", figure), "losses": ("The losses", _losses_figure)},
         claims_table(judged, TOPIC),
         wide=True,
         statements=[FIXED_POINT],

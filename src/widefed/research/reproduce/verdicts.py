@@ -47,7 +47,7 @@ class Claim:
 @dataclass(frozen=True)
 class Findings:
     claims: list[Claim]
-    sections: Callable[[], Iterator["Section"]]  # It draws figures, so it is called only for a report.
+    sections: Callable[[], Iterator["Section"]]
     tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # By file name.
     finding: str = ""  # The sentence that the page opens with. Without one, the page counts the verdicts.
 

@@ -1,7 +1,8 @@
 """The thesis' figures 3.2 to 3.4, and the success curve that their captions describe."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from widefed.report.digits import significant
 from widefed.report.page import Section
@@ -79,11 +80,11 @@ def _recovery_claim(folder: ReproductionFolder, job: Job) -> Claim:
 
 def _pictures(
     folder: ReproductionFolder, job: Job, figure: str, name: str, caption: str
-) -> dict[str, tuple[str, bytes]]:
+) -> dict[str, tuple[str, Callable[[], bytes]]]:
     """A job's figure under a new name. A job of an earlier release has no PDF."""
-    paths = {extension: f"figures/{figure}.{extension}" for extension in ("svg", "pdf")}
+    paths = {extension: f"figures/{figure}.{extension}" for extension in ("svg", "png", "pdf")}
     return {
-        f"{name}.{extension}": (caption, folder.read_file(job.name, path))
+        f"{name}.{extension}": (caption, partial(folder.read_file, job.name, path))
         for extension, path in paths.items()
         if job.name in folder.done and (extension == "svg" or (folder.job_folder(job.name) / path).exists())
     }
@@ -119,7 +120,7 @@ def findings(folder: ReproductionFolder) -> Findings:
     claims = [claim.not_judged() if folder.record.quick else claim for claim in claims]
 
     def sections() -> Iterator[Section]:
-        pictures: dict[str, tuple[str, bytes]] = {}
+        pictures: dict[str, tuple[str, Callable[[], bytes]]] = {}
         for job, figure in zip(paths, FIGURES, strict=True):
             pictures |= _pictures(folder, job, "trajectories_1", job.name, f"Figure {figure}")
         yield Section(

@@ -154,7 +154,7 @@ def _measurements(advice: Advice) -> Section:
 
 
 def _bound_figure(
-    ylabel: str, counts: list[float], bounds: list[Bound], start: float, recommended: int
+    ylabel: str, counts: list[float], bounds: list[Bound], start: float, recommended: float
 ) -> Figure | None:
     if figure := terms_figure("Local steps", ylabel, counts, bounds, start):
         log_axis(figure.axes[0], "x")

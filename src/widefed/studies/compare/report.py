@@ -8,7 +8,7 @@ from widefed.config.settings import FROM_PYTHON, short_name
 from widefed.io.result import RunRecord
 from widefed.report import run_text
 from widefed.report.figures import seed_bands
-from widefed.report.page import Report, Section
+from widefed.report.page import Drawing, Report, Section
 from widefed.report.run_report import data_section, settings_table
 from widefed.studies.compare import figures, tables
 from widefed.studies.compare.record import LEFT_OUT, REFERENCES, ComparisonSummary
@@ -112,10 +112,11 @@ def _by_client(comparison: ComparisonSummary) -> Iterator[Section]:
         for rows in ROW_NAMES:
             if not any(comparison.gains(rows, metric).values()):
                 continue
-            heading, pictures = tables.client_table(comparison, rows, metric).caption.rstrip("."), {}
+            heading = tables.client_table(comparison, rows, metric).caption.rstrip(".")
+            pictures: dict[str, tuple[str, Drawing]] = {}
             if metric == lead:
                 pictures[f"{metric}_{rows}"] = (
-                    "The three ways",
+                    f"Each {site}'s score in the three ways of training",
                     partial(figures.ways_by_client, comparison, rows, metric),
                 )
                 changes = partial(figures.gains_by_client, comparison, rows, metric)

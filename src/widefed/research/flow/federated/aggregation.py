@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -11,8 +12,9 @@ from widefed.report.digits import with_margin
 from widefed.report.page import Section
 from widefed.report.table import Table
 from widefed.research.flow import theorems
-from widefed.research.flow.experiment import Findings
+from widefed.research.flow.experiment import Findings, Outcome
 from widefed.research.flow.federated.training import FederatedSetup, SeedStack, result_rows
+from widefed.research.flow.settings import Federated
 from widefed.research.flow.statistics import mean_with_margin
 
 ALTERNATIVES = ("mixture", "barycentre")
@@ -22,7 +24,7 @@ LOCAL_WORK: dict[str, Any] = {"local_steps": 100, "batch_size": 10, "lr": 0.02}
 
 
 def answer(setup: FederatedSetup) -> Findings:
-    rounds, width = setup.settings.rounds, setup.settings.width
+    rounds = setup.settings.rounds
     cases = list(itertools.product(setup.real_problems, STARTS, AGGREGATES))
     setup.context.start_progress("Averaging, mixing and the barycentre", len(cases) * rounds, "Round")
     results = pd.DataFrame([row for case in cases for row in _train(setup, *case)])
@@ -43,7 +45,7 @@ def answer(setup: FederatedSetup) -> Findings:
         if wins:
             sentences[-1] += f" It clearly wins on {'; '.join(wins)}."
     summary = {"against_mean": table.to_dict("records")}
-    return Findings(results, sentences, lambda: _sections(results, table, width), summary)
+    return Findings(results, sentences, summary)
 
 
 def _train(setup: FederatedSetup, problem: str, start: str, aggregate: str) -> Iterator[dict[str, Any]]:
@@ -67,7 +69,8 @@ def _gains_over_mean(table: pd.DataFrame) -> dict[str, Any]:
     return row
 
 
-def _sections(results: pd.DataFrame, table: pd.DataFrame, width: int) -> Iterator[Section]:
+def sections(outcome: Outcome, settings: Federated) -> Iterator[Section]:
+    results, width = outcome.results, settings.width
     curves = {}
     groups = results.rename(columns={"value": "test_accuracy"}).groupby(["problem", "start"], sort=False)
     for number, ((problem, start), group) in enumerate(groups, 1):
@@ -75,13 +78,13 @@ def _sections(results: pd.DataFrame, table: pd.DataFrame, width: int) -> Iterato
             name: [each.reset_index() for _, each in group[group["aggregate"] == name].groupby("repeat")]
             for name in AGGREGATES
         }
-        figure = figures.seed_bands(runs, "test_accuracy", "Test accuracy", None)
+        figure = partial(figures.seed_bands, runs, "test_accuracy", "Test accuracy", None)
         curves[f"aggregation_{number}"] = f"On {problem}, from {start} starts", figure
     header = ["Problem", "Starts", "Round", "Averaging", "Mixture", "Barycentre"]
     rows = [
         [row["problem"], row["start"], row["round"], with_margin(row["mean"], row["mean_margin"]) + "%"]
         + [with_margin(row[name], row[f"{name}_margin"], signed=True) for name in ALTERNATIVES]
-        for row in table.to_dict("records")
+        for row in outcome.summary["against_mean"]
     ]
     yield Section(
         "When do mixing or the barycentre beat averaging?",

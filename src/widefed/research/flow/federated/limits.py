@@ -1,10 +1,12 @@
 """Do finite federated networks approach the exact limits, and at what order in the width?"""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -13,31 +15,30 @@ from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import new_axes
 from widefed.research.flow import theorems
-from widefed.research.flow.experiment import Findings
+from widefed.research.flow.experiment import Findings, Outcome
 from widefed.research.flow.federated.training import FederatedSetup, SeedStack, half_square, result_rows
 from widefed.research.flow.plots import log_log_axes, plot_means, plot_order
+from widefed.research.flow.settings import Federated
 from widefed.research.flow.statistics import fit_order
 
 LOCAL_STEPS, CLIENTS = 5, 5
 LINEAR_DIM, LINEAR_ROWS, LINEAR_LR = 10, 40, 0.02
 LAZY_TEST_ROWS = 200
+CASES = ("linear networks under FedAvg", "linear networks under mixing", "lazy ReLU networks under FedAvg")
 
 
 def answer(setup: FederatedSetup) -> Findings:
     rounds = 3 * len(setup.settings.widths) * setup.settings.rounds
     setup.context.start_progress("Finite networks against their limits", rounds, "Round")
-    cases = {
-        "linear networks under FedAvg": _linear(setup, "mean"),
-        "linear networks under mixing": _linear(setup, "mixture"),
-        "lazy ReLU networks under FedAvg": _lazy(setup),
-    }
+    tables = _linear(setup, "mean"), _linear(setup, "mixture"), _lazy(setup)
+    cases = dict(zip(CASES, tables, strict=True))
     orders = {name: fit_order(table, "value") for name, table in cases.items()}
     first, second, third = (f"{order} for {name}" for name, order in orders.items())
     sentences = [
         f"A finite network's distance to its infinite-width limit has {first}, {second}, and {third}."
     ]
     summary = {name: order._asdict() for name, order in orders.items()}
-    return Findings(pd.concat(cases.values()), sentences, lambda: _sections(cases), summary)
+    return Findings(pd.concat(cases.values()), sentences, summary)
 
 
 def _distances(
@@ -92,18 +93,23 @@ def _lazy(setup: FederatedSetup) -> pd.DataFrame:
     return table.assign(problem=f"skewed {setup.settings.data}", scaling="lazy")
 
 
-def _sections(cases: dict[str, pd.DataFrame]) -> Iterator[Section]:
+def _figure(results: pd.DataFrame) -> Figure:
+    tables = (table for _, table in results.groupby(["problem", "aggregate"], sort=False))
     figure, axes = new_axes("Width", "Relative distance to the limit", height=4)
-    plot_means(axes, cases, "width")
-    means = pd.concat(cases.values()).groupby("width")["value"].mean()
+    plot_means(axes, dict(zip(CASES, tables, strict=True)), "width")
+    means = results.groupby("width")["value"].mean()
     plot_order(axes, means, -0.5)
     log_log_axes(axes, means.index)
     add_legend(figure)
+    return figure
+
+
+def sections(outcome: Outcome, _settings: Federated) -> Iterator[Section]:
     yield Section(
         "Do finite networks approach the limits?",
         f"{CLIENTS} different clients take {LOCAL_STEPS} full-batch steps a round. The limits are the "
         "covariance recursion and the kernel recursion. Outputs are compared on new rows after the last "
         "round. Bars are 95% intervals over seeds.",
-        {"limits": ("Distance by width", figure)},
+        {"limits": ("Distance by width", partial(_figure, outcome.results))},
         statements=[theorems.LINEAR_LIMIT, theorems.LAZY_LIMIT],
     )

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +22,7 @@ from widefed.report.legend import add_legend
 from widefed.report.page import Section
 from widefed.report.style import log_axis, new_axes, new_figure
 from widefed.research.flow import particle_plots, theorems
-from widefed.research.flow.experiment import Findings
+from widefed.research.flow.experiment import Findings, Outcome
 from widefed.research.flow.federated.training import (
     FederatedSetup,
     SeedStack,
@@ -28,6 +30,7 @@ from widefed.research.flow.federated.training import (
     result_rows,
 )
 from widefed.research.flow.plots import integer_x_axis, plot_means
+from widefed.research.flow.settings import Federated
 from widefed.research.flow.statistics import mean_with_margin
 
 CLIENTS, ROWS, TEACHER_WIDTH = 3, 6000, 4
@@ -79,8 +82,11 @@ def answer(setup: FederatedSetup) -> Findings:
         f"round {settings.rounds:,} is {with_margin(gap, gap_margin)}, and its certificate proves at most "
         f"{rounded_up(max(measures['certificate'])):g} for every seed."
     )
-    results = pd.DataFrame(rows)
-    return Findings(results, [sentence], lambda: _sections(results, frames, teacher))
+    drawings: dict[str, Callable[[], Any]] = {
+        "particles": partial(_last_figure, frames, teacher),
+        "particles.gif": partial(_animation, frames, teacher),
+    }
+    return Findings(pd.DataFrame(rows), [sentence], drawings=drawings)
 
 
 def _network(experiment: Experiment, weights: Tensor) -> wide.Network:
@@ -112,25 +118,36 @@ def _particles_figure(frame: _Frame, teacher: wide.Network) -> tuple[Figure, Cal
     return figure, show
 
 
-def _sections(results: pd.DataFrame, frames: list[_Frame], teacher: wide.Network) -> Iterator[Section]:
+def _last_figure(frames: list[_Frame], teacher: wide.Network) -> Figure:
+    return _particles_figure(frames[-1], teacher)[0]
+
+
+def _animation(frames: list[_Frame], teacher: wide.Network) -> bytes:
     animated, show = _particles_figure(frames[0], teacher)
     shown = frames[:: math.ceil(len(frames) / MAX_FRAMES)]
-    gif = particle_plots.animation(animated, shown, show, FRAME_MILLISECONDS)
+    return particle_plots.animation(animated, shown, show, FRAME_MILLISECONDS)
+
+
+def _certificate_figure(results: pd.DataFrame) -> Figure:
     figure, axes = new_axes("Round", "Gap to the global optimum", height=3.5)
     labels = {"risk": "true gap", "certificate": "certified at most"}
     plot_means(axes, {label: results[results["measure"] == name] for name, label in labels.items()}, "round")
     log_axis(axes, "y")
     integer_x_axis(axes)
     add_legend(figure)
+    return figure
+
+
+def sections(outcome: Outcome, _settings: Federated) -> Iterator[Section]:
     yield Section(
         "The local models and their average",
         f"Each client sees the shaded third of the inputs, labelled by one teacher, and takes "
         f"{LOCAL_WORK['local_steps']} steps a round. A neuron is drawn at |a|·w on a tanh radial scale, for "
         "the first seed. The certificate is for the exact risk under Gaussian inputs, and is rigorous.",
         {
-            "particles": ("After the last round", _particles_figure(frames[-1], teacher)[0]),
-            "certificate": ("The certificate by round", figure),
+            "particles": ("After the last round", outcome.drawing("particles")),
+            "certificate": ("The certificate by round", partial(_certificate_figure, outcome.results)),
         },
-        pictures={"particles.gif": ("Round by round", gif)},
+        pictures=outcome.animation("particles.gif", "Round by round"),
         statements=[theorems.CERTIFICATE],
     )

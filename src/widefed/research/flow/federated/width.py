@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from widefed.report.page import Section
 from widefed.report.style import GREY, log_axis, new_axes
 from widefed.report.table import Table
 from widefed.research.flow import theorems
-from widefed.research.flow.experiment import Findings
+from widefed.research.flow.experiment import Findings, Outcome
 from widefed.research.flow.federated.training import (
     FederatedSetup,
     SeedStack,
@@ -27,6 +28,7 @@ from widefed.research.flow.federated.training import (
     result_rows,
 )
 from widefed.research.flow.plots import log_size_axis, plot_means
+from widefed.research.flow.settings import Federated
 from widefed.research.flow.statistics import mean_with_margin
 from widefed.studies.compare.baselines import pooled
 
@@ -57,7 +59,7 @@ def answer(setup: FederatedSetup) -> Findings:
     table = pd.DataFrame([_change(group) for _, group in results.groupby(["problem", "scaling"], sort=False)])
     sentences = [_sentence(table, measure, widths) for measure in CAPTIONS]
     summary = {"changes": table.to_dict("records")}
-    return Findings(results, sentences, lambda: _sections(results, table, widths), summary)
+    return Findings(results, sentences, summary)
 
 
 def _teacher_data(setup: FederatedSetup, teachers: Iterable[int]) -> dict[str, Any]:
@@ -119,7 +121,9 @@ def _sentence(table: pd.DataFrame, measure: str, widths: list[int]) -> str:
     return sentence
 
 
-def _sections(results: pd.DataFrame, table: pd.DataFrame, widths: list[int]) -> Iterator[Section]:
+def sections(outcome: Outcome, settings: Federated) -> Iterator[Section]:
+    results, widths = outcome.results, sorted(settings.widths)
+
     def change(row: Any, measure: str) -> str:
         ends = (
             with_margin(row[f"{measure}_{end}"], row[f"{measure}_{end}_margin"]) for end in ("narrow", "wide")
@@ -128,7 +132,7 @@ def _sections(results: pd.DataFrame, table: pd.DataFrame, widths: list[int]) -> 
 
     rows = [
         [row["problem"], row["scaling"], change(row, "drift"), change(row, "gap")]
-        for row in table.to_dict("records")
+        for row in outcome.summary["changes"]
     ]
     yield Section(
         "Does width reduce drift, or the gap to centralised training?",
@@ -138,7 +142,10 @@ def _sections(results: pd.DataFrame, table: pd.DataFrame, widths: list[int]) -> 
         "which is what moves the function. Centralised training takes as many steps on as many rows. Bars "
         "are 95% intervals over seeds.",
         {
-            f"{measure}_{scaling}": (f"{CAPTIONS[measure]}, {scaling}", _figure(results, measure, scaling))
+            f"{measure}_{scaling}": (
+                f"{CAPTIONS[measure]}, {scaling}",
+                partial(_figure, results, measure, scaling),
+            )
             for measure, scaling in itertools.product(CAPTIONS, SCALINGS)
         },
         Table(f"From width {widths[0]:,} to {widths[-1]:,}", ["Problem", "Scaling", "Drift", "Gap"], rows, 4),
