@@ -69,6 +69,7 @@ def test_lora(tmp_path):
     with executed("lora", tmp_path) as found:
         head, lora = found("outcome.to_dict('records')")
         assert lora["test accuracy"] > 0.9 > 0.75 > head["test accuracy"]
+        assert min(head["training accuracy"], head["test AUROC"]) > 0.85
         # Six layers have two adapters each, of rank 4 and width 384.
         assert lora["trained weights"] - head["trained weights"] == 6 * 2 * 2 * 4 * 384
         assert lora["kB from a branch in a round"] == pytest.approx(4 * lora["trained weights"] / 1000)
