@@ -10,6 +10,7 @@ from types import FrameType
 
 # An interrupt that a finaliser dropped is raised again after this time, when the finaliser has returned.
 SECONDS_BEFORE_RETRY = 0.05
+RESULT_HINT = "widefed.interrupted_result() returns the result so far."
 
 
 def _may_handle(number: signal.Signals) -> bool:

@@ -177,6 +177,7 @@ def test_a_real_kernel_saves_one_frame_and_its_interrupt_keeps_the_result(tmp_pa
         frame, error = execute(client, f"import widefed\nresult = widefed.run(**{JOB}, rounds=10**5)")
         assert (frame.output_type, error.ename) == ("display_data", "KeyboardInterrupt")
         assert "interrupted after" in frame.data["text/plain"]
+        assert "widefed.interrupted_result()" in frame.data["text/html"]
         assert "widefed.interrupted_result()" in error.traceback[-1]
         comparison = f"""
 import torch

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from widefed.errors import InputError, one_line
-from widefed.interrupts import uninterruptible
+from widefed.interrupts import RESULT_HINT, uninterruptible
 from widefed.report.result import Result
 from widefed.studies.sweep.result import SweepResult
 from widefed.text import count
@@ -67,4 +67,4 @@ def _describe(result: Result | SweepResult | None) -> str:
         ended = int((result.runs["status"] != "unfinished").sum())
         rounds = count(int(result.runs["rounds_done"].sum()), "round")
         done = f"{rounds} in all, when {ended:,} of {count(len(result.runs), 'run')} had ended"
-    return f"Stopped after {done}. widefed.interrupted_result() returns the result so far."
+    return f"Stopped after {done}. {RESULT_HINT}"

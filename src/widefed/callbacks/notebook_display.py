@@ -13,6 +13,7 @@ from rich.filesize import decimal
 from widefed.callbacks.live_chart import LiveChart
 from widefed.callbacks.progress_bar import StatusText
 from widefed.errors import printable
+from widefed.interrupts import RESULT_HINT
 from widefed.reporter import Reporter
 
 # After a frame, the job works for this many times its cost, so frames take at most about 2% of the time.
@@ -52,7 +53,7 @@ class NotebookDisplay(Reporter):
         self._lines: list[str] = []
         self._bar: _Bar | None = None
         self._status, self._chart = StatusText(), LiveChart()
-        self._is_one_run = False
+        self._run_name: str | None = None  # Of the run whose round was the latest.
         self._handle: Any = None
         self._due = -math.inf
 
@@ -65,6 +66,9 @@ class NotebookDisplay(Reporter):
                 self._bar.end()
             else:
                 self._bar.end("failed after" if isinstance(error, Exception) else "interrupted after")
+            # The exception says this too, but below a traceback that Jupyter folds away.
+            if isinstance(error, KeyboardInterrupt) and self._run_name is not None:
+                self._lines.append(f"Interrupted. {RESULT_HINT}")
             self._draw()
 
     def download(self, name: str, received: int, total: int) -> None:
@@ -84,7 +88,7 @@ class NotebookDisplay(Reporter):
         self.info(description)
 
     def curve(self, run: Hashable, name: str, metrics: Mapping[str, float]) -> None:
-        self._is_one_run = not name
+        self._run_name = name
         self._chart.add(run, name, metrics)
 
     def progress(self, metrics: Mapping[str, float]) -> None:
@@ -97,7 +101,7 @@ class NotebookDisplay(Reporter):
         if self._bar:
             self._bar.end()
             self._lines.append(self._bar.text())
-        self._status, self._chart = StatusText(), LiveChart()
+        self._status, self._chart, self._run_name = StatusText(), LiveChart(), None
 
     def _draw_if_due(self) -> None:
         if time.monotonic() >= self._due:
@@ -111,7 +115,7 @@ class NotebookDisplay(Reporter):
             lines.append(printable(bar.text()))
             amounts = f' value="{bar.done}" max="{bar.total}"' if bar.total else ""
             parts.append(f"<div><progress{amounts}></progress> {escape(lines[-1])}</div>")
-            parts.append(self._chart.html(bar.total if self._is_one_run else None))
+            parts.append(self._chart.html(None if self._run_name else bar.total))
         # These classes keep MathJax 2 and 3 from reading a name with dollar signs as a formula.
         html = f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
         frame = {"text/html": html, "text/plain": "\n".join(lines)}

@@ -242,8 +242,8 @@ def cautions(result: RunRecord) -> list[str]:
             f"Clients that dropped out of a round: {dropped:,}. Clients that missed the deadline: {late:,}."
         )
     if "private" in summary:
-        # An unfinished run's summary is behind its metrics, so the ε that it states would be too small.
-        if summary["status"] != "unfinished" or not summary["private"]:
+        # In an unfinished run's folder, the summary is behind the metrics, so its ε would be too small.
+        if summary["status"] != "unfinished" or result.model is not None or not summary["private"]:
             notes.append(summary["privacy_statement"])
     elif empty := (metrics["accepted"] == 0).sum():
         reason = "no client replied" if dropped or late else "the cohort had no examples"

@@ -15,10 +15,9 @@ from matplotlib.text import Text
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from widefed.report.fitting import FittingLayout
+from widefed.palette import COLOURS as COLOURS
 from widefed.report.fonts import DEFAULT_FAMILY, families_for
 
-# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", ":", "-.")
 GREY = "#5b6572"
 INK = "#1c232b"
