@@ -1,5 +1,7 @@
 """Residual networks and the neural ODE, against finite differences and orders of convergence."""
 
+import sys
+
 import pytest
 import torch
 from helpers import assert_same_model, run, seeded
@@ -7,6 +9,16 @@ from wide_cases import gaussian, order
 
 import widefed
 from widefed import wide
+
+
+def test_the_flow_works_after_a_run_of_the_neural_ode_has_imported_the_solver(monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "torchdiffeq"]:
+        monkeypatch.delitem(sys.modules, name)
+    run(model="neural-ode:width=2", clients=1, batch_size="full", rounds=1, executor="reference")
+
+    student = wide.Network.random(3, dim=2)
+    risk = wide.TeacherRisk(wide.Network.random(2, dim=2, scaling="sum"))
+    assert risk(wide.Flow(0.1).step(student, risk)) < risk(student)
 
 
 def test_the_residual_network_approaches_the_ode_at_first_order_and_so_do_its_gradients():

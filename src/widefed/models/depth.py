@@ -92,7 +92,10 @@ class NeuralODE(_DeepNetwork):
         self.steps = math.ceil(STEPS_PER_UNIT_TIME * time) if steps is None else steps
         if self.steps < 1:
             raise InputError("steps must be at least 1.")
-        import_torchdiffeq()  # A missing library is reported now, and not as a failure of the model.
+        # A missing library is reported now, and not as a failure of the model. It must not be imported while
+        # a model is sized on the meta device, because its solvers' coefficients would then have no values.
+        if not self.head.weight.is_meta:
+            import_torchdiffeq()
 
     def layer_at(self, t: float) -> tuple[Tensor, Tensor]:
         """The weight W(t) and the bias b(t)."""
