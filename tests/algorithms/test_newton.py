@@ -114,7 +114,7 @@ def test_executors_chunks_and_a_resumed_run_agree(algorithm, tmp_path):
         ({"local_steps": 2}, "one gradient"),
         ({"algorithm": "newton+fedprox"}, "cannot be joined"),
         ({"aggregate": "median"}, "sum of the clients' Hessians"),
-        ({"privacy": "gaussian:noise=1"}, "sum of the clients' Hessians"),
+        ({"privacy": "gaussian:noise=1"}, "newton also sends .*hessian"),
         ({"privacy": "dp-sgd:noise=1"}, "rows themselves"),
         ({"loss": lambda outputs, targets: outputs.mean()}, "needs the loss mse"),
         ({"data": [(torch.zeros(4, 600), torch.arange(4) % 2)] * 2}, "too large"),

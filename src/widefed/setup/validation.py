@@ -115,7 +115,7 @@ def _of_algorithm(config: ResolvedConfig) -> Iterator[Requirement]:
     if isinstance(algorithm, Newton):
         clause = f"{name} needs the sum of the clients' Hessians at one model"
         yield Needs(Property.WEIGHTED_SUM, clause, "Set aggregate to mean.")
-        yield from (Needs(Property.NO_NOISE, clause), Needs(Property.COHORT_BY_ROUND, clause))
+        yield Needs(Property.COHORT_BY_ROUND, clause)
     if algorithm.tracks_clients:
         clause = f"{name} needs the server's state to stay the sum of the clients' states"
         yield Needs(Property.WEIGHTED_SUM, clause, "Set aggregate to mean, or use another algorithm.")
