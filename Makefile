@@ -4,6 +4,7 @@ READY := .venv/.ready
 COLAB := .venv-colab
 # The variable selects that version among pyenv's, and does nothing elsewhere.
 COLAB_PYTHON ?= PYENV_VERSION=3.13 python3.13
+COLAB_INSTALL = $(COLAB)/bin/uv pip install --quiet --python $(COLAB) --compile-bytecode
 # tests/conftest.py chooses the number of workers, and the order in which they take the files.
 WORKERS ?= auto
 PARALLEL_PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
@@ -67,13 +68,13 @@ colab-quick: $(COLAB)/.ready
 $(COLAB)/.ready: pyproject.toml constraints.txt constraints-colab.txt
 	$(COLAB_PYTHON) -m venv --clear $(COLAB)
 	$(COLAB)/bin/pip install --quiet $(call pinned,uv)
-	$(COLAB)/bin/uv pip install --quiet --python $(COLAB) --compile-bytecode --requirements constraints-colab.txt
+	$(COLAB_INSTALL) --requirements constraints-colab.txt
 	$(COLAB)/bin/pip freeze --all > $(COLAB)/before.txt
-	$(COLAB)/bin/pip install --quiet --editable ".[hdf5,mlflow,pretrained,tensorboard,wandb,wide]"
-	$(COLAB)/bin/pip install --quiet $(call pinned,grimp|hypothesis|opacus|pytest-xdist)
-	$(COLAB)/bin/pip install --quiet --no-deps $(call pinned,dp-accounting)
+	$(COLAB)/bin/pip install --quiet --editable ".[hdf5,pretrained,tensorboard,wandb,wide]"
 	$(COLAB)/bin/pip freeze --all > $(COLAB)/after.txt
 	@if grep -vxFf $(COLAB)/after.txt $(COLAB)/before.txt; then echo "Installing changed these packages."; exit 1; fi
+	$(COLAB_INSTALL) --constraints constraints-colab.txt $(call pinned,alembic|grimp|hypothesis|mlflow-skinny|opacus|pytest-xdist)
+	$(COLAB_INSTALL) --no-deps $(call pinned,dp-accounting)
 	$(COLAB)/bin/python -m compileall -q src
 	touch $@
 
