@@ -92,7 +92,8 @@ def notebook_page(page: str, source: Path) -> str:
         cell.source = with_site_links(cell.source, page, source)
     # The download is the repository's file, which has no outputs.
     original = posixpath.relpath(ROOT / page, (source / page).parent)
-    cells[0].source += f"\n\n{{download}}`Download this notebook <{original}>`"
+    title, _, rest = cells[0].source.partition("\n")
+    cells[0].source = f"{title}\n\n{{download}}`Download this notebook <{original}>`\n{rest}"
     return nbformat.writes(notebook)
 
 

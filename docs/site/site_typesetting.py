@@ -17,7 +17,7 @@ SCRIPT = re.compile(
     r"(?<=\S)(?<![a-z]{2})_(?:\{(?P<sub_group>[^{}]+)\}|(?P<sub>start|end|best|[ijk]{2}|[a-zS])(?![a-z]))"
     r"|(?<=\S)\^(?:\((?P<sup_group>[^()]+)\)|(?P<sup>⌊[^⌋]+⌋|−?(?:[a-z]+|\d+(?:\.\d+)?|[α-ωA-Z½⅓⅔])))"
 )
-VERBATIM = (nodes.literal, nodes.FixedTextElement, nodes.reference, addnodes.not_smartquotable)
+VERBATIM = (nodes.literal, nodes.math, nodes.FixedTextElement, nodes.reference, addnodes.not_smartquotable)
 
 
 def typeset(text: str) -> list[nodes.Node]:
