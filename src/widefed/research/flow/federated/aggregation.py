@@ -28,8 +28,7 @@ def answer(setup: FederatedSetup) -> Findings:
     cases = list(itertools.product(setup.real_problems, STARTS, AGGREGATES))
     setup.context.start_progress("Averaging, mixing and the barycentre", len(cases) * rounds, "Round")
     results = pd.DataFrame([row for case in cases for row in _train(setup, *case)])
-    groups = results[results["round"].isin([1, rounds])].groupby(["problem", "start", "round"], sort=False)
-    table = pd.DataFrame([_gains_over_mean(group) for _, group in groups])
+    table = _gains(results, rounds)
     sentences = []
     for name in ALTERNATIVES:
         significant = table[table[name].abs() > table[f"{name}_margin"]]
@@ -59,6 +58,12 @@ def _train(setup: FederatedSetup, problem: str, start: str, aggregate: str) -> I
         )
 
 
+def _gains(results: pd.DataFrame, rounds: int) -> pd.DataFrame:
+    """After the first round and the last."""
+    groups = results[results["round"].isin([1, rounds])].groupby(["problem", "start", "round"], sort=False)
+    return pd.DataFrame([_gains_over_mean(group) for _, group in groups])
+
+
 def _gains_over_mean(table: pd.DataFrame) -> dict[str, Any]:
     """The gains are in points of accuracy, and are paired by seed."""
     points = 100 * table.pivot(index="repeat", columns="aggregate", values="value")
@@ -84,7 +89,7 @@ def sections(outcome: Outcome, settings: Federated) -> Iterator[Section]:
     rows = [
         [row["problem"], row["start"], row["round"], with_margin(row["mean"], row["mean_margin"]) + "%"]
         + [with_margin(row[name], row[f"{name}_margin"], signed=True) for name in ALTERNATIVES]
-        for row in outcome.summary["against_mean"]
+        for row in _gains(results, settings.rounds).to_dict("records")
     ]
     yield Section(
         "When do mixing or the barycentre beat averaging?",

@@ -56,7 +56,7 @@ def answer(setup: FederatedSetup) -> Findings:
         for measure, values in _measure(experiments, setup).items():
             rows += result_rows(values, measure, problem=problem, scaling=scaling, width=width, round=rounds)
     results = pd.DataFrame(rows)
-    table = pd.DataFrame([_change(group) for _, group in results.groupby(["problem", "scaling"], sort=False)])
+    table = _changes(results)
     sentences = [_sentence(table, measure, widths) for measure in CAPTIONS]
     summary = {"changes": table.to_dict("records")}
     return Findings(results, sentences, summary)
@@ -88,6 +88,10 @@ def _measure(experiments: Sequence[Experiment], setup: FederatedSetup) -> dict[s
     centralised = SeedStack([pooled(each) for each in experiments], setup.context)
     gap = loss - centralised.test_scores(centralised.train())["loss"]
     return {"drift": np.mean(drifts, 0), "gap": gap, "test_loss": loss}
+
+
+def _changes(results: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame([_change(group) for _, group in results.groupby(["problem", "scaling"], sort=False)])
 
 
 def _change(table: pd.DataFrame) -> dict[str, Any]:
@@ -132,7 +136,7 @@ def sections(outcome: Outcome, settings: Federated) -> Iterator[Section]:
 
     rows = [
         [row["problem"], row["scaling"], change(row, "drift"), change(row, "gap")]
-        for row in outcome.summary["changes"]
+        for row in _changes(results).to_dict("records")
     ]
     yield Section(
         "Does width reduce drift, or the gap to centralised training?",
