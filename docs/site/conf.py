@@ -25,8 +25,6 @@ extensions = [
 exclude_patterns = ["gallery/*.ipynb", "examples"]
 templates_path = [str(Path(__file__).parent / "templates")]
 smartquotes_action = "D"  # Dashes only, since a quoted value must stay fit to paste.
-# Every build reads all pages anew, so it needs no pickled copy of the gallery's settings.
-suppress_warnings = ["config.cache"]
 
 # In a docstring, `name` is a link if the reference has that name, and otherwise code. Other libraries' types
 # are not linked, because that needs the network. A name that starts with "widefed." must exist.
@@ -44,7 +42,6 @@ autodoc_default_options = {
 }
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
-autodoc_use_type_comments = False
 add_module_names = False
 maximum_signature_line_length = 80
 napoleon_attr_annotations = False
