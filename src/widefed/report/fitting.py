@@ -7,7 +7,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.text import Text
-from matplotlib.transforms import Bbox
+from matplotlib.transforms import BboxBase
 
 # The least space between two labels of the x axis, in multiples of their height.
 TICK_GAP = 0.4
@@ -25,7 +25,7 @@ class FittingLayout(ConstrainedLayoutEngine):
             _thin_ticks(axis)
 
 
-def _is_clipped(axis: Axis, figure: Bbox) -> bool:
+def _is_clipped(axis: Axis, figure: BboxBase) -> bool:
     """A constrained layout makes room across a label, but not along it."""
     if not axis.label.get_text():
         return False

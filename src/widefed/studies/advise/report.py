@@ -139,14 +139,11 @@ def _measurements(advice: Advice) -> Section:
             for each in (point.sigma, point.zeta)
         )
         rows.append([point.round, *numbers, *ranges, _number(point.kappa)])
-    sample = advice.sample
     used = "the problem's known constants" if advice.theory.constants.exact else "the largest of each"
     return Section(
         "Measurements",
-        "These follow the pilot's best run, and are corrected for sampling noise. Gradients are from "
-        f"{sample['gradient_rows']:,} rows of {sample['gradient_clients']:,} clients, and curvature from "
-        f"{sample['curvature_rows']:,} rows of {sample['curvature_clients']:,}, out of {sample['rows']:,} "
-        f"rows of {sample['clients']:,}. σ and ζ are the typical client's, with the range over the clients."
+        f"These follow the pilot's best run, and are corrected for sampling noise. {_sampled(advice.sample)} "
+        "σ and ζ are the typical client's, with the range over the clients."
         + (f" The bounds use {used}." if advice.bounds else ""),
         table=Table("", ["Round", "Loss", "‖∇F‖", "L", "σ", "ζ", "κ"], rows, 0),
         wide=True,
@@ -160,6 +157,16 @@ def _bound_figure(
         log_axis(figure.axes[0], "x")
         figure.axes[0].axvline(recommended, color=GREY, linestyle=":", linewidth=1)
     return figure
+
+
+def _sampled(sample: Mapping[str, int]) -> str:
+    whole, gradients, curvature = (
+        f"{count(sample[kind + 'rows'], 'row')} of {count(sample[kind + 'clients'], 'client')}"
+        for kind in ("", "gradient_", "curvature_")
+    )
+    if whole == gradients == curvature:
+        return f"They use all {whole}."
+    return f"Gradients are from {gradients}, and curvature from {curvature}, out of {whole}."
 
 
 def _bounds(advice: Advice, starts: Mapping[str, float]) -> Section:

@@ -71,7 +71,7 @@ def short_client_table(comparison: ComparisonSummary, rows: str, metric: str) ->
     changes = {position: gain.value for position, gain in enumerate(gains) if gain}
     ranked = sorted(changes, key=changes.__getitem__, reverse=True)
     del ranked[EXTREMES_LISTED:-EXTREMES_LISTED]
-    verdicts = Counter(gain.verdict if gain else "too few rows" for gain in gains)
+    verdicts = Counter(gain.verdict if gain and gain.verdict else "too few rows" for gain in gains)
     tally = " ".join(f"{capitalised(verdict)}: {total:,}." for verdict, total in verdicts.most_common())
     caption = f"The highest and lowest changes among {count(len(gains), site)}, all in scores.csv. {tally}"
     return replace(table, caption=caption, rows=[table.rows[position] for position in ranked])
