@@ -14,8 +14,8 @@ from matplotlib.patheffects import Normal
 from matplotlib.text import Text
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from widefed.report.fitting import FittingLayout
 from widefed.palette import COLOURS as COLOURS
+from widefed.report.fitting import FittingLayout
 from widefed.report.fonts import DEFAULT_FAMILY, families_for
 
 DASHES = ("-", "--", ":", "-.")
