@@ -1,6 +1,7 @@
 """Training only a part of a model: its head, the parts that are not frozen, or low-rank adapters."""
 
 import csv
+import logging
 import re
 import sys
 import warnings
@@ -200,7 +201,13 @@ def _with_adapters(module: nn.Module, lora: Lora) -> nn.Module:
             wrapper.original_module = wrapper.modules_to_save["default"]
     for name in head:
         module.get_submodule(name).requires_grad_()
+    logging.getLogger("transformers.configuration_utils").addFilter(_is_meant_for_users)
     return model if training else model.eval()
+
+
+def _is_meant_for_users(record: logging.LogRecord) -> bool:
+    """The forward pass of peft 0.20 reads an attribute that transformers has deprecated."""
+    return "`use_return_dict` is deprecated" not in record.getMessage()
 
 
 def _targets(peft: Any, module: nn.Module, head: list[str], lora: Lora) -> list[str]:
