@@ -73,7 +73,7 @@ $(COLAB)/.ready: pyproject.toml constraints.txt constraints-colab.txt
 	$(COLAB)/bin/pip install --quiet --editable ".[hdf5,pretrained,tensorboard,wandb,wide]"
 	$(COLAB)/bin/pip freeze --all > $(COLAB)/after.txt
 	@if grep -vxFf $(COLAB)/after.txt $(COLAB)/before.txt; then echo "Installing changed these packages."; exit 1; fi
-	$(COLAB_INSTALL) --constraints constraints-colab.txt $(call pinned,alembic|grimp|hypothesis|mlflow-skinny|opacus|pytest-xdist)
+	$(COLAB_INSTALL) --constraints constraints-colab.txt $(call pinned,grimp|hypothesis|opacus|pytest-xdist)
 	$(COLAB_INSTALL) --no-deps $(call pinned,dp-accounting)
 	$(COLAB)/bin/python -m compileall -q src
 	touch $@

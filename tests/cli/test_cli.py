@@ -119,8 +119,7 @@ def test_a_failure_of_the_users_code_in_mid_run_names_its_line(tmp_path, monkeyp
 
 def test_a_terminal_gets_a_bar_with_accuracy_and_time_left(tmp_path, monkeypatch, capsys, without_reports):
     for name, value in {
-        "TTY_COMPATIBLE": "1",
-        "TTY_INTERACTIVE": "1",
+        "FORCE_COLOR": "1",  # rich then takes any stream for a terminal.
         "TERM": "xterm",
         "NO_COLOR": "1",
     }.items():
