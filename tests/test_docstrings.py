@@ -3,9 +3,11 @@
 import doctest
 import importlib
 import inspect
+import shutil
 from pathlib import Path
 
 import pytest
+from helpers import replace_page_writer
 
 import widefed
 
@@ -29,7 +31,10 @@ def test_every_public_name_has_a_docstring(module):
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_the_examples_give_what_they_show(module, tmp_path, monkeypatch):
+    """Each starts without any names, as it does when a reader pastes it in a clone."""
+    shutil.copytree(Path(__file__).parents[1] / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    failed, attempted = doctest.testmod(importlib.import_module(module), verbose=False)
+    replace_page_writer(monkeypatch, lambda path, *_, **__: path.touch())
+    failed, attempted = doctest.testmod(importlib.import_module(module), globs={}, verbose=False)
     assert attempted
     assert not failed

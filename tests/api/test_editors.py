@@ -1,17 +1,14 @@
 """Each setting as a keyword, in signatures, in help and in IPython. test_pyright.py has the static side."""
 
 import ast
-import doctest
 import inspect
 import pydoc
 import runpy
-import shutil
 import typing
 from pathlib import Path
 
 import docstring_parser
 import pytest
-from helpers import replace_page_writer
 from torch import nn
 
 import widefed
@@ -92,15 +89,6 @@ def test_a_docstring_describes_each_parameter_and_the_result(name):
     assert parsed.returns
     assert parsed.raises
     assert parsed.examples
-
-
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_docstrings_example_runs(name, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    monkeypatch.chdir(tmp_path)
-    replace_page_writer(monkeypatch, lambda path, *_, **__: path.touch())
-    example = doctest.DocTestParser().get_doctest(getattr(widefed, name).__doc__, {}, name, None, 0)
-    assert doctest.DocTestRunner().run(example).failed == 0
 
 
 def test_jedi_completes_the_keywords_as_ipython_asks_it_to():
