@@ -33,9 +33,9 @@ class _Bar:
         self._ending = f"{how} {timedelta(seconds=round(time.monotonic() - self._began))}"
 
     def text(self) -> str:
-        amounts = [self.done, self.total] if self.total else [self.done]
-        is_bytes = self.subject.startswith(DOWNLOAD)
-        counter = "/".join(decimal(each) if is_bytes else f"{each:,}" for each in amounts)
+        counter = f"{self.done:,}/{self.total:,}"
+        if self.subject.startswith(DOWNLOAD):
+            counter = f"{decimal(self.done)}/{decimal(self.total) if self.total else '?'}"
         parts = f"{self.subject} {counter}", self.status, self._ending or self._time_left()
         return ", ".join(filter(None, parts))
 
@@ -113,7 +113,7 @@ class NotebookDisplay(Reporter):
         parts = [f'<div style="white-space:pre-wrap">{escape(line)}</div>' for line in lines]
         if bar := self._bar:
             lines.append(printable(bar.text()))
-            amounts = f' value="{bar.done}" max="{bar.total}"' if bar.total else ""
+            amounts = f' value="{bar.done}" max="{bar.total}"' if bar.done <= bar.total else ""
             parts.append(f"<div><progress{amounts}></progress> {escape(lines[-1])}</div>")
             parts.append(self._chart.html(None if self._run_name else bar.total))
         # These classes keep MathJax 2 and 3 from reading a name with dollar signs as a formula.
