@@ -80,10 +80,11 @@ def _days(texts: "pd.Series[str]") -> "pd.Series[float]":
     pandas counts nanoseconds before version 3, and after it if one text has them. They reach only from 1677
     to 2262, so a date such as 9999-12-31 is read in another cycle of the calendar.
     """
-    texts, cycles = texts.copy(), np.zeros(len(texts))
-    others = np.flatnonzero(~texts.str.match(STARTS_IN_CYCLE))
-    if len(others):
-        texts.iloc[others], cycles[others] = zip(*map(_in_cycle, texts.iloc[others]), strict=True)
+    cycles = np.zeros(len(texts))
+    if (is_other := ~texts.str.match(STARTS_IN_CYCLE).to_numpy(bool)).any():
+        cells = texts.to_numpy(object, copy=True)
+        cells[is_other], cycles[is_other] = zip(*map(_in_cycle, cells[is_other]), strict=True)
+        texts = pd.Series(cells, texts.index)
     return _days_in_cycle(texts) + CYCLE_DAYS * cycles
 
 
