@@ -60,3 +60,16 @@ def test_no_noise_is_no_privacy():
         == accounting.epsilon_of_curve(accounting.renyi_curve(0, 0.1), 1e-5)
         == math.inf
     )
+
+
+def test_an_infinite_epsilon_needs_no_noise():
+    assert accounting.gaussian_noise(math.inf, 3, 1e-5) == 0
+
+
+@pytest.mark.parametrize(("noise", "rate"), [(6000, 7e-8), (1e4, 1e-5), (1e7, 0.02), (1e8, 0.9)])
+def test_rounding_never_makes_a_tiny_divergence_smaller(noise, rate):
+    """It is αq²/2σ² to first order, and the next term is smaller by a factor of about σ²."""
+    least = np.array(ORDERS) * (rate / noise) ** 2 / 2
+    curve = accounting.renyi_curve(noise, rate)
+    assert (curve >= least * (1 - 1e-9)).all()
+    assert accounting.epsilon_of_curve(1e6 * curve, 1e-10) > 0

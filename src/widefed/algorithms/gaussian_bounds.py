@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 ORDERS = (*(1 + tenths / 10 for tenths in range(1, 100)), *range(11, 64), 128, 256, 512, 1024)
 SERIES_TERMS = 1000
 LOG_NEGLIGIBLE = -30
+# More than the rounding error of a series' sum, which could otherwise cancel a tiny divergence.
+ROUNDING_ERROR = 1e-13
 
 
 def renyi_divergence(noise: float, sampling_rate: float, order: float) -> float:
@@ -63,7 +65,7 @@ def _fractional_moment(noise: float, rate: float, order: float) -> float:
     counts = np.arange(float(SERIES_TERMS))
     log_terms = np.stack([series(counts, -1), series(order - counts, 1)])
     total = float(np.logaddexp.reduce(log_terms, axis=None))
-    return max(0.0, total) if log_terms[:, -1].max() < total + LOG_NEGLIGIBLE else math.inf
+    return total + ROUNDING_ERROR if log_terms[:, -1].max() < total + LOG_NEGLIGIBLE else math.inf
 
 
 def epsilon_at_order(order: float, divergence: float, delta: float) -> float:
@@ -84,6 +86,8 @@ def exact_epsilon(noise: float, delta: float) -> float:
 
 def exact_noise(epsilon: float, delta: float) -> float:
     """The least noise that gives (ε, δ), without sampling."""
+    if epsilon == math.inf:
+        return 0.0
     return _root_of_falling(lambda noise: _exact_delta(noise, epsilon) - delta)
 
 
