@@ -47,6 +47,8 @@ from widefed.setup.losses import LOSSES
 
 PACKAGE = Path(__file__).parents[1] / "src" / "widefed"
 NOTICE = "`make keywords` writes this file. Do not edit it."
+# A comparison chooses for itself when each way stops.
+NOT_FOR_COMPARE = ("keep", "patience")
 # The built-in names of the settings that also take other text, such as parameters or a path.
 NAMES = {
     "data": [*NAMED_SETS, *PROBLEMS],
@@ -145,18 +147,25 @@ def keywords_module() -> str:
         return {name: (setting_type(name, with_objects), keywords[name].description) for name in names}
 
     others = [name for name in Settings.model_fields if name not in FILE_SETTINGS]
-    shared = [name for name in others if name not in REFUSED and name not in OBJECT_TYPES]
+    shared = [name for name in others if name not in (*REFUSED, *OBJECT_TYPES, *NOT_FOR_COMPARE)]
     own = [name for name in others if name not in shared]
     deployed = [name for name in own if name not in REFUSED]
+    compared = [name for name in own if name not in NOT_FOR_COMPARE]
     classes = [
         ("FileSettings", "TypedDict", "The settings of `predict`.", fields(FILE_SETTINGS)),
         ("_SharedSettings", "FileSettings", "What `run` and `deploy` take alike.", fields(shared)),
         ("DeploySettings", "_SharedSettings", "The settings of `deploy`.", fields(deployed)),
         (
-            "RunSettings",
+            "CompareSettings",
             "_SharedSettings",
+            "The settings of `compare`.",
+            fields(compared, with_objects=True),
+        ),
+        (
+            "RunSettings",
+            "CompareSettings",
             "The settings of `run`, `sweep`, `compare`, `advise` and `audit`, as the type of a dict.",
-            fields(own, with_objects=True),
+            fields(NOT_FOR_COMPARE),
         ),
     ]
     aliases = ", ".join(["PathLike", *(each.alias for each in OBJECT_TYPES.values())])

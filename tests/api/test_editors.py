@@ -18,7 +18,8 @@ from widefed.research.flow.settings import EXPERIMENTS
 
 ROOT = Path(__file__).parents[2]
 SETTINGS = {
-    **dict.fromkeys(("run", "sweep", "compare", "advise", "audit"), Settings.model_fields.keys()),
+    **dict.fromkeys(("run", "sweep", "advise", "audit"), Settings.model_fields.keys()),
+    "compare": Settings.model_fields.keys() - {"keep", "patience"},
     "deploy": Settings.model_fields.keys() - REFUSED.keys(),
     "predict": {"encoding", "sheet", "decimal", "dates", "missing"},
 }

@@ -38,6 +38,8 @@ RIGHT = [
     "assert_type(widefed.sweep(vary={'seed': range(3)}, rounds=2), widefed.SweepResult)",
     "assert_type(widefed.flow('limit', widths=[16, 64], cells=64), widefed.FlowResult)",
     "widefed.resume('a', rounds=3, model=net, algorithm=[widefed.algorithms.FedAvg], device='cpu')",
+    "assert_type(widefed.load('a'), widefed.Result); assert_type(widefed.resume('a'), widefed.Result)",
+    "grid: widefed.SweepResult = widefed.resume('a'); audit: widefed.AuditResult = widefed.load('a')",
     "widefed.predict('a', 'b.csv', decimal='comma'); widefed.deploy(out='a', model='net.py:Net')",
 ]
 # Each call, with what the complaint must name.
@@ -51,10 +53,13 @@ WRONG = {
     "widefed.run().model.state_dict(3, 4, 5, colour=1)": "overloads",
     "widefed.sweep(lrr=0.1)": '"lrr"',
     "widefed.compare(lr='high')": '"lr"',
+    "widefed.compare(patience=3)": '"patience"',
     "widefed.advise(callbacks=[])": '"callbacks"',
     "widefed.audit(device='gpu')": '"device"',
     "widefed.deploy(out='a', model=net)": '"model"',
     "widefed.deploy(out='a', compress='topk')": '"compress"',
+    "widefed.load('a').metrcs": '"metrcs"',
+    "advice: widefed.AdviceResult = widefed.resume('a')": '"AdviceResult"',
     "widefed.resume('a', lr=0.1)": '"lr"',
     "widefed.predict('a', 'b.csv', rounds=3)": '"rounds"',
     "widefed.flow('limit', escape=1)": '"experiment"',

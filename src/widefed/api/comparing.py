@@ -12,7 +12,7 @@ from widefed.api.arguments import (
     split_objects,
     unused_folder,
 )
-from widefed.api.keywords import RunSettings
+from widefed.api.keywords import CompareSettings
 from widefed.api.setting_types import PathLike
 from widefed.api.signatures import run_keywords, showing_settings
 from widefed.callbacks.user import Callbacks, read_callbacks
@@ -35,7 +35,7 @@ def compare(
     out: PathLike | None = None,
     progress: Progress = True,
     callbacks: Callbacks = (),
-    **settings: Unpack[RunSettings],
+    **settings: Unpack[CompareSettings],
 ) -> CompareResult:
     """Train federated, pooled, and each client alone, and say who gains from joining.
 

@@ -162,8 +162,8 @@ class DeploySettings(_SharedSettings, total=False):
     """Rows that are not secret, in the format of data, to take scaling, categories and classes from."""
 
 
-class RunSettings(_SharedSettings, total=False):
-    """The settings of `run`, `sweep`, `compare`, `advise` and `audit`, as the type of a dict."""
+class CompareSettings(_SharedSettings, total=False):
+    """The settings of `compare`."""
 
     data: choices.DataName | PathLike | Data | None
     """The data: digits, mnist, fashion-mnist, cifar10, cifar100, femnist, shakespeare; a generated
@@ -211,11 +211,6 @@ class RunSettings(_SharedSettings, total=False):
     metrics: choices.MetricsName | str | Sequence[str] | Metrics | None
     """Further scores on held-out rows: f1, auroc, top5, perplexity, balanced_accuracy or r2, as in a,b. It
     can also be a dict of named functions of a whole set's outputs and targets."""
-    keep: Literal["last", "best", "lowest-loss"] | None
-    """The model that a run ends with: the last, the best on the validation rows, or the one with the
-    lowest-loss there, which is the default for a table unless rounds is set. Default: 'last'."""
-    patience: int | Literal["none"] | None
-    """The evaluations without a gain on the validation rows after which a run stops."""
     log: choices.LogName | str | Sequence[str] | None
     """Where else to record the metrics: tensorboard, mlflow or wandb, as in a,b."""
     watch: bool | None
@@ -253,3 +248,13 @@ class RunSettings(_SharedSettings, total=False):
     stragglers: Literal["drop", "partial"] | None
     """With drop (default), a client that misses the deadline or is among straggler_share is ignored. With
     partial, it takes fewer steps."""
+
+
+class RunSettings(CompareSettings, total=False):
+    """The settings of `run`, `sweep`, `compare`, `advise` and `audit`, as the type of a dict."""
+
+    keep: Literal["last", "best", "lowest-loss"] | None
+    """The model that a run ends with: the last, the best on the validation rows, or the one with the
+    lowest-loss there, which is the default for a table unless rounds is set. Default: 'last'."""
+    patience: int | Literal["none"] | None
+    """The evaluations without a gain on the validation rows after which a run stops."""

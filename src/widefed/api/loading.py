@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import pandas as pd
 from torch import nn
@@ -22,22 +22,32 @@ from widefed.io.paths import anchor, require_code_outside
 from widefed.io.result import RunRecord, read_result
 from widefed.report.result import Result
 from widefed.reporter import Reporter
-from widefed.research.flow.result import read_flow
+from widefed.research.flow.result import FlowResult, read_flow
 from widefed.research.reproduce.folder import open_reproduction
 from widefed.research.reproduce.judgement import judge_reproduction
 from widefed.research.reproduce.result import Reproduction
 from widefed.setup.factory import Factory
-from widefed.studies.advise.result import read_advice
-from widefed.studies.audit.result import read_audit
+from widefed.studies.advise.result import AdviceResult, read_advice
+from widefed.studies.audit.result import AuditResult, read_audit
 from widefed.studies.compare.result import CompareResult, read_comparison
 from widefed.studies.folder import run_folder
 from widefed.studies.sweep.folder import read_sweep
 from widefed.studies.sweep.result import SweepResult
 from widefed.text import count
 
+AnyResult = Result | SweepResult | CompareResult | AdviceResult | AuditResult | FlowResult | Reproduction
+# A union would make every caller test the type. So a type checker takes the one that the caller names, or
+# else a run's.
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Loaded = TypeVar("Loaded", bound=AnyResult, default=Result)
+else:
+    Loaded = AnyResult
+
 
 @borrowing_model
-def load(folder: PathLike, *, model: nn.Module | PathLike | None = None) -> Any:
+def load(folder: PathLike, *, model: nn.Module | PathLike | None = None) -> Loaded:  # type: ignore[type-var]
     """Read the folder that any command wrote. No code that it names is run.
 
     A built-in or pretrained model comes back trained, on the CPU. `result.model` is None for an unfinished
@@ -57,12 +67,13 @@ def load(folder: PathLike, *, model: nn.Module | PathLike | None = None) -> Any:
     Example:
         >>> import widefed
         >>> _ = widefed.run(rounds=2, out="runs/saved", progress=False)
-        >>> result: widefed.Result = widefed.load("runs/saved")
-        >>> result.summary["rounds"]
+        >>> widefed.load("runs/saved").summary["rounds"]
         2
     """
-    folder = Path(folder).expanduser()
-    own = anchor("model", model)
+    return cast(Loaded, _read_folder(Path(folder).expanduser(), anchor("model", model)))
+
+
+def _read_folder(folder: Path, own: nn.Module | str | None) -> AnyResult:
     factory = Factory({"model": own})
     if files.holds_a_reproduction(folder):
         return Reproduction.of(judge_reproduction(open_reproduction(folder))[0])

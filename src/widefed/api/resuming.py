@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from widefed.api.arguments import Progress, reporting, split_algorithms, split_metrics
 from widefed.api.reproducing import run_reproduction
@@ -24,11 +24,22 @@ from widefed.config.settings import Device
 from widefed.engine.weight_memory import borrowing_model
 from widefed.errors import InputError
 from widefed.io import folder as files
+from widefed.report.result import Result
 from widefed.research.reproduce.folder import open_reproduction
+from widefed.research.reproduce.result import Reproduction
+from widefed.studies.sweep.result import SweepResult
+
+Resumable = Result | SweepResult | Reproduction
+if TYPE_CHECKING:  # As for `load`.
+    from typing_extensions import TypeVar
+
+    Resumed = TypeVar("Resumed", bound=Resumable, default=Result)
+else:
+    Resumed = Resumable
 
 
 @borrowing_model
-def resume(
+def resume(  # type: ignore[type-var]
     folder: PathLike,
     *,
     rounds: int | None = None,
@@ -44,7 +55,7 @@ def resume(
     metrics: Metrics | None = None,
     progress: Progress = True,
     callbacks: Callbacks = (),
-) -> Any:
+) -> Resumed:
     """Continue a run, a sweep or a reproduction, or extend a run or a sweep to a total of `rounds`.
 
     A folder cannot hold Python objects, so pass again those that the run was given. All else comes from the
@@ -77,7 +88,7 @@ def resume(
     Example:
         >>> import widefed
         >>> _ = widefed.run(rounds=2, out="runs/short", progress=False)
-        >>> result: widefed.Result = widefed.resume("runs/short", rounds=5, progress=False)
+        >>> result = widefed.resume("runs/short", rounds=5, progress=False)
         >>> len(result.metrics)
         5
     """
@@ -89,9 +100,10 @@ def resume(
     split_algorithms({"algorithm": algorithms}, objects)
     split_metrics(metrics, objects)
     if not files.holds_a_reproduction(folder):
-        return resume_training(folder, {"rounds": rounds, "device": device}, objects, progress, callbacks)
+        changes = {"rounds": rounds, "device": device}
+        return cast(Resumed, resume_training(folder, changes, objects, progress, callbacks))
     if callbacks or any(value is not None for value in (rounds, algorithm, metrics, *given.values())):
         raise InputError(f"{folder} holds a reproduction, whose settings are fixed. Only device can be set.")
     with reporting(progress) as reporter:
         reproduction = open_reproduction(folder)
-        return run_reproduction(reproduction, reproduction.record.only, device, reporter)
+        return cast(Resumed, run_reproduction(reproduction, reproduction.record.only, device, reporter))

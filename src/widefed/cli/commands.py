@@ -190,7 +190,7 @@ def predict(
     """
     if not is_first_rank():
         return DONE
-    reading: Any = {
+    reading: dict[str, Any] = {
         "encoding": encoding,
         "sheet": sheet,
         "decimal": decimal,
