@@ -1,11 +1,12 @@
 """Ctrl-C and SIGTERM as exceptions, so that a run can save its finished rounds. It imports no PyTorch."""
 
 import _thread
+import importlib
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import FrameType
 
 # An interrupt that a finaliser dropped is raised again after this time, when the finaliser has returned.
@@ -55,9 +56,23 @@ def interruptible() -> Iterator[None]:
         undo.callback(setattr, sys, "unraisablehook", hook)
         signal.signal(signal.SIGTERM, on_sigterm)
         sys.unraisablehook = on_unraisable
-        yield
+        try:
+            yield
+        except KeyboardInterrupt:
+            _keep_exit_status()
+            raise
     if dropped:
         raise dropped.pop()
+
+
+def _keep_exit_status() -> None:
+    """After an uncaught interrupt, Python exits with 1 and not 130 if an exit handler evaluates a string.
+
+    PyTorch's does that by importing tabulate, once torch.optim has been used. So it is imported beforehand.
+    """
+    if "torch._dynamo" in sys.modules:
+        with suppress(ImportError):
+            importlib.import_module("tabulate")
 
 
 @contextmanager

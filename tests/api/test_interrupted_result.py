@@ -1,6 +1,8 @@
 """What an interrupt leaves in memory, against uninterrupted runs of fewer rounds."""
 
 import signal
+import subprocess
+import sys
 
 import pytest
 from helpers import assert_same_metrics, assert_same_model, run
@@ -124,6 +126,16 @@ def test_a_failure_to_collect_it_does_not_replace_the_interrupt(monkeypatch):
     monkeypatch.setattr("widefed.trainer.unfinished_result", lambda run: 1 / 0)
     with pytest.raises(KeyboardInterrupt, match=r"could not be kept \(ZeroDivisionError"):
         run(**JOB, rounds=2, callbacks=after(1))
+
+
+def test_a_script_that_does_not_catch_the_interrupt_ends_by_the_signal():
+    """Only then does a shell leave its loop over scripts."""
+    stop = "lambda run: signal.raise_signal(signal.SIGINT)"
+    script = "import signal, widefed; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    script += f"widefed.run(**{JOB}, rounds=2, callbacks=[{stop}])"
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "Stopped after 1 of 2 rounds" in ended.stderr
+    assert ended.returncode == -signal.SIGINT
 
 
 def test_a_resumed_run_has_its_earlier_rounds_too(tmp_path):
