@@ -65,6 +65,15 @@ def test_names_stay_text_in_the_page_and_in_spreadsheets_and_come_back_unchanged
     assert loaded.labels.equals(finished.labels)
 
 
+def test_a_table_whose_booleans_a_spreadsheet_has_respelled_is_still_reported(tmp_path):
+    result = run(model="linear", clients=3, rounds=1, faults="sign-flip:share=0.34", out=tmp_path)
+    path = tmp_path / "clients.csv"
+    path.write_bytes(path.read_bytes().replace(b"True", b"TRUE").replace(b"False", b"FALSE"))
+    loaded = widefed.load(tmp_path)
+    assert loaded.clients["faulty"].equals(result.clients["faulty"])
+    assert loaded._repr_html_().count("(faulty)") == 1
+
+
 def test_the_label_picture_shows_each_clients_shares():
     data = {
         "b": (torch.zeros(4, 1), torch.tensor([2, 2, 2, 0])),

@@ -70,7 +70,8 @@ def _typed(cells: NDArray[np.object_]) -> NDArray[Any]:
     for kind in (np.int64, np.float64):
         with suppress(ValueError, OverflowError):
             return cells.astype(kind)
-    return np.asarray(cells == "True") if set(cells) <= {"True", "False"} else cells
+    words = np.char.lower(cells.astype(str))  # A spreadsheet saves TRUE and FALSE.
+    return np.asarray(words == "true") if set(words) <= {"true", "false"} else cells
 
 
 def read_csv(
