@@ -12,6 +12,7 @@ from torch import nn
 
 import widefed
 from widefed.cli.app import execute
+from widefed.reporter import Reporter
 
 FIXED = {"algorithm": "fedavg", "local_steps": 5}
 
@@ -215,3 +216,16 @@ def test_the_lr_of_a_runs_folder_is_tuned_unless_it_is_given_again(lr, verdict, 
     assert advice.recommended == {"lr": advice.recommended["lr"], "rounds": 10, **FIXED}
     assert run(data="quadratic", **advice.recommended).summary["test_loss"] < before.summary["test_loss"] / 2
     assert widefed.advise(tmp_path, lr=0.001, progress=False).recommended["lr"] == 0.001
+
+
+def test_a_stage_of_the_pilot_is_announced_only_if_it_trains():
+    class Stages(Reporter):
+        def start(self, description, rounds_done, rounds, unit="Round"):
+            done.append(0)
+
+        def progress(self, metrics):
+            done[-1] = metrics["round"]
+
+    done = []
+    advise(data="quadratic", rounds=2, progress=Stages())
+    assert min(done) > 0

@@ -166,9 +166,9 @@ class Search:
 
     def _train(self, name: str, trials: Sequence[Trial], share: float, min_rounds: int = MIN_ROUNDS) -> None:
         until = {trial: _rounds_at(trial, share, min_rounds) for trial in trials}
-        rounds = sum(max(0, last - trial.rounds) for trial, last in until.items())
-        description = f"Pilot for {SEARCHES[name]}, with {count(len(trials), 'candidate')}"
-        self.progress.start(description, 0, rounds, "Pilot round")
+        if rounds := sum(max(0, last - trial.rounds) for trial, last in until.items() if not trial.diverged):
+            description = f"Pilot for {SEARCHES[name]}, with {count(len(trials), 'candidate')}"
+            self.progress.start(description, 0, rounds, "Pilot round")
         for engine in {id(trial.engine): trial.engine for trial in trials}.values():
             stack = {trial: last for trial, last in until.items() if trial.engine is engine}
             train_trials(stack, engine, self.progress.advance)
