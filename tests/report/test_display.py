@@ -186,11 +186,26 @@ def test_a_private_run_shows_nothing_of_its_training_rows():
 
 def test_a_sweep_plots_the_mean_over_seeds():
     sweep = widefed.sweep(**TENSORS, rounds=3, vary={"lr": [0.1, 1.0], "seed": [0, 1]})
-    plotted = curves(sweep.plot())
+    plotted, title = curves(sweep.plot()), sweep.plot().get_suptitle()
+    assert title == "linear on your data, by lr\nTest accuracy by round: each seed, and their mean"
     for lr, runs in sweep.runs.groupby("lr"):
         mean = np.mean([sweep.results[each].metrics["test_accuracy"] for each in runs.index], axis=0)
         np.testing.assert_allclose(plotted[f"lr={lr}"], [[1, 2, 3], mean])
     assert re.fullmatch(r"SweepResult\('Across 2 settings, test accuracy .*'\)", repr(sweep))
+
+
+def test_a_sweep_that_was_interrupted_before_any_run_finished_plots_its_rounds_so_far():
+    def interrupt(run):
+        if run.round == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as raised:
+        widefed.sweep(**TENSORS, rounds=5, vary={"lr": [0.1, 1.0]}, callbacks=[interrupt])
+    sweep = raised.value.result
+    figure = sweep.plot()
+    assert figure.get_suptitle().endswith("Test accuracy by round so far")
+    for lr, result in zip((0.1, 1.0), sweep.results, strict=True):
+        np.testing.assert_array_equal(curves(figure)[f"lr={lr}"], [[1, 2], result.metrics["test_accuracy"]])
 
 
 def test_a_long_table_is_cut_short_but_keeps_the_best_setting(created):

@@ -66,3 +66,12 @@ def test_a_target_is_named_only_if_it_is_in_view(target, names):
     metrics = pd.DataFrame({"round": [1, 2], "test_accuracy": [0.4, 0.6]})
     figure = figures.seed_bands({"run": [metrics]}, "test_accuracy", "", target)
     assert [text.get_text() for text in figure.legends[0].get_texts()] == names
+
+
+def test_two_seeds_are_drawn_in_view_and_only_more_get_a_band():
+    runs = [pd.DataFrame({"round": [1, 2], "test_loss": [each, each - 0.1]}) for each in (1.0, 2.0, 1.2)]
+    two = figures.seed_bands({"run": runs[:2]}, "test_loss", "", None).axes[0]
+    assert [list(line.get_ydata()) for line in two.lines] == [[1.5, 1.4], [1.0, 0.9], [2.0, 1.9]]
+    assert two.get_ylim()[0] < 0.9 < 2.0 < two.get_ylim()[1]
+    three = figures.seed_bands({"run": runs}, "test_loss", "", None).axes[0]
+    assert (len(two.collections), len(three.collections), len(three.lines)) == (0, 1, 1)

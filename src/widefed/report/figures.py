@@ -28,6 +28,7 @@ MAX_LABELS_NAMED = 12
 MAX_UPRIGHT_LETTERS = 24
 # A diverging run's last losses are too large to put on an axis.
 MAX_VALUE_DRAWN = 1e30
+TWO_SEEDS = "Two seeds are drawn as thin lines, in place of a band."
 # The x axes that curves can be drawn against.
 X_LABELS = {
     "round": "Round",
@@ -87,29 +88,36 @@ def seed_bands(
     target: float | None,
     against: str = "round",
 ) -> Figure | None:
-    """For each group of runs' metrics, the mean by round and its confidence band, at the mean `against`."""
+    """For each group of runs' metrics, the mean by round and its confidence band, at the mean `against`.
+
+    Two runs are drawn themselves, because their band would be 12.7 times as wide as the gap between them.
+    """
     figure, axes = new_axes(X_LABELS[against], ylabel)
-    bands = {}
+    lines, kept = {}, {}
     for position, (name, runs) in enumerate(groups.items()):
         progress = pd.concat([_x_values(metrics, against) for metrics in runs], axis=1).mean(axis=1)
         values = [metrics.get(column, metrics["round"] * math.nan) for metrics in runs]
         samples = pd.concat(values, axis=1).set_axis(progress)
         samples = samples[samples.index.notna()]
-        mean, margin = mean_and_margin(samples.where(samples.abs() < MAX_VALUE_DRAWN).dropna())
-        if len(mean):
-            axes.plot(mean.index, mean, marker="o" if len(mean) <= 3 else None, **line_style(position))
-            bands[name] = mean, margin.fillna(0)
-    if not bands:
+        if len(samples := samples.where(samples.abs() < MAX_VALUE_DRAWN).dropna()):
+            kept[name], marker = samples, "o" if len(samples) <= 3 else None
+            (lines[name],) = axes.plot(samples.mean(axis=1), marker=marker, **line_style(position))
+    if not kept:
         return None
-    _scale_y_to_curves(axes, column, [mean for mean, _ in bands.values()])
+    for name, samples in kept.items():
+        if samples.shape[1] == 2:
+            marker = "." if len(samples) == 1 else None
+            axes.plot(samples, color=lines[name].get_color(), marker=marker, alpha=0.45, linewidth=0.7)
+    _scale_y_to_curves(axes, column, [samples.mean(axis=1) for samples in kept.values()])
     _scale_x(axes, against)
     axes.set_ylim(axes.get_ylim())  # A wide early band must not squash the curves.
-    for line, (mean, margin) in zip(axes.lines, bands.values(), strict=True):
-        in_view = mean.between(*axes.get_ylim()).tolist()  # Elsewhere the band would be a stray stripe.
-        band = mean.index, mean - margin, mean + margin
-        axes.fill_between(*band, where=in_view, color=line.get_color(), alpha=0.16, linewidth=0)
     low, high = axes.get_ylim()
-    lines = dict(zip(bands, axes.lines, strict=True))
+    for name, samples in kept.items():
+        if samples.shape[1] > 2:
+            mean, margin = mean_and_margin(samples)
+            in_view = mean.between(low, high).tolist()  # Elsewhere the band would be a stray stripe.
+            band = mean.index, mean - margin, mean + margin
+            axes.fill_between(*band, where=in_view, color=lines[name].get_color(), alpha=0.16, linewidth=0)
     if target and low <= target <= high:
         lines["target accuracy"] = axes.axhline(target, color=GREY, linestyle=":", linewidth=1)
     _add_legend(figure, list(lines.values()), lines)

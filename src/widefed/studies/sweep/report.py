@@ -1,9 +1,11 @@
 """A sweep's files: its tables and its page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import pandas as pd
 
 from widefed.io import folder as files
 from widefed.io.tables import to_csv
@@ -37,10 +39,18 @@ def write_sweep_page(sweep: SweepRecord, path: Path) -> None:
 
 
 def sweep_report(sweep: SweepRecord) -> Report:
-    title, subtitle = f"Sweep over {', '.join(sweep.vary)}", f"{count(len(sweep.runs), 'run')}."
+    subtitle = f"{count(len(sweep.runs), 'run')}."
     if not names_one_best(sweep):
         subtitle += f" {verdict(sweep)}"
-    return Report(title, finding(sweep), subtitle, partial(_sections, sweep), cautions(sweep))
+    return Report(_title(sweep), finding(sweep), subtitle, partial(_sections, sweep), cautions(sweep))
+
+
+def _title(sweep: SweepRecord) -> str:
+    subjects = {run_text.title(result) for result in sweep.results if result}
+    subject = subjects.pop() if len(subjects) == 1 else "Runs"
+    if varied := [key for key in sweep.vary if key != "seed"]:
+        return f"{subject}, by {', '.join(varied)}"
+    return f"{subject}, over {count(len(sweep.runs), 'seed')}"
 
 
 def _sections(sweep: SweepRecord) -> Iterator[Section]:
@@ -74,28 +84,33 @@ def _runs(sweep: SweepRecord) -> Section:
 
 
 def _curves(sweep: SweepRecord) -> Iterator[Section]:
-    curves = {}
-    for row, positions in zip(sweep.table.to_dict("records"), sweep.members(), strict=True):
-        finished = [sweep.results[each] for each in positions if sweep.runs["status"][each] == "finished"]
-        if finished:
-            curves[legend(sweep, row)] = [result.metrics for result in finished if result]
+    # The runs of one stack advance together, so an interrupt often leaves none finished.
+    finished = _metrics_by_setting(sweep, "finished")
+    curves = finished or _metrics_by_setting(sweep, "unfinished")
+    if not curves:
+        return
+    scores = sweep.table if finished else pd.concat(metrics for runs in curves.values() for metrics in runs)
     # A large grid gets several figures for its main score, rather than one that nobody could read.
     pages = [
         dict(list(curves.items())[first : first + MAX_CURVES]) for first in range(0, len(curves), MAX_CURVES)
     ]
-    columns = measured(sweep.table, run_text.SHOWN_SCORES)[: 4 if len(pages) == 1 else 1]
+    columns = measured(scores, run_text.SHOWN_SCORES)[: 4 if len(pages) == 1 else 1]
     if len(pages) == 1:
         columns += further_scores(sweep)
         if any(result and not run_text.is_tested_on_unseen(result) for result in sweep.results):
-            columns += measured(sweep.table, ("unseen_accuracy", "unseen_loss"))[:1]
+            columns += measured(scores, ("unseen_accuracy", "unseen_loss"))[:1]
     pictures = {}
-    for column in columns + measured(sweep.table, run_text.SHOWN_PERSONAL_SCORES)[:1]:
-        caption = run_text.heading(column)
+    for column in columns + measured(scores, run_text.SHOWN_PERSONAL_SCORES)[:1]:
+        label = run_text.heading(column)
         target = sweep.target_accuracy if column == "test_accuracy" else None
         for number, page in enumerate(pages[:MAX_FIGURES], 1):
             name = column if len(pages) == 1 else f"{column}_{number}"
-            pictures[name] = caption, partial(figures.seed_bands, page, column, caption, target)
-    text = f"Each curve is the mean over the seeds that finished, with its {CONFIDENCE:.0%} confidence band."
+            caption = f"{label} by round{'' if finished else ' so far'}{_over_seeds(page)}"
+            pictures[name] = caption, partial(figures.seed_bands, page, column, label, target)
+    seeds = "finished" if finished else "have started"
+    text = f"Each curve is the mean over the seeds that {seeds}, with its {CONFIDENCE:.0%} confidence band."
+    if any(len(runs) == 2 for runs in curves.values()):
+        text += f" {figures.TWO_SEEDS}"
     if any(result and result.summary.get("stopped_early") for result in sweep.results):
         text += " It ends where the first of those seeds stopped."
     if len(pages) > MAX_FIGURES:
@@ -106,3 +121,23 @@ def _curves(sweep: SweepRecord) -> Iterator[Section]:
             [metrics for runs in curves.values() for metrics in runs],
             lambda column, label, against: figures.seed_bands(curves, column, label, None, against),
         )
+
+
+def _metrics_by_setting(sweep: SweepRecord, status: str) -> dict[str, list[pd.DataFrame]]:
+    """By its name in a legend, each setting's runs that have this status and at least one round."""
+    found = {}
+    for row, positions in zip(sweep.table.to_dict("records"), sweep.members(), strict=True):
+        results = [sweep.results[each] for each in positions if sweep.runs["status"][each] == status]
+        if runs := [result.metrics for result in results if result and len(result.metrics)]:
+            found[legend(sweep, row)] = runs
+    return found
+
+
+def _over_seeds(curves: Mapping[str, Sequence[pd.DataFrame]]) -> str:
+    """The end of a caption, which says what the lines are where a figure stands alone."""
+    fewest, most = min(map(len, curves.values())), max(map(len, curves.values()))
+    if most == 1:
+        return ""
+    if most == 2:
+        return ": each seed, and their mean"
+    return f": the mean of {'up to ' if fewest < most else ''}{most:,} seeds, with its {CONFIDENCE:.0%} band"

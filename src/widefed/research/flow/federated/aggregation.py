@@ -96,7 +96,8 @@ def sections(outcome: Outcome, settings: Federated) -> Iterator[Section]:
         f"Ten clients take {LOCAL_WORK['local_steps']} steps a round on a mean-field network of width "
         f"{width:,}. The mixture is resampled to that width, so a round sends the same bytes under all "
         "three. Where each neuron is matched with its own copies, the barycentre is the mean and hides its "
-        "curve. Bands and margins are 95% intervals over seeds.",
+        "curve. Bands and margins are 95% intervals over seeds."
+        + (f" {figures.TWO_SEEDS}" if settings.repeats == 2 else ""),
         curves,
         Table("Test accuracy under averaging, and the others' gain in points", header, rows, 2),
         wide=True,
