@@ -65,11 +65,14 @@ def test_dates_of_any_century_are_read_beside_nanoseconds(tmp_path):
     assert column_values(tmp_path, cells, ",") == pytest.approx(expected, abs=0.01)
 
 
-def test_a_zone_that_has_only_a_name_is_not_taken_for_utc(tmp_path):
-    with pytest.raises(InputError, match="10:00 CST"):
-        column_values(
-            tmp_path, [*(f"2020-01-{day} 10:00" for day in range(10, 30)), "2020-02-01 10:00 CST"], ","
-        )
+@pytest.mark.parametrize("time", ["10:00 CST", "10:00 pm CST", "10 AM CST"])
+def test_a_zone_that_has_only_a_name_is_not_taken_for_utc(time, tmp_path):
+    with pytest.raises(InputError, match=time):
+        column_values(tmp_path, [*(f"2020-01-{day} 10:00" for day in range(10, 30)), f"2020-02-01 {time}"])
+
+
+def test_one_letter_for_the_half_of_the_day_is_not_a_zone(tmp_path):
+    assert column_values(tmp_path, ["1970-01-02 6:00 A", "1970-01-02 6:00 P"]) == [1.25, 1.75]
 
 
 def test_an_accented_letter_is_one_character_however_it_was_typed():

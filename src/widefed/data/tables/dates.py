@@ -28,8 +28,8 @@ FULL_YEAR = re.compile(rf"(?i)(?:{BEFORE_YEAR})?(\d{{4}})")
 FIRST_YEAR, CYCLE_YEARS, CYCLE_DAYS = 1800, 400, 146_097
 STARTS_IN_CYCLE = r"(?:1[89]|2[01])\d\d"
 HAS_OFFSET = r"[T ].*[+-]"
-# A name such as CST stands for several zones.
-NAMED_ZONE = r":\d\d(?:\.\d+)?(?: ?[AaPp][Mm])? ?(?!(?:[AP]M|UTC|GMT|Z)\b)[A-Z]{1,5}(?: \d{4})?$"
+# A name such as CST stands for several zones. A and P are short for AM and PM.
+NAMED_ZONE = r"(?::\d\d(?:\.\d+)?|\d ?[AaPp][Mm]) ?(?!(?:[AP]M?|UTC|GMT|Z)\b)[A-Z]{1,5}(?: \d{4})?$"
 # Two threads that each change and restore the filters of warnings could leave them changed.
 _WARNING_FILTERS = threading.Lock()
 
