@@ -37,3 +37,8 @@ def test_numbers_are_read_back_to_their_last_digit(tmp_path):
     frame = awkward_columns()[["edges", "any, size", "count", "other"]]
     (tmp_path / "table.csv").write_text(to_csv(frame))
     pd.testing.assert_frame_equal(read_csv(tmp_path / "table.csv", []), frame, check_exact=True)
+
+
+def test_booleans_beside_an_empty_cell_are_not_read_as_texts(tmp_path):
+    (tmp_path / "table.csv").write_text("round,kept\n1,False\n2,\n3,TRUE\n")
+    assert read_csv(tmp_path / "table.csv", [])["kept"].dropna().tolist() == [False, True]

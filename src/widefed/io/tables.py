@@ -70,8 +70,10 @@ def _typed(cells: NDArray[np.object_]) -> NDArray[Any]:
     for kind in (np.int64, np.float64):
         with suppress(ValueError, OverflowError):
             return cells.astype(kind)
-    words = np.char.lower(cells.astype(str))  # A spreadsheet saves TRUE and FALSE.
-    return np.asarray(words == "true") if set(words) <= {"true", "false"} else cells
+    words, filled = np.char.lower(cells.astype(str)), pd.notna(cells)  # A spreadsheet saves TRUE and FALSE.
+    if not set(words[filled]) <= {"true", "false"}:
+        return cells
+    return np.asarray(words == "true") if filled.all() else np.where(filled, words == "true", cells)
 
 
 def read_csv(
