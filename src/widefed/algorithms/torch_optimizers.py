@@ -29,7 +29,7 @@ STAND_IN_PARAMETERS = 64
 class TorchOptimizer(Optimizer):
     """`lr` is the first group's own, and `weight_decay` the largest. Other values scale every group's."""
 
-    name = "one of torch.optim's others"
+    name: str  # type: ignore[misc]  # This one class stands for many optimisers.
     spelling: str
     make: Callable[[list[Tensor]], torch.optim.Optimizer] = field(compare=False)
     lr: float
@@ -111,7 +111,9 @@ def _from_function(spelling: str, function: Any) -> TorchOptimizer:
     closure = inspect.signature(made.step).parameters.get("closure")
     needs_closure = closure is not None and closure.default is inspect.Parameter.empty
     decay = max(group["weight_decay"] for group in made.param_groups) if "weight_decay" in first else None
-    return TorchOptimizer(spelling, make, float(first["lr"]), decay, needs_closure)
+    return TorchOptimizer(
+        type(made).__name__.lower(), spelling, make, float(first["lr"]), decay, needs_closure
+    )
 
 
 def _made(make: Callable[..., Any], parameters: list[Any]) -> torch.optim.Optimizer:
