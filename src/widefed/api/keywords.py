@@ -83,7 +83,7 @@ class _SharedSettings(FileSettings, total=False):
     """The server's learning rate (default 1, or 0.01 for fedadam, fedyogi and fedadagrad)."""
     weighting: Literal["examples", "uniform"] | None
     """How updates are weighted: by examples (default), or uniform (the default for gaussian privacy,
-    robust aggregation, fedbuff and gossip)."""
+    robust aggregation, fedbuff, power-of-choice and gossip)."""
     aggregate: choices.AggregateName | str | Mapping[str, Any] | None
     """The aggregation rule: mean; a robust one, median, trimmed-mean:fraction=0.2, krum or
     geometric-median; or for two-layer networks, mixture or barycentre. Default: 'mean'."""

@@ -312,7 +312,7 @@ class Settings(BaseModel):
         "Server",
         None,
         "How updates are weighted: by examples (default), or uniform (the default for gaussian privacy, "
-        "robust aggregation, fedbuff and gossip).",
+        "robust aggregation, fedbuff, power-of-choice and gossip).",
     )
     aggregate: Spelling = _setting(
         "Server",
