@@ -91,6 +91,14 @@ def test_nothing_is_scored_after_the_interrupt(monkeypatch):
     assert (len(partial.metrics), partial.summary["test_loss"]) == (1, None)
 
 
+def test_a_run_says_that_it_was_interrupted_before_fine_tuning():
+    partial = interrupted(run, **JOB, rounds=9, finetune=1, callbacks=after(1))
+    with pytest.raises(widefed.InputError, match="interrupted before finetune"):
+        partial.personal_model(0)
+    with pytest.raises(widefed.InputError, match=r"no personal models.*fedrep.*newton-offsets"):
+        interrupted(run, **JOB, rounds=9, callbacks=after(1)).personal_model(0)
+
+
 def test_a_run_is_unfinished_until_its_final_scores_exist(monkeypatch):
     whole = run(**JOB, rounds=2)
     with monkeypatch.context() as patch:

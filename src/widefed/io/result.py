@@ -69,8 +69,11 @@ class RunRecord:
                 "This result has no model. Finish the run, or pass your own model to widefed.load."
             )
         if "personal_model" not in self.clients:
+            if self.summary["status"] == "unfinished" and self.settings["finetune"]:
+                raise InputError("This run was interrupted before finetune made its personal models.")
             raise InputError(
-                "This run has no personal models. They come from finetune, fedper, fedbn and ditto."
+                "This run has no personal models. They come from finetune, fedper, fedrep, fedbn, ditto and "
+                "newton-offsets."
             )
         client, names = str(client), self.clients["client"].tolist()
         if client not in names:
