@@ -72,7 +72,7 @@ def test_the_search_for_the_best_order_finds_the_librarys_epsilon(rate, noise, s
 
 def test_dominated_clients_are_skipped_and_change_no_answer():
     rng = np.random.default_rng(0)
-    rates, steps = accounting.sampling_rates(8, rng.integers(1, 40, 2000)), rng.integers(0, 60, 2000)
+    rates, steps = np.minimum(1, 8 / rng.integers(1, 40, 2000)), rng.integers(0, 60, 2000)
     privacy = DPSGD(noise=8, epsilon=1)
     accounting.epsilon_after.cache_clear()
     largest = privacy.largest_epsilon(rates, steps)

@@ -34,11 +34,6 @@ def rounded_up(value: float) -> float:
     return float(Context(4, ROUND_CEILING).create_decimal(str(value)))
 
 
-def sampling_rates(batch_size: int | None, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
-    """q = min(1, B/n) for each client of n rows, or 0 if it has none. A batch size of None takes them all."""
-    return np.minimum(sizes, batch_size or sizes) / np.maximum(sizes, 1)
-
-
 @functools.lru_cache(maxsize=1 << 16)
 def epsilon_after(accountant: str, noise: float, sampling_rate: float, repeats: int, delta: float) -> float:
     """ε at `delta` under Poisson sampling, where neighbouring data sets differ by adding or removing one.

@@ -169,7 +169,7 @@ class ConstantEstimator:
         work = self._work
         if work.batch_size is None:
             return 0 * scatter
-        batch = np.minimum(sizes, work.batch_size)
+        batch = work.largest_batches(sizes)
         variances: Reals = scatter / batch * (1 - (1 if work.replacement else batch) / sizes)
         return variances
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from widefed.algorithms.distributions import Reals
 from widefed.algorithms.optimizers import Optimizer
 from widefed.algorithms.views import Named
 from widefed.data.federation import BatchKey, Examples, Indices, offsets_of
@@ -42,6 +43,10 @@ class LocalWork:
 
     def largest_batches(self, sizes: Indices) -> Indices:
         return sizes if self.batch_size is None else np.minimum(sizes, self.batch_size)
+
+    def sampling_rates(self, sizes: Indices) -> Reals:
+        """DP-SGD's q = min(1, B/n) for each client of n rows, or 0 if it has none."""
+        return self.largest_batches(sizes) / np.maximum(sizes, 1)
 
     def steps_per_epoch(self, sizes: Indices) -> Indices:
         return -(-sizes // np.maximum(self.largest_batches(sizes), 1))

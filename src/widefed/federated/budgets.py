@@ -1,12 +1,12 @@
 """DP-SGD's count of each client's steps, the ε that they spend, and the budget that stops a client."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from widefed.algorithms.accounting import rounded_up, sampling_rates
+from widefed.algorithms.accounting import rounded_up
 from widefed.algorithms.distributions import Reals
 from widefed.algorithms.dp_sgd import DPSGD
 from widefed.data.federation import Indices
@@ -23,10 +23,6 @@ class Budgets:
     privacy: DPSGD
     population: Population
     rates: Reals  # Each client's q.
-
-    @classmethod
-    def of(cls, privacy: DPSGD, population: Population, batch_size: int | None, sizes: Indices) -> Self:
-        return cls(privacy, population, sampling_rates(batch_size, sizes))
 
     def calibrated(self, rounds: int, updates_per_round: int, is_asynchronous: bool) -> DPSGD:
         """With the noise at which no client exceeds `epsilon` in its expected rounds, or in a single one."""

@@ -91,10 +91,9 @@ class Experiment:
 
     @cached_property
     def budgets(self) -> Budgets | None:
-        privacy, batch_size = self.config.dp_sgd, self.config.work.batch_size
-        return (
-            Budgets.of(privacy, self.population, batch_size, self.federation.train.sizes) if privacy else None
-        )
+        if not (privacy := self.config.dp_sgd):
+            return None
+        return Budgets(privacy, self.population, self.config.work.sampling_rates(self.federation.train.sizes))
 
     @cached_property
     def faulty(self) -> FaultyClients:

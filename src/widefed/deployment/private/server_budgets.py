@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from widefed.algorithms import accounting
 from widefed.data.federation import Indices
 from widefed.deployment.messages import Message
 from widefed.deployment.private.report import Allowance, BudgetReport, count_in
@@ -85,6 +84,6 @@ class PrivateExperiment(Experiment):
     @cached_property
     def budgets(self) -> SiteBudgets:
         assert self.config.dp_sgd is not None
-        rates = accounting.sampling_rates(self.config.work.batch_size, self.federation.train.sizes)
+        rates = self.config.work.sampling_rates(self.federation.train.sizes)
         allowances = [each.steps for each in self.reports]
         return SiteBudgets(self.config.dp_sgd, self.population, rates, allowances, self.fewest_sites)
