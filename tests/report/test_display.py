@@ -79,6 +79,14 @@ def test_the_html_has_the_reports_finding_and_draws_one_figure(result, created):
     assert len(shown.images) == len(created) == 1
 
 
+def test_scores_on_training_rows_say_so_outside_the_folded_details(result):
+    assert "scored on training rows" in Fragment(result).html.partition("<details")[0]
+    assert (
+        "training rows"
+        not in Fragment(run(**TENSORS, rounds=1, validation=0.3)).html.partition("<details")[0]
+    )
+
+
 def test_a_loaded_or_unpickled_run_shows_the_same(result):
     assert Fragment(widefed.load(result.folder)).html == Fragment(result).html
     assert repr(pickle.loads(pickle.dumps(result))) == repr(result)

@@ -237,6 +237,8 @@ def _scores_by_client(clients: pd.DataFrame) -> Section:
     if not held_out:
         text += " These flatter the model. Set test_share or validation to score rows that were held out."
     caption = "Every client" if len(worst) == len(clients) else f"The {len(worst)} clients served worst"
+    if not held_out:  # A notebook folds the text away, and sets this table beside the test scores.
+        caption += ", scored on training rows"
     table = Table(caption, [run_text.heading(name) for name in worst.columns], rows)
     figure = "Score by client", partial(figures.client_scores, clients, column)
     return Section("How the final model does on each client", text, {"clients": figure}, table)
