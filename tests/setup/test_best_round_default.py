@@ -95,6 +95,22 @@ def test_clients_of_two_rows_hold_out_the_share_between_them():
     assert result.clients["examples"].min() == 1
 
 
+def test_the_local_steps_follow_the_rows_of_a_cohort():
+    job = JOB | {"data": table(6000, classifies=True), "rounds": 1, "test_share": 0}
+    steps = [widefed.run(**job | {"clients": each}).settings["local_steps"] for each in (10, 100, 400)]
+    assert steps == [40, 40, 10]
+
+
+def test_a_sweep_resumes_with_the_local_steps_that_it_started_with(tmp_path, monkeypatch, without_reports):
+    job = JOB | {"data": table(100), "model": "linear", "vary": {"seed": [0, 1]}}
+    with monkeypatch.context() as older:
+        older.setattr("widefed.setup.data_defaults._local_steps", lambda *_: 7)
+        widefed.sweep(**job, rounds=1, out=tmp_path)
+    resumed = widefed.resume(tmp_path, data=job["data"], rounds=2, progress=False)
+    whole = widefed.sweep(**job, rounds=2, local_steps=7)
+    assert resumed.runs["test_loss"].equals(whole.runs["test_loss"])
+
+
 def test_a_wide_table_gets_weight_decay_unless_it_is_given():
     job = JOB | {"data": table(60, 30), "model": "linear", "rounds": 1, "validation": 0.2}
     cases = {"keep": "lowest-loss"}, {"keep": "lowest-loss", "weight_decay": 0}, {}

@@ -1,7 +1,7 @@
 """The defaults that depend on the data, for a table, a built-in data set, a generated problem and DP-SGD.
 
-A table's depend only on its numbers of rows and columns, so held-out values do not affect them. A generated
-problem has its own model and loss, and defaults that meet the theorems' assumptions.
+A table's depend only on its numbers of rows, columns and clients, so held-out values do not affect them. A
+generated problem has its own model and loss, and defaults that meet the theorems' assumptions.
 """
 
 import math
@@ -39,7 +39,8 @@ def with_table_defaults(settings: Settings, config: ResolvedConfig, federation: 
     if fitted is None or not (columns := table_columns(fitted.inputs)):
         return settings
     classifies = fitted.target.labels
-    defaults: dict[str, float] = {"per_round": min(len(federation.names), MAX_COHORT)}
+    cohort = min(len(federation.names), MAX_COHORT)
+    defaults: dict[str, float] = {"per_round": cohort}
     if config.dp_sgd:
         return _with_defaults(settings, defaults)
     rows = len(federation.source.train)
@@ -52,7 +53,7 @@ def with_table_defaults(settings: Settings, config: ResolvedConfig, federation: 
         defaults["batch_size"] = TABLE_BATCH_SIZE
         # The number of secret rows is secret too, so the model must not depend on it.
         if settings.local_epochs is None and not settings.rows_are_secret:
-            defaults["local_steps"] = _local_steps(rows, classifies)
+            defaults["local_steps"] = _local_steps(rows * cohort / len(federation.names), classifies)
     return _with_defaults(settings, defaults)
 
 
@@ -100,8 +101,8 @@ def _learning_rate(columns: int, classifies: bool, model: str) -> float:
     return float(f"{min(highest, (10 if classifies else 0.5) / columns):.1g}")
 
 
-def _local_steps(rows: int, classifies: bool) -> int:
-    """A network soon overfits few rows. Regression needs more steps, as its learning rate is lower."""
+def _local_steps(rows: float, classifies: bool) -> int:
+    """A network soon overfits a cohort of few rows. Regression's lower learning rate needs more steps."""
     return min(300, max(5, math.ceil(rows / (150 if classifies else 25))))
 
 

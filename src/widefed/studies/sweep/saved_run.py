@@ -1,6 +1,6 @@
 """What a resumed sweep finds on disk for one of its runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +10,7 @@ import safetensors.torch
 
 from widefed.callbacks.tracking import is_fully_logged
 from widefed.config.settings import ADJUSTABLE, Settings
+from widefed.config.toml import read_config
 from widefed.errors import InputError
 from widefed.federated.experiment import Experiment
 from widefed.federated.state import best_model_in
@@ -19,6 +20,7 @@ from widefed.io.frozen import copy_on_write
 from widefed.io.result import RunRecord, read_result
 from widefed.io.resume import restore, settings_to_resume
 from widefed.setup.resolve import as_first_resolved
+from widefed.studies.folder import run_folder
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,21 @@ class SavedRun:
     settings: Settings  # A cosine schedule keeps the horizon that it started with.
     rounds_done: int
     result: RunRecord | None  # Set if nothing is left to train or to write.
+
+
+def with_saved_steps(grid: Sequence[Settings], sweep: Path) -> list[Settings]:
+    """Runs keep the default number of local steps that they started with, which another release may change.
+
+    All keep it or none does, so that one sweep never mixes two defaults.
+    """
+    try:
+        saved = [read_config(run_folder(sweep, position) / files.CONFIG) for position in range(len(grid))]
+    except InputError:
+        return list(grid)
+    return [
+        each if each.local_steps or each.local_epochs else each.changed(local_steps=started.local_steps)
+        for each, started in zip(grid, saved, strict=True)
+    ]
 
 
 def read_saved_run(experiment: Experiment, folder: Path, objects: Mapping[str, Any]) -> SavedRun | None:

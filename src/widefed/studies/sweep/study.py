@@ -38,7 +38,7 @@ from widefed.studies.folder import lock_run_folders, run_folder
 from widefed.studies.preparation import Preparer
 from widefed.studies.progress import StudyProgress
 from widefed.studies.sweep.grid import Grid
-from widefed.studies.sweep.saved_run import SavedRun, read_saved_run
+from widefed.studies.sweep.saved_run import SavedRun, read_saved_run, with_saved_steps
 from widefed.text import count
 from widefed.trainer import Results, fit
 
@@ -82,6 +82,8 @@ class Sweep:
         if not resuming and all(self._keeps_best_round(each, sources) for each in range(len(self._points))):
             grid = replace(grid, base={**grid.base, **BEST_ROUND_DEFAULTS})
             self._settings = [grid.settings_at(point) for point in self._points]
+        if resuming:
+            self._settings = with_saved_steps(self._settings, resuming)
         self.grid = grid
         self._saved: dict[int, SavedRun] = {}
         self._cached: dict[int, Experiment] = {}
