@@ -136,6 +136,14 @@ def test_a_failure_to_collect_it_does_not_replace_the_interrupt(monkeypatch):
         run(**JOB, rounds=2, callbacks=after(1))
 
 
+def test_an_interrupted_comparison_is_not_mistaken_for_an_earlier_run():
+    assert interrupted(run, **JOB, rounds=2, callbacks=after(1))
+    with pytest.raises(KeyboardInterrupt):
+        widefed.compare(**JOB, rounds=2, seeds=1, tune=False, callbacks=after(1))
+    with pytest.raises(widefed.InputError, match="no interrupted result"):
+        widefed.interrupted_result()
+
+
 def test_a_script_that_does_not_catch_the_interrupt_ends_by_the_signal():
     """Only then does a shell leave its loop over scripts."""
     stop = "lambda run: signal.raise_signal(signal.SIGINT)"

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 from rich.console import Console
 
+from widefed.api.interrupted import forgetting_earlier_result
 from widefed.api.setting_types import PathLike
 from widefed.callbacks.progress_bar import ProgressBar
 from widefed.callbacks.user import ProgressFunction, reporting_to
@@ -154,7 +155,7 @@ def claiming(folder: Path | None, ranks: Ranks = ALONE) -> Iterator[None]:
 @contextmanager
 def reporting(progress: Progress, ranks: Ranks = ALONE) -> Iterator[Reporter]:
     """What every public function does around its work: it reports progress, and can be interrupted."""
-    with interruptible(), _reporter(progress, ranks) as reporter:
+    with forgetting_earlier_result(), interruptible(), _reporter(progress, ranks) as reporter:
         yield reporter
 
 

@@ -20,14 +20,25 @@ def interrupted_result() -> Result | SweepResult:
     A run that had not ended has the status "unfinished", the metrics of its finished rounds, and its model.
 
     Raises:
-        InputError: Nothing was interrupted, or the last interrupt came before any round had finished.
+        InputError: Nothing was interrupted, or the last interrupt left no result.
     """
     if _latest is None:
         raise InputError(
-            "There is no interrupted result. Either no run or sweep was interrupted, or the last interrupt "
-            "came before it had finished a round."
+            "There is no interrupted result. Only run, sweep and resume leave one, once they have finished a "
+            "round, and only until the next interrupt."
         )
     return _latest
+
+
+@contextmanager
+def forgetting_earlier_result() -> Iterator[None]:
+    """After an interrupt that leaves no result, an earlier job's must not pass for it."""
+    global _latest
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        _latest = getattr(interrupt, "result", None)
+        raise
 
 
 @dataclass
