@@ -95,6 +95,9 @@ def test_it_says_who_gains_who_loses_and_where_it_cannot_tell():
     assert judged == {"big": "within noise", "small": "better", "tiny": "too few rows"}
     assert "joining helps 'small' (+" in words
     assert "for 'big' the difference could be chance" in words
+    judged, words = verdicts(*(site(f"tiny {number}", 10, 1) for number in range(8)))
+    assert set(judged.values()) == {"too few rows"}
+    assert "every site has too few test rows to tell" in words
     judged, words = verdicts(big, site("contrary", 200, -1))
     assert judged["contrary"] == "worse"
     assert "'contrary' (−" in words.partition("joining hurts")[2]

@@ -127,6 +127,8 @@ class _Verdict:
             if gain and gain.verdict in CLEAR:
                 name += f" ({formatted(gain)})"
             by_verdict[gain.verdict if gain else "too few rows"].append(name)
+        if by_verdict.keys() == {"too few rows"}:
+            return f"every {site} has too few test rows to tell"
         if not by_verdict.keys() & set(CLEAR):
             return f"no {site} shows a gain or a loss beyond chance"
         clauses = []
