@@ -61,4 +61,4 @@ def test_a_missing_extra_is_named_before_any_work(module, packages, job, monkeyp
     monkeypatch.setattr("widefed.data.download.Published.located", lambda *_: pytest.fail("It downloads."))
     with pytest.raises(widefed.InputError, match=f"needs {module}, which is not .* pip install {packages}$"):
         job(tmp_path / "out")
-    assert not list(tmp_path.rglob("*.csv"))
+    assert not (tmp_path / "out").exists()

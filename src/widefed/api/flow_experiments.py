@@ -74,9 +74,10 @@ def flow(
     folder = unused_folder(out)
     # Plotting and statistics are slow to import.
     from widefed.report.page import write_page
-    from widefed.research.flow.experiment import FlowContext, Outcome, run_experiment
+    from widefed.research.flow.experiment import FlowContext, Outcome, require_libraries, run_experiment
     from widefed.research.flow.report import flow_report
 
+    require_libraries(experiment)
     device = find_device(Settings(device=checked.device))
     with reporting(progress) as reporter, repeatable(device), claiming(folder):
         findings = run_experiment(experiment, checked, FlowContext(device, reporter))

@@ -88,9 +88,12 @@ def experiment_module(name: str) -> ModuleType:
     return importlib.import_module(f"widefed.research.flow.{name.replace('-', '_')}")
 
 
-def run_experiment(name: str, settings: FlowSettings, context: FlowContext) -> Findings:
+def require_libraries(name: str) -> None:
     for library in LIBRARIES.get(name, []):
         import_optional(library, f"The experiment {name}", "wide")
+
+
+def run_experiment(name: str, settings: FlowSettings, context: FlowContext) -> Findings:
     findings: Findings = experiment_module(name).run(settings, context)
     return findings
 
