@@ -15,7 +15,7 @@ from widefed.errors import printable
 from widefed.palette import COLOURS
 
 WIDTH, HEIGHT = 560, 250
-LEFT, RIGHT, TOP, BOTTOM = 58, 540, 26, 212
+LEFT, RIGHT, TOP, BOTTOM = 58, 530, 26, 212
 MAX_CURVES = 64
 MAX_POINTS = 150
 # Black would vanish in a dark theme. This grey can be read in both.
