@@ -9,7 +9,7 @@ import torch
 from helpers import assert_same_metrics, assert_same_model, random_clients, run, seeded
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import widefed
 from widefed.algorithms.sampling import Sampler
@@ -148,6 +148,8 @@ def test_no_tensors_pile_up_as_rounds_pass_and_clients_are_visited():
         ({"data": [(X, Y), (X, Y.float())]}, "Client '1' has targets that are reals"),
         ({"data": [(X, ["cat"] * 12)]}, "arrays of numbers"),
         ({"data": [X]}, r"an \(inputs, targets\) pair"),
+        ({"data": DataLoader(TensorDataset(X, Y))}, "data is a DataLoader.* Give its dataset"),
+        ({"data": [DataLoader(TensorDataset(X, Y))] * 2}, "Client '0' is a DataLoader"),
         ({"data": []}, "No client has any examples"),
         ({"data": {1: (X, Y), "1": (X, Y)}}, "both named '1'"),
         ({"data": [(X, Y + 5)]}, "labels must run from 0 to 2"),

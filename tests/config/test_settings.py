@@ -24,6 +24,8 @@ from widefed.parts import parse_part
         ({"partition": "dirichlet:alpha=0"}, "alpha should be greater than 0"),
         ({"partition": "dirichlet:alpha=1,alpha=2"}, "alpha twice"),
         ({"learning_rate": 1}, r"The nearest names are: lr, server_lr, lr_schedule\.$"),
+        ({"strategy": "fedavg"}, r"The nearest names are: algorithm\.$"),
+        ({"accountant": "pld"}, r"The nearest names are: privacy\.$"),
         ({"zzz": 1}, r"The nearest names are: \w+, \w+, \w+\.$"),
         ({"optimizer": "lion"}, "Choose from: sgd, adam"),
         ({"optimizer": "sgd:nesterov=true"}, "nesterov needs a momentum"),

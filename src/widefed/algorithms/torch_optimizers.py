@@ -97,7 +97,7 @@ def _from_function(spelling: str, function: Any) -> TorchOptimizer:
     if isinstance(function, torch.optim.Optimizer) or not callable(function):
         raise InputError(
             "Each client needs an optimiser of its own, so optimizer must be a class such as "
-            "torch.optim.RMSprop, or a function from parameters to an optimiser, not a "
+            "torch.optim.RMSprop, or a function from parameters to an optimiser, not an object of type "
             f"{type(function).__name__}."
         )
     make = function

@@ -115,7 +115,7 @@ class _SharedSettings(FileSettings, total=False):
     """The largest norm of a step's gradient, as in `clip_grad_norm_`."""
     privacy: choices.PrivacyName | str | Mapping[str, Any] | None
     """Differential privacy: dp-sgd:epsilon=3 protects each row or group, and gaussian:epsilon=8 each whole
-    client. Both also take noise=1.1,clip=1,delta=1e-5. Default: 'none'."""
+    client. Both also take noise=1.1,clip=1,delta=1e-5,accountant=rdp. Default: 'none'."""
     seed: int | None
     """The seed for the partition, the held-out rows, the initial weights, the cohorts and the batches.
     Default: 0."""
@@ -151,8 +151,8 @@ class DeploySettings(_SharedSettings, total=False):
     """The loss: cross-entropy, binary-cross-entropy, mse, or your own as file.py:name (default: chosen
     from the task)."""
     algorithm: choices.AlgorithmName | PathLike | Mapping[str, Any] | Algorithm | None
-    """The algorithm: fedavg, fedsgd, fedprox:mu=0.01, scaffold, fednova, feddyn:alpha=0.1, fedavgm,
-    fedadam, fedyogi, fedadagrad, best-client, fedper, fedrep, fedbn, ditto:lam=0.1, moon, fedlc,
+    """The algorithm, or strategy: fedavg, fedsgd, fedprox:mu=0.01, scaffold, fednova, feddyn:alpha=0.1,
+    fedavgm, fedadam, fedyogi, fedadagrad, best-client, fedper, fedrep, fedbn, ditto:lam=0.1, moon, fedlc,
     power-of-choice, fedbuff, newton:l2=0.0001, newton-offsets or gossip:topology=ring,tracking=false;
     several joined, as in fedprox+fedadam; or your own as file.py:name. Default: 'fedavg'."""
     optimizer: choices.OptimizerName | str | Mapping[str, Any] | None
@@ -203,8 +203,8 @@ class CompareSettings(_SharedSettings, total=False):
     """The loss: cross-entropy, binary-cross-entropy, mse, or your own as file.py:name (default: chosen
     from the task). It can also be a function from (output, target) to the mean loss."""
     algorithm: choices.AlgorithmName | PathLike | Mapping[str, Any] | Algorithm | None
-    """The algorithm: fedavg, fedsgd, fedprox:mu=0.01, scaffold, fednova, feddyn:alpha=0.1, fedavgm,
-    fedadam, fedyogi, fedadagrad, best-client, fedper, fedrep, fedbn, ditto:lam=0.1, moon, fedlc,
+    """The algorithm, or strategy: fedavg, fedsgd, fedprox:mu=0.01, scaffold, fednova, feddyn:alpha=0.1,
+    fedavgm, fedadam, fedyogi, fedadagrad, best-client, fedper, fedrep, fedbn, ditto:lam=0.1, moon, fedlc,
     power-of-choice, fedbuff, newton:l2=0.0001, newton-offsets or gossip:topology=ring,tracking=false;
     several joined, as in fedprox+fedadam; or your own as file.py:name. It can also be a class or an object
     that extends `widefed.algorithms.FedAvg`. Default: 'fedavg'."""

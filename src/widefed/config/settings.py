@@ -299,9 +299,9 @@ class Settings(BaseModel):
     algorithm: Spelling = _setting(
         "Server",
         "fedavg",
-        "The algorithm: fedavg, fedsgd, fedprox:mu=0.01, scaffold, fednova, feddyn:alpha=0.1, fedavgm, "
-        "fedadam, fedyogi, fedadagrad, best-client, fedper, fedrep, fedbn, ditto:lam=0.1, moon, fedlc, "
-        "power-of-choice, fedbuff, newton:l2=0.0001, newton-offsets or "
+        "The algorithm, or strategy: fedavg, fedsgd, fedprox:mu=0.01, scaffold, fednova, feddyn:alpha=0.1, "
+        "fedavgm, fedadam, fedyogi, fedadagrad, best-client, fedper, fedrep, fedbn, ditto:lam=0.1, "
+        "moon, fedlc, power-of-choice, fedbuff, newton:l2=0.0001, newton-offsets or "
         "gossip:topology=ring,tracking=false; several joined, as in fedprox+fedadam; or your own as "
         "file.py:name.",
     )
@@ -410,7 +410,7 @@ class Settings(BaseModel):
         "Privacy",
         NONE,
         "Differential privacy: dp-sgd:epsilon=3 protects each row or group, and gaussian:epsilon=8 each "
-        "whole client. Both also take noise=1.1,clip=1,delta=1e-5.",
+        "whole client. Both also take noise=1.1,clip=1,delta=1e-5,accountant=rdp.",
     )
     public: str | None = _setting(
         "Privacy",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from widefed.data.federation import Indices
 from widefed.data.objects.columns import (
@@ -32,7 +32,7 @@ def is_one_set(data: Any) -> bool:
         key = label_key(data)
         return key is not None and has_rows(data[key]) and not _may_be_entry(data[key])
     if not (isinstance(data, tuple | list) and len(data) == 2):
-        return isinstance(data, Dataset)
+        return isinstance(data, Dataset | DataLoader)
     inputs, targets = data
     if hasattr(inputs, "ndim") or (isinstance(inputs, Mapping) and not label_key(inputs)):
         return True
@@ -50,6 +50,11 @@ def read_entry(entry: Any, owner: str, allowance: Allowance) -> Entry:
         entry = (tuple(tensors), last) if len(tensors) > 1 else entry.tensors
     elif isinstance(entry, Dataset):
         return DatasetReader(entry, owner).entry(allowance)
+    elif isinstance(entry, DataLoader):
+        raise InputError(
+            f"{owner} is a DataLoader, but widefed makes the batches itself. Give its dataset, with any "
+            "sampler's rows as a Subset, and set batch_size."
+        )
     is_record = isinstance(entry, Mapping)
     if is_record:
         entry = without_labels(entry, owner)
