@@ -23,7 +23,10 @@ def kernel_for(notebook, folder, **options):
         manager = AsyncKernelManager(kernel_spec_manager=_ThisInterpreter())
         if sys.platform != "win32":
             manager.transport, manager.ip = "ipc", f"{sockets}/kernel"
-        client = nbclient.NotebookClient(notebook, manager, timeout=900, startup_timeout=300, **options)
+        # The kernel flushes on a timer, so one print can arrive as two messages.
+        client = nbclient.NotebookClient(
+            notebook, manager, timeout=900, startup_timeout=300, coalesce_streams=True, **options
+        )
         with client.setup_kernel(cwd=folder, cleanup_kc=True):
             yield client
 
