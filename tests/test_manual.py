@@ -214,6 +214,8 @@ def run_command(words, capsys):
 
 def run_python(code, variables):
     """By convention, an example calls its run `result` and its simulation `history`. Both must learn."""
+    if "from flwr_datasets" in code:
+        pytest.importorskip("flwr_datasets")
     before = dict(variables)
     exec(code, variables)
     made = {name: value for name, value in variables.items() if value is not before.get(name)}
@@ -253,6 +255,8 @@ def test_the_examples_run_and_give_what_the_page_shows(page, in_a_clone, monkeyp
     monkeypatch.setattr(ProgressBar, "warning", lambda bar, text: (warned.append(text), warn(bar, text)))
     warnings.simplefilter("error", UserWarning)
     warnings.simplefilter("error", RuntimeWarning)
+    # Users do not see these, but those that pyparsing gives matplotlib 3.10 are also UserWarnings.
+    warnings.filterwarnings("default", category=DeprecationWarning, module="matplotlib|pyparsing")
     printed, variables, follows_an_example = "", {"__name__": "__main__"}, False
     for kind, text in blocks_of(page):
         if kind == "sh":

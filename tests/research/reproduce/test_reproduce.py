@@ -190,7 +190,8 @@ def test_a_clients_curve_is_its_score_in_a_run_of_each_length(tmp_path, untimed)
     short = widefed.run(
         tmp_path / "settings/clients-mlp1-sgd-shards.toml", rounds=3, device="cpu", progress=False
     )
-    assert curves.query("round == 3")["loss"].tolist() == pytest.approx(short.clients["loss"][:10].tolist())
+    third = curves.loc[curves["round"] == 3, "loss"]
+    assert third.tolist() == pytest.approx(short.clients["loss"][:10].tolist())
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert all(f"Figure 4.{number}" in page for number in (2, 3, 4, 5))
     assert "Jobs that have not been run: 8 of 10" in page
