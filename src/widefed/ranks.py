@@ -1,6 +1,7 @@
 """The processes that share one job, over torch.distributed."""
 
 import atexit
+import ctypes
 import functools
 import hashlib
 import os
@@ -103,6 +104,8 @@ class _ProcessGroup(Ranks):
             self._file = Path(f".widefed-ranks-{job}").absolute()
             self._file.touch(0o600)
             store = dist.FileStore(str(self._file), self.size)
+            # Its destructor must never run: it writes, and so can bring back the file that `leave` removes.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))
         # torchrun's server outlives a command, and still holds the addresses that its ranks had.
         command = store.add(f"{job}/commands of {self.rank}", 1)
         return dist.PrefixStore(f"{job}/{command}", store)

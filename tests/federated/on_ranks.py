@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 import traceback
 import warnings
 from types import SimpleNamespace
@@ -160,3 +161,20 @@ def interrupt_in_round_three(folder):
     with pytest.raises(KeyboardInterrupt) as caught:
         train(RESUMED | {"rounds": 9})
     torch.save(caught.value.result, folder / f"{rank}.pt")
+
+
+def leave_without_writing(folder):
+    """Rank 0 stays until rank 1 has left, so that their file is still there to be compared."""
+    ranks = launched()
+    if ranks.is_main:
+        while not (folder / "left").exists():
+            time.sleep(0.05)
+        return
+    try:
+        (file,) = folder.glob(".widefed-ranks-*")
+        before = file.read_bytes()
+        ranks.leave(orderly=True)
+        after = file.read_bytes()
+    finally:
+        (folder / "left").touch()
+    assert after == before

@@ -189,6 +189,11 @@ def test_the_command_under_mpirun_with_more_ranks_than_clients(tmp_path):
     assert_same_model(widefed.load(folder).model, run(**JOB | {"clients": 2}, rounds=3).model, 1e-9)
 
 
+def test_a_rank_that_leaves_cannot_bring_back_the_file_that_rank_0_removes(tmp_path):
+    run_on_ranks(as_srun_would(2), tmp_path, on_ranks.leave_without_writing, tmp_path)
+    assert not list(tmp_path.glob(".widefed-ranks-*"))
+
+
 def test_a_wrong_setting_is_named_once(tmp_path):
     job = finished([*launcher("mpirun", 2), "-m", "widefed", "run", "--model", "mlp7"], tmp_path)
     assert (job.returncode, job.stderr.count("Unknown model")) == (2, 1)
