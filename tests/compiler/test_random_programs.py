@@ -5,7 +5,15 @@ from random import Random
 
 import pytest
 import torch
-from compiled import assert_matches, integers, needs_a_target, random, with_vectors_of
+from compiled import (
+    Compiled,
+    assert_matches,
+    integers,
+    needs_a_target,
+    random,
+    with_gradients,
+    with_vectors_of,
+)
 from torch.nn import functional as F
 
 from widefed.compiler.cpu.targets import AVX2, AVX512
@@ -64,30 +72,42 @@ def test_convolutions(seed):
     )
 
 
-@seeds(8)
-def test_winograd(seed, monkeypatch):
-    rng, tile, by_images = Random(seed), (2, 4)[seed // 4 % 2], (seed + seed // 2) % 2
+@seeds(4)
+@pytest.mark.parametrize(("taps", "tile"), [(3, 2), (3, 4), (5, 2), (5, 4)])
+def test_winograd(seed, taps, tile, monkeypatch):
+    rng, by_images = Random(f"{seed} {taps} {tile}"), (seed + seed // 2) % 2
     monkeypatch.setattr(winograd, "tile_size", lambda *_: tile)
     monkeypatch.setattr(winograd, "BLOCK_ELEMENTS", 1)
     inputs, outputs = rng.choice([16, 19, 32]), rng.choice([16, 21] if by_images else [80, 128])
     size, padding = (
-        [rng.randint(9, 15) if by_images else rng.randint(3, 6) for _ in range(2)],
+        [taps + (rng.randint(6, 12) if by_images else rng.randint(0, 3)) for _ in range(2)],
         rng.randrange(3),
     )
     images, filters = (
         laid_out(rng, 6 if by_images else 2, inputs, *size),
-        laid_out(rng, outputs, inputs, 3, 3),
+        laid_out(rng, outputs, inputs, taps, taps),
     )
     compiled = check(seed, lambda x, w: F.conv2d(x, w, padding=padding), images, filters)
     assert any(stage.loop and stage.loop.count > 1 for stage in compiled.program.stages)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("taps", "padding"), [(4, 1), (5, 2), (5, 0)])
-def test_winograd_with_wider_filters(taps, padding, dtype):
+@pytest.mark.parametrize(
+    ("taps", "padding", "width"), [(4, 1, 6), (5, 2, 8), (5, 0, 8), (6, 2, 8), (7, 3, 8)]
+)
+def test_winograd_with_wider_filters(taps, padding, width, dtype):
     images, filters = random(3, 32, 13, 14), random(40, 32, taps, taps)
     compiled = assert_matches(lambda x, w: F.conv2d(x, w, padding=padding), images, filters, dtype=dtype)
-    assert any(len(stage.targets) == 36 for stage in compiled.program.stages)
+    assert any(len(stage.targets) == width**2 for stage in compiled.program.stages)
+
+
+@pytest.mark.parametrize(("taps", "most"), [(3, 1.5e-6), (5, 5e-6), (7, 5e-6)])
+def test_winograd_in_float32_has_the_error_that_the_manual_states(taps, most):
+    function = with_gradients(lambda x, w: F.conv2d(x, w, padding=taps // 2))
+    inputs = random(4, 32, 16, 16).relu().float(), random(32, 32, taps, taps).float()
+    exact = function(*(each.double() for each in inputs))
+    for ours, theirs in zip(Compiled(function, inputs)(*inputs), exact, strict=True):
+        assert (ours - theirs).norm() < most * theirs.norm()
 
 
 @seeds(24)

@@ -1,7 +1,7 @@
-"""Convolutions with square filters of 3 to 5 taps, by Winograd's minimal filtering (Lavin and Gray 2016).
+"""Convolutions with square filters of 3 to 7 taps, by Winograd's minimal filtering (Lavin and Gray 2016).
 
 An m×m tile of outputs is Aᵀ[(G w Gᵀ) ∘ (Bᵀ x B)]A. Summed over the input channels, the product in the middle
-is (m + r − 1)² matrix products for r taps. It has up to 4 times fewer multiplications than the direct sum.
+is (m + r − 1)² matrix products for r taps. It has up to 6 times fewer multiplications than the direct sum.
 A loop takes a few images or a few output channels at a time, so that the transforms stay in the cache.
 """
 
@@ -25,7 +25,14 @@ Matrix = list[list[float]]
 
 # Where the polynomials are evaluated, beside ∞. Points near ±1 and their reciprocals keep the rounding small.
 # They are listed by the width of a tile of the image, m + r − 1.
-POINTS: dict[int, tuple[Any, ...]] = {4: (0, 1, -1), 6: (0, *map(Fraction, ("2/3", "-2/3", "3/2", "-3/2")))}
+POINTS: dict[int, tuple[Any, ...]] = {
+    4: (0, 1, -1),
+    6: (0, *map(Fraction, ("2/3", "-2/3", "3/2", "-3/2"))),
+    8: (0, 1, -1, *map(Fraction, ("1/2", "-1/2", "2", "-2"))),
+}
+# A width of 8 has four times the rounding error of 6. That is too much for bfloat16, and an m above 4 would
+# save too little to be worth it.
+LARGEST_TILE, WIDEST_IN_BFLOAT16 = 4, 6
 CHANNELS_LAST = (0, 2, 3, 1)
 # The elements of the transformed images and products that one iteration of the loop aims at.
 BLOCK_ELEMENTS = 1 << 17
@@ -77,7 +84,8 @@ def tile_size(program: Program, batch: int, size: Sequence[int], filter_shape: S
         each = (tiles + FILTER_COST) * outputs * inputs + IMAGE_COST * tiles * (outputs + inputs)
         return (tile + taps - 1) ** 2 * each
 
-    return min((0, *(wide - taps + 1 for wide in POINTS if wide > taps)), key=cost)
+    widths = [wide for wide in POINTS if wide <= WIDEST_IN_BFLOAT16 or not program.uses_bfloat16]
+    return min((0, *(wide - taps + 1 for wide in widths if 1 < wide - taps + 1 <= LARGEST_TILE)), key=cost)
 
 
 def _transform(
