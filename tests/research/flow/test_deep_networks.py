@@ -5,6 +5,7 @@ import math
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 
 import widefed
 from widefed.research.flow.deep_width import barrier, drift
@@ -19,6 +20,17 @@ def test_activations_change_alike_at_every_width_only_under_maximal_update():
     assert orders["maximal-update"].abs().max() < 0.2
     assert orders["standard", "sgd", "layer 1"] == pytest.approx(-0.5, abs=0.2)
     assert orders["standard", "sgd", "outputs"] == pytest.approx(1, abs=0.2)
+
+
+def test_the_margins_of_the_activations_orders_are_over_seeds():
+    """A seed has the same batches at every width, so its runs are not independent."""
+    result = widefed.flow("activations", widths=[16, 64], steps=1, **SMALL)
+    keys = ["optimizer", "scaling", "layer"]
+    changes = result.results.pivot(index=[*keys, "repeat"], columns="width", values="change")
+    by_seed = (changes[64] / changes[16]).map(math.log) / math.log(4)
+    for row in result.summary["orders"]:
+        interval = stats.ttest_1samp(by_seed[tuple(map(row.get, keys))], 0).confidence_interval()
+        assert (row["order"] - row["margin"], row["order"] + row["margin"]) == pytest.approx(tuple(interval))
 
 
 def test_the_barrier_is_the_height_over_the_chord():

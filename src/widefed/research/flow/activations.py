@@ -21,7 +21,7 @@ from widefed.research.flow.experiment import Findings, FlowContext, Outcome
 from widefed.research.flow.federated.training import SeedStack
 from widefed.research.flow.plots import log_log_axes, plot_means
 from widefed.research.flow.settings import Activations
-from widefed.research.flow.statistics import fit_order
+from widefed.research.flow.statistics import fit_order_by_repeat
 
 WIDTHS = {"wide-mlp": [64, 128, 256, 512, 1024], "wide-cnn": [16, 32, 64, 128, 256]}
 # Small enough that standard scaling does not diverge at these widths.
@@ -46,7 +46,7 @@ def run(settings: Activations, context: FlowContext) -> Findings:
     results = pd.DataFrame(rows, columns=["optimizer", "scaling", "layer", "width", "repeat", "change"])
     groups = results.groupby(["optimizer", "scaling", "layer"], sort=False)
     orders = pd.DataFrame(
-        [(*labels, *fit_order(group, "change")) for labels, group in groups],
+        [(*labels, *fit_order_by_repeat(group, "change", "width")) for labels, group in groups],
         columns=["optimizer", "scaling", "layer", "order", "margin"],
     )
     summary = {"orders": orders.to_dict("records")}
