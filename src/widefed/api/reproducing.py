@@ -214,7 +214,10 @@ def _train(job: Job, config: Path, out: Path, device: Any, reporter: Reporter) -
     callbacks = []
     if job.stop_when:
         callbacks.append(StopAtTarget(job))
-        reporter.info(f"It trains until {job.stop_when} run is at {job.settings['target_accuracy']:.0%}.")
+        reporter.info(
+            f"It trains until {job.stop_when} run is at {job.settings['target_accuracy']:.0%}. "
+            "The rounds and the time left that follow are upper limits."
+        )
     # The settings file has all the job's rounds, and a brief job takes fewer.
     rounds = max(job.settings["rounds"], _rounds_done(job, out)) if job.judged_by else None
     try:
