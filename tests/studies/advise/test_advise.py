@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ from torch import nn
 import widefed
 from widefed.cli.app import execute
 from widefed.reporter import Reporter
+from widefed.studies.advise.explanation import on_algorithm
 
 FIXED = {"algorithm": "fedavg", "local_steps": 5}
 
@@ -83,6 +86,26 @@ def test_clients_that_differ_get_a_correction_and_equal_ones_do_not():
     )
     advice = advise(data="quadratic:zeta=0", **job)
     assert (advice.recommended["algorithm"], set(advice.pilot["search"])) == ("fedavg", {"lr"})
+
+
+def test_the_fixed_point_is_claimed_only_for_full_cohorts_and_is_the_optimum_with_equal_hessians():
+    sampled = advise(data="quadratic", per_round=3, lr=0.02, **FIXED)
+    assert re.search(r"every client in every round[^;]* ends at the optimum", sampled.reasons)
+    point = sampled.summary["bounds"]["fixed_point"]
+    assert (point["value"], point["kind"]) == (0, "estimate")
+    job = {"data": "quadratic:sigma=0,mismatch=0.9", "lr": 0.02, **FIXED}
+    distance = run(**job, rounds=800, watch=True).metrics["distance"].iloc[-1]
+    assert f"ends {distance:.3g} from the optimum" in advise(**job).reasons
+
+
+@pytest.mark.parametrize(("loss", "beats"), [(0.99, False), (0.9, True)])
+def test_another_algorithm_is_said_to_beat_fedavg_only_by_a_clear_margin(loss, beats):
+    def trial(algorithm, loss):
+        return SimpleNamespace(algorithm=algorithm, loss=loss, recent=(loss, 0.5), rounds=4, diverged=False)
+
+    scaffold = trial("scaffold", loss)
+    reason = on_algorithm(scaffold, trial("fedavg", 1.0), [scaffold])
+    assert ("beat fedavg" in reason, "may do as well" in reason) == (beats, not beats)
 
 
 def test_a_given_lr_stays_and_is_called_too_high_if_it_is():

@@ -13,6 +13,9 @@ from widefed.convergence.verdict import VACUOUS, Verdict, generated_problem, is_
 from widefed.data.problems import Quadratic
 from widefed.federated.population import Population
 
+# Two solutions of linear systems are equal if they differ by less than this share of their length.
+ROUNDING = 1e-12
+
 # By default, rounds are counted until the gap or the squared gradient falls to this share of its start.
 TARGET_SHARE = 0.1
 
@@ -112,5 +115,7 @@ def _on_quadratics(settings: Settings, population: Population, verdict: Verdict)
     if verdict.lr < limit:
         point = theory.fixed_point(hessians, instance.centres, weights, lr=verdict.lr, local_steps=steps)
         distance = float(np.linalg.norm(point - instance.optimum))
+        if distance < ROUNDING * np.linalg.norm(instance.optimum):
+            distance = 0.0
         results["fixed_point"] = {"value": distance, "weights": point.tolist(), **kind}
     return results

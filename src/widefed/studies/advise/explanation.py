@@ -28,6 +28,10 @@ def _score_and_rounds(trial: Trial) -> str:
     return "diverged" if trial.diverged else f"{_score(trial)} after {count(trial.rounds, 'round')}"
 
 
+def _is_nearly_as_good(trial: Trial, best: Trial) -> bool:
+    return trial.loss <= best.loss + CLEAR_CHANGE * abs(best.loss)
+
+
 def on_tuned_lr(chosen: Trial, trials: Sequence[Trial], curvature: float | None, theorem_lr: float) -> str:
     centre = "the default"
     if not curvature:
@@ -65,7 +69,7 @@ def on_earlier_lr(earlier: Trial, chosen: Trial) -> str:
     if earlier.lr == chosen.lr:
         return f"{subject} stays, because no other did better."
     scores = f"{_score_and_rounds(earlier)}, against {_score_and_rounds(chosen)} at {chosen.lr:g}"
-    if earlier.loss <= chosen.loss + CLEAR_CHANGE * abs(chosen.loss):
+    if _is_nearly_as_good(earlier, chosen):
         return f"{subject} is nearly as good as the best: {scores}."
     return f"{subject} is too {'low' if earlier.lr < chosen.lr else 'high'}: {scores}."
 
@@ -90,8 +94,13 @@ def on_algorithm(chosen: Trial, fedavg: Trial, others: Sequence[Trial]) -> str:
     if chosen.algorithm == fedavg.algorithm:
         names = " or ".join(dict.fromkeys(trial.algorithm for trial in others))
         return f"The clients differ, but at equal cost fedavg was not beaten by {names}."
-    winner = f"{chosen.algorithm} ({_score_and_rounds(chosen)})"
-    return f"The clients differ, and {winner} beat fedavg ({_score_and_rounds(fedavg)})."
+    winner, loser = (f"{each.algorithm} ({_score_and_rounds(each)})" for each in (chosen, fedavg))
+    if _is_nearly_as_good(fedavg, chosen):
+        return (
+            f"The clients differ, and {winner} did only a little better than {loser}. The pilot has one "
+            "seed, so fedavg may do as well."
+        )
+    return f"The clients differ, and {winner} beat {loser}."
 
 
 def on_missing_bounds(clause: str) -> str:
@@ -130,9 +139,14 @@ def on_theory(verdict: Verdict, rounds: int, crossover: float, bounds: Mapping[s
             f"allows {significant(published['value'])}."
         )
     if stable := bounds.get("stability_limit"):
-        point = bounds.get("fixed_point")
-        ending = f", and without noise ends {point['value']:.3g} from the optimum" if point else ""
-        yield f"On this quadratic, FedAvg is stable below a learning rate of {stable['value']:.4g}{ending}."
+        ending = ""
+        if point := bounds.get("fixed_point"):
+            place = f"{significant(point['value'], 3)} from" if point["value"] else "at"
+            ending = f", and without noise ends {place} the optimum"
+        yield (
+            "On this quadratic, plain FedAvg with every client in every round is stable below a learning "
+            f"rate of {stable['value']:.4g}{ending}."
+        )
     for theorem in BOUND_TITLES:
         if bounds[theorem]["kind"] == VACUOUS:
             yield vacuous_sentence(theorem, bounds[theorem]["value"], bounds[theorem]["start"])
