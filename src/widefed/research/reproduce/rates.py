@@ -126,7 +126,7 @@ def judge(rate: Rate, law: PowerLaw | None) -> Claim:
         claim = rate.claim.judged(ours, met)
         return claim if met else replace(claim, verdict=NOT_JUDGED, note="consistent, but too uncertain")
     if math.isnan(distance):
-        return rate.claim.judged(ours, False, "never got there")
+        return rate.claim.judged("never got there", False)
     return rate.claim.judged(
         ours, met, f"{'faster' if law.exponent < rate.exponent else 'slower'} by {distance:.2f}"
     )
