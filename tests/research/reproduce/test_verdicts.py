@@ -107,6 +107,14 @@ def test_the_thesis_is_judged_at_round_100_and_not_at_its_best():
     assert verdicts("mlp2", rows=50) == ["missed"] * 3
 
 
+@pytest.mark.parametrize(("loss", "shown"), [(0.03313, "0.03313"), (0.0441, "0.044")])
+def test_a_missed_loss_is_not_rounded_to_the_published_one(loss, shown):
+    metrics = pd.DataFrame({"round": range(1, 101), "test_accuracy": 0.99, "test_loss": loss})
+    run = SimpleNamespace(metrics=metrics, settings={"rounds": 100})
+    _, claim, _ = thesis.claims_about(Variant("cnn1", "sgd", "iid"), run, 100)
+    assert (claim.published, claim.ours, claim.verdict) == ("0.033", shown, "missed")
+
+
 def test_the_published_counts_are_those_of_the_paper():
     table = {
         job.name: claim.published

@@ -115,6 +115,8 @@ def _read(variant: Variant, result: RunRecord, judged_round: int) -> list[Readin
     first = first_round_reaching(metrics, accuracy)
     reached = f"first there in round {first}" if first else f"not there in {len(metrics)} rounds"
     note = f"{nearby:.1%} nearby; {reached}"
+    # A miss would look like a tie if it rounded to the published figure.
+    loss_digits = 4 if significant(our_loss) == significant(loss) else 2
 
     def speed(good: float) -> Reading:
         ours = first_round_reaching(metrics, good)
@@ -127,7 +129,7 @@ def _read(variant: Variant, result: RunRecord, judged_round: int) -> list[Readin
             accuracy,
             our_accuracy,
         ),
-        Reading(loss_claim.judged(significant(our_loss), our_loss <= loss), loss, our_loss),
+        Reading(loss_claim.judged(significant(our_loss, loss_digits), our_loss <= loss), loss, our_loss),
         replace(
             speed(GOOD_ACCURACY), others={f"good={each:.0%}": speed(each) for each in OTHER_GOOD_ACCURACIES}
         ),
