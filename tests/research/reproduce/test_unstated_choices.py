@@ -49,6 +49,15 @@ def test_the_cheapest_jobs_come_first(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "measured"),
+    [("mlp2-e1-b10-iid", 31), ("mlp2-e1-b50-shards", 199), ("cnn2-e1-b50-iid", 61), ("cnn2-e5-b10-iid", 20)],
+)
+def test_a_cell_is_expected_to_take_about_the_rounds_that_were_measured(name, measured, tmp_path):
+    (job,) = full("mcmahan", tmp_path).remaining_jobs([name])
+    assert measured / 2 < job.expected_rounds < measured * 2
+
+
+@pytest.mark.parametrize(
     ("experiment", "name", "expected"),
     [
         ("thesis", "cnn2-adam-shards", 2 * 2 * 3 - 1 + 6),

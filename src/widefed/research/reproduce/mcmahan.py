@@ -29,6 +29,8 @@ PUBLISHED: dict[tuple[str, int], dict[int | str, tuple[int, int]]] = {
     ("cnn2", 5): {"full": (179, 1000), 50: (29, 334), 10: (20, 229)},
     ("cnn2", 20): {"full": (234, 672), 50: (32, 426), 10: (18, 173)},
 }
+# About what share of the published rounds widefed needs, for the estimate of a job's time.
+EXPECTED_SHARE = {"mlp2": 0.25, "cnn2": 1.0}
 PARTITIONS = ("iid", "shards")
 COLUMNS = ["model", "local_epochs", "batch_size", "partition", "published", "rounds", "lr"]
 CHOICES = (
@@ -63,8 +65,8 @@ def jobs(quick: bool) -> Iterator[Job]:
     for sweep in sweeps:
         for each in split_sweep(sweep, "local_epochs", "batch_size", "partition"):
             name = f"{each['model']}-e{each['local_epochs']}-b{each['batch_size']}-{each['partition']}"
-            # widefed has needed about a quarter of the published rounds.
-            yield Job(name, each, stop_when="one", expected_rounds=min(_published(each) // 4, each["rounds"]))
+            expected = round(EXPECTED_SHARE[each["model"]] * _published(each))
+            yield Job(name, each, stop_when="one", expected_rounds=min(expected, each["rounds"]))
 
 
 def choices(job: Job) -> tuple[Choice, ...]:
