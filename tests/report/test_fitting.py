@@ -6,7 +6,7 @@ import pytest
 from widefed.report import figures
 from widefed.report.labels import name_labels, numbering_names
 from widefed.report.legend import add_legend
-from widefed.report.style import figure_style, new_axes
+from widefed.report.style import figure_style, log_axis, new_axes
 
 
 @pytest.fixture(autouse=True)
@@ -75,3 +75,14 @@ def test_two_seeds_are_drawn_in_view_and_only_more_get_a_band():
     assert two.get_ylim()[0] < 0.9 < 2.0 < two.get_ylim()[1]
     three = figures.seed_bands({"run": runs}, "test_loss", "", None).axes[0]
     assert (len(two.collections), len(three.collections), len(three.lines)) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("ends", [(60, 156), (15, 34), (0.31, 0.33), (2.3, 9), (126, 831), (1e-6, 1)])
+def test_a_logarithmic_axis_has_at_least_two_labels_however_short_it_is(ends):
+    _, axes = new_axes("", "")
+    axes.plot(ends, ends)
+    log_axis(axes, "x")
+    low, high = axes.get_xlim()
+    assert 0.4 * ends[0] < low < ends[0]
+    shown = {each.get_text() for each in axes.get_xticklabels() if low <= each.get_position()[0] <= high}
+    assert len(shown - {""}) >= 2

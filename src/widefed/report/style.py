@@ -12,7 +12,7 @@ from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
 from matplotlib.patheffects import Normal
 from matplotlib.text import Text
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from widefed.palette import COLOURS as COLOURS
 from widefed.report.fitting import FittingLayout
@@ -108,6 +108,8 @@ def log_axis(axes: Axes, name: Literal["x", "y"]) -> None:
     low, high = sorted(axis.get_view_interval())
     if high < 300 * low:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    if sum(low <= tick <= high for tick in axis.get_majorticklocs()) < 2:  # One label gives no scale.
+        axis.set_major_locator(MaxNLocator(6, steps=(1, 2, 5, 10)))
     axis.set_major_formatter("{x:g}")
     axis.set_minor_formatter(NullFormatter())
 
